@@ -1,0 +1,40 @@
+"""Speculative decoding: a language model answers faster, with the same text.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from foredraft.errors import ForedraftError
+    from foredraft.llm import LLM
+    from foredraft.methods import TreeSettings
+    from foredraft.params import SamplingParams, StructuredOutputsParams
+    from foredraft.results import Piece, Result, Stats, TokenLogprobs
+
+__all__ = [
+    "LLM",
+    "ForedraftError",
+    "Piece",
+    "Result",
+    "SamplingParams",
+    "Stats",
+    "StructuredOutputsParams",
+    "TokenLogprobs",
+    "TreeSettings",
+]
+
+# Lightest first, so that only `LLM` pays for importing PyTorch.
+_HOMES = ("errors", "params", "results", "methods", "llm")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            modules = (import_module(f"foredraft.{home}") for home in _HOMES)
+            return next(getattr(module, name) for module in modules if hasattr(module, name))
+        raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

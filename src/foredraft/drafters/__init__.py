@@ -1,0 +1,1 @@
+"""What to guess. Each drafter implements `base.Drafter`."""

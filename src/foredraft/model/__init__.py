@@ -1,0 +1,1 @@
+"""The decoder definition, checkpoint loading and the paged KV cache."""

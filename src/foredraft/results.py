@@ -1,0 +1,71 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprobs:
+    """The target's log-probabilities at one position, before temperature and penalties."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest token ids, best first."""
+
+
+@dataclass(kw_only=True)
+class Stats:
+    """How one result was made."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens that the prefix cache supplied."""
+    steps: int = 0
+    """Target passes after the prompt."""
+    drafted: int = 0
+    """Draft tokens that the target checked."""
+    accepted: int = 0
+    """Draft tokens that reached the output."""
+    tokens_per_step: float = 0.0
+    """Without the prompt pass's token; 0 when that was the only one."""
+    drafted_by_position: list[int] = field(default_factory=list)
+    """Entry i counts the steps whose draft was more than i tokens deep."""
+    accepted_by_position: list[int] = field(default_factory=list)
+    """Entry i counts the steps that kept more than i draft tokens. As long as `drafted_by_position`."""
+    prefill_seconds: float = 0.0
+    """From the request's first pass to its first token. Time in the queue is left out."""
+    decode_seconds: float = 0.0
+    """From the first token to the last."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One finished sample of one prompt."""
+
+    index: int
+    """Which of the prompt's `n` samples this is."""
+    text: str
+    token_ids: list[int]
+    """Includes the token that ended the reply, which `text` does not show."""
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprobs] | None
+    exact: bool
+    """Whether the text follows the target's distribution exactly."""
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """What a stream adds to one sample. The pieces of a sample join to its result."""
+
+    index: int
+    text: str
+    """May be empty, or lag the tokens, while a character or a possible stop string is incomplete."""
+    token_ids: list[int]
+    from_draft: bool
+    """True if these tokens are accepted drafts, false if the target supplied them."""
+    result: Result | None = None
+    """Set on a sample's last piece."""

@@ -1,0 +1,1 @@
+"""From logits to a token: penalties, filters, grammar masks and keyed noise."""
