@@ -1,0 +1,230 @@
+"""How a request samples and when it ends. The field names and meanings are vLLM's."""
+
+import json
+import math
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+from foredraft.errors import ForedraftError
+
+MAX_SAMPLES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIAS = 100
+
+# The fields that a model's generation config may fill, each with the value that leaves the distribution alone.
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that a reply must take. Set exactly one field."""
+
+    json: str | Mapping[str, Any] | None = None
+    """A JSON schema, as a dict or as text. Kept as text."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """A context-free grammar in Lark or GBNF syntax."""
+    json_object: bool = False
+    """Any JSON object."""
+
+    def __post_init__(self) -> None:
+        _check_flag("json_object", self.json_object)
+        forms = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
+        if sum(form is not None for form in forms) != 1:
+            raise ForedraftError("Structured output takes exactly one of json, regex, choice, grammar and json_object.")
+        if self.json is not None:
+            object.__setattr__(self, "json", _check_schema(self.json))
+        if self.regex is not None:
+            check_text("regex", self.regex)
+        if self.choice is not None:
+            object.__setattr__(self, "choice", _check_choices(self.choice))
+        if self.grammar is not None:
+            check_text("grammar", self.grammar)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The settings of one request, checked when they are made.
+
+    `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` come from the model's generation config when they
+    are left as None.
+    """
+
+    n: int = 1
+    """Independent samples of each prompt."""
+    max_tokens: int | None = None
+    """None runs until the model stops or the context is full."""
+    min_tokens: int = 0
+    """Nothing stops the reply before it has this many tokens."""
+    temperature: float | None = None
+    """0 is greedy."""
+    top_p: float | None = None
+    top_k: int | None = None
+    """0 or -1 keeps every token."""
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that the reply already has."""
+    frequency_penalty: float = 0.0
+    """Subtracted from a token's logit once for each time that the reply has it."""
+    repetition_penalty: float | None = None
+    """Scales the logits of tokens in the prompt or the reply; above 1 discourages them."""
+    logit_bias: Mapping[int, float] | None = None
+    stop: Sequence[str] = ()
+    """One string or several. The text ends before the first to appear."""
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    logprobs: int | None = None
+    """Report each token's log-probability and this many of the likeliest tokens."""
+    structured_outputs: StructuredOutputsParams | None = None
+    speculate: bool = True
+    """False decodes this request without drafts."""
+
+    def __post_init__(self) -> None:
+        def keep(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        keep("n", check_int("n", self.n, 1, MAX_SAMPLES))
+        if self.max_tokens is not None:
+            keep("max_tokens", check_int("max_tokens", self.max_tokens, 1))
+        keep("min_tokens", check_int("min_tokens", self.min_tokens, 0, self.max_tokens))
+        if self.temperature is not None:
+            keep("temperature", _check_float("temperature", self.temperature, 0))
+        if self.top_p is not None:
+            keep("top_p", _check_float("top_p", self.top_p, 0, 1))
+            if self.top_p == 0:
+                raise ForedraftError("top_p must be above 0; for greedy decoding set temperature to 0.")
+        if self.top_k is not None:
+            keep("top_k", check_int("top_k", self.top_k, -1))
+        if self.min_p is not None:
+            keep("min_p", _check_float("min_p", self.min_p, 0, 1))
+        keep("presence_penalty", _check_float("presence_penalty", self.presence_penalty, -2, 2))
+        keep("frequency_penalty", _check_float("frequency_penalty", self.frequency_penalty, -2, 2))
+        if self.repetition_penalty is not None:
+            keep("repetition_penalty", _check_float("repetition_penalty", self.repetition_penalty, 0.01, 100))
+        if self.logit_bias is not None:
+            keep("logit_bias", _check_biases(self.logit_bias))
+        keep("stop", _check_stop_strings(self.stop))
+        stop_ids = _check_list("stop_token_ids", self.stop_token_ids)
+        keep("stop_token_ids", tuple(check_int("Each of stop_token_ids", token_id, 0) for token_id in stop_ids))
+        if self.seed is not None:
+            keep("seed", check_int("seed", self.seed, None))
+        if self.logprobs is not None:
+            keep("logprobs", check_int("logprobs", self.logprobs, 0, MAX_LOGPROBS))
+        _check_flag("ignore_eos", self.ignore_eos)
+        _check_flag("speculate", self.speculate)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise _refusal("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+        if self.structured_outputs and self.ignore_eos:
+            raise ForedraftError("A structured output ends with the end-of-text token; leave ignore_eos off.")
+
+
+def with_defaults(params: SamplingParams, defaults: Mapping[str, float]) -> SamplingParams:
+    """Fill the unset sampling fields from a model's `defaults`, or else with values that have no effect."""
+    filled: dict[str, Any] = {
+        name: defaults.get(name, neutral) for name, neutral in _NEUTRAL.items() if getattr(params, name) is None
+    }
+    return replace(params, **filled)
+
+
+def check_int(name: str, value: object, low: int | None, high: int | None = None) -> int:
+    """Return `value` as a plain int, if it is an integer within the bounds, which are inclusive."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if (low is None or low <= number) and (high is None or number <= high):
+            return number
+    raise _refusal(name, f"an integer{_bounds(low, high)}", value)
+
+
+def check_text(name: str, value: object) -> str:
+    """Return `value`, if it is a string that UTF-8 can hold."""
+    if not isinstance(value, str):
+        raise _refusal(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ForedraftError(
+            f"{name} is not valid Unicode (character {error.start + 1} is the lone surrogate "
+            f"{value[error.start]!a}); check the encoding that it was read with."
+        ) from None
+    return value
+
+
+def _check_float(name: str, value: object, low: float, high: float | None = None) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
+        if math.isfinite(number) and low <= number and (high is None or number <= high):
+            return number
+    raise _refusal(name, f"a finite number{_bounds(low, high)}", value)
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise _refusal(name, "True or False", value)
+
+
+def _check_list(name: str, value: object) -> tuple[object, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise _refusal(name, "a list", value)
+    return tuple(value)
+
+
+def _check_stop_strings(value: object) -> tuple[str, ...]:
+    entries = (value,) if isinstance(value, str) else _check_list("stop", value)
+    if len(entries) > MAX_STOP_STRINGS:
+        raise ForedraftError(f"stop takes at most {MAX_STOP_STRINGS} strings, not {len(entries)}.")
+    strings = tuple(check_text("A stop string", entry) for entry in entries)
+    for string in strings:
+        if not 1 <= len(string) <= MAX_STOP_LENGTH:
+            raise _refusal("A stop string", f"1 to {MAX_STOP_LENGTH} characters long", string)
+    return strings
+
+
+def _check_biases(value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise _refusal("logit_bias", "a dict from token id to bias", value)
+    biases = {}
+    for key, bias in value.items():
+        from_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON has only string keys.
+        token_id = check_int("A token id in logit_bias", int(key) if from_json else key, 0)
+        biases[token_id] = _check_float(f"logit_bias[{token_id}]", bias, -MAX_BIAS, MAX_BIAS)
+    return biases
+
+
+def _check_choices(value: object) -> tuple[str, ...]:
+    choices = tuple(check_text("Each choice", entry) for entry in _check_list("choice", value))
+    if not choices:
+        raise _refusal("choice", "a list of at least one string", value)
+    return choices
+
+
+def _check_schema(value: object) -> str:
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(schema, Mapping):
+            raise _refusal("The JSON schema", "an object", schema)
+        return check_text("The JSON schema", json.dumps(dict(schema), allow_nan=False, ensure_ascii=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ForedraftError(f"The JSON schema is not valid JSON: {error}.") from None
+
+
+def _bounds(low: float | None, high: float | None) -> str:
+    if low is None:
+        return "" if high is None else f" of at most {high}"
+    return f" of at least {low}" if high is None else f" from {low} to {high}"
+
+
+def _refusal(name: str, wanted: str, value: object) -> ForedraftError:
+    shown = reprlib.repr(value).replace("\n", " ")
+    return ForedraftError(f"{name} must be {wanted}, not {shown}.")

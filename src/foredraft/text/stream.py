@@ -1,0 +1,75 @@
+"""Turns a reply's tokens into text as they arrive, and finds its stop strings."""
+
+import codecs
+from collections.abc import Sequence
+
+from foredraft.text.tokenizer import Tokenizer
+
+_MAX_INCOMPLETE_BYTES = 3
+
+
+class TextStream:
+    """The text of one reply. The cost of a token does not depend on the length of the text.
+
+    Two things are held back: the bytes of an incomplete character, and an ending that may become a stop string.
+
+    `context_ids` is the text that the reply continues. If it is empty or ends with a special token, the reply starts a
+    new text, and so has no SentencePiece space before its first word. Pass none for a chat reply.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context_ids: Sequence[int], stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._opening = not (context_ids and tokenizer.is_text(context_ids[-1]))
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for token_id in context_ids[-_MAX_INCOMPLETE_BYTES:]:  # A prompt given as ids may end inside a character.
+            self._utf8.decode(tokenizer.token_bytes(token_id))
+        self._released: list[str] = []
+        self._taken = 0
+        self._held = ""
+
+    @property
+    def text(self) -> str:
+        """Everything so far, up to the stop string if there was one."""
+        return "".join(self._released) + self._held
+
+    def push(self, token_id: int, may_stop: bool = True) -> bool:
+        """Add a token. Returns True if it completed a stop string, which ends the text."""
+        if not self._tokenizer.is_text(token_id):
+            return False
+        old_length = len(self._held)
+        self._held += self._utf8.decode(self._tokenizer.token_bytes(token_id, opening=self._opening))
+        self._opening = False
+        if may_stop and (cut := self._find_stop(old_length)) is not None:
+            self._held = self._held[:cut]
+            self.finish()
+            return True
+        self._release(self._safe_length())
+        return False
+
+    def take(self) -> str:
+        """The text that has become safe to show since the last call."""
+        pieces = self._released[self._taken :]
+        self._taken = len(self._released)
+        return "".join(pieces)
+
+    def finish(self) -> None:
+        """Release an ending that did not become a stop string. An incomplete character is dropped."""
+        self._release(len(self._held))
+
+    def _find_stop(self, old_length: int) -> int | None:
+        """Where the first stop string starts, of those that end in the newest text."""
+        starts = (self._held.find(stop, max(0, old_length - len(stop) + 1)) for stop in self._stop)
+        return min((start for start in starts if start >= 0), default=None)
+
+    def _safe_length(self) -> int:
+        """How much of the held text no stop string can reach back to."""
+        for start in range(len(self._held)):
+            ending = self._held[start:]
+            if any(len(stop) > len(ending) and stop.startswith(ending) for stop in self._stop):
+                return start
+        return len(self._held)
+
+    def _release(self, length: int) -> None:
+        self._released.append(self._held[:length])
+        self._held = self._held[length:]

@@ -1,0 +1,129 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from foredraft.errors import ForedraftError
+from foredraft.params import check_text
+from foredraft.text.messages import check_messages
+
+# How vocabularies spell raw bytes. SentencePiece has one token for each byte. Byte-level BPE writes a visible Latin-1
+# byte as itself and numbers the others from U+0100.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_INVISIBLE_BYTES = [*range(0x00, 0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = dict(enumerate(_INVISIBLE_BYTES, 0x100))
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+# Arguments of `apply_chat_template` that would change what it returns rather than reach the template.
+_RESERVED_KWARGS = frozenset({"conversation", "messages", "chat_template", "tokenize"})
+
+
+class Tokenizer:
+    """Turns text into token ids and tokens into bytes. Nothing changes after loading, so threads can share one."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.name = name
+        try:
+            self._loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self._backend = self._loaded.backend_tokenizer
+        except Exception as error:  # The Rust library raises plain `Exception` for a damaged file.
+            raise ForedraftError(
+                f"Cannot load the tokenizer of {name} ({_first_line(error)}); it needs a complete tokenizer.json."
+            ) from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        if self._backend.get_vocab_size() <= len(self._added):  # With no files, transformers makes an empty tokenizer.
+            raise ForedraftError(f"{name} has no vocabulary; add its tokenizer.json.")
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.eos_token_id: int | None = self._loaded.eos_token_id
+
+    def encode(self, text: str) -> list[int]:
+        """Encode a raw prompt, with the start token if the model uses one and the text does not spell it out."""
+        if not check_text("The prompt", text):
+            raise ForedraftError("The prompt is empty; give it some text.")
+        start = self._loaded.bos_token
+        return list(self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids)
+
+    def encode_chat(
+        self, messages: object, template: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Encode a conversation, ready for the assistant's reply. The template supplies every special token."""
+        conversation = check_messages(messages)
+        variables = _check_template_kwargs(template_kwargs)
+        if template is not None:
+            check_text("chat_template", template)
+        elif not self._loaded.chat_template:
+            raise ForedraftError(
+                f"{self.name} has no chat template; continue raw text with generate (--raw), or pass a chat_template."
+            )
+        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+        try:
+            text = self._loaded.apply_chat_template(conversation, chat_template=template, tokenize=False, **variables)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise ForedraftError(
+                f"The chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
+                "or continue raw text with generate (--raw)."
+            ) from error
+        return list(self._backend.encode(check_text("The conversation", text), add_special_tokens=False).ids)
+
+    def is_text(self, token_id: int) -> bool:
+        """False for special tokens, and for the ids that only pad a model's output head."""
+        if token_id in self._added:
+            return not self._added[token_id].special
+        return self._backend.id_to_token(token_id) is not None
+
+    def token_bytes(self, token_id: int, *, opening: bool = False) -> bytes:
+        """What a token adds to a text, in UTF-8. It may begin or end inside a character.
+
+        SentencePiece writes a space before a text's first word, which an `opening` token leaves out.
+        """
+        if not self.is_text(token_id):
+            return b""
+        token: str = self._backend.id_to_token(token_id)
+        alone: str = self._backend.decode([token_id])
+        if _REPLACEMENT in alone and _REPLACEMENT not in token:
+            byte = _BYTE_TOKEN.fullmatch(token)
+            return bytes.fromhex(byte[1]) if byte else token.translate(_TO_LATIN_1).encode("latin-1")
+        if opening:
+            return alone.encode()
+        twice: str = self._backend.decode([token_id, token_id])
+        return twice[len(alone) :].encode()
+
+    def to_json(self) -> str:
+        """The whole definition, in the format of tokenizer.json."""
+        return str(self._backend.to_str())
+
+    def check_drafter(self, other: "Tokenizer") -> None:
+        """Refuse a drafter whose ids mean something else. Either side may have more added tokens at the end."""
+        shared = min(self.size, other.size)
+        for token_id in range(max(self.size, other.size)):
+            ours, theirs = self._backend.id_to_token(token_id), other._backend.id_to_token(token_id)
+            trailing = token_id >= shared and (token_id in self._added or token_id in other._added)
+            if ours != theirs and not trailing:
+                raise ForedraftError(
+                    f"{other.name} cannot draft for {self.name}: token {token_id} is {_quote(theirs)} in the drafter "
+                    f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer."
+                )
+
+
+def _check_template_kwargs(kwargs: object) -> dict[str, Any]:
+    if kwargs is None:
+        return {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+        raise ForedraftError("chat_template_kwargs must be a dict from variable names to values.")
+    if reserved := _RESERVED_KWARGS.intersection(kwargs):
+        raise ForedraftError(f"chat_template_kwargs cannot set {min(reserved)}; leave it out.")
+    return dict(kwargs)
+
+
+def _quote(token: str | None) -> str:
+    return "missing" if token is None else repr(token)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(" .:") or type(error).__name__
