@@ -1,0 +1,88 @@
+"""Tiny random models, saved as transformers saves real ones."""
+
+import contextlib
+import io
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+# Token i is byte i, and these follow.
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
+EOS_TOKEN_ID = 256 + SPECIAL_TOKENS.index("<|im_end|>")
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+FAMILIES = {
+    "llama": {"model_type": "llama"},
+    "llama3": {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        # So short an original context leaves some frequencies alone, blends one and divides the rest.
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 48,
+        },
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+}
+
+COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": EOS_TOKEN_ID,
+}
+
+
+def save_tiny_model(folder, family="llama", *, seed=0, dtype="float32", shards=False, **config) -> Path:
+    """Write a model with its tokenizer and generation config. `config` overrides any field of config.json."""
+    settings = AutoConfig.for_model(**(COMMON | FAMILIES[family] | config))
+    with torch.random.fork_rng(devices=[]):
+        model = AutoModelForCausalLM.from_config(settings)
+    _randomise(model, seed)
+    model.generation_config = GenerationConfig(eos_token_id=settings.eos_token_id)
+    with contextlib.redirect_stderr(io.StringIO()):  # a progress bar
+        model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="60KB" if shards else "50GB")
+    _byte_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+@torch.no_grad()
+def _randomise(model, seed):
+    """Make every parameter matter, and the logits peaked and dependent on the context."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("norm.weight"):
+            parameter.copy_(1 + 0.2 * noise)
+        elif name.endswith("bias"):
+            parameter.copy_(0.3 * noise)
+        else:
+            gain = 3.0 if "embed_tokens" in name or "lm_head" in name else 1.3
+            parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+
+
+def _byte_tokenizer():
+    backend = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL_TOKENS)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
