@@ -1,0 +1,188 @@
+"""Prompts, from the layouts that data sets and people give them."""
+
+import ast
+import json
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from os import PathLike
+from pathlib import Path
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.records import field_name, read_records
+
+BUILT_IN = Path(__file__).with_name("built_in_prompts.jsonl")
+
+Message = dict[str, str]
+
+_TRANSCRIPT_FIELDS = ("conversations", "conversation")
+_LIST_FIELDS = ("turns", "messages", *_TRANSCRIPT_FIELDS)
+# The first rank in which a record has a field supplies its prompt. Two fields of one rank are ambiguous.
+_RANKED_FIELDS = (
+    _LIST_FIELDS,
+    ("prompt", "prompt_text", "user_prompt"),
+    ("instruction", "question", "query", "problem"),
+    ("text", "input"),
+)
+_PROMPT_FIELDS = tuple(chain(*_RANKED_FIELDS))
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a user says, turn by turn. The model's reply to each turn goes before the next."""
+
+    turns: tuple[str, ...]
+    system: str | None = None
+    category: str | None = None
+    history: tuple[Message, ...] = ()
+    """Messages that the file puts before the first turn."""
+
+    def opening(self) -> list[Message]:
+        """The conversation for the first turn."""
+        return self.conversation([])
+
+    def conversation(self, replies: Sequence[str]) -> list[Message]:
+        """The conversation for the turn that follows these replies."""
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        messages += [*self.history, {"role": "user", "content": self.turns[0]}]
+        for reply, turn in zip(replies, self.turns[1:], strict=False):
+            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": turn}]
+        return messages
+
+
+def read_prompts(path: str | PathLike[str]) -> list[Prompt]:
+    """Reads a text, JSON Lines, JSON or CSV file. `docs/bench.md` lists the layouts."""
+    prompts, silent = [], []
+    for place, record in read_records(Path(path), _PROMPT_FIELDS):
+        try:
+            prompt = _from_record(record)
+        except ForedraftError as error:
+            raise ForedraftError(f"{path}, {place}: {error}") from None
+        if prompt.turns:
+            prompts.append(prompt)
+        else:
+            silent.append(place)
+    if not prompts:
+        raise ForedraftError(f"{path} holds no prompts; write one a line")
+    if silent:
+        logging.getLogger("foredraft").warning(
+            "%s: left out %d conversations in which the user says nothing (first: %s)", path, len(silent), silent[0]
+        )
+    return prompts
+
+
+def sample_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
+    """Draws from each category in turn, so that a small sample covers as many as it can."""
+    categories = defaultdict(list)
+    for prompt in random.Random(seed).sample(prompts, len(prompts)):
+        categories[prompt.category].append(prompt)
+    return [prompt for row in zip_longest(*categories.values()) for prompt in row if prompt][:count]
+
+
+def _from_record(record: object) -> Prompt:
+    if not isinstance(record, dict):
+        return _from_value("prompt", record)
+    fields = {field_name(key): value for key, value in record.items()}
+    if isinstance(fields.get("body"), dict):  # a line of an OpenAI batch
+        return _from_record(fields["body"])
+    name = _prompt_field(fields)
+    prompt = _from_value(name, fields[name])
+    if name not in _LIST_FIELDS and isinstance(fields[name], str):
+        prompt = Prompt(("\n\n".join([*prompt.turns, *_material(fields, name)]),))
+    system = fields.get("system") or fields.get("system_prompt")
+    category = str(fields["category"]).strip() if _filled(fields.get("category")) else None
+    return replace(prompt, system=prompt.system or (_text(system) if _filled(system) else None), category=category)
+
+
+def _prompt_field(fields: Mapping[str, object]) -> str:
+    for rank in _RANKED_FIELDS:
+        present = [name for name in rank if name in fields]
+        filled = [name for name in present if _filled(fields[name])]
+        if len(filled) > 1:
+            raise ForedraftError(f"either {filled[0]!r} or {filled[1]!r} could be the prompt; rename one to 'prompt'")
+        if filled:
+            return filled[0]
+        if present and rank is not _LIST_FIELDS:
+            break
+    if any(name in fields for name in _PROMPT_FIELDS):
+        raise ForedraftError("the prompt is empty; fill it in or remove it")
+    raise ForedraftError(f"no prompt among the fields {list(fields)[:8]}; name one 'prompt'")
+
+
+def _material(fields: Mapping[str, object], name: str) -> list[str]:
+    """The texts that an instruction or a question is about."""
+    values = [fields.get(other) for other in ("context", "input") if other != name]
+    match fields.get("instances"):
+        case [{"input": value}, *_]:  # Self-Instruct
+            values.append(value)
+    return [_text(value) for value in values if _filled(value)]
+
+
+def _from_value(name: str, value: object) -> Prompt:
+    if name in _LIST_FIELDS and isinstance(value, str) and value.startswith("["):
+        value = _list_in_cell(value)
+    if not isinstance(value, list):
+        return Prompt((_turn(value),))
+    if not any(isinstance(item, dict) for item in value):
+        return Prompt(tuple(_turn(item) for item in value))
+    messages = [_message(item) for item in value]
+    system = "\n\n".join(message["content"] for message in messages if message["role"] == "system") or None
+    spoken = [message for message in messages if message["role"] != "system"]
+    roles = [message["role"] for message in spoken]
+    # A request, which waits for an answer, keeps its earlier replies. A transcript's are made afresh.
+    if name not in _TRANSCRIPT_FIELDS and "assistant" in roles and roles[-1] == "user":
+        return Prompt((_turn(spoken[-1]["content"]),), system, history=tuple(spoken[:-1]))
+    turns = [message["content"] for message in spoken if message["role"] == "user"]
+    return Prompt(tuple(filter(_filled, turns)), system)
+
+
+def _list_in_cell(cell: str) -> object:
+    """A list as a CSV export spells it: in JSON, or as Python prints it."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+    raise ForedraftError(f"cannot read the list {cell[:40]!r}; write it as JSON")
+
+
+def _message(item: object) -> Message:
+    match item:
+        case {"role": str(role), "content": content} | {"from": str(role), "value": content}:
+            if role.lower() not in _ROLES:
+                raise ForedraftError(f"the role {role!r} is not supported; use system, user and assistant")
+            return {"role": _ROLES[role.lower()], "content": _text(content)}
+    raise ForedraftError(f"{item!r:.60} is not a message; give it 'role' and 'content', or 'from' and 'value'")
+
+
+def _turn(value: object) -> str:
+    if not _filled(value):
+        raise ForedraftError("the prompt is empty; fill it in or remove it")
+    return _text(value)
+
+
+def _text(value: object) -> str:
+    match value:
+        case str():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise ForedraftError("the text holds half of a surrogate pair; remove the broken character") from None
+            return value
+        case list():
+            return "\n".join(_text(part) for part in value)
+        case {"text": text}:  # one part of an OpenAI message
+            return _text(text)
+    raise ForedraftError(f"{value!r:.60} is not text; give a string")
+
+
+def _filled(value: object) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value is not None

@@ -1,0 +1,183 @@
+"""Splits a user's file into records, telling its encoding and its format from what is in it."""
+
+import codecs
+import csv
+import io
+import json
+import logging
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from foredraft.errors import ForedraftError
+
+MAX_BYTES = 10**9
+
+Record = tuple[str, object]
+"""Where a record is, such as "line 3", and its value: a string, a list, or a mapping of field names."""
+
+_HEADER_SEARCH_ROWS = 20
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_OPENING = re.compile(r"""\s*(\[\s*)*(\{\s*(["'}]|\w+\s*:)|\[\s*["\]])""")
+_JSON_GAP = re.compile(r"[\s,\ufeff]*")
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_BINARY_FORMATS = {
+    b"PK\x03\x04": "a spreadsheet or a zip archive; export it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document; export it as CSV",
+    b"PAR1": "a Parquet file; export it as JSON Lines",
+    b"\x1f\x8b": "compressed; unpack it with gunzip",
+    b"%PDF": "a PDF; save the prompts as text",
+    b"{\\rtf": "rich text; save it as plain text",
+}
+
+
+def field_name(label: str) -> str:
+    """The spelling under which a column or key is looked up."""
+    return re.sub(r"[\s_-]+", "_", label.strip().casefold())
+
+
+def read_records(path: Path, fields: Collection[str]) -> Iterator[Record]:
+    """Yields the file's records. A table's header, or a JSON record, is known by naming one of `fields`."""
+    text = _decode(path, _read(path)).replace("\r\n", "\n").replace("\r", "\n")
+    suffix = path.suffix.lower()
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if _JSON_OPENING.match(text):
+        yield from _json_records(path, text, fields)
+    elif header := _find_header(text, fields, named_as_table=suffix in (".csv", ".tsv")):
+        yield from _table_records(path, text, *header)
+    elif suffix in _JSON_SUFFIXES:
+        yield from _json_records(path, text, fields)
+    elif lines and (suffix in (".csv", ".tsv") or (len(lines) > 1 and all("\t" in line for _, line in lines))):
+        raise ForedraftError(
+            f"{path}, line {lines[0][0]}: no column is named as the prompt; "
+            "add a header row that says 'prompt', or use a .txt file with one prompt a line"
+        )
+    else:
+        yield from ((f"line {number}", line) for number, line in lines)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            too_large = path.stat().st_size > MAX_BYTES
+            data = b"" if too_large else file.read(MAX_BYTES + 1)  # A pipe has no size until it is read.
+    except OSError as error:
+        raise ForedraftError(f"cannot read {path}: {error.strerror}; give the path of a file of prompts") from None
+    if too_large or len(data) > MAX_BYTES:
+        raise ForedraftError(f"{path} is over the limit of {MAX_BYTES / 1e9:g} GB; save a sample of it")
+    for magic, advice in _BINARY_FORMATS.items():
+        if data.startswith(magic):
+            raise ForedraftError(f"{path} is {advice}")
+    return data
+
+
+def _decode(path: Path, data: bytes) -> str:
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
+        # Windows-1252 text has no well-formed UTF-8 sequences to speak of; a file with some is damaged UTF-8.
+        text = data.decode("cp1252", "replace")
+        if encoding != "utf-8" or "\ufffd" in text or not data.decode("utf-8", "ignore").isascii():
+            raise ForedraftError(f"{path}, line {line}: the text is not valid Unicode; save it as UTF-8") from None
+        logging.getLogger("foredraft").warning("%s, line %d is not UTF-8: reading it as Windows-1252", path, line)
+    if "\0" in text:
+        raise ForedraftError(f"{path} is not a text file; save the prompts as text, JSON Lines, JSON or CSV")
+    return text.rstrip("\x1a")  # DOS's end-of-file mark
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, object]]:
+    """Yields each top-level value with its line, be there one in the file, one a line, or several pretty-printed."""
+    decoder = json.JSONDecoder(strict=False)
+    line, start, end = 1, 0, 0
+    while (gap := _JSON_GAP.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            seen = "" if error.lineno == line else f" of line {error.lineno}"
+            raise ForedraftError(
+                f"{path}, line {line}: not valid JSON ({error.msg}: column {error.colno}{seen}); "
+                "correct it, or use a .txt file with one prompt a line"
+            ) from None
+        except (RecursionError, ValueError):
+            raise ForedraftError(f"{path}, line {line}: a value is too deep or too long; remove it") from None
+        yield line, value
+
+
+def _json_records(path: Path, text: str, fields: Collection[str]) -> Iterator[Record]:
+    values = list(_json_values(path, text))
+    if len(values) != 1:
+        yield from ((f"line {line}", value) for line, value in values)
+        return
+    line, value = values[0]
+    while isinstance(value, dict) and not any(field_name(key) in fields for key in value):
+        inner = [key for key in value if isinstance(value[key], list) and value[key]]
+        inner = inner or [key for key in value if isinstance(value[key], dict)]
+        if len(inner) > 1:
+            raise ForedraftError(f"{path}, line {line}: the prompts could be in {inner[0]!r} or {inner[1]!r}; keep one")
+        if not inner:
+            break
+        value = value[inner[0]]
+    if isinstance(value, list) and not (value and isinstance(value[0], dict) and "role" in value[0]):
+        yield from ((f"entry {number}", entry) for number, entry in enumerate(value, 1))
+    else:
+        yield f"line {line}", value
+
+
+def _find_header(text: str, fields: Collection[str], *, named_as_table: bool) -> tuple[int, str] | None:
+    """The number of lines above a table's header, and its delimiter."""
+    lines = [line.rstrip("\n") for line in islice(io.StringIO(text), _HEADER_SEARCH_ROWS)]
+    lone = None
+    for above, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            cells = [field_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            if not any(cell in fields for cell in cells):
+                continue
+            if len(cells) == 1:
+                if lone is None and (named_as_table or not any(lines[:above])):
+                    lone = above, _NO_DELIMITER
+            # A sentence such as "Define these: prompt, text, token" is not a header.
+            elif named_as_table or all(cell.count("_") < 3 and not re.search(r"[.?!]$|:_", cell) for cell in cells):
+                return above, delimiter
+        if lone and line and not any(delimiter in line for delimiter in _DELIMITERS) and above > lone[0]:
+            break
+    return lone
+
+
+def _table_records(path: Path, text: str, above: int, delimiter: str) -> Iterator[Record]:
+    csv.field_size_limit(MAX_BYTES)
+    reader = csv.reader(islice(io.StringIO(text), above, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = above + 1
+    try:
+        header = [field_name(cell) for cell in next(reader)]
+        if twice := next((name for name in header if name and header.count(name) > 1), None):
+            raise ForedraftError(f"{path}, line {line}: two columns are named {twice!r}; rename one")
+        line = above + reader.line_num + 1
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(header) :]):
+                raise ForedraftError(
+                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}; "
+                    f"put double quotes round text that contains {delimiter!r}"
+                )
+            if any(cells) and [field_name(cell) for cell in cells] != header:
+                yield f"line {line}", dict(zip(header, cells + [""] * len(header), strict=False))
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise ForedraftError(
+            f'{path}, line {line}: broken quoting ({error}); quote the whole cell, and write "" for a quote inside it'
+        ) from None
