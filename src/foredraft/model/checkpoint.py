@@ -1,0 +1,113 @@
+"""Tensors from safetensors files.
+
+The library validates each file, and the bytes are then read plainly. Its own readers either load a whole tensor or map
+the file, and mapped pages would count as resident memory beside the packed copies of the weights.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from foredraft.errors import ForedraftError
+
+CHUNK_BYTES = 16 << 20
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Checkpoint:
+    """The tensors of one model, by name. Every tensor that it returns is a new one, which the caller owns."""
+
+    def __init__(self, model_name: str, paths: Iterable[Path]) -> None:
+        self._model_name = model_name
+        self._entries = {name: entry for path in paths for name, entry in _read_header(path).items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The type that the tensor is stored in, and is read in."""
+        if name not in self:
+            raise ForedraftError(f"{self._model_name} lacks the tensor {name}; download or save the whole model again.")
+        stored = self._entries[name].dtype
+        if stored not in _DTYPES:
+            raise ForedraftError(f"{self._model_name} stores {name} as {stored}; use weights in BF16, F16 or F32.")
+        return _DTYPES[stored]
+
+    def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        """The whole tensor, which must have this shape."""
+        return _read_rows(self._checked(name, shape), 0, shape[0])
+
+    def read_chunks(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        """The tensor as runs of whole rows, each with the index of its first row and about `CHUNK_BYTES` long."""
+        entry = self._checked(name, shape)
+        step = max(1, CHUNK_BYTES // _row_bytes(entry))
+        return ((first, _read_rows(entry, first, min(step, shape[0] - first))) for first in range(0, shape[0], step))
+
+    def _checked(self, name: str, shape: Sequence[int]) -> _Entry:
+        self.dtype(name)
+        entry = self._entries[name]
+        if entry.shape != tuple(shape):
+            raise ForedraftError(
+                f"{self._model_name} has {name} of shape {list(entry.shape)} where its config implies {list(shape)}; "
+                "use the config.json that was saved with these weights."
+            )
+        return entry
+
+
+def _read_header(path: Path) -> dict[str, _Entry]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+            if start == b"version ":
+                raise ForedraftError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull` in its folder.")
+            with safe_open(path, framework="numpy"):
+                header = json.loads(file.read(int.from_bytes(start, "little")))
+            data_start = file.tell()
+    except SafetensorError as error:
+        raise _damaged(path) from error
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    return {
+        name: _Entry(path, fields["dtype"], tuple(fields["shape"]), data_start + fields["data_offsets"][0])
+        for name, fields in header.items()
+        if name != "__metadata__"
+    }
+
+
+def _row_bytes(entry: _Entry) -> int:
+    return math.prod(entry.shape[1:]) * _DTYPES[entry.dtype].itemsize
+
+
+def _read_rows(entry: _Entry, first: int, count: int) -> torch.Tensor:
+    rows = torch.empty(count, *entry.shape[1:], dtype=_DTYPES[entry.dtype], device="cpu")
+    try:
+        with entry.path.open("rb") as file:
+            file.seek(entry.offset + first * _row_bytes(entry))
+            if file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
+                raise _damaged(entry.path)
+    except OSError as error:
+        raise _unreadable(entry.path, error) from error
+    return rows
+
+
+def _damaged(path: Path) -> ForedraftError:
+    # In the hub's cache the path is a link, and deleting only the link would bring the same bytes back.
+    stored = path.resolve() if path.is_symlink() else "it"
+    return ForedraftError(f"{path} is truncated or damaged; delete {stored} and download it again.")
+
+
+def _unreadable(path: Path, error: OSError) -> ForedraftError:
+    return ForedraftError(f"Cannot read {path}: {error.strerror or error}; check the file and its permissions.")

@@ -1,0 +1,66 @@
+"""The files that a model is made of, in a folder or on the hub."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from foredraft.errors import ForedraftError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def check_layout(name: str, files: Collection[str]) -> None:
+    """Refuse, from file names alone, anything but a transformers model with safetensors weights."""
+    if WEIGHTS in files or WEIGHTS_INDEX in files:
+        if CONFIG not in files:
+            raise ForedraftError(f"{name} has no {CONFIG}; copy it from the original model.")
+    elif "adapter_config.json" in files:
+        raise ForedraftError(f"{name} is an adapter, not a whole model; merge it into its base model first.")
+    elif any(file.endswith(".gguf") for file in files):
+        raise ForedraftError(f"{name} holds GGUF files, which are not supported; use the original safetensors model.")
+    elif any(file.endswith((".bin", ".pt", ".pth")) for file in files):
+        raise ForedraftError(f"{name} has only pickled weights, which can run code; convert them to {WEIGHTS}.")
+    else:
+        raise ForedraftError(f"{name} has no {WEIGHTS} or {WEIGHTS_INDEX}; give a model saved by transformers.")
+
+
+def weight_files(folder: Path, files: Collection[str]) -> list[str]:
+    """Which of `files` hold the weights. Copies in other formats, which many repositories carry, are left out."""
+    if WEIGHTS in files:
+        return [WEIGHTS]
+    index = folder / WEIGHTS_INDEX
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ForedraftError(f"{index} has no weight_map; download it again.")
+    for shard in weight_map.values():
+        if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise ForedraftError(f"{index} names {shard!r}; every shard must be a .safetensors file beside the index.")
+        if shard not in files:
+            raise ForedraftError(f"{index} names {shard!r}, which is missing; download the whole model.")
+    return sorted(set(weight_map.values()))
+
+
+def list_folder(folder: Path) -> set[str]:
+    """The names of the files in `folder`, without dangling links."""
+    try:
+        return {path.name for path in folder.iterdir() if path.is_file()}
+    except OSError as error:
+        raise ForedraftError(f"Cannot read {folder}: {error.strerror}; check its permissions.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in `path`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ForedraftError(f"Cannot read {path}: {error.strerror}; check its permissions.") from error
+    except ValueError as error:
+        raise ForedraftError(f"{path} is not valid JSON ({error}); correct it or download it again.") from error
+    if not isinstance(content, dict):
+        raise ForedraftError(f"{path} does not hold a JSON object; correct it or download it again.")
+    return content
