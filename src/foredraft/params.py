@@ -37,7 +37,7 @@ class StructuredOutputsParams:
         _check_flag("json_object", self.json_object)
         forms = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
         if sum(form is not None for form in forms) != 1:
-            raise ForedraftError("Structured output takes exactly one of json, regex, choice, grammar and json_object.")
+            raise ForedraftError("structured output takes exactly one of json, regex, choice, grammar and json_object")
         if self.json is not None:
             object.__setattr__(self, "json", _check_schema(self.json))
         if self.regex is not None:
@@ -99,7 +99,7 @@ class SamplingParams:
         if self.top_p is not None:
             keep("top_p", _check_float("top_p", self.top_p, 0, 1))
             if self.top_p == 0:
-                raise ForedraftError("top_p must be above 0; for greedy decoding set temperature to 0.")
+                raise ForedraftError("top_p must be above 0; for greedy decoding set temperature to 0")
         if self.top_k is not None:
             keep("top_k", check_int("top_k", self.top_k, -1))
         if self.min_p is not None:
@@ -112,7 +112,7 @@ class SamplingParams:
             keep("logit_bias", _check_biases(self.logit_bias))
         keep("stop", _check_stop_strings(self.stop))
         stop_ids = _check_list("stop_token_ids", self.stop_token_ids)
-        keep("stop_token_ids", tuple(check_int("Each of stop_token_ids", token_id, 0) for token_id in stop_ids))
+        keep("stop_token_ids", tuple(check_int("each of stop_token_ids", token_id, 0) for token_id in stop_ids))
         if self.seed is not None:
             keep("seed", check_int("seed", self.seed, None))
         if self.logprobs is not None:
@@ -122,7 +122,7 @@ class SamplingParams:
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise _refusal("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
         if self.structured_outputs and self.ignore_eos:
-            raise ForedraftError("A structured output ends with the end-of-text token; leave ignore_eos off.")
+            raise ForedraftError("a structured output ends with the end-of-text token; leave ignore_eos off")
 
 
 def with_defaults(params: SamplingParams, defaults: Mapping[str, float]) -> SamplingParams:
@@ -151,7 +151,7 @@ def check_text(name: str, value: object) -> str:
     except UnicodeEncodeError as error:
         raise ForedraftError(
             f"{name} is not valid Unicode (character {error.start + 1} is the lone surrogate "
-            f"{value[error.start]!a}); check the encoding that it was read with."
+            f"{value[error.start]!a}); check the encoding that it was read with"
         ) from None
     return value
 
@@ -183,11 +183,11 @@ def _check_list(name: str, value: object) -> tuple[object, ...]:
 def _check_stop_strings(value: object) -> tuple[str, ...]:
     entries = (value,) if isinstance(value, str) else _check_list("stop", value)
     if len(entries) > MAX_STOP_STRINGS:
-        raise ForedraftError(f"stop takes at most {MAX_STOP_STRINGS} strings, not {len(entries)}.")
-    strings = tuple(check_text("A stop string", entry) for entry in entries)
+        raise ForedraftError(f"stop takes at most {MAX_STOP_STRINGS} strings, not {len(entries)}")
+    strings = tuple(check_text("a stop string", entry) for entry in entries)
     for string in strings:
         if not 1 <= len(string) <= MAX_STOP_LENGTH:
-            raise _refusal("A stop string", f"1 to {MAX_STOP_LENGTH} characters long", string)
+            raise _refusal("a stop string", f"1 to {MAX_STOP_LENGTH} characters long", string)
     return strings
 
 
@@ -197,13 +197,13 @@ def _check_biases(value: object) -> dict[int, float]:
     biases = {}
     for key, bias in value.items():
         from_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON has only string keys.
-        token_id = check_int("A token id in logit_bias", int(key) if from_json else key, 0)
+        token_id = check_int("a token id in logit_bias", int(key) if from_json else key, 0)
         biases[token_id] = _check_float(f"logit_bias[{token_id}]", bias, -MAX_BIAS, MAX_BIAS)
     return biases
 
 
 def _check_choices(value: object) -> tuple[str, ...]:
-    choices = tuple(check_text("Each choice", entry) for entry in _check_list("choice", value))
+    choices = tuple(check_text("each choice", entry) for entry in _check_list("choice", value))
     if not choices:
         raise _refusal("choice", "a list of at least one string", value)
     return choices
@@ -213,10 +213,10 @@ def _check_schema(value: object) -> str:
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         if not isinstance(schema, Mapping):
-            raise _refusal("The JSON schema", "an object", schema)
-        return check_text("The JSON schema", json.dumps(dict(schema), allow_nan=False, ensure_ascii=False))
+            raise _refusal("the JSON schema", "an object", schema)
+        return check_text("the JSON schema", json.dumps(dict(schema), allow_nan=False, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError) as error:
-        raise ForedraftError(f"The JSON schema is not valid JSON: {error}.") from None
+        raise ForedraftError(f"the JSON schema is not valid JSON ({error}); correct it") from None
 
 
 def _bounds(low: float | None, high: float | None) -> str:
@@ -227,4 +227,4 @@ def _bounds(low: float | None, high: float | None) -> str:
 
 def _refusal(name: str, wanted: str, value: object) -> ForedraftError:
     shown = reprlib.repr(value).replace("\n", " ")
-    return ForedraftError(f"{name} must be {wanted}, not {shown}.")
+    return ForedraftError(f"{name} must be {wanted}, not {shown}")

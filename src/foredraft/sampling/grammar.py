@@ -57,9 +57,7 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         if not self._eos_token_ids:
-            raise ForedraftError(
-                "Structured output needs an end-of-text token; set eos_token_id in the model's config."
-            )
+            raise ForedraftError("structured output needs an end-of-text token; set eos_token_id in the model's config")
         try:
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(self._token_table(), _definition(params), log_level=0, limits=limits)
@@ -97,5 +95,5 @@ def _definition(params: StructuredOutputsParams) -> str:
 
 def _unusable(reason: str) -> ForedraftError:
     return ForedraftError(
-        f"The structured output cannot be followed ({' '.join(reason.split()):.300}); correct or simplify it."
+        f"the structured output cannot be followed ({' '.join(reason.split()):.300}); correct or simplify it"
     )

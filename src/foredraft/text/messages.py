@@ -12,28 +12,28 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 def check_messages(messages: object) -> list[dict[str, Any]]:
     """Copy a conversation, with each message's content as one string. Other keys pass through to the template."""
     if isinstance(messages, str) or not isinstance(messages, Sequence):
-        raise ForedraftError("A conversation must be a list of messages such as {'role': 'user', 'content': 'Hello'}.")
+        raise ForedraftError("a conversation must be a list of messages such as {'role': 'user', 'content': 'Hello'}")
     checked = [_check_message(f"message {number}", message) for number, message in enumerate(messages, 1)]
     if not any(message["content"] or message.get("tool_calls") for message in checked):
-        raise ForedraftError("The conversation is empty; give it a message with some text.")
+        raise ForedraftError("the conversation is empty; give it a message with some text")
     return checked
 
 
 def _check_message(name: str, message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping):
-        raise ForedraftError(f"Give {name} as a dict with a role and content, not as {type(message).__name__}.")
+        raise ForedraftError(f"give {name} as a dict with a role and content, not as {type(message).__name__}")
     role, content = message.get("role"), message.get("content")
     if role not in ROLES:
-        raise ForedraftError(f"The role of {name} must be one of {', '.join(ROLES)}, not {role!r:.40}.")
+        raise ForedraftError(f"the role of {name} must be one of {', '.join(ROLES)}, not {role!r:.40}")
     if content is None and message.get("tool_calls"):
         content = ""
     elif isinstance(content, list | tuple):
         content = "\n".join(_part_text(name, part) for part in content)
-    return {**message, "content": check_text(f"The content of {name}", content)}
+    return {**message, "content": check_text(f"the content of {name}", content)}
 
 
 def _part_text(name: str, part: object) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
-    raise ForedraftError(f"Only text is supported; write each part of {name} as {{'type': 'text', 'text': ...}}.")
+    raise ForedraftError(f"only text is supported; write each part of {name} as {{'type': 'text', 'text': ...}}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
@@ -28,24 +28,24 @@ class Tokenizer:
     def __init__(self, folder: Path, name: str) -> None:
         self.name = name
         try:
-            self._loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self._loaded: Any = _load(folder)
             self._backend = self._loaded.backend_tokenizer
         except Exception as error:  # The Rust library raises plain `Exception` for a damaged file.
             raise ForedraftError(
-                f"Cannot load the tokenizer of {name} ({_first_line(error)}); it needs a complete tokenizer.json."
+                f"cannot load the tokenizer of {name} ({_first_line(error)}); it needs a complete tokenizer.json"
             ) from error
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         if self._backend.get_vocab_size() <= len(self._added):  # With no files, transformers makes an empty tokenizer.
-            raise ForedraftError(f"{name} has no vocabulary; add its tokenizer.json.")
+            raise ForedraftError(f"{name} has no vocabulary; add its tokenizer.json")
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.eos_token_id: int | None = self._loaded.eos_token_id
 
     def encode(self, text: str) -> list[int]:
         """Encode a raw prompt, with the start token if the model uses one and the text does not spell it out."""
-        if not check_text("The prompt", text):
-            raise ForedraftError("The prompt is empty; give it some text.")
+        if not check_text("the prompt", text):
+            raise ForedraftError("the prompt is empty; give it some text")
         start = self._loaded.bos_token
         return list(self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids)
 
@@ -59,17 +59,17 @@ class Tokenizer:
             check_text("chat_template", template)
         elif not self._loaded.chat_template:
             raise ForedraftError(
-                f"{self.name} has no chat template; continue raw text with generate (--raw), or pass a chat_template."
+                f"{self.name} has no chat template; continue raw text with generate (--raw), or pass a chat_template"
             )
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         try:
             text = self._loaded.apply_chat_template(conversation, chat_template=template, tokenize=False, **variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ForedraftError(
-                f"The chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
-                "or continue raw text with generate (--raw)."
+                f"the chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
+                "or continue raw text with generate (--raw)"
             ) from error
-        return list(self._backend.encode(check_text("The conversation", text), add_special_tokens=False).ids)
+        return list(self._backend.encode(check_text("the conversation", text), add_special_tokens=False).ids)
 
     def is_text(self, token_id: int) -> bool:
         """False for special tokens, and for the ids that only pad a model's output head."""
@@ -107,17 +107,24 @@ class Tokenizer:
             if ours != theirs and not trailing:
                 raise ForedraftError(
                     f"{other.name} cannot draft for {self.name}: token {token_id} is {_quote(theirs)} in the drafter "
-                    f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer."
+                    f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer"
                 )
+
+
+def _load(folder: Path) -> Any:
+    # Left to load the model's own config class, transformers imports 60 MB of modelling code that is never used.
+    settings, _ = PreTrainedConfig.get_config_dict(folder, local_files_only=True)
+    config = PreTrainedConfig(**{key: settings[key] for key in ("model_type", "tokenizer_class") if key in settings})
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
 
 
 def _check_template_kwargs(kwargs: object) -> dict[str, Any]:
     if kwargs is None:
         return {}
     if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
-        raise ForedraftError("chat_template_kwargs must be a dict from variable names to values.")
+        raise ForedraftError("chat_template_kwargs must be a dict from variable names to values")
     if reserved := _RESERVED_KWARGS.intersection(kwargs):
-        raise ForedraftError(f"chat_template_kwargs cannot set {min(reserved)}; leave it out.")
+        raise ForedraftError(f"chat_template_kwargs cannot set {min(reserved)}; leave it out")
     return dict(kwargs)
 
 
