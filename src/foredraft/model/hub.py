@@ -71,7 +71,7 @@ def _complete_snapshot(name: str) -> Path | None:
 
 def _list_remote(name: str, revision: str) -> set[str]:
     """One request with a timeout. It goes before downloads, which retry at length when the hub is out of reach."""
-    info = hub.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    info = hub.HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     return {file.rfilename for file in info.siblings or []}
 
 
