@@ -1,0 +1,200 @@
+"""The options that commands share, in groups that each build one object."""
+
+import contextlib
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
+from foredraft.errors import ForedraftError
+from foredraft.methods import TreeSettings
+from foredraft.params import SamplingParams, StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from foredraft.llm import LLM
+
+Command = Callable[..., None]
+
+
+def option_groups(**builders: Callable[..., object]) -> Callable[[Command], Command]:
+    """Give a command each builder's parameters as options, and pass it what they build under the builder's keyword."""
+    groups = {name: inspect.signature(builder).parameters for name, builder in builders.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_groups(**values: Any) -> None:
+            built = {name: builders[name](**{key: values.pop(key) for key in group}) for name, group in groups.items()}
+            command(**values, **built)
+
+        parameters = [
+            parameter for name, parameter in inspect.signature(command).parameters.items() if name not in groups
+        ]
+        parameters += [parameter for group in groups.values() for parameter in group.values()]
+        with_groups.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_groups.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_groups
+
+    return decorate
+
+
+def _panel(title: str) -> Callable[..., Any]:
+    def option(help: str, *names: str, metavar: str | None = None) -> Any:
+        return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=title)
+
+    return option
+
+
+_model, _sampling, _ending = _panel("Model"), _panel("Sampling"), _panel("Ending")
+_structure, _template = _panel("Structured output"), _panel("Chat template")
+
+Model = Annotated[str, _model("A hub name or a folder.", "--model", "-m")]
+Quantize = Annotated[str | None, _model("int8 stores the model's weights in 8 bits.")]
+MaxContext = Annotated[int | None, _model("Most tokens in a prompt and its reply. Default: the model's limit.")]
+CacheTokens = Annotated[int | None, _model("Size of the KV cache. Default: from free memory.")]
+Threads = Annotated[int | None, _model("Default: the cores that this process may use.")]
+Device = Annotated[str, _model("auto, cpu or reference.")]
+System = Annotated[str | None, _template("A system message.")]
+
+
+def model_options(
+    *,
+    model: Model,
+    method: Annotated[str, _model("plain, lookup, chain, tree or auto.")] = "auto",
+    draft: Annotated[str | None, _model("The drafter's hub name or folder. Default: a known partner.")] = None,
+    draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
+    tree_rows: Annotated[int | None, _model("Fix the size of --method tree's draft. Default: adapt it.")] = None,
+    tree_width: Annotated[int | None, _model("How widely --method tree branches.")] = None,
+    acceptance: Annotated[str, _model("match or rejection.")] = "match",
+    quantize: Quantize = None,
+    max_batch: Annotated[int, _model("Most requests that run at once.")] = 16,
+    max_context: MaxContext = None,
+    cache_tokens: CacheTokens = None,
+    threads: Threads = None,
+    device: Device = "auto",
+) -> "ModelLoader":
+    tree = {name: value for name, value in (("rows", tree_rows), ("width", tree_width)) if value is not None}
+    if tree and method != "tree":
+        raise ForedraftError(f"--tree-{next(iter(tree))} is a setting of one method; add --method tree")
+    return ModelLoader(
+        model=model,
+        method=TreeSettings(**tree) if tree else method,
+        draft=draft,
+        draft_tokens=draft_tokens,
+        acceptance=acceptance,
+        quantize=quantize,
+        max_batch=max_batch,
+        max_context=max_context,
+        cache_tokens=cache_tokens,
+        threads=threads,
+        device=device,
+    )
+
+
+class ModelLoader:
+    """The arguments of an `LLM`, kept until the command has checked everything cheaper."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self.arguments = arguments
+
+    def load(self) -> "LLM":
+        with exit_on_ctrl_c():  # PyTorch's import swallows a KeyboardInterrupt, or turns it into another error.
+            from foredraft.llm import LLM
+
+        return LLM(**self.arguments)
+
+
+def sampling_options(
+    *,
+    temperature: Annotated[float | None, _sampling("0 is greedy. Default: the model's.")] = None,
+    top_p: Annotated[float | None, _sampling("Keep this much probability. Default: the model's.")] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all. Default: the model's.")] = None,
+    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best. Default: the model's.")] = None,
+    seed: Annotated[int | None, _sampling("The same seed gives the same text.")] = None,
+    presence_penalty: Annotated[float, _sampling("Penalty for a token that the reply has, -2 to 2.")] = 0.0,
+    frequency_penalty: Annotated[float, _sampling("Penalty for each use in the reply, -2 to 2.")] = 0.0,
+    repetition_penalty: Annotated[float | None, _sampling("Above 1 discourages repeats. Default: the model's.")] = None,
+    logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
+    speculate: Annotated[bool, _sampling("Whether to use drafts.")] = True,
+    max_tokens: Annotated[int | None, _ending("Default: until the model stops or the context is full.")] = None,
+    min_tokens: Annotated[int, _ending("Do not stop before this many tokens.")] = 0,
+    stop: Annotated[list[str] | None, _ending("End before this text. Repeatable.")] = None,
+    stop_token_ids: Annotated[list[int] | None, _ending("End at this token. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, _ending("Go on past the end-of-text token.", "--ignore-eos")] = False,
+    json_schema: Annotated[str | None, _structure("A JSON schema, or a file that holds one.")] = None,
+    json_object: Annotated[bool, _structure("Any JSON object.", "--json-object")] = False,
+    regex: Annotated[str | None, _structure("A regular expression for the whole reply.")] = None,
+    choice: Annotated[list[str] | None, _structure("One allowed reply. Repeatable.")] = None,
+    grammar: Annotated[Path | None, _structure("A file with a Lark or GBNF grammar.")] = None,
+) -> SamplingParams:
+    structure = None
+    if json_object or choice or any(form is not None for form in (json_schema, regex, grammar)):
+        if json_schema and not json_schema.lstrip().startswith("{"):
+            json_schema = _read("--json-schema", Path(json_schema))
+        structure = StructuredOutputsParams(
+            json=json_schema and check_decoded("--json-schema", json_schema),
+            regex=regex and check_decoded("--regex", regex),
+            choice=[check_decoded("--choice", string) for string in choice] if choice else None,
+            grammar=_read("--grammar", grammar) if grammar else None,
+            json_object=json_object,
+        )
+    return SamplingParams(
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        seed=seed,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        repetition_penalty=repetition_penalty,
+        logit_bias=dict(map(_parse_bias, logit_bias)) if logit_bias else None,
+        speculate=speculate,
+        max_tokens=max_tokens,
+        min_tokens=min_tokens,
+        stop=[check_decoded("--stop", string) for string in stop or ()],
+        stop_token_ids=stop_token_ids or (),
+        ignore_eos=ignore_eos,
+        structured_outputs=structure,
+    )
+
+
+def template_options(
+    *,
+    chat_template: Annotated[Path | None, _template("A file with a Jinja template to replace the model's.")] = None,
+    chat_template_kwargs: Annotated[str | None, _template("The template's variables.", metavar="JSON")] = None,
+) -> dict[str, Any]:
+    """The keyword arguments that `LLM.chat` and `LLM.stream` take for the template."""
+    arguments: dict[str, Any] = {}
+    if chat_template is not None:
+        arguments["chat_template"] = _read("--chat-template", chat_template)
+    if chat_template_kwargs is not None:
+        arguments["chat_template_kwargs"] = _parse_variables(chat_template_kwargs)
+    return arguments
+
+
+def _parse_bias(text: str) -> tuple[int, float]:
+    token_id, _, bias = text.partition("=")
+    try:
+        return int(token_id), float(bias)
+    except ValueError:
+        raise ForedraftError(f"--logit-bias takes a token id and a number, such as 42=-100, not {text!r}") from None
+
+
+def _parse_variables(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(variables := json.loads(text), dict):
+            return variables
+    raise ForedraftError('--chat-template-kwargs takes a JSON object, such as {"enable_thinking": false}')
+
+
+def _read(option: str, path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ForedraftError(f"cannot read {path} ({error.strerror}); give {option} the path of a file") from None
+    except UnicodeDecodeError:
+        raise ForedraftError(f"{path} is not UTF-8 text; save it as UTF-8 for {option}") from None

@@ -1,0 +1,41 @@
+"""How `generate` and `chat` show a reply: its text on standard output and its figures on standard error."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+from foredraft.cli.terminal import notify, write
+from foredraft.results import Piece, Result
+
+
+def show_stream(pieces: Generator[Piece, None, None], shown: list[str]) -> None:
+    """Write one sample as it arrives, then its figures. Its text collects in `shown`, which outlives a Ctrl-C."""
+    result = None
+    with closing(pieces):
+        try:
+            for piece in pieces:
+                shown.append(piece.text)
+                write(piece.text, from_draft=piece.from_draft)
+                result = piece.result
+        finally:
+            if shown:
+                write("\n")
+    if result:
+        notify(figures(result))
+
+
+def figures(result: Result) -> str:
+    """One line on how a result was made."""
+    return f"[{' | '.join(_figures(result))}]"
+
+
+def _figures(result: Result) -> Iterator[str]:
+    stats, tokens = result.stats, len(result.token_ids)
+    yield f"prompt {stats.prompt_tokens} tokens ({stats.cached_tokens} reused) in {stats.prefill_seconds:.2f} s"
+    if tokens > 1 and stats.decode_seconds > 0:
+        yield f"reply {tokens} tokens at {(tokens - 1) / stats.decode_seconds:.1f}/s"
+    else:
+        yield f"reply {tokens} token{'s' * (tokens != 1)}"
+    if stats.drafted:
+        yield f"{stats.tokens_per_step:.2f} a step, {stats.accepted} of {stats.drafted} drafts kept"
+    if result.finish_reason == "length":
+        yield "cut at the length limit"
