@@ -48,5 +48,5 @@ endif
 
 $(INSTALLED): $(HAS_TORCH) pyproject.toml CMakeLists.txt $(shell find csrc)
 	@echo "Installing the other dependencies and compiling the kernels; this takes a few minutes"
-	@$(INSTALL) --quiet --editable '.[dev]'
+	@$(INSTALL) -qq --editable '.[dev]'
 	@touch $@

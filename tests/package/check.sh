@@ -15,10 +15,10 @@ install_and_run() {
     "$python" -m venv --without-pip "$environment"
     # This borrows the dependencies but not the editable install, as .pth files on a borrowed path are not run.
     site_packages "$python" >"$(site_packages "$environment/bin/python")/dependencies.pth"
-    "$environment/bin/python" -m pip install --quiet --no-deps --ignore-installed "$requirement"
+    "$environment/bin/python" -m pip install -qq --no-deps --ignore-installed "$requirement"
     (cd "$scratch" && "$environment/bin/python" "$checkout/tests/package/smoke.py")
 }
 
-"$python" -m build --outdir "$scratch/dist" "$checkout"
+"$python" -m build --quiet --outdir "$scratch/dist" "$checkout"
 install_and_run from-wheel "$scratch"/dist/*.whl
 install_and_run from-git "git+file://$checkout"
