@@ -13,6 +13,7 @@ from pathlib import Path
 
 from foredraft.errors import ForedraftError
 from foredraft.measure.records import field_name, read_records
+from foredraft.params import check_text
 
 BUILT_IN = Path(__file__).with_name("built_in_prompts.jsonl")
 
@@ -157,9 +158,9 @@ def _list_in_cell(cell: str) -> object:
 def _message(item: object) -> Message:
     match item:
         case {"role": str(role), "content": content} | {"from": str(role), "value": content}:
-            if role.lower() not in _ROLES:
+            if field_name(role) not in _ROLES:
                 raise ForedraftError(f"the role {role!r} is not supported; use system, user and assistant")
-            return {"role": _ROLES[role.lower()], "content": _text(content)}
+            return {"role": _ROLES[field_name(role)], "content": _text(content)}
     raise ForedraftError(f"{item!r:.60} is not a message; give it 'role' and 'content', or 'from' and 'value'")
 
 
@@ -172,11 +173,7 @@ def _turn(value: object) -> str:
 def _text(value: object) -> str:
     match value:
         case str():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise ForedraftError("the text holds half of a surrogate pair; remove the broken character") from None
-            return value
+            return check_text("the text", value)
         case list():
             return "\n".join(_text(part) for part in value)
         case {"text": text}:  # one part of an OpenAI message

@@ -22,7 +22,8 @@ _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = re.compile(r"""\s*(\[\s*)*(\{\s*(["'}]|\w+\s*:)|\[\s*["\]])""")
-_JSON_GAP = re.compile(r"[\s,\ufeff]*")
+_JSON_GAP = re.compile(r"(?:[\s,\ufeff]|(?://|#).*)*")
+_CODE_FENCE = re.compile(r"\s*```\w*(?=\n)(.*)\n```\s*", re.DOTALL)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -48,6 +49,8 @@ def field_name(label: str) -> str:
 def read_records(path: Path, fields: Collection[str]) -> Iterator[Record]:
     """Yields the file's records. A table's header, or a JSON record, is known by naming one of `fields`."""
     text = _decode(path, _read(path)).replace("\r\n", "\n").replace("\r", "\n")
+    if fenced := _CODE_FENCE.fullmatch(text):  # pasted from a chat or a README
+        text = fenced[1]
     suffix = path.suffix.lower()
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if _JSON_OPENING.match(text):
@@ -108,9 +111,10 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, object]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            seen = "" if error.lineno == line else f" of line {error.lineno}"
+            # An unclosed line of JSON Lines is noticed only on the next one.
+            start_line = "" if error.lineno == line else f", in the value that starts on line {line}"
             raise ForedraftError(
-                f"{path}, line {line}: not valid JSON ({error.msg}: column {error.colno}{seen}); "
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg}: column {error.colno}{start_line}); "
                 "correct it, or use a .txt file with one prompt a line"
             ) from None
         except (RecursionError, ValueError):

@@ -1,0 +1,83 @@
+"""A contender on this machine. It has a process to itself, so the peak memory is its own."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.codec import from_json, to_json
+from foredraft.measure.play import Attempt, RefusedError, Sampling
+from foredraft.measure.prompts import Prompt
+from foredraft.measure.settings import MethodSpec, has_use
+from foredraft.model.memory import available_bytes
+from foredraft.model.partners import find_partner
+from foredraft.model.source import ModelSource
+
+_PROCESS_BYTES = 500e6  # Python, PyTorch and a tokenizer
+
+
+class LocalMethod:
+    """Drives `foredraft.measure.worker`, with a line of JSON each way for each call."""
+
+    def __init__(self, spec: MethodSpec) -> None:
+        self.name = spec.name
+        self.description: dict[str, object] = {}
+        self._spec = spec
+        # In a group of its own, the worker is spared the terminal's Ctrl-C. It ends when its input closes.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "foredraft.measure.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            process_group=0,
+        )
+
+    def load(self, concurrency: int) -> None:
+        self.description = self._call("load", self._spec, concurrency)
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
+    def refusals(self, prompts: Sequence[Prompt], max_tokens: int) -> dict[int, str]:
+        return {index: f"{self.name}: {reason}" for index, reason in self._call("refusals", prompts, max_tokens)}
+
+    def attempt(self, prompts: Sequence[Prompt], sampling: Sampling) -> Attempt:
+        return from_json(Attempt, self._call("attempt", prompts, sampling))
+
+    def _call(self, *call: object) -> Any:
+        assert self._process.stdin
+        assert self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(to_json(call).encode() + b"\n")
+            self._process.stdin.flush()
+        line = self._process.stdout.readline()
+        if not line.endswith(b"\n"):
+            raise ForedraftError(
+                f"the process of {self.name} ended with status {self._process.wait()}; "
+                "if memory ran out, compare fewer methods at a time"
+            )
+        answer = json.loads(line)
+        if "error" in answer:
+            raise (RefusedError if answer["refused"] else ForedraftError)(f"{self.name}: {answer['error']}")
+        return answer["value"]
+
+
+def check_memory(specs: Sequence[MethodSpec]) -> None:
+    """Refuses methods that cannot be in memory together, before any weights are downloaded or read."""
+    needed, free = sum(_bytes_needed(spec) for spec in specs), available_bytes()
+    if needed > free:
+        raise ForedraftError(
+            f"each method loads its own copy of the model, and {len(specs)} need about {needed / 1e9:.1f} GB where "
+            f"{free / 1e9:.1f} GB are free; compare fewer at a time, or use --quantize int8"
+        )
+
+
+def _bytes_needed(spec: MethodSpec) -> float:
+    target = ModelSource(spec.options["model"])
+    width = 1 if spec.options.get("quantize") else target.config.dtype_bytes
+    draft = spec.options.get("draft") or (find_partner(target) if has_use(spec.method, "draft") else None)
+    drafter_bytes = ModelSource(draft).config.parameter_count if draft else 0  # Drafters run in 8 bits.
+    return _PROCESS_BYTES + width * target.config.parameter_count + drafter_bytes

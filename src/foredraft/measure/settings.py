@@ -1,0 +1,133 @@
+"""What a benchmark compares, and on what terms."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.prompts import Prompt
+from foredraft.methods import METHODS
+from foredraft.params import SamplingParams, check_int
+
+MAX_CONCURRENCY = 1024
+MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep theirs in 32 bits.
+
+TREE_OPTIONS = ("rows", "width")
+_INTEGER_OPTIONS = ("draft_tokens", "threads", "max_batch", "max_context", "cache_tokens", *TREE_OPTIONS)
+_METHOD_OPTIONS = ("name", "model", "draft", "acceptance", "quantize", "device", *_INTEGER_OPTIONS)
+# The methods that a shared option passes by, so that one `--draft` can serve a list of methods that includes plain.
+_NO_USE = {"draft": ("plain", "lookup"), "draft_tokens": ("plain",), "acceptance": ("plain", "lookup", "tree", "auto")}
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    """A contender that runs on this machine."""
+
+    name: str
+    method: str
+    options: dict[str, Any]
+    """Arguments of `LLM`, and those of `TreeSettings`."""
+
+
+@dataclass(frozen=True)
+class PeerSpec:
+    """A contender behind an OpenAI-compatible URL."""
+
+    name: str
+    url: str
+    """The part before /chat/completions."""
+    model: str | None = None
+    key_env: str | None = None
+    """The name of the environment variable that holds the API key."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Everything that decides what is measured. A run resumes only under equal settings."""
+
+    methods: Sequence[MethodSpec] = ()
+    peers: Sequence[PeerSpec] = ()
+    prompts: Sequence[Prompt]
+    concurrencies: Sequence[int] = (1,)
+    repeats: int = 1
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.names:
+            raise ForedraftError("there is nothing to measure; give --model, --peer or both")
+        name, uses = Counter(self.names).most_common(1)[0]
+        if uses > 1:
+            raise ForedraftError(f"two contenders are called {name!r}; give one of them another name")
+        check_int("--repeats", self.repeats, 1)
+        check_int("--seed", self.seed, 0, MAX_SEED)
+        SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature)  # checks them
+
+    @property
+    def names(self) -> list[str]:
+        return [method.name for method in self.methods] + [peer.name for peer in self.peers]
+
+
+def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
+    """Reads "chain,draft=X,draft_tokens=3". Options in `shared` fill the gaps, where the method has a use for them."""
+    method, *pairs = (part.strip() for part in text.split(","))
+    if method not in METHODS:
+        raise ForedraftError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
+    own: dict[str, Any] = _parse_pairs(f"--method {method}", pairs, _METHOD_OPTIONS)
+    for key in own.keys() & _INTEGER_OPTIONS:
+        own[key] = _parse_int(key, own[key])
+    if method != "tree" and own.keys() & TREE_OPTIONS:
+        raise ForedraftError(f"rows and width are settings of tree, not of {method}; remove them")
+    name = own.pop("name", text.strip())
+    usable = {key: value for key, value in shared.items() if value is not None and has_use(method, key)}
+    if "model" not in usable | own:
+        raise ForedraftError(f"--method {method} needs a model; give --model")
+    return MethodSpec(name, method, usable | own)
+
+
+def parse_peer(text: str) -> PeerSpec:
+    """Reads "[NAME=]URL[,model=MODEL][,key_env=VARIABLE]". No message repeats the URL, in case it holds a secret."""
+    address, *pairs = (part.strip() for part in text.split(","))
+    parts = re.fullmatch(r"(?:([^=/]+)=)?(https?://\S+)", address)
+    try:
+        url = urlsplit(parts[2] if parts else "")
+        usable = url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not parts or not usable:
+        raise ForedraftError("--peer needs a name and a URL, as in llama=http://127.0.0.1:8080")
+    if "@" in url.netloc or url.query:
+        raise ForedraftError("a peer's URL is saved, so it may hold no password or query; add ,key_env=VARIABLE")
+    path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    options = _parse_pairs("--peer", pairs, ("model", "key_env"))
+    return PeerSpec(parts[1] or url.netloc, f"{url.scheme}://{url.netloc}{path}", **options)
+
+
+def parse_concurrencies(text: str) -> list[int]:
+    """Reads "1,16". They are sorted because a process's peak memory can only rise."""
+    return sorted({_parse_int("--concurrency", part, MAX_CONCURRENCY) for part in text.split(",")})
+
+
+def has_use(method: str, option: str) -> bool:
+    return method not in _NO_USE.get(option, ())
+
+
+def _parse_pairs(owner: str, pairs: Sequence[str], keys: Collection[str]) -> dict[str, str]:
+    options = {}
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        key = key.strip().replace("-", "_")
+        if key not in keys:
+            raise ForedraftError(f"{owner} has no setting {key!r}; it takes KEY=VALUE for {', '.join(keys)}")
+        if key in options or not value.strip():
+            raise ForedraftError(f"{owner} needs exactly one value for {key}; write {key}=VALUE once")
+        options[key] = value.strip()
+    return options
+
+
+def _parse_int(name: str, text: str, high: int | None = None) -> int:
+    return check_int(name, int(text) if re.fullmatch(r"\s*\d{1,18}\s*", text) else text, 1, high)

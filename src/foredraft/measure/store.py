@@ -1,0 +1,165 @@
+"""The results folder. Its files are replaced whole or appended to, so a run may be killed at any moment."""
+
+import fcntl
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.codec import from_json, to_json
+from foredraft.measure.play import Attempt
+from foredraft.measure.settings import Settings
+
+FORMAT = 1
+RUN, CASES, RESULTS, PLOT = "run.json", "cases.jsonl", "results.json", "results.png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What is settled before the first case."""
+
+    format: int
+    machine: dict[str, object]
+    settings: dict[str, Any]
+    contenders: dict[str, dict[str, object]]
+    skipped: list[str | None]
+    """For each prompt, why it is left out, if it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A group of prompts that every contender answers, one contender after another."""
+
+    concurrency: int
+    repeat: int
+    prompts: list[int]
+    """Indices into the settings' prompts."""
+    attempts: dict[str, Attempt]
+    """By contender, in the order that they ran. Empty if one refused."""
+    refusal: str | None = None
+
+
+class Store:
+    """Holds a run, if one has begun, and its finished cases. Use `open_store`."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder = folder
+        self.run: Run | None = None
+        self.cases: list[Case] = []
+        self._settings = json.loads(to_json(settings))
+        self._machine = _describe_machine()
+        if (folder / RUN).exists():
+            self.run = self._read_run()
+            self._check_same("with other settings", self.run.settings, self._settings)
+            self.cases = self._read_cases()
+        elif taken := next((name for name in (CASES, RESULTS, PLOT) if (folder / name).exists()), None):
+            raise ForedraftError(f"{folder} already has a {taken} but no {RUN}; choose another --out")
+
+    def begin(self, contenders: dict[str, dict[str, object]], skipped: list[str | None]) -> None:
+        self.run = Run(
+            format=FORMAT, machine=self._machine, settings=self._settings, contenders=contenders, skipped=skipped
+        )
+        self.write(RUN, to_json(self.run, indent=1).encode())
+
+    def check_resumable(self, contenders: dict[str, dict[str, object]]) -> None:
+        """Finished results can be read anywhere, but cases are added only under the conditions of the first."""
+        assert self.run
+        self._check_same("on another machine or release", self.run.machine, self._machine)
+        for name, description in contenders.items():
+            self._check_same(f"in which {name} was different", self.run.contenders[name], description)
+
+    def add(self, case: Case) -> None:
+        with _writing(self.folder), (self.folder / CASES).open("ab") as file:
+            file.write(to_json(case).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self.cases.append(case)
+
+    def write(self, name: str, content: bytes) -> None:
+        partial = self.folder / f".{name}.partial"
+        with _writing(self.folder):
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.folder / name)
+
+    def _read_run(self) -> Run:
+        try:
+            saved = json.loads((self.folder / RUN).read_bytes())
+            if saved["format"] == FORMAT:
+                return from_json(Run, saved)
+        except (ValueError, TypeError, KeyError):
+            raise ForedraftError(f"{self.folder / RUN} is damaged or not a benchmark's; choose another --out") from None
+        raise ForedraftError(f"{self.folder} is in format {saved['format']!r}, not {FORMAT}; choose another --out")
+
+    def _read_cases(self) -> list[Case]:
+        path = self.folder / CASES
+        data = path.read_bytes() if path.exists() else b""
+        *lines, torn = data.split(b"\n")
+        cases = []
+        for number, line in enumerate(lines, 1):
+            try:
+                cases.append(from_json(Case, json.loads(line)))
+            except (ValueError, TypeError):
+                raise ForedraftError(f"{path}, line {number} is damaged; delete it to measure it again") from None
+        if torn:
+            os.truncate(path, len(data) - len(torn))
+        return cases
+
+    def _check_same(self, difference: str, saved: dict[str, Any], current: dict[str, Any]) -> None:
+        for key, value in current.items():
+            if saved.get(key) != value:
+                detail = f"{key} was {saved.get(key)!r}, is now {value!r}"
+                raise ForedraftError(
+                    f"{self.folder} holds a run {difference} ({detail if len(detail) < 120 else f'the {key} differ'}); "
+                    "choose another --out"
+                )
+
+
+@contextmanager
+def open_store(folder: Path, settings: Settings) -> Iterator[Store]:
+    """Makes or reopens the folder, and keeps other runs out of it meanwhile."""
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY)
+    try:
+        with _writing(folder):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ForedraftError(f"another benchmark is using {folder}; wait, or choose another --out") from None
+            store = Store(folder, settings)
+        yield store
+    finally:
+        os.close(lock)
+
+
+def _describe_machine() -> dict[str, object]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    return {
+        "processor": model[1] if model else platform.processor() or platform.machine(),
+        "cores": os.cpu_count(),
+        "memory_gb": round(psutil.virtual_memory().total / 1e9),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{name: found.version for name in ("foredraft", "torch") for found in distributions(name=name)},
+    }
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ForedraftError(f"cannot keep results in {folder}: {error.strerror}; choose another --out") from None

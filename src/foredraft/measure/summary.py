@@ -1,0 +1,205 @@
+"""From raw timings to figures. `docs/bench.md` defines each of them."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.play import Memory, Reply
+from foredraft.measure.store import Case, Run
+
+_Span = tuple[float, float]
+_Work = tuple[float, float]
+"""Tokens, and the seconds that they took."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    spread: float | None
+    """The standard deviation over cases; None if there is only one."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: Figure
+    ratio: Figure | None
+    """To the baseline, over the cases in which both have this speed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One contender at one concurrency, over one category of prompts or (None) over all."""
+
+    contender: str
+    concurrency: int
+    category: str | None
+    cases: int
+    replies: int
+    tokens: int
+    decode: Speed | None
+    prompt: Speed | None
+    throughput: Speed | None
+    first_token_seconds: float
+    tokens_per_step: float | None
+    acceptance: float | None
+    acceptance_by_position: list[float]
+    same_text: int
+    """How many of the replies equal the baseline's."""
+    memory: Memory | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    format: int
+    machine: dict[str, object]
+    settings: dict[str, Any]
+    """With the number of prompts in place of their texts."""
+    contenders: dict[str, dict[str, object]]
+    baseline: str
+    rows: list[Row]
+    categories: list[Row]
+    """At concurrency 1 only, where a case has one category."""
+    notes: list[str]
+
+
+def summarise(run: Run, cases: Sequence[Case], baseline: str) -> Summary:
+    measured = [case for case in cases if case.attempts]
+    if not measured:
+        raise ForedraftError(f"every case was skipped; {cases[0].refusal}")
+    prompts = run.settings["prompts"]
+    by_concurrency: dict[int, list[Case]] = {}
+    by_category: dict[str, list[Case]] = {}
+    for case in sorted(measured, key=lambda case: case.concurrency):
+        by_concurrency.setdefault(case.concurrency, []).append(case)
+        if case.concurrency == 1 and (category := prompts[case.prompts[0]]["category"]):
+            by_category.setdefault(category, []).append(case)
+    return Summary(
+        format=run.format,
+        machine=run.machine,
+        settings=run.settings | {"prompts": len(prompts)},
+        contenders=run.contenders,
+        baseline=baseline,
+        rows=[_row(group, name, baseline, None) for group in by_concurrency.values() for name in run.contenders],
+        categories=[
+            _row(group, name, baseline, category)
+            for category, group in sorted(by_category.items())
+            for name in run.contenders
+        ],
+        notes=_notes(run, cases),
+    )
+
+
+def _row(cases: Sequence[Case], name: str, baseline: str, category: str | None) -> Row:
+    ours, theirs = ([_replies(case, contender) for case in cases] for contender in (name, baseline))
+    replies, references = ([reply for group in groups for reply in group] for groups in (ours, theirs))
+
+    def speed(work: Callable[[Sequence[Reply]], _Work]) -> Speed | None:
+        return _speed([work(group) for group in ours], [work(group) for group in theirs])
+
+    counted = [reply for reply in replies if reply.steps]
+    drafted = _sum_by_position(reply.drafted_by_position for reply in replies)
+    accepted = _sum_by_position(reply.accepted_by_position for reply in replies)
+    memories = [memory for case in cases if (memory := case.attempts[name].memory)]
+    return Row(
+        contender=name,
+        concurrency=cases[0].concurrency,
+        category=category,
+        cases=len(cases),
+        replies=len(replies),
+        tokens=sum(len(reply.arrivals) for reply in replies),
+        decode=speed(_decode_work),
+        prompt=speed(_prompt_work),
+        throughput=speed(_whole_work),
+        first_token_seconds=statistics.median(reply.arrivals[0] - reply.sent for reply in replies),
+        tokens_per_step=_quotient((len(reply.arrivals) - 1, reply.steps or 0) for reply in counted),
+        acceptance=_quotient((reply.accepted or 0, reply.drafted or 0) for reply in counted),
+        acceptance_by_position=[kept / tried for kept, tried in zip(accepted, drafted, strict=True) if tried],
+        same_text=sum(reply.text == other.text for reply, other in zip(replies, references, strict=True)),
+        memory=None if category else max(memories, key=lambda memory: memory.peak, default=None),
+    )
+
+
+def _replies(case: Case, name: str) -> list[Reply]:
+    return [reply for conversation in case.attempts[name].replies for reply in conversation]
+
+
+def _prompt_work(replies: Sequence[Reply]) -> _Work:
+    """Prompt tokens that no cache supplied, in the time during which some request awaited its first token."""
+    tokens = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
+    return tokens, sum(end - start for start, end in _waiting(replies))
+
+
+def _decode_work(replies: Sequence[Reply]) -> _Work:
+    """The rest of the time, and the tokens made in it. For one request that is from its first token to its last."""
+    waiting = _waiting(replies)
+    starts = np.array([end for _, end in waiting])
+    ends = np.array([start for start, _ in waiting[1:]] + [max(reply.arrivals[-1] for reply in replies)])
+    tokens = 0.0
+    for reply in replies:
+        # Tokens count as made evenly since the arrival before, so a step across an edge is shared fairly.
+        times, counts = np.unique(reply.arrivals, return_counts=True)
+        made = counts.cumsum()
+        tokens += float(np.sum(np.interp(ends, times, made) - np.interp(starts, times, made)))
+    return tokens, float(np.sum(ends - starts))
+
+
+def _whole_work(replies: Sequence[Reply]) -> _Work:
+    return sum(len(reply.arrivals) for reply in replies), max(reply.arrivals[-1] for reply in replies)
+
+
+def _waiting(replies: Sequence[Reply]) -> list[_Span]:
+    spans: list[_Span] = []
+    for start, end in sorted((reply.sent, reply.arrivals[0]) for reply in replies):
+        if spans and start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], max(end, spans[-1][1])
+        else:
+            spans.append((start, end))
+    return spans
+
+
+def _speed(works: Sequence[_Work], baseline: Sequence[_Work]) -> Speed | None:
+    usable = [work for work in works if all(work)]
+    if not usable:
+        return None
+    pairs = [(ours, theirs) for ours, theirs in zip(works, baseline, strict=True) if all(ours) and all(theirs)]
+    ratio = None
+    if pairs:
+        overall = _rate(*(ours for ours, _ in pairs)) / _rate(*(theirs for _, theirs in pairs))
+        ratio = _figure(overall, [_rate(ours) / _rate(theirs) for ours, theirs in pairs])
+    return Speed(_figure(_rate(*usable), [_rate(work) for work in usable]), ratio)
+
+
+def _rate(*works: _Work) -> float:
+    return sum(tokens for tokens, _ in works) / sum(seconds for _, seconds in works)
+
+
+def _quotient(fractions: Iterable[tuple[int, int]]) -> float | None:
+    usable = [fraction for fraction in fractions if fraction[1]]
+    return _rate(*usable) if usable else None
+
+
+def _figure(value: float, by_case: Sequence[float]) -> Figure:
+    return Figure(value, statistics.stdev(by_case) if len(by_case) > 1 else None)
+
+
+def _sum_by_position(counts: Iterable[list[int]]) -> list[int]:
+    return [sum(column) for column in zip_longest(*counts, fillvalue=0)]
+
+
+def _notes(run: Run, cases: Sequence[Case]) -> list[str]:
+    """What a reader of the figures should know about how they were come by."""
+    openings = [prompt["turns"][0][:30] for prompt in run.settings["prompts"]]
+    notes = [f"Skipped {opening!r}... {why}" for opening, why in zip(openings, run.skipped, strict=True) if why]
+    notes += [
+        f"Skipped the case of {openings[case.prompts[0]]!r}... at concurrency {case.concurrency}: {case.refusal}"
+        for case in cases
+        if case.refusal
+    ]
+    repeating = {case.concurrency for case in cases if len(set(case.prompts)) < case.concurrency}
+    notes += [f"Groups of {size} were filled with copies of the same prompts." for size in sorted(repeating)]
+    return list(dict.fromkeys(notes))

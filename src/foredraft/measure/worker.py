@@ -1,0 +1,109 @@
+"""The process that holds one local contender. `foredraft.measure.local` is the other end."""
+
+import json
+import os
+import queue
+import resource
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import foredraft
+from foredraft.errors import ForedraftError
+from foredraft.measure.codec import from_json, to_json
+from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
+from foredraft.measure.prompts import Message, Prompt
+from foredraft.measure.settings import TREE_OPTIONS, MethodSpec
+
+_DEFAULT_MAX_BATCH = 16
+
+
+class _Worker:
+    """Each public method is a call that the parent can make, and takes parsed JSON."""
+
+    def load(self, spec_json: Any, concurrency: int) -> dict[str, object]:
+        spec = from_json(MethodSpec, spec_json)
+        options = {"max_batch": max(concurrency, _DEFAULT_MAX_BATCH), **spec.options}
+        tree = {key: options.pop(key) for key in TREE_OPTIONS if key in options}
+        self._llm = foredraft.LLM(method=foredraft.TreeSettings(**tree) if tree else spec.method, **options)
+        described = self._llm._describe()
+        return {"model": options["model"]} | {key: described[key] for key in ("method", "draft", "backend", "threads")}
+
+    def refusals(self, prompts: Any, max_tokens: int) -> list[tuple[int, str]]:
+        refused = []
+        for index, prompt in enumerate(from_json(list[Prompt], prompts)):
+            earlier = len(prompt.turns) - 1
+            try:
+                ids = self._llm._encode(prompt.conversation([""] * earlier))
+                self._llm._encode(ids + ids[-1:] * earlier * max_tokens)  # with room for the earlier replies
+            except ForedraftError as error:
+                refused.append((index, str(error)))
+        return refused
+
+    def attempt(self, prompts: Any, sampling: Any) -> Attempt:
+        self._llm.reset_prefix_cache()
+        replies = play(self._ask, from_json(list[Prompt], prompts), from_json(Sampling, sampling))
+        sizes = self._llm._describe()
+        return Attempt(replies, Memory(peak=_peak_bytes(), weights=sizes["weight_bytes"], cache=sizes["cache_bytes"]))
+
+    def _ask(self, messages: list[Message], sampling: Sampling, continues: bool) -> Reply:
+        params = foredraft.SamplingParams(**vars(sampling), top_p=1, top_k=0, min_p=0, repetition_penalty=1)
+        arrivals: list[float] = []
+        sent = clock()
+        try:
+            pieces = self._llm.stream(messages, params)
+        except ForedraftError as error:
+            raise RefusedError(str(error)) from None
+        for piece in pieces:
+            arrivals += [clock()] * len(piece.token_ids)
+        assert piece.result
+        stats = piece.result.stats
+        return Reply(
+            sent=sent,
+            arrivals=arrivals,
+            text=piece.result.text,
+            prompt_tokens=stats.prompt_tokens,
+            cached_tokens=stats.cached_tokens,
+            steps=stats.steps,
+            drafted=stats.drafted,
+            accepted=stats.accepted,
+            drafted_by_position=stats.drafted_by_position,
+            accepted_by_position=stats.accepted_by_position,
+        )
+
+
+def _peak_bytes() -> int:
+    """The most memory that this process has had resident. Linux's `ru_maxrss` would count the parent's too."""
+    status = Path("/proc/self/status")
+    for line in status.read_text().splitlines() if status.exists() else ():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _listen(calls: queue.SimpleQueue[bytes]) -> None:
+    """The input closes when the parent ends, however it ends, and this process follows whatever it is doing."""
+    with open(os.dup(sys.stdin.fileno()), "rb") as source:
+        for line in source:
+            calls.put(line)
+    os._exit(0)
+
+
+def _serve() -> None:
+    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    worker = _Worker()
+    with open(os.dup(sys.stdout.fileno()), "w", encoding="ascii") as answers:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints must not pass for an answer.
+        while True:
+            name, *arguments = json.loads(calls.get())
+            try:
+                answer = {"value": getattr(worker, name)(*arguments)}
+            except ForedraftError as error:
+                answer = {"error": str(error), "refused": isinstance(error, RefusedError)}
+            print(to_json(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

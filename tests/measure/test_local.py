@@ -1,0 +1,80 @@
+"""Contenders in processes of their own, on tiny models."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from tiny import save_tiny_model
+
+from foredraft.measure.settings import parse_method
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+def test_shared_options_go_to_the_methods_that_can_use_them():
+    shared = {"model": "m", "draft": "d", "draft_tokens": 3, "acceptance": "rejection", "threads": None}
+    assert parse_method("plain", shared).options == {"model": "m"}
+    assert parse_method("lookup", shared).options == {"model": "m", "draft_tokens": 3}
+    chain = parse_method("chain, draft=e, draft-tokens=5, name=c5", shared)
+    assert (chain.name, chain.method) == ("c5", "chain")
+    assert chain.options == {"model": "m", "draft": "e", "draft_tokens": 5, "acceptance": "rejection"}
+
+
+def test_methods_are_compared(bench, model, prompt_file):
+    records = [record | {"system": "Fill a few cache pages. " * 4} for record in json.loads(prompt_file.read_text())]
+    prompt_file.write_text(json.dumps([*records, "too long " * 999]))
+    methods = ["--method", "plain", "--method", f"chain,draft={model},draft_tokens=2,name=self"]
+    before = psutil.Process().children()
+    options = ["--model", model, "--threads", 1, "--max-tokens", 13, "--concurrency", "1,3", "--repeats", 2]
+    summary = bench.summary(*methods, *options, "--temperature", 0.7)
+    assert psutil.Process().children() == before
+
+    plain, chain, *_ = summary["rows"]
+    assert [(row["same_text"], row["replies"]) for row in summary["rows"]] == [(8, 8)] * 4
+    assert plain["tokens"] == chain["tokens"] > 8
+    assert (plain["tokens_per_step"], plain["acceptance_by_position"]) == (1, [])
+    assert chain["tokens_per_step"] > 2
+    assert len(chain["acceptance_by_position"]) == 2
+    assert chain["memory"]["peak"] > chain["memory"]["weights"] > plain["memory"]["weights"]
+    assert summary["notes"][0].startswith("Skipped 'too long")
+
+    # A repeat finds nothing cached, and a second turn finds its first.
+    attempts = [case["attempts"]["plain"]["replies"][0] for case in bench.cases() if case["concurrency"] == 1]
+    assert [[reply["cached_tokens"] > 0 for reply in turns] for turns in attempts] == [[0], [0, 1], [0]] * 2
+
+
+def test_methods_that_do_not_fit_together_are_refused(bench, model, monkeypatch):
+    monkeypatch.setattr("foredraft.measure.local.available_bytes", lambda: 700e6)
+    assert "2 need about 1.0 GB where 0.7 GB are free" in bench.error("--model", model)
+
+
+def test_a_method_that_cannot_load_is_named_and_leaves_nothing(bench, model):
+    before = psutil.Process().children()
+    assert "error: odd: " in bench.error("--model", model, "--method", "plain,device=abacus,name=odd")
+    assert psutil.Process().children() == before
+    assert not any(bench.folder.iterdir())
+
+
+@pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("kill", -9), ("kill the worker", 1)])
+def test_no_process_is_left_and_finished_cases_are_kept(bench, model, ending, status):
+    options = ["--model", str(model), "--method", "plain", "--threads", "1", "--max-tokens", "20", "--repeats", "999"]
+    command = [sys.executable, "-m", "foredraft", *bench.command, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as parent:
+        assert any(line.startswith("case 2 ") for line in parent.stderr)
+        [worker] = psutil.Process(parent.pid).children()
+        if ending == "interrupt":
+            os.killpg(parent.pid, signal.SIGINT)
+        else:
+            (parent if ending == "kill" else worker).kill()
+        _, said = parent.communicate(timeout=60)  # The worker shares this pipe, which closes only as it exits.
+    assert parent.returncode == status
+    assert "Traceback" not in said
+    assert ("ended with status -9" in said) == (ending == "kill the worker")
+    assert bench.cases()[0]["prompts"] == [0]
