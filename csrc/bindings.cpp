@@ -1,0 +1,110 @@
+// The Python module. Its types are described in src/foredraft/ops/_native.pyi.
+//
+// Every call that takes a device's lock lets go of the GIL first, because a running pass holds that lock while it
+// asks for the GIL to look for Ctrl-C.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+
+#include "check.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace foredraft;
+
+template <class T, size_t Dimensions> using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Copied, so that no other Python thread can change an index after it is checked.
+static Rows copy_rows(nb::handle source) {
+    Rows rows;
+    auto copy = [&](const char* name, auto& field) {
+        check(nb::try_cast(source.attr(name), field), "rows must be made of lists of 32-bit integers");
+    };
+    copy("tokens", rows.tokens);
+    copy("positions", rows.positions);
+    copy("sequences", rows.sequences);
+    copy("slots", rows.slots);
+    copy("prefixes", rows.prefixes);
+    copy("tails", rows.tails);
+    copy("tables", rows.tables);
+    copy("outputs", rows.outputs);
+    return rows;
+}
+
+static void run(Program& program, nb::handle source, Array<float, 2> result) {
+    using Clock = std::chrono::steady_clock;
+    constexpr auto interval = std::chrono::milliseconds(250);
+    Rows rows = copy_rows(source);
+    nb::gil_scoped_release release;
+    auto due = Clock::now() + interval;
+    program.run(rows, {result.data(), result.size()}, [&] {
+        if (Clock::now() < due) return;
+        nb::gil_scoped_acquire acquire;
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        due = Clock::now() + interval;
+    });
+}
+
+static auto rank(const Device& device, Array<const float, 1> logits, float temperature, uint64_t key, int count,
+                 float sharpness) {
+    check(logits.size() <= 1 << 24, "the vocabulary is too large");
+    check(count >= 1 && count <= 1024, "count must be between 1 and 1024");
+    thread_local Buffer scratch;
+    std::pair result{std::vector<int32_t>(count), std::vector<float>(count)};
+    int found = device.kernels.rank({logits.data(), int(logits.size()), temperature, key, sharpness, count,
+                                     scratch.reserve(logits.size() + kBlock), result.first.data(), result.second.data()});
+    result.first.resize(found);
+    result.second.resize(found);
+    return result;
+}
+
+NB_MODULE(_native, module) {
+    nb::set_leak_warnings(false);  // a model may well be alive when the interpreter exits
+    module.attr("PAGE_SIZE") = kPage;
+    module.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+        return names;
+    });
+
+    nb::enum_<Format>(module, "Format")
+        .value("bf16", Format::bf16)
+        .value("f16", Format::f16)
+        .value("f32", Format::f32)
+        .value("int8", Format::int8);
+
+    nb::class_<Device>(module, "Device")
+        .def(nb::init<const std::string&, int>())
+        .def("rank", rank, "logits"_a.noconvert(), "temperature"_a, "key"_a, "count"_a, "sharpness"_a);
+
+    nb::class_<Matrix>(module, "Matrix")
+        .def(nb::init<std::shared_ptr<Device>, Format, int, int, bool>(), WithoutGil())
+        .def("load",
+             [](Matrix& matrix, int first_row, const Array<const uint8_t, 2>& rows) {
+                 matrix.load(first_row, {reinterpret_cast<const char*>(rows.data()), rows.size()});
+             },
+             "first_row"_a, "rows"_a.noconvert(), WithoutGil())
+        .def("load_bias", [](Matrix& matrix, const std::vector<float>& bias) { matrix.load_bias(bias); }, WithoutGil())
+        .def_prop_ro("nbytes", &Matrix::bytes);
+
+    nb::class_<KVStore>(module, "KVStore")
+        .def(nb::init<std::shared_ptr<Device>, int, int, int, int>())
+        .def("copy", &KVStore::copy, WithoutGil());
+
+    nb::class_<Program>(module, "Program")
+        .def(nb::init<std::shared_ptr<KVStore>>())
+        .def("embed", &Program::embed, WithoutGil())
+        .def("rotation", &Program::rotation, WithoutGil())
+        .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), WithoutGil())
+        .def("attention", &Program::attention, WithoutGil())
+        .def("select", &Program::select, WithoutGil())
+        .def("run", run, "rows"_a, "result"_a.noconvert());
+}

@@ -1,0 +1,193 @@
+// Paged tree attention. The rows of a sequence read its keys and its shared values once, together.
+//
+// A row must get the bits that it would get as a plain decoding step. A score is one lane's sum over the head, so
+// it does not matter in which slot its key lies. Each row's scores are then put in the order of its own path, and
+// both the softmax and the sum of values run in that order.
+#pragma once
+
+#include "kernels.h"
+#include "functions.h"
+#include "tiles.h"
+
+namespace foredraft {
+namespace {
+
+constexpr int kSpanVectors = 4;
+constexpr int kSpan = kSpanVectors * kLanes;  // slots, or value dimensions, that one tile covers
+using QueryTiles = Tiles<kAccumulators / kSpanVectors>;
+static_assert(kValueAlign % kSpan == 0 && kSpan % kPage == 0);
+
+// One key-value head of one sequence.
+struct HeadCache {
+    const AttentionJob& job;
+    const int32_t* table;
+    int kv_head;
+
+    uint16_t* page(int slot) const {
+        return job.cache + (size_t(table[slot / kPage]) * job.kv_heads + kv_head) * job.head_size;
+    }
+    uint16_t* key(int slot) const { return page(slot) + slot % kPage; }  // its dimensions lie kPage apart
+    uint16_t* value(int slot) const { return page(slot) + job.head_dim * kPage + slot % kPage * job.value_stride; }
+};
+
+// Copies a query or key head, with its RMSNorm if the model has one, and turns it by the row's position.
+INLINE void rotate(const AttentionJob& job, int row, int head, const float* norm, float scale, float* out) {
+    const float* in = job.qkv + row * job.qkv_stride + head * job.head_dim;
+    int half = job.head_dim / 2;
+    const float *cos = job.rotation + row * job.rotation_stride, *sin = cos + half;
+    if (norm) {
+        float factor = inverse_rms(in, job.head_dim, job.eps);
+        for (int i = 0; i < job.head_dim; ++i) out[i] = in[i] * factor * norm[i];
+        in = out;
+    }
+    for (int i = 0; i < half; ++i) {
+        float first = in[i], second = in[half + i];
+        out[i] = (first * cos[i] - second * sin[i]) * scale;
+        out[half + i] = (second * cos[i] + first * sin[i]) * scale;
+    }
+}
+
+// Saturates at fp16's largest value, and writes whole vectors.
+INLINE void to_halves(const float* in, int size, uint16_t* out) {
+    for (int at = 0; at < size; at += kLanes)
+        store(out + at, narrow(lesser(greater(load_within(in, at, size), splat(-65504.0f)), splat(65504.0f))));
+}
+
+void store_rows(const AttentionJob& job, int begin, int end, int kv_head) {
+    HeadCache cache{job, job.rows[begin].table, kv_head};
+    for (int row = begin; row < end; ++row) {
+        float key[kMaxHeadDim];
+        uint16_t halves[kMaxHeadDim];
+        rotate(job, row, job.heads + kv_head, job.key_norm, 1, key);
+        to_halves(key, job.head_dim, halves);
+        uint16_t* place = cache.key(job.rows[row].slot);
+        for (int i = 0; i < job.head_dim; ++i) place[i * kPage] = halves[i];
+        const float* value = job.qkv + row * job.qkv_stride + (job.heads + job.kv_heads + kv_head) * job.head_dim;
+        to_halves(value, job.head_dim, cache.value(job.rows[row].slot));
+    }
+}
+
+// kSpanVectors vectors of fp16, each repeated every `stride` elements.
+struct Span {
+    const uint16_t* vectors[kSpanVectors];
+    int stride;
+};
+
+// out[row][0, kSpan) = (Add ? out : 0) + the sum over k < count of factors[row][k] * span[k]. Prefetches `next`.
+template <int Rows, bool Add>
+__attribute__((noinline)) void span_tile(const float* factors, size_t factor_stride, const Span& span, int count,
+                                         float* out, size_t out_stride, const Span& next) {
+    Floats sum[Rows][kSpanVectors];
+    UNROLLED for (int r = 0; r < Rows; ++r)
+        UNROLLED for (int v = 0; v < kSpanVectors; ++v)
+            sum[r][v] = Add ? load(out + r * out_stride + v * kLanes) : Floats{};
+    for (size_t k = 0, at = 0; k < size_t(count); ++k, at += span.stride)
+        UNROLLED for (int v = 0; v < kSpanVectors; ++v) {
+            if (v * kLanes % kPage == 0) __builtin_prefetch(next.vectors[v] + at, 0, 2);
+            Floats halves = widen(load<Halves>(span.vectors[v] + at));
+            UNROLLED for (int r = 0; r < Rows; ++r)
+                sum[r][v] = fma(splat(factors[r * factor_stride + k]), halves, sum[r][v]);
+        }
+    UNROLLED for (int r = 0; r < Rows; ++r)
+        UNROLLED for (int v = 0; v < kSpanVectors; ++v) store(out + r * out_stride + v * kLanes, sum[r][v]);
+}
+
+// Scores every query against slots [0, extent), and a little beyond.
+void score(const HeadCache& cache, const float* queries, int count, int extent, float* scores, size_t stride) {
+    auto keys_from = [&](int slot) {
+        Span span{{}, kPage};
+        int last = (extent - 1) / kLanes * kLanes;
+        for (int v = 0; v < kSpanVectors; ++v) span.vectors[v] = cache.key(lesser(slot + v * kLanes, last));
+        return span;
+    };
+    size_t query_stride = cache.job.value_stride;
+    QueryTiles tiles(count);
+    for (int slot = 0; slot < extent; slot += kSpan) {
+        Span keys = keys_from(slot), next = keys_from(slot + kSpan);
+        tiles.each([&]<int Rows>(int query) {
+            span_tile<Rows, false>(queries + query * query_stride, query_stride, keys, cache.job.head_dim,
+                                   scores + query * stride + slot, stride, next);
+        });
+    }
+}
+
+// Turns one query's scores by slot into unnormalised softmax weights in path order, and returns their sum.
+float weigh(const AttentionRow& row, float* scores, float* spare) {
+    for (int i = 0; i < row.tail_length; ++i) spare[i] = scores[row.tail[i]];
+    for (int i = 0; i < row.tail_length; ++i) scores[row.prefix + i] = spare[i];
+    int length = row.prefix + row.tail_length;
+    store(scores + length, splat(-kInfinity));
+    Floats largest = splat(-kInfinity), total{};
+    for (int at = 0; at < length; at += kLanes) largest = greater(largest, load(scores + at));
+    float shift = max_lane(largest);
+    for (int at = 0; at < length; at += kLanes) {
+        Floats weights = exp(load(scores + at) - shift);
+        store(scores + at, weights);
+        total += weights;
+    }
+    return sum_lanes(total);
+}
+
+// Adds the values of slots [begin, end) to `count` queries' sums. `weights` starts at the weight of `begin`.
+void add_values(const HeadCache& cache, int begin, int end, const float* weights, size_t stride, int count,
+                float* sums) {
+    int sum_stride = cache.job.value_stride;
+    auto values_from = [&](int slot, int dimension) {
+        Span span{{}, sum_stride};
+        for (int v = 0; v < kSpanVectors; ++v) span.vectors[v] = cache.value(slot) + dimension + v * kLanes;
+        return span;
+    };
+    QueryTiles tiles(count);
+    for (int slot = begin, stop; slot < end; slot = stop) {
+        stop = lesser(end, round_up(slot + 1, kPage));
+        int ahead = lesser(slot + 2 * kPage, end - 1) / kPage * kPage;
+        for (int dimension = 0; dimension < cache.job.head_dim; dimension += kSpan) {
+            Span values = values_from(slot, dimension), next = values_from(ahead, dimension);
+            tiles.each([&]<int Rows>(int query) {
+                span_tile<Rows, true>(weights + query * stride + (slot - begin), stride, values, stop - slot,
+                                      sums + query * sum_stride + dimension, sum_stride, next);
+            });
+        }
+    }
+}
+
+void attend(const AttentionJob& job, int begin, int end, int kv_head, float* scratch) {
+    HeadCache cache{job, job.rows[begin].table, kv_head};
+    int group = job.heads / job.kv_heads, count = (end - begin) * group;  // query = (row - begin) * group + member
+    int extent = 0, shared = job.rows[begin].prefix;
+    for (int row = begin; row < end; ++row) {
+        extent = greater(extent, job.rows[row].extent);
+        shared = lesser(shared, job.rows[row].prefix);
+    }
+    size_t width = job.value_stride, stride = round_up(extent, kSpan) + kLanes;
+    float *queries = scratch, *sums = queries + count * width, *scores = sums + count * width;
+    float *spare = scores + count * stride, *totals = queries;  // the queries are dead by the time of the totals
+
+    float scale = 1 / __builtin_sqrtf(float(job.head_dim));
+    for (int query = 0; query < count; ++query)
+        rotate(job, begin + query / group, kv_head * group + query % group, job.query_norm, scale,
+               queries + query * width);
+    score(cache, queries, count, extent, scores, stride);
+    for (int query = 0; query < count; ++query)
+        totals[query] = weigh(job.rows[begin + query / group], scores + query * stride, spare);
+
+    __builtin_memset(sums, 0, count * width * sizeof(float));
+    add_values(cache, 0, shared, scores, stride, count, sums);
+    for (int query = 0; query < count; query += group) {
+        const AttentionRow& row = job.rows[begin + query / group];
+        float *weights = scores + query * stride, *sum = sums + query * width;
+        add_values(cache, shared, row.prefix, weights + shared, stride, group, sum);
+        for (int i = 0; i < row.tail_length; ++i)
+            add_values(cache, row.tail[i], row.tail[i] + 1, weights + row.prefix + i, stride, group, sum);
+    }
+
+    for (int query = 0; query < count; ++query) {
+        float* out = job.output + (begin + query / group) * job.output_stride;
+        out += (kv_head * group + query % group) * job.head_dim;
+        float factor = 1 / totals[query];
+        for (int i = 0; i < job.head_dim; ++i) out[i] = sums[query * width + i] * factor;
+    }
+}
+
+}  // namespace
+}  // namespace foredraft

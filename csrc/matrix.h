@@ -1,0 +1,45 @@
+// A linear layer's weights, packed in panels (see kernels.h).
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "device.h"
+
+namespace foredraft {
+
+class Matrix {
+public:
+    // Starts as zeros. A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
+    Matrix(std::shared_ptr<Device> device, Format format, int outputs, int inputs, bool gated);
+
+    // Packs whole rows from `first_row` on. They come in the matrix's own format, or as fp32 for int8.
+    void load(int first_row, std::span<const char> source);
+    void load_bias(std::span<const float> bias);
+
+    // Widens one row to out[inputs], which is how an embedding shares the head's weights.
+    void read_row(int row, float* out) const;
+
+    int rows() const { return gated ? 2 * outputs : outputs; }
+    int blocks() const { return (inputs + kBlock - 1) / kBlock; }
+    int panels() const { return (rows() + kPanel - 1) / kPanel; }
+    size_t bytes() const { return size_t(panels()) * blocks() * block_bytes(format); }
+    const char* weights() const { return weights_.get(); }
+    const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
+
+    const std::shared_ptr<Device> device;
+    const Format format;
+    const int outputs, inputs;
+    const bool gated;
+
+private:
+    int column_of(int row) const;  // counted across all panels
+    char* panel_of(int row) const;
+    void pack_row(int row, const char* source);
+
+    std::shared_ptr<char> weights_;
+    std::vector<float> bias_;
+};
+
+}  // namespace foredraft

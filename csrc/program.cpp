@@ -1,0 +1,176 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "check.h"
+
+namespace foredraft {
+
+constexpr int kQueriesPerTask = 48;
+constexpr int kParallelStaging = 16384;  // below this many floats, waking the threads costs more than it saves
+
+static const float* or_null(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
+
+const Program::Value& Program::checked(int id) const {
+    check(id >= 0 && size_t(id) < values_.size(), "no such value");
+    return values_[id];
+}
+
+int Program::record(Value output, const std::vector<int>& inputs, Operation operation) {
+    output.last_use = values_.size();
+    for (int input : inputs) values_[input].last_use = values_.size();
+    values_.push_back(output);
+    operations_.push_back(std::move(operation));
+    return int(values_.size()) - 1;
+}
+
+int Program::embed(std::shared_ptr<Matrix> table) {
+    std::lock_guard lock(device_.busy);
+    check(table->device.get() == &device_, "the matrix belongs to another device");
+    return record({table->inputs, false}, {}, [this, table](const Pass& pass, const Value& output) {
+        const std::vector<int>& tokens = pass.rows.tokens;
+        for (int token : tokens) check(token >= 0 && token < table->outputs, "a token lies outside the vocabulary");
+        device_.pool.run(pass.rows.size(), [&](int row, int) { table->read_row(tokens[row], output.row(row)); });
+    });
+}
+
+int Program::rotation(std::vector<float> frequencies) {
+    std::lock_guard lock(device_.busy);
+    check(2 * frequencies.size() == size_t(cache_->head_dim), "a head needs head_dim / 2 frequencies");
+    return record({cache_->head_dim, false}, {}, [frequencies](const Pass& pass, const Value& output) {
+        for (int row = 0; row < pass.rows.size(); ++row)
+            for (size_t i = 0; i < frequencies.size(); ++i) {
+                float angle = float(pass.rows.positions[row]) * frequencies[i];
+                output.row(row)[i] = std::cos(angle);
+                output.row(row)[frequencies.size() + i] = std::sin(angle);
+            }
+    });
+}
+
+int Program::select(int input) {
+    std::lock_guard lock(device_.busy);
+    check(!checked(input).selected, "the value is selected already");
+    return record({values_[input].width, true}, {input}, [this, input](const Pass& pass, const Value& output) {
+        for (int row = 0; row < output.rows(pass); ++row)
+            std::copy_n(values_[input].row(pass.rows.outputs[row]), output.width, output.row(row));
+    });
+}
+
+int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
+                    std::optional<int> residual) {
+    std::lock_guard lock(device_.busy);
+    check(matrix->device.get() == &device_, "the matrix belongs to another device");
+    check(checked(input).width == matrix->inputs, "the input's width is not the matrix's");
+    check(norm.empty() || norm.size() == size_t(matrix->inputs), "the norm's width is not the matrix's");
+    Value result{matrix->outputs, values_[input].selected};
+    check(!residual || (checked(*residual).width == result.width && values_[*residual].selected == result.selected),
+          "the residual's shape is not the output's");
+    return record(result, {input, residual.value_or(input)}, [=, this](const Pass& pass, const Value& output) {
+        int rows = output.rows(pass), parts = (rows + kMaxLinearRows - 1) / kMaxLinearRows;
+        for (int part = 0; part < parts; ++part) {
+            int begin = rows * part / parts, end = rows * (part + 1) / parts;
+            run_linear({.format = matrix->format,
+                        .rows = end - begin,
+                        .inputs = matrix->inputs,
+                        .blocks = matrix->blocks(),
+                        .input = values_[input].row(begin),
+                        .input_stride = values_[input].stride(),
+                        .norm = or_null(norm),
+                        .eps = eps,
+                        .staged = staged_.reserve(size_t(end - begin) * matrix->blocks() * kBlock),
+                        .weights = matrix->weights(),
+                        .bias = matrix->bias(),
+                        .gated = matrix->gated,
+                        .residual = residual ? values_[*residual].row(begin) : nullptr,
+                        .output = output.row(begin),
+                        .output_stride = output.stride()},
+                       matrix->panels());
+        }
+    });
+}
+
+void Program::run_linear(LinearJob job, int panels) {
+    auto stage = [&](int row, int) { device_.kernels.stage(job, row); };
+    if (job.rows * job.inputs >= kParallelStaging) device_.pool.run(job.rows, stage);
+    else for (int row = 0; row < job.rows; ++row) stage(row, 0);
+    device_.pool.run(panels, [&](int panel, int) { device_.kernels.multiply(job, panel); });
+}
+
+int Program::attention(int qkv, int rotation, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
+                       float eps) {
+    std::lock_guard lock(device_.busy);
+    int kv_heads = cache_->kv_heads, head_dim = cache_->head_dim, heads = checked(qkv).width / head_dim - 2 * kv_heads;
+    check(values_[qkv].width % head_dim == 0 && heads >= kv_heads && heads % kv_heads == 0 && heads <= 1024,
+          "the input is not queries, keys and values of the cache's shape");
+    check(checked(rotation).width == head_dim, "the rotation's width is not head_dim");
+    check(!values_[qkv].selected && !values_[rotation].selected, "attention needs every row");
+    check(layer >= 0 && layer < cache_->layers, "the cache has no such layer");
+    for (size_t size : {query_norm.size(), key_norm.size()})
+        check(size == 0 || size == size_t(head_dim), "a head norm's width is not head_dim");
+    return record({heads * head_dim, false}, {qkv, rotation}, [=, this](const Pass& pass, const Value& output) {
+        run_attention(pass, {.heads = heads,
+                             .kv_heads = kv_heads,
+                             .head_dim = head_dim,
+                             .value_stride = cache_->value_stride(),
+                             .rows = pass.attention.data(),
+                             .qkv = values_[qkv].data,
+                             .qkv_stride = values_[qkv].stride(),
+                             .rotation = values_[rotation].data,
+                             .rotation_stride = values_[rotation].stride(),
+                             .query_norm = or_null(query_norm),
+                             .key_norm = or_null(key_norm),
+                             .eps = eps,
+                             .cache = cache_->layer(layer),
+                             .head_size = cache_->head_size(),
+                             .output = output.data,
+                             .output_stride = output.stride()});
+    });
+}
+
+void Program::run_attention(const Pass& pass, const AttentionJob& job) {
+    // A task is one key-value head of a run of one sequence's rows.
+    int group = job.heads / job.kv_heads, most = std::max(1, kQueriesPerTask / group), extent = 0;
+    std::vector<int> starts;
+    for (int row = 0; row < pass.rows.size(); ++row) {
+        if (row == 0 || job.rows[row].table != job.rows[row - 1].table || row - starts.back() == most)
+            starts.push_back(row);
+        extent = std::max(extent, job.rows[row].extent);
+    }
+    int runs = int(starts.size());
+    starts.push_back(pass.rows.size());
+
+    size_t share = align_up(attention_scratch(most * group, extent, job.value_stride), 4096);
+    float* scratch = scratch_.reserve(share * device_.pool.threads());
+    device_.pool.run(runs * job.kv_heads, [&](int task, int) {
+        device_.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
+    });
+    device_.pool.run(runs * job.kv_heads, [&](int task, int thread) {
+        device_.kernels.attend(job, starts[task % runs], starts[task % runs + 1], task / runs, scratch + thread * share);
+    });
+}
+
+void Program::run(const Rows& rows, std::span<float> result, const std::function<void()>& poll) {
+    std::lock_guard lock(device_.busy);
+    check(!values_.empty(), "the program is empty");
+    Pass pass{rows, rows.checked(cache_->pages)};
+    const Value& last = values_.back();
+    check(result.size() == size_t(last.rows(pass)) * last.width, "the result has the wrong size");
+
+    std::vector<size_t> busy_until;  // for each buffer, the last operation that reads what it holds
+    for (size_t step = 0; step < operations_.size(); ++step) {
+        Value& output = values_[step];
+        size_t free = std::find_if(busy_until.begin(), busy_until.end(), [&](size_t use) { return use < step; }) -
+                      busy_until.begin();
+        if (free == busy_until.size()) busy_until.emplace_back();
+        if (free == buffers_.size()) buffers_.emplace_back();
+        busy_until[free] = output.last_use;
+        output.data = buffers_[free].reserve(output.rows(pass) * output.stride());
+        operations_[step](pass, output);
+        poll();
+    }
+    for (size_t row = 0; row < size_t(last.rows(pass)); ++row)
+        std::copy_n(last.row(row), last.width, result.data() + row * last.width);
+}
+
+}  // namespace foredraft

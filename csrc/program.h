@@ -1,0 +1,67 @@
+// A model's operations, recorded once and then replayed for each pass in a single call.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kv_store.h"
+#include "matrix.h"
+#include "rows.h"
+
+namespace foredraft {
+
+// Recording checks shapes and running checks indices, so the kernels need check nothing.
+// Each operation returns the id of a value: fp32 [rows][width]. The last value recorded is the result.
+class Program {
+public:
+    explicit Program(std::shared_ptr<KVStore> cache) : cache_(std::move(cache)), device_(*cache_->device) {}
+
+    int embed(std::shared_ptr<Matrix> table);
+    int rotation(std::vector<float> frequencies);
+    // An empty norm means none.
+    int linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
+               std::optional<int> residual);
+    int attention(int qkv, int rotation, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
+                  float eps);
+    // Keeps the rows named in Rows::outputs.
+    int select(int input);
+
+    // Fills result[rows][width]. `poll` is called between operations, and may throw to abandon the pass.
+    void run(const Rows& rows, std::span<float> result, const std::function<void()>& poll);
+
+private:
+    struct Pass {
+        const Rows& rows;
+        std::vector<AttentionRow> attention;
+    };
+
+    struct Value {
+        int width;
+        bool selected;
+        size_t last_use = 0;    // the last operation that reads it
+        float* data = nullptr;  // during a pass
+
+        size_t stride() const { return align_up(width, kPanel); }
+        float* row(size_t index) const { return data + index * stride(); }
+        int rows(const Pass& pass) const { return selected ? int(pass.rows.outputs.size()) : pass.rows.size(); }
+    };
+
+    using Operation = std::function<void(const Pass&, const Value& output)>;
+
+    const Value& checked(int id) const;
+    int record(Value output, const std::vector<int>& inputs, Operation operation);
+    void run_linear(LinearJob job, int panels);
+    void run_attention(const Pass& pass, const AttentionJob& job);
+
+    std::shared_ptr<KVStore> cache_;
+    Device& device_;
+    std::vector<Value> values_;  // values_[i] is the output of operations_[i]
+    std::vector<Operation> operations_;
+    std::vector<Buffer> buffers_;
+    Buffer staged_, scratch_;
+};
+
+}  // namespace foredraft

@@ -1,0 +1,38 @@
+#include "rows.h"
+
+#include <algorithm>
+
+#include "check.h"
+
+namespace foredraft {
+
+constexpr size_t kMaxRows = 1 << 16;
+constexpr size_t kMaxTable = 1 << 24;
+
+std::vector<AttentionRow> Rows::checked(int pages) const {
+    check(tokens.size() <= kMaxRows && outputs.size() <= kMaxRows, "a pass takes at most 65536 rows");
+    for (size_t count : {positions.size(), sequences.size(), slots.size(), prefixes.size(), tails.size()})
+        check(count == tokens.size(), "every field needs one entry a row");
+    for (int row : outputs) check(row >= 0 && row < size(), "an output is not a row of the pass");
+    for (const std::vector<int>& table : tables) {
+        check(table.size() <= kMaxTable, "a page table is too long");
+        for (int page : table) check(page >= 0 && page < pages, "a page lies outside the cache");
+    }
+
+    std::vector<AttentionRow> result;
+    for (int row = 0; row < size(); ++row) {
+        check(sequences[row] >= 0 && size_t(sequences[row]) < tables.size(), "a row's sequence has no page table");
+        const std::vector<int>&table = tables[sequences[row]], &tail = tails[row];
+        int capacity = int(table.size()) * kPage, prefix = prefixes[row];
+        auto within = [&](int slot) { return slot >= 0 && slot < capacity; };
+        check(within(slots[row]) && std::all_of(tail.begin(), tail.end(), within), "a slot has no page");
+        check(prefix >= 0 && prefix + tail.size() >= 1 && prefix + tail.size() <= size_t(capacity),
+              "a row must see at least one slot, and no more than its sequence has");
+        int extent = prefix + int(tail.size());
+        for (int slot : tail) extent = std::max(extent, slot + 1);
+        result.push_back({table.data(), tail.data(), slots[row], prefix, int(tail.size()), extent});
+    }
+    return result;
+}
+
+}  // namespace foredraft

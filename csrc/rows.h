@@ -1,0 +1,21 @@
+// The input of one pass. The fields are those of `foredraft.ops.rows.Rows`.
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace foredraft {
+
+struct Rows {
+    std::vector<int> tokens, positions, sequences, slots, prefixes;
+    std::vector<std::vector<int>> tails, tables;
+    std::vector<int> outputs;
+
+    int size() const { return int(tokens.size()); }
+
+    // Checks every index but the tokens against a cache of `pages` pages. The result points into these rows.
+    std::vector<AttentionRow> checked(int pages) const;
+};
+
+}  // namespace foredraft

@@ -1,0 +1,99 @@
+"""What a back end provides. The reference back end is the specification of each operation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from foredraft.ops.rows import Rows
+
+Floats = NDArray[np.float32]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm."""
+
+    weight: torch.Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+class Matrix(Protocol):
+    """A linear layer's weights in the back end's own layout, filled piece by piece."""
+
+    def load(self, first_row: int, rows: torch.Tensor) -> None: ...
+
+    def load_bias(self, bias: torch.Tensor) -> None: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class KVStore(Protocol):
+    """The keys and values of every layer, in pages."""
+
+    def copy(self, sources: Sequence[int], destinations: Sequence[int], /) -> None:
+        """Copy slots of the whole store (see `rows.locate`), one pair after another."""
+
+
+class Ops(Protocol[Value]):
+    """The operations of one pass. A value is fp32 [rows, width], or a stand-in for that while recording.
+
+    Each `Any` is a matrix made by the same back end.
+    """
+
+    def embed(self, table: Any) -> Value:
+        """The table's row for each token."""
+
+    def rotation(self, frequencies: Sequence[float]) -> Value:
+        """RoPE's cosines and then its sines, for each row's position."""
+
+    def linear(self, x: Value, matrix: Any, *, norm: Norm | None = None, residual: Value | None = None) -> Value:
+        """residual + matrix(norm(x)). A gated matrix gives silu(gate(x)) * up(x)."""
+
+    def attention(
+        self, qkv: Value, rotation: Value, layer: int, query_norm: Norm | None, key_norm: Norm | None
+    ) -> Value:
+        """Normalise and rotate the heads, write keys and values to the cache, and attend as the rows say."""
+
+    def select(self, x: Value) -> Value:
+        """Only the rows that asked for logits."""
+
+
+Forward = Callable[[Ops[Any]], Any]
+Runner = Callable[[Rows], Floats]
+
+
+class Backend(Protocol):
+    name: str
+    threads: int
+
+    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> Matrix:
+        """A gated matrix takes the gate's rows and then the up projection's. int8 quantises what it is given."""
+
+    def page_bytes(self, shape: CacheShape) -> int: ...
+
+    def kv_store(self, shape: CacheShape, pages: int) -> KVStore: ...
+
+    def compile(self, forward: Forward, store: Any, width: int) -> Runner:
+        """Make a function from rows to [outputs, width], which uses a store made by this back end."""
+
+    def rank(
+        self, logits: Floats, temperature: float, key: int, count: int, sharpness: float
+    ) -> tuple[list[int], list[float]]:
+        """The `count` best tokens by score = logit + temperature * noise, and their softmax(score * sharpness).
+
+        The noise is Gumbel, and a function of the 64-bit key and the token id alone. The best token is therefore a
+        sample of softmax(logits / temperature). The lowest id wins a tie, and -inf and NaN are never listed.
+        """

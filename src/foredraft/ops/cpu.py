@@ -1,0 +1,99 @@
+"""The native back end: it records a pass's operations once, and the C++ kernels replay them."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from foredraft.errors import ForedraftError
+from foredraft.ops import _native
+from foredraft.ops.backend import CacheShape, Floats, Forward, Norm, Runner
+from foredraft.ops.rows import PAGE_SIZE, Rows
+
+_FORMATS = {
+    torch.bfloat16: _native.Format.bf16,
+    torch.float16: _native.Format.f16,
+    torch.float32: _native.Format.f32,
+    torch.int8: _native.Format.int8,
+}
+_MAX_HEAD_DIM = 512
+_VALUE_ALIGN = 64
+
+
+class CpuBackend:
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        supported = _native.instruction_sets()
+        instruction_set = instruction_set or os.environ.get("FOREDRAFT_ISA") or supported[0]
+        if instruction_set not in supported:
+            raise ForedraftError(
+                f"This CPU cannot run FOREDRAFT_ISA={instruction_set!r}; unset it or use one of {', '.join(supported)}."
+            )
+        self.name = f"cpu ({instruction_set})"
+        self.threads = threads
+        self._device = _native.Device(instruction_set, threads)
+        self.rank = self._device.rank
+
+    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> "_Matrix":
+        packed = _native.Matrix(self._device, _FORMATS[dtype], outputs, inputs, gated)
+        return _Matrix(packed, torch.float32 if dtype == torch.int8 else dtype)
+
+    def page_bytes(self, shape: CacheShape) -> int:
+        if shape.head_dim > _MAX_HEAD_DIM:
+            raise ForedraftError(f"The kernels take a head_dim of at most {_MAX_HEAD_DIM}; use device='reference'.")
+        padded_values = shape.head_dim + -shape.head_dim % _VALUE_ALIGN
+        return 2 * PAGE_SIZE * shape.layers * shape.kv_heads * (shape.head_dim + padded_values)
+
+    def kv_store(self, shape: CacheShape, pages: int) -> _native.KVStore:
+        return _native.KVStore(self._device, shape.layers, pages, shape.kv_heads, shape.head_dim)
+
+    def compile(self, forward: Forward, store: _native.KVStore, width: int) -> Runner:
+        program = _native.Program(store)
+        forward(_Recorder(program))
+
+        def run(rows: Rows) -> Floats:
+            result = np.empty((len(rows.outputs), width), np.float32)
+            program.run(rows, result)
+            return result
+
+        return run
+
+
+class _Matrix:
+    def __init__(self, packed: _native.Matrix, source_dtype: torch.dtype) -> None:
+        self.packed = packed
+        self.nbytes = packed.nbytes
+        self._source_dtype = source_dtype
+
+    def load(self, first_row: int, rows: torch.Tensor) -> None:
+        self.packed.load(first_row, rows.to(self._source_dtype).contiguous().view(torch.uint8).numpy())
+
+    def load_bias(self, bias: torch.Tensor) -> None:
+        self.packed.load_bias(bias.tolist())
+
+
+class _Recorder:
+    """Its values are the program's ids for them."""
+
+    def __init__(self, program: _native.Program) -> None:
+        self._program = program
+
+    def embed(self, table: _Matrix) -> int:
+        return self._program.embed(table.packed)
+
+    def rotation(self, frequencies: Sequence[float]) -> int:
+        return self._program.rotation(frequencies)
+
+    def linear(self, x: int, matrix: _Matrix, *, norm: Norm | None = None, residual: int | None = None) -> int:
+        return self._program.linear(x, matrix.packed, _weights(norm), norm.eps if norm else 0, residual)
+
+    def attention(self, qkv: int, rotation: int, layer: int, query_norm: Norm | None, key_norm: Norm | None) -> int:
+        eps = query_norm.eps if query_norm else 0
+        return self._program.attention(qkv, rotation, layer, _weights(query_norm), _weights(key_norm), eps)
+
+    def select(self, x: int) -> int:
+        return self._program.select(x)
+
+
+def _weights(norm: Norm | None) -> list[float]:
+    return norm.weight.tolist() if norm else []

@@ -1,0 +1,61 @@
+"""The input of one pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from foredraft.ops._native import PAGE_SIZE as PAGE_SIZE
+
+
+@dataclass
+class Rows:
+    """A flat set of rows from any number of sequences, with one entry a row in each of the first six lists.
+
+    A sequence's pages give it numbered slots. Its committed tokens fill them in order, and drafts borrow the slots
+    after those. A row writes its key and value to one slot, and then sees the first `prefix` slots followed by
+    those in its `tail`. All rows of a pass write before any looks, so a tail may name a later row: that is how a
+    block attends in both directions. Rows of one sequence share the reading of its cache when they are adjacent.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    sequences: list[int] = field(default_factory=list)
+    """Indices into `tables`."""
+    slots: list[int] = field(default_factory=list)
+    prefixes: list[int] = field(default_factory=list)
+    tails: list[Sequence[int]] = field(default_factory=list)
+    tables: list[Sequence[int]] = field(default_factory=list)
+    """The page ids of each sequence."""
+    outputs: list[int] = field(default_factory=list)
+    """The rows whose logits the pass returns, in this order."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add_sequence(self, pages: Sequence[int], tokens: Sequence[int] = (), start: int = 0) -> None:
+        """Begin a sequence, with ordinary causal rows for `tokens`, the first of which is at position `start`."""
+        end = start + len(tokens)
+        self.sequences += [len(self.tables)] * len(tokens)
+        self.tables.append(pages)
+        self.tokens += tokens
+        self.positions += range(start, end)
+        self.slots += range(start, end)
+        self.prefixes += range(start + 1, end + 1)
+        self.tails += [()] * len(tokens)
+
+    def add_node(self, token: int, prefix: int, path: Sequence[int]) -> None:
+        """Add a tree node to the latest sequence. `path` is the slots of its drafted ancestors, then its own."""
+        self.sequences.append(len(self.tables) - 1)
+        self.tokens.append(token)
+        self.positions.append(prefix + len(path) - 1)
+        self.slots.append(path[-1])
+        self.prefixes.append(prefix)
+        self.tails.append(path)
+
+    def want_logits(self) -> None:
+        """Ask for the logits of the latest row."""
+        self.outputs.append(len(self.tokens) - 1)
+
+
+def locate(pages: Sequence[int], slot: int) -> int:
+    """Where a sequence's slot lies in the whole store."""
+    return pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
