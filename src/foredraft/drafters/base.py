@@ -1,0 +1,48 @@
+"""What a drafter is given, and what it must do."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from foredraft.drafters.draft import Draft
+from foredraft.model.cache import PageTable
+from foredraft.sampling.sampler import Sampler
+
+
+class Context(Protocol):
+    """A sequence, as drafters see it. They may keep state for it under a weak reference."""
+
+    tokens: list[int]
+    """The prompt and the committed reply. It only ever grows."""
+    table: PageTable
+    """Slots from `len(tokens)` up to the capacity are the drafter's to use until the step ends."""
+    sampler: Sampler
+
+
+class Budget(Protocol):
+    """What rows and drafter passes cost in this step, in tokens that the time could otherwise have made."""
+
+    def bar(self, drafts: Sequence[Draft]) -> float:
+        """The score that one more guess would have to beat to be verified."""
+
+    def pass_price(self, rows: float) -> float:
+        """The price of one drafter pass."""
+
+    def may_probe(self, rows: int) -> bool:
+        """Whether to spend a pass that does not pay, to learn if the drafter has become useful. True spends it."""
+
+    def charge(self, rows: int, seconds: float) -> None:
+        """Report a drafter pass."""
+
+
+class Drafter:
+    """Guesses nothing, which is plain decoding. Other drafters override what they need."""
+
+    def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
+        """The target has just read more of these prompts, up to `table.filled`."""
+
+    def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
+        """Add guesses to each sequence's empty draft. The engine then chooses which of them to verify."""
+
+    def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
+        """The step committed these tokens after the draft's root."""
+        draft.learn(tokens)

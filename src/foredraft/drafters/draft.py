@@ -1,0 +1,70 @@
+"""A draft: a tree of guesses, each with its chance of being kept."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from foredraft.drafters.hit_rates import HitRate
+from foredraft.ops.backend import Floats
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    path: tuple[int, ...] = ()
+    """The drafted tokens down to this one. The root, which is the last committed token, has none."""
+    parent: "Node | None" = None
+    children: dict[int, "Node"] = field(default_factory=dict)
+    chance: float = 1.0
+    """Of being kept if its parent is."""
+    score: float = 1.0
+    """Of being kept: the product of the chances down to it."""
+    rate: HitRate | None = None
+    """The record of guesses like this one, which gave the chance and is told the outcome."""
+    probs: Floats | None = None
+    """The distribution that the token was sampled from, for rejection sampling."""
+
+
+class Draft:
+    """The guesses for one sequence. The expected number of drafts kept is the sum of the verified nodes' scores."""
+
+    def __init__(self, max_depth: int, max_rows: int) -> None:
+        self.max_depth = max_depth
+        self.max_rows = max_rows
+        """How many guesses may be verified. The tree itself may hold more."""
+        self.root = Node()
+        self.guesses: list[Node] = []
+
+    def add(self, parent: Node, token: int, rate: HitRate) -> Node:
+        """Add a guess, or judge anew one that is there."""
+        node = parent.children.get(token)
+        if node is None:
+            node = parent.children[token] = Node((*parent.path, token), parent)
+            self.guesses.append(node)
+        node.rate, node.chance = rate, rate.chance
+        _rescore(node, parent.score)
+        return node
+
+    def best(self) -> list[Node]:
+        """Up to `max_rows` guesses, best first. No child outscores its parent, so any leading part is a tree."""
+        return sorted(self.guesses, key=lambda node: -node.score)[: self.max_rows]
+
+    def follow(self, tokens: Sequence[int]) -> Iterator[tuple[Node, int]]:
+        """Each token that the target went on to produce, with the node before it, for as long as there is one."""
+        node: Node | None = self.root
+        for token in tokens:
+            if node is None:
+                return
+            yield node, token
+            node = node.children.get(token)
+
+    def learn(self, tokens: Sequence[int]) -> None:
+        """Record which guesses were right. That is known even of those that the target did not verify."""
+        for node, token in self.follow(tokens):
+            for guess, child in node.children.items():
+                if child.rate:
+                    child.rate.record(guess == token)
+
+
+def _rescore(node: Node, parent_score: float) -> None:
+    node.score = parent_score * node.chance
+    for child in node.children.values():
+        _rescore(child, node.score)

@@ -1,0 +1,72 @@
+"""Prompt lookup (Saxena, 2023): guess that the text goes on as it did when it last read like this."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from foredraft.drafters.base import Budget, Context, Drafter
+from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.hit_rates import Form, HitRate
+
+_INDEXED_LENGTHS = (8, 4, 3, 2, 1)
+# Matches are told apart by these lengths, and before any is seen the guess is thought to be right this often.
+_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
+_PRIORS = (0.15, 0.33, 0.5, 0.6, 0.7, 0.8, 0.9)
+STRENGTHS = len(_LENGTHS)
+
+
+class Match(NamedTuple):
+    token: int
+    strength: int
+    """From 0 to STRENGTHS - 1, rising with the length of the matching text."""
+
+
+class NgramIndex:
+    """Where each short run of a growing list of tokens last occurred."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self._next_position: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def find(self, path: Sequence[int]) -> Match | None:
+        """What followed the longest earlier match of the text, with `path` appended to it."""
+        tokens = self._tokens
+        for position in range(self._indexed, len(tokens)):
+            for length in _INDEXED_LENGTHS:
+                if length <= position:
+                    self._next_position[tuple(tokens[position - length : position])] = position
+        self._indexed = len(tokens)
+
+        ending = (*tokens[-_LENGTHS[-1] :], *path)[-_LENGTHS[-1] :]
+        for length in _INDEXED_LENGTHS:
+            if length <= len(ending) and (position := self._next_position.get(ending[-length:], 0)):
+                while length < min(len(ending), position) and tokens[position - length - 1] == ending[-length - 1]:
+                    length += 1
+                return Match(tokens[position], bisect_right(_LENGTHS, length) - 1)
+        return None
+
+
+class LookupDrafter(Drafter):
+    """Each sequence has its own index, so one request's text never shows in another's speed."""
+
+    def __init__(self) -> None:
+        self._indexes: WeakKeyDictionary[Context, NgramIndex] = WeakKeyDictionary()
+        form = Form()
+        self._rates = [HitRate(prior, form) for prior in _PRIORS]
+
+    def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
+        bar = budget.bar(list(drafts.values()))
+        for context, draft in drafts.items():
+            self.extend(context, draft, draft.root, bar)
+
+    def find(self, context: Context, node: Node) -> Match | None:
+        if context not in self._indexes:
+            self._indexes[context] = NgramIndex(context.tokens)
+        return self._indexes[context].find(node.path)
+
+    def extend(self, context: Context, draft: Draft, node: Node, bar: float) -> None:
+        """Hang a chain of guesses from a leaf, up to the first that scores below `bar`."""
+        while node.score >= bar and len(node.path) < draft.max_depth and (match := self.find(context, node)):
+            node = draft.add(node, match.token, self._rates[match.strength])

@@ -1,0 +1,88 @@
+"""A small model that reads drafts as they grow. Its keys and values lie in the sequences' own pages."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from foredraft.drafters.base import Budget, Context
+from foredraft.drafters.draft import Draft, Node
+from foredraft.model.decoder import Decoder
+from foredraft.ops.backend import Floats
+from foredraft.ops.rows import Rows
+
+_CATCH_UP_ROWS = 256
+
+
+@dataclass(eq=False)
+class Reading:
+    """How much of one draft the small model has read in this step."""
+
+    context: Context
+    draft: Draft
+    slots: dict[Node, tuple[int, ...]] = field(default_factory=dict)
+    """For each node that it has read, the slots of the drafts down to it."""
+
+    @property
+    def lag(self) -> int:
+        """How many committed tokens it has yet to read."""
+        return len(self.context.tokens) - self.context.table.draft_filled
+
+    @property
+    def free_slots(self) -> int:
+        """How many more nodes it can read. The root has its own slot."""
+        return self.context.table.capacity - len(self.context.tokens) + 1 - len(self.slots)
+
+
+class SmallModel:
+    def __init__(self, decoder: Decoder, target_vocabulary: int) -> None:
+        self._decoder = decoder
+        self._target_vocabulary = target_vocabulary
+        self.context_limit = decoder.config.context_limit(None)
+
+    def catch_up(self, context: Context, length: int) -> None:
+        """Read committed tokens until `length` of them are in the cache."""
+        while context.table.draft_filled < length:
+            end = min(length, context.table.draft_filled + _CATCH_UP_ROWS)
+            rows = Rows()
+            self._add_committed(rows, context, end)
+            self._run(rows)
+            context.table.draft_filled = end
+
+    def read(self, nodes: dict[Reading, list[Node]], budget: Budget) -> Floats:
+        """Read nodes in one pass, and return the logits after each. A parent comes before its children.
+
+        Accepted drafts are read again with the next root. That is a few rows, which cost less than moving them.
+        """
+        rows = Rows()
+        for reading, unread in nodes.items():
+            length = len(reading.context.tokens)
+            self.catch_up(reading.context, length - _CATCH_UP_ROWS // len(nodes) - 1)
+            self._add_committed(rows, reading.context, length)
+            for node in unread:
+                if node.parent is None:
+                    reading.slots[node] = ()
+                else:
+                    reading.slots[node] = (*reading.slots[node.parent], length + len(reading.slots) - 1)
+                    rows.add_node(node.path[-1], length, reading.slots[node])
+                rows.want_logits()
+        started = time.perf_counter()
+        logits = self._run(rows)
+        budget.charge(len(rows), time.perf_counter() - started)
+        for reading in nodes:
+            reading.context.table.draft_filled = len(reading.context.tokens)
+        return logits
+
+    def _add_committed(self, rows: Rows, context: Context, end: int) -> None:
+        start = context.table.draft_filled
+        rows.add_sequence(context.table.pages, context.tokens[start:end], start)
+
+    def _run(self, rows: Rows) -> Floats:
+        """Runs in the target's vocabulary, which may be padded more or less than this model's."""
+        vocabulary = self._decoder.config.vocab_size
+        rows.tokens = [token if token < vocabulary else 0 for token in rows.tokens]
+        logits = self._decoder.run(rows)
+        if vocabulary < self._target_vocabulary:
+            return np.pad(logits, ((0, 0), (0, self._target_vocabulary - vocabulary)), constant_values=-np.inf)
+        return logits[:, : self._target_vocabulary]

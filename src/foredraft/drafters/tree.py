@@ -1,0 +1,138 @@
+"""A small model grows each draft best first, for as long as another of its passes is worth the time.
+
+A chain is the tree of width 1. With lookup, both sources' guesses share one tree, and a guess that they agree on
+counts for more than either's alone.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from foredraft.drafters.base import Budget, Context, Drafter
+from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.hit_rates import Average, Form, HitRate
+from foredraft.drafters.lookup import STRENGTHS, LookupDrafter
+from foredraft.drafters.small_model import Reading, SmallModel
+from foredraft.ops.backend import Floats
+
+# The target's choice is surer than the small model's softmax, since all that it takes is to be the argmax.
+_SHARPNESS = 1.5
+# Guesses are told apart by their share of that softmax, at these borders, and by how strongly lookup agrees.
+_SHARES = (0.003, 0.02, 0.06, 0.12, 0.2, 0.3, 0.42, 0.55, 0.7, 0.82, 0.92, 0.98)
+_AGREEMENT_ODDS = (1.0, *(1.5 * 1.6**strength for strength in range(STRENGTHS)))
+# Reading a long-neglected context is paid back over about this many steps.
+_CATCH_UP_STEPS = 16
+
+
+class TreeDrafter(Drafter):
+    def __init__(self, model: SmallModel, *, width: int, lookup: LookupDrafter | None) -> None:
+        self._model = model
+        self._width = width
+        self._lookup = lookup
+        form = Form()
+        middles = [(low + high) / 2 for low, high in zip((0, *_SHARES), (*_SHARES, 1), strict=True)]
+        self._rates = [[HitRate(_prior(share, odds), form) for share in middles] for odds in _AGREEMENT_ODDS]
+        self._accuracy = Average(0.7, weight=3, window=48)  # of the model's first guess
+        self._first_guesses: dict[Node, int] = {}  # in this step
+
+    def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
+        """Keep up with the target while drafting pays. Otherwise a prompt is read only if it comes to be needed."""
+        if self._promise(1.0, budget.bar([])) >= budget.pass_price(1):
+            for context in filter(self._fits, contexts):
+                self._model.catch_up(context, min(context.table.filled, len(context.tokens) - 1))
+
+    def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
+        self._first_guesses.clear()
+        if self._lookup:
+            self._lookup.propose(drafts, budget)
+        readings = [Reading(context, draft) for context, draft in drafts.items() if self._fits(context)]
+        everything = list(drafts.values())
+        nodes = self._choose(readings, budget.bar(everything), budget) or self._probe(readings, budget)
+        while nodes:
+            logits = iter(self._model.read(nodes, budget))
+            for reading, read in nodes.items():
+                for node in read:
+                    self._branch(reading, node, next(logits))
+            if self._lookup:
+                bar = budget.bar(everything)
+                for reading in nodes:
+                    for node in reading.draft.best():
+                        if not node.children and node not in reading.slots:
+                            self._lookup.extend(reading.context, reading.draft, node, bar)
+            nodes = self._choose(readings, budget.bar(everything), budget)
+
+    def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
+        draft.learn(tokens)
+        for node, token in draft.follow(tokens):
+            if node in self._first_guesses:
+                self._accuracy.add(self._first_guesses[node] == token)
+
+    def _fits(self, context: Context) -> bool:
+        return len(context.tokens) < self._model.context_limit
+
+    def _promise(self, score: float, bar: float) -> float:
+        """What reading a node should add to the tokens kept, beyond what the rows would otherwise bring.
+
+        The model is sure of some guesses and unsure of others, and only those above the bar will get a row.
+        """
+        mean = self._accuracy.value
+        spread = 0.9 * min(mean, 1 - mean)
+        return (max(0, score * (mean + spread) - bar) + max(0, score * (mean - spread) - bar)) / 2
+
+    def _choose(self, readings: list[Reading], bar: float, budget: Budget) -> dict[Reading, list[Node]]:
+        """The nodes for the next pass, or none if no pass would pay."""
+        candidates = [(reading, node) for reading in readings for node in self._unread(reading)]
+        candidates.sort(key=lambda candidate: -candidate[1].score)
+        count, best_profit, promise, rows = 0, 0.0, 0.0, 0.0
+        for taken, (reading, node) in enumerate(candidates, 1):
+            promise += self._promise(node.score, bar)
+            rows += 1 if node.parent else 1 + reading.lag / _CATCH_UP_STEPS
+            if (profit := promise - budget.pass_price(rows)) >= best_profit:
+                count, best_profit = taken, profit
+        chosen: dict[Reading, list[Node]] = {}
+        for reading, node in candidates[:count]:
+            chosen.setdefault(reading, []).append(node)
+        return chosen
+
+    def _unread(self, reading: Reading) -> list[Node]:
+        """The nodes whose children could still earn a row, best first."""
+        draft = reading.draft
+        depth = min(draft.max_depth, self._model.context_limit - len(reading.context.tokens))
+        nodes = [draft.root, *draft.best()][: draft.max_rows]
+        return [node for node in nodes if node not in reading.slots and len(node.path) < depth][: reading.free_slots]
+
+    def _probe(self, readings: list[Reading], budget: Budget) -> dict[Reading, list[Node]]:
+        cheapest = min(readings, key=lambda reading: reading.lag, default=None)
+        return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
+
+    def _branch(self, reading: Reading, node: Node, logits: Floats) -> None:
+        """Give a node the model's guesses, and judge lookup's guess again in their light."""
+        tokens, shares = reading.context.sampler.guess(logits, node.path, self._width, _SHARPNESS)
+        guesses = dict(zip(tokens, shares, strict=True))
+        match = self._lookup.find(reading.context, node) if self._lookup else None
+        if match:
+            guesses.setdefault(match.token, 0.0)
+        for token, share in guesses.items():
+            agreement = 1 + match.strength if match and match.token == token else 0
+            reading.draft.add(node, token, self._rates[agreement][bisect_right(_SHARES, share)])
+        if tokens:
+            self._first_guesses[node] = tokens[0]
+
+
+class SampledChainDrafter(TreeDrafter):
+    """A chain for rejection sampling. No token's score depends on the token: pruning by it would bias the output."""
+
+    def __init__(self, model: SmallModel) -> None:
+        super().__init__(model, width=1, lookup=None)
+        self._rate = HitRate(0.7, Form())
+
+    def _branch(self, reading: Reading, node: Node, logits: Floats) -> None:
+        sampler = reading.context.sampler
+        for token in sampler.guess(logits, node.path, 1)[0]:
+            child = reading.draft.add(node, token, self._rate)
+            child.probs = sampler.probabilities(logits, node.path) if sampler.temperature else None
+            self._first_guesses[node] = token
+
+
+def _prior(share: float, odds: float) -> float:
+    chance = 0.01 + 0.95 * share
+    return chance * odds / (chance * odds + 1 - chance)

@@ -1,0 +1,62 @@
+"""How long a model's pass takes, by its number of rows."""
+
+import statistics
+import time
+from bisect import bisect_left
+from collections import deque
+from itertools import accumulate
+
+from foredraft.model.cache import pages_for
+from foredraft.model.decoder import Decoder
+from foredraft.ops.rows import Rows
+
+_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
+_ROUNDS = 5
+_SECONDS = 2.0  # no further round starts after this long, once there are two
+_SAMPLE_BYTES = 400 << 20  # more than a CPU's caches hold
+
+
+class CostCurve:
+    """The shape is measured once. The level follows the median of recent passes, which one slow pass cannot move."""
+
+    def __init__(self, seconds: dict[int, float]) -> None:
+        self._rows = sorted(seconds)
+        self._seconds = [seconds[rows] for rows in self._rows]
+        self._levels = deque([1.0] * 3, maxlen=15)
+        self._level = 1.0
+
+    def __call__(self, rows: float) -> float:
+        return self._level * self._shape(rows)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        self._levels.append(seconds / self._shape(rows))
+        self._level = statistics.median(self._levels)
+
+    def _shape(self, rows: float) -> float:
+        if rows >= self._rows[-1]:  # arithmetic is the limit by now
+            return self._seconds[-1] * rows / self._rows[-1]
+        above = max(1, bisect_left(self._rows, rows))
+        (low, high), (fast, slow) = self._rows[above - 1 : above + 1], self._seconds[above - 1 : above + 1]
+        return fast + (slow - fast) * (rows - low) / (high - low)
+
+
+def measure(decoder: Decoder) -> CostCurve:
+    """Time a few layers and the head, in interleaved rounds. Noise only adds time, so the best round counts."""
+    weights = decoder.weights
+    pages = pages_for(_ROW_COUNTS[-1])
+    layers = max(2, (_SAMPLE_BYTES - weights.head.nbytes) // weights.layers[0].nbytes + 1)
+    sample = decoder.first_layers(layers, pages)
+
+    def timed(count: int) -> float:
+        rows = Rows(outputs=list(range(count)))
+        rows.add_sequence(list(range(pages)), [0] * count)
+        started = time.perf_counter()
+        sample.run(rows)
+        return (time.perf_counter() - started) * weights.pass_bytes / sample.weights.pass_bytes
+
+    deadline = time.perf_counter() + _SECONDS
+    rounds: list[list[float]] = []
+    while len(rounds) < 2 or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
+        rounds.append([timed(count) for count in reversed(_ROW_COUNTS)])
+    falling = accumulate(map(min, zip(*rounds, strict=True)), min)  # fewer rows never truly cost more
+    return CostCurve(dict(zip(reversed(_ROW_COUNTS), falling, strict=True)))

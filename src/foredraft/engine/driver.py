@@ -1,0 +1,84 @@
+"""Runs the engine on its callers' threads: whoever is waiting for a piece takes the next step for everyone."""
+
+import threading
+from collections.abc import Callable, Iterable
+
+from foredraft.engine.request import Outbox, Request
+from foredraft.engine.step import Engine
+from foredraft.errors import ForedraftError
+from foredraft.results import Piece
+
+CLOSED = "This LLM is closed; make a new one."
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._changed = threading.Condition()
+        self._busy = False  # a thread has the engine
+        self._queued = 0  # threads waiting in `between_steps`, which go before the next step
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise ForedraftError(CLOSED)
+        return self._engine
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        self.engine.scheduler.waiting.extend(requests)
+
+    def next_piece(self, outbox: Outbox) -> Piece:
+        """Wait for the next piece from the requests that share this outbox."""
+        while not outbox:
+            self._with_engine(self._step, unless=lambda: bool(outbox), patient=True)
+        item = outbox.popleft()
+        if isinstance(item, BaseException):
+            raise item
+        return item
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Never waits, since the garbage collector may call it in the middle of a step."""
+        for request in requests:
+            request.done = True
+        self._with_engine(lambda: None, unless=lambda: self._busy)
+
+    def between_steps(self, action: Callable[[], None]) -> None:
+        with self._changed:
+            self._queued += 1
+        try:
+            self._with_engine(action)
+        finally:
+            with self._changed:
+                self._queued -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Let go of the engine and its memory. Unfinished requests fail when they are next read."""
+        self.between_steps(lambda: setattr(self, "_engine", None))
+
+    def _step(self) -> None:
+        engine = self.engine
+        try:
+            engine.step()
+        except BaseException:  # Ctrl-C, most likely. Other callers' requests read their tokens again and go on.
+            engine.scheduler.restart()
+            raise
+
+    def _with_engine(
+        self, action: Callable[[], None], *, unless: Callable[[], bool] = lambda: False, patient: bool = False
+    ) -> None:
+        mine = False
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: unless() or not (self._busy or (patient and self._queued)))
+                if unless():
+                    return
+                mine = self._busy = True
+            action()
+        finally:
+            if mine:
+                with self._changed:
+                    if self._engine:
+                        self._engine.scheduler.sweep()  # of what was cancelled meanwhile
+                    self._busy = False
+                    self._changed.notify_all()

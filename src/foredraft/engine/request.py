@@ -1,0 +1,146 @@
+"""One sample of one prompt, from its arrival to its result."""
+
+import time
+from collections import deque
+from collections.abc import Collection, Iterable
+from itertools import groupby
+
+from foredraft.model.cache import PageTable
+from foredraft.ops.backend import Floats
+from foredraft.params import SamplingParams
+from foredraft.results import FinishReason, Piece, Result, Stats, TokenLogprobs
+from foredraft.sampling.sampler import Sampler
+from foredraft.text.stream import TextStream
+
+Outbox = deque[Piece | BaseException]
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        index: int,
+        max_length: int,
+        stop_tokens: Collection[int],
+        sampler: Sampler,
+        text: TextStream,
+        outbox: Outbox,
+    ) -> None:
+        self.tokens = list(prompt)
+        self.params = params
+        self.sampler = sampler
+        self.table = PageTable()
+        self.outbox = outbox
+        self.done = False
+        """Finished, failed or cancelled. Any thread may set it, and the scheduler then frees the pages."""
+        self._index = index
+        self._max_length = max_length
+        self._stop_tokens = stop_tokens
+        self._text = text
+        self._logprobs: list[TokenLogprobs] = []
+        self._stats = Stats(prompt_tokens=len(prompt))
+        self._started: float | None = None
+
+    @property
+    def unread(self) -> int:
+        """How many tokens the target has yet to read. While the request decodes, that is only the last."""
+        return len(self.tokens) - self.table.filled
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens the reply may have."""
+        return self._max_length - len(self.tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self._stats.prompt_tokens
+
+    def start(self, table: PageTable) -> None:
+        """Begin to run, or run again after a preemption."""
+        self.table = table
+        if self._started is None:
+            self._started = time.perf_counter()
+            self._stats.cached_tokens = table.filled
+
+    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Floats, drafted: int, depth: int) -> list[int]:
+        """Append tokens up to the first stop or limit, and return the nodes of the drafts among them.
+
+        Text, ids, log-probabilities and figures all follow from this one cut. `logits[node]` is the target's after
+        a node, and `drafted` and `depth` describe the verified tree.
+        """
+        kept: list[int] = []
+        emitted: list[tuple[bool, int, str]] = []
+        reason: FinishReason | None = None
+        for token, node in walk:
+            if self.params.logprobs is not None:
+                before = logits[kept[-1] if kept else 0]
+                self._logprobs.append(self.sampler.logprobs(before, token, self.params.logprobs))
+            reason = self._append(token)
+            emitted.append((node is not None, token, self._text.take()))
+            if node is not None:
+                kept.append(node)
+            if reason:
+                break
+        self._count(len(emitted), drafted, depth, len(kept))
+        self._send(emitted, self._result(reason) if reason else None)
+        self.done |= reason is not None
+        return kept
+
+    def fail(self, error: BaseException) -> None:
+        self.outbox.append(error)
+        self.done = True
+
+    def _append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self._stop_tokens or self._text.push(token, may_stop=self.generated > self.params.min_tokens):
+            self._text.finish()
+            return "stop"
+        if not self.remaining:
+            self._text.finish()
+            return "length"
+        self.sampler.advance(token)
+        return None
+
+    def _count(self, tokens: int, drafted: int, depth: int, accepted: int) -> None:
+        assert self._started is not None
+        stats, elapsed = self._stats, time.perf_counter() - self._started
+        if self.generated == tokens:
+            stats.prefill_seconds = elapsed
+            return
+        stats.decode_seconds = elapsed - stats.prefill_seconds
+        stats.steps += 1
+        stats.drafted += drafted
+        stats.accepted += accepted
+        stats.tokens_per_step = (self.generated - 1) / stats.steps
+        for counts, reached in ((stats.drafted_by_position, depth), (stats.accepted_by_position, accepted)):
+            counts += [0] * (depth - len(counts))
+            for position in range(reached):
+                counts[position] += 1
+
+    def _send(self, emitted: list[tuple[bool, int, str]], result: Result | None) -> None:
+        """One piece for the accepted drafts, and one for the target's own token."""
+        runs = [list(run) for _, run in groupby(emitted, key=lambda entry: entry[0])]
+        for run in runs:
+            from_draft, tokens, texts = zip(*run, strict=True)
+            self.outbox.append(
+                Piece(
+                    index=self._index,
+                    text="".join(texts),
+                    token_ids=list(tokens),
+                    from_draft=from_draft[0],
+                    result=result if run is runs[-1] else None,
+                )
+            )
+
+    def _result(self, reason: FinishReason) -> Result:
+        return Result(
+            index=self._index,
+            text=self._text.text,
+            token_ids=self.tokens[self._stats.prompt_tokens :],
+            finish_reason=reason,
+            logprobs=None if self.params.logprobs is None else self._logprobs,
+            exact=True,
+            stats=self._stats,
+        )

@@ -1,0 +1,94 @@
+"""Which requests run in a step, how much of each is read, and who gives way when the cache is full."""
+
+from collections import deque
+
+from foredraft.engine.request import Request
+from foredraft.model.cache import PagePool, PageTable
+from foredraft.ops.rows import PAGE_SIZE
+
+# Prompt rows in one pass. There are fewer while replies are under way, since those wait for the whole pass.
+PROMPT_ROWS = 256
+PROMPT_ROWS_BESIDE_REPLIES = 64
+
+
+class Scheduler:
+    """First come, first served. The newest request is preempted first, and later reads its tokens again."""
+
+    def __init__(self, pages: int, max_batch: int) -> None:
+        self.pool = PagePool(pages)
+        self.waiting: deque[Request] = deque()
+        """Any thread may append to this."""
+        self.running: list[Request] = []
+        self.preemptions = 0
+        self._max_batch = max_batch
+
+    def schedule(self) -> dict[Request, int]:
+        """How many tokens of each request the target is to read. All of them have their slots."""
+        self.sweep()
+        preempted = self._reserve()
+        replying = any(request.unread == 1 for request in self.running)
+        room = PROMPT_ROWS_BESIDE_REPLIES if replying else PROMPT_ROWS
+        plan = {}
+        for request in self.running:
+            if request.unread == 1:
+                plan[request] = 1
+            elif room:
+                plan[request] = min(request.unread, room)
+                room -= plan[request]
+        while room and not preempted and (admitted := self._admit()):
+            plan[admitted] = min(admitted.unread, room)
+            room -= plan[admitted]
+        return plan
+
+    def sweep(self) -> None:
+        """Free the pages of requests that are done."""
+        for request in [request for request in self.running if request.done]:
+            self._evict(request)
+
+    def restart(self) -> None:
+        """Start afresh after a step was broken off, when the page counts cannot be trusted."""
+        self.pool = PagePool(self.pool.size)
+        survivors = [request for request in self.running if not request.done and request not in tuple(self.waiting)]
+        self.running = []
+        self.waiting.extendleft(reversed(survivors))
+
+    def _reserve(self) -> bool:
+        """Give each running request a slot for its newest token. Returns whether that took a preemption."""
+        before = self.preemptions
+        index = 0
+        while index < len(self.running):
+            request = self.running[index]
+            if self.pool.grow(request.table, len(request.tokens)):
+                index += 1
+            else:
+                self.waiting.appendleft(self.running[-1])
+                self._evict(self.running[-1])
+                self.preemptions += 1
+        return self.preemptions > before
+
+    def _admit(self) -> Request | None:
+        while self.waiting and self.waiting[0].done:
+            self.waiting.popleft()
+        if not self.waiting or len(self.running) == self._max_batch:
+            return None
+        request = self.waiting[0]
+        table = self.pool.open(request.tokens)
+        if self._next_page_is_coming(request, table) or not self.pool.grow(table, len(request.tokens)):
+            self.pool.shrink(table, 0)
+            return None
+        request.start(table)
+        self.running.append(request)
+        self.waiting.popleft()
+        return request
+
+    def _next_page_is_coming(self, request: Request, table: PageTable) -> bool:
+        """Whether a running request is about to fill a page that this one could share, as its own samples do."""
+        end = table.filled + PAGE_SIZE
+        return end < len(request.tokens) and any(
+            other.table.filled < end and other.tokens[:end] == request.tokens[:end] for other in self.running
+        )
+
+    def _evict(self, request: Request) -> None:
+        self.pool.shrink(request.table, 0)
+        request.table = PageTable()
+        self.running.remove(request)

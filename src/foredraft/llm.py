@@ -1,0 +1,238 @@
+"""The public face of the engine."""
+
+import secrets
+from collections.abc import Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self, cast
+
+from foredraft.engine.driver import Driver
+from foredraft.engine.request import Outbox, Request
+from foredraft.errors import ForedraftError
+from foredraft.loading import Limits, ModelName, choose_backend, load
+from foredraft.methods import TreeSettings, choose_method
+from foredraft.params import SamplingParams, check_int, with_defaults
+from foredraft.results import Piece, Result
+from foredraft.sampling.grammar import Grammars
+from foredraft.sampling.sampler import Sampler
+from foredraft.text.stream import TextStream
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model that is ready to answer. Calls from several threads share one running batch.
+
+    Args:
+        model: A hub name or a folder.
+        method: plain, lookup, chain, tree or auto; or a method's settings object.
+        draft: The small model, as a hub name or a folder. None picks a known partner.
+        draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
+        acceptance: match, which gives plain decoding's text, or rejection.
+        quantize: "int8" to hold the model in 8 bits.
+        max_batch: The most requests that run at once. The others wait.
+        max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
+        cache_tokens: The size of the KV cache. None sizes it from free memory.
+        threads: None is one for each core that the process may use.
+        device: auto, cpu or reference.
+    """
+
+    def __init__(
+        self,
+        model: ModelName,
+        *,
+        method: str | TreeSettings = "auto",
+        draft: ModelName | None = None,
+        draft_tokens: int | None = None,
+        acceptance: str = "match",
+        quantize: str | None = None,
+        max_batch: int = 16,
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        threads: int | None = None,
+        device: str = "auto",
+    ) -> None:
+        chosen = choose_method(method, has_draft=draft is not None, draft_tokens=draft_tokens, acceptance=acceptance)
+        if quantize not in (None, "int8"):
+            raise ForedraftError(f"There is no quantisation {quantize!r}; use 'int8', or leave quantize unset.")
+        limits = Limits(
+            max_batch=check_int("max_batch", max_batch, 1, 128),
+            max_context=None if max_context is None else check_int("max_context", max_context, 2),
+            cache_tokens=None if cache_tokens is None else check_int("cache_tokens", cache_tokens, 2, 2**28),
+        )
+        backend = choose_backend(device, threads)
+        loaded = load(model, draft, chosen, backend, limits, int8=quantize == "int8")
+        self._driver = Driver(loaded.engine)
+        self._config = loaded.engine.target.config
+        self._tokenizer = loaded.tokenizer
+        self._max_context = loaded.max_context
+        self._page_bytes = loaded.page_bytes
+        self._eos_tokens = set(self._config.eos_token_ids)
+        if (eos := self._tokenizer.eos_token_id) is not None and eos < self._config.vocab_size:
+            self._eos_tokens.add(eos)  # many chat fine-tunes name their end of turn only here
+        self._grammars = Grammars(self._tokenizer, self._config.vocab_size, self._eos_tokens)
+        self._facts = {
+            "method": chosen.name,
+            "draft": loaded.draft_name,
+            "backend": backend.name,
+            "threads": backend.threads,
+            "weight_bytes": loaded.weight_bytes,
+        }
+
+    def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Result]:
+        """Continue raw text or token ids. Results come prompt by prompt, and then by `index`."""
+        prompts = _as_list("prompts", [prompts] if isinstance(prompts, str) else prompts)
+        if any(isinstance(prompt, Integral) for prompt in prompts):
+            raise ForedraftError("A flat list of token ids is ambiguous; wrap it in a list, as in [[1, 2, 3]].")
+        if any(isinstance(prompt, Mapping) or _is_conversation(prompt) for prompt in prompts):
+            raise ForedraftError("generate takes text or token ids; give conversations to chat.")
+        return self._complete([self._encode(prompt) for prompt in prompts], params, continues=True)
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """Answer conversations, each a list of {"role": ..., "content": ...}. Results come as from `generate`."""
+        several = [conversations] if _is_conversation(conversations) else _as_list("conversations", conversations)
+        if not all(map(_is_conversation, several)):
+            raise ForedraftError("A conversation is a list of messages; use [{'role': 'user', 'content': 'Hello'}].")
+        prompts = [self._encode(conversation, chat_template, chat_template_kwargs) for conversation in several]
+        return self._complete(prompts, params, continues=False)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Piece, None, None]:
+        """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
+        tokens = self._encode(prompt, chat_template, chat_template_kwargs)
+        outbox = Outbox()
+        requests = self._requests(tokens, params, outbox, continues=not _is_conversation(prompt))
+
+        def pieces() -> Generator[Piece, None, None]:
+            try:
+                self._driver.submit(requests)
+                yield from self._read(outbox, len(requests))
+            finally:
+                self._driver.cancel(requests)
+
+        return pieces()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget the cached prefixes, so that the next prompts are read from their start."""
+        self._driver.between_steps(lambda: self._driver.engine.scheduler.pool.forget_prefixes())
+
+    def close(self) -> None:
+        """Free the models and the cache."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _describe(self) -> dict[str, Any]:
+        return self._facts | {"cache_bytes": self._driver.engine.scheduler.pool.touched * self._page_bytes}
+
+    def _encode(
+        self,
+        prompt: Prompt | Conversation,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        if _is_conversation(prompt):
+            tokens = self._tokenizer.encode_chat(cast(Conversation, prompt), chat_template, chat_template_kwargs)
+        elif chat_template is not None or chat_template_kwargs:
+            raise ForedraftError("A chat template applies only to a conversation; give a list of messages.")
+        elif isinstance(prompt, str):
+            tokens = self._tokenizer.encode(prompt) if prompt else []
+        else:
+            tokens = _as_list("A prompt", prompt)
+        if not tokens:
+            raise ForedraftError("The prompt is empty; give some text or token ids.")
+        if len(tokens) >= self._max_context:
+            window = " (the model's sliding window)" if self._max_context == self._config.sliding_window else ""
+            raise ForedraftError(
+                f"The prompt has {len(tokens)} tokens, and the context holds {self._max_context}{window} with the "
+                f"reply; shorten it to at most {self._max_context - 1}."
+            )
+        return [self._check_token("a prompt's token id", token) for token in tokens]
+
+    def _check_token(self, name: str, token: object) -> int:
+        return check_int(name, token, 0, self._config.vocab_size - 1)
+
+    def _requests(self, prompt: list[int], params: object, outbox: Outbox, *, continues: bool) -> list[Request]:
+        """One request for each sample. `continues` says that the reply carries on the prompt's own text."""
+        if not isinstance(params, SamplingParams | None):
+            raise ForedraftError(f"params must be a SamplingParams, not {type(params).__name__}.")
+        params = with_defaults(params or SamplingParams(), self._config.sampling_defaults)
+        for token in params.logit_bias or ():
+            self._check_token("a token id in logit_bias", token)
+        stop_tokens = {self._check_token("each of stop_token_ids", token) for token in params.stop_token_ids}
+        if not params.ignore_eos:
+            stop_tokens |= self._eos_tokens
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        return [
+            Request(
+                prompt,
+                params,
+                index=index,
+                max_length=min(self._max_context, len(prompt) + (params.max_tokens or self._max_context)),
+                stop_tokens=stop_tokens,
+                sampler=Sampler(
+                    params,
+                    prompt,
+                    seed=seed,
+                    index=index,
+                    stop_tokens=stop_tokens,
+                    grammar=params.structured_outputs and self._grammars.start(params.structured_outputs),
+                    backend=self._driver.engine.target.backend,
+                ),
+                text=TextStream(self._tokenizer, prompt if continues else (), params.stop),
+                outbox=outbox,
+            )
+            for index in range(params.n)
+        ]
+
+    def _complete(self, prompts: list[list[int]], params: Params, *, continues: bool) -> list[Result]:
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ForedraftError(f"There are {len(each)} params for {len(prompts)} prompts; give one, or one each.")
+        groups = [self._requests(*pair, Outbox(), continues=continues) for pair in zip(prompts, each, strict=True)]
+        requests = [request for group in groups for request in group]
+        try:
+            self._driver.submit(requests)
+            results: list[Result] = []
+            for group in groups:
+                finished = [piece.result for piece in self._read(group[0].outbox, len(group)) if piece.result]
+                results += sorted(finished, key=lambda result: result.index)
+            return results
+        finally:
+            self._driver.cancel(requests)
+
+    def _read(self, outbox: Outbox, samples: int) -> Generator[Piece, None, None]:
+        while samples:
+            piece = self._driver.next_piece(outbox)
+            samples -= piece.result is not None
+            yield piece
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+def _as_list(name: str, value: Any) -> list[Any]:
+    """Takes tuples, arrays, tensors and iterators too."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        raise ForedraftError(f"{name} cannot be a {type(value).__name__}; give a list.")
+    return list(value)

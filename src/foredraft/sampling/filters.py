@@ -1,0 +1,34 @@
+"""Pure functions of one row of logits [vocabulary]."""
+
+import numpy as np
+
+from foredraft.ops.backend import Floats
+from foredraft.results import TokenLogprobs
+
+
+def softmax(logits: Floats, temperature: float) -> Floats:
+    weights: Floats = np.exp(np.maximum(logits - logits.max(), -200 * temperature) / temperature)
+    weights /= weights.sum()
+    return weights
+
+
+def truncate(logits: Floats, temperature: float, *, min_p: float, top_k: int, top_p: float) -> Floats:
+    """Set to -inf what min-p, then top-k, then top-p remove. Tokens that tie stay or go together."""
+    floor = logits.max() + np.float32(temperature * np.log(min_p)) if min_p > 0 else -np.inf
+    if 0 < top_k < len(logits):
+        floor = max(floor, np.partition(logits, -top_k)[-top_k])
+    if floor > -np.inf:
+        logits = np.where(logits < floor, -np.inf, logits)
+    if top_p < 1:
+        probabilities = softmax(logits, temperature)
+        # The tokens below this bound cannot add up to the mass that top-p removes, so they need no sorting.
+        likely = np.sort(probabilities[probabilities >= (1 - top_p) / len(logits) / 2])[::-1]
+        last = np.searchsorted(likely.cumsum(dtype=np.float64)[:-1], top_p)
+        logits = np.where(probabilities < likely[last], -np.inf, logits)
+    return logits
+
+
+def token_logprobs(logits: Floats, token: int, top: list[int]) -> TokenLogprobs:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    return TokenLogprobs(token_id=token, logprob=float(logprobs[token]), top={i: float(logprobs[i]) for i in top})

@@ -1,0 +1,116 @@
+"""One sequence's path from logits to tokens, which the target and its drafters both take."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from foredraft.errors import ForedraftError
+from foredraft.ops.backend import Backend, Floats
+from foredraft.params import SamplingParams
+from foredraft.results import TokenLogprobs
+from foredraft.sampling.filters import softmax, token_logprobs, truncate
+from foredraft.sampling.grammar import Grammar
+
+# Beyond these, float32 cannot tell sampling from a greedy choice, or from a uniform one.
+_COLDEST, _HOTTEST = 1e-6, 1e9
+
+
+class Sampler:
+    """A token is argmax(logits + temperature * noise), with noise keyed by the seed, the sample and the position.
+
+    No state advances with a draw, so the text cannot depend on how many drafts were tried, and a drafter that adds
+    the same noise can guess the draw (Daliri, Musco and Suresh, arXiv 2408.07978).
+    """
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        *,
+        seed: int,
+        index: int,
+        stop_tokens: Collection[int],
+        grammar: Grammar | None,
+        backend: Backend,
+    ) -> None:
+        temperature = params.temperature or 0.0
+        self.temperature = 0.0 if temperature < _COLDEST else min(temperature, _HOTTEST)
+        self._params = params
+        self._stream = hashlib.blake2b(f"{seed:x} {index} ".encode(), digest_size=8)
+        self._stop_tokens = list(stop_tokens)
+        self._grammar = grammar
+        self._rank = backend.rank
+        self._position = len(prompt)  # of the next token
+        self._first_stop = len(prompt) + params.min_tokens
+        self._repetition_penalty = params.repetition_penalty or 1.0
+        self._prompt_tokens = set(prompt) if self._repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()  # of the reply's tokens
+
+    def draw(self, logits: Floats) -> int:
+        """The next token, given the target's logits."""
+        tokens, _ = self.guess(logits, (), 1)
+        if not tokens:
+            raise ForedraftError(
+                "No token can come next: min_tokens and structured_outputs rule out all of them, or the model's "
+                "logits are NaN; relax the settings or check the weights."
+            )
+        return tokens[0]
+
+    def guess(
+        self, logits: Floats, path: Sequence[int], count: int, sharpness: float = 1.0
+    ) -> tuple[list[int], list[float]]:
+        """The tokens likeliest to be drawn after the drafts in `path`, and their shares (see `Backend.rank`)."""
+        key = self._key("token", self._position + len(path))
+        return self._rank(self._process(logits, path), self.temperature, key, count, sharpness)
+
+    def probabilities(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
+        """The distribution that the first guess follows. Not for greedy requests."""
+        return softmax(self._process(logits, path), self.temperature)
+
+    def uniform(self, purpose: str) -> float:
+        """A number in [0, 1) for the next position, independent of its noise and of other purposes."""
+        return (self._key(purpose, self._position) >> 11) / 2**53
+
+    def logprobs(self, logits: Floats, token: int, count: int) -> TokenLogprobs:
+        return token_logprobs(logits, token, self._rank(logits, 0, 0, count, 1)[0] if count else [])
+
+    def advance(self, token: int) -> None:
+        """Move past a committed token."""
+        self._position += 1
+        self._counts[token] += 1
+        if self._grammar:
+            self._grammar.advance(token)
+
+    def _key(self, purpose: str, position: int) -> int:
+        hashed = self._stream.copy()
+        hashed.update(f"{purpose} {position}".encode())
+        return int.from_bytes(hashed.digest())
+
+    def _process(self, logits: Floats, path: Sequence[int]) -> Floats:
+        """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
+        params = self._params
+        too_early = self._position + len(path) < self._first_stop
+        penalised = self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        if params.logit_bias or too_early or penalised:
+            logits = logits.copy()
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += list(params.logit_bias.values())
+        if too_early:
+            logits[self._stop_tokens] = -np.inf
+        if penalised:
+            self._penalise(logits, self._counts + Counter(path) if path else self._counts)
+        if self._grammar and not path:  # deeper drafts go unmasked, and one that is not allowed is simply not drawn
+            logits = np.where(self._grammar.allowed(), logits, -np.inf)
+        min_p, top_k, top_p = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
+        if self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):
+            logits = truncate(logits, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)
+        return logits
+
+    def _penalise(self, logits: Floats, counts: Counter[int]) -> None:
+        if self._repetition_penalty != 1:
+            seen = np.fromiter(self._prompt_tokens.union(counts), np.intp)
+            logits[seen] *= np.where(logits[seen] > 0, 1 / self._repetition_penalty, self._repetition_penalty)
+        times = np.fromiter(counts.values(), np.float32)
+        logits[np.fromiter(counts, np.intp)] -= self._params.frequency_penalty * times + self._params.presence_penalty
