@@ -41,7 +41,7 @@ def check_command(model):
 if __name__ == "__main__":
     check_files()
     with tempfile.TemporaryDirectory() as folder:
-        runpy.run_path(CHECKOUT / "tests" / "tiny.py")["save_tiny_model"](folder)
+        runpy.run_path(str(CHECKOUT / "tests" / "tiny.py"))["save_tiny_model"](folder)
         check_generation(folder)
         check_command(folder)
     print(f"foredraft works from {sys.prefix}")
