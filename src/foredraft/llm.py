@@ -98,7 +98,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
         """Answer conversations, each a list of {"role": ..., "content": ...}. Results come as from `generate`."""
-        several = [conversations] if _is_conversation(conversations) else _as_list("conversations", conversations)
+        several = _as_list("conversations", [conversations] if _is_conversation(conversations) else conversations)
         if not all(map(_is_conversation, several)):
             raise ForedraftError("A conversation is a list of messages; use [{'role': 'user', 'content': 'Hello'}].")
         prompts = [self._encode(conversation, chat_template, chat_template_kwargs) for conversation in several]
@@ -194,7 +194,7 @@ class LLM:
                     seed=seed,
                     index=index,
                     stop_tokens=stop_tokens,
-                    grammar=params.structured_outputs and self._grammars.start(params.structured_outputs),
+                    grammar=self._grammars.start(params.structured_outputs) if params.structured_outputs else None,
                     backend=self._driver.engine.target.backend,
                 ),
                 text=TextStream(self._tokenizer, prompt if continues else (), params.stop),

@@ -167,5 +167,5 @@ def _speculation(method: Method, target: Decoder, small: Decoder | None = None) 
         drafter = SampledChainDrafter(SmallModel(small, target.config.vocab_size))
     else:
         drafter = TreeDrafter(SmallModel(small, target.config.vocab_size), width=method.width, lookup=lookup)
-    budget = MeasuredBudget(measure(target), small and measure(small)) if method.adaptive else FixedBudget()
+    budget = MeasuredBudget(measure(target), measure(small) if small else None) if method.adaptive else FixedBudget()
     return Speculation(drafter, budget, method.max_depth, method.max_rows)

@@ -1,7 +1,6 @@
 """A small model that reads drafts as they grow. Its keys and values lie in the sequences' own pages."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np

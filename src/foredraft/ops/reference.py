@@ -59,7 +59,7 @@ def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """Wellons' "lowbias32" integer hash."""
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return x ^ x >> 16
+    return (x ^ x >> 16).astype(np.uint32)
 
 
 class _Matrix:
@@ -117,8 +117,8 @@ class _Ops:
     ) -> torch.Tensor:
         cache = self._cache[layer]
         kv_heads, head_dim = cache.shape[-2:]
-        queries, keys, values = qkv.unflatten(1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
-        queries = _rotate(_normalise(queries, query_norm), rotation).unflatten(1, (kv_heads, -1))
+        queries, keys, values = qkv.view(len(qkv), -1, head_dim).tensor_split([-2 * kv_heads, -kv_heads], 1)
+        queries = _rotate(_normalise(queries, query_norm), rotation).view(len(qkv), kv_heads, -1, head_dim)
         keys = _rotate(_normalise(keys, key_norm), rotation)
         largest = torch.finfo(cache.dtype).max
         cache[self._written] = torch.stack([keys, values], 1).clamp(-largest, largest).to(cache.dtype)

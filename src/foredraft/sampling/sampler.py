@@ -53,8 +53,8 @@ class Sampler:
         tokens, _ = self.guess(logits, (), 1)
         if not tokens:
             raise ForedraftError(
-                "No token can come next: min_tokens and structured_outputs rule out all of them, or the model's "
-                "logits are NaN; relax the settings or check the weights."
+                "No token can come next: the model's logits are NaN, or the settings rule out every token; "
+                "check the weights, min_tokens and stop_token_ids."
             )
         return tokens[0]
 
@@ -93,6 +93,10 @@ class Sampler:
         params = self._params
         too_early = self._position + len(path) < self._first_stop
         penalised = self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        if self._grammar and not path:  # deeper drafts go unmasked, and one that is not allowed is simply not drawn
+            allowed = self._grammar.allowed()
+            logits = np.where(allowed, logits, -np.inf)
+            too_early = too_early and allowed.sum() > allowed[self._stop_tokens].sum()  # a complete reply must end
         if params.logit_bias or too_early or penalised:
             logits = logits.copy()
         if params.logit_bias:
@@ -101,8 +105,6 @@ class Sampler:
             logits[self._stop_tokens] = -np.inf
         if penalised:
             self._penalise(logits, self._counts + Counter(path) if path else self._counts)
-        if self._grammar and not path:  # deeper drafts go unmasked, and one that is not allowed is simply not drawn
-            logits = np.where(self._grammar.allowed(), logits, -np.inf)
         min_p, top_k, top_p = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
         if self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):
             logits = truncate(logits, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)

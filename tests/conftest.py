@@ -1,0 +1,32 @@
+import pytest
+from hypothesis import settings
+from tiny import save_tiny_model
+
+from foredraft.ops import _native
+from foredraft.ops.cpu import CpuBackend
+
+settings.register_profile("foredraft", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("foredraft")
+
+
+@pytest.fixture(scope="session", params=_native.instruction_sets())
+def instruction_set(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def cpu(instruction_set):
+    """The native back end, once for each instruction set that this CPU has."""
+    return CpuBackend(2, instruction_set)
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    """A tiny model. As its own drafter it runs in 8 bits, so it is often right and sometimes wrong."""
+    return save_tiny_model(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def stranger(tmp_path_factory):
+    """A model with the target's tokenizer and nothing else in common: a useless drafter."""
+    return save_tiny_model(tmp_path_factory.mktemp("stranger"), "qwen3", seed=1)

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import torch
+
+from foredraft.ops.backend import CacheShape, Norm
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.rows import PAGE_SIZE, Rows, locate
+
+PAGES = 24
+TOKENS = 100
+SHAPES = [(1, 1, 2), (4, 2, 16), (3, 3, 64), (7, 1, 80), (2, 1, 128), (50, 1, 8)]  # heads, key-value heads, size
+
+
+class Attention:
+    """One layer whose token i stands for fixed random queries, keys and values. Its cache starts full of junk."""
+
+    def __init__(self, backend, heads, kv_heads, head_dim, *, norms=True, scale=1.0):
+        generator = torch.Generator().manual_seed(0)
+        qkv = torch.randn(TOKENS + 1, (heads + 2 * kv_heads) * head_dim, generator=generator) * scale
+        qkv[TOKENS] = torch.nan
+        table = backend.matrix(*qkv.shape, torch.float32)
+        table.load(0, qkv)
+        pair = [Norm(1 + torch.randn(head_dim, generator=generator) / 4, 1e-2) if norms else None for _ in "qk"]
+        frequencies = (100.0 ** -torch.linspace(0, 1, head_dim // 2)).tolist()
+        self.store = backend.kv_store(CacheShape(2, kv_heads, head_dim), PAGES)
+        self._run = backend.compile(
+            lambda ops: ops.attention(ops.embed(table), ops.rotation(frequencies), 1, *pair),
+            self.store,
+            heads * head_dim,
+        )
+        self.causal(list(range(PAGES)), [TOKENS] * PAGES * PAGE_SIZE)
+
+    def __call__(self, rows):
+        rows.outputs = list(range(len(rows)))
+        return self._run(rows)
+
+    def causal(self, pages, tokens, start=0):
+        rows = Rows()
+        rows.add_sequence(pages, tokens, start)
+        return self(rows)
+
+
+def forest(seed):
+    """Rows for three sequences on scattered pages, each a prompt and a random tree, and the text down to each row."""
+    generator = np.random.default_rng(seed)
+    pages = generator.permutation(PAGES).tolist()
+    rows, texts = Rows(), []
+    for table, length, nodes in [(pages[:8], 79, 40), (pages[8:9], 1, 9), (pages[9:12], 32, 5)]:
+        prompt = generator.integers(TOKENS, size=length).tolist()
+        rows.add_sequence(table, prompt)
+        texts += [prompt[: end + 1] for end in range(length)]
+        tree = [((), prompt)]
+        for slot in range(length, length + nodes):
+            path, text = tree[generator.integers(max(0, len(tree) - 4), len(tree))]
+            tree.append(((*path, slot), [*text, int(generator.integers(TOKENS))]))
+            rows.add_node(tree[-1][1][-1], length, tree[-1][0])
+            texts.append(tree[-1][1])
+    return rows, texts
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("norms", [False, True])
+def test_ragged_trees_agree_with_the_reference(cpu, shape, norms):
+    rows, _ = forest(0)
+    expected = Attention(ReferenceBackend(), *shape, norms=norms)(rows)
+    # A key that lies between two fp16 values may round either way.
+    assert np.abs(Attention(cpu, *shape, norms=norms)(rows) - expected).max() < 1e-3
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_node_has_the_bits_of_a_plain_step(instruction_set, shape):
+    rows, texts = forest(1)
+    together = Attention(CpuBackend(3, instruction_set), *shape)(rows)
+    plain, pages = Attention(CpuBackend(1, instruction_set), *shape), list(range(PAGES))
+    for actual, text in list(zip(together, texts, strict=True))[::3]:
+        plain.causal(pages, text[:-1])
+        assert np.array_equal(actual, plain.causal(pages, text[-1:], len(text) - 1)[0])
+
+
+def test_a_block_attends_in_both_directions(cpu):
+    def block(backend, last):
+        rows = Rows()
+        rows.add_sequence([5, 2], [*range(14), 50, 50, 50, last])
+        rows.prefixes[14:], rows.tails[14:] = [14] * 4, [[14, 15, 16, 17]] * 4
+        return Attention(backend, 4, 2, 16)(rows)
+
+    assert np.abs(block(cpu, 7) - block(ReferenceBackend(), 7)).max() < 1e-3
+    changed = (block(cpu, 7) != block(cpu, 8)).any(1)
+    assert changed.tolist() == [False] * 14 + [True] * 4
+
+
+def test_copied_slots_read_like_the_originals(cpu):
+    attention, old, new = Attention(cpu, 4, 2, 24), [3, 9], [7, 0]
+    expected = attention.causal(old, list(range(21)))[-1]
+    attention.store.copy([locate(old, slot) for slot in range(20)], [locate(new, slot) for slot in range(20)])
+    assert np.array_equal(attention.causal(new, [20], 20)[0], expected)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e5])
+def test_values_are_read_back_as_saturated_fp16(cpu, scale):
+    rows = Rows()
+    for token in range(PAGES):
+        rows.add_sequence([token], [token])
+    expected = Attention(ReferenceBackend(), 1, 1, 64, scale=scale)(rows)  # a lone row's output is its value
+    assert np.isfinite(expected).all()
+    assert np.array_equal(Attention(cpu, 1, 1, 64, scale=scale)(rows), expected)

@@ -1,0 +1,183 @@
+"""No call from Python may corrupt memory. These matter most under the sanitizers."""
+
+import gc
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foredraft import ForedraftError
+from foredraft.ops import _native
+from foredraft.ops._native import Device, Format, KVStore, Matrix, Program
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.rows import Rows
+
+GOOD = Rows([1, 2], [0, 1], [0, 0], [0, 1], [1, 1], [[], [1]], [[0, 1]], [1])
+
+
+@pytest.fixture(scope="module")
+def device():
+    return Device(_native.instruction_sets()[0], 3)
+
+
+def record(device):
+    """A program over 10 tokens and 2 pages, with a result of width 8. It alone keeps its parts alive."""
+    table = Matrix(device, Format.f32, 10, 16, False)
+    table.load(0, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
+    program = Program(KVStore(device, 1, 2, 1, 4))
+    program.select(program.attention(program.embed(table), program.rotation([1, 0.1]), 0, [], [], 0))
+    return program
+
+
+def run(program, rows):
+    result = np.zeros((len(rows.outputs), 8), np.float32)
+    program.run(rows, result)
+    return result
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tokens": [1, 10]},
+        {"tokens": [-1, 2]},
+        {"tokens": [1, 2**40]},
+        {"tokens": [1, None]},
+        {"positions": [0]},
+        {"sequences": [0, 1]},
+        {"slots": [0, 32]},
+        {"slots": [-1, 1]},
+        {"prefixes": [0, 1]},
+        {"prefixes": [33, 1]},
+        {"prefixes": [1, 32]},
+        {"prefixes": [1, -1], "tails": [[], [0, 1]]},
+        {"tails": [[], [32]]},
+        {"tables": [[0, 2]]},
+        {"tables": [[-1]]},
+        {"tables": [[]]},
+        {"outputs": [2]},
+    ],
+    ids=str,
+)
+def test_bad_rows_are_refused_and_the_program_still_runs(device, change):
+    program = record(device)
+    expected = run(program, GOOD)
+    with pytest.raises(ValueError, match=r"\w"):
+        run(program, replace(GOOD, **change))
+    assert np.array_equal(run(program, GOOD), expected)
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_any_rows_run_or_are_refused(device, data):
+    index = st.integers(0, 31) | st.sampled_from([-1, 32, 2**31 - 1, -(2**31)])
+    pair = st.lists(index, min_size=2, max_size=2)
+    fields = {"positions": pair, "slots": pair, "prefixes": pair, "tails": st.tuples(*[st.lists(index)] * 2)}
+    name = data.draw(st.sampled_from(list(fields)))
+    try:
+        result = run(record(device), replace(GOOD, **{name: data.draw(fields[name])}))
+    except ValueError:
+        assert name != "positions"
+    else:
+        assert np.isfinite(result).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda d: Device("sse1", 1),
+        lambda d: Device("portable", 0),
+        lambda d: Matrix(d, Format.f16, 0, 4, False),
+        lambda d: Matrix(d, Format.f16, 2**30, 2**30, True),
+        lambda d: Matrix(None, Format.f16, 4, 4, False),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(3, np.zeros((2, 8), np.uint8)),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(-1, np.zeros((1, 8), np.uint8)),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, np.zeros((1, 7), np.uint8)),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, np.zeros((1, 16), np.uint8)[:, ::2]),
+        lambda d: Matrix(d, Format.f16, 4, 4, True).load_bias([0] * 4),
+        lambda d: KVStore(d, 1, 0, 1, 4),
+        lambda d: KVStore(d, 1, 1, 1, 3),
+        lambda d: KVStore(d, 1, 1, 1, 514),
+        lambda d: KVStore(d, 1, 1, 1, 4).copy([0], [16]),
+        lambda d: KVStore(d, 1, 1, 1, 4).copy([-1], [0]),
+        lambda d: KVStore(d, 1, 1, 1, 4).copy([0, 1], [2]),
+        lambda d: Program(None),
+        lambda d: run(Program(KVStore(d, 1, 2, 1, 4)), GOOD),
+        lambda d: record(d).embed(None),
+        lambda d: record(d).embed(Matrix(Device("portable", 1), Format.f32, 4, 4, False)),
+        lambda d: record(d).rotation([1]),
+        lambda d: record(d).select(3),
+        lambda d: record(d).select(4),
+        lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 15, False), [], 0, None),
+        lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 16, False), [1], 0, None),
+        lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 16, False), [], 0, 0),
+        lambda d: record(d).linear(0, Matrix(d, Format.f32, 8, 16, False), [], 0, 3),
+        lambda d: record(d).attention(1, 1, 0, [], [], 0),
+        lambda d: record(d).attention(0, 0, 0, [], [], 0),
+        lambda d: record(d).attention(0, 1, 1, [], [], 0),
+        lambda d: record(d).attention(0, 1, 0, [1], [], 0),
+        lambda d: record(d).run(GOOD, np.zeros((1, 7), np.float32)),
+        lambda d: record(d).run(GOOD, np.zeros((1, 8), np.float16)),
+        lambda d: d.rank(np.zeros(4, np.float64), 0, 0, 1, 1),
+        lambda d: d.rank(np.zeros(4, np.float32), 0, 0, 0, 1),
+    ],
+)
+def test_bad_shapes_are_refused(device, call):
+    with pytest.raises((ValueError, TypeError)):
+        call(device)
+
+
+def test_a_program_keeps_its_device_alive(device):
+    program = record(Device(_native.instruction_sets()[0], 2))
+    gc.collect()
+    assert np.array_equal(run(program, GOOD), run(record(device), GOOD))
+
+
+def test_python_threads_can_share_a_device(device):
+    program = record(device)
+    expected = run(program, GOOD)
+    with ThreadPoolExecutor(4) as threads:
+        results = threads.map(lambda i: run(program if i % 2 else record(device), GOOD), range(400))
+    assert all(np.array_equal(result, expected) for result in results)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_runs_without_the_workers():
+    program = record(Device("portable", 4))
+    expected = run(program, GOOD)
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        same = np.array_equal(run(program, GOOD), expected)
+        del program
+        os._exit(0 if same else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_signal_breaks_off_a_long_pass(device):
+    """A pass that ran to its end would have written the result before Python saw the signal."""
+    program, square = Program(KVStore(device, 1, 64, 1, 4)), Matrix(device, Format.bf16, 256, 256, False)
+    x = program.embed(square)
+    for _ in range(100_000):
+        x = program.linear(x, square, [], 0, None)
+    rows, result = Rows(), np.ones((1024, 256), np.float32)
+    rows.add_sequence(list(range(64)), [0] * 1024)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            program.run(rows, result)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert result.all()
+
+
+def test_an_environment_variable_forces_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", "portable")
+    assert CpuBackend(1).name == "cpu (portable)"
+    monkeypatch.setenv("FOREDRAFT_ISA", "mmx")
+    with pytest.raises(ForedraftError, match=r"FOREDRAFT_ISA='mmx'.*portable"):
+        CpuBackend(1)
