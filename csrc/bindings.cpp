@@ -88,10 +88,10 @@ NB_MODULE(_native, module) {
     nb::class_<Matrix>(module, "Matrix")
         .def(nb::init<std::shared_ptr<Device>, Format, int, int, bool>(), WithoutGil())
         .def("load",
-             [](Matrix& matrix, int first_row, const Array<const uint8_t, 2>& rows) {
-                 matrix.load(first_row, {reinterpret_cast<const char*>(rows.data()), rows.size()});
+             [](Matrix& matrix, int first_row, Format format, const Array<const uint8_t, 2>& rows) {
+                 matrix.load(first_row, format, {reinterpret_cast<const char*>(rows.data()), rows.size()});
              },
-             "first_row"_a, "rows"_a.noconvert(), WithoutGil())
+             "first_row"_a, "format"_a, "rows"_a.noconvert(), WithoutGil())
         .def("load_bias", [](Matrix& matrix, const std::vector<float>& bias) { matrix.load_bias(bias); }, WithoutGil())
         .def_prop_ro("nbytes", &Matrix::bytes);
 

@@ -27,6 +27,11 @@ float from_f16(uint16_t bits) {
 
 size_t source_size(Format format) { return format == Format::bf16 || format == Format::f16 ? 2 : 4; }
 
+float widen(Format format, const char* from) {
+    if (format == Format::f32) return read<float>(from);
+    return format == Format::bf16 ? from_bf16(read<uint16_t>(from)) : from_f16(read<uint16_t>(from));
+}
+
 // Byte offsets within a panel.
 size_t float_offset(Format format, int column, size_t input) {
     int place = format == Format::bf16 ? column % kHalfPanel * 2 + column / kHalfPanel : column;
@@ -45,10 +50,11 @@ template <size_t Size> void scatter(const char* source, int count, char* first) 
     for (size_t i = 0; i < size_t(count); ++i) std::memcpy(first + i * kPanel * Size, source + i * Size, Size);
 }
 
-void quantize_row(const char* source, int inputs, char* panel, int column) {
+void quantize_row(Format format, const char* source, int inputs, char* panel, int column) {
     for (int begin = 0; begin < inputs; begin += kGroup) {
         float values[kGroup] = {}, largest = 1e-30f;
-        std::memcpy(values, source + begin * sizeof(float), std::min(kGroup, inputs - begin) * sizeof(float));
+        for (int i = 0; i < std::min(kGroup, inputs - begin); ++i)
+            values[i] = widen(format, source + (begin + i) * source_size(format));
         for (float value : values) largest = std::max(largest, std::abs(value));
         auto scale = uint16_t((std::bit_cast<uint32_t>(largest / 127) + 0xffff) >> 16);  // bf16, rounded up
         std::memcpy(panel + scale_offset(column, begin), &scale, sizeof scale);
@@ -79,20 +85,24 @@ char* Matrix::panel_of(int row) const {
     return weights_.get() + size_t(column_of(row) / kPanel) * blocks() * block_bytes(format);
 }
 
-void Matrix::pack_row(int row, const char* source) {
+void Matrix::pack_row(int row, Format source_format, const char* source) {
     char* panel = panel_of(row);
     int column = column_of(row) % kPanel;
-    if (format == Format::int8) quantize_row(source, inputs, panel, column);
+    if (format == Format::int8) quantize_row(source_format, source, inputs, panel, column);
     else if (format == Format::f32) scatter<4>(source, inputs, panel + float_offset(format, column, 0));
     else scatter<2>(source, inputs, panel + float_offset(format, column, 0));
 }
 
-void Matrix::load(int first_row, std::span<const char> source) {
-    size_t row_bytes = inputs * source_size(format), count = source.size() / row_bytes;
+void Matrix::load(int first_row, Format source_format, std::span<const char> source) {
+    check(source_format != Format::int8 && (source_format == format || format == Format::int8),
+          "the weights' format does not suit the matrix");
+    size_t row_bytes = inputs * source_size(source_format), count = source.size() / row_bytes;
     check(source.size() % row_bytes == 0, "weights must be whole rows");
     check(first_row >= 0 && first_row + count <= size_t(rows()), "rows lie outside the matrix");
     std::lock_guard lock(device->busy);
-    device->pool.run(int(count), [&](int row, int) { pack_row(first_row + row, source.data() + row * row_bytes); });
+    device->pool.run(int(count), [&](int row, int) {
+        pack_row(first_row + row, source_format, source.data() + row * row_bytes);
+    });
 }
 
 void Matrix::load_bias(std::span<const float> bias) {
@@ -109,11 +119,9 @@ void Matrix::read_row(int row, float* out) const {
         if (format == Format::int8) {
             float scale = from_bf16(read<uint16_t>(panel + scale_offset(column, input)));
             out[input] = scale * read<int8_t>(panel + int8_offset(column, input));
-            continue;
+        } else {
+            out[input] = widen(format, panel + float_offset(format, column, input));
         }
-        const char* weight = panel + float_offset(format, column, input);
-        if (format == Format::f32) out[input] = read<float>(weight);
-        else out[input] = (format == Format::bf16 ? from_bf16 : from_f16)(read<uint16_t>(weight));
     }
 }
 

@@ -14,8 +14,8 @@ public:
     // Starts as zeros. A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
     Matrix(std::shared_ptr<Device> device, Format format, int outputs, int inputs, bool gated);
 
-    // Packs whole rows from `first_row` on. They come in the matrix's own format, or as fp32 for int8.
-    void load(int first_row, std::span<const char> source);
+    // Packs whole rows from `first_row` on. They come in the matrix's own format, or in any float format for int8.
+    void load(int first_row, Format source_format, std::span<const char> source);
     void load_bias(std::span<const float> bias);
 
     // Widens one row to out[inputs], which is how an embedding shares the head's weights.
@@ -36,7 +36,7 @@ public:
 private:
     int column_of(int row) const;  // counted across all panels
     char* panel_of(int row) const;
-    void pack_row(int row, const char* source);
+    void pack_row(int row, Format source_format, const char* source);
 
     std::shared_ptr<char> weights_;
     std::vector<float> bias_;

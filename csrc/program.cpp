@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "check.h"
 
@@ -130,7 +131,10 @@ int Program::attention(int qkv, int rotation, int layer, std::vector<float> quer
 
 void Program::run_attention(const Pass& pass, const AttentionJob& job) {
     // A task is one key-value head of a run of one sequence's rows.
-    int group = job.heads / job.kv_heads, most = std::max(1, kQueriesPerTask / group), extent = 0;
+    // With few heads, the rows are cut further so that the threads get equal shares.
+    int threads = device_.pool.threads(), group = job.heads / job.kv_heads, extent = 0;
+    int cuts = job.kv_heads < 4 * threads ? threads / std::gcd(threads, job.kv_heads) : 1;
+    int most = std::max(1, std::min(kQueriesPerTask / group, (pass.rows.size() + cuts - 1) / cuts));
     std::vector<int> starts;
     for (int row = 0; row < pass.rows.size(); ++row) {
         if (row == 0 || job.rows[row].table != job.rows[row - 1].table || row - starts.back() == most)
@@ -141,7 +145,7 @@ void Program::run_attention(const Pass& pass, const AttentionJob& job) {
     starts.push_back(pass.rows.size());
 
     size_t share = align_up(attention_scratch(most * group, extent, job.value_stride), 4096);
-    float* scratch = scratch_.reserve(share * device_.pool.threads());
+    float* scratch = scratch_.reserve(share * threads);
     device_.pool.run(runs * job.kv_heads, [&](int task, int) {
         device_.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
     });

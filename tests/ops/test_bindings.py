@@ -28,7 +28,7 @@ def device():
 def record(device):
     """A program over 10 tokens and 2 pages, with a result of width 8. It alone keeps its parts alive."""
     table = Matrix(device, Format.f32, 10, 16, False)
-    table.load(0, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
+    table.load(0, Format.f32, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
     program = Program(KVStore(device, 1, 2, 1, 4))
     program.select(program.attention(program.embed(table), program.rotation([1, 0.1]), 0, [], [], 0))
     return program
@@ -94,10 +94,11 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: Matrix(d, Format.f16, 0, 4, False),
         lambda d: Matrix(d, Format.f16, 2**30, 2**30, True),
         lambda d: Matrix(None, Format.f16, 4, 4, False),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(3, np.zeros((2, 8), np.uint8)),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(-1, np.zeros((1, 8), np.uint8)),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, np.zeros((1, 7), np.uint8)),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, np.zeros((1, 16), np.uint8)[:, ::2]),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(3, Format.f16, np.zeros((2, 8), np.uint8)),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(-1, Format.f16, np.zeros((1, 8), np.uint8)),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, Format.f16, np.zeros((1, 7), np.uint8)),
+        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, Format.f16, np.zeros((1, 16), np.uint8)[:, ::2]),
+        lambda d: Matrix(d, Format.f32, 4, 4, False).load(0, Format.f16, np.zeros((4, 8), np.uint8)),
         lambda d: Matrix(d, Format.f16, 4, 4, True).load_bias([0] * 4),
         lambda d: KVStore(d, 1, 0, 1, 4),
         lambda d: KVStore(d, 1, 1, 1, 3),

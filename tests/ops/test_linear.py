@@ -69,11 +69,13 @@ def test_a_row_has_the_same_bits_in_any_company_on_any_threads(instruction_set, 
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_an_embedding_reads_the_packed_weights_back(cpu, dtype):
+@pytest.mark.parametrize("source", DTYPES[:3], ids=str)
+def test_an_embedding_reads_the_packed_weights_back(cpu, dtype, source):
     values = torch.randn(70, 45, generator=torch.Generator().manual_seed(0))
     values[3] *= 1e-6  # subnormal in fp16
+    values = values.to(source).float()
     table = cpu.matrix(70, 45, dtype)
-    table.load(0, values)
+    table.load(0, values.to(source))
     rows = Rows(outputs=list(range(70)))
     rows.add_sequence(list(range(5)), list(range(70)))
     actual = cpu.compile(lambda ops: ops.embed(table), cpu.kv_store(CacheShape(1, 1, 2), 5), 45)(rows)

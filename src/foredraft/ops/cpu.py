@@ -35,8 +35,7 @@ class CpuBackend:
         self.rank = self._device.rank
 
     def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> "_Matrix":
-        packed = _native.Matrix(self._device, _FORMATS[dtype], outputs, inputs, gated)
-        return _Matrix(packed, torch.float32 if dtype == torch.int8 else dtype)
+        return _Matrix(_native.Matrix(self._device, _FORMATS[dtype], outputs, inputs, gated), dtype)
 
     def page_bytes(self, shape: CacheShape) -> int:
         if shape.head_dim > _MAX_HEAD_DIM:
@@ -60,13 +59,15 @@ class CpuBackend:
 
 
 class _Matrix:
-    def __init__(self, packed: _native.Matrix, source_dtype: torch.dtype) -> None:
+    def __init__(self, packed: _native.Matrix, dtype: torch.dtype) -> None:
         self.packed = packed
         self.nbytes = packed.nbytes
-        self._source_dtype = source_dtype
+        self._dtype = dtype
 
     def load(self, first_row: int, rows: torch.Tensor) -> None:
-        self.packed.load(first_row, rows.to(self._source_dtype).contiguous().view(torch.uint8).numpy())
+        if self._dtype != torch.int8:
+            rows = rows.to(self._dtype)
+        self.packed.load(first_row, _FORMATS[rows.dtype], rows.contiguous().view(torch.uint8).numpy())
 
     def load_bias(self, bias: torch.Tensor) -> None:
         self.packed.load_bias(bias.tolist())
