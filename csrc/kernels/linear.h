@@ -118,11 +118,11 @@ constexpr int kTicksPerQuad = 3;  // enough that no cache line is skipped
 template <int Rows, int Strips>
 INLINE void int8_tile(const char* weights, const QuantizedGroup* input, float* sums, int column, Prefetcher ahead) {
     constexpr int groups = kBlock / kGroup;
-    _Pragma("GCC unroll 1") for (int group = 0; group < groups; ++group, ++input, weights += kGroupBytes) {
+    ROLLED for (int group = 0; group < groups; ++group, ++input, weights += kGroupBytes) {
         Ints low[Rows][Strips], high[Rows][Strips];
         UNROLLED for (int r = 0; r < Rows; ++r)
             UNROLLED for (int s = 0; s < Strips; ++s) low[r][s] = high[r][s] = splat(input[r * groups].start);
-        UNROLLED for (int k = 0; k < kGroup; k += 4) {
+        ROLLED for (int k = 0; k < kGroup; k += 4) {
             UNROLLED for (int i = 0; i < kTicksPerQuad; ++i) ahead.tick();
             UNROLLED for (int s = 0; s < Strips; ++s) {
                 const char* quads = weights + k * kPanel + 4 * (column + s * kLanes);
@@ -152,7 +152,7 @@ __attribute__((noinline)) void apply_block(const char* weights, const void* stag
                                            const char* ahead, size_t share) {
     constexpr int strips = strips_for(Rows), passes = kStrips / strips;
     constexpr int ticks = format == Format::int8 ? kBlock / 4 * kTicksPerQuad : kBlock;
-    _Pragma("GCC unroll 1") for (int pass = 0; pass < passes; ++pass) {
+    ROLLED for (int pass = 0; pass < passes; ++pass) {
         Prefetcher prefetcher{ahead + pass * share / passes, (share + passes * ticks - 1) / (passes * ticks)};
         int column = pass * strips * kLanes;
         if constexpr (format == Format::int8) {

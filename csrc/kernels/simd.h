@@ -15,8 +15,10 @@
 #include <arm_neon.h>
 #endif
 
-// Accumulators stay in registers only if every loop over them is unrolled.
+// Accumulators stay in registers only if every loop over them is unrolled, and the loops around those are not:
+// given a long run of integer sums, GCC reorders them and runs out of registers.
 #define UNROLLED _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
 #define INLINE inline __attribute__((always_inline))
 
 namespace foredraft {
