@@ -28,7 +28,7 @@ test-sanitize: $(INSTALLED)
 	PATH="$(BIN):$$PATH" bash tests/native/sanitize.sh "$(BIN)/python"
 
 test-neon: $(INSTALLED)
-	PATH="$(BIN):$$PATH" bash tests/native/neon.sh "$(BIN)/python"
+	PATH="$(BIN):$$PATH" bash tests/native/neon.sh
 
 test-package: $(INSTALLED)
 	bash tests/package/check.sh "$(BIN)/python"

@@ -90,7 +90,7 @@ def load(
     target = _Model(ModelSource(model), int8)
     tokenizer = Tokenizer(target.source.folder, target.source.name)
     target.source.config.context_limit(limits.max_context)
-    partner = None if draft is not None or method.small_model == "never" else find_partner(target.source)
+    partner = find_partner(target.source) if draft is None and method.takes("draft") else None
     if draft is None and partner is None and method.small_model == "always":
         raise ForedraftError(
             f"No drafter is known for {target.source.name}; name one with draft, or use the lookup or auto method."

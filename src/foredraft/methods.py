@@ -39,6 +39,14 @@ class Method:
     """Whether measured costs decide how much is drafted, within the limits above."""
     rejection: bool = False
 
+    def takes(self, argument: str) -> bool:
+        """Whether this argument of `LLM` means anything to the method."""
+        return {
+            "draft": self.small_model != "never",
+            "draft_tokens": self.max_depth > 0,
+            "acceptance": self.small_model != "never" and self.width == 1 and not self.lookup,
+        }.get(argument, True)
+
 
 METHODS = {
     method.name: method
@@ -62,17 +70,17 @@ def choose_method(choice: object, *, has_draft: bool, draft_tokens: int | None, 
     else:
         raise ForedraftError(f"There is no method {choice!r}; use one of {', '.join(METHODS)}.")
 
-    if has_draft and method.small_model == "never":
+    if has_draft and not method.takes("draft"):
         raise ForedraftError(f"The {method.name} method uses no draft model; drop draft, or use chain, tree or auto.")
     if acceptance not in ("match", "rejection"):
         raise ForedraftError(f"There is no acceptance rule {acceptance!r}; use match or rejection.")
     if acceptance == "rejection":
-        if method.lookup or method.small_model == "never":
+        if not method.takes("acceptance"):
             raise ForedraftError(f"Rejection sampling needs a sampled chain, not {method.name}; use the chain method.")
         method = replace(method, rejection=True)
     if draft_tokens is not None:
         depth = check_int("draft_tokens", draft_tokens, 1, MAX_DRAFT_TOKENS)
-        if not method.max_depth:
+        if not method.takes("draft_tokens"):
             raise ForedraftError(f"The {method.name} method drafts nothing; drop draft_tokens, or use another method.")
         method = replace(method, max_depth=depth, max_rows=depth * min(method.width, 2), adaptive=False)
     return replace(method, max_rows=settings.rows) if settings and settings.rows else method

@@ -11,7 +11,8 @@ from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, RefusedError, Sampling
 from foredraft.measure.prompts import Prompt
-from foredraft.measure.settings import MethodSpec, has_use
+from foredraft.measure.settings import MethodSpec
+from foredraft.methods import METHODS
 from foredraft.model.memory import available_bytes
 from foredraft.model.partners import find_partner
 from foredraft.model.source import ModelSource
@@ -78,6 +79,6 @@ def check_memory(specs: Sequence[MethodSpec]) -> None:
 def _bytes_needed(spec: MethodSpec) -> float:
     target = ModelSource(spec.options["model"])
     width = 1 if spec.options.get("quantize") else target.config.dtype_bytes
-    draft = spec.options.get("draft") or (find_partner(target) if has_use(spec.method, "draft") else None)
+    draft = spec.options.get("draft") or (find_partner(target) if METHODS[spec.method].takes("draft") else None)
     drafter_bytes = ModelSource(draft).config.parameter_count if draft else 0  # Drafters run in 8 bits.
     return _PROCESS_BYTES + width * target.config.parameter_count + drafter_bytes

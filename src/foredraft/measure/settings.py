@@ -18,8 +18,6 @@ MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep their
 TREE_OPTIONS = ("rows", "width")
 _INTEGER_OPTIONS = ("draft_tokens", "threads", "max_batch", "max_context", "cache_tokens", *TREE_OPTIONS)
 _METHOD_OPTIONS = ("name", "model", "draft", "acceptance", "quantize", "device", *_INTEGER_OPTIONS)
-# The methods that a shared option passes by, so that one `--draft` can serve a list of methods that includes plain.
-_NO_USE = {"draft": ("plain", "lookup"), "draft_tokens": ("plain",), "acceptance": ("plain", "lookup", "tree", "auto")}
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
     if method != "tree" and own.keys() & TREE_OPTIONS:
         raise ForedraftError(f"rows and width are settings of tree, not of {method}; remove them")
     name = own.pop("name", text.strip())
-    usable = {key: value for key, value in shared.items() if value is not None and has_use(method, key)}
+    usable = {key: value for key, value in shared.items() if value is not None and METHODS[method].takes(key)}
     if "model" not in usable | own:
         raise ForedraftError(f"--method {method} needs a model; give --model")
     return MethodSpec(name, method, usable | own)
@@ -110,10 +108,6 @@ def parse_peer(text: str) -> PeerSpec:
 def parse_concurrencies(text: str) -> list[int]:
     """Reads "1,16". They are sorted because a process's peak memory can only rise."""
     return sorted({_parse_int("--concurrency", part, MAX_CONCURRENCY) for part in text.split(",")})
-
-
-def has_use(method: str, option: str) -> bool:
-    return method not in _NO_USE.get(option, ())
 
 
 def _parse_pairs(owner: str, pairs: Sequence[str], keys: Collection[str]) -> dict[str, str]:

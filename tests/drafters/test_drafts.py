@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from engines import engine_of, greedy
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import VOCAB_SIZE
+
+from foredraft import LLM, TreeSettings
+from foredraft.drafters.draft import Draft
+from foredraft.drafters.hit_rates import Form, HitRate
+from foredraft.drafters.lookup import NgramIndex
+
+BITS = st.lists(st.integers(0, 2), max_size=30)
+
+
+@given(BITS, BITS, st.lists(st.integers(0, 2), max_size=3))
+def test_lookup_agrees_with_a_plain_search(first, later, path):
+    tokens = [0, *first]
+    index = NgramIndex(tokens)
+    index.find(())
+    tokens += later
+    text = tokens + path
+    found = (
+        tokens[end]
+        for length in (8, 4, 3, 2, 1)
+        for end in reversed(range(length, len(tokens)))
+        if tokens[end - length : end] == text[-length:]
+    )
+    match = index.find(path)
+    assert (match and match.token) == next(found, None)
+
+
+def test_a_longer_match_is_a_stronger_one():
+    def strength(length):
+        return NgramIndex([*range(30), *range(20 - length, 20)]).find(()).strength
+
+    assert [strength(length) for length in (1, 2, 3, 4, 5, 6, 9, 16, 20)] == [0, 1, 2, 3, 3, 4, 5, 6, 6]
+
+
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 2), st.sampled_from([0.0, 0.3, 0.9, 1.0]))))
+def test_the_best_guesses_form_a_tree(additions):
+    draft = Draft(99, 6)
+    for parent, token, chance in additions:
+        nodes = [draft.root, *draft.guesses]
+        draft.add(nodes[parent % len(nodes)], token, HitRate(chance, Form()))
+    seen = [draft.root]
+    for node in draft.best():
+        assert node.parent in seen
+        assert node.score == pytest.approx(node.parent.score * node.chance)
+        seen.append(node)
+    assert all(node.score <= seen[-1].score for node in draft.guesses if node not in seen)
+
+
+def test_only_guesses_after_a_right_prefix_are_judged():
+    draft, rates = Draft(9, 9), [HitRate(0.5, Form()) for _ in range(4)]
+    right, wrong = draft.add(draft.root, 1, rates[0]), draft.add(draft.root, 2, rates[1])
+    draft.add(right, 3, rates[2])
+    draft.add(wrong, 4, rates[3])
+    draft.learn([1, 4])
+    assert rates[0].chance > rates[3].chance == 0.5 > rates[1].chance == rates[2].chance
+
+
+def test_a_tree_takes_lookups_guesses_where_its_model_is_useless(target, stranger):
+    params = greedy(150, frequency_penalty=-2, logit_bias=dict.fromkeys(b"abc", 100))
+    chain, tree = (LLM(target, method=method, draft=stranger, draft_tokens=4) for method in ("chain", "tree"))
+    never_right = np.float32([1e4 * (chr(token) in "abc") for token in range(VOCAB_SIZE)])
+    for llm in (chain, tree):
+        decoder = engine_of(llm).speculation.drafter._model._decoder
+        decoder.run = lambda rows, run=decoder.run: run(rows) - never_right
+    assert chain.generate("a", params)[0].stats.accepted == 0
+    assert tree.generate("a", params)[0].stats.tokens_per_step > 3
+
+
+def test_more_rows_keep_more_tokens(target):
+    def stats(rows, width):
+        llm = LLM(target, method=TreeSettings(rows=rows, width=width), draft=target, draft_tokens=1)
+        decoder = engine_of(llm).speculation.drafter._model._decoder
+        decoder.run = lambda rows, run=decoder.run: run(rows) / 4  # a drafter that is too unsure
+        return llm.generate("a", greedy(300, temperature=1, seed=0))[0].stats
+
+    narrow, wide = stats(1, 1), stats(8, 8)
+    assert wide.tokens_per_step > narrow.tokens_per_step + 0.2
+    assert 7 * wide.steps < wide.drafted <= 8 * wide.steps

@@ -1,0 +1,130 @@
+// Checks the kernels where there is no Python to run tests/ops, as under qemu. Every instruction set is compared
+// with naive arithmetic or with the portable kernels, and must be row-invariant.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "program.h"
+
+using namespace foredraft;
+using Floats = std::vector<float>;
+
+static int passed = 0, failed = 0;
+
+static void expect(bool condition, const Device& device, const char* what) {
+    ++(condition ? passed : failed);
+    if (!condition) std::printf("FAILED: %s: %s\n", device.kernels.name, what);
+}
+
+static bool close(const Floats& actual, const Floats& expected, float tolerance) {
+    return std::ranges::equal(actual, expected, [&](float a, float b) { return std::abs(a - b) <= tolerance; });
+}
+
+// Numbers that every float format holds exactly.
+static Floats random_floats(size_t count, unsigned seed) {
+    std::mt19937 generator(seed);
+    Floats values(count);
+    for (float& value : values) value = (2 * int(generator() % 128) - 127) / 128.0f;
+    return values;
+}
+
+static std::shared_ptr<Matrix> pack(std::shared_ptr<Device> device, Format format, const Floats& values, int inputs,
+                                    bool gated = false) {
+    auto matrix = std::make_shared<Matrix>(device, format, values.size() / inputs / (1 + gated), inputs, gated);
+    if (format == Format::f32 || format == Format::int8) {
+        matrix->load(0, Format::f32, {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
+        return matrix;
+    }
+    std::vector<uint16_t> halves;
+    for (float value : values) {
+        auto bits = std::bit_cast<uint32_t>(value);
+        halves.push_back(format == Format::bf16 ? bits >> 16 : (bits >> 16 & 0x8000) | (((bits >> 13) - (112 << 10)) & 0x7fff));
+    }
+    matrix->load(0, format, {reinterpret_cast<const char*>(halves.data()), 2 * halves.size()});
+    return matrix;
+}
+
+// Causal rows for the tokens [begin, end), where token i is at position i.
+static Rows causal(int begin, int end) {
+    Rows rows;
+    rows.tables = {{2, 0, 3, 1, 4}};
+    for (int i = begin; i < end; ++i) {
+        for (auto* field : {&rows.tokens, &rows.positions, &rows.slots}) field->push_back(i);
+        rows.sequences.push_back(0);
+        rows.prefixes.push_back(i + 1);
+        rows.tails.emplace_back();
+    }
+    return rows;
+}
+
+static Floats run(Program& program, const Rows& rows, int width) {
+    Floats result(rows.size() * width);
+    program.run(rows, result, [] {});
+    return result;
+}
+
+static void check_linear(std::shared_ptr<Device> device, Format format) {
+    constexpr int rows = 30, inputs = 150, outputs = 45;
+    Floats x = random_floats(rows * inputs, 1), weights = random_floats(2 * outputs * inputs, 2);
+    Floats norm = random_floats(inputs, 3), expected;
+    for (int row = 0; row < rows; ++row) {
+        const float* in = &x[row * inputs];
+        double scale = 1 / std::sqrt(std::inner_product(in, in + inputs, in, 0.0) / inputs + 0.01);
+        auto product = [&](int output) {
+            double sum = 0;
+            for (int i = 0; i < inputs; ++i) sum += in[i] * scale * norm[i] * weights[output * inputs + i];
+            return sum;
+        };
+        for (int i = 0; i < outputs; ++i) expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
+    }
+    Program program(std::make_shared<KVStore>(device, 1, 5, 1, 2));
+    program.linear(program.embed(pack(device, Format::f32, x, inputs)), pack(device, format, weights, inputs, true), norm,
+                   0.01f, std::nullopt);
+    Floats all = run(program, causal(0, rows), outputs);
+    expect(close(all, expected, format == Format::int8 ? 1 : 1e-4f), *device, "linear values");  // they reach about 100
+    for (int count = 1; count < rows; ++count)
+        expect(run(program, causal(rows - count, rows), outputs) == Floats(all.end() - count * outputs, all.end()),
+               *device, "linear row invariance");
+}
+
+static Floats check_attention(std::shared_ptr<Device> device) {
+    constexpr int length = 70, head_dim = 24, width = 6 * head_dim, qkv = 10 * head_dim;
+    Program program(std::make_shared<KVStore>(device, 1, 5, 2, head_dim));
+    int input = program.embed(pack(device, Format::f32, random_floats(length * qkv, 4), qkv));
+    program.attention(input, program.rotation(random_floats(head_dim / 2, 5)), 0, Floats(head_dim, 2), {}, 0.01f);
+    Floats all = run(program, causal(0, length), width);
+    for (int row = 0; row < length; ++row)
+        expect(run(program, causal(row, row + 1), width) == Floats(&all[row * width], &all[row * width] + width), *device,
+               "attention row invariance");
+    Rows tree = causal(length - 3, length);
+    tree.slots = {79, 67, 72};
+    tree.prefixes = {67, 67, 67};
+    tree.tails = {{79}, {79, 67}, {79, 67, 72}};
+    expect(run(program, tree, width) == Floats(all.end() - 3 * width, all.end()), *device, "tree attention");
+    return all;
+}
+
+static Floats ranking(const Device& device) {
+    Floats logits = random_floats(1001, 6), scratch(1001 + kBlock), result(5);
+    int32_t tokens[5] = {};
+    device.kernels.rank({logits.data(), 1001, 0.7f, 0x123456789abcdef, 1.5f, 5, scratch.data(), tokens, result.data()});
+    result.insert(result.end(), tokens, tokens + 5);
+    return result;
+}
+
+int main() {
+    auto portable = std::make_shared<Device>("portable", 1);
+    Floats attention = check_attention(portable);
+    for (const Kernels* kernels : supported_kernels()) {
+        std::printf("checking %s\n", kernels->name);
+        auto device = std::make_shared<Device>(kernels->name, 3);
+        for (Format format : {Format::bf16, Format::f16, Format::f32, Format::int8}) check_linear(device, format);
+        expect(close(check_attention(device), attention, 1e-5f), *device, "attention values");
+        expect(close(ranking(*device), ranking(*portable), 1e-5f), *device, "ranking");
+    }
+    std::printf("%d passed, %d failed\n", passed, failed);
+    return failed != 0;
+}
