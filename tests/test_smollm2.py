@@ -28,6 +28,19 @@ def test_greedy_text_is_that_of_transformers(plain):
     assert plain[0].text == tokenizer.decode(reply, skip_special_tokens=True)
 
 
+def test_a_follow_up_reuses_a_reply_with_a_numbered_list():
+    chat, params = (
+        [{"role": "user", "content": "How do I make tea? Give steps."}],
+        SamplingParams(temperature=0, max_tokens=48),
+    )
+    with LLM(MODEL) as llm:
+        [first] = llm.chat(chat, params)
+        chat += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Thanks."}]
+        [second] = llm.chat(chat, params)
+    assert "\n\n1." in first.text
+    assert second.stats.cached_tokens >= first.stats.prompt_tokens + len(first.token_ids) - 16
+
+
 @pytest.mark.parametrize(
     ("settings", "tokens_per_step"),
     [

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
@@ -112,6 +113,11 @@ class Tokenizer:
 
 
 def _load(folder: Path) -> Any:
+    # Many models borrow GPT-2's class, which rebuilds GPT-2's pipeline and loses their own steps, such as SmolLM2's
+    # splitting of digits. A reply would encode to other tokens than the model wrote, and the next turn miss the cache.
+    named = str(get_tokenizer_config(folder, local_files_only=True).get("tokenizer_class"))
+    if named.startswith("GPT2Tokenizer") and (folder / "tokenizer.json").is_file():
+        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
     # Left to load the model's own config class, transformers imports 60 MB of modelling code that is never used.
     settings, _ = PreTrainedConfig.get_config_dict(folder, local_files_only=True)
     config = PreTrainedConfig(**{key: settings[key] for key in ("model_type", "tokenizer_class") if key in settings})
