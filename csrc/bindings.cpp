@@ -1,6 +1,6 @@
 // The Python module. Its types are described in src/foredraft/ops/_native.pyi.
 //
-// Every call that takes a device's lock lets go of the GIL first, because a running pass holds that lock while it
+// Every call that takes a lock lets go of the GIL first, because a running pass holds that lock while it
 // asks for the GIL to look for Ctrl-C.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -39,13 +39,13 @@ static Rows copy_rows(nb::handle source) {
     return rows;
 }
 
-static void run(Program& program, nb::handle source, Array<float, 2> result) {
+static void run(Program& program, Device& device, nb::handle source, Array<float, 2> result) {
     using Clock = std::chrono::steady_clock;
     constexpr auto interval = std::chrono::milliseconds(250);
     Rows rows = copy_rows(source);
     nb::gil_scoped_release release;
     auto due = Clock::now() + interval;
-    program.run(rows, {result.data(), result.size()}, [&] {
+    program.run(device, rows, {result.data(), result.size()}, [&] {
         if (Clock::now() < due) return;
         nb::gil_scoped_acquire acquire;
         if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -96,7 +96,7 @@ NB_MODULE(_native, module) {
         .def_prop_ro("nbytes", &Matrix::bytes);
 
     nb::class_<KVStore>(module, "KVStore")
-        .def(nb::init<std::shared_ptr<Device>, int, int, int, int>())
+        .def(nb::init<int, int, int, int>())
         .def("copy", &KVStore::copy, WithoutGil());
 
     nb::class_<Program>(module, "Program")
@@ -106,5 +106,5 @@ NB_MODULE(_native, module) {
         .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), WithoutGil())
         .def("attention", &Program::attention, WithoutGil())
         .def("select", &Program::select, WithoutGil())
-        .def("run", run, "rows"_a, "result"_a.noconvert());
+        .def("run", run, "device"_a, "rows"_a, "result"_a.noconvert());
 }

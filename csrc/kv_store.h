@@ -10,10 +10,10 @@ namespace foredraft {
 
 class KVStore {
 public:
-    KVStore(std::shared_ptr<Device> device, int layers, int pages, int kv_heads, int head_dim);
+    KVStore(int layers, int pages, int kv_heads, int head_dim);
 
     // Copies slots in every layer, one pair after another. A slot here is page * kPage + offset.
-    void copy(const std::vector<int>& sources, const std::vector<int>& destinations);
+    void copy(Device& device, const std::vector<int>& sources, const std::vector<int>& destinations);
 
     int value_stride() const { return int(align_up(head_dim, kValueAlign)); }
     size_t head_size() const { return size_t(kPage) * (head_dim + value_stride()); }
@@ -22,7 +22,6 @@ public:
         return reinterpret_cast<uint16_t*>(memory_.get()) + size_t(index) * pages * kv_heads * head_size();
     }
 
-    const std::shared_ptr<Device> device;
     const int layers, pages, kv_heads, head_dim;
 
 private:

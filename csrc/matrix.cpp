@@ -73,6 +73,7 @@ Matrix::Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int in
     check(outputs >= 1 && outputs <= kMaxSide && inputs >= 1 && inputs <= kMaxSide, "a matrix side is out of range");
     std::lock_guard lock(device->busy);
     weights_ = device->arena.allocate(bytes());
+    bias_.resize(size_t(panels()) * kPanel);
 }
 
 int Matrix::column_of(int row) const {
@@ -108,8 +109,8 @@ void Matrix::load(int first_row, Format source_format, std::span<const char> sou
 void Matrix::load_bias(std::span<const float> bias) {
     check(bias.size() == size_t(rows()), "a bias needs one entry a row");
     std::lock_guard lock(device->busy);
-    bias_.assign(size_t(panels()) * kPanel, 0);
     for (int row = 0; row < rows(); ++row) bias_[column_of(row)] = bias[row];
+    biased_ = true;
 }
 
 void Matrix::read_row(int row, float* out) const {

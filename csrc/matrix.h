@@ -1,6 +1,7 @@
 // A linear layer's weights, packed in panels (see kernels.h).
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
@@ -26,7 +27,7 @@ public:
     int panels() const { return (rows() + kPanel - 1) / kPanel; }
     size_t bytes() const { return size_t(panels()) * blocks() * block_bytes(format); }
     const char* weights() const { return weights_.get(); }
-    const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
+    const float* bias() const { return biased_ ? bias_.data() : nullptr; }
 
     const std::shared_ptr<Device> device;
     const Format format;
@@ -39,7 +40,8 @@ private:
     void pack_row(int row, Format source_format, const char* source);
 
     std::shared_ptr<char> weights_;
-    std::vector<float> bias_;
+    std::vector<float> bias_;  // never moves, since a pass on another device may be reading it
+    std::atomic<bool> biased_{false};
 };
 
 }  // namespace foredraft

@@ -13,6 +13,13 @@ constexpr int kParallelStaging = 16384;  // below this many floats, waking the t
 
 static const float* or_null(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
 
+static void run_linear(Device& device, const LinearJob& job, int panels) {
+    auto stage = [&](int row, int) { device.kernels.stage(job, row); };
+    if (job.rows * job.inputs >= kParallelStaging) device.pool.run(job.rows, stage);
+    else for (int row = 0; row < job.rows; ++row) stage(row, 0);
+    device.pool.run(panels, [&](int panel, int) { device.kernels.multiply(job, panel); });
+}
+
 const Program::Value& Program::checked(int id) const {
     check(id >= 0 && size_t(id) < values_.size(), "no such value");
     return values_[id];
@@ -27,17 +34,16 @@ int Program::record(Value output, const std::vector<int>& inputs, Operation oper
 }
 
 int Program::embed(std::shared_ptr<Matrix> table) {
-    std::lock_guard lock(device_.busy);
-    check(table->device.get() == &device_, "the matrix belongs to another device");
-    return record({table->inputs, false}, {}, [this, table](const Pass& pass, const Value& output) {
+    std::lock_guard lock(busy_);
+    return record({table->inputs, false}, {}, [table](const Pass& pass, const Value& output) {
         const std::vector<int>& tokens = pass.rows.tokens;
         for (int token : tokens) check(token >= 0 && token < table->outputs, "a token lies outside the vocabulary");
-        device_.pool.run(pass.rows.size(), [&](int row, int) { table->read_row(tokens[row], output.row(row)); });
+        pass.device.pool.run(pass.rows.size(), [&](int row, int) { table->read_row(tokens[row], output.row(row)); });
     });
 }
 
 int Program::rotation(std::vector<float> frequencies) {
-    std::lock_guard lock(device_.busy);
+    std::lock_guard lock(busy_);
     check(2 * frequencies.size() == size_t(cache_->head_dim), "a head needs head_dim / 2 frequencies");
     return record({cache_->head_dim, false}, {}, [frequencies](const Pass& pass, const Value& output) {
         for (int row = 0; row < pass.rows.size(); ++row)
@@ -50,7 +56,7 @@ int Program::rotation(std::vector<float> frequencies) {
 }
 
 int Program::select(int input) {
-    std::lock_guard lock(device_.busy);
+    std::lock_guard lock(busy_);
     check(!checked(input).selected, "the value is selected already");
     return record({values_[input].width, true}, {input}, [this, input](const Pass& pass, const Value& output) {
         for (int row = 0; row < output.rows(pass); ++row)
@@ -60,8 +66,7 @@ int Program::select(int input) {
 
 int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
                     std::optional<int> residual) {
-    std::lock_guard lock(device_.busy);
-    check(matrix->device.get() == &device_, "the matrix belongs to another device");
+    std::lock_guard lock(busy_);
     check(checked(input).width == matrix->inputs, "the input's width is not the matrix's");
     check(norm.empty() || norm.size() == size_t(matrix->inputs), "the norm's width is not the matrix's");
     Value result{matrix->outputs, values_[input].selected};
@@ -71,7 +76,8 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
         int rows = output.rows(pass), parts = (rows + kMaxLinearRows - 1) / kMaxLinearRows;
         for (int part = 0; part < parts; ++part) {
             int begin = rows * part / parts, end = rows * (part + 1) / parts;
-            run_linear({.format = matrix->format,
+            run_linear(pass.device,
+                       {.format = matrix->format,
                         .rows = end - begin,
                         .inputs = matrix->inputs,
                         .blocks = matrix->blocks(),
@@ -91,16 +97,9 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
     });
 }
 
-void Program::run_linear(LinearJob job, int panels) {
-    auto stage = [&](int row, int) { device_.kernels.stage(job, row); };
-    if (job.rows * job.inputs >= kParallelStaging) device_.pool.run(job.rows, stage);
-    else for (int row = 0; row < job.rows; ++row) stage(row, 0);
-    device_.pool.run(panels, [&](int panel, int) { device_.kernels.multiply(job, panel); });
-}
-
 int Program::attention(int qkv, int rotation, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
                        float eps) {
-    std::lock_guard lock(device_.busy);
+    std::lock_guard lock(busy_);
     int kv_heads = cache_->kv_heads, head_dim = cache_->head_dim, heads = checked(qkv).width / head_dim - 2 * kv_heads;
     check(values_[qkv].width % head_dim == 0 && heads >= kv_heads && heads % kv_heads == 0 && heads <= 1024,
           "the input is not queries, keys and values of the cache's shape");
@@ -132,7 +131,7 @@ int Program::attention(int qkv, int rotation, int layer, std::vector<float> quer
 void Program::run_attention(const Pass& pass, const AttentionJob& job) {
     // A task is one key-value head of a run of one sequence's rows.
     // With few heads, the rows are cut further so that the threads get equal shares.
-    int threads = device_.pool.threads(), group = job.heads / job.kv_heads, extent = 0;
+    int threads = pass.device.pool.threads(), group = job.heads / job.kv_heads, extent = 0;
     int cuts = job.kv_heads < 4 * threads ? threads / std::gcd(threads, job.kv_heads) : 1;
     int most = std::max(1, std::min(kQueriesPerTask / group, (pass.rows.size() + cuts - 1) / cuts));
     std::vector<int> starts;
@@ -146,18 +145,18 @@ void Program::run_attention(const Pass& pass, const AttentionJob& job) {
 
     size_t share = align_up(attention_scratch(most * group, extent, job.value_stride), 4096);
     float* scratch = scratch_.reserve(share * threads);
-    device_.pool.run(runs * job.kv_heads, [&](int task, int) {
-        device_.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
+    pass.device.pool.run(runs * job.kv_heads, [&](int task, int) {
+        pass.device.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
     });
-    device_.pool.run(runs * job.kv_heads, [&](int task, int thread) {
-        device_.kernels.attend(job, starts[task % runs], starts[task % runs + 1], task / runs, scratch + thread * share);
+    pass.device.pool.run(runs * job.kv_heads, [&](int task, int thread) {
+        pass.device.kernels.attend(job, starts[task % runs], starts[task % runs + 1], task / runs, scratch + thread * share);
     });
 }
 
-void Program::run(const Rows& rows, std::span<float> result, const std::function<void()>& poll) {
-    std::lock_guard lock(device_.busy);
+void Program::run(Device& device, const Rows& rows, std::span<float> result, const std::function<void()>& poll) {
+    std::scoped_lock lock(busy_, device.busy);
     check(!values_.empty(), "the program is empty");
-    Pass pass{rows, rows.checked(cache_->pages)};
+    Pass pass{device, rows, rows.checked(cache_->pages)};
     const Value& last = values_.back();
     check(result.size() == size_t(last.rows(pass)) * last.width, "the result has the wrong size");
 

@@ -17,7 +17,7 @@ namespace foredraft {
 // Each operation returns the id of a value: fp32 [rows][width]. The last value recorded is the result.
 class Program {
 public:
-    explicit Program(std::shared_ptr<KVStore> cache) : cache_(std::move(cache)), device_(*cache_->device) {}
+    explicit Program(std::shared_ptr<KVStore> cache) : cache_(std::move(cache)) {}
 
     int embed(std::shared_ptr<Matrix> table);
     int rotation(std::vector<float> frequencies);
@@ -29,11 +29,13 @@ public:
     // Keeps the rows named in Rows::outputs.
     int select(int input);
 
-    // Fills result[rows][width]. `poll` is called between operations, and may throw to abandon the pass.
-    void run(const Rows& rows, std::span<float> result, const std::function<void()>& poll);
+    // Fills result[rows][width] on any device's threads. `poll` is called between operations, and may throw to
+    // abandon the pass.
+    void run(Device& device, const Rows& rows, std::span<float> result, const std::function<void()>& poll);
 
 private:
     struct Pass {
+        Device& device;
         const Rows& rows;
         std::vector<AttentionRow> attention;
     };
@@ -53,11 +55,10 @@ private:
 
     const Value& checked(int id) const;
     int record(Value output, const std::vector<int>& inputs, Operation operation);
-    void run_linear(LinearJob job, int panels);
     void run_attention(const Pass& pass, const AttentionJob& job);
 
     std::shared_ptr<KVStore> cache_;
-    Device& device_;
+    std::mutex busy_;
     std::vector<Value> values_;  // values_[i] is the output of operations_[i]
     std::vector<Operation> operations_;
     std::vector<Buffer> buffers_;

@@ -3,8 +3,8 @@
 from foredraft import LLM, SamplingParams
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.hit_rates import Form, HitRate
-from foredraft.engine.budget import FixedBudget
-from foredraft.engine.step import Speculation
+from foredraft.engine.speculation import Placement, Speculation
+from foredraft.engine.step import Engine
 
 
 class ScriptedDrafter(Drafter):
@@ -27,14 +27,21 @@ def engine_of(llm):
     return llm._driver.engine
 
 
-def scripted(model, text, depth, wrong=(), **settings):
+def with_drafter(model, drafter, depth, overlap=False, **settings):
     llm = LLM(model, method="plain", **settings)
-    engine_of(llm).speculation = Speculation(ScriptedDrafter(text, wrong), FixedBudget(), depth, depth)
+    schedule = {"overlapped": Placement(), "always_overlap": True} if overlap else {}
+    speculation = Speculation(drafter=drafter, max_depth=depth, max_rows=depth, **schedule)
+    llm._driver._engine = Engine(engine_of(llm).target, engine_of(llm).scheduler, speculation)
     return llm
 
 
-def assert_idle(llm):
+def scripted(model, text, depth, wrong=(), **settings):
+    return with_drafter(model, ScriptedDrafter(text, wrong), depth, **settings)
+
+
+def assert_idle(llm, *, drafter_failed=False):
     """Nothing runs or waits, and every page is accounted for."""
+    assert (engine_of(llm).drafting.failures > 0) == drafter_failed
     scheduler = engine_of(llm).scheduler
     assert not scheduler.running
     assert all(request.done for request in scheduler.waiting)

@@ -96,7 +96,7 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"method": "fast"}, "plain, lookup, chain, tree, auto"),
+        ({"method": "fast"}, "plain, lookup, chain, tree, minedraft, auto"),
         ({"method": "chain"}, "No drafter is known"),
         ({"method": "plain", "draft": "x"}, "no draft model"),
         ({"method": "plain", "draft_tokens": 2}, "drafts nothing"),
@@ -106,6 +106,11 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
         ({"draft_tokens": 0}, "draft_tokens"),
         ({"quantize": "int3"}, "int8"),
         ({"device": "tpu"}, "auto, cpu or reference"),
+        ({"draft_device": "tpu"}, "no draft_device"),
+        ({"method": "lookup", "draft_threads": 1}, "drop draft_threads"),
+        ({"threads": 2, "draft_threads": 2}, "leaves the target none"),
+        ({"method": "plain", "overlap": True}, "no drafting to overlap"),
+        ({"overlap": "yes"}, "True or False"),
         ({"threads": -1}, "threads"),
         ({"max_batch": float("nan")}, "max_batch"),
         ({"max_context": 513}, "at most 512"),

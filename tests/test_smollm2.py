@@ -47,8 +47,9 @@ def test_a_follow_up_reuses_a_reply_with_a_numbered_list():
         ({"max_batch": 1, "threads": 1}, 1),
         ({"method": "chain", "draft_tokens": 3, "cache_tokens": 256}, 1.8),
         ({"method": "tree", "draft_tokens": 3}, 2.2),
+        ({"method": "minedraft", "draft_tokens": 3, "max_batch": 4}, 1.8),
     ],
-    ids=["auto", "chain", "tree"],
+    ids=["auto", "chain", "tree", "minedraft"],
 )
 def test_speculation_changes_nothing_but_the_steps(plain, settings, tokens_per_step):
     with LLM(MODEL, draft=DRAFT, **settings) as llm:

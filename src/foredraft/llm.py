@@ -5,10 +5,12 @@ from collections.abc import Generator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self, cast
 
+from foredraft.assembly import choose_hardware
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
+from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
-from foredraft.loading import Limits, ModelName, choose_backend, load
+from foredraft.loading import Limits, ModelName, load
 from foredraft.methods import TreeSettings, choose_method
 from foredraft.params import SamplingParams, check_int, with_defaults
 from foredraft.results import Piece, Result
@@ -26,16 +28,19 @@ class LLM:
 
     Args:
         model: A hub name or a folder.
-        method: plain, lookup, chain, tree or auto; or a method's settings object.
+        method: plain, lookup, chain, tree, minedraft or auto; or a method's settings object.
         draft: The small model, as a hub name or a folder. None picks a known partner.
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
         acceptance: match, which gives plain decoding's text, or rejection.
+        overlap: Keep two batches, and draft one while the other is verified.
         quantize: "int8" to hold the model in 8 bits.
         max_batch: The most requests that run at once. The others wait.
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
         cache_tokens: The size of the KV cache. None sizes it from free memory.
         threads: None is one for each core that the process may use.
         device: auto, cpu or reference.
+        draft_device: The same for the small model. None is the target's.
+        draft_threads: How many of `threads` are the drafter's alone. None splits them only while two batches overlap.
     """
 
     def __init__(
@@ -46,14 +51,25 @@ class LLM:
         draft: ModelName | None = None,
         draft_tokens: int | None = None,
         acceptance: str = "match",
+        overlap: bool = False,
         quantize: str | None = None,
         max_batch: int = 16,
         max_context: int | None = None,
         cache_tokens: int | None = None,
         threads: int | None = None,
         device: str = "auto",
+        draft_device: str | None = None,
+        draft_threads: int | None = None,
     ) -> None:
-        chosen = choose_method(method, has_draft=draft is not None, draft_tokens=draft_tokens, acceptance=acceptance)
+        chosen = choose_method(
+            method,
+            draft_tokens=draft_tokens,
+            acceptance=acceptance,
+            overlap=overlap,
+            draft=draft,
+            draft_device=draft_device,
+            draft_threads=draft_threads,
+        )
         if quantize not in (None, "int8"):
             raise ForedraftError(f"There is no quantisation {quantize!r}; use 'int8', or leave quantize unset.")
         limits = Limits(
@@ -61,8 +77,8 @@ class LLM:
             max_context=None if max_context is None else check_int("max_context", max_context, 2),
             cache_tokens=None if cache_tokens is None else check_int("cache_tokens", cache_tokens, 2, 2**28),
         )
-        backend = choose_backend(device, threads)
-        loaded = load(model, draft, chosen, backend, limits, int8=quantize == "int8")
+        hardware = choose_hardware(device, threads, draft_device, draft_threads)
+        loaded = load(model, draft, chosen, hardware, limits, int8=quantize == "int8")
         self._driver = Driver(loaded.engine)
         self._config = loaded.engine.target.config
         self._tokenizer = loaded.tokenizer
@@ -75,8 +91,8 @@ class LLM:
         self._facts = {
             "method": chosen.name,
             "draft": loaded.draft_name,
-            "backend": backend.name,
-            "threads": backend.threads,
+            "backend": hardware.target.name,
+            "threads": hardware.target.threads,
             "weight_bytes": loaded.weight_bytes,
         }
 
@@ -142,6 +158,10 @@ class LLM:
 
     def _describe(self) -> dict[str, Any]:
         return self._facts | {"cache_bytes": self._driver.engine.scheduler.pool.touched * self._page_bytes}
+
+    def _timeline(self) -> list[Span]:
+        """A list to which the engine adds its spans from now on."""
+        return self._driver.engine.timeline.start()
 
     def _encode(
         self,

@@ -4,14 +4,9 @@ import logging
 import os
 from dataclasses import dataclass
 
-from foredraft.drafters.base import Drafter
-from foredraft.drafters.lookup import LookupDrafter
-from foredraft.drafters.small_model import SmallModel
-from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
-from foredraft.engine.budget import FixedBudget, MeasuredBudget
-from foredraft.engine.costs import measure
+from foredraft.assembly import Hardware, assemble
 from foredraft.engine.scheduler import Scheduler
-from foredraft.engine.step import Engine, Speculation
+from foredraft.engine.step import Engine
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
 from foredraft.model.cache import pages_for
@@ -21,11 +16,8 @@ from foredraft.model.partners import find_partner
 from foredraft.model.source import ModelSource
 from foredraft.model.weights import load_weights
 from foredraft.ops.backend import Backend
-from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu import CpuBackend
-from foredraft.ops.reference import ReferenceBackend
 from foredraft.ops.rows import PAGE_SIZE
-from foredraft.params import check_int
 from foredraft.text.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
@@ -57,6 +49,7 @@ class Loaded:
 @dataclass(frozen=True)
 class _Model:
     source: ModelSource
+    backend: Backend
     int8: bool
 
     @property
@@ -64,8 +57,8 @@ class _Model:
         config = self.source.config
         return config.parameter_count * (_INT8_BYTES if self.int8 else config.dtype_bytes)
 
-    def load(self, backend: Backend, pages: int) -> Decoder:
-        config = self.source.config
+    def load(self, pages: int) -> Decoder:
+        config, backend = self.source.config, self.backend
         try:
             return Decoder(config, load_weights(config, self.source.weights(), backend, int8=self.int8), backend, pages)
         except MemoryError:
@@ -74,20 +67,10 @@ class _Model:
             ) from None
 
 
-def choose_backend(device: object, threads: int | None) -> Backend:
-    if threads is not None:
-        threads = check_int("threads", threads, 1, 1024)
-    if device in ("auto", "cpu"):
-        return CpuBackend(threads or usable_cores())
-    if device == "reference":
-        return ReferenceBackend()
-    raise ForedraftError(f"There is no device {device!r}; use auto, cpu or reference.")
-
-
 def load(
-    model: ModelName, draft: ModelName | None, method: Method, backend: Backend, limits: Limits, *, int8: bool
+    model: ModelName, draft: ModelName | None, method: Method, hardware: Hardware, limits: Limits, *, int8: bool
 ) -> Loaded:
-    target = _Model(ModelSource(model), int8)
+    target = _Model(ModelSource(model), hardware.target, int8)
     tokenizer = Tokenizer(target.source.folder, target.source.name)
     target.source.config.context_limit(limits.max_context)
     partner = find_partner(target.source) if draft is None and method.takes("draft") else None
@@ -97,13 +80,14 @@ def load(
         )
 
     def pair(name: ModelName) -> _Model:
-        drafter = _Model(ModelSource(name), isinstance(backend, CpuBackend))  # its errors cost only speed
+        """A drafter's errors cost only speed, so it runs in 8 bits where it can."""
+        drafter = _Model(ModelSource(name), hardware.drafter, isinstance(hardware.drafter, CpuBackend))
         tokenizer.check_drafter(Tokenizer(drafter.source.folder, drafter.source.name))
-        _size_cache([target, drafter], backend, limits)
+        _size_cache([target, drafter], limits)
         drafter.source.weights()
         return drafter
 
-    _size_cache([target], backend, limits)
+    _size_cache([target], limits)
     models = [target] if draft is None else [target, pair(draft)]
     if partner:
         try:
@@ -113,28 +97,28 @@ def load(
                 raise
             _log.warning("Drafting by lookup alone, without %s: %s", partner, error)
 
-    pages, max_context = _size_cache(models, backend, limits)
-    decoders = [each.load(backend, pages) for each in models]
+    pages, max_context = _size_cache(models, limits)
+    decoders = [each.load(pages) for each in models]
     return Loaded(
-        engine=Engine(decoders[0], Scheduler(pages, limits.max_batch), _speculation(method, *decoders)),
+        engine=Engine(decoders[0], Scheduler(pages, limits.max_batch), assemble(method, hardware, *decoders)),
         tokenizer=tokenizer,
         max_context=max_context,
         draft_name=models[1].source.name if models[1:] else None,
         weight_bytes=sum(decoder.weights.nbytes for decoder in decoders),
-        page_bytes=_page_bytes(models, backend),
+        page_bytes=_page_bytes(models),
     )
 
 
-def _page_bytes(models: list[_Model], backend: Backend) -> int:
-    return sum(backend.page_bytes(cache_shape(model.source.config)) for model in models)
+def _page_bytes(models: list[_Model]) -> int:
+    return sum(model.backend.page_bytes(cache_shape(model.source.config)) for model in models)
 
 
-def _size_cache(models: list[_Model], backend: Backend, limits: Limits) -> tuple[int, int]:
+def _size_cache(models: list[_Model], limits: Limits) -> tuple[int, int]:
     """The number of pages, and the context that they allow. A page takes memory only once it is used."""
     target = models[0].source
     context = target.config.context_limit(limits.max_context)
     weights, free = sum(model.weight_bytes for model in models), available_bytes()
-    page_bytes = _page_bytes(models, backend)
+    page_bytes = _page_bytes(models)
     fitting = int((free - weights - _WORKING_BYTES) // page_bytes)
     if fitting < 2:
         remedy = "use a smaller model" if models[0].int8 else "use quantize='int8' or a smaller model"
@@ -156,16 +140,3 @@ def _size_cache(models: list[_Model], backend: Backend, limits: Limits) -> tuple
         useful = 2 * limits.max_batch * pages_for(max(context, 256))
         pages = max(min(useful, int(fitting * _CACHE_SHARE)), pages_for(asked or 0))
     return pages, min(context, pages * PAGE_SIZE)
-
-
-def _speculation(method: Method, target: Decoder, small: Decoder | None = None) -> Speculation:
-    lookup = LookupDrafter() if method.lookup else None
-    drafter: Drafter
-    if small is None:
-        drafter = lookup or Drafter()
-    elif method.rejection:
-        drafter = SampledChainDrafter(SmallModel(small, target.config.vocab_size))
-    else:
-        drafter = TreeDrafter(SmallModel(small, target.config.vocab_size), width=method.width, lookup=lookup)
-    budget = MeasuredBudget(measure(target), measure(small) if small else None) if method.adaptive else FixedBudget()
-    return Speculation(drafter, budget, method.max_depth, method.max_rows)

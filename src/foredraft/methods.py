@@ -38,11 +38,14 @@ class Method:
     adaptive: bool = True
     """Whether measured costs decide how much is drafted, within the limits above."""
     rejection: bool = False
+    overlap: Literal["never", "if faster", "always"] = "never"
 
     def takes(self, argument: str) -> bool:
         """Whether this argument of `LLM` means anything to the method."""
+        if argument in ("draft", "draft_device", "draft_threads"):
+            return self.small_model != "never"
         return {
-            "draft": self.small_model != "never",
+            "overlap": self.max_depth > 0,
             "draft_tokens": self.max_depth > 0,
             "acceptance": self.small_model != "never" and self.width == 1 and not self.lookup,
         }.get(argument, True)
@@ -55,13 +58,19 @@ METHODS = {
         Method(name="lookup", lookup=True),
         Method(name="chain", small_model="always"),
         Method(name="tree", small_model="if known", lookup=True, width=TreeSettings.width),
-        Method(name="auto", small_model="if known", lookup=True, width=TreeSettings.width),
+        Method(name="minedraft", small_model="always", overlap="always"),
+        Method(name="auto", small_model="if known", lookup=True, width=TreeSettings.width, overlap="if faster"),
     )
 }
 
 
-def choose_method(choice: object, *, has_draft: bool, draft_tokens: int | None, acceptance: str) -> Method:
-    """Apply `LLM`'s arguments to a preset, and refuse those that do not go together."""
+def choose_method(
+    choice: object, *, draft_tokens: int | None, acceptance: str, overlap: bool, **placement: object
+) -> Method:
+    """Apply `LLM`'s arguments to a preset, and refuse those that do not go together.
+
+    `placement` holds the arguments that say which draft model runs where.
+    """
     settings = choice if isinstance(choice, TreeSettings) else None
     if settings:
         method = replace(METHODS["tree"], width=settings.width)
@@ -70,8 +79,19 @@ def choose_method(choice: object, *, has_draft: bool, draft_tokens: int | None, 
     else:
         raise ForedraftError(f"There is no method {choice!r}; use one of {', '.join(METHODS)}.")
 
-    if has_draft and not method.takes("draft"):
-        raise ForedraftError(f"The {method.name} method uses no draft model; drop draft, or use chain, tree or auto.")
+    for argument, value in placement.items():
+        if value is not None and not method.takes(argument):
+            raise ForedraftError(
+                f"The {method.name} method uses no draft model; drop {argument}, or use chain, tree or auto."
+            )
+    if not isinstance(overlap, bool):
+        raise ForedraftError(f"overlap must be True or False, not {overlap!r}.")
+    if overlap:
+        if not method.takes("overlap"):
+            raise ForedraftError(
+                f"The {method.name} method has no drafting to overlap; drop overlap, or use minedraft."
+            )
+        method = replace(method, overlap="always")
     if acceptance not in ("match", "rejection"):
         raise ForedraftError(f"There is no acceptance rule {acceptance!r}; use match or rejection.")
     if acceptance == "rejection":

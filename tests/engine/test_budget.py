@@ -3,10 +3,10 @@
 import pytest
 from engines import engine_of, greedy
 
-from foredraft import LLM, loading
+from foredraft import LLM, assembly
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.hit_rates import Form, HitRate
-from foredraft.engine.budget import MeasuredBudget
+from foredraft.engine.budget import MeasuredPlanner
 from foredraft.engine.costs import CostCurve
 
 CPU = {1: 1.0, 5: 1.0, 10: 2.0}
@@ -22,8 +22,7 @@ def chain(*chances):
 
 
 def chosen(costs, drafts):
-    budget = MeasuredBudget(CostCurve(costs), None)
-    budget.begin(len(drafts), len(drafts))
+    budget = MeasuredPlanner(CostCurve(costs), None).begin(len(drafts), len(drafts))
     return [len(nodes) for nodes in budget.select(drafts)]
 
 
@@ -58,7 +57,7 @@ class Metered:
         curves = [CostCurve(CPU), CostCurve({rows: cost / 20 for rows, cost in {1: 1, 10: 1, 20: 2}.items()})]
         monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
         unused = iter(curves)
-        monkeypatch.setattr(loading, "measure", lambda _: next(unused))
+        monkeypatch.setattr(assembly, "measure", lambda _: next(unused))
         self.llm = LLM(target, method="chain", draft=draft, max_batch=32)
         engine = engine_of(self.llm)
         self.drafter = engine.speculation.drafter._model._decoder

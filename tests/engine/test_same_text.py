@@ -40,6 +40,10 @@ def methods(target):
         "tree": {"method": "tree", "draft": target, "draft_tokens": 4},
         "wide tree": {"method": TreeSettings(rows=40, width=6), "draft": target, "draft_tokens": 7},
         "auto": {"draft": target},
+        "minedraft": {"method": "minedraft", "draft": target},
+        "fixed minedraft": {"method": "minedraft", "draft": target, "draft_tokens": 4},
+        "overlapped tree": {"method": "tree", "draft": target, "draft_tokens": 3, "overlap": True},
+        "overlapped lookup": {"method": "lookup", "draft_tokens": 3, "overlap": True},
     }
 
 
@@ -61,9 +65,12 @@ def test_every_method_in_every_engine(target, expected, method, engine):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_arrivals_and_aborts(target, expected, seed):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_random_arrivals_and_aborts(target, expected, seed, overlap):
     chance = random.Random(seed)
-    with LLM(target, method="tree", draft=target, draft_tokens=3, cache_tokens=512, max_batch=6) as llm:
+    with LLM(
+        target, method="tree", draft=target, draft_tokens=3, overlap=overlap, cache_tokens=512, max_batch=6
+    ) as llm:
         scheduler = engine_of(llm).scheduler
         waiting, streams, finished = chance.sample(range(len(CASES)), len(CASES)), {}, 0
         while waiting or streams:

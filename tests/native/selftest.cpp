@@ -60,9 +60,9 @@ static Rows causal(int begin, int end) {
     return rows;
 }
 
-static Floats run(Program& program, const Rows& rows, int width) {
+static Floats run(Device& device, Program& program, const Rows& rows, int width) {
     Floats result(rows.size() * width);
-    program.run(rows, result, [] {});
+    program.run(device, rows, result, [] {});
     return result;
 }
 
@@ -80,30 +80,30 @@ static void check_linear(std::shared_ptr<Device> device, Format format) {
         };
         for (int i = 0; i < outputs; ++i) expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
     }
-    Program program(std::make_shared<KVStore>(device, 1, 5, 1, 2));
+    Program program(std::make_shared<KVStore>(1, 5, 1, 2));
     program.linear(program.embed(pack(device, Format::f32, x, inputs)), pack(device, format, weights, inputs, true), norm,
                    0.01f, std::nullopt);
-    Floats all = run(program, causal(0, rows), outputs);
+    Floats all = run(*device, program, causal(0, rows), outputs);
     expect(close(all, expected, format == Format::int8 ? 1 : 1e-4f), *device, "linear values");  // they reach about 100
     for (int count = 1; count < rows; ++count)
-        expect(run(program, causal(rows - count, rows), outputs) == Floats(all.end() - count * outputs, all.end()),
+        expect(run(*device, program, causal(rows - count, rows), outputs) == Floats(all.end() - count * outputs, all.end()),
                *device, "linear row invariance");
 }
 
 static Floats check_attention(std::shared_ptr<Device> device) {
     constexpr int length = 70, head_dim = 24, width = 6 * head_dim, qkv = 10 * head_dim;
-    Program program(std::make_shared<KVStore>(device, 1, 5, 2, head_dim));
+    Program program(std::make_shared<KVStore>(1, 5, 2, head_dim));
     int input = program.embed(pack(device, Format::f32, random_floats(length * qkv, 4), qkv));
     program.attention(input, program.rotation(random_floats(head_dim / 2, 5)), 0, Floats(head_dim, 2), {}, 0.01f);
-    Floats all = run(program, causal(0, length), width);
+    Floats all = run(*device, program, causal(0, length), width);
     for (int row = 0; row < length; ++row)
-        expect(run(program, causal(row, row + 1), width) == Floats(&all[row * width], &all[row * width] + width), *device,
+        expect(run(*device, program, causal(row, row + 1), width) == Floats(&all[row * width], &all[row * width] + width), *device,
                "attention row invariance");
     Rows tree = causal(length - 3, length);
     tree.slots = {79, 67, 72};
     tree.prefixes = {67, 67, 67};
     tree.tails = {{79}, {79, 67}, {79, 67, 72}};
-    expect(run(program, tree, width) == Floats(all.end() - 3 * width, all.end()), *device, "tree attention");
+    expect(run(*device, program, tree, width) == Floats(all.end() - 3 * width, all.end()), *device, "tree attention");
     return all;
 }
 

@@ -29,14 +29,14 @@ def record(device):
     """A program over 10 tokens and 2 pages, with a result of width 8. It alone keeps its parts alive."""
     table = Matrix(device, Format.f32, 10, 16, False)
     table.load(0, Format.f32, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
-    program = Program(KVStore(device, 1, 2, 1, 4))
+    program = Program(KVStore(1, 2, 1, 4))
     program.select(program.attention(program.embed(table), program.rotation([1, 0.1]), 0, [], [], 0))
     return program
 
 
-def run(program, rows):
+def run(device, program, rows):
     result = np.zeros((len(rows.outputs), 8), np.float32)
-    program.run(rows, result)
+    program.run(device, rows, result)
     return result
 
 
@@ -65,10 +65,10 @@ def run(program, rows):
 )
 def test_bad_rows_are_refused_and_the_program_still_runs(device, change):
     program = record(device)
-    expected = run(program, GOOD)
+    expected = run(device, program, GOOD)
     with pytest.raises(ValueError, match=r"\w"):
-        run(program, replace(GOOD, **change))
-    assert np.array_equal(run(program, GOOD), expected)
+        run(device, program, replace(GOOD, **change))
+    assert np.array_equal(run(device, program, GOOD), expected)
 
 
 @settings(max_examples=300)
@@ -79,7 +79,7 @@ def test_any_rows_run_or_are_refused(device, data):
     fields = {"positions": pair, "slots": pair, "prefixes": pair, "tails": st.tuples(*[st.lists(index)] * 2)}
     name = data.draw(st.sampled_from(list(fields)))
     try:
-        result = run(record(device), replace(GOOD, **{name: data.draw(fields[name])}))
+        result = run(device, record(device), replace(GOOD, **{name: data.draw(fields[name])}))
     except ValueError:
         assert name != "positions"
     else:
@@ -100,16 +100,16 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, Format.f16, np.zeros((1, 16), np.uint8)[:, ::2]),
         lambda d: Matrix(d, Format.f32, 4, 4, False).load(0, Format.f16, np.zeros((4, 8), np.uint8)),
         lambda d: Matrix(d, Format.f16, 4, 4, True).load_bias([0] * 4),
-        lambda d: KVStore(d, 1, 0, 1, 4),
-        lambda d: KVStore(d, 1, 1, 1, 3),
-        lambda d: KVStore(d, 1, 1, 1, 514),
-        lambda d: KVStore(d, 1, 1, 1, 4).copy([0], [16]),
-        lambda d: KVStore(d, 1, 1, 1, 4).copy([-1], [0]),
-        lambda d: KVStore(d, 1, 1, 1, 4).copy([0, 1], [2]),
+        lambda d: KVStore(1, 0, 1, 4),
+        lambda d: KVStore(1, 1, 1, 3),
+        lambda d: KVStore(1, 1, 1, 514),
+        lambda d: KVStore(1, 1, 1, 4).copy(d, [0], [16]),
+        lambda d: KVStore(1, 1, 1, 4).copy(d, [-1], [0]),
+        lambda d: KVStore(1, 1, 1, 4).copy(d, [0, 1], [2]),
         lambda d: Program(None),
-        lambda d: run(Program(KVStore(d, 1, 2, 1, 4)), GOOD),
+        lambda d: run(d, Program(KVStore(1, 2, 1, 4)), GOOD),
         lambda d: record(d).embed(None),
-        lambda d: record(d).embed(Matrix(Device("portable", 1), Format.f32, 4, 4, False)),
+        lambda d: run(None, record(d), GOOD),
         lambda d: record(d).rotation([1]),
         lambda d: record(d).select(3),
         lambda d: record(d).select(4),
@@ -121,8 +121,8 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: record(d).attention(0, 0, 0, [], [], 0),
         lambda d: record(d).attention(0, 1, 1, [], [], 0),
         lambda d: record(d).attention(0, 1, 0, [1], [], 0),
-        lambda d: record(d).run(GOOD, np.zeros((1, 7), np.float32)),
-        lambda d: record(d).run(GOOD, np.zeros((1, 8), np.float16)),
+        lambda d: record(d).run(d, GOOD, np.zeros((1, 7), np.float32)),
+        lambda d: record(d).run(d, GOOD, np.zeros((1, 8), np.float16)),
         lambda d: d.rank(np.zeros(4, np.float64), 0, 0, 1, 1),
         lambda d: d.rank(np.zeros(4, np.float32), 0, 0, 0, 1),
     ],
@@ -132,35 +132,36 @@ def test_bad_shapes_are_refused(device, call):
         call(device)
 
 
-def test_a_program_keeps_its_device_alive(device):
+def test_a_program_outlives_the_device_that_loaded_it_and_runs_on_another(device):
     program = record(Device(_native.instruction_sets()[0], 2))
     gc.collect()
-    assert np.array_equal(run(program, GOOD), run(record(device), GOOD))
+    assert np.array_equal(run(device, program, GOOD), run(device, record(device), GOOD))
 
 
 def test_python_threads_can_share_a_device(device):
     program = record(device)
-    expected = run(program, GOOD)
+    expected = run(device, program, GOOD)
     with ThreadPoolExecutor(4) as threads:
-        results = threads.map(lambda i: run(program if i % 2 else record(device), GOOD), range(400))
+        results = threads.map(lambda i: run(device, program if i % 2 else record(device), GOOD), range(400))
     assert all(np.array_equal(result, expected) for result in results)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_runs_without_the_workers():
-    program = record(Device("portable", 4))
-    expected = run(program, GOOD)
+    device = Device("portable", 4)
+    program = record(device)
+    expected = run(device, program, GOOD)
     if (child := os.fork()) == 0:
         signal.alarm(30)
-        same = np.array_equal(run(program, GOOD), expected)
-        del program
+        same = np.array_equal(run(device, program, GOOD), expected)
+        del program, device
         os._exit(0 if same else 1)
     assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_signal_breaks_off_a_long_pass(device):
     """A pass that ran to its end would have written the result before Python saw the signal."""
-    program, square = Program(KVStore(device, 1, 64, 1, 4)), Matrix(device, Format.bf16, 256, 256, False)
+    program, square = Program(KVStore(1, 64, 1, 4)), Matrix(device, Format.bf16, 256, 256, False)
     x = program.embed(square)
     for _ in range(100_000):
         x = program.linear(x, square, [], 0, None)
@@ -170,7 +171,7 @@ def test_a_signal_breaks_off_a_long_pass(device):
     signal.setitimer(signal.ITIMER_REAL, 0.1)
     try:
         with pytest.raises(KeyboardInterrupt):
-            program.run(rows, result)
+            program.run(device, rows, result)
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert result.all()

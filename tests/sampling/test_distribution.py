@@ -48,7 +48,9 @@ def draw(llm):
 
 
 @pytest.mark.parametrize(
-    ("method", "acceptance"), [("chain", "match"), ("chain", "rejection"), ("tree", "match")], ids=str
+    ("method", "acceptance"),
+    [("chain", "match"), ("chain", "rejection"), ("tree", "match"), ("minedraft", "rejection")],
+    ids=str,
 )
 def test_replies_follow_the_target(target, stranger, probabilities, method, acceptance):
     counts, stats = draw(LLM(target, method=method, draft=stranger, draft_tokens=2, acceptance=acceptance, threads=1))

@@ -1,6 +1,7 @@
 """What a drafter is given, and what it must do."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from foredraft.drafters.draft import Draft
@@ -8,13 +9,17 @@ from foredraft.model.cache import PageTable
 from foredraft.sampling.sampler import Sampler
 
 
-class Context(Protocol):
-    """A sequence, as drafters see it. They may keep state for it under a weak reference."""
+@dataclass(eq=False)
+class Context:
+    """A sequence, as drafters see it. They may keep state for it under a weak reference.
+
+    The tokens and the table are copies, so a drafter that overruns its time cannot disturb the engine.
+    """
 
     tokens: list[int]
     """The prompt and the committed reply. It only ever grows."""
     table: PageTable
-    """Slots from `len(tokens)` up to the capacity are the drafter's to use until the step ends."""
+    """Slots from `len(tokens)` up to the capacity are the drafter's to use during the call."""
     sampler: Sampler
 
 
@@ -37,8 +42,13 @@ class Budget(Protocol):
 class Drafter:
     """Guesses nothing, which is plain decoding. Other drafters override what they need."""
 
+    @property
+    def accuracy(self) -> float:
+        """How often the first guess of a pass has lately been right."""
+        return 0.0
+
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
-        """The target has just read more of these prompts, up to `table.filled`."""
+        """In this step the target reads these prompts up to `table.filled`."""
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         """Add guesses to each sequence's empty draft. The engine then chooses which of them to verify."""

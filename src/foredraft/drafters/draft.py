@@ -21,6 +21,8 @@ class Node:
     """The record of guesses like this one, which gave the chance and is told the outcome."""
     probs: Floats | None = None
     """The distribution that the token was sampled from, for rejection sampling."""
+    favourite: int | None = None
+    """A model's first guess at the next token, once it has read this node."""
 
 
 class Draft:

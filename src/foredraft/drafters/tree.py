@@ -32,7 +32,10 @@ class TreeDrafter(Drafter):
         middles = [(low + high) / 2 for low, high in zip((0, *_SHARES), (*_SHARES, 1), strict=True)]
         self._rates = [[HitRate(_prior(share, odds), form) for share in middles] for odds in _AGREEMENT_ODDS]
         self._accuracy = Average(0.7, weight=3, window=48)  # of the model's first guess
-        self._first_guesses: dict[Node, int] = {}  # in this step
+
+    @property
+    def accuracy(self) -> float:
+        return self._accuracy.value
 
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
         """Keep up with the target while drafting pays. Otherwise a prompt is read only if it comes to be needed."""
@@ -41,7 +44,6 @@ class TreeDrafter(Drafter):
                 self._model.catch_up(context, min(context.table.filled, len(context.tokens) - 1))
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
-        self._first_guesses.clear()
         if self._lookup:
             self._lookup.propose(drafts, budget)
         readings = [Reading(context, draft) for context, draft in drafts.items() if self._fits(context)]
@@ -63,8 +65,8 @@ class TreeDrafter(Drafter):
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
         draft.learn(tokens)
         for node, token in draft.follow(tokens):
-            if node in self._first_guesses:
-                self._accuracy.add(self._first_guesses[node] == token)
+            if node.favourite is not None:
+                self._accuracy.add(node.favourite == token)
 
     def _fits(self, context: Context) -> bool:
         return len(context.tokens) < self._model.context_limit
@@ -115,7 +117,7 @@ class TreeDrafter(Drafter):
             agreement = 1 + match.strength if match and match.token == token else 0
             reading.draft.add(node, token, self._rates[agreement][bisect_right(_SHARES, share)])
         if tokens:
-            self._first_guesses[node] = tokens[0]
+            node.favourite = tokens[0]
 
 
 class SampledChainDrafter(TreeDrafter):
@@ -130,7 +132,7 @@ class SampledChainDrafter(TreeDrafter):
         for token in sampler.guess(logits, node.path, 1)[0]:
             child = reading.draft.add(node, token, self._rate)
             child.probs = sampler.probabilities(logits, node.path) if sampler.temperature else None
-            self._first_guesses[node] = token
+            node.favourite = token
 
 
 def _prior(share: float, odds: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.hit_rates import Average
@@ -9,13 +10,15 @@ from foredraft.engine.costs import CostCurve
 
 _PROBE_SHARE = 0.015  # of the time may go to a drafter that does not pay
 _FAINTEST = 0.02  # a guess below this is not worth its bookkeeping, even in a free row
+_HIDDEN_PRICE = 0.25  # of its usual price is what drafting costs behind the target, with which it shares the memory
+_FORECAST_DEPTH = 8
 
 
-class FixedBudget:
+class StepBudget:
     """Everything is free, so each draft grows to its own limits and is verified whole."""
 
-    def begin(self, decoding: int, rows: int) -> None:
-        """Start a step in which `decoding` sequences want a token, and the pass has `rows` rows before drafts."""
+    pass_seconds = 0.0
+    """How long the target's pass should take, with the guesses that were selected."""
 
     def bar(self, drafts: Sequence[Draft]) -> float:
         return 0.0
@@ -33,34 +36,75 @@ class FixedBudget:
         """The guesses to verify from each draft, parents first."""
         return [draft.best() for draft in drafts]
 
-    def finish(self, rows: int, seconds: float) -> None:
-        """End a step whose target pass had these rows and took this long."""
+    def finish(self, seconds: float) -> None:
+        """The target's pass took this long."""
 
 
-class MeasuredBudget(FixedBudget):
+class Planner:
+    """Gives each step its budget. This one measures nothing."""
+
+    def begin(self, replying: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
+        """For a pass that has `rows` rows before drafts, in which `replying` sequences get a token.
+
+        The first `hidden_seconds` of drafting for it run behind another pass.
+        """
+        return StepBudget()
+
+    def best_rate(self, requests: float, accuracy: float, *, overlapped: bool) -> float:
+        """The tokens a second to expect from verifying this many chains at once, at their best depth."""
+        return 0.0
+
+
+class MeasuredPlanner(Planner):
+    def __init__(self, target: CostCurve, drafter: CostCurve | None) -> None:
+        self.target = target
+        self.drafter = drafter
+        self.probe_seconds = 0.0
+        # By the rough size of the batch: recent steps' expected tokens and time, as multiples of a plain step's.
+        self._recent: dict[int, tuple[Average, Average]] = defaultdict(
+            lambda: (Average(1, weight=1, window=32), Average(1, weight=1, window=32))
+        )
+
+    def begin(self, replying: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
+        return _MeasuredBudget(self, replying, rows, hidden_seconds)
+
+    def best_rate(self, requests: float, accuracy: float, *, overlapped: bool) -> float:
+        def seconds(depth: int) -> float:
+            drafting = depth * self.drafter(requests) if self.drafter else 0.0
+            verifying = self.target(requests * (1 + depth))
+            return max(drafting, verifying) if overlapped else drafting + verifying
+
+        kept = accumulate(accuracy**depth for depth in range(_FORECAST_DEPTH + 1))
+        return max(requests * tokens / seconds(depth) for depth, tokens in enumerate(kept))
+
+    def rate(self, replying: int) -> float:
+        """The tokens a second that the engine has lately been making with about this many sequences."""
+        tokens, time = self._recent[replying.bit_length()]
+        return max(1, tokens.value / time.value) * replying / self.target(replying)
+
+    def record(self, replying: int, expected_tokens: float, seconds: float) -> None:
+        tokens, time = self._recent[replying.bit_length()]
+        tokens.add(expected_tokens / replying)
+        time.add(seconds / self.target(replying))
+        self.probe_seconds += _PROBE_SHARE * seconds
+
+
+class _MeasuredBudget(StepBudget):
     """Spends time wherever it is expected to bring more tokens than the engine makes in that time on average.
 
     Pricing time at the long-run rate is what maximises that rate. Maximising each step's own ratio would waste
     rows on hard text and spare them on easy text.
     """
 
-    def __init__(self, target: CostCurve, drafter: CostCurve | None) -> None:
-        self._target = target
-        self._drafter = drafter
-        # By the rough size of the batch: recent steps' expected tokens and time, as multiples of a plain step's.
-        self._recent: dict[int, tuple[Average, Average]] = defaultdict(
-            lambda: (Average(1, weight=1, window=32), Average(1, weight=1, window=32))
-        )
-        self._probe_seconds = 0.0
-        self.begin(1, 1)
-
-    def begin(self, decoding: int, rows: int) -> None:
-        self._decoding, self._rows = decoding, rows
-        tokens, time = self._recent[decoding.bit_length()]
-        self._rate = max(1, tokens.value / time.value) * decoding / self._target(decoding)
-        self._row_prices: list[float] = [0.0]
-        self._expected = float(decoding)
+    def __init__(self, planner: MeasuredPlanner, replying: int, rows: int, hidden_seconds: float) -> None:
+        self._planner = planner
+        self._replying = replying
+        self._rows = rows
+        self._hidden_seconds = hidden_seconds
+        self._rate = planner.rate(max(1, replying))
+        self._row_prices = [0.0]
         self._drafting_seconds = 0.0
+        self._selected: list[Node] = []
 
     def bar(self, drafts: Sequence[Draft]) -> float:
         chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
@@ -68,38 +112,39 @@ class MeasuredBudget(FixedBudget):
         return max(_FAINTEST, min(next_row, chosen[-1].score) if chosen else next_row)
 
     def pass_price(self, rows: float) -> float:
-        return self._rate * self._drafter(rows) if self._drafter else 0.0
+        seconds = self._planner.drafter(rows) if self._planner.drafter else 0.0
+        hidden = min(seconds, max(0, self._hidden_seconds - self._drafting_seconds))
+        return self._rate * (seconds - (1 - _HIDDEN_PRICE) * hidden)
 
     def may_probe(self, rows: int) -> bool:
-        if self._drafter is None or self._probe_seconds < self._drafter(rows):
+        planner = self._planner
+        if planner.drafter is None or planner.probe_seconds < planner.drafter(rows):
             return False
-        self._probe_seconds = 0.0
+        planner.probe_seconds = 0.0
         return True
 
     def charge(self, rows: int, seconds: float) -> None:
-        if self._drafter:
-            self._drafter.observe(rows, seconds)
-            self._drafting_seconds += self._drafter(rows)
+        if drafter := self._planner.drafter:
+            drafter.observe(rows, seconds)
+            self._drafting_seconds += drafter(rows)
 
     def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
         best = super().select(drafts)
-        chosen = set(self._worth_rows([node for nodes in best for node in nodes]))
-        self._expected += sum(node.score for node in chosen)
-        return [[node for node in nodes if node in chosen] for nodes in best]
+        self._selected = self._worth_rows([node for nodes in best for node in nodes])
+        self.pass_seconds = self._planner.target(self._rows + len(self._selected))
+        selected = set(self._selected)
+        return [[node for node in nodes if node in selected] for nodes in best]
 
-    def finish(self, rows: int, seconds: float) -> None:
-        if self._rows > self._decoding:  # it read prompts too
-            return
-        tokens, time = self._recent[self._decoding.bit_length()]
-        tokens.add(self._expected / self._decoding)
-        time.add((self._target(rows) + self._drafting_seconds) / self._target(self._decoding))
-        self._target.observe(rows, seconds)
-        self._probe_seconds += _PROBE_SHARE * self._target(rows)
+    def finish(self, seconds: float) -> None:
+        if self._rows == self._replying:  # a pass that reads prompts says little about the others
+            expected = self._replying + sum(node.score for node in self._selected)
+            self._planner.record(self._replying, expected, self.pass_seconds + self._drafting_seconds)
+            self._planner.target.observe(self._rows + len(self._selected), seconds)
 
     def _rows_price(self, count: int) -> float:
+        target = self._planner.target
         while len(self._row_prices) <= count:
-            extra = self._target(self._rows + len(self._row_prices)) - self._target(self._rows)
-            self._row_prices.append(self._rate * extra)
+            self._row_prices.append(self._rate * (target(self._rows + len(self._row_prices)) - target(self._rows)))
         return self._row_prices[count]
 
     def _worth_rows(self, nodes: list[Node]) -> list[Node]:

@@ -19,18 +19,27 @@ _SAMPLE_BYTES = 400 << 20  # more than a CPU's caches hold
 class CostCurve:
     """The shape is measured once. The level follows the median of recent passes, which one slow pass cannot move."""
 
-    def __init__(self, seconds: dict[int, float]) -> None:
+    def __init__(self, seconds: dict[int, float], parent: "CostCurve | None" = None) -> None:
+        self._parent = parent
         self._rows = sorted(seconds)
         self._seconds = [seconds[rows] for rows in self._rows]
         self._levels = deque([1.0] * 3, maxlen=15)
         self._level = 1.0
 
     def __call__(self, rows: float) -> float:
-        return self._level * self._shape(rows)
+        return self._level * self._inherited_level() * self._shape(rows)
 
     def observe(self, rows: int, seconds: float) -> None:
-        self._levels.append(seconds / self._shape(rows))
+        self._levels.append(seconds / self._inherited_level() / self._shape(rows))
         self._level = statistics.median(self._levels)
+
+    def on_share(self, share: float) -> "CostCurve":
+        """The best to hope for on a share of the cores, where only arithmetic slows. Passes there correct it."""
+        row_seconds = self._seconds[-1] / self._rows[-1] / share
+        return CostCurve({rows: max(self._shape(rows), rows * row_seconds) for rows in self._rows}, self)
+
+    def _inherited_level(self) -> float:
+        return self._parent._level if self._parent else 1.0
 
     def _shape(self, rows: float) -> float:
         if rows >= self._rows[-1]:  # arithmetic is the limit by now

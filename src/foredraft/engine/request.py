@@ -3,8 +3,10 @@
 import time
 from collections import deque
 from collections.abc import Collection, Iterable
-from itertools import groupby
+from itertools import count, groupby
 
+from foredraft.drafters.base import Context
+from foredraft.drafters.draft import Draft
 from foredraft.model.cache import PageTable
 from foredraft.ops.backend import Floats
 from foredraft.params import SamplingParams
@@ -13,6 +15,8 @@ from foredraft.sampling.sampler import Sampler
 from foredraft.text.stream import TextStream
 
 Outbox = deque[Piece | BaseException]
+
+_serials = count()
 
 
 class Request:
@@ -33,6 +37,12 @@ class Request:
         self.sampler = sampler
         self.table = PageTable()
         self.outbox = outbox
+        self.serial = next(_serials)
+        self.context = Context([], PageTable(), sampler)
+        self.draft: Draft | None = None
+        """Guesses at what follows `tokens`, from when they are made until they are verified."""
+        self.last_step = 0
+        """The step in which the target last ran it."""
         self.done = False
         """Finished, failed or cancelled. Any thread may set it, and the scheduler then frees the pages."""
         self._index = index
@@ -49,6 +59,11 @@ class Request:
         return len(self.tokens) - self.table.filled
 
     @property
+    def replying(self) -> bool:
+        """Past its prompt, and not reading its own reply again after a preemption."""
+        return self.generated > 0 and self.unread == 1
+
+    @property
     def remaining(self) -> int:
         """How many more tokens the reply may have."""
         return self._max_length - len(self.tokens)
@@ -59,7 +74,7 @@ class Request:
 
     def start(self, table: PageTable) -> None:
         """Begin to run, or run again after a preemption."""
-        self.table = table
+        self.table, self.draft = table, None
         if self._started is None:
             self._started = time.perf_counter()
             self._stats.cached_tokens = table.filled

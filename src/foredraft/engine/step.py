@@ -1,34 +1,18 @@
 """The one step: schedule, draft, verify, commit. Plain decoding is this step with empty drafts."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
-from foredraft.accept.match import match
-from foredraft.accept.rejection import rejection
-from foredraft.drafters.base import Context, Drafter
 from foredraft.drafters.draft import Draft, Node
-from foredraft.engine.budget import FixedBudget
+from foredraft.engine.budget import StepBudget
+from foredraft.engine.drafting import Drafting
+from foredraft.engine.overlap import Schedule, Turn
 from foredraft.engine.request import Request
 from foredraft.engine.scheduler import Scheduler
-from foredraft.errors import ForedraftError
+from foredraft.engine.speculation import Placement, Speculation
+from foredraft.engine.timeline import Timeline
+from foredraft.engine.verify import commit, verify
 from foredraft.model.decoder import Decoder
-from foredraft.ops.backend import Floats
-from foredraft.ops.rows import Rows
-
-
-@dataclass(frozen=True)
-class Speculation:
-    drafter: Drafter
-    budget: FixedBudget
-    max_depth: int
-    max_rows: int
-    """Of one request's draft."""
-
-    @property
-    def slots(self) -> int:
-        """The scratch slots that a request borrows for a step. A drafter may read more nodes than are verified."""
-        return 2 * self.max_rows
 
 
 class Engine:
@@ -36,95 +20,89 @@ class Engine:
         self.target = target
         self.scheduler = scheduler
         self.speculation = speculation
+        self.timeline = Timeline()
+        self.drafting = Drafting(speculation, self.timeline)
+        self._schedule = Schedule(speculation)
 
     def step(self) -> None:
-        drafter, budget, pool = self.speculation.drafter, self.speculation.budget, self.scheduler.pool
+        speculation, pool = self.speculation, self.scheduler.pool
+        self.timeline.step += 1
+
+        # Schedule. Under overlap, half of the requests that want drafts sit out the target's pass.
         plan = self.scheduler.schedule()
+        drafted = [request for request in plan if request.params.speculate and speculation.max_depth]
+        prompts = {request: plan[request] for request in drafted if not request.replying}
+        wanting = [request for request in drafted if request.replying]
+        turn = self._schedule.arrange(wanting) if self.drafting.is_free() else Turn(wanting)
+        plan = {request: count for request, count in plan.items() if request in turn.verify or request not in wanting}
         if not plan:
             return
-        replying = [request for request in plan if request.generated and request.unread == 1]
-        reading = [request for request in plan if request not in replying and request.params.speculate]
+        placement = (turn.draft_meanwhile and speculation.overlapped) or speculation.in_turn
+        replying = sum(request.replying for request in plan)
+        budget = placement.planner.begin(replying, sum(plan.values()))
 
-        budget.begin(max(1, len(replying)), sum(plan.values()))
-        drafts = {request: draft for request in replying if (draft := self._empty_draft(request))}
-        if drafts:
-            drafter.propose(dict[Context, Draft](drafts.items()), budget)
+        # Draft what is to be verified now, unless that was done during the last step.
+        undrafted = [request for request in turn.verify if not request.draft]
+        self._start_drafting(undrafted, {} if turn.draft_meanwhile else prompts, placement, budget, beside=False)
+        self.drafting.finish()
+        drafts = {request: self._take_draft(request) for request in turn.verify}
         guesses = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
 
-        logits = self._verify(plan, guesses)
-        if reading:
-            budget.begin(len(self.scheduler.running), len(self.scheduler.running))  # the load that they will meet
-            drafter.read_prompts(reading, budget)
+        # Verify and commit, while the other batch is drafted.
+        if turn.draft_meanwhile:
+            count = len(turn.draft_meanwhile)
+            later = placement.planner.begin(count, count, hidden_seconds=budget.pass_seconds)
+            self._start_drafting(turn.draft_meanwhile, prompts, placement, later, beside=True)
+        try:
+            with (
+                placement.target(),
+                self.timeline.span("target", "verify" if replying == len(plan) else "prompt", plan),
+            ):
+                committed = self._verify(plan, guesses, budget)
+        finally:
+            self.drafting.finish()
 
-        for request, its_logits in logits.items():
-            length = len(request.tokens)
-            self._commit(request, guesses.get(request, []), its_logits)
-            if request in drafts:
-                drafter.learn(drafts[request], request.tokens[length:])
-        for request in plan:
+        for request, draft in drafts.items():
+            speculation.drafter.learn(draft, committed[request])
+        for request in self.scheduler.running:
             pool.shrink(request.table, len(request.tokens))
             pool.publish(request.table, request.tokens)
         self.scheduler.sweep()
 
-    def _empty_draft(self, request: Request) -> Draft | None:
-        """Drafts get the room that is free, and never cause a preemption."""
-        limits, pool, length = self.speculation, self.scheduler.pool, len(request.tokens)
-        depth = min(limits.max_depth, request.remaining - 1)
-        if not depth or not request.params.speculate:
-            return None
-        if not pool.grow(request.table, length + limits.slots):
-            pool.grow(request.table, length + limits.max_rows)
-        rows = min(limits.max_rows, request.table.capacity - length)
-        return Draft(min(depth, rows), rows) if rows else None
+    def _start_drafting(
+        self,
+        requests: Sequence[Request],
+        prompts: Mapping[Request, int],
+        placement: Placement,
+        budget: StepBudget,
+        *,
+        beside: bool,
+    ) -> None:
+        self.drafting.start(
+            requests,
+            prompts,
+            pool=self.scheduler.pool,
+            placement=placement,
+            budget=budget,
+            load=len(self.scheduler.running),
+            threaded=beside or self.speculation.always_overlap,  # only a drafter on a thread can be given up on
+        )
 
-    def _verify(self, plan: dict[Request, int], guesses: dict[Request, list[Node]]) -> dict[Request, Floats]:
-        """Run the target. A request that has been read to its end gets logits [1 + its guesses, vocabulary]."""
-        rows = Rows()
-        spans = {}
-        for request, count in plan.items():
-            start, length = request.table.filled, len(request.tokens)
-            rows.add_sequence(request.table.pages, request.tokens[start : start + count], start)
-            if start + count < length:
-                continue
-            first = len(rows.outputs)
-            rows.want_logits()
-            slots: dict[Node | None, tuple[int, ...]] = {}
-            for slot, node in enumerate(guesses.get(request, ()), length):
-                slots[node] = (*slots.get(node.parent, ()), slot)
-                rows.add_node(node.path[-1], length, slots[node])
-                rows.want_logits()
-            spans[request] = slice(first, len(rows.outputs))
+    def _take_draft(self, request: Request) -> Draft:
+        """A draft is used once. The target's slots for it are reserved only now, and it is cut to those there are."""
+        draft, request.draft = request.draft, None
+        assert draft
+        length = len(request.tokens)
+        self.scheduler.pool.grow(request.table, length + len(draft.best()))
+        draft.max_rows = min(draft.max_rows, request.table.capacity - length)
+        return draft
 
+    def _verify(
+        self, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]], budget: StepBudget
+    ) -> dict[Request, list[int]]:
         started = time.perf_counter()
-        logits = self.target.run(rows)
-        self.speculation.budget.finish(len(rows), time.perf_counter() - started)
-        for request, count in plan.items():
-            request.table.filled += count
-        return {request: logits[span] for request, span in spans.items()}
-
-    def _commit(self, request: Request, guesses: list[Node], logits: Floats) -> None:
-        """Keep what the target agrees with, and move its keys and values into line."""
-        length, depth = len(request.tokens), max((len(node.path) for node in guesses), default=0)
-        try:
-            kept = request.commit(_accept(request, guesses, logits), logits, len(guesses), depth)
-        except ForedraftError as error:
-            request.fail(error)
-            return
-        self.target.move(request.table.pages, [length + node - 1 for node in kept], length)
-        request.table.filled += len(kept)
-
-
-def _accept(request: Request, guesses: list[Node], logits: Floats) -> Iterator[tuple[int, int | None]]:
-    """Node 0 is the last committed token, and node i is `guesses[i - 1]`."""
-    sampler = request.sampler
-
-    def draw(node: int) -> int:
-        return sampler.draw(logits[node])
-
-    if sampled := [(node.path[-1], node.probs) for node in guesses if node.probs is not None]:
-        return rejection(sampled, lambda node: sampler.probabilities(logits[node]), sampler.uniform, draw)
-    numbers: dict[Node | None, int] = {node: number for number, node in enumerate(guesses, 1)}
-    children: list[dict[int, int]] = [{} for _ in range(1 + len(guesses))]
-    for node in guesses:
-        children[numbers.get(node.parent, 0)][node.path[-1]] = numbers[node]
-    return match(children, draw)
+        logits = verify(self.target, plan, guesses)
+        budget.finish(time.perf_counter() - started)
+        for request in plan:
+            request.last_step = self.timeline.step
+        return {request: commit(self.target, request, guesses.get(request, []), logits[request]) for request in logits}

@@ -1,6 +1,7 @@
 """What a back end provides. The reference back end is the specification of each operation."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -73,6 +74,8 @@ class Ops(Protocol[Value]):
 
 Forward = Callable[[Ops[Any]], Any]
 Runner = Callable[[Rows], Floats]
+Lane = Callable[[], AbstractContextManager[object]]
+"""Inside `with lane():` a thread's passes run on the lane's own share of the device, beside those of other lanes."""
 
 
 class Backend(Protocol):
@@ -88,6 +91,8 @@ class Backend(Protocol):
 
     def compile(self, forward: Forward, store: Any, width: int) -> Runner:
         """Make a function from rows to [outputs, width], which uses a store made by this back end."""
+
+    def lane(self, threads: int) -> Lane: ...
 
     def rank(
         self, logits: Floats, temperature: float, key: int, count: int, sharpness: float

@@ -1,14 +1,16 @@
 """The native back end: it records a pass's operations once, and the C++ kernels replay them."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops.backend import CacheShape, Floats, Forward, Norm, Runner
+from foredraft.ops.backend import CacheShape, Floats, Forward, Lane, Norm, Runner
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 _FORMATS = {
@@ -32,7 +34,23 @@ class CpuBackend:
         self.name = f"cpu ({instruction_set})"
         self.threads = threads
         self._device = _native.Device(instruction_set, threads)
+        self._instruction_set = instruction_set
+        self._current = _Current(self._device)
         self.rank = self._device.rank
+
+    def lane(self, threads: int) -> Lane:
+        device = _native.Device(self._instruction_set, threads)
+
+        @contextmanager
+        def enter() -> Iterator[None]:
+            outer = self._current.device
+            try:
+                self._current.device = device
+                yield
+            finally:
+                self._current.device = outer
+
+        return enter
 
     def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> "_Matrix":
         return _Matrix(_native.Matrix(self._device, _FORMATS[dtype], outputs, inputs, gated), dtype)
@@ -43,19 +61,35 @@ class CpuBackend:
         padded_values = shape.head_dim + -shape.head_dim % _VALUE_ALIGN
         return 2 * PAGE_SIZE * shape.layers * shape.kv_heads * (shape.head_dim + padded_values)
 
-    def kv_store(self, shape: CacheShape, pages: int) -> _native.KVStore:
-        return _native.KVStore(self._device, shape.layers, pages, shape.kv_heads, shape.head_dim)
+    def kv_store(self, shape: CacheShape, pages: int) -> "_KVStore":
+        return _KVStore(_native.KVStore(shape.layers, pages, shape.kv_heads, shape.head_dim), self._current)
 
-    def compile(self, forward: Forward, store: _native.KVStore, width: int) -> Runner:
-        program = _native.Program(store)
+    def compile(self, forward: Forward, store: "_KVStore", width: int) -> Runner:
+        program = _native.Program(store.pages)
         forward(_Recorder(program))
 
         def run(rows: Rows) -> Floats:
             result = np.empty((len(rows.outputs), width), np.float32)
-            program.run(rows, result)
+            program.run(self._current.device, rows, result)
             return result
 
         return run
+
+
+class _Current(threading.local):
+    """The device that each Python thread runs its passes on."""
+
+    def __init__(self, device: _native.Device) -> None:
+        self.device = device
+
+
+class _KVStore:
+    def __init__(self, pages: _native.KVStore, current: _Current) -> None:
+        self.pages = pages
+        self._current = current
+
+    def copy(self, sources: Sequence[int], destinations: Sequence[int], /) -> None:
+        self.pages.copy(self._current.device, sources, destinations)
 
 
 class _Matrix:

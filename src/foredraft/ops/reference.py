@@ -1,6 +1,7 @@
 """The back end in plain PyTorch: the specification of each operation, and the oracle for the others."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.backend import CacheShape, Floats, Forward, Norm, Runner
+from foredraft.ops.backend import CacheShape, Floats, Forward, Lane, Norm, Runner
 from foredraft.ops.rows import PAGE_SIZE, Rows, locate
 
 
@@ -39,6 +40,9 @@ class ReferenceBackend:
             return logits
 
         return run
+
+    def lane(self, threads: int) -> Lane:
+        return nullcontext
 
     def rank(
         self, logits: Floats, temperature: float, key: int, count: int, sharpness: float

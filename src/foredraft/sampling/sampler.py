@@ -41,6 +41,7 @@ class Sampler:
         self._stream = hashlib.blake2b(f"{seed:x} {index} ".encode(), digest_size=8)
         self._stop_tokens = list(stop_tokens)
         self._grammar = grammar
+        self._allowed = grammar.allowed() if grammar else None  # kept, so that no drafter's thread enters the parser
         self._rank = backend.rank
         self._position = len(prompt)  # of the next token
         self._first_stop = len(prompt) + params.min_tokens
@@ -82,6 +83,7 @@ class Sampler:
         self._counts[token] += 1
         if self._grammar:
             self._grammar.advance(token)
+            self._allowed = self._grammar.allowed()
 
     def _key(self, purpose: str, position: int) -> int:
         hashed = self._stream.copy()
@@ -93,8 +95,8 @@ class Sampler:
         params = self._params
         too_early = self._position + len(path) < self._first_stop
         penalised = self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-        if self._grammar and not path:  # deeper drafts go unmasked, and one that is not allowed is simply not drawn
-            allowed = self._grammar.allowed()
+        # Deeper drafts go unmasked. One that the grammar forbids is simply not drawn.
+        if (allowed := self._allowed) is not None and not path:
             logits = np.where(allowed, logits, -np.inf)
             too_early = too_early and allowed.sum() > allowed[self._stop_tokens].sum()  # a complete reply must end
         if params.logit_bias or too_early or penalised:

@@ -1,0 +1,93 @@
+"""Puts a method's choices together: its drafter, its row budget, and the hardware that each model runs on."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from foredraft.drafters.base import Drafter
+from foredraft.drafters.lookup import LookupDrafter
+from foredraft.drafters.small_model import SmallModel
+from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
+from foredraft.engine.budget import MeasuredPlanner, Planner
+from foredraft.engine.costs import CostCurve, measure
+from foredraft.engine.speculation import Placement, Speculation
+from foredraft.errors import ForedraftError
+from foredraft.methods import Method
+from foredraft.model.decoder import Decoder
+from foredraft.ops.backend import Backend, Lane
+from foredraft.ops.cores import usable_cores
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.reference import ReferenceBackend
+from foredraft.params import check_int
+
+_DRAFTERS_SHARE = 0.25  # of the threads, while both models run
+
+
+@dataclass(frozen=True)
+class Hardware:
+    target: Backend
+    drafter: Backend
+    draft_threads: int | None
+    """The threads that are the drafter's alone. None lets each model have them all while the other rests."""
+
+
+def choose_hardware(device: object, threads: int | None, draft_device: object, draft_threads: int | None) -> Hardware:
+    threads = usable_cores() if threads is None else check_int("threads", threads, 1, 1024)
+    if draft_threads is not None and check_int("draft_threads", draft_threads, 1) >= threads:
+        raise ForedraftError(
+            f"draft_threads leaves the target none of the {threads} threads; lower it or raise threads."
+        )
+    kinds = [_kind("device", device), _kind("draft_device", device if draft_device is None else draft_device)]
+    backends: dict[str, Backend] = {
+        kind: CpuBackend(threads) if kind == "cpu" else ReferenceBackend() for kind in set(kinds)
+    }
+    return Hardware(backends[kinds[0]], backends[kinds[1]], draft_threads)
+
+
+def assemble(method: Method, hardware: Hardware, target: Decoder, small: Decoder | None = None) -> Speculation:
+    threads = hardware.target.threads
+    draft_threads = hardware.draft_threads or max(1, int(threads * _DRAFTERS_SHARE))
+    target_threads = max(1, threads - draft_threads) if small else threads
+    always_split = small is not None and hardware.draft_threads is not None
+    may_overlap = method.overlap == "always" or (method.overlap == "if faster" and small is not None and threads > 1)
+
+    whole: tuple[Lane, Lane] = (nullcontext, nullcontext)
+    split = whole
+    if small and (always_split or may_overlap):
+        split = hardware.target.lane(target_threads), hardware.drafter.lane(draft_threads)
+    in_turn = split if always_split else whole
+
+    planners = Planner(), Planner()
+    if method.adaptive:
+        verifying, drafting = _measure(target, in_turn[0]), _measure(small, in_turn[1]) if small else None
+        shares = (1.0, 1.0) if always_split else (target_threads / threads, draft_threads / threads)
+        planners = (
+            MeasuredPlanner(verifying, drafting),
+            MeasuredPlanner(verifying.on_share(shares[0]), drafting.on_share(shares[1]) if drafting else None),
+        )
+    return Speculation(
+        drafter=_drafter(method, target, small),
+        max_depth=method.max_depth,
+        max_rows=method.max_rows,
+        in_turn=Placement(planners[0], *in_turn),
+        overlapped=Placement(planners[1], *split) if may_overlap else None,
+        always_overlap=method.overlap == "always",
+    )
+
+
+def _kind(argument: str, device: object) -> str:
+    if device not in ("auto", "cpu", "reference"):
+        raise ForedraftError(f"There is no {argument} {device!r}; use auto, cpu or reference.")
+    return "reference" if device == "reference" else "cpu"
+
+
+def _measure(decoder: Decoder, lane: Lane) -> CostCurve:
+    with lane():
+        return measure(decoder)
+
+
+def _drafter(method: Method, target: Decoder, small: Decoder | None) -> Drafter:
+    lookup = LookupDrafter() if method.lookup else None
+    if small is None:
+        return lookup or Drafter()
+    model = SmallModel(small, target.config.vocab_size)
+    return SampledChainDrafter(model) if method.rejection else TreeDrafter(model, width=method.width, lookup=lookup)

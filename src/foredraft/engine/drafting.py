@@ -1,0 +1,131 @@
+"""Runs the drafter, on the engine's thread or beside it. A drafter that fails or is late costs only its drafts."""
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from foredraft.drafters.base import Budget
+from foredraft.drafters.draft import Draft
+from foredraft.engine.request import Request
+from foredraft.engine.speculation import Placement, Speculation
+from foredraft.engine.timeline import Timeline
+from foredraft.model.cache import PagePool, PageTable
+
+DEADLINE_SECONDS = 10.0
+"""The longest that the target waits for a drafter on another thread."""
+
+_log = logging.getLogger("foredraft")
+
+
+@dataclass
+class _Job:
+    drafts: dict[Request, Draft]
+    tables: dict[Request, PageTable]
+    """The table of each request involved. A request that is preempted later will have another."""
+    thread: threading.Thread | None = None
+    error: Exception | None = None
+    awaited: bool = False
+    finished: threading.Event = field(default_factory=threading.Event)
+
+
+class Drafting:
+    """One job at a time. A late job writes only to the drafter's own cache, which nothing reads until it ends."""
+
+    def __init__(self, speculation: Speculation, timeline: Timeline) -> None:
+        self.failures = 0
+        self._speculation = speculation
+        self._timeline = timeline
+        self._job: _Job | None = None
+        self._warned: set[str] = set()
+
+    def is_free(self) -> bool:
+        """False while a job that missed its deadline is still running."""
+        if self._job and self._job.finished.is_set():
+            self._retire(self._job)
+        return self._job is None
+
+    def start(
+        self,
+        requests: Sequence[Request],
+        prompts: Mapping[Request, int],
+        *,
+        pool: PagePool,
+        placement: Placement,
+        budget: Budget,
+        load: int,
+        threaded: bool,
+    ) -> None:
+        """Draft for `requests`, and follow the target through `prompts` by so many tokens each.
+
+        `load` is how many requests will be replying by the time that those prompts are read.
+        """
+        for request in requests:
+            request.draft = Draft(0, 0)  # what it is left with if the job fails
+        drafts = {request: draft for request in requests if (draft := self._make_room(request, pool))}
+        if not (drafts or prompts) or not self.is_free():
+            return
+        job = _Job(drafts, {request: request.table for request in (*drafts, *prompts)})
+        for request, table in job.tables.items():
+            context = request.context
+            context.tokens += request.tokens[len(context.tokens) :]
+            context.table = replace(table, pages=table.pages[:], filled=table.filled + prompts.get(request, 0))
+
+        def work() -> None:
+            drafter = self._speculation.drafter
+            try:
+                with placement.drafter(), self._timeline.span("drafter", "prompt" if prompts else "draft", job.tables):
+                    if prompts:
+                        later = placement.planner.begin(load, load)
+                        drafter.read_prompts([request.context for request in prompts], later)
+                    if drafts:
+                        drafter.propose({request.context: draft for request, draft in drafts.items()}, budget)
+            except Exception as error:
+                job.error = error
+            job.finished.set()
+
+        if threaded:
+            job.thread = threading.Thread(target=work, name="foredraft-drafter", daemon=True)
+            job.thread.start()
+        else:
+            work()
+        self._job = job
+
+    def finish(self) -> None:
+        """Wait for the job that was just started, and hand each request its draft."""
+        job = self._job
+        if job is None or job.awaited:
+            return
+        job.awaited = True
+        if job.thread:
+            job.thread.join(DEADLINE_SECONDS)
+        if not job.finished.is_set():
+            self._warn("late", f"The drafter is more than {DEADLINE_SECONDS:g} s late; decoding without it meanwhile.")
+            return
+        if not job.error:
+            for request, draft in job.drafts.items():
+                request.draft = draft
+        self._retire(job)
+
+    def _make_room(self, request: Request, pool: PagePool) -> Draft | None:
+        """Drafts borrow the slots that are free, and never cause a preemption."""
+        limits, length = self._speculation, len(request.tokens)
+        depth = min(limits.max_depth, request.remaining - 1)
+        if not pool.grow(request.table, length + 2 * limits.max_rows):  # it may read more nodes than are verified
+            pool.grow(request.table, length + limits.max_rows)
+        rows = min(limits.max_rows, request.table.capacity - length)
+        return Draft(min(depth, rows), rows) if depth and rows else None
+
+    def _retire(self, job: _Job) -> None:
+        """Keep what the drafter read of the committed text, which holds however the job ended."""
+        self._job = None
+        for request, table in job.tables.items():
+            table.draft_filled = request.context.table.draft_filled
+        if job.error:
+            self._warn(type(job.error).__name__, f"The drafter failed, and its drafts are dropped: {job.error!r}")
+
+    def _warn(self, kind: str, message: str) -> None:
+        self.failures += 1
+        if kind not in self._warned:
+            self._warned.add(kind)
+            _log.warning("%s", message)

@@ -1,0 +1,67 @@
+"""The target's part of a step: one pass over prompts and drafts, and then keeping what it agrees with."""
+
+from collections.abc import Iterator, Mapping
+
+from foredraft.accept.match import match
+from foredraft.accept.rejection import rejection
+from foredraft.drafters.draft import Node
+from foredraft.engine.request import Request
+from foredraft.errors import ForedraftError
+from foredraft.model.decoder import Decoder
+from foredraft.ops.backend import Floats
+from foredraft.ops.rows import Rows
+
+
+def verify(
+    target: Decoder, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]]
+) -> dict[Request, Floats]:
+    """Read so many tokens of each request. One that is read to its end gets logits [1 + its guesses, vocabulary]."""
+    rows = Rows()
+    spans = {}
+    for request, count in plan.items():
+        start, length = request.table.filled, len(request.tokens)
+        rows.add_sequence(request.table.pages, request.tokens[start : start + count], start)
+        if start + count < length:
+            continue
+        first = len(rows.outputs)
+        rows.want_logits()
+        slots: dict[Node | None, tuple[int, ...]] = {}
+        for slot, node in enumerate(guesses.get(request, ()), length):
+            slots[node] = (*slots.get(node.parent, ()), slot)
+            rows.add_node(node.path[-1], length, slots[node])
+            rows.want_logits()
+        spans[request] = slice(first, len(rows.outputs))
+
+    logits = target.run(rows)
+    for request, count in plan.items():
+        request.table.filled += count
+    return {request: logits[span] for request, span in spans.items()}
+
+
+def commit(target: Decoder, request: Request, guesses: list[Node], logits: Floats) -> list[int]:
+    """Keep what the target agrees with, and move its keys and values into line. Returns the new tokens."""
+    length, depth = len(request.tokens), max((len(node.path) for node in guesses), default=0)
+    try:
+        kept = request.commit(_accept(request, guesses, logits), logits, len(guesses), depth)
+    except ForedraftError as error:
+        request.fail(error)
+        return []
+    target.move(request.table.pages, [length + node - 1 for node in kept], length)
+    request.table.filled += len(kept)
+    return request.tokens[length:]
+
+
+def _accept(request: Request, guesses: list[Node], logits: Floats) -> Iterator[tuple[int, int | None]]:
+    """Node 0 is the last committed token, and node i is `guesses[i - 1]`."""
+    sampler = request.sampler
+
+    def draw(node: int) -> int:
+        return sampler.draw(logits[node])
+
+    if sampled := [(node.path[-1], node.probs) for node in guesses if node.probs is not None]:
+        return rejection(sampled, lambda node: sampler.probabilities(logits[node]), sampler.uniform, draw)
+    numbers: dict[Node | None, int] = {node: number for number, node in enumerate(guesses, 1)}
+    children: list[dict[int, int]] = [{} for _ in range(1 + len(guesses))]
+    for node in guesses:
+        children[numbers.get(node.parent, 0)][node.path[-1]] = numbers[node]
+    return match(children, draw)
