@@ -12,7 +12,7 @@ import typer
 
 from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.errors import ForedraftError
-from foredraft.methods import TreeSettings
+from foredraft.methods import METHODS, TreeSettings
 from foredraft.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -58,24 +58,30 @@ MaxContext = Annotated[int | None, _model("Most tokens in a prompt and its reply
 CacheTokens = Annotated[int | None, _model("Size of the KV cache. Default: from free memory.")]
 Threads = Annotated[int | None, _model("Default: the cores that this process may use.")]
 Device = Annotated[str, _model("auto, cpu or reference.")]
+Overlap = Annotated[bool, _model("Draft one half of the batch while the other is verified.", "--overlap")]
+DraftThreads = Annotated[int | None, _model("How many of the threads are the drafter's alone.")]
+DraftDevice = Annotated[str | None, _model("The drafter's device. Default: the model's.")]
 System = Annotated[str | None, _template("A system message.")]
 
 
 def model_options(
     *,
     model: Model,
-    method: Annotated[str, _model("plain, lookup, chain, tree or auto.")] = "auto",
+    method: Annotated[str, _model(f"One of {', '.join(METHODS)}.")] = "auto",
     draft: Annotated[str | None, _model("The drafter's hub name or folder. Default: a known partner.")] = None,
     draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
     tree_rows: Annotated[int | None, _model("Fix the size of --method tree's draft. Default: adapt it.")] = None,
     tree_width: Annotated[int | None, _model("How widely --method tree branches.")] = None,
     acceptance: Annotated[str, _model("match or rejection.")] = "match",
+    overlap: Overlap = False,
     quantize: Quantize = None,
     max_batch: Annotated[int, _model("Most requests that run at once.")] = 16,
     max_context: MaxContext = None,
     cache_tokens: CacheTokens = None,
     threads: Threads = None,
+    draft_threads: DraftThreads = None,
     device: Device = "auto",
+    draft_device: DraftDevice = None,
 ) -> "ModelLoader":
     tree = {name: value for name, value in (("rows", tree_rows), ("width", tree_width)) if value is not None}
     if tree and method != "tree":
@@ -86,12 +92,15 @@ def model_options(
         draft=draft,
         draft_tokens=draft_tokens,
         acceptance=acceptance,
+        overlap=overlap,
         quantize=quantize,
         max_batch=max_batch,
         max_context=max_context,
         cache_tokens=cache_tokens,
         threads=threads,
+        draft_threads=draft_threads,
         device=device,
+        draft_device=draft_device,
     )
 
 
