@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from foredraft.measure.play import arrival_delays, play
 from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import Settings, parse_peer
 from foredraft.measure.store import open_store
@@ -49,6 +50,24 @@ def test_groups_are_full_and_run_together(serve, bench):
     assert {body["seed"] for body in server.bodies[-5:]} == {0, 1, 2, 3}
     assert "copies" in bench.err
     assert "copies" in summary["notes"][0]
+
+
+def test_every_contender_gets_the_same_arrivals(serve, bench, monkeypatch):
+    heard = []
+
+    def listen(ask, prompts, delays, sampling):
+        heard.append(delays)
+        return play(ask, prompts, delays, sampling)
+
+    monkeypatch.setattr("foredraft.measure.peer.play", listen)
+    lines = bench(*peers(a=serve(), b=serve()), "--rate", 500, "--seed", 7).out.splitlines()
+    assert heard == [[0, 0, 0]] * 2 + [arrival_delays(3, 500, 7)] * 2  # the warm-up, and one case of all the prompts
+    assert "Concurrency 3, arriving at 500 a second (cases: 1)" in lines
+    assert "With so few replies (4), a p99 is about the slowest one." in lines
+
+
+def test_a_timeline_needs_a_method(serve, bench):
+    assert "cannot see inside a peer" in bench.error(*peers(a=serve()), "--timeline")
 
 
 def test_the_table_shows_differences_and_keeps_names_as_text(serve, bench):
@@ -156,6 +175,11 @@ def test_a_folder_in_use_or_with_other_results_is_refused(serve, bench):
         (["--peer", "a=http://me:secret@127.0.0.1"], "no password"),
         (["--baseline", "nobody"], "not a contender"),
         (["--concurrency", "1,0"], "--concurrency must be"),
+        (["--method", "chain,overlap=maybe"], "overlap must be true or false"),
+        (["--method", "minedraft,overlap=off"], "cannot be switched off"),
+        (["--rate", "0"], "--rate must be"),
+        (["--rate", "nan"], "--rate must be"),
+        (["--rate", "2", "--concurrency", "1"], "raise --concurrency"),
         (["--limit", "0"], "--limit must be"),
         (["--repeats", "0"], "--repeats must be"),
         (["--temperature", "nan"], "temperature must be"),

@@ -27,6 +27,36 @@ def test_shared_options_go_to_the_methods_that_can_use_them():
     assert chain.options == {"model": "m", "draft": "e", "draft_tokens": 5, "acceptance": "rejection"}
 
 
+def test_a_method_can_switch_a_shared_overlap_off():
+    shared = {"model": "m", "overlap": True, "draft_threads": 1, "draft_device": "cpu"}
+    assert parse_method("plain", shared).options == {"model": "m"}
+    assert parse_method("chain", shared).options == shared
+    assert parse_method("chain,overlap=False,draft_threads=2", shared).options == shared | {
+        "overlap": False,
+        "draft_threads": 2,
+    }
+
+
+def test_a_backlog_with_a_timeline(bench, model):
+    methods = ["--method", "chain,name=../in turn", "--method", "minedraft"]
+    options = ["--model", model, "--draft", model, "--draft-tokens", 2, "--threads", 2, "--draft-threads", 1]
+    options += ["--concurrency", 8, "--max-batch", 4, "--max-tokens", 40, "--timeline"]
+    in_turn, overlapped = rows = bench.summary(*methods, *options)["rows"]
+    assert [(row["backlog"], row["same_text"]) for row in rows] == [(True, in_turn["replies"])] * 2
+    assert in_turn["pace"]["overlapped"] == 0
+    assert overlapped["pace"]["steps"] > in_turn["pace"]["steps"]
+
+    def events(name):
+        trace = json.loads((bench.folder / name).read_text())
+        return {event["name"] for event in trace["traceEvents"] if event.get("cat") in ("draft", "verify")}
+
+    assert events("timeline-1--in-turn.json") == {"draft A", "verify A"}
+    assert events("timeline-2-minedraft.json") == {"draft A", "verify A", "draft B", "verify B"}
+    (bench.folder / "timeline.png").unlink()
+    assert "max(t,V)" in bench(*methods, *options).out  # from the saved spans
+    assert (bench.folder / "timeline.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_methods_are_compared(bench, model, prompt_file):
     records = [record | {"system": "Fill a few cache pages. " * 4} for record in json.loads(prompt_file.read_text())]
     prompt_file.write_text(json.dumps([*records, "too long " * 999]))

@@ -11,7 +11,8 @@ from foredraft.measure.settings import parse_peer
 
 def ask(address, *turns):
     with closing(Peer(parse_peer(f"mock={address}"))) as peer:
-        return peer.attempt([Prompt(turns or ("a b",))], Sampling(max_tokens=9, temperature=0.5, seed=3)).replies[0]
+        sampling = Sampling(max_tokens=9, temperature=0.5, seed=3)
+        return peer.attempt([Prompt(turns or ("a b",))], [0], sampling).replies[0]
 
 
 def test_every_sampling_field_is_sent_and_only_later_turns_may_use_the_cache(serve):

@@ -1,6 +1,6 @@
 """The statistics, against values worked by hand."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -11,7 +11,7 @@ from foredraft.measure.summary import summarise
 RUN = Run(
     format=1,
     machine={},
-    settings={"prompts": [{"turns": ["a"], "category": "code"}, {"turns": ["b"], "category": "chat"}]},
+    settings={"prompts": [{"turns": ["a"], "category": "code"}, {"turns": ["b"], "category": "chat"}], "rate": None},
     contenders={"slow": {}, "fast": {}},
     skipped=[None, None],
 )
@@ -26,11 +26,15 @@ def case(prompt, slow, fast, memory=None):
     return Case(concurrency=1, repeat=0, prompts=[prompt], attempts=attempts)
 
 
-def row_of(*conversations):
+def summary_of(*conversations, run=RUN):
     attempt = Attempt(list(conversations))
     size = len(conversations)
     only = Case(concurrency=size, repeat=0, prompts=[0] * size, attempts={"slow": attempt, "fast": attempt})
-    return summarise(RUN, [only], "slow").rows[0]
+    return summarise(run, [only], "slow")
+
+
+def row_of(*conversations):
+    return summary_of(*conversations).rows[0]
 
 
 @pytest.fixture
@@ -59,7 +63,6 @@ def test_speeds_are_pooled_and_ratios_are_paired(summary):
     assert astuple(slow.decode.ratio) == (1, 0)
     assert astuple(fast.prompt.tokens_per_second) == pytest.approx((14 / 3, 0.5**0.5))  # cases at 5 and 4
     assert fast.throughput.tokens_per_second.value == pytest.approx(8 / 4.5)
-    assert fast.first_token_seconds == 1.5
 
 
 def test_draft_figures_texts_and_memory(summary):
@@ -98,7 +101,31 @@ def test_a_server_that_queues_gains_nothing():
     assert row_of([reply(1, 2, 3)], [reply(4, 5, 6)]).decode.tokens_per_second.value == pytest.approx(1)
 
 
+def test_latencies_count_from_each_requests_own_start():
+    row = row_of([reply(1, 2, 3)], [reply(4, 4, 4, 13, sent=2)], [reply(9, sent=4)])
+    assert astuple(row.first_token) == pytest.approx((2, 2 + 0.98 * 3, 3))  # of 1, 2 and 5
+    assert astuple(row.per_token) == pytest.approx((2, 1 + 0.99 * 2, 2))  # of 1 and 3
+    assert astuple(row.end_to_end) == pytest.approx((5, 5 + 0.98 * 6, 3))  # of 3, 11 and 5
+
+
+def test_idle_time_counts_only_against_throughput():
+    row = row_of([reply(1, 2, 3)], [reply(18, 19, 20, sent=17)])
+    speeds = [speed.tokens_per_second.value for speed in (row.decode, row.prompt, row.throughput)]
+    assert speeds == pytest.approx([4 / 4, 20 / 2, 6 / 20])
+
+
+def test_a_backlog_hides_decode_and_prompt_speeds():
+    run = replace(RUN, contenders={"slow": {"max_batch": 1}, "fast": {"max_batch": 2}})
+    summary = summary_of([reply(1, 2, 3)], [reply(4, 5, 6)], run=run)
+    slow, fast = summary.rows
+    assert (slow.backlog, slow.decode, slow.prompt, slow.throughput.tokens_per_second.value) == (True, None, None, 1)
+    assert (fast.backlog, fast.decode.ratio, fast.throughput.ratio.value) == (False, None, 1)
+    assert "queued" in summary.notes[-1]
+    assert not summary_of([reply(1, 2, 3)], [reply(4, 5, 6, sent=3)], run=run).rows[0].backlog
+
+
 def test_a_reply_of_one_token_has_no_decode_speed():
-    assert row_of([reply(1, steps=0)]).decode is None
+    row = row_of([reply(1, steps=0)])
+    assert (row.decode, row.per_token) == (None, None)
     cases = [case(0, reply(1), reply(1, 1.1)), case(1, reply(1, 2), reply(1, 1.5))]
     assert astuple(summarise(RUN, cases, "slow").rows[1].decode.ratio) == (2, None)

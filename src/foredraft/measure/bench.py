@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from foredraft.errors import ForedraftError
 from foredraft.measure.local import LocalMethod, check_memory
 from foredraft.measure.peer import Peer
-from foredraft.measure.play import Contender, RefusedError, Sampling
+from foredraft.measure.play import Contender, RefusedError, Sampling, arrival_delays
 from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import Settings
 from foredraft.measure.store import Case, Store
@@ -55,7 +55,7 @@ def _start(settings: Settings, stack: ExitStack) -> list[Contender]:
     check_memory(settings.methods)
     methods = [stack.enter_context(closing(LocalMethod(spec))) for spec in settings.methods]
     for method in methods:  # one at a time: each may download, and may time its own passes
-        method.load(max(settings.concurrencies))
+        method.load(max(settings.concurrencies), timeline=settings.timeline)
     return [*methods, *peers]
 
 
@@ -95,16 +95,18 @@ def _remaining(plan: Sequence[_Planned], store: Store) -> list[tuple[int, _Plann
 def _warm_up(settings: Settings, contenders: Sequence[Contender], concurrency: int) -> None:
     prompts = [Prompt((f"Name {slot + 5} rivers and describe each.",)) for slot in range(concurrency)]
     tokens = min(settings.max_tokens, _WARM_UP_TOKENS)
+    sampling = Sampling(max_tokens=tokens, temperature=settings.temperature, seed=settings.seed)
     for contender in contenders:
-        contender.attempt(prompts, Sampling(max_tokens=tokens, temperature=settings.temperature, seed=settings.seed))
+        contender.attempt(prompts, [0.0] * concurrency, sampling)
 
 
 def _measure(settings: Settings, contenders: Sequence[Contender], planned: _Planned) -> Case:
     prompts = [settings.prompts[index] for index in planned.prompts]
     seed = settings.seed + planned.prompts[0]
     sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
+    delays = arrival_delays(len(prompts), settings.rate, seed)
     try:
-        attempts = {contender.name: contender.attempt(prompts, sampling) for contender in contenders}
+        attempts = {contender.name: contender.attempt(prompts, delays, sampling) for contender in contenders}
     except RefusedError as error:
         _log.warning("skipping a case; %s", error)
         return Case(**vars(planned), attempts={}, refusal=str(error))

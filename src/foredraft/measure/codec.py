@@ -22,6 +22,8 @@ def from_json(kind: type[T], value: Any) -> T:
         built = origin(from_json(arguments[0], item) for item in value)
     elif origin is dict:
         built = {key: from_json(arguments[1], item) for key, item in dict(value).items()}
+    elif hasattr(kind, "_fields"):  # a NamedTuple, which JSON holds as a list
+        built = kind(*(from_json(hint, item) for hint, item in zip(get_type_hints(kind).values(), value, strict=True)))
     elif is_dataclass(kind):
         hints = get_type_hints(kind)
         built = kind(**{name: from_json(hints.get(name, object), item) for name, item in dict(value).items()})

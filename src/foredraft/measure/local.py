@@ -35,8 +35,8 @@ class LocalMethod:
             process_group=0,
         )
 
-    def load(self, concurrency: int) -> None:
-        self.description = self._call("load", self._spec, concurrency)
+    def load(self, concurrency: int, *, timeline: bool) -> None:
+        self.description = self._call("load", self._spec, concurrency, timeline)
 
     def close(self) -> None:
         with suppress(BrokenPipeError), self._process:
@@ -45,8 +45,8 @@ class LocalMethod:
     def refusals(self, prompts: Sequence[Prompt], max_tokens: int) -> dict[int, str]:
         return {index: f"{self.name}: {reason}" for index, reason in self._call("refusals", prompts, max_tokens)}
 
-    def attempt(self, prompts: Sequence[Prompt], sampling: Sampling) -> Attempt:
-        return from_json(Attempt, self._call("attempt", prompts, sampling))
+    def attempt(self, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> Attempt:
+        return from_json(Attempt, self._call("attempt", prompts, delays, sampling))
 
     def _call(self, *call: object) -> Any:
         assert self._process.stdin

@@ -58,8 +58,8 @@ class Peer:
                 refused[index] = str(error)
         return refused
 
-    def attempt(self, prompts: Sequence[Prompt], sampling: Sampling) -> Attempt:
-        return Attempt(play(self._ask, prompts, sampling))
+    def attempt(self, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> Attempt:
+        return Attempt(play(self._ask, prompts, delays, sampling))
 
     def _only_model(self) -> str:
         with self._request("GET", "models", timeout=_MODELS_TIMEOUT) as response:

@@ -1,11 +1,14 @@
 """Plays conversations against a contender. Local methods and peers share this code, and so a clock."""
 
+import random
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Protocol
 
+from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
 from foredraft.measure.prompts import Message, Prompt
 
@@ -59,6 +62,8 @@ class Attempt:
     replies: list[list[Reply]]
     """By prompt, then by turn. Times count from the start of the attempt."""
     memory: Memory | None = None
+    spans: list[Span] = field(default_factory=list)
+    """A local method's timeline, if one was asked for. Times count from its first span."""
 
 
 class Contender(Protocol):
@@ -68,28 +73,37 @@ class Contender(Protocol):
     def refusals(self, prompts: Sequence[Prompt], max_tokens: int) -> dict[int, str]:
         """The prompts that it cannot take, by index, with the reasons."""
 
-    def attempt(self, prompts: Sequence[Prompt], sampling: Sampling) -> Attempt:
-        """Answers all the prompts at once, with nothing cached from earlier attempts."""
+    def attempt(self, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> Attempt:
+        """Answers each prompt after its delay in seconds, with nothing cached from earlier attempts."""
 
 
 Ask = Callable[[list[Message], Sampling, bool], Reply]
 """Sends a conversation. The flag says that it continues one sent before."""
 
 
-def play(ask: Ask, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Reply]]:
-    """Starts all the prompts together, each with its own seed. A turn follows as soon as the last is answered."""
+def arrival_delays(count: int, rate: float | None, seed: int) -> list[float]:
+    """A Poisson process with `rate` arrivals a second, from its first arrival. Without a rate all come together."""
+    generator = random.Random(seed)
+    return list(accumulate((generator.expovariate(rate) if rate else 0.0 for _ in range(count - 1)), initial=0.0))
+
+
+def play(ask: Ask, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> list[list[Reply]]:
+    """Starts each prompt after its delay, with its own seed. A turn follows as soon as the last is answered."""
     conversations: list[list[Reply]] = [[] for _ in prompts]
     failures: list[Exception] = []
-    gate = threading.Barrier(len(prompts))
+    gate, failed = threading.Barrier(len(prompts)), threading.Event()
 
     def converse(slot: int) -> None:
         replies, own = conversations[slot], replace(sampling, seed=sampling.seed + slot)
         gate.wait()
+        if failed.wait(delays[slot]):
+            return
         try:
             for _ in prompts[slot].turns:
                 replies.append(ask(prompts[slot].conversation([reply.text for reply in replies]), own, bool(replies)))
         except Exception as error:
             failures.append(error)
+            failed.set()
 
     # Daemons, unlike an executor's threads, do not make Ctrl-C wait for the replies.
     threads = [threading.Thread(target=converse, args=(slot,), daemon=True) for slot in range(len(prompts))]

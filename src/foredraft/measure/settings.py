@@ -13,11 +13,22 @@ from foredraft.methods import METHODS
 from foredraft.params import SamplingParams, check_int
 
 MAX_CONCURRENCY = 1024
+MIN_RATE, MAX_RATE = 0.001, 1e6
 MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep theirs in 32 bits.
 
 TREE_OPTIONS = ("rows", "width")
-_INTEGER_OPTIONS = ("draft_tokens", "threads", "max_batch", "max_context", "cache_tokens", *TREE_OPTIONS)
-_METHOD_OPTIONS = ("name", "model", "draft", "acceptance", "quantize", "device", *_INTEGER_OPTIONS)
+_TEXT_OPTIONS = ("name", "model", "draft", "acceptance", "quantize", "device", "draft_device")
+_INTEGER_OPTIONS = (
+    "draft_tokens",
+    "threads",
+    "draft_threads",
+    "max_batch",
+    "max_context",
+    "cache_tokens",
+    *TREE_OPTIONS,
+)
+_METHOD_OPTIONS = (*_TEXT_OPTIONS, "overlap", *_INTEGER_OPTIONS)
+_FLAGS = {"true": True, "on": True, "false": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -50,10 +61,13 @@ class Settings:
     peers: Sequence[PeerSpec] = ()
     prompts: Sequence[Prompt]
     concurrencies: Sequence[int] = (1,)
+    rate: float | None = None
+    """Conversations that arrive in a second, on average. None starts those of a case together."""
     repeats: int = 1
     max_tokens: int
     temperature: float = 0.0
     seed: int = 0
+    timeline: bool = False
 
     def __post_init__(self) -> None:
         if not self.names:
@@ -61,6 +75,12 @@ class Settings:
         name, uses = Counter(self.names).most_common(1)[0]
         if uses > 1:
             raise ForedraftError(f"two contenders are called {name!r}; give one of them another name")
+        if self.rate is not None and not MIN_RATE <= self.rate <= MAX_RATE:
+            raise ForedraftError(f"--rate must be from {MIN_RATE} to {MAX_RATE:.0f} a second, not {self.rate}")
+        if self.rate and max(self.concurrencies) == 1:
+            raise ForedraftError("--rate spaces out the conversations of a case, which has one; raise --concurrency")
+        if self.timeline and not self.methods:
+            raise ForedraftError("--timeline cannot see inside a peer; give --model too, or leave it out")
         check_int("--repeats", self.repeats, 1)
         check_int("--seed", self.seed, 0, MAX_SEED)
         SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature)  # checks them
@@ -78,6 +98,10 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
     own: dict[str, Any] = _parse_pairs(f"--method {method}", pairs, _METHOD_OPTIONS)
     for key in own.keys() & _INTEGER_OPTIONS:
         own[key] = _parse_int(key, own[key])
+    if "overlap" in own:
+        own["overlap"] = _parse_flag("overlap", own["overlap"])
+        if not own["overlap"] and METHODS[method].overlap != "never":
+            raise ForedraftError(f"overlap cannot be switched off in {method}; use chain or tree for that")
     if method != "tree" and own.keys() & TREE_OPTIONS:
         raise ForedraftError(f"rows and width are settings of tree, not of {method}; remove them")
     name = own.pop("name", text.strip())
@@ -121,6 +145,12 @@ def _parse_pairs(owner: str, pairs: Sequence[str], keys: Collection[str]) -> dic
             raise ForedraftError(f"{owner} needs exactly one value for {key}; write {key}=VALUE once")
         options[key] = value.strip()
     return options
+
+
+def _parse_flag(name: str, text: str) -> bool:
+    if text.lower() not in _FLAGS:
+        raise ForedraftError(f"{name} must be true or false, not {text!r}")
+    return _FLAGS[text.lower()]
 
 
 def _parse_int(name: str, text: str, high: int | None = None) -> int:

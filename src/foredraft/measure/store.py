@@ -20,7 +20,7 @@ from foredraft.measure.play import Attempt
 from foredraft.measure.settings import Settings
 
 FORMAT = 1
-RUN, CASES, RESULTS, PLOT = "run.json", "cases.jsonl", "results.json", "results.png"
+RUN, CASES, RESULTS, PLOT, LANES = "run.json", "cases.jsonl", "results.json", "results.png", "timeline.png"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Store:
             self.run = self._read_run()
             self._check_same("with other settings", self.run.settings, self._settings)
             self.cases = self._read_cases()
-        elif taken := next((name for name in (CASES, RESULTS, PLOT) if (folder / name).exists()), None):
+        elif taken := next((name for name in (CASES, RESULTS, PLOT, LANES) if (folder / name).exists()), None):
             raise ForedraftError(f"{folder} already has a {taken} but no {RUN}; choose another --out")
 
     def begin(self, contenders: dict[str, dict[str, object]], skipped: list[str | None]) -> None:

@@ -3,16 +3,17 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
 
 from foredraft.errors import ForedraftError
 from foredraft.measure.play import Memory, Reply
+from foredraft.measure.steps import Pace, pace
 from foredraft.measure.store import Case, Run
 
-_Span = tuple[float, float]
+_Interval = tuple[float, float]
 _Work = tuple[float, float]
 """Tokens, and the seconds that they took."""
 
@@ -31,6 +32,15 @@ class Speed:
     """To the baseline, over the cases in which both have this speed."""
 
 
+@dataclass(frozen=True)
+class Latency:
+    """Percentiles over replies, in seconds."""
+
+    p50: float
+    p99: float
+    samples: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Row:
     """One contender at one concurrency, over one category of prompts or (None) over all."""
@@ -41,16 +51,21 @@ class Row:
     cases: int
     replies: int
     tokens: int
+    backlog: bool
+    """Whether more requests were ever in flight than a method's `max_batch`. It then has no decode or prompt speed."""
     decode: Speed | None
     prompt: Speed | None
     throughput: Speed | None
-    first_token_seconds: float
+    first_token: Latency | None
+    per_token: Latency | None
+    end_to_end: Latency | None
     tokens_per_step: float | None
     acceptance: float | None
     acceptance_by_position: list[float]
     same_text: int
     """How many of the replies equal the baseline's."""
     memory: Memory | None
+    pace: Pace | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,28 +93,32 @@ def summarise(run: Run, cases: Sequence[Case], baseline: str) -> Summary:
         by_concurrency.setdefault(case.concurrency, []).append(case)
         if case.concurrency == 1 and (category := prompts[case.prompts[0]]["category"]):
             by_category.setdefault(category, []).append(case)
+    rows = [_row(run, group, name, baseline, None) for group in by_concurrency.values() for name in run.contenders]
     return Summary(
         format=run.format,
         machine=run.machine,
         settings=run.settings | {"prompts": len(prompts)},
         contenders=run.contenders,
         baseline=baseline,
-        rows=[_row(group, name, baseline, None) for group in by_concurrency.values() for name in run.contenders],
+        rows=rows,
         categories=[
-            _row(group, name, baseline, category)
+            _row(run, group, name, baseline, category)
             for category, group in sorted(by_category.items())
             for name in run.contenders
         ],
-        notes=_notes(run, cases),
+        notes=_notes(run, cases, rows),
     )
 
 
-def _row(cases: Sequence[Case], name: str, baseline: str, category: str | None) -> Row:
+def _row(run: Run, cases: Sequence[Case], name: str, baseline: str, category: str | None) -> Row:
     ours, theirs = ([_replies(case, contender) for case in cases] for contender in (name, baseline))
     replies, references = ([reply for group in groups for reply in group] for groups in (ours, theirs))
 
-    def speed(work: Callable[[Sequence[Reply]], _Work]) -> Speed | None:
-        return _speed([work(group) for group in ours], [work(group) for group in theirs])
+    backlog, baseline_backlog = (_has_backlog(run, cases, contender) for contender in (name, baseline))
+
+    def phase_speed(work: Callable[[Sequence[Reply]], _Work]) -> Speed | None:
+        """From outside, waiting in a queue looks like having one's prompt read, so a backlog hides the phases."""
+        return None if backlog else _speed(list(map(work, ours)), [] if baseline_backlog else list(map(work, theirs)))
 
     counted = [reply for reply in replies if reply.steps]
     drafted = _sum_by_position(reply.drafted_by_position for reply in replies)
@@ -112,15 +131,19 @@ def _row(cases: Sequence[Case], name: str, baseline: str, category: str | None) 
         cases=len(cases),
         replies=len(replies),
         tokens=sum(len(reply.arrivals) for reply in replies),
-        decode=speed(_decode_work),
-        prompt=speed(_prompt_work),
-        throughput=speed(_whole_work),
-        first_token_seconds=statistics.median(reply.arrivals[0] - reply.sent for reply in replies),
+        backlog=backlog,
+        decode=phase_speed(_decode_work),
+        prompt=phase_speed(_prompt_work),
+        throughput=_speed(list(map(_whole_work, ours)), list(map(_whole_work, theirs))),
+        first_token=_latency([reply.arrivals[0] - reply.sent for reply in replies]),
+        per_token=_latency([float(np.diff(reply.arrivals).mean()) for reply in replies if reply.arrivals[1:]]),
+        end_to_end=_latency([reply.arrivals[-1] - reply.sent for reply in replies]),
         tokens_per_step=_quotient((len(reply.arrivals) - 1, reply.steps or 0) for reply in counted),
         acceptance=_quotient((reply.accepted or 0, reply.drafted or 0) for reply in counted),
         acceptance_by_position=[kept / tried for kept, tried in zip(accepted, drafted, strict=True) if tried],
         same_text=sum(reply.text == other.text for reply, other in zip(replies, references, strict=True)),
         memory=None if category else max(memories, key=lambda memory: memory.peak, default=None),
+        pace=pace(case.attempts[name].spans for case in cases),
     )
 
 
@@ -128,14 +151,24 @@ def _replies(case: Case, name: str) -> list[Reply]:
     return [reply for conversation in case.attempts[name].replies for reply in conversation]
 
 
+def _has_backlog(run: Run, cases: Sequence[Case], name: str) -> bool:
+    max_batch = run.contenders[name].get("max_batch")
+    return isinstance(max_batch, int) and any(_most_in_flight(_replies(case, name)) > max_batch for case in cases)
+
+
+def _most_in_flight(replies: Sequence[Reply]) -> int:
+    changes = sorted(change for reply in replies for change in ((reply.sent, 1), (reply.arrivals[-1], -1)))
+    return max(accumulate(change for _, change in changes))
+
+
 def _prompt_work(replies: Sequence[Reply]) -> _Work:
     """Prompt tokens that no cache supplied, in the time during which some request awaited its first token."""
     tokens = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
-    return tokens, sum(end - start for start, end in _waiting(replies))
+    return tokens, _length(_waiting(replies))
 
 
 def _decode_work(replies: Sequence[Reply]) -> _Work:
-    """The rest of the time, and the tokens made in it. For one request that is from its first token to its last."""
+    """The rest of the busy time, and the tokens made in it. For one request: from its first token to its last."""
     waiting = _waiting(replies)
     starts = np.array([end for _, end in waiting])
     ends = np.array([start for start, _ in waiting[1:]] + [max(reply.arrivals[-1] for reply in replies)])
@@ -145,28 +178,45 @@ def _decode_work(replies: Sequence[Reply]) -> _Work:
         times, counts = np.unique(reply.arrivals, return_counts=True)
         made = counts.cumsum()
         tokens += float(np.sum(np.interp(ends, times, made) - np.interp(starts, times, made)))
-    return tokens, float(np.sum(ends - starts))
+    busy = _union((reply.sent, reply.arrivals[-1]) for reply in replies)
+    return tokens, _length(busy) - _length(waiting)
 
 
 def _whole_work(replies: Sequence[Reply]) -> _Work:
     return sum(len(reply.arrivals) for reply in replies), max(reply.arrivals[-1] for reply in replies)
 
 
-def _waiting(replies: Sequence[Reply]) -> list[_Span]:
-    spans: list[_Span] = []
-    for start, end in sorted((reply.sent, reply.arrivals[0]) for reply in replies):
-        if spans and start <= spans[-1][1]:
-            spans[-1] = spans[-1][0], max(end, spans[-1][1])
+def _waiting(replies: Sequence[Reply]) -> list[_Interval]:
+    return _union((reply.sent, reply.arrivals[0]) for reply in replies)
+
+
+def _union(intervals: Iterable[_Interval]) -> list[_Interval]:
+    merged: list[_Interval] = []
+    for start, end in sorted(intervals):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
         else:
-            spans.append((start, end))
-    return spans
+            merged.append((start, end))
+    return merged
+
+
+def _length(intervals: Iterable[_Interval]) -> float:
+    return sum(end - start for start, end in intervals)
+
+
+def _latency(seconds: Sequence[float]) -> Latency | None:
+    if not seconds:
+        return None
+    p50, p99 = np.percentile(seconds, (50, 99)).tolist()
+    return Latency(p50, p99, len(seconds))
 
 
 def _speed(works: Sequence[_Work], baseline: Sequence[_Work]) -> Speed | None:
+    """Each has an entry for every case, but the baseline may have none."""
     usable = [work for work in works if all(work)]
     if not usable:
         return None
-    pairs = [(ours, theirs) for ours, theirs in zip(works, baseline, strict=True) if all(ours) and all(theirs)]
+    pairs = [(ours, theirs) for ours, theirs in zip(works, baseline, strict=False) if all(ours) and all(theirs)]
     ratio = None
     if pairs:
         overall = _rate(*(ours for ours, _ in pairs)) / _rate(*(theirs for _, theirs in pairs))
@@ -191,7 +241,7 @@ def _sum_by_position(counts: Iterable[list[int]]) -> list[int]:
     return [sum(column) for column in zip_longest(*counts, fillvalue=0)]
 
 
-def _notes(run: Run, cases: Sequence[Case]) -> list[str]:
+def _notes(run: Run, cases: Sequence[Case], rows: Sequence[Row]) -> list[str]:
     """What a reader of the figures should know about how they were come by."""
     openings = [prompt["turns"][0][:30] for prompt in run.settings["prompts"]]
     notes = [f"Skipped {opening!r}... {why}" for opening, why in zip(openings, run.skipped, strict=True) if why]
@@ -202,4 +252,12 @@ def _notes(run: Run, cases: Sequence[Case]) -> list[str]:
     ]
     repeating = {case.concurrency for case in cases if len(set(case.prompts)) < case.concurrency}
     notes += [f"Groups of {size} were filled with copies of the same prompts." for size in sorted(repeating)]
+    notes += [
+        f"At concurrency {row.concurrency}, requests queued beyond max_batch, which hides decode and prompt speeds. "
+        "Compare throughput and latency."
+        for row in rows
+        if row.backlog
+    ]
+    if run.settings["rate"]:
+        notes.append("The arrival rate caps throughput, unless a contender falls behind. Compare latency.")
     return list(dict.fromkeys(notes))

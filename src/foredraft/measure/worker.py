@@ -10,25 +10,38 @@ from pathlib import Path
 from typing import Any
 
 import foredraft
+from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
 from foredraft.measure.prompts import Message, Prompt
 from foredraft.measure.settings import TREE_OPTIONS, MethodSpec
 
-_DEFAULT_MAX_BATCH = 16
+_DEFAULT_MAX_BATCH, _LARGEST_MAX_BATCH = 16, 128
+_DESCRIPTION = (
+    "model",
+    "method",
+    "draft",
+    "overlap",
+    "backend",
+    "draft_device",
+    "threads",
+    "draft_threads",
+    "max_batch",
+)
 
 
 class _Worker:
     """Each public method is a call that the parent can make, and takes parsed JSON."""
 
-    def load(self, spec_json: Any, concurrency: int) -> dict[str, object]:
+    def load(self, spec_json: Any, concurrency: int, timeline: bool) -> dict[str, object]:
         spec = from_json(MethodSpec, spec_json)
-        options = {"max_batch": max(concurrency, _DEFAULT_MAX_BATCH), **spec.options}
+        options = {"max_batch": min(max(concurrency, _DEFAULT_MAX_BATCH), _LARGEST_MAX_BATCH), **spec.options}
         tree = {key: options.pop(key) for key in TREE_OPTIONS if key in options}
         self._llm = foredraft.LLM(method=foredraft.TreeSettings(**tree) if tree else spec.method, **options)
-        described = self._llm._describe()
-        return {"model": options["model"]} | {key: described[key] for key in ("method", "draft", "backend", "threads")}
+        self._timeline = timeline
+        facts = options | self._llm._describe()
+        return {key: facts[key] for key in _DESCRIPTION if key in facts}
 
     def refusals(self, prompts: Any, max_tokens: int) -> list[tuple[int, str]]:
         refused = []
@@ -41,11 +54,13 @@ class _Worker:
                 refused.append((index, str(error)))
         return refused
 
-    def attempt(self, prompts: Any, sampling: Any) -> Attempt:
+    def attempt(self, prompts: Any, delays: list[float], sampling: Any) -> Attempt:
         self._llm.reset_prefix_cache()
-        replies = play(self._ask, from_json(list[Prompt], prompts), from_json(Sampling, sampling))
+        spans = self._llm._timeline() if self._timeline else []
+        replies = play(self._ask, from_json(list[Prompt], prompts), delays, from_json(Sampling, sampling))
         sizes = self._llm._describe()
-        return Attempt(replies, Memory(peak=_peak_bytes(), weights=sizes["weight_bytes"], cache=sizes["cache_bytes"]))
+        memory = Memory(peak=_peak_bytes(), weights=sizes["weight_bytes"], cache=sizes["cache_bytes"])
+        return Attempt(replies, memory, _from_zero(spans))
 
     def _ask(self, messages: list[Message], sampling: Sampling, continues: bool) -> Reply:
         params = foredraft.SamplingParams(**vars(sampling), top_p=1, top_k=0, min_p=0, repetition_penalty=1)
@@ -71,6 +86,11 @@ class _Worker:
             drafted_by_position=stats.drafted_by_position,
             accepted_by_position=stats.accepted_by_position,
         )
+
+
+def _from_zero(spans: list[Span]) -> list[Span]:
+    zero = min((span.start for span in spans), default=0.0)
+    return [span._replace(start=round(span.start - zero, 6), end=round(span.end - zero, 6)) for span in spans]
 
 
 def _peak_bytes() -> int:
