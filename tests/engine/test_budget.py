@@ -60,6 +60,7 @@ class Metered:
         monkeypatch.setattr(assembly, "measure", lambda _: next(unused))
         self.llm = LLM(target, method="chain", draft=draft, max_batch=32)
         engine = engine_of(self.llm)
+        self.bill = 0
         self.drafter = engine.speculation.drafter._model._decoder
         for decoder, curve in zip((engine.target, self.drafter), curves, strict=True):
             decoder.run = self._billed(decoder.run, curve)
@@ -85,6 +86,16 @@ def test_a_good_drafter_pays_alone_and_rests_under_load(monkeypatch, target):
     assert metered.speedup(1) > 3
     assert metered.speedup(32, 60) > 0.98
     assert metered.speedup(1) > 3
+
+
+def test_the_drafter_leaves_alone_the_prompts_of_a_load_that_it_cannot_help(monkeypatch, target):
+    metered, passes = Metered(monkeypatch, target, target), []
+    metered.drafter.run = lambda rows, run=metered.drafter.run: (passes.append(len(rows)), run(rows))[1]
+    metered.llm.generate([[i] * 200 for i in range(32)], greedy(2))
+    assert len(passes) < 8
+    passes.clear()
+    metered.llm.generate([[99] * 200], greedy(1))
+    assert passes == [199]
 
 
 @pytest.mark.parametrize("batch", [1, 4, 32])

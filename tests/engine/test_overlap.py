@@ -74,7 +74,7 @@ def test_the_batches_stay_even_and_nobody_starves(target, text, seed):
     chance = random.Random(seed)
     llm = with_drafter(target, ScriptedDrafter(text, wrong=(2,)), 4, overlap=True, max_batch=8)
     engine, spans, streams, waits = engine_of(llm), llm._timeline(), [], defaultdict(int)
-    calm = 0
+    calm, earlier = 0, set()
     for _ in range(300):
         event = chance.random()
         for _ in range(chance.randint(1, 4) if event < 0.1 else 0):
@@ -86,17 +86,16 @@ def test_the_batches_stay_even_and_nobody_starves(target, text, seed):
         before = {request.serial for request in engine.scheduler.running if request.replying and not request.done}
         spans.clear()
         engine.step()
-        after = {request.serial for request in engine.scheduler.running}
+        calm, earlier = calm + 1 if before == earlier else 0, before
         verified = before & {serial for span in spans if span.lane == "target" for serial in span.requests}
         jobs = [before & set(span.requests) for span in spans if span.lane == "drafter"]
         assert all(job <= verified or not job & verified for job in jobs)
-        assert all(len(batch) <= (len(before) + 1) // 2 <= 4 for batch in (verified, *jobs))
+        assert all(len(batch) <= 4 for batch in (verified, *jobs))
         for serial in before:
             waits[serial] = 0 if serial in verified else waits[serial] + 1
             assert waits[serial] <= (2 if calm < 3 else 1)
         if calm >= 3:
             assert abs(2 * len(verified) - len(before)) <= 1
-        calm = calm + 1 if before == after else 0
         engine.scheduler.pool.audit(request.table for request in engine.scheduler.running)
     assert all(request.tokens == text[: len(request.tokens)] for request in streams)
     assert sum(request.generated for request in streams) > 1000

@@ -37,14 +37,14 @@ class StepBudget:
         return [draft.best() for draft in drafts]
 
     def finish(self, seconds: float) -> None:
-        """The target's pass took this long."""
+        """The target's pass took this long. Not for one that read prompts, which says little about the others."""
 
 
 class Planner:
     """Gives each step its budget. This one measures nothing."""
 
     def begin(self, replying: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
-        """For a pass that has `rows` rows before drafts, in which `replying` sequences get a token.
+        """For a pass that has `rows` rows before drafts, with time priced as for `replying` sequences.
 
         The first `hidden_seconds` of drafting for it run behind another pass.
         """
@@ -101,7 +101,7 @@ class _MeasuredBudget(StepBudget):
         self._replying = replying
         self._rows = rows
         self._hidden_seconds = hidden_seconds
-        self._rate = planner.rate(max(1, replying))
+        self._rate = planner.rate(replying)
         self._row_prices = [0.0]
         self._drafting_seconds = 0.0
         self._selected: list[Node] = []
@@ -136,10 +136,9 @@ class _MeasuredBudget(StepBudget):
         return [[node for node in nodes if node in selected] for nodes in best]
 
     def finish(self, seconds: float) -> None:
-        if self._rows == self._replying:  # a pass that reads prompts says little about the others
-            expected = self._replying + sum(node.score for node in self._selected)
-            self._planner.record(self._replying, expected, self.pass_seconds + self._drafting_seconds)
-            self._planner.target.observe(self._rows + len(self._selected), seconds)
+        expected = self._replying + sum(node.score for node in self._selected)
+        self._planner.record(self._replying, expected, self.pass_seconds + self._drafting_seconds)
+        self._planner.target.observe(self._rows + len(self._selected), seconds)
 
     def _rows_price(self, count: int) -> float:
         target = self._planner.target

@@ -23,7 +23,9 @@ class Turn:
 
 
 def take_turns(requests: Sequence[Request]) -> Turn:
-    """At most half are verified and half drafted, longest waiting first. No request is ever verified undrafted."""
+    """Half are verified and half drafted, longest waiting first. No request is ever verified undrafted."""
+    if all(request.draft for request in requests):  # the other batch has emptied; the next step splits this one
+        return Turn(requests)
     half = (len(requests) + 1) // 2
     queue = sorted(requests, key=lambda request: request.last_step)
     verify = [request for request in queue if request.draft][:half] or queue[:half]

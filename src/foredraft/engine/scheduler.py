@@ -22,6 +22,11 @@ class Scheduler:
         self.preemptions = 0
         self._max_batch = max_batch
 
+    @property
+    def load(self) -> int:
+        """How many requests will be replying once the prompts that are in hand have been read."""
+        return min(self._max_batch, len(self.running) + len(self.waiting))
+
     def schedule(self) -> dict[Request, int]:
         """How many tokens of each request the target is to read. All of them have their slots."""
         self.sweep()

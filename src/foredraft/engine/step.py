@@ -38,8 +38,10 @@ class Engine:
         if not plan:
             return
         placement = (turn.draft_meanwhile and speculation.overlapped) or speculation.in_turn
-        replying = sum(request.replying for request in plan)
-        budget = placement.planner.begin(replying, sum(plan.values()))
+        reading = not all(request.replying for request in plan)
+        # A pass that reads prompts is priced at the load to come: a token drafted now saves only a row then.
+        load = max(1, self.scheduler.load // (2 if turn.draft_meanwhile else 1)) if reading else len(plan)
+        budget = placement.planner.begin(load, sum(plan.values()))
 
         # Draft what is to be verified now, unless that was done during the last step.
         undrafted = [request for request in turn.verify if not request.draft]
@@ -54,11 +56,8 @@ class Engine:
             later = placement.planner.begin(count, count, hidden_seconds=budget.pass_seconds)
             self._start_drafting(turn.draft_meanwhile, prompts, placement, later, beside=True)
         try:
-            with (
-                placement.target(),
-                self.timeline.span("target", "verify" if replying == len(plan) else "prompt", plan),
-            ):
-                committed = self._verify(plan, guesses, budget)
+            with placement.target(), self.timeline.span("target", "prompt" if reading else "verify", plan):
+                committed = self._verify(plan, guesses, None if reading else budget)
         finally:
             self.drafting.finish()
 
@@ -84,7 +83,7 @@ class Engine:
             pool=self.scheduler.pool,
             placement=placement,
             budget=budget,
-            load=len(self.scheduler.running),
+            load=self.scheduler.load,
             threaded=beside or self.speculation.always_overlap,  # only a drafter on a thread can be given up on
         )
 
@@ -98,11 +97,12 @@ class Engine:
         return draft
 
     def _verify(
-        self, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]], budget: StepBudget
+        self, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]], budget: StepBudget | None
     ) -> dict[Request, list[int]]:
         started = time.perf_counter()
         logits = verify(self.target, plan, guesses)
-        budget.finish(time.perf_counter() - started)
+        if budget:
+            budget.finish(time.perf_counter() - started)
         for request in plan:
             request.last_step = self.timeline.step
         return {request: commit(self.target, request, guesses.get(request, []), logits[request]) for request in logits}
