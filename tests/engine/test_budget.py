@@ -90,12 +90,13 @@ def test_a_good_drafter_pays_alone_and_rests_under_load(monkeypatch, target):
 
 def test_the_drafter_leaves_alone_the_prompts_of_a_load_that_it_cannot_help(monkeypatch, target):
     metered, passes = Metered(monkeypatch, target, target), []
-    metered.drafter.run = lambda rows, run=metered.drafter.run: (passes.append(len(rows)), run(rows))[1]
+    scheduler, run = engine_of(metered.llm).scheduler, metered.drafter.run
+    metered.drafter.run = lambda rows: (passes.append((scheduler.load, len(rows))), run(rows))[1]
     metered.llm.generate([[i] * 200 for i in range(32)], greedy(2))
-    assert len(passes) < 8
+    assert all(load <= 5 for load, _ in passes)  # only for the last few, which leave rows free
     passes.clear()
     metered.llm.generate([[99] * 200], greedy(1))
-    assert passes == [199]
+    assert passes == [(1, 199)]
 
 
 @pytest.mark.parametrize("batch", [1, 4, 32])

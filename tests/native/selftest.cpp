@@ -66,25 +66,36 @@ static Floats run(Device& device, Program& program, const Rows& rows, int width)
     return result;
 }
 
+// Rounds as the 8-bit kernel rounds its input.
+static void round_in_groups(Floats& values) {
+    for (size_t begin = 0; begin < values.size(); begin += kGroup) {
+        std::span group(&values[begin], std::min<size_t>(kGroup, values.size() - begin));
+        float step = std::abs(std::ranges::max(group, {}, [](float value) { return std::abs(value); })) / 127;
+        for (float& value : group) value = std::nearbyint(value / step) * step;
+    }
+}
+
 static void check_linear(std::shared_ptr<Device> device, Format format) {
     constexpr int rows = 30, inputs = 150, outputs = 45;
     Floats x = random_floats(rows * inputs, 1), weights = random_floats(2 * outputs * inputs, 2);
-    Floats norm = random_floats(inputs, 3), expected;
+    Floats norm = random_floats(inputs, 3), stored = weights, expected;
+    auto matrix = pack(device, format, weights, inputs, true);
+    for (int row = 0; row < 2 * outputs; ++row) matrix->read_row(row, &stored[row * inputs]);
+    expect(close(stored, weights, format == Format::int8 ? 1.0f / 250 : 0), *device, "packed weights");
+
     for (int row = 0; row < rows; ++row) {
-        const float* in = &x[row * inputs];
-        double scale = 1 / std::sqrt(std::inner_product(in, in + inputs, in, 0.0) / inputs + 0.01);
-        auto product = [&](int output) {
-            double sum = 0;
-            for (int i = 0; i < inputs; ++i) sum += in[i] * scale * norm[i] * weights[output * inputs + i];
-            return sum;
-        };
-        for (int i = 0; i < outputs; ++i) expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
+        Floats in(&x[row * inputs], &x[row * inputs] + inputs);
+        double scale = 1 / std::sqrt(std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / inputs + 0.01);
+        for (int i = 0; i < inputs; ++i) in[i] *= scale * norm[i];
+        if (format == Format::int8) round_in_groups(in);
+        auto product = [&](int output) { return std::inner_product(in.begin(), in.end(), &stored[output * inputs], 0.0); };
+        for (int i = 0; i < outputs; ++i)
+            expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
     }
     Program program(std::make_shared<KVStore>(1, 5, 1, 2));
-    program.linear(program.embed(pack(device, Format::f32, x, inputs)), pack(device, format, weights, inputs, true), norm,
-                   0.01f, std::nullopt);
+    program.linear(program.embed(pack(device, Format::f32, x, inputs)), matrix, norm, 0.01f, std::nullopt);
     Floats all = run(*device, program, causal(0, rows), outputs);
-    expect(close(all, expected, format == Format::int8 ? 1 : 1e-4f), *device, "linear values");  // they reach about 100
+    expect(close(all, expected, 1e-4f), *device, "linear values");  // they reach about 100
     for (int count = 1; count < rows; ++count)
         expect(run(*device, program, causal(rows - count, rows), outputs) == Floats(all.end() - count * outputs, all.end()),
                *device, "linear row invariance");
