@@ -3,10 +3,10 @@
 import pytest
 from engines import engine_of, greedy
 
-from foredraft import LLM, loading
+from foredraft import LLM, assembly
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.hit_rates import Form, HitRate
-from foredraft.engine.budget import MeasuredBudget
+from foredraft.engine.budget import MeasuredPlanner
 from foredraft.engine.costs import CostCurve
 
 CPU = {1: 1.0, 5: 1.0, 10: 2.0}
@@ -22,8 +22,7 @@ def chain(*chances):
 
 
 def chosen(costs, drafts):
-    budget = MeasuredBudget(CostCurve(costs), None)
-    budget.begin(len(drafts), len(drafts))
+    budget = MeasuredPlanner(CostCurve(costs), None).begin(len(drafts), len(drafts))
     return [len(nodes) for nodes in budget.select(drafts)]
 
 
@@ -58,9 +57,10 @@ class Metered:
         curves = [CostCurve(CPU), CostCurve({rows: cost / 20 for rows, cost in {1: 1, 10: 1, 20: 2}.items()})]
         monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
         unused = iter(curves)
-        monkeypatch.setattr(loading, "measure", lambda _: next(unused))
+        monkeypatch.setattr(assembly, "measure", lambda _: next(unused))
         self.llm = LLM(target, method="chain", draft=draft, max_batch=32)
         engine = engine_of(self.llm)
+        self.bill = 0
         self.drafter = engine.speculation.drafter._model._decoder
         for decoder, curve in zip((engine.target, self.drafter), curves, strict=True):
             decoder.run = self._billed(decoder.run, curve)
@@ -86,6 +86,17 @@ def test_a_good_drafter_pays_alone_and_rests_under_load(monkeypatch, target):
     assert metered.speedup(1) > 3
     assert metered.speedup(32, 60) > 0.98
     assert metered.speedup(1) > 3
+
+
+def test_the_drafter_leaves_alone_the_prompts_of_a_load_that_it_cannot_help(monkeypatch, target):
+    metered, passes = Metered(monkeypatch, target, target), []
+    scheduler, run = engine_of(metered.llm).scheduler, metered.drafter.run
+    metered.drafter.run = lambda rows: (passes.append((scheduler.load, len(rows))), run(rows))[1]
+    metered.llm.generate([[i] * 200 for i in range(32)], greedy(2))
+    assert all(load <= 5 for load, _ in passes)  # only for the last few, which leave rows free
+    passes.clear()
+    metered.llm.generate([[99] * 200], greedy(1))
+    assert passes == [(1, 199)]
 
 
 @pytest.mark.parametrize("batch", [1, 4, 32])
