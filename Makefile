@@ -1,6 +1,7 @@
 # Every target sets up what it needs in $(VENV). docs/development.md describes them.
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(abspath $(VENV))/bin
@@ -8,7 +9,7 @@ INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --constrai
 HAS_TORCH := $(VENV)/.has-torch
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo install test lint test-sanitize test-neon test-package
+.PHONY: demo install test lint test-sanitize test-neon test-package test-vllm test-vllm-newest
 
 demo: $(INSTALLED)
 	@"$(BIN)/python" examples/demo.py
@@ -33,6 +34,14 @@ test-neon: $(INSTALLED)
 test-package: $(INSTALLED)
 	bash tests/package/check.sh "$(BIN)/python"
 
+test-vllm: $(VLLM_VENV)/.has-vllm
+	"$(VLLM_VENV)/bin/python" -m pytest tests/vllm $(ARGS)
+
+# On x86 this vLLM needs Triton. With no GPU named it keeps Triton on, whose interpreter then runs its kernels.
+test-vllm-newest: $(VLLM_VENV)/.has-vllm
+	PYTHONPATH="$(abspath $(VLLM_VENV))/newest" VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 \
+		"$(VLLM_VENV)/bin/python" -m pytest tests/vllm/test_tiny.py tests/vllm/test_refusals.py $(ARGS)
+
 # PyPI's PyTorch for Linux brings gigabytes of CUDA. Prefer a wheel that pip's find-links setting offers, then
 # PyTorch's CPU index. If neither has one, the next rule takes PyPI's.
 $(HAS_TORCH): constraints.txt
@@ -49,4 +58,11 @@ endif
 $(INSTALLED): $(HAS_TORCH) pyproject.toml CMakeLists.txt $(shell find csrc)
 	@echo "Installing the other dependencies and compiling the kernels; this takes a few minutes"
 	@$(INSTALL) -qq --editable '.[dev]'
+	@touch $@
+
+# vLLM pins many packages, so it gets an environment of its own.
+$(VLLM_VENV)/.has-vllm: tests/vllm/install.sh pyproject.toml CMakeLists.txt $(shell find csrc)
+	@$(MAKE) --no-print-directory VENV="$(VLLM_VENV)" "$(VLLM_VENV)/.has-torch"
+	@echo "Installing vLLM for the CPU and compiling the kernels; this takes a few minutes"
+	@bash tests/vllm/install.sh "$(VLLM_VENV)"
 	@touch $@

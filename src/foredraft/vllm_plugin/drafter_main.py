@@ -1,0 +1,113 @@
+"""The drafter's process. Its argument is its end of a pipe, and it exits when the other end closes."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+
+from foredraft.errors import ForedraftError
+from foredraft.model.cache import PagePool, pages_for
+from foredraft.model.decoder import Decoder, cache_shape
+from foredraft.model.memory import available_bytes
+from foredraft.model.source import ModelSource
+from foredraft.model.weights import load_weights
+from foredraft.ops.cores import usable_cores
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.rows import PAGE_SIZE
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.vllm_plugin.chains import Chains
+from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Start
+
+_CACHE_SHARE = 0.25  # of free memory
+
+_log = logging.getLogger("foredraft")
+
+
+def serve(pipe: Connection) -> None:
+    chains = _load(pipe.recv())
+    pipe.send(Drafts({}, 0.0))
+    while True:
+        while not pipe.poll() and chains.read_ahead():
+            pass
+        match pipe.recv():
+            case Changes(closed, opened, extended):
+                for number in closed:
+                    chains.close(number)
+                for number, shared in opened.items():
+                    chains.open(number, shared=shared)
+                for number, tokens in extended.items():
+                    chains.extend(number, tokens)
+            case Job(lengths):
+                started = time.perf_counter()
+                drafts = chains.draft(lengths)
+                pipe.send(Drafts(drafts, time.perf_counter() - started))
+
+
+def _load(start: Start) -> Chains:
+    settings = start.settings
+    if settings.cores:
+        _pin(set(settings.cores))
+    backend = CpuBackend(settings.threads or (usable_cores() if settings.cores else max(1, usable_cores() // 2)))
+    source = ModelSource(settings.draft)
+    _compare_tokenizers(start, Tokenizer(source.folder, source.name))
+    weights = load_weights(source.config, source.weights(), backend, int8=True)
+
+    fitting = available_bytes() // backend.page_bytes(cache_shape(source.config))
+    if settings.cache_tokens and pages_for(settings.cache_tokens) > fitting:
+        raise ForedraftError(f"Free memory holds a cache of {fitting * PAGE_SIZE} tokens; lower cache_tokens to that.")
+    pages = pages_for(settings.cache_tokens or 0) or min(pages_for(start.most_tokens), int(fitting * _CACHE_SHARE))
+    return Chains(Decoder(source.config, weights, backend, pages), PagePool(pages), start.vocabulary)
+
+
+def _pin(cores: set[int]) -> None:
+    """Threads that start after this keep to the same cores."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise ForedraftError("This system cannot pin a process to cores; set threads instead.")
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cores)
+    if os.sched_getaffinity(0) != cores:
+        raise ForedraftError(f"cores {sorted(cores)} are not all open to this process; choose among its container's.")
+
+
+def _compare_tokenizers(start: Start, drafter: Tokenizer) -> None:
+    """vLLM reads more kinds of tokenizer than can be compared here. A mismatch would cost only speed."""
+    try:
+        target = Tokenizer(_tokenizer_folder(start), start.tokenizer)
+    except (ForedraftError, ValueError):
+        _log.warning("Cannot check that %s has the same tokenizer as %s.", drafter.name, start.tokenizer)
+    else:
+        target.check_drafter(drafter)
+
+
+def _tokenizer_folder(start: Start) -> Path:
+    if os.path.isdir(start.tokenizer):
+        return Path(start.tokenizer)
+    cached = try_to_load_from_cache(start.tokenizer, "tokenizer_config.json", revision=start.tokenizer_revision)
+    if not isinstance(cached, str):
+        raise ValueError(start.tokenizer)
+    return Path(cached).parent
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for vLLM to handle
+    with Connection(int(sys.argv[1])) as pipe, contextlib.suppress(EOFError, ConnectionError):
+        try:
+            serve(pipe)
+        except (EOFError, ConnectionError):
+            raise
+        except ForedraftError as error:
+            pipe.send(Failure(str(error)))
+        except Exception as error:
+            traceback.print_exc()
+            pipe.send(Failure(repr(error)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""vLLM's scheduler, made to verify one half of its requests while another process drafts for the other half."""
+
+import logging
+import time
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request
+
+from foredraft.vllm_plugin.drafter import Drafter, describe_target
+from foredraft.vllm_plugin.halves import split
+from foredraft.vllm_plugin.pace import PLAIN, Pace
+from foredraft.vllm_plugin.settings import read_settings
+from foredraft.vllm_plugin.support import NO_TOKEN, check_minedraft
+
+_log = logging.getLogger("vllm.foredraft")
+
+
+class MineDraftScheduler(Scheduler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_minedraft(self.vllm_config)
+        settings = read_settings(self.vllm_config.additional_config, needs_draft=True)
+        self._pace = Pace(self.num_spec_tokens, adaptive=settings.adaptive, may_overlap=True)
+        caching = self.cache_config.enable_prefix_caching
+        self.drafter: Drafter[Request] = Drafter(
+            describe_target(self.vllm_config, settings),
+            self._pace,
+            may_share=lambda request: caching and request.cache_salt is None,
+        )
+        self._rested: set[Request] = set()
+        self._step_started = 0.0
+        self.steps = 0
+        self.overlapped_steps = 0
+        """Those in which a draft was under way."""
+        _log.info("Drafting with %s in process %d.", settings.draft, self.drafter.pid)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        self._follow_running()
+        self._take_drafts()
+        decoding = [request for request in self.running if not request.is_prefill_chunk]
+        plan = self._pace.plan(len(decoding)) if self.drafter.ready else PLAIN
+        overlapped = False
+        if plan.overlap:
+            _, resting = split(decoding, self._rested)
+            for request in resting:  # the base method counts this step first, and then skips them
+                request.next_decode_eligible_step = self.current_step + 2
+            overlapped = self._ask_for_drafts(resting, plan.length)
+        elif self._ask_for_drafts(decoding, plan.length):
+            self._take_drafts()
+
+        self._step_started = time.perf_counter()
+        output = super().schedule(*args, **kwargs)
+        self._follow_running()  # so that new prompts are read during the target's prefill
+        self._rested = {request for request in decoding if request.request_id not in output.num_scheduled_tokens}
+        if output.total_num_scheduled_tokens:
+            self.steps += 1
+            self.overlapped_steps += overlapped
+        return output
+
+    def update_from_output(self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput) -> Any:
+        sampled = dict(zip(model_runner_output.req_ids, model_runner_output.sampled_token_ids or (), strict=False))
+        verdicts = [
+            (len(draft), len(sampled[request_id]) - 1)
+            for request_id, draft in scheduler_output.scheduled_spec_decode_tokens.items()
+            if draft[0] != NO_TOKEN
+        ]
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if rows := scheduler_output.total_num_scheduled_tokens:
+            self._pace.record_step(rows, time.perf_counter() - self._step_started)
+            self._pace.record_verdicts(verdicts)
+        return outputs
+
+    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+        """Ignores what the worker proposes, which would replace the drafter's."""
+
+    def shutdown(self) -> None:
+        _log.info("A draft was under way in %d of %d steps.", self.overlapped_steps, self.steps)
+        self.drafter.close()
+        super().shutdown()
+
+    def _follow_running(self) -> None:
+        self.drafter.follow({request: request.all_token_ids for request in self.running})
+
+    def _ask_for_drafts(self, requests: list[Request], length: int) -> bool:
+        """No draft reaches a request's last token, which the target makes anyway."""
+        return self.drafter.submit(
+            {
+                request: min(length, request.max_tokens - request.num_output_tokens - 1)
+                for request in requests
+                if not request.spec_token_ids
+            }
+        )
+
+    def _take_drafts(self) -> None:
+        """The base method cuts each to what the request's grammar allows."""
+        drafts = self.drafter.collect()
+        super().update_draft_token_ids(DraftTokenIds([each.request_id for each in drafts], list(drafts.values())))

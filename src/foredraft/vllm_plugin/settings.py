@@ -1,0 +1,52 @@
+"""The plugin's own settings, which travel in vLLM's `additional_config` under "foredraft"."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+from foredraft.errors import ForedraftError
+from foredraft.params import check_int, check_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    draft: str = ""
+    device: str = "cpu"
+    cores: Sequence[int] | None = None
+    threads: int | None = None
+    cache_tokens: int | None = None
+    deadline: float = 1.0
+    """How many seconds a step waits for drafts."""
+    adaptive: bool = True
+    """Whether measured times decide the draft length and the schedule."""
+
+    def __post_init__(self) -> None:
+        check_text("draft", self.draft)
+        if self.device != "cpu":
+            raise ForedraftError(f"The drafter cannot run on device {self.device!r}; only 'cpu' is supported.")
+        if self.cores is not None:
+            if not isinstance(self.cores, list | tuple) or not self.cores:
+                raise ForedraftError(f"cores must be a list of CPU numbers such as [2, 3], not {self.cores!r}.")
+            for core in self.cores:
+                check_int("each of cores", core, 0, (os.cpu_count() or 1) - 1)
+        if self.threads is not None:
+            check_int("threads", self.threads, 1, 1024)
+        if self.cache_tokens is not None:
+            check_int("cache_tokens", self.cache_tokens, 1)
+        if type(self.deadline) not in (int, float) or not 0 < self.deadline <= 60:
+            raise ForedraftError(f"deadline must be above 0 and at most 60 seconds, not {self.deadline!r}.")
+        if not isinstance(self.adaptive, bool):
+            raise ForedraftError(f"adaptive must be true or false, not {self.adaptive!r}.")
+
+
+def read_settings(additional_config: object, *, needs_draft: bool) -> Settings:
+    given = additional_config.get("foredraft", {}) if isinstance(additional_config, Mapping) else {}
+    names = [field.name for field in fields(Settings)]
+    if not isinstance(given, Mapping):
+        raise ForedraftError(f"additional_config['foredraft'] must be a dict with any of {', '.join(names)}.")
+    for name in given:
+        if name not in names:
+            raise ForedraftError(f"additional_config['foredraft'] has no setting {name!r}; use {', '.join(names)}.")
+    if needs_draft and not given.get("draft"):
+        raise ForedraftError('No drafter is named; set additional_config to {"foredraft": {"draft": "MODEL"}}.')
+    return Settings(**given)

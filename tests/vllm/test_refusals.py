@@ -1,0 +1,74 @@
+"""What is refused at start, on vLLM's real configuration objects."""
+
+from functools import reduce
+
+import pytest
+from vllm import EngineArgs
+from vllm_engines import COMMON, DRAFT, TARGET, minedraft
+
+from foredraft import ForedraftError, vllm_plugin
+from foredraft.vllm_plugin.support import check_minedraft, has_proposers
+
+
+def configure(**arguments):
+    return EngineArgs(TARGET, **(COMMON | minedraft() | arguments)).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"speculative_config": None}, "needs speculative_config"),
+        (
+            {"speculative_config": {"method": "draft_model", "model": DRAFT, "num_speculative_tokens": 2}},
+            "needs speculative_config",
+        ),
+        ({"scheduler_cls": None}, "needs scheduler_cls"),
+        ({"additional_config": {}}, "No drafter is named"),
+        (minedraft(device="cuda"), "device 'cuda'"),
+    ],
+)
+def test_missing_or_wrong_flags_are_named(arguments, named):
+    config = configure(**arguments)
+    with pytest.raises(ForedraftError, match=named):
+        (vllm_plugin.NullProposer if has_proposers() else vllm_plugin.MineDraftWorker)(config)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("scheduler_config.async_scheduling", True),
+        ("parallel_config.pipeline_parallel_size", 2),
+        ("parallel_config.data_parallel_size", 2),
+        ("parallel_config.distributed_executor_backend", "external_launcher"),
+        ("speculative_config.num_speculative_tokens_per_batch_size", [(1, 8, 2)]),
+    ],
+)
+def test_an_unsupported_setting_is_named(path, value):
+    """The values are set afterwards, since vLLM itself would change or refuse some of them on a CPU."""
+    config = configure()
+    check_minedraft(config)
+    *owners, name = path.split(".")
+    setattr(reduce(getattr, owners, config), name, value)
+    with pytest.raises(ForedraftError, match=name):
+        check_minedraft(config)
+
+
+@pytest.mark.skipif(has_proposers(), reason="the worker is for vLLM 0.34 and later")
+def test_the_worker_is_required():
+    with pytest.raises(ForedraftError, match="needs worker_cls"):
+        check_minedraft(configure(worker_cls="auto"))
+
+
+@pytest.mark.skipif(not has_proposers(), reason="vLLM 0.34 has only the V2 runner")
+def test_the_v2_runner_is_refused(monkeypatch):
+    config = configure()
+    monkeypatch.setattr(type(config), "use_v2_model_runner", True)
+    with pytest.raises(ForedraftError, match="VLLM_USE_V2_MODEL_RUNNER"):
+        check_minedraft(config)
+
+
+def test_recurrent_layers_are_refused(monkeypatch):
+    config = configure()
+    monkeypatch.setattr(type(config.model_config), "is_hybrid", True)
+    with pytest.raises(ForedraftError, match="recurrent layers"):
+        check_minedraft(config)

@@ -1,0 +1,42 @@
+"""MineDraft on a tiny model, which is quick enough for a vLLM whose kernels run in Triton's interpreter."""
+
+import pytest
+from tiny import save_tiny_model
+from vllm_engines import acceptance, check_sampling, counting, engine, minedraft, run_backlog, scheduler_of
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(save_tiny_model(tmp_path_factory.mktemp("tiny"), hidden_size=128))
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    with engine(model) as llm:
+        return run_backlog(llm, 5)
+
+
+@pytest.fixture(scope="module")
+def llm(model, plain):
+    """The model drafts for itself. It is wrong where 8 bits, a penalty or a grammar make it so."""
+    with engine(model, block_size=32, **minedraft(draft=model, adaptive=False, deadline=5)) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("preempt", [False, True])
+def test_the_drafts_are_verified_and_the_text_is_kept(llm, plain, preempt):
+    scheduler = scheduler_of(llm)
+    llm.reset_prefix_cache()
+    pool, overlapped = scheduler.kv_cache_manager.block_pool, scheduler.overlapped_steps
+    withheld = pool.get_new_blocks(pool.get_num_free_blocks() - 9) if preempt else []
+    with counting(llm) as counts:
+        texts = run_backlog(llm, 5)
+    pool.free_blocks(withheld)
+    assert texts == plain
+    assert 0.4 < acceptance(counts) < 1
+    assert scheduler.overlapped_steps > overlapped
+    assert bool(counts["num_preemptions"]) == preempt
+
+
+def test_sampled_tokens_follow_the_targets_distribution(llm):
+    check_sampling(llm)
