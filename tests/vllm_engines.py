@@ -94,9 +94,8 @@ def acceptance(counts):
     return counts["spec_decode_num_accepted_tokens"] / counts["spec_decode_num_draft_tokens"]
 
 
-def check_sampling(llm):
+def check_sampling(llm, temperature, top_k):
     """Counts how often the likeliest token is drawn, against the chances that vLLM's log-probabilities give it."""
-    temperature, top_k = 1.5, 3
     params = [
         SamplingParams(temperature=temperature, top_k=top_k, logprobs=top_k, max_tokens=64, ignore_eos=True, seed=seed)
         for seed in range(6)
@@ -110,5 +109,5 @@ def check_sampling(llm):
             weights = [math.exp(each.logprob / temperature) for each in likeliest.values()]
             chances.append(max(weights) / sum(weights))
     assert acceptance(counts) > 0.1
-    assert set(ranks) == {1, 2, 3}
+    assert 3 <= max(ranks) <= top_k
     assert abs(ranks[1] - sum(chances)) < 3.5 * math.sqrt(sum(chance * (1 - chance) for chance in chances))

@@ -108,7 +108,7 @@ def test_a_reply_can_fill_the_context(llm):
 
 
 def test_sampled_tokens_follow_the_targets_distribution(llm):
-    check_sampling(llm)
+    check_sampling(llm, temperature=1.5, top_k=3)
 
 
 def test_a_late_and_then_dead_drafter_costs_only_drafts(llm, plain, log):

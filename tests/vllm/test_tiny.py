@@ -1,7 +1,7 @@
 """MineDraft on a tiny model, which is quick enough for a vLLM whose kernels run in Triton's interpreter."""
 
 import pytest
-from tiny import save_tiny_model
+from tiny import VOCAB_SIZE, save_tiny_model
 from vllm_engines import acceptance, check_sampling, counting, engine, minedraft, run_backlog, scheduler_of
 
 
@@ -19,7 +19,7 @@ def plain(model):
 @pytest.fixture(scope="module")
 def llm(model, plain):
     """The model drafts for itself. It is wrong where 8 bits, a penalty or a grammar make it so."""
-    with engine(model, block_size=32, **minedraft(draft=model, adaptive=False, deadline=5)) as llm:
+    with engine(model, block_size=32, max_logprobs=VOCAB_SIZE, **minedraft(draft=model, adaptive=False, deadline=5)) as llm:
         yield llm
 
 
@@ -39,4 +39,4 @@ def test_the_drafts_are_verified_and_the_text_is_kept(llm, plain, preempt):
 
 
 def test_sampled_tokens_follow_the_targets_distribution(llm):
-    check_sampling(llm)
+    check_sampling(llm, temperature=0.7, top_k=VOCAB_SIZE)  # the interpreter cannot run the kernel for a smaller top-k
