@@ -28,7 +28,7 @@ def test_the_drafts_are_verified_and_the_text_is_kept(llm, plain, preempt):
     scheduler = scheduler_of(llm)
     llm.reset_prefix_cache()
     pool, overlapped = scheduler.kv_cache_manager.block_pool, scheduler.overlapped_steps
-    withheld = pool.get_new_blocks(pool.get_num_free_blocks() - 9) if preempt else []
+    withheld = pool.get_new_blocks(pool.get_num_free_blocks() - 6) if preempt else []
     with counting(llm) as counts:
         texts = run_backlog(llm, 5)
     pool.free_blocks(withheld)
