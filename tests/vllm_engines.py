@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from contextlib import contextmanager
 
+import pytest
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -88,6 +89,14 @@ def counting(llm):
     before, rises = read(), {}
     yield rises
     rises.update({name: value - before.get(name, 0) for name, value in read().items()})
+
+
+@contextmanager
+def before_each_step(llm, action):
+    step, steps = llm.llm_engine.step, iter(range(10_000))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llm.llm_engine, "step", lambda: (action(next(steps)), step())[1])
+        yield
 
 
 def acceptance(counts):

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -14,6 +13,7 @@ from vllm_engines import (
     LENGTH,
     PATTERN,
     acceptance,
+    before_each_step,
     check_sampling,
     conversation,
     counting,
@@ -38,14 +38,6 @@ def llm(own_acceptance):
     """Starts after the other engines have ended."""
     with engine(block_size=32, **minedraft(adaptive=False, deadline=5)) as llm:
         yield llm
-
-
-@contextmanager
-def before_each_step(llm, action):
-    step, steps = llm.llm_engine.step, iter(range(10_000))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(llm.llm_engine, "step", lambda: (action(next(steps)), step())[1])
-        yield
 
 
 def test_a_backlog_is_overlapped_and_keeps_its_text(llm, plain, own_acceptance):

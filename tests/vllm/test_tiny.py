@@ -2,7 +2,16 @@
 
 import pytest
 from tiny import VOCAB_SIZE, save_tiny_model
-from vllm_engines import acceptance, check_sampling, counting, engine, minedraft, run_backlog, scheduler_of
+from vllm_engines import (
+    acceptance,
+    before_each_step,
+    check_sampling,
+    counting,
+    engine,
+    minedraft,
+    run_backlog,
+    scheduler_of,
+)
 
 
 @pytest.fixture(scope="module")
@@ -19,19 +28,21 @@ def plain(model):
 @pytest.fixture(scope="module")
 def llm(model, plain):
     """The model drafts for itself. It is wrong where 8 bits, a penalty or a grammar make it so."""
-    with engine(model, block_size=32, max_logprobs=VOCAB_SIZE, **minedraft(draft=model, adaptive=False, deadline=5)) as llm:
+    with engine(model, max_logprobs=VOCAB_SIZE, **minedraft(draft=model, adaptive=False, deadline=5)) as llm:
         yield llm
 
 
 @pytest.mark.parametrize("preempt", [False, True])
 def test_the_drafts_are_verified_and_the_text_is_kept(llm, plain, preempt):
     scheduler = scheduler_of(llm)
-    llm.reset_prefix_cache()
-    pool, overlapped = scheduler.kv_cache_manager.block_pool, scheduler.overlapped_steps
-    withheld = pool.get_new_blocks(pool.get_num_free_blocks() - 6) if preempt else []
-    with counting(llm) as counts:
+    overlapped = scheduler.overlapped_steps
+
+    def preempt_all(step):
+        if preempt and step == 6:
+            llm.reset_prefix_cache(reset_running_requests=True)
+
+    with counting(llm) as counts, before_each_step(llm, preempt_all):
         texts = run_backlog(llm, 5)
-    pool.free_blocks(withheld)
     assert texts == plain
     assert 0.4 < acceptance(counts) < 1
     assert scheduler.overlapped_steps > overlapped
