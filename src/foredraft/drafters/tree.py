@@ -19,8 +19,6 @@ _SHARPNESS = 1.5
 # Guesses are told apart by their share of that softmax, at these borders, and by how strongly lookup agrees.
 _SHARES = (0.003, 0.02, 0.06, 0.12, 0.2, 0.3, 0.42, 0.55, 0.7, 0.82, 0.92, 0.98)
 _AGREEMENT_ODDS = (1.0, *(1.5 * 1.6**strength for strength in range(STRENGTHS)))
-# Reading a long-neglected context is paid back over about this many steps.
-_CATCH_UP_STEPS = 16
 
 
 class TreeDrafter(Drafter):
@@ -87,7 +85,8 @@ class TreeDrafter(Drafter):
         count, best_profit, promise, rows = 0, 0.0, 0.0, 0.0
         for taken, (reading, node) in enumerate(candidates, 1):
             promise += self._promise(node.score, bar)
-            rows += 1 if node.parent else 1 + reading.lag / _CATCH_UP_STEPS
+            # A neglected context is paid for over the steps to come. Near a reply's end, the depth counts those.
+            rows += 1 if node.parent else 1 + reading.lag / reading.draft.max_depth
             if (profit := promise - budget.pass_price(rows)) >= best_profit:
                 count, best_profit = taken, profit
         chosen: dict[Reading, list[Node]] = {}
@@ -104,6 +103,8 @@ class TreeDrafter(Drafter):
 
     def _probe(self, readings: list[Reading], budget: Budget) -> dict[Reading, list[Node]]:
         cheapest = min(readings, key=lambda reading: reading.lag, default=None)
+        if 1 - budget.bar([]) < budget.pass_price(1):  # at this load not even a perfect drafter would pay
+            return {}
         return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
 
     def _branch(self, reading: Reading, node: Node, logits: Floats) -> None:
