@@ -1,5 +1,6 @@
 """The proposers, with vLLM's own scheduler."""
 
+import psutil
 import pytest
 from vllm_engines import DRAFT, acceptance, counting, engine, run_backlog, speculation
 
@@ -16,3 +17,4 @@ def test_a_proposer_keeps_the_text(plain, proposer, least_kept):
             assert run_backlog(llm, 8) == plain[:8]
         assert counts["spec_decode_num_accepted_tokens"] > 10
         assert acceptance(counts) > least_kept
+    assert not [child for child in psutil.Process().children() if "drafter_main" in " ".join(child.cmdline())]

@@ -17,7 +17,9 @@ import httpx
 import openai
 import psutil
 import pytest
-from vllm_engines import BACKLOG, COMMON, TARGET, conversation, minedraft
+from vllm_engines import BACKLOG, COMMON, DRAFT, TARGET, conversation, minedraft
+
+from foredraft.model.source import ModelSource
 
 
 def flags(arguments):
@@ -36,6 +38,7 @@ def wait_until(condition, seconds=300):
 
 @pytest.fixture(scope="module")
 def server(plain, tmp_path_factory):
+    ModelSource(DRAFT).weights()  # with both models in the cache, the server has no need of the hub
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = COMMON | minedraft() | {"host": "127.0.0.1", "port": port}
@@ -43,7 +46,7 @@ def server(plain, tmp_path_factory):
     with log.open("w") as output:
         process = psutil.Popen(
             [Path(sys.executable).with_name("vllm"), "serve", TARGET, *flags(arguments)],
-            env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
+            env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "HF_HUB_OFFLINE": "1"},
             stdout=output,
             stderr=subprocess.STDOUT,
         )
@@ -91,9 +94,11 @@ def test_sampling_stays_within_top_k(server):
 
 def test_it_listens_on_loopback_only(server):
     processes = [server.process, *server.process.children(recursive=True)]
-    hosts = [connection.laddr.ip for process in processes for connection in process.net_connections("inet")]
-    assert hosts
-    assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
+    sockets = [connection for process in processes for connection in process.net_connections("inet")]
+    assert sockets
+    assert [
+        each for each in sockets if not ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback
+    ] == []
 
 
 def test_shutdown_leaves_no_process(server):

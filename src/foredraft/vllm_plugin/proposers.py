@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
 from numpy.typing import NDArray
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
 
 from foredraft.drafters.hit_rates import Average
 from foredraft.drafters.lookup import STRENGTHS, Match, NgramIndex
@@ -86,6 +86,7 @@ class SmallModelProposer(_PacedProposer):
         if self._heard:  # A proposer is not told a request's cache_salt, so no prefix is shared.
             start = describe_target(config, self._settings)
             self.drafter: Drafter[Text] = Drafter(start, self._pace, may_share=lambda text: False)
+            finalize(get_tp_group(), self.drafter.close)  # vLLM tells no proposer of a shutdown, but drops its groups
 
     def _draft(self, texts: list[Text], decoding: dict[Text, list[int]]) -> dict[Text, list[int]]:
         self._pace.record_verdicts([(len(text.draft), len(new) - 1) for text, new in decoding.items() if text.draft])
