@@ -12,7 +12,7 @@ from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
 from foredraft.loading import Limits, ModelName, load
 from foredraft.methods import TreeSettings, choose_method
-from foredraft.params import SamplingParams, check_int, with_defaults
+from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_int, with_defaults
 from foredraft.results import Piece, Result
 from foredraft.sampling.grammar import Grammars
 from foredraft.sampling.sampler import Sampler
@@ -53,7 +53,7 @@ class LLM:
         acceptance: str = "match",
         overlap: bool = False,
         quantize: str | None = None,
-        max_batch: int = 16,
+        max_batch: int = DEFAULT_MAX_BATCH,
         max_context: int | None = None,
         cache_tokens: int | None = None,
         threads: int | None = None,
@@ -73,7 +73,7 @@ class LLM:
         if quantize not in (None, "int8"):
             raise ForedraftError(f"There is no quantisation {quantize!r}; use 'int8', or leave quantize unset.")
         limits = Limits(
-            max_batch=check_int("max_batch", max_batch, 1, 128),
+            max_batch=check_int("max_batch", max_batch, 1, LARGEST_MAX_BATCH),
             max_context=None if max_context is None else check_int("max_context", max_context, 2),
             cache_tokens=None if cache_tokens is None else check_int("cache_tokens", cache_tokens, 2, 2**28),
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 from foredraft.errors import ForedraftError
 
+DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH = 16, 128
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64

@@ -16,8 +16,8 @@ from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
 from foredraft.measure.prompts import Message, Prompt
 from foredraft.measure.settings import TREE_OPTIONS, MethodSpec
+from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH
 
-_DEFAULT_MAX_BATCH, _LARGEST_MAX_BATCH = 16, 128
 _DESCRIPTION = (
     "model",
     "method",
@@ -36,7 +36,7 @@ class _Worker:
 
     def load(self, spec_json: Any, concurrency: int, timeline: bool) -> dict[str, object]:
         spec = from_json(MethodSpec, spec_json)
-        options = {"max_batch": min(max(concurrency, _DEFAULT_MAX_BATCH), _LARGEST_MAX_BATCH), **spec.options}
+        options = {"max_batch": min(max(concurrency, DEFAULT_MAX_BATCH), LARGEST_MAX_BATCH), **spec.options}
         tree = {key: options.pop(key) for key in TREE_OPTIONS if key in options}
         self._llm = foredraft.LLM(method=foredraft.TreeSettings(**tree) if tree else spec.method, **options)
         self._timeline = timeline
