@@ -39,13 +39,20 @@ static Rows copy_rows(nb::handle source) {
     return rows;
 }
 
-static void run(Program& program, Device& device, nb::handle source, Array<float, 2> result) {
+static void run(Program& program, Device& device, nb::handle source, const std::vector<Array<float, 2>>& results) {
     using Clock = std::chrono::steady_clock;
     constexpr auto interval = std::chrono::milliseconds(250);
     Rows rows = copy_rows(source);
+    Array<const float, 2> vectors;
+    if (nb::object given = source.attr("vectors"); !given.is_none()) {
+        check(nb::try_cast(given, vectors, false), "vectors must be one contiguous float32 matrix");
+        rows.vectors = {vectors.data(), vectors.size()};
+    }
+    std::vector<std::span<float>> spans;
+    for (const auto& result : results) spans.emplace_back(result.data(), result.size());
     nb::gil_scoped_release release;
     auto due = Clock::now() + interval;
-    program.run(device, rows, {result.data(), result.size()}, [&] {
+    program.run(device, rows, spans, [&] {
         if (Clock::now() < due) return;
         nb::gil_scoped_acquire acquire;
         if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -102,9 +109,13 @@ NB_MODULE(_native, module) {
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<KVStore>>())
         .def("embed", &Program::embed, WithoutGil())
+        .def("vectors", &Program::vectors, WithoutGil())
         .def("rotation", &Program::rotation, WithoutGil())
         .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), WithoutGil())
         .def("attention", &Program::attention, WithoutGil())
+        .def("remember", &Program::remember, WithoutGil())
         .def("select", &Program::select, WithoutGil())
-        .def("run", run, "device"_a, "rows"_a, "result"_a.noconvert());
+        .def("join", &Program::join, WithoutGil())
+        .def("keep", &Program::keep, WithoutGil())
+        .def("run", run, "device"_a, "rows"_a, "results"_a.noconvert());
 }

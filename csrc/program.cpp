@@ -8,6 +8,7 @@
 
 namespace foredraft {
 
+constexpr int kMaxWidth = 1 << 22;
 constexpr int kQueriesPerTask = 48;
 constexpr int kParallelStaging = 16384;  // below this many floats, waking the threads costs more than it saves
 
@@ -21,7 +22,7 @@ static void run_linear(Device& device, const LinearJob& job, int panels) {
 }
 
 const Program::Value& Program::checked(int id) const {
-    check(id >= 0 && size_t(id) < values_.size(), "no such value");
+    check(id >= 0 && size_t(id) < values_.size() && values_[id].width > 0, "no such value");
     return values_[id];
 }
 
@@ -39,6 +40,16 @@ int Program::embed(std::shared_ptr<Matrix> table) {
         const std::vector<int>& tokens = pass.rows.tokens;
         for (int token : tokens) check(token >= 0 && token < table->outputs, "a token lies outside the vocabulary");
         pass.device.pool.run(pass.rows.size(), [&](int row, int) { table->read_row(tokens[row], output.row(row)); });
+    });
+}
+
+int Program::vectors(int width) {
+    std::lock_guard lock(busy_);
+    check(width >= 1 && width <= kMaxWidth, "the vectors' width is out of range");
+    return record({width, false}, {}, [](const Pass& pass, const Value& output) {
+        check(pass.rows.vectors.size() == size_t(pass.rows.size()) * output.width, "every row needs one vector");
+        for (size_t row = 0; row < size_t(pass.rows.size()); ++row)
+            std::copy_n(pass.rows.vectors.data() + row * output.width, output.width, output.row(row));
     });
 }
 
@@ -62,6 +73,33 @@ int Program::select(int input) {
         for (int row = 0; row < output.rows(pass); ++row)
             std::copy_n(values_[input].row(pass.rows.outputs[row]), output.width, output.row(row));
     });
+}
+
+int Program::join(std::vector<int> inputs) {
+    std::lock_guard lock(busy_);
+    check(!inputs.empty(), "there is nothing to join");
+    Value result{0, checked(inputs[0]).selected};
+    for (int input : inputs) {
+        check(checked(input).selected == result.selected, "the values have different rows");
+        check((result.width += values_[input].width) <= kMaxWidth, "the values are too wide together");
+    }
+    return record(result, inputs, [this, inputs](const Pass& pass, const Value& output) {
+        for (int row = 0; row < output.rows(pass); ++row) {
+            float* to = output.row(row);
+            for (int input : inputs) to = std::copy_n(values_[input].row(row), values_[input].width, to);
+        }
+    });
+}
+
+std::pair<int, bool> Program::keep(int input) {
+    std::lock_guard lock(busy_);
+    record({0, checked(input).selected}, {input}, [this, input, index = kept_.size()](const Pass& pass, const Value&) {
+        const Value& value = values_[input];
+        for (size_t row = 0; row < size_t(value.rows(pass)); ++row)
+            std::copy_n(value.row(row), value.width, pass.results[index].data() + row * value.width);
+    });
+    kept_.push_back(input);
+    return {values_[input].width, values_[input].selected};
 }
 
 int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
@@ -100,9 +138,20 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
 int Program::attention(int qkv, int rotation, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
                        float eps) {
     std::lock_guard lock(busy_);
-    int kv_heads = cache_->kv_heads, head_dim = cache_->head_dim, heads = checked(qkv).width / head_dim - 2 * kv_heads;
-    check(values_[qkv].width % head_dim == 0 && heads >= kv_heads && heads % kv_heads == 0 && heads <= 1024,
-          "the input is not queries, keys and values of the cache's shape");
+    int kv_heads = cache_->kv_heads, heads = checked(qkv).width / cache_->head_dim - 2 * kv_heads;
+    check(heads >= kv_heads && heads % kv_heads == 0 && heads <= 1024, "the queries do not suit the cache's shape");
+    return record_attention(heads, qkv, rotation, layer, query_norm, key_norm, eps);
+}
+
+void Program::remember(int keys_values, int rotation, int layer, std::vector<float> key_norm, float eps) {
+    std::lock_guard lock(busy_);
+    record_attention(0, keys_values, rotation, layer, {}, key_norm, eps);
+}
+
+int Program::record_attention(int heads, int qkv, int rotation, int layer, std::vector<float> query_norm,
+                              std::vector<float> key_norm, float eps) {
+    int kv_heads = cache_->kv_heads, head_dim = cache_->head_dim;
+    check(checked(qkv).width == (heads + 2 * kv_heads) * head_dim, "the input's heads do not suit the cache's shape");
     check(checked(rotation).width == head_dim, "the rotation's width is not head_dim");
     check(!values_[qkv].selected && !values_[rotation].selected, "attention needs every row");
     check(layer >= 0 && layer < cache_->layers, "the cache has no such layer");
@@ -131,7 +180,7 @@ int Program::attention(int qkv, int rotation, int layer, std::vector<float> quer
 void Program::run_attention(const Pass& pass, const AttentionJob& job) {
     // A task is one key-value head of a run of one sequence's rows.
     // With few heads, the rows are cut further so that the threads get equal shares.
-    int threads = pass.device.pool.threads(), group = job.heads / job.kv_heads, extent = 0;
+    int threads = pass.device.pool.threads(), group = std::max(1, job.heads / job.kv_heads), extent = 0;
     int cuts = job.kv_heads < 4 * threads ? threads / std::gcd(threads, job.kv_heads) : 1;
     int most = std::max(1, std::min(kQueriesPerTask / group, (pass.rows.size() + cuts - 1) / cuts));
     std::vector<int> starts;
@@ -143,22 +192,27 @@ void Program::run_attention(const Pass& pass, const AttentionJob& job) {
     int runs = int(starts.size());
     starts.push_back(pass.rows.size());
 
-    size_t share = align_up(attention_scratch(most * group, extent, job.value_stride), 4096);
-    float* scratch = scratch_.reserve(share * threads);
     pass.device.pool.run(runs * job.kv_heads, [&](int task, int) {
         pass.device.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
     });
+    if (job.heads == 0) return;
+    size_t share = align_up(attention_scratch(most * group, extent, job.value_stride), 4096);
+    float* scratch = scratch_.reserve(share * threads);
     pass.device.pool.run(runs * job.kv_heads, [&](int task, int thread) {
         pass.device.kernels.attend(job, starts[task % runs], starts[task % runs + 1], task / runs, scratch + thread * share);
     });
 }
 
-void Program::run(Device& device, const Rows& rows, std::span<float> result, const std::function<void()>& poll) {
+void Program::run(Device& device, const Rows& rows, const std::vector<std::span<float>>& results,
+                  const std::function<void()>& poll) {
     std::scoped_lock lock(busy_, device.busy);
     check(!values_.empty(), "the program is empty");
-    Pass pass{device, rows, rows.checked(cache_->pages)};
-    const Value& last = values_.back();
-    check(result.size() == size_t(last.rows(pass)) * last.width, "the result has the wrong size");
+    Pass pass{device, rows, rows.checked(cache_->pages), results};
+    check(results.size() == kept_.size(), "every kept value needs one result");
+    for (size_t index = 0; index < kept_.size(); ++index) {
+        const Value& value = values_[kept_[index]];
+        check(results[index].size() == size_t(value.rows(pass)) * value.width, "a result has the wrong size");
+    }
 
     std::vector<size_t> busy_until;  // for each buffer, the last operation that reads what it holds
     for (size_t step = 0; step < operations_.size(); ++step) {
@@ -172,8 +226,6 @@ void Program::run(Device& device, const Rows& rows, std::span<float> result, con
         operations_[step](pass, output);
         poll();
     }
-    for (size_t row = 0; row < size_t(last.rows(pass)); ++row)
-        std::copy_n(last.row(row), last.width, result.data() + row * last.width);
 }
 
 }  // namespace foredraft

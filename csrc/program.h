@@ -14,30 +14,38 @@
 namespace foredraft {
 
 // Recording checks shapes and running checks indices, so the kernels need check nothing.
-// Each operation returns the id of a value: fp32 [rows][width]. The last value recorded is the result.
+// Each operation returns the id of a value: fp32 [rows][width].
 class Program {
 public:
     explicit Program(std::shared_ptr<KVStore> cache) : cache_(std::move(cache)) {}
 
     int embed(std::shared_ptr<Matrix> table);
+    int vectors(int width);
     int rotation(std::vector<float> frequencies);
     // An empty norm means none.
     int linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
                std::optional<int> residual);
     int attention(int qkv, int rotation, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
                   float eps);
+    // Writes keys and values to the cache as `attention` does, and has no value.
+    void remember(int keys_values, int rotation, int layer, std::vector<float> key_norm, float eps);
     // Keeps the rows named in Rows::outputs.
     int select(int input);
+    int join(std::vector<int> inputs);
+    // Makes a value the next result. Returns its width, and whether it has only the selected rows.
+    std::pair<int, bool> keep(int input);
 
-    // Fills result[rows][width] on any device's threads. `poll` is called between operations, and may throw to
+    // Fills each result[rows][width] on any device's threads. `poll` is called between operations, and may throw to
     // abandon the pass.
-    void run(Device& device, const Rows& rows, std::span<float> result, const std::function<void()>& poll);
+    void run(Device& device, const Rows& rows, const std::vector<std::span<float>>& results,
+             const std::function<void()>& poll);
 
 private:
     struct Pass {
         Device& device;
         const Rows& rows;
         std::vector<AttentionRow> attention;
+        const std::vector<std::span<float>>& results;
     };
 
     struct Value {
@@ -55,12 +63,15 @@ private:
 
     const Value& checked(int id) const;
     int record(Value output, const std::vector<int>& inputs, Operation operation);
+    int record_attention(int heads, int qkv, int rotation, int layer, std::vector<float> query_norm,
+                         std::vector<float> key_norm, float eps);
     void run_attention(const Pass& pass, const AttentionJob& job);
 
     std::shared_ptr<KVStore> cache_;
     std::mutex busy_;
     std::vector<Value> values_;  // values_[i] is the output of operations_[i]
     std::vector<Operation> operations_;
+    std::vector<int> kept_;
     std::vector<Buffer> buffers_;
     Buffer staged_, scratch_;
 };

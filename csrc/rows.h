@@ -1,6 +1,7 @@
 // The input of one pass. The fields are those of `foredraft.ops.rows.Rows`.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -11,6 +12,7 @@ struct Rows {
     std::vector<int> tokens, positions, sequences, slots, prefixes;
     std::vector<std::vector<int>> tails, tables;
     std::vector<int> outputs;
+    std::span<const float> vectors;
 
     int size() const { return int(tokens.size()); }
 

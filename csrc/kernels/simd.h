@@ -84,7 +84,7 @@ INLINE float max_lane(Floats value) { return reduce(value, [](float a, float b) 
 //   widen(halves)       fp16 to fp32
 //   narrow(floats)      fp32 within fp16's range to fp16, rounding to nearest
 //   dot4(sum, w, x)     adds to each lane the products of its four signed bytes (none is -128), plus
-//                       kDotOffset times the sum of x's bytes
+//                       kDotOffset times the sum of x's bytes. AVX2 has another form, at the end of this file.
 #if defined(FOREDRAFT_X86) && defined(__AVX512F__)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -110,10 +110,6 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
 INLINE Halves narrow(Floats value) { return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 constexpr int kDotOffset = 0;
-INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), _mm256_sign_epi8(__m256i(x), __m256i(w)));
-    return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
 
 #elif defined(FOREDRAFT_NEON)
 
@@ -153,6 +149,29 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) {
     Ints pairs = Ints(even(w) * even(x) + (Shorts(w) >> 8) * (Shorts(x) >> 8));
     return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
+
+#endif
+
+// An 8-bit product takes its inputs four at a time, in kDotParts words that store_inputs writes. Calling dot_part
+// with each word gives kDotGain times what dot4 would add.
+#if defined(FOREDRAFT_X86) && !defined(__AVX512F__)
+
+// A signed byte product takes three turns of the two multiplying ports, and two 16-bit products take two.
+// Each weight is widened by leaving it in the high byte.
+constexpr int kDotParts = 2, kDotGain = 256;
+INLINE void store_inputs(void* to, Ints inputs) {
+    store(to, __builtin_convertvector(__builtin_shufflevector(inputs, inputs, 0, 2, 1, 3, 4, 6, 5, 7), Halves));
+}
+INLINE Ints dot_part(Ints sum, Ints w, Ints x, int part) {
+    __m256i wide = part == 0 ? _mm256_slli_epi16(__m256i(w), 8) : __m256i(Words(w) & 0xff00ff00u);
+    return sum + Ints(_mm256_madd_epi16(wide, __m256i(x)));
+}
+
+#else
+
+constexpr int kDotParts = 1, kDotGain = 1;
+INLINE void store_inputs(void* to, Ints inputs) { store(to, __builtin_convertvector(inputs, Bytes)); }
+INLINE Ints dot_part(Ints sum, Ints w, Ints x, int) { return dot4(sum, w, x); }
 
 #endif
 

@@ -25,15 +25,20 @@ class Attention:
         frequencies = (100.0 ** -torch.linspace(0, 1, head_dim // 2)).tolist()
         self.store = backend.kv_store(CacheShape(2, kv_heads, head_dim), PAGES)
         self._run = backend.compile(
-            lambda ops: ops.attention(ops.embed(table), ops.rotation(frequencies), 1, *pair),
-            self.store,
-            heads * head_dim,
+            lambda ops: [ops.attention(ops.embed(table), ops.rotation(frequencies), 1, *pair)], self.store
         )
+        self.keys_values = qkv[:, heads * head_dim :].contiguous().numpy()
+
+        def remember(ops):
+            ops.remember(ops.vectors(2 * kv_heads * head_dim), ops.rotation(frequencies), 1, pair[1])
+            return []
+
+        self.remember = backend.compile(remember, self.store)
         self.causal(list(range(PAGES)), [TOKENS] * PAGES * PAGE_SIZE)
 
     def __call__(self, rows):
         rows.outputs = list(range(len(rows)))
-        return self._run(rows)
+        return self._run(rows)[0]
 
     def causal(self, pages, tokens, start=0):
         rows = Rows()
@@ -81,13 +86,23 @@ def test_a_node_has_the_bits_of_a_plain_step(instruction_set, shape):
 def test_a_block_attends_in_both_directions(cpu):
     def block(backend, last):
         rows = Rows()
-        rows.add_sequence([5, 2], [*range(14), 50, 50, 50, last])
-        rows.prefixes[14:], rows.tails[14:] = [14] * 4, [[14, 15, 16, 17]] * 4
+        rows.add_sequence([5, 2], list(range(14)))
+        rows.add_block([50, 50, 50, last], 14, 20)
         return Attention(backend, 4, 2, 16)(rows)
 
     assert np.abs(block(cpu, 7) - block(ReferenceBackend(), 7)).max() < 1e-3
     changed = (block(cpu, 7) != block(cpu, 8)).any(1)
     assert changed.tolist() == [False] * 14 + [True] * 4
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_remembered_rows_are_seen_as_if_they_had_attended(cpu, shape):
+    attention, text = Attention(cpu, *shape), list(range(37))
+    expected = attention.causal([3, 9, 1], text)[-1]
+    rows = Rows(vectors=attention.keys_values[:36])
+    rows.add_sequence([7, 0, 4], [0] * 36)
+    attention.remember(rows)
+    assert np.array_equal(attention.causal([7, 0, 4], text[-1:], 36)[0], expected)
 
 
 def test_copied_slots_read_like_the_originals(cpu):

@@ -30,13 +30,13 @@ def record(device):
     table = Matrix(device, Format.f32, 10, 16, False)
     table.load(0, Format.f32, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
     program = Program(KVStore(1, 2, 1, 4))
-    program.select(program.attention(program.embed(table), program.rotation([1, 0.1]), 0, [], [], 0))
+    program.keep(program.select(program.attention(program.embed(table), program.rotation([1, 0.1]), 0, [], [], 0)))
     return program
 
 
 def run(device, program, rows):
     result = np.zeros((len(rows.outputs), 8), np.float32)
-    program.run(device, rows, result)
+    program.run(device, rows, [result])
     return result
 
 
@@ -112,7 +112,14 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: run(None, record(d), GOOD),
         lambda d: record(d).rotation([1]),
         lambda d: record(d).select(3),
-        lambda d: record(d).select(4),
+        lambda d: record(d).select(5),
+        lambda d: record(d).keep(5),
+        lambda d: record(d).join([]),
+        lambda d: record(d).join([0, 3]),
+        lambda d: record(d).vectors(0),
+        lambda d: record(d).remember(0, 1, 0, [], 0),
+        lambda d: record(d).remember(2, 1, 1, [], 0),
+        lambda d: record(d).run(d, GOOD, []),
         lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 15, False), [], 0, None),
         lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 16, False), [1], 0, None),
         lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 16, False), [], 0, 0),
@@ -121,8 +128,8 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: record(d).attention(0, 0, 0, [], [], 0),
         lambda d: record(d).attention(0, 1, 1, [], [], 0),
         lambda d: record(d).attention(0, 1, 0, [1], [], 0),
-        lambda d: record(d).run(d, GOOD, np.zeros((1, 7), np.float32)),
-        lambda d: record(d).run(d, GOOD, np.zeros((1, 8), np.float16)),
+        lambda d: record(d).run(d, GOOD, [np.zeros((1, 7), np.float32)]),
+        lambda d: record(d).run(d, GOOD, [np.zeros((1, 8), np.float16)]),
         lambda d: d.rank(np.zeros(4, np.float64), 0, 0, 1, 1),
         lambda d: d.rank(np.zeros(4, np.float32), 0, 0, 0, 1),
     ],
@@ -130,6 +137,18 @@ def test_any_rows_run_or_are_refused(device, data):
 def test_bad_shapes_are_refused(device, call):
     with pytest.raises((ValueError, TypeError)):
         call(device)
+
+
+@pytest.mark.parametrize(
+    "vectors", [None, np.zeros((1, 8), np.float32), np.zeros((2, 7), np.float32), np.zeros((2, 8))]
+)
+def test_vectors_of_another_shape_are_refused(device, vectors):
+    program = Program(KVStore(1, 2, 1, 4))
+    program.keep(program.select(program.vectors(8)))
+    good = np.arange(16, dtype=np.float32).reshape(2, 8)
+    assert np.array_equal(run(device, program, replace(GOOD, vectors=good)), good[1:])
+    with pytest.raises((ValueError, TypeError)):
+        run(device, program, replace(GOOD, vectors=vectors))
 
 
 def test_a_program_outlives_the_device_that_loaded_it_and_runs_on_another(device):
@@ -165,13 +184,14 @@ def test_a_signal_breaks_off_a_long_pass(device):
     x = program.embed(square)
     for _ in range(100_000):
         x = program.linear(x, square, [], 0, None)
+    program.keep(x)
     rows, result = Rows(), np.ones((1024, 256), np.float32)
     rows.add_sequence(list(range(64)), [0] * 1024)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 0.1)
     try:
         with pytest.raises(KeyboardInterrupt):
-            program.run(device, rows, result)
+            program.run(device, rows, [result])
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert result.all()

@@ -34,14 +34,14 @@ def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False):
         matrix.load_bias(random(len(weights)))
 
     def forward(ops):
-        return ops.linear(ops.embed(x), matrix, norm=norm, residual=ops.embed(residual) if fused else None)
+        return [ops.linear(ops.embed(x), matrix, norm=norm, residual=ops.embed(residual) if fused else None)]
 
-    run = backend.compile(forward, backend.kv_store(CacheShape(1, 1, 2), 10), outputs)
+    run = backend.compile(forward, backend.kv_store(CacheShape(1, 1, 2), 10))
 
     def apply(numbers):
         rows = Rows(outputs=list(range(len(numbers))))
         rows.add_sequence(list(range(10)), list(numbers))
-        return run(rows)
+        return run(rows)[0]
 
     return apply
 
@@ -78,7 +78,7 @@ def test_an_embedding_reads_the_packed_weights_back(cpu, dtype, source):
     table.load(0, values.to(source))
     rows = Rows(outputs=list(range(70)))
     rows.add_sequence(list(range(5)), list(range(70)))
-    actual = cpu.compile(lambda ops: ops.embed(table), cpu.kv_store(CacheShape(1, 1, 2), 5), 45)(rows)
+    actual = cpu.compile(lambda ops: [ops.embed(table)], cpu.kv_store(CacheShape(1, 1, 2), 5))(rows)[0]
     if dtype == torch.int8:
         assert (np.abs(actual - values.numpy()).max(1) <= values.abs().amax(1).numpy() / 250).all()
     else:

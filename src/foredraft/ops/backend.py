@@ -57,6 +57,9 @@ class Ops(Protocol[Value]):
     def embed(self, table: Any) -> Value:
         """The table's row for each token."""
 
+    def vectors(self, width: int) -> Value:
+        """The vector that each row brought."""
+
     def rotation(self, frequencies: Sequence[float]) -> Value:
         """RoPE's cosines and then its sines, for each row's position."""
 
@@ -68,12 +71,18 @@ class Ops(Protocol[Value]):
     ) -> Value:
         """Normalise and rotate the heads, write keys and values to the cache, and attend as the rows say."""
 
+    def remember(self, keys_values: Value, rotation: Value, layer: int, key_norm: Norm | None) -> None:
+        """Write keys and values to the cache as `attention` does, for rows that have no queries."""
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """The values side by side."""
+
     def select(self, x: Value) -> Value:
         """Only the rows that asked for logits."""
 
 
-Forward = Callable[[Ops[Any]], Any]
-Runner = Callable[[Rows], Floats]
+Forward = Callable[[Ops[Any]], Sequence[Any]]
+Runner = Callable[[Rows], list[Floats]]
 Lane = Callable[[], AbstractContextManager[object]]
 """Inside `with lane():` a thread's passes run on the lane's own share of the device, beside those of other lanes."""
 
@@ -89,8 +98,8 @@ class Backend(Protocol):
 
     def kv_store(self, shape: CacheShape, pages: int) -> KVStore: ...
 
-    def compile(self, forward: Forward, store: Any, width: int) -> Runner:
-        """Make a function from rows to [outputs, width], which uses a store made by this back end."""
+    def compile(self, forward: Forward, store: Any) -> Runner:
+        """Make a function from rows to the values that `forward` returns, which uses a store made by this back end."""
 
     def lane(self, threads: int) -> Lane: ...
 

@@ -64,14 +64,14 @@ class CpuBackend:
     def kv_store(self, shape: CacheShape, pages: int) -> "_KVStore":
         return _KVStore(_native.KVStore(shape.layers, pages, shape.kv_heads, shape.head_dim), self._current)
 
-    def compile(self, forward: Forward, store: "_KVStore", width: int) -> Runner:
+    def compile(self, forward: Forward, store: "_KVStore") -> Runner:
         program = _native.Program(store.pages)
-        forward(_Recorder(program))
+        shapes = [program.keep(value) for value in forward(_Recorder(program))]
 
-        def run(rows: Rows) -> Floats:
-            result = np.empty((len(rows.outputs), width), np.float32)
-            program.run(self._current.device, rows, result)
-            return result
+        def run(rows: Rows) -> list[Floats]:
+            results = [np.empty((len(rows.outputs if few else rows), width), np.float32) for width, few in shapes]
+            program.run(self._current.device, rows, results)
+            return results
 
         return run
 
@@ -116,6 +116,9 @@ class _Recorder:
     def embed(self, table: _Matrix) -> int:
         return self._program.embed(table.packed)
 
+    def vectors(self, width: int) -> int:
+        return self._program.vectors(width)
+
     def rotation(self, frequencies: Sequence[float]) -> int:
         return self._program.rotation(frequencies)
 
@@ -125,6 +128,12 @@ class _Recorder:
     def attention(self, qkv: int, rotation: int, layer: int, query_norm: Norm | None, key_norm: Norm | None) -> int:
         eps = query_norm.eps if query_norm else 0
         return self._program.attention(qkv, rotation, layer, _weights(query_norm), _weights(key_norm), eps)
+
+    def remember(self, keys_values: int, rotation: int, layer: int, key_norm: Norm | None) -> None:
+        self._program.remember(keys_values, rotation, layer, _weights(key_norm), key_norm.eps if key_norm else 0)
+
+    def join(self, parts: Sequence[int]) -> int:
+        return self._program.join(parts)
 
     def select(self, x: int) -> int:
         return self._program.select(x)

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foredraft.ops._native import PAGE_SIZE as PAGE_SIZE
 
 
@@ -27,6 +30,8 @@ class Rows:
     """The page ids of each sequence."""
     outputs: list[int] = field(default_factory=list)
     """The rows whose logits the pass returns, in this order."""
+    vectors: NDArray[np.float32] | None = None
+    """[rows, width], for a pass that starts from these and not from the tokens."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -50,6 +55,16 @@ class Rows:
         self.slots.append(path[-1])
         self.prefixes.append(prefix)
         self.tails.append(path)
+
+    def add_block(self, tokens: Sequence[int], prefix: int, first_slot: int) -> None:
+        """Add rows to the latest sequence that follow its first `prefix` slots, and that all see one another."""
+        slots = list(range(first_slot, first_slot + len(tokens)))
+        self.sequences += [len(self.tables) - 1] * len(tokens)
+        self.tokens += tokens
+        self.positions += range(prefix, prefix + len(tokens))
+        self.slots += slots
+        self.prefixes += [prefix] * len(tokens)
+        self.tails += [slots] * len(tokens)
 
     def want_logits(self) -> None:
         """Ask for the logits of the latest row."""
