@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from foredraft.errors import ForedraftError
     from foredraft.llm import LLM
-    from foredraft.methods import TreeSettings
+    from foredraft.methods import D2SDSettings, DFlashSettings, TreeSettings
     from foredraft.params import SamplingParams, StructuredOutputsParams
     from foredraft.results import Piece, Result, Stats, TokenLogprobs
 
 __all__ = [
     "LLM",
+    "D2SDSettings",
+    "DFlashSettings",
     "ForedraftError",
     "Piece",
     "Result",

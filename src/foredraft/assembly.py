@@ -1,9 +1,13 @@
 """Puts a method's choices together: its drafter, its row budget, and the hardware that each model runs on."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 from foredraft.drafters.base import Drafter
+from foredraft.drafters.blocks import BlockFiller
+from foredraft.drafters.d2sd import D2SDDrafter
+from foredraft.drafters.dflash import DFlashDrafter
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.small_model import SmallModel
 from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
@@ -12,12 +16,15 @@ from foredraft.engine.costs import CostCurve, measure
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
+from foredraft.model.block import BlockModel
 from foredraft.model.decoder import Decoder
 from foredraft.ops.backend import Backend, Lane
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.reference import ReferenceBackend
 from foredraft.params import check_int
+
+DraftModel = Decoder | BlockModel
 
 _DRAFTERS_SHARE = 0.25  # of the threads, while both models run
 
@@ -43,7 +50,9 @@ def choose_hardware(device: object, threads: int | None, draft_device: object, d
     return Hardware(backends[kinds[0]], backends[kinds[1]], draft_threads)
 
 
-def assemble(method: Method, hardware: Hardware, target: Decoder, small: Decoder | None = None) -> Speculation:
+def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequence[DraftModel]) -> Speculation:
+    """`models` are the drafter's: none, a small model, or one or two block drafters."""
+    small = models[0] if models else None
     threads = hardware.target.threads
     draft_threads = hardware.draft_threads or max(1, int(threads * _DRAFTERS_SHARE))
     target_threads = max(1, threads - draft_threads) if small else threads
@@ -65,7 +74,7 @@ def assemble(method: Method, hardware: Hardware, target: Decoder, small: Decoder
             MeasuredPlanner(verifying.on_share(shares[0]), drafting.on_share(shares[1]) if drafting else None),
         )
     return Speculation(
-        drafter=_drafter(method, target, small),
+        drafter=make_drafter(method, target.config.vocab_size, models),
         max_depth=method.max_depth,
         max_rows=method.max_rows,
         in_turn=Placement(planners[0], *in_turn),
@@ -80,14 +89,24 @@ def _kind(argument: str, device: object) -> str:
     return "reference" if device == "reference" else "cpu"
 
 
-def _measure(decoder: Decoder, lane: Lane) -> CostCurve:
+def _measure(model: DraftModel, lane: Lane) -> CostCurve:
     with lane():
-        return measure(decoder)
+        return measure(model)
 
 
-def _drafter(method: Method, target: Decoder, small: Decoder | None) -> Drafter:
+def make_drafter(method: Method, vocabulary: int, models: Sequence[DraftModel]) -> Drafter:
     lookup = LookupDrafter() if method.lookup else None
-    if small is None:
-        return lookup or Drafter()
-    model = SmallModel(small, target.config.vocab_size)
-    return SampledChainDrafter(model) if method.rejection else TreeDrafter(model, width=method.width, lookup=lookup)
+
+    def filler(model: BlockModel) -> BlockFiller:
+        return BlockFiller(model, vocabulary, width=method.width, lookup=lookup)
+
+    match models:
+        case [Decoder() as small] if method.rejection:
+            return SampledChainDrafter(SmallModel(small, vocabulary))
+        case [Decoder() as small]:
+            return TreeDrafter(SmallModel(small, vocabulary), width=method.width, lookup=lookup)
+        case [BlockModel() as first]:
+            return DFlashDrafter(filler(first), lookup)
+        case [BlockModel() as first, BlockModel() as second]:
+            return D2SDDrafter(filler(first), filler(second), branches=method.branches, fixed=method.always_branch)
+    return lookup or Drafter()

@@ -10,8 +10,9 @@ from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
-from foredraft.loading import Limits, ModelName, load
-from foredraft.methods import TreeSettings, choose_method
+from foredraft.loading import Limits, end_tokens, load
+from foredraft.methods import MethodSettings, choose_method
+from foredraft.pairing import ModelName
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_int, with_defaults
 from foredraft.results import Piece, Result
 from foredraft.sampling.grammar import Grammars
@@ -28,8 +29,8 @@ class LLM:
 
     Args:
         model: A hub name or a folder.
-        method: plain, lookup, chain, tree, minedraft or auto; or a method's settings object.
-        draft: The small model, as a hub name or a folder. None picks a known partner.
+        method: plain, lookup, chain, tree, minedraft, dflash, d2sd or auto; or a method's settings object.
+        draft: A small model or a trained drafter, as a hub name or a folder. None picks a known one.
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
         acceptance: match, which gives plain decoding's text, or rejection.
         overlap: Keep two batches, and draft one while the other is verified.
@@ -39,7 +40,7 @@ class LLM:
         cache_tokens: The size of the KV cache. None sizes it from free memory.
         threads: None is one for each core that the process may use.
         device: auto, cpu or reference.
-        draft_device: The same for the small model. None is the target's.
+        draft_device: The same for the drafter. None is the target's.
         draft_threads: How many of `threads` are the drafter's alone. None splits them only while two batches overlap.
     """
 
@@ -47,7 +48,7 @@ class LLM:
         self,
         model: ModelName,
         *,
-        method: str | TreeSettings = "auto",
+        method: str | MethodSettings = "auto",
         draft: ModelName | None = None,
         draft_tokens: int | None = None,
         acceptance: str = "match",
@@ -84,9 +85,7 @@ class LLM:
         self._tokenizer = loaded.tokenizer
         self._max_context = loaded.max_context
         self._page_bytes = loaded.page_bytes
-        self._eos_tokens = set(self._config.eos_token_ids)
-        if (eos := self._tokenizer.eos_token_id) is not None and eos < self._config.vocab_size:
-            self._eos_tokens.add(eos)  # many chat fine-tunes name their end of turn only here
+        self._eos_tokens = end_tokens(self._config, self._tokenizer)
         self._grammars = Grammars(self._tokenizer, self._config.vocab_size, self._eos_tokens)
         self._facts = {
             "method": chosen.name,

@@ -1,32 +1,30 @@
 """From names and settings to a running engine. Whatever can be refused is refused before weights download."""
 
-import logging
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foredraft.assembly import Hardware, assemble
+from foredraft.assembly import DraftModel, Hardware, assemble
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.step import Engine
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
+from foredraft.model.block_source import BlockSource
+from foredraft.model.block_weights import load_block_model
 from foredraft.model.cache import pages_for
+from foredraft.model.config import ModelConfig
 from foredraft.model.decoder import Decoder, cache_shape
 from foredraft.model.memory import available_bytes
-from foredraft.model.partners import find_partner
 from foredraft.model.source import ModelSource
 from foredraft.model.weights import load_weights
 from foredraft.ops.backend import Backend
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE
+from foredraft.pairing import ModelName, Source, choose_drafters
 from foredraft.text.tokenizer import Tokenizer
-
-ModelName = str | os.PathLike[str]
 
 _INT8_BYTES = 34 / 32  # a weight, with its share of a scale
 _WORKING_BYTES = 300 << 20  # activations, logits and loading
 _CACHE_SHARE = 0.5  # of the memory that the weights leave free
-
-_log = logging.getLogger("foredraft")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +45,25 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class _Model:
-    source: ModelSource
+class Planned:
+    """A model that is to be loaded."""
+
+    source: Source
     backend: Backend
     int8: bool
 
     @property
-    def weight_bytes(self) -> float:
-        config = self.source.config
-        return config.parameter_count * (_INT8_BYTES if self.int8 else config.dtype_bytes)
+    def config(self) -> ModelConfig:
+        return self.source.config.decoder if isinstance(self.source, BlockSource) else self.source.config
 
-    def load(self, pages: int) -> Decoder:
-        config, backend = self.source.config, self.backend
+    @property
+    def weight_bytes(self) -> float:
+        return self.source.parameter_count * (_INT8_BYTES if self.int8 else self.config.dtype_bytes)
+
+    def decoder(self, pages: int, taps: Sequence[int] = ()) -> Decoder:
         try:
-            return Decoder(config, load_weights(config, self.source.weights(), backend, int8=self.int8), backend, pages)
+            weights = load_weights(self.config, self.source.weights(), self.backend, int8=self.int8)
+            return Decoder(self.config, weights, self.backend, pages, taps)
         except MemoryError:
             raise ForedraftError(
                 f"Memory ran out while loading {self.source.name}; use quantize='int8' or lower cache_tokens."
@@ -70,53 +73,53 @@ class _Model:
 def load(
     model: ModelName, draft: ModelName | None, method: Method, hardware: Hardware, limits: Limits, *, int8: bool
 ) -> Loaded:
-    target = _Model(ModelSource(model), hardware.target, int8)
-    tokenizer = Tokenizer(target.source.folder, target.source.name)
-    target.source.config.context_limit(limits.max_context)
-    partner = find_partner(target.source) if draft is None and method.takes("draft") else None
-    if draft is None and partner is None and method.small_model == "always":
-        raise ForedraftError(
-            f"No drafter is known for {target.source.name}; name one with draft, or use the lookup or auto method."
-        )
+    source = ModelSource(model)
+    tokenizer = Tokenizer(source.folder, source.name)
+    target = Planned(source, hardware.target, int8)
+    size_cache([target], limits)
 
-    def pair(name: ModelName) -> _Model:
+    def plan(sources: Sequence[Source]) -> list[Planned]:
         """A drafter's errors cost only speed, so it runs in 8 bits where it can."""
-        drafter = _Model(ModelSource(name), hardware.drafter, isinstance(hardware.drafter, CpuBackend))
-        tokenizer.check_drafter(Tokenizer(drafter.source.folder, drafter.source.name))
-        _size_cache([target, drafter], limits)
-        drafter.source.weights()
-        return drafter
+        return [
+            target,
+            *(Planned(each, hardware.drafter, isinstance(hardware.drafter, CpuBackend)) for each in sources),
+        ]
 
-    _size_cache([target], limits)
-    models = [target] if draft is None else [target, pair(draft)]
-    if partner:
-        try:
-            models.append(pair(partner))
-        except ForedraftError as error:
-            if method.small_model == "always":
-                raise
-            _log.warning("Drafting by lookup alone, without %s: %s", partner, error)
-
-    pages, max_context = _size_cache(models, limits)
-    decoders = [each.load(pages) for each in models]
+    drafters = choose_drafters(source, tokenizer, draft, method, lambda sources: size_cache(plan(sources), limits))
+    models = plan(drafters)
+    pages, max_context = size_cache(models, limits)
+    blocks = [each for each in drafters if isinstance(each, BlockSource)]
+    decoder = target.decoder(pages, blocks[0].config.taps if blocks else ())
+    embedding = decoder.weights.embedding if hardware.drafter is hardware.target else None
+    loaded: list[DraftModel] = [
+        load_block_model(each.source, source, embedding, each.backend, pages, int8=each.int8)
+        if isinstance(each.source, BlockSource)
+        else each.decoder(pages)
+        for each in models[1:]
+    ]
     return Loaded(
-        engine=Engine(decoders[0], Scheduler(pages, limits.max_batch), assemble(method, hardware, *decoders)),
+        engine=Engine(decoder, Scheduler(pages, limits.max_batch), assemble(method, hardware, decoder, loaded)),
         tokenizer=tokenizer,
         max_context=max_context,
-        draft_name=models[1].source.name if models[1:] else None,
-        weight_bytes=sum(decoder.weights.nbytes for decoder in decoders),
+        draft_name=drafters[0].name if drafters else None,
+        weight_bytes=sum(each.nbytes for each in (decoder, *loaded)),
         page_bytes=_page_bytes(models),
     )
 
 
-def _page_bytes(models: list[_Model]) -> int:
-    return sum(model.backend.page_bytes(cache_shape(model.source.config)) for model in models)
+def end_tokens(config: ModelConfig, tokenizer: Tokenizer) -> set[int]:
+    """Many chat fine-tunes name their end of turn only in the tokenizer."""
+    eos = tokenizer.eos_token_id
+    return {*config.eos_token_ids, *([eos] if eos is not None and eos < config.vocab_size else [])}
 
 
-def _size_cache(models: list[_Model], limits: Limits) -> tuple[int, int]:
+def _page_bytes(models: list[Planned]) -> int:
+    return sum(model.backend.page_bytes(cache_shape(model.config)) for model in models)
+
+
+def size_cache(models: list[Planned], limits: Limits) -> tuple[int, int]:
     """The number of pages, and the context that they allow. A page takes memory only once it is used."""
-    target = models[0].source
-    context = target.config.context_limit(limits.max_context)
+    context = models[0].config.context_limit(limits.max_context)
     weights, free = sum(model.weight_bytes for model in models), available_bytes()
     page_bytes = _page_bytes(models)
     fitting = int((free - weights - _WORKING_BYTES) // page_bytes)

@@ -1,7 +1,8 @@
 """The table of methods. Each is a preset of the engine's choices, and nothing else branches on a method's name."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+import os
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 from foredraft.errors import ForedraftError
 from foredraft.params import check_int
@@ -10,6 +11,8 @@ MAX_DRAFT_TOKENS = 64
 MAX_TREE_ROWS = 256
 _ADAPTIVE_DEPTH = 16
 _ADAPTIVE_ROWS = 24
+_BLOCK_WIDTH = 4
+_PAPERS_BRANCHES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,15 +25,58 @@ class TreeSettings:
     """How many guesses the small model offers after each node."""
 
     def __post_init__(self) -> None:
-        if self.rows is not None:
-            check_int("rows", self.rows, 1, MAX_TREE_ROWS)
-        check_int("width", self.width, 1, 16)
+        _check_tree(self.rows, check_int("width", self.width, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashSettings:
+    """The `dflash` method with settings of your own. Pass it as `method=`."""
+
+    rows: int | None = None
+    """The most guesses that the target verifies for one request in a step."""
+    width: int | None = None
+    """How many guesses each slot of a block offers. None is 4, or with `draft_tokens` the paper's 1."""
+
+    def __post_init__(self) -> None:
+        _check_tree(self.rows, self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class D2SDSettings:
+    """The `d2sd` method with settings of your own. Pass it as `method=`."""
+
+    rows: int | None = None
+    """As in `DFlashSettings`, and so is `width`."""
+    width: int | None = None
+    branches: int | None = None
+    """The paper's K. None lets the engine choose from 0 to 4, or with `draft_tokens` is 4."""
+    second: str | os.PathLike[str] | None = None
+    """The second drafter, as a hub name or a folder. None is the one that was trained with the first."""
+
+    def __post_init__(self) -> None:
+        _check_tree(self.rows, self.width)
+        if self.branches is not None:
+            check_int("branches", self.branches, 0, 16)
+
+
+MethodSettings = TreeSettings | DFlashSettings | D2SDSettings
+_SETTINGS: dict[str, type[MethodSettings]] = {"tree": TreeSettings, "dflash": DFlashSettings, "d2sd": D2SDSettings}
+SETTING_NAMES = tuple(field.name for field in fields(D2SDSettings))
+
+
+def _check_tree(rows: int | None, width: int | None) -> None:
+    if rows is not None:
+        check_int("rows", rows, 1, MAX_TREE_ROWS)
+    if width is not None:
+        check_int("width", width, 1, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
     name: str
-    small_model: Literal["never", "if known", "always"] = "never"
+    small_model: bool = False
+    block_model: bool = False
+    """The kinds of draft model that it can use. With `lookup` it can also do without."""
     lookup: bool = False
     width: int = 1
     max_depth: int = _ADAPTIVE_DEPTH
@@ -39,29 +85,45 @@ class Method:
     """Whether measured costs decide how much is drafted, within the limits above."""
     rejection: bool = False
     overlap: Literal["never", "if faster", "always"] = "never"
+    branches: int = 0
+    """The most tails of a block that a second drafter rewrites."""
+    always_branch: bool = False
+    second: str | os.PathLike[str] | None = None
 
     def takes(self, argument: str) -> bool:
         """Whether this argument of `LLM` means anything to the method."""
         if argument in ("draft", "draft_device", "draft_threads"):
-            return self.small_model != "never"
+            return self.small_model or self.block_model
         return {
             "overlap": self.max_depth > 0,
             "draft_tokens": self.max_depth > 0,
-            "acceptance": self.small_model != "never" and self.width == 1 and not self.lookup,
+            "acceptance": self.small_model and self.width == 1 and not self.lookup,
         }.get(argument, True)
 
 
+_TREE = Method(name="tree", small_model=True, block_model=True, lookup=True, width=TreeSettings.width)
 METHODS = {
     method.name: method
     for method in (
         Method(name="plain", max_depth=0, max_rows=0, adaptive=False),
         Method(name="lookup", lookup=True),
-        Method(name="chain", small_model="always"),
-        Method(name="tree", small_model="if known", lookup=True, width=TreeSettings.width),
-        Method(name="minedraft", small_model="always", overlap="always"),
-        Method(name="auto", small_model="if known", lookup=True, width=TreeSettings.width, overlap="if faster"),
+        Method(name="chain", small_model=True),
+        _TREE,
+        Method(name="minedraft", small_model=True, overlap="always"),
+        Method(name="dflash", block_model=True, width=_BLOCK_WIDTH),
+        Method(name="d2sd", block_model=True, width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),
+        replace(_TREE, name="auto", overlap="if faster"),
     )
 }
+
+
+def with_settings(name: str, **settings: Any) -> str | MethodSettings:
+    """What to pass as `method=` for a name and those of `SETTING_NAMES` that are not None."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    for key in given:
+        if name not in (owners := [owner for owner, kind in _SETTINGS.items() if hasattr(kind, key)]):
+            raise ForedraftError(f"{key} is not a setting of {name}; drop it, or use {' or '.join(owners)}.")
+    return _SETTINGS[name](**given) if given else name
 
 
 def choose_method(
@@ -71,13 +133,17 @@ def choose_method(
 
     `placement` holds the arguments that say which draft model runs where.
     """
-    settings = choice if isinstance(choice, TreeSettings) else None
-    if settings:
-        method = replace(METHODS["tree"], width=settings.width)
-    elif isinstance(choice, str) and choice in METHODS:
-        method = METHODS[choice]
-    else:
+    name = next((name for name, kind in _SETTINGS.items() if isinstance(choice, kind)), choice)
+    if not isinstance(name, str) or name not in METHODS:
         raise ForedraftError(f"There is no method {choice!r}; use one of {', '.join(METHODS)}.")
+    rows, width, branches, second = (getattr(choice, key, None) for key in SETTING_NAMES)
+    method = replace(METHODS[name], second=second)
+    if draft_tokens is not None and not method.small_model:  # the block methods then draft as their papers do
+        method = replace(method, width=1, always_branch=True)
+    if width is not None:
+        method = replace(method, width=width)
+    if branches is not None:
+        method = replace(method, branches=branches, always_branch=True)
 
     for argument, value in placement.items():
         if value is not None and not method.takes(argument):
@@ -102,5 +168,6 @@ def choose_method(
         depth = check_int("draft_tokens", draft_tokens, 1, MAX_DRAFT_TOKENS)
         if not method.takes("draft_tokens"):
             raise ForedraftError(f"The {method.name} method drafts nothing; drop draft_tokens, or use another method.")
-        method = replace(method, max_depth=depth, max_rows=depth * min(method.width, 2), adaptive=False)
-    return replace(method, max_rows=settings.rows) if settings and settings.rows else method
+        most_rows = min(MAX_TREE_ROWS, depth * (min(method.width, 2) + method.branches))
+        method = replace(method, max_depth=depth, max_rows=most_rows, adaptive=False)
+    return replace(method, max_rows=rows) if rows else method

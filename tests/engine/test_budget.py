@@ -63,7 +63,7 @@ class Metered:
         self.bill = 0
         self.drafter = engine.speculation.drafter._model._decoder
         for decoder, curve in zip((engine.target, self.drafter), curves, strict=True):
-            decoder.run = self._billed(decoder.run, curve)
+            decoder.run_tapped = self._billed(decoder.run_tapped, curve)
 
     def _billed(self, run, curve):
         def billed(rows):

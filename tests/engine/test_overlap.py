@@ -45,7 +45,7 @@ def test_drafting_and_verifying_happen_at_the_same_time(target, text, monkeypatc
     for stream in streams * 4:
         next(stream)
     engine, met = engine_of(llm), []
-    for owner, name in ((drafter, "propose"), (engine.target, "run")):
+    for owner, name in ((drafter, "propose"), (engine.target, "run_tapped")):
         call = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, call=call: (met.append(meeting.wait()), call(*args))[1])
     for _ in range(5):
@@ -60,7 +60,7 @@ def test_each_model_has_its_own_threads(target, monkeypatch):
     current = engine.target.backend._current
     for name, decoder in (("target", engine.target), ("drafter", engine.speculation.drafter._model._decoder)):
         monkeypatch.setattr(
-            decoder, "run", lambda rows, n=name, run=decoder.run: (devices[n].add(current.device), run(rows))[1]
+            decoder, "_run", lambda rows, n=name, run=decoder._run: (devices[n].add(current.device), run(rows))[1]
         )
     llm.generate([PROMPT], greedy(20))
     assert devices["target"] == devices["drafter"] == {current.device}  # a lone request has all the threads
@@ -207,6 +207,13 @@ def test_a_drafter_that_raises_costs_only_its_drafts(target, text, caplog, overl
     assert_idle(llm, drafter_failed=True)
 
 
+def drafter_threads_end():
+    threads = [thread for thread in threading.enumerate() if thread.name == "foredraft-drafter"]
+    for thread in threads:
+        thread.join(30)
+    return not any(thread.is_alive() for thread in threads)
+
+
 @pytest.mark.parametrize("requests", [1, 4])
 def test_a_stuck_drafter_is_left_behind_until_it_returns(target, text, caplog, monkeypatch, requests):
     release = threading.Event()
@@ -223,9 +230,7 @@ def test_a_stuck_drafter_is_left_behind_until_it_returns(target, text, caplog, m
     assert all(result.token_ids == text[4:104] and result.stats.accepted <= 12 for result in stuck)
 
     release.set()
-    for thread in threading.enumerate():
-        if thread.name == "foredraft-drafter":
-            thread.join()
+    assert drafter_threads_end()
     assert all(result.stats.tokens_per_step > 4.5 for result in llm.generate([PROMPT] * requests, greedy(100)))
     assert_idle(llm, drafter_failed=True)
-    assert not any(thread.name == "foredraft-drafter" for thread in threading.enumerate())
+    assert drafter_threads_end()

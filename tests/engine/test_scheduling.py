@@ -24,8 +24,8 @@ def llm(target):
 
 def spy(monkeypatch, decoder):
     """The sizes of a model's passes from now on."""
-    sizes, run = [], decoder.run
-    monkeypatch.setattr(decoder, "run", lambda rows: (sizes.append(len(rows)), run(rows))[1])
+    sizes, run = [], decoder.run_tapped
+    monkeypatch.setattr(decoder, "run_tapped", lambda rows: (sizes.append(len(rows)), run(rows))[1])
     return sizes
 
 

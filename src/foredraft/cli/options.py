@@ -12,7 +12,7 @@ import typer
 
 from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.errors import ForedraftError
-from foredraft.methods import METHODS, TreeSettings
+from foredraft.methods import METHODS, with_settings
 from foredraft.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -42,15 +42,15 @@ def option_groups(**builders: Callable[..., object]) -> Callable[[Command], Comm
     return decorate
 
 
-def _panel(title: str) -> Callable[..., Any]:
+def panel(title: str) -> Callable[..., Any]:
     def option(help: str, *names: str, metavar: str | None = None) -> Any:
         return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=title)
 
     return option
 
 
-_model, _sampling, _ending = _panel("Model"), _panel("Sampling"), _panel("Ending")
-_structure, _template = _panel("Structured output"), _panel("Chat template")
+_model, _sampling, _ending = panel("Model"), panel("Sampling"), panel("Ending")
+_structure, _template = panel("Structured output"), panel("Chat template")
 
 Model = Annotated[str, _model("A hub name or a folder.", "--model", "-m")]
 Quantize = Annotated[str | None, _model("int8 stores the model's weights in 8 bits.")]
@@ -68,10 +68,12 @@ def model_options(
     *,
     model: Model,
     method: Annotated[str, _model(f"One of {', '.join(METHODS)}.")] = "auto",
-    draft: Annotated[str | None, _model("The drafter's hub name or folder. Default: a known partner.")] = None,
+    draft: Annotated[str | None, _model("The drafter's hub name or folder. Default: a known one.")] = None,
     draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
-    tree_rows: Annotated[int | None, _model("Fix the size of --method tree's draft. Default: adapt it.")] = None,
-    tree_width: Annotated[int | None, _model("How widely --method tree branches.")] = None,
+    tree_rows: Annotated[int | None, _model("Most guesses in a draft of tree, dflash or d2sd.")] = None,
+    tree_width: Annotated[int | None, _model("How widely such a draft branches.")] = None,
+    branches: Annotated[int | None, _model("Fix how many tails d2sd rewrites. Default: adapt it.")] = None,
+    second_draft: Annotated[str | None, _model("d2sd's second drafter. Default: the one beside the first.")] = None,
     acceptance: Annotated[str, _model("match or rejection.")] = "match",
     overlap: Overlap = False,
     quantize: Quantize = None,
@@ -83,12 +85,9 @@ def model_options(
     device: Device = "auto",
     draft_device: DraftDevice = None,
 ) -> "ModelLoader":
-    tree = {name: value for name, value in (("rows", tree_rows), ("width", tree_width)) if value is not None}
-    if tree and method != "tree":
-        raise ForedraftError(f"--tree-{next(iter(tree))} is a setting of one method; add --method tree")
     return ModelLoader(
         model=model,
-        method=TreeSettings(**tree) if tree else method,
+        method=with_settings(method, rows=tree_rows, width=tree_width, branches=branches, second=second_draft),
         draft=draft,
         draft_tokens=draft_tokens,
         acceptance=acceptance,

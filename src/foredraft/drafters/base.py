@@ -6,6 +6,7 @@ from typing import Protocol
 
 from foredraft.drafters.draft import Draft
 from foredraft.model.cache import PageTable
+from foredraft.ops.backend import Floats
 from foredraft.sampling.sampler import Sampler
 
 
@@ -19,8 +20,19 @@ class Context:
     tokens: list[int]
     """The prompt and the committed reply. It only ever grows."""
     table: PageTable
-    """Slots from `len(tokens)` up to the capacity are the drafter's to use during the call."""
+    """Slots from the newest token's up to the capacity are the drafter's to use during the call."""
     sampler: Sampler
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Committed tokens of one sequence that the target has just read."""
+
+    context: Context
+    pages: Sequence[int]
+    start: int
+    states: Floats
+    """[tokens, taps * hidden]: the target's, at the drafter's taps."""
 
 
 class Budget(Protocol):
@@ -42,6 +54,9 @@ class Budget(Protocol):
 class Drafter:
     """Guesses nothing, which is plain decoding. Other drafters override what they need."""
 
+    scratch_slots = 0
+    """How many slots it would like beyond a sequence's end, if that is more than twice its draft's rows."""
+
     @property
     def accuracy(self) -> float:
         """How often the first guess of a pass has lately been right."""
@@ -49,6 +64,9 @@ class Drafter:
 
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
         """In this step the target reads these prompts up to `table.filled`."""
+
+    def observe(self, passages: Sequence[Passage]) -> None:
+        """Called after each pass of a target that has taps, for every request in it, drafted or not."""
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         """Add guesses to each sequence's empty draft. The engine then chooses which of them to verify."""

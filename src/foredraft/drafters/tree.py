@@ -1,24 +1,20 @@
 """A small model grows each draft best first, for as long as another of its passes is worth the time.
 
-A chain is the tree of width 1. With lookup, both sources' guesses share one tree, and a guess that they agree on
-counts for more than either's alone.
+A chain is the tree of width 1. With lookup, both sources' guesses share one tree.
 """
 
-from bisect import bisect_right
 from collections.abc import Sequence
 
 from foredraft.drafters.base import Budget, Context, Drafter
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.hit_rates import Average, Form, HitRate
-from foredraft.drafters.lookup import STRENGTHS, LookupDrafter
+from foredraft.drafters.judge import Judge
+from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.small_model import Reading, SmallModel
 from foredraft.ops.backend import Floats
 
 # The target's choice is surer than the small model's softmax, since all that it takes is to be the argmax.
 _SHARPNESS = 1.5
-# Guesses are told apart by their share of that softmax, at these borders, and by how strongly lookup agrees.
-_SHARES = (0.003, 0.02, 0.06, 0.12, 0.2, 0.3, 0.42, 0.55, 0.7, 0.82, 0.92, 0.98)
-_AGREEMENT_ODDS = (1.0, *(1.5 * 1.6**strength for strength in range(STRENGTHS)))
 
 
 class TreeDrafter(Drafter):
@@ -26,9 +22,7 @@ class TreeDrafter(Drafter):
         self._model = model
         self._width = width
         self._lookup = lookup
-        form = Form()
-        middles = [(low + high) / 2 for low, high in zip((0, *_SHARES), (*_SHARES, 1), strict=True)]
-        self._rates = [[HitRate(_prior(share, odds), form) for share in middles] for odds in _AGREEMENT_ODDS]
+        self._judge = Judge(lookup, Form())
         self._accuracy = Average(0.7, weight=3, window=48)  # of the model's first guess
 
     @property
@@ -108,15 +102,8 @@ class TreeDrafter(Drafter):
         return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
 
     def _branch(self, reading: Reading, node: Node, logits: Floats) -> None:
-        """Give a node the model's guesses, and judge lookup's guess again in their light."""
         tokens, shares = reading.context.sampler.guess(logits, node.path, self._width, _SHARPNESS)
-        guesses = dict(zip(tokens, shares, strict=True))
-        match = self._lookup.find(reading.context, node) if self._lookup else None
-        if match:
-            guesses.setdefault(match.token, 0.0)
-        for token, share in guesses.items():
-            agreement = 1 + match.strength if match and match.token == token else 0
-            reading.draft.add(node, token, self._rates[agreement][bisect_right(_SHARES, share)])
+        self._judge.add(reading.context, reading.draft, node, dict(zip(tokens, shares, strict=True)))
         if tokens:
             node.favourite = tokens[0]
 
@@ -134,8 +121,3 @@ class SampledChainDrafter(TreeDrafter):
             child = reading.draft.add(node, token, self._rate)
             child.probs = sampler.probabilities(logits, node.path) if sampler.temperature else None
             node.favourite = token
-
-
-def _prior(share: float, odds: float) -> float:
-    chance = 0.01 + 0.95 * share
-    return chance * odds / (chance * odds + 1 - chance)

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import deque
 from itertools import accumulate
 
+from foredraft.model.block import BlockModel
 from foredraft.model.cache import pages_for
 from foredraft.model.decoder import Decoder
 from foredraft.ops.rows import Rows
@@ -49,19 +50,24 @@ class CostCurve:
         return fast + (slow - fast) * (rows - low) / (high - low)
 
 
-def measure(decoder: Decoder) -> CostCurve:
+def measure(model: Decoder | BlockModel) -> CostCurve:
     """Time a few layers and the head, in interleaved rounds. Noise only adds time, so the best round counts."""
-    weights = decoder.weights
     pages = pages_for(_ROW_COUNTS[-1])
-    layers = max(2, (_SAMPLE_BYTES - weights.head.nbytes) // weights.layers[0].nbytes + 1)
-    sample = decoder.first_layers(layers, pages)
+    sample: Decoder | BlockModel
+    if isinstance(model, Decoder):
+        weights = model.weights
+        layers = max(2, (_SAMPLE_BYTES - weights.head.nbytes) // weights.layers[0].nbytes + 1)
+        sample = model.first_layers(layers, pages)
+        scale = weights.pass_bytes / sample.weights.pass_bytes
+    else:
+        sample, scale = model.with_cache(pages), 1.0
 
     def timed(count: int) -> float:
         rows = Rows(outputs=list(range(count)))
         rows.add_sequence(list(range(pages)), [0] * count)
         started = time.perf_counter()
         sample.run(rows)
-        return (time.perf_counter() - started) * weights.pass_bytes / sample.weights.pass_bytes
+        return (time.perf_counter() - started) * scale
 
     deadline = time.perf_counter() + _SECONDS
     rounds: list[list[float]] = []

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from foredraft.drafters.base import Budget
+from foredraft.drafters.base import Budget, Passage
 from foredraft.drafters.draft import Draft
+from foredraft.engine.helper import Helper
 from foredraft.engine.request import Request
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
@@ -23,7 +24,6 @@ class _Job:
     drafts: dict[Request, Draft]
     tables: dict[Request, PageTable]
     """The table of each request involved. A request that is preempted later will have another."""
-    thread: threading.Thread | None = None
     error: Exception | None = None
     awaited: bool = False
     finished: threading.Event = field(default_factory=threading.Event)
@@ -37,6 +37,7 @@ class Drafting:
         self._speculation = speculation
         self._timeline = timeline
         self._job: _Job | None = None
+        self._helper = Helper("foredraft-drafter")
         self._warned: set[str] = set()
 
     def is_free(self) -> bool:
@@ -85,8 +86,7 @@ class Drafting:
             job.finished.set()
 
         if threaded:
-            job.thread = threading.Thread(target=work, name="foredraft-drafter", daemon=True)
-            job.thread.start()
+            self._helper.run(work)
         else:
             work()
         self._job = job
@@ -97,9 +97,7 @@ class Drafting:
         if job is None or job.awaited:
             return
         job.awaited = True
-        if job.thread:
-            job.thread.join(DEADLINE_SECONDS)
-        if not job.finished.is_set():
+        if not job.finished.wait(DEADLINE_SECONDS):
             self._warn("late", f"The drafter is more than {DEADLINE_SECONDS:g} s late; decoding without it meanwhile.")
             return
         if not job.error:
@@ -107,11 +105,19 @@ class Drafting:
                 request.draft = draft
         self._retire(job)
 
+    def observe(self, passages: Sequence[Passage]) -> None:
+        """Show the drafter the target's states. This is at once, since nothing else keeps them."""
+        try:
+            self._speculation.drafter.observe(passages)
+        except Exception as error:
+            self._failed(error)
+
     def _make_room(self, request: Request, pool: PagePool) -> Draft | None:
         """Drafts borrow the slots that are free, and never cause a preemption."""
         limits, length = self._speculation, len(request.tokens)
         depth = min(limits.max_depth, request.remaining - 1)
-        if not pool.grow(request.table, length + 2 * limits.max_rows):  # it may read more nodes than are verified
+        scratch = max(2 * limits.max_rows, limits.drafter.scratch_slots)  # it may read more rows than are verified
+        if not pool.grow(request.table, length + scratch):
             pool.grow(request.table, length + limits.max_rows)
         rows = min(limits.max_rows, request.table.capacity - length)
         return Draft(min(depth, rows), rows) if depth and rows else None
@@ -122,7 +128,10 @@ class Drafting:
         for request, table in job.tables.items():
             table.draft_filled = request.context.table.draft_filled
         if job.error:
-            self._warn(type(job.error).__name__, f"The drafter failed, and its drafts are dropped: {job.error!r}")
+            self._failed(job.error)
+
+    def _failed(self, error: Exception) -> None:
+        self._warn(type(error).__name__, f"The drafter failed, and its drafts are dropped: {error!r}")
 
     def _warn(self, kind: str, message: str) -> None:
         self.failures += 1

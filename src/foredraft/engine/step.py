@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
+from foredraft.drafters.base import Passage
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.budget import StepBudget
 from foredraft.engine.drafting import Drafting
@@ -55,14 +56,15 @@ class Engine:
             count = len(turn.draft_meanwhile)
             later = placement.planner.begin(count, count, hidden_seconds=budget.pass_seconds)
             self._start_drafting(turn.draft_meanwhile, prompts, placement, later, beside=True)
+        lengths = {request: len(request.tokens) for request in drafts}
         try:
             with placement.target(), self.timeline.span("target", "prompt" if reading else "verify", plan):
-                committed = self._verify(plan, guesses, None if reading else budget)
+                self._verify(plan, guesses, None if reading else budget)
         finally:
             self.drafting.finish()
 
         for request, draft in drafts.items():
-            speculation.drafter.learn(draft, committed[request])
+            speculation.drafter.learn(draft, request.tokens[lengths[request] :])
         for request in self.scheduler.running:
             pool.shrink(request.table, len(request.tokens))
             pool.publish(request.table, request.tokens)
@@ -98,11 +100,19 @@ class Engine:
 
     def _verify(
         self, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]], budget: StepBudget | None
-    ) -> dict[Request, list[int]]:
+    ) -> None:
         started = time.perf_counter()
-        logits = verify(self.target, plan, guesses)
+        verdicts = verify(self.target, plan, guesses)
         if budget:
             budget.finish(time.perf_counter() - started)
-        for request in plan:
+        passages = []
+        for request, verdict in verdicts.items():
             request.last_step = self.timeline.step
-        return {request: commit(self.target, request, guesses.get(request, []), logits[request]) for request in logits}
+            table, read = request.table, plan[request]
+            start = table.filled - read
+            kept = commit(self.target, request, guesses.get(request, []), verdict.logits) if len(verdict.logits) else []
+            if verdict.states is not None:
+                states = verdict.states[[*range(read), *(read - 1 + node for node in kept)]]
+                passages.append(Passage(request.context, table.pages, start, states))
+        if passages:
+            self.drafting.observe(passages)

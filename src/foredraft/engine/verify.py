@@ -1,6 +1,7 @@
 """The target's part of a step: one pass over prompts and drafts, and then keeping what it agrees with."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from foredraft.accept.match import match
 from foredraft.accept.rejection import rejection
@@ -12,34 +13,46 @@ from foredraft.ops.backend import Floats
 from foredraft.ops.rows import Rows
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """One request's share of a pass."""
+
+    logits: Floats
+    """[1 + guesses, vocabulary], or no rows if the request was not read to its end."""
+    states: Floats | None
+    """At the target's taps: a row for each token read, and then one for each guess."""
+
+
 def verify(
     target: Decoder, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]]
-) -> dict[Request, Floats]:
-    """Read so many tokens of each request. One that is read to its end gets logits [1 + its guesses, vocabulary]."""
+) -> dict[Request, Verdict]:
+    """Read so many tokens of each request, and its guesses."""
     rows = Rows()
     spans = {}
     for request, count in plan.items():
         start, length = request.table.filled, len(request.tokens)
+        first_row, first_output = len(rows), len(rows.outputs)
         rows.add_sequence(request.table.pages, request.tokens[start : start + count], start)
-        if start + count < length:
-            continue
-        first = len(rows.outputs)
-        rows.want_logits()
+        if start + count == length:
+            rows.want_logits()
         slots: dict[Node | None, tuple[int, ...]] = {}
         for slot, node in enumerate(guesses.get(request, ()), length):
             slots[node] = (*slots.get(node.parent, ()), slot)
             rows.add_node(node.path[-1], length, slots[node])
             rows.want_logits()
-        spans[request] = slice(first, len(rows.outputs))
+        spans[request] = slice(first_output, len(rows.outputs)), slice(first_row, len(rows))
 
-    logits = target.run(rows)
+    logits, *states = target.run_tapped(rows)
     for request, count in plan.items():
         request.table.filled += count
-    return {request: logits[span] for request, span in spans.items()}
+    return {
+        request: Verdict(logits[outputs], states[0][own] if states else None)
+        for request, (outputs, own) in spans.items()
+    }
 
 
 def commit(target: Decoder, request: Request, guesses: list[Node], logits: Floats) -> list[int]:
-    """Keep what the target agrees with, and move its keys and values into line. Returns the new tokens."""
+    """Keep what the target agrees with, and move its keys and values into line. Returns the nodes that it kept."""
     length, depth = len(request.tokens), max((len(node.path) for node in guesses), default=0)
     try:
         kept = request.commit(_accept(request, guesses, logits), logits, len(guesses), depth)
@@ -48,7 +61,7 @@ def commit(target: Decoder, request: Request, guesses: list[Node], logits: Float
         return []
     target.move(request.table.pages, [length + node - 1 for node in kept], length)
     request.table.filled += len(kept)
-    return request.tokens[length:]
+    return kept
 
 
 def _accept(request: Request, guesses: list[Node], logits: Floats) -> Iterator[tuple[int, int | None]]:

@@ -5,11 +5,12 @@ import json
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from os import PathLike
 from pathlib import Path
+from typing import TypeVar
 
 from foredraft.errors import ForedraftError
 from foredraft.measure.records import field_name, read_records
@@ -18,6 +19,7 @@ from foredraft.params import check_text
 BUILT_IN = Path(__file__).with_name("built_in_prompts.jsonl")
 
 Message = dict[str, str]
+_Item = TypeVar("_Item")
 
 _TRANSCRIPT_FIELDS = ("conversations", "conversation")
 _LIST_FIELDS = ("turns", "messages", *_TRANSCRIPT_FIELDS)
@@ -29,6 +31,7 @@ _RANKED_FIELDS = (
     ("text", "input"),
 )
 _PROMPT_FIELDS = tuple(chain(*_RANKED_FIELDS))
+_REPLY_FIELDS = ("reply", "response", "completion", "output")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -61,16 +64,19 @@ class Prompt:
 
 def read_prompts(path: str | PathLike[str]) -> list[Prompt]:
     """Reads a text, JSON Lines, JSON or CSV file. `docs/bench.md` lists the layouts."""
+    return _read(path, lambda _, prompt: prompt)
+
+
+def _read(path: str | PathLike[str], make: Callable[[object, Prompt], _Item]) -> list[_Item]:
     prompts, silent = [], []
     for place, record in read_records(Path(path), _PROMPT_FIELDS):
         try:
-            prompt = _from_record(record)
+            if (prompt := _from_record(record)).turns:
+                prompts.append(make(record, prompt))
+            else:
+                silent.append(place)
         except ForedraftError as error:
             raise ForedraftError(f"{path}, {place}: {error}") from None
-        if prompt.turns:
-            prompts.append(prompt)
-        else:
-            silent.append(place)
     if not prompts:
         raise ForedraftError(f"{path} holds no prompts; write one a line")
     if silent:
@@ -80,12 +86,37 @@ def read_prompts(path: str | PathLike[str]) -> list[Prompt]:
     return prompts
 
 
+def read_examples(path: str | PathLike[str]) -> list[tuple[list[Message], str | None]]:
+    """The same files, as one conversation a record, each with the reply that the file gives to it, if any."""
+    return _read(path, _example)
+
+
 def sample_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
     """Draws from each category in turn, so that a small sample covers as many as it can."""
     categories = defaultdict(list)
     for prompt in random.Random(seed).sample(prompts, len(prompts)):
         categories[prompt.category].append(prompt)
     return [prompt for row in zip_longest(*categories.values()) for prompt in row if prompt][:count]
+
+
+def _example(record: object, prompt: Prompt) -> tuple[list[Message], str | None]:
+    fields = {field_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+    value = next((fields[name] for name in (*_LIST_FIELDS, "prompt") if _filled(fields.get(name))), record)
+    if isinstance(value, str) and value.startswith("[") and any(name in fields for name in _LIST_FIELDS):
+        value = _list_in_cell(value)
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        *earlier, last = map(_message, value)
+        if last["role"] == "assistant" and _filled(last["content"]):
+            has_system = any(message["role"] == "system" for message in earlier)
+            opening = [{"role": "system", "content": prompt.system}] if prompt.system and not has_system else []
+            return [*opening, *earlier], last["content"]
+    reply = next((fields[name] for name in _REPLY_FIELDS if _filled(fields.get(name))), None)
+    match reply:
+        case [{"role": _}, *_]:
+            reply = _message(reply[0])["content"]
+        case int() | float():
+            reply = str(reply)
+    return prompt.opening(), None if reply is None else _text(reply)
 
 
 def _from_record(record: object) -> Prompt:

@@ -9,15 +9,14 @@ from urllib.parse import urlsplit
 
 from foredraft.errors import ForedraftError
 from foredraft.measure.prompts import Prompt
-from foredraft.methods import METHODS
+from foredraft.methods import METHODS, SETTING_NAMES, with_settings
 from foredraft.params import SamplingParams, check_int
 
 MAX_CONCURRENCY = 1024
 MIN_RATE, MAX_RATE = 0.001, 1e6
 MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep theirs in 32 bits.
 
-TREE_OPTIONS = ("rows", "width")
-_TEXT_OPTIONS = ("name", "model", "draft", "acceptance", "quantize", "device", "draft_device")
+_TEXT_OPTIONS = ("name", "model", "draft", "second", "acceptance", "quantize", "device", "draft_device")
 _INTEGER_OPTIONS = (
     "draft_tokens",
     "threads",
@@ -25,7 +24,9 @@ _INTEGER_OPTIONS = (
     "max_batch",
     "max_context",
     "cache_tokens",
-    *TREE_OPTIONS,
+    "rows",
+    "width",
+    "branches",
 )
 _METHOD_OPTIONS = (*_TEXT_OPTIONS, "overlap", *_INTEGER_OPTIONS)
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}
@@ -38,7 +39,7 @@ class MethodSpec:
     name: str
     method: str
     options: dict[str, Any]
-    """Arguments of `LLM`, and those of `TreeSettings`."""
+    """Arguments of `LLM`, and those of the method's settings object."""
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,12 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
         raise ForedraftError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
     own: dict[str, Any] = _parse_pairs(f"--method {method}", pairs, _METHOD_OPTIONS)
     for key in own.keys() & _INTEGER_OPTIONS:
-        own[key] = _parse_int(key, own[key])
+        own[key] = _parse_int(key, own[key], low=0 if key == "branches" else 1)
     if "overlap" in own:
         own["overlap"] = _parse_flag("overlap", own["overlap"])
         if not own["overlap"] and METHODS[method].overlap != "never":
             raise ForedraftError(f"overlap cannot be switched off in {method}; use chain or tree for that")
-    if method != "tree" and own.keys() & TREE_OPTIONS:
-        raise ForedraftError(f"rows and width are settings of tree, not of {method}; remove them")
+    with_settings(method, **{key: own.get(key) for key in SETTING_NAMES})  # checks them
     name = own.pop("name", text.strip())
     usable = {key: value for key, value in shared.items() if value is not None and METHODS[method].takes(key)}
     if "model" not in usable | own:
@@ -153,5 +153,5 @@ def _parse_flag(name: str, text: str) -> bool:
     return _FLAGS[text.lower()]
 
 
-def _parse_int(name: str, text: str, high: int | None = None) -> int:
-    return check_int(name, int(text) if re.fullmatch(r"\s*\d{1,18}\s*", text) else text, 1, high)
+def _parse_int(name: str, text: str, high: int | None = None, low: int = 1) -> int:
+    return check_int(name, int(text) if re.fullmatch(r"\s*\d{1,18}\s*", text) else text, low, high)

@@ -15,7 +15,8 @@ from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
 from foredraft.measure.prompts import Message, Prompt
-from foredraft.measure.settings import TREE_OPTIONS, MethodSpec
+from foredraft.measure.settings import MethodSpec
+from foredraft.methods import SETTING_NAMES, with_settings
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH
 
 _DESCRIPTION = (
@@ -37,8 +38,8 @@ class _Worker:
     def load(self, spec_json: Any, concurrency: int, timeline: bool) -> dict[str, object]:
         spec = from_json(MethodSpec, spec_json)
         options = {"max_batch": min(max(concurrency, DEFAULT_MAX_BATCH), LARGEST_MAX_BATCH), **spec.options}
-        tree = {key: options.pop(key) for key in TREE_OPTIONS if key in options}
-        self._llm = foredraft.LLM(method=foredraft.TreeSettings(**tree) if tree else spec.method, **options)
+        method = with_settings(spec.method, **{key: options.pop(key, None) for key in SETTING_NAMES})
+        self._llm = foredraft.LLM(method=method, **options)
         self._timeline = timeline
         facts = options | self._llm._describe()
         return {key: facts[key] for key in _DESCRIPTION if key in facts}

@@ -12,12 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from foredraft.errors import ForedraftError
 
 CHUNK_BYTES = 4 << 20
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = _FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_SCALES = (".row_scale", ".column_scale")
 
 
 @dataclass(frozen=True)
@@ -38,26 +41,33 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def names(self) -> set[str]:
+        return set(self._entries)
+
     def dtype(self, name: str) -> torch.dtype:
         """The type that the tensor is stored in, and is read in."""
-        if name not in self:
-            raise ForedraftError(f"{self._model_name} lacks the tensor {name}; download or save the whole model again.")
-        stored = self._entries[name].dtype
-        if stored not in _DTYPES:
+        stored = self._entry(name).dtype
+        if stored not in _FLOATS:
             raise ForedraftError(f"{self._model_name} stores {name} as {stored}; use weights in BF16, F16 or F32.")
         return _DTYPES[stored]
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         """The whole tensor, which must have this shape."""
-        return _read_rows(self._checked(name, shape), 0, shape[0])
+        self.check(name, shape)
+        return self._rows(name, 0, shape[0])
+
+    def read_integers(self, name: str, size: int) -> NDArray[np.int64]:
+        if (entry := self._entry(name)).dtype not in ("I32", "I64") or entry.shape != (size,):
+            raise ForedraftError(f"{name} of {self._model_name} is not {size} integers; save the model again.")
+        return _read_rows(entry, 0, size).long().numpy()
 
     def read_chunks(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
         """The tensor as runs of whole rows, each with the index of its first row and about `CHUNK_BYTES` long."""
-        entry = self._checked(name, shape)
-        step = max(1, CHUNK_BYTES // _row_bytes(entry))
-        return ((first, _read_rows(entry, first, min(step, shape[0] - first))) for first in range(0, shape[0], step))
+        self.check(name, shape)
+        step = max(1, CHUNK_BYTES // _row_bytes(self._entries[name]))
+        return ((first, self._rows(name, first, min(step, shape[0] - first))) for first in range(0, shape[0], step))
 
-    def _checked(self, name: str, shape: Sequence[int]) -> _Entry:
+    def check(self, name: str, shape: Sequence[int]) -> None:
         self.dtype(name)
         entry = self._entries[name]
         if entry.shape != tuple(shape):
@@ -65,7 +75,40 @@ class Checkpoint:
                 f"{self._model_name} has {name} of shape {list(entry.shape)} where its config implies {list(shape)}; "
                 "use the config.json that was saved with these weights."
             )
-        return entry
+
+    def _entry(self, name: str) -> _Entry:
+        if name not in self:
+            raise ForedraftError(f"{self._model_name} lacks the tensor {name}; download or save the whole model again.")
+        return self._entries[name]
+
+    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+        return _read_rows(self._entries[name], first, count)
+
+
+class PackedCheckpoint(Checkpoint):
+    """Also reads matrices that `pack` stored in 8 bits, as if they were in bf16."""
+
+    def names(self) -> set[str]:
+        return {name for name in self._entries if not name.endswith(_SCALES)}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.bfloat16 if self._entry(name).dtype == "I8" else super().dtype(name)
+
+    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+        values = super()._rows(name, first, count)
+        if values.dtype != torch.int8 or values.ndim != 2:
+            return values
+        sizes = self._entries[name].shape
+        rows, columns = (self.read(name + scale, [size]) for scale, size in zip(_SCALES, sizes, strict=True))
+        return (values * rows[first : first + count, None] * columns).bfloat16()
+
+
+def pack(name: str, matrix: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A matrix as 8-bit integers, with a scale for each row and each column."""
+    columns = matrix.float().square().mean(0).sqrt().clamp_min(1e-12)
+    rows = (matrix / columns).abs().amax(1).clamp_min(1e-12) / 127
+    values = (matrix / columns / rows[:, None]).round().to(torch.int8)
+    return {name: values, name + _SCALES[0]: rows, name + _SCALES[1]: columns}
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:

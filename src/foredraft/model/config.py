@@ -101,26 +101,26 @@ def parse_config(config: Json, generation: Json) -> ModelConfig:
     family = _family(config)
     config = {**_COMMON_DEFAULTS, **family.defaults, **config, **family.fixed}
     _refuse_variants(config)
-    vocab_size, hidden_size = _count(config, "vocab_size"), _count(config, "hidden_size")
-    heads = _count(config, "num_attention_heads")
-    kv_heads = _count(config, "num_key_value_heads", default=heads)
-    head_dim = _count(config, "head_dim", default=hidden_size // heads)
+    vocab_size, hidden_size = count(config, "vocab_size"), count(config, "hidden_size")
+    heads = count(config, "num_attention_heads")
+    kv_heads = count(config, "num_key_value_heads", default=heads)
+    head_dim = count(config, "head_dim", default=hidden_size // heads)
     if heads % kv_heads:
-        raise _malformed("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads ({heads})")
+        raise malformed("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads ({heads})")
     if head_dim % 2:
-        raise _malformed("head_dim", head_dim, "an even number")
+        raise malformed("head_dim", head_dim, "an even number")
     return ModelConfig(
         architecture=config["model_type"],
         vocab_size=vocab_size,
         hidden_size=hidden_size,
-        intermediate_size=_count(config, "intermediate_size"),
-        layers=_count(config, "num_hidden_layers"),
+        intermediate_size=count(config, "intermediate_size"),
+        layers=count(config, "num_hidden_layers"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=_positive(config, "rms_norm_eps"),
         rope_frequencies=_rope_frequencies(config, head_dim),
-        max_positions=_count(config, "max_position_embeddings"),
+        max_positions=count(config, "max_position_embeddings"),
         sliding_window=_sliding_window(config),
         tied_head=_flag(config, "tie_word_embeddings"),
         qkv_bias=_flag(config, "attention_bias") or config["model_type"] == "qwen2",
@@ -151,7 +151,7 @@ def _refuse_variants(config: Json) -> None:
             f"Pre-quantised weights ({method or 'quantization_config'!r}) are not supported; "
             "use the original model, with quantize='int8' to save memory."
         )
-    if "AutoModelForCausalLM" in _object(config, "auto_map"):
+    if "AutoModelForCausalLM" in section(config, "auto_map"):
         raise _unsupported("a model with its own code (auto_map)", "the standard layers")
     if config["hidden_act"] not in ("silu", "swish"):
         raise _unsupported(f"the activation {config['hidden_act']!r}", "SiLU")
@@ -165,7 +165,7 @@ def _rope_frequencies(config: Json, head_dim: int) -> tuple[float, ...]:
         "rope_theta": config["rope_theta"],
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "original_max_position_embeddings": config["max_position_embeddings"],
-        **(_object(config, "rope_scaling") or _object(config, "rope_parameters")),
+        **(section(config, "rope_scaling") or section(config, "rope_parameters")),
     }
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
@@ -183,7 +183,7 @@ def _scale_llama3(frequencies: torch.Tensor, rope: Json) -> torch.Tensor:
     """Slow the pairs that turn few times in the original context, keep those that turn often, and blend between."""
     low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
     if high < low:
-        raise _malformed("high_freq_factor", high, f"at least low_freq_factor ({low})")
+        raise malformed("high_freq_factor", high, f"at least low_freq_factor ({low})")
     turns = _positive(rope, "original_max_position_embeddings") / (2 * math.pi / frequencies)
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return (1 - kept) * frequencies / _positive(rope, "factor") + kept * frequencies
@@ -195,8 +195,8 @@ def _sliding_window(config: Json) -> int | None:
     if isinstance(layer_types := config.get("layer_types"), list):
         slides = "sliding_attention" in layer_types
     else:
-        slides = _count(config, "max_window_layers", low=0) < _count(config, "num_hidden_layers")
-    return _count(config, "sliding_window") if slides else None
+        slides = count(config, "max_window_layers", low=0) < count(config, "num_hidden_layers")
+    return count(config, "sliding_window") if slides else None
 
 
 def _dtype_bytes(config: Json) -> int:
@@ -210,7 +210,7 @@ def _eos_token_ids(fields: Json) -> list[int]:
     value = fields.get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if any(type(token_id) is not int for token_id in ids):
-        raise _malformed("eos_token_id", value, "a token id or a list of them")
+        raise malformed("eos_token_id", value, "a token id or a list of them")
     return ids
 
 
@@ -226,34 +226,34 @@ def _sampling_defaults(generation: Json) -> dict[str, float]:
     return defaults
 
 
-def _count(fields: Json, name: str, *, default: int | None = None, low: int = 1) -> int:
+def count(fields: Json, name: str, *, default: int | None = None, low: int = 1) -> int:
     value = default if fields.get(name) is None else fields[name]
     if type(value) is not int or value < low:
-        raise _malformed(name, value, f"a whole number of at least {low}")
+        raise malformed(name, value, f"a whole number of at least {low}")
     return value
 
 
 def _positive(fields: Json, name: str) -> float:
     value = fields.get(name)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise _malformed(name, value, "a positive number")
+        raise malformed(name, value, "a positive number")
     return float(value)
 
 
 def _flag(fields: Json, name: str) -> bool:
     if fields.get(name) not in (True, False, None):
-        raise _malformed(name, fields[name], "true or false")
+        raise malformed(name, fields[name], "true or false")
     return bool(fields.get(name))
 
 
-def _object(fields: Json, name: str) -> Json:
+def section(fields: Json, name: str) -> Json:
     value = fields.get(name) or {}
     if not isinstance(value, dict):
-        raise _malformed(name, value, "a JSON object")
+        raise malformed(name, value, "a JSON object")
     return value
 
 
-def _malformed(name: str, value: object, expected: str) -> ForedraftError:
+def malformed(name: str, value: object, expected: str) -> ForedraftError:
     found = "missing" if value is None else repr(value)
     return ForedraftError(f"{name} in the model's config is {found}; it must be {expected}.")
 

@@ -4,23 +4,33 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from foredraft.model.config import ModelConfig
-from foredraft.model.weights import Weights
+from foredraft.model.weights import Layer, Weights
 from foredraft.ops.backend import Backend, CacheShape, Floats, Ops, Value
 from foredraft.ops.rows import Rows, locate
 
 
 class Decoder:
-    """A model that is ready to run: its weights, and its keys and values for `pages` pages."""
+    """A model that is ready to run: its weights, and its keys and values for `pages` pages.
 
-    def __init__(self, config: ModelConfig, weights: Weights, backend: Backend, pages: int) -> None:
+    A tap is a layer after which the residual stream is handed out, as a drafter may ask.
+    """
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, backend: Backend, pages: int, taps: Sequence[int] = ()
+    ) -> None:
         self.config = config
         self.weights = weights
         self.backend = backend
+        self.nbytes = weights.nbytes
         self._store = backend.kv_store(cache_shape(config), pages)
-        self._run = backend.compile(lambda ops: _forward(ops, config, weights), self._store, config.vocab_size)
+        self._run = backend.compile(lambda ops: _forward(ops, config, weights, taps), self._store)
 
     def run(self, rows: Rows) -> Floats:
         """Write the rows to the cache, and return logits [outputs, vocabulary]."""
+        return self.run_tapped(rows)[0]
+
+    def run_tapped(self, rows: Rows) -> list[Floats]:
+        """The logits, and then, if there are taps, their states side by side: [rows, taps * hidden]."""
         return self._run(rows)
 
     def move(self, pages: Sequence[int], slots: Sequence[int], start: int) -> None:
@@ -39,14 +49,22 @@ def cache_shape(config: ModelConfig) -> CacheShape:
     return CacheShape(config.layers, config.kv_heads, config.head_dim)
 
 
-def _forward(ops: Ops[Value], config: ModelConfig, weights: Weights) -> Value:
+def _forward(ops: Ops[Value], config: ModelConfig, weights: Weights, taps: Sequence[int]) -> list[Value]:
     x = ops.embed(weights.embedding)
     rotation = ops.rotation(config.rope_frequencies)
+    last, states = len(weights.layers) - 1, []
     for index, layer in enumerate(weights.layers):
         qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
         heads = ops.attention(qkv, rotation, index, layer.query_norm, layer.key_norm)
-        if layer is weights.layers[-1]:  # the other rows have left their keys and values, and are done
+        if index == last and last not in taps:  # the other rows have left their keys and values, and are done
             x, heads = ops.select(x), ops.select(heads)
-        x = ops.linear(heads, layer.out, residual=x)
-        x = ops.linear(ops.linear(x, layer.gate_up, norm=layer.mlp_norm), layer.down, residual=x)
-    return ops.linear(x, weights.head, norm=weights.norm)
+        x = finish_layer(ops, layer, x, heads)
+        states.append(x)
+    logits = ops.linear(ops.select(x) if last in taps else x, weights.head, norm=weights.norm)
+    return [logits, ops.join([states[tap] for tap in taps])] if taps else [logits]
+
+
+def finish_layer(ops: Ops[Value], layer: Layer, x: Value, heads: Value) -> Value:
+    """All that follows attention."""
+    x = ops.linear(heads, layer.out, residual=x)
+    return ops.linear(ops.linear(x, layer.gate_up, norm=layer.mlp_norm), layer.down, residual=x)

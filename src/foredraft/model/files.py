@@ -11,6 +11,9 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+SHORTLIST = "shortlist.json"
+SECOND = "second"
+"""The folder of a second drafter, inside that of the first."""
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -43,6 +46,12 @@ def weight_files(folder: Path, files: Collection[str]) -> list[str]:
         if shard not in files:
             raise ForedraftError(f"{index} names {shard!r}, which is missing; download the whole model.")
     return sorted(set(weight_map.values()))
+
+
+def is_block_drafter(config: dict[str, Any]) -> bool:
+    """From its config.json. Its relatives count too, so that they are refused as what they are."""
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    return "dflash_config" in config or "dflash" in names or "dspark" in names
 
 
 def list_folder(folder: Path) -> set[str]:

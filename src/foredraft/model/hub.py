@@ -16,16 +16,21 @@ from foredraft.errors import ForedraftError
 from foredraft.model.files import (
     CONFIG,
     GENERATION_CONFIG,
+    SECOND,
+    SHORTLIST,
     VOCABULARIES,
     WEIGHTS_INDEX,
     check_layout,
+    is_block_drafter,
     list_folder,
+    read_json,
     weight_files,
 )
 
 # Other programs fill the same cache, and may skip the older tokenizer files that tokenizer.json replaces.
 _NEEDED = [CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _SMALL_FILES = [*_NEEDED, *VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+_SMALL_FILES += [SHORTLIST, f"{SECOND}/{SHORTLIST}", f"{SECOND}/{CONFIG}"]
 
 
 def fetch_small_files(name: str) -> tuple[Path, set[str]]:
@@ -64,9 +69,10 @@ def _complete_snapshot(name: str) -> Path | None:
         files = list_folder(folder)
         check_layout(name, files)
         weight_files(folder, files)
+        needs_tokenizer = not is_block_drafter(read_json(folder / CONFIG))
     except (errors.LocalEntryNotFoundError, ForedraftError):
         return None
-    return folder if files.intersection(VOCABULARIES) else None
+    return folder if files.intersection(VOCABULARIES) or not needs_tokenizer else None
 
 
 def _list_remote(name: str, revision: str) -> set[str]:

@@ -1,12 +1,18 @@
 """A decoder's weights, moved from a checkpoint into a back end's layout a few megabytes at a time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from foredraft.model.checkpoint import Checkpoint
 from foredraft.model.config import ModelConfig
 from foredraft.ops.backend import Backend, Matrix, Norm
+
+EMBEDDING = "model.embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -43,53 +49,92 @@ class Weights:
         return self.pass_bytes + (0 if self.embedding is self.head else self.embedding.nbytes)
 
 
-def load_weights(config: ModelConfig, checkpoint: Checkpoint, backend: Backend, *, int8: bool) -> Weights:
-    """Matrices keep the checkpoint's precision unless `int8`, and are made in the order that a pass reads them."""
-    hidden, inner, vocabulary = config.hidden_size, config.intermediate_size, config.vocab_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+class Parts(Protocol):
+    """Makes the parts of a model from named tensors."""
 
-    def norm(name: str, size: int = hidden) -> Norm:
-        return Norm(checkpoint.read(f"{name}.weight", [size]), config.norm_eps)
+    def norm(self, name: str, size: int) -> Norm: ...
 
-    def matrix(parts: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
-        """Stack the named layers, each with its number of outputs."""
-        dtypes = {checkpoint.dtype(f"{name}.weight") for name in parts}
-        dtype = torch.int8 if int8 else dtypes.pop() if len(dtypes) == 1 else torch.float32
-        chunks = [checkpoint.read_chunks(f"{name}.weight", [size, inputs]) for name, size in parts.items()]
-        result = backend.matrix(sum(parts.values()) // (1 + gated), inputs, dtype, gated=gated)
+    def matrix(
+        self, names: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False, exact: bool = False
+    ) -> Matrix:
+        """Stack the named layers, each with its number of outputs. An `exact` one is never quantised."""
+
+
+class Loader:
+    """Matrices keep the checkpoint's precision unless `int8`."""
+
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, *, int8: bool, norm_eps: float) -> None:
+        self._checkpoint = checkpoint
+        self._backend = backend
+        self._int8 = int8
+        self._norm_eps = norm_eps
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(self._checkpoint.read(f"{name}.weight", [size]), self._norm_eps)
+
+    def matrix(
+        self, names: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False, exact: bool = False
+    ) -> Matrix:
+        checkpoint, dtype = self._checkpoint, self._dtype(names, exact)
+        chunks = [checkpoint.read_chunks(f"{name}.weight", [size, inputs]) for name, size in names.items()]
+        result = self._backend.matrix(sum(names.values()) // (1 + gated), inputs, dtype, gated=gated)
         offset = 0
-        for part, size in zip(chunks, parts.values(), strict=True):
+        for part, size in zip(chunks, names.values(), strict=True):
             for first_row, rows in part:
                 result.load(offset + first_row, rows)
             offset += size
         if bias:
-            result.load_bias(torch.cat([checkpoint.read(f"{name}.bias", [size]) for name, size in parts.items()]))
+            result.load_bias(torch.cat([checkpoint.read(f"{name}.bias", [size]) for name, size in names.items()]))
         return result
 
-    def layer(name: str) -> Layer:
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        return Layer(
-            attention_norm=norm(f"{name}.input_layernorm"),
-            qkv=matrix(qkv, hidden, bias=config.qkv_bias),
-            query_norm=norm(f"{attention}.q_norm", config.head_dim) if config.qk_norm else None,
-            key_norm=norm(f"{attention}.k_norm", config.head_dim) if config.qk_norm else None,
-            out=matrix({f"{attention}.o_proj": hidden}, queries, bias=config.out_bias),
-            mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            gate_up=matrix(gate_up, hidden, bias=config.mlp_bias, gated=True),
-            down=matrix({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias),
-        )
+    def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
+        """A layer with only the chosen outputs, which are given in rising order."""
+        result = self._backend.matrix(len(chosen), shape[1], self._dtype([name], False))
+        for first_row, rows in self._checkpoint.read_chunks(f"{name}.weight", shape):
+            begin, end = np.searchsorted(chosen, [first_row, first_row + len(rows)]).tolist()
+            if begin < end:
+                result.load(begin, rows[chosen[begin:end] - first_row])
+        return result
 
-    def stored_head_differs() -> bool:
-        """Some checkpoints claim a tied head and store one that was trained apart. transformers then uses that."""
-        if "lm_head.weight" not in checkpoint:
-            return False
-        both = (checkpoint.read_chunks(f"{name}.weight", [vocabulary, hidden]) for name in ("lm_head", table))
-        return not all(torch.equal(head, embedding) for (_, head), (_, embedding) in zip(*both, strict=False))
+    def _dtype(self, names: Iterable[str], exact: bool) -> torch.dtype:
+        dtypes = {self._checkpoint.dtype(f"{name}.weight") for name in names}
+        return torch.int8 if self._int8 and not exact else dtypes.pop() if len(dtypes) == 1 else torch.float32
 
-    table = "model.embed_tokens"
-    layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
-    tied = config.tied_head and not stored_head_differs()
-    head = matrix({table if tied else "lm_head": vocabulary}, hidden)
-    return Weights(layers, norm("model.norm"), head, head if tied else matrix({table: vocabulary}, hidden))
+
+def load_weights(config: ModelConfig, checkpoint: Checkpoint, backend: Backend, *, int8: bool) -> Weights:
+    """Matrices are made in the order that a pass reads them."""
+    hidden, vocabulary = config.hidden_size, config.vocab_size
+    loader = Loader(checkpoint, backend, int8=int8, norm_eps=config.norm_eps)
+    layers = [load_layer(loader, config, f"model.layers.{index}") for index in range(config.layers)]
+    name = head_name(config, checkpoint)
+    head = loader.matrix({name: vocabulary}, hidden)
+    embedding = head if name == EMBEDDING else loader.matrix({EMBEDDING: vocabulary}, hidden)
+    return Weights(layers, loader.norm("model.norm", hidden), head, embedding)
+
+
+def load_layer(parts: Parts, config: ModelConfig, name: str) -> Layer:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+    qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+    gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+    return Layer(
+        attention_norm=parts.norm(f"{name}.input_layernorm", hidden),
+        qkv=parts.matrix(qkv, hidden, bias=config.qkv_bias),
+        query_norm=parts.norm(f"{attention}.q_norm", config.head_dim) if config.qk_norm else None,
+        key_norm=parts.norm(f"{attention}.k_norm", config.head_dim) if config.qk_norm else None,
+        out=parts.matrix({f"{attention}.o_proj": hidden}, queries, bias=config.out_bias),
+        mlp_norm=parts.norm(f"{name}.post_attention_layernorm", hidden),
+        gate_up=parts.matrix(gate_up, hidden, bias=config.mlp_bias, gated=True),
+        down=parts.matrix({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias),
+    )
+
+
+def head_name(config: ModelConfig, checkpoint: Checkpoint) -> str:
+    """Some checkpoints claim a tied head and store one that was trained apart. transformers then uses that."""
+    if config.tied_head and "lm_head.weight" in checkpoint:
+        shape = [config.vocab_size, config.hidden_size]
+        both = (checkpoint.read_chunks(f"{name}.weight", shape) for name in ("lm_head", EMBEDDING))
+        if not all(torch.equal(head, embedding) for (_, head), (_, embedding) in zip(*both, strict=False)):
+            return "lm_head"
+    return EMBEDDING if config.tied_head else "lm_head"

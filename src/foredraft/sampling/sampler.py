@@ -48,6 +48,9 @@ class Sampler:
         self._repetition_penalty = params.repetition_penalty or 1.0
         self._prompt_tokens = set(prompt) if self._repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()  # of the reply's tokens
+        self._penalised = bool(self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
+        self.is_argmax = not (self.temperature or self._penalised or params.logit_bias or params.min_tokens or grammar)
+        """Whether the logits alone decide, so that `guess` can as well be given some of them as all."""
 
     def draw(self, logits: Floats) -> int:
         """The next token, given the target's logits."""
@@ -94,18 +97,17 @@ class Sampler:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
         params = self._params
         too_early = self._position + len(path) < self._first_stop
-        penalised = self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         # Deeper drafts go unmasked. One that the grammar forbids is simply not drawn.
         if (allowed := self._allowed) is not None and not path:
             logits = np.where(allowed, logits, -np.inf)
             too_early = too_early and allowed.sum() > allowed[self._stop_tokens].sum()  # a complete reply must end
-        if params.logit_bias or too_early or penalised:
+        if params.logit_bias or too_early or self._penalised:
             logits = logits.copy()
         if params.logit_bias:
             logits[list(params.logit_bias)] += list(params.logit_bias.values())
         if too_early:
             logits[self._stop_tokens] = -np.inf
-        if penalised:
+        if self._penalised:
             self._penalise(logits, self._counts + Counter(path) if path else self._counts)
         min_p, top_k, top_p = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
         if self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):

@@ -1,7 +1,10 @@
 """A checkpoint's tokenizer and chat template."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +61,7 @@ class Tokenizer:
         variables = _check_template_kwargs(template_kwargs)
         if template is not None:
             check_text("chat_template", template)
-        elif not self._loaded.chat_template:
+        elif not self.has_chat_template:
             raise ForedraftError(
                 f"{self.name} has no chat template; continue raw text with generate (--raw), or pass a chat_template"
             )
@@ -71,6 +74,14 @@ class Tokenizer:
                 "or continue raw text with generate (--raw)"
             ) from error
         return list(self._backend.encode(check_text("the conversation", text), add_special_tokens=False).ids)
+
+    def encode_reply(self, text: str) -> list[int]:
+        """Encode text that follows a prompt."""
+        return list(self._backend.encode(check_text("the reply", text), add_special_tokens=False).ids)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._loaded.chat_template)
 
     def is_text(self, token_id: int) -> bool:
         """False for special tokens, and for the ids that only pad a model's output head."""
@@ -98,6 +109,12 @@ class Tokenizer:
     def to_json(self) -> str:
         """The whole definition, in the format of tokenizer.json."""
         return str(self._backend.to_str())
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the vocabulary. Tokens that a fine-tune adds to it do not count."""
+        vocabulary = sorted(self._backend.get_vocab(with_added_tokens=False).items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
     def check_drafter(self, other: "Tokenizer") -> None:
         """Refuse a drafter whose ids mean something else. Either side may have more added tokens at the end."""

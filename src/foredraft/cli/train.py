@@ -1,0 +1,119 @@
+"""`foredraft train`: its arguments and its progress."""
+
+import shlex
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from foredraft.cli import options
+from foredraft.cli.terminal import exit_on_ctrl_c, notify, printable
+from foredraft.train.settings import TRAINABLE, Answering, Learning, Settings, parse_duration
+
+_LINE_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
+
+_data, _drafter, _budget = options.panel("Data"), options.panel("Drafter"), options.panel("Budget")
+
+
+def train(
+    *,
+    model: Annotated[str, typer.Option("--model", "-m", help="The target: a hub name or a folder.")],
+    prompts: Annotated[list[Path], typer.Option(help="Text, JSON Lines, JSON or CSV. Repeatable.")],
+    out: Annotated[Path, typer.Option(help="The drafter's folder. Rerun the command to resume.")],
+    method: Annotated[str, typer.Option(help=f"{' or '.join(TRAINABLE)}.")] = "dflash",
+    budget: Annotated[str, _budget("For answering and training together: 90s, 45m, 2h.", "--time")] = "1h",
+    epochs: Annotated[float, _budget("Stop sooner, after this many passes over the data.")] = 6,
+    disk: Annotated[float | None, _budget("Most GB of training data. Default: 80% of what is free.")] = None,
+    threads: Annotated[int | None, _budget("For each process. Default: its share of the cores.")] = None,
+    device: Annotated[str, _budget("auto, which trains on a GPU if there is one, or cpu.")] = "auto",
+    data: Annotated[Path | None, _data("A folder for the data, which runs can share. Default: inside --out.")] = None,
+    max_tokens: Annotated[int, _data("Most tokens in a reply.")] = 256,
+    max_context: Annotated[int, _data("Most tokens in a prompt and its reply. Longer prompts are left out.")] = 1280,
+    regenerate: Annotated[bool, _data("Ignore the replies that the files bring.", "--regenerate")] = False,
+    quantize: Annotated[str | None, _data("int8 answers faster, with the target in 8 bits.")] = None,
+    chat_template_kwargs: Annotated[str | None, _data("The template's variables.", metavar="JSON")] = None,
+    init: Annotated[str | None, _drafter("Start from this drafter: a folder, a hub name or 'bundled'.")] = None,
+    layers: Annotated[int | None, _drafter("Default: 2.")] = None,
+    mlp_size: Annotated[int | None, _drafter("Default: 4/3 of the target's hidden size.")] = None,
+    block_size: Annotated[int | None, _drafter("One more than the tokens in a draft. Default: 6.")] = None,
+    batch: Annotated[int, _drafter("Blocks in a step, for each process.")] = 384,
+    learning_rate: Annotated[float | None, _drafter("The peak. Default: by the model's width.")] = None,
+    bits: Annotated[int, _drafter("16, which other engines read too, or 8.")] = 16,
+    seed: Annotated[int, _drafter("For the first weights and the order of the data.")] = 0,
+) -> None:
+    """Train a drafter for a model, on the model's own answers."""
+    template: dict[str, Any] = options.template_options(chat_template_kwargs=chat_template_kwargs)
+    settings = Settings(
+        model=model,
+        prompts=prompts,
+        out=out.expanduser(),
+        data=data and data.expanduser(),
+        answering=Answering(
+            max_tokens=max_tokens,
+            max_context=max_context,
+            quantize=quantize,
+            chat_template_kwargs=template.get("chat_template_kwargs"),
+            regenerate=regenerate,
+        ),
+        learning=Learning(
+            method=method,
+            init=init,
+            layers=layers,
+            mlp_size=mlp_size,
+            block_size=block_size,
+            batch=batch,
+            learning_rate=learning_rate,
+            bits=bits,
+            seed=seed,
+        ),
+        seconds=parse_duration(budget),
+        epochs=epochs,
+        disk_bytes=None if disk is None else disk * 1e9,
+        threads=threads,
+        device=device,
+    )
+    with exit_on_ctrl_c():
+        from foredraft.train import pipeline
+
+    display = _Display()
+    try:
+        histories = pipeline.train(settings, display)
+    finally:
+        display.close()
+    if histories:
+        for name, history in histories.items():
+            speed, minutes = history.tokens_per_step[-1].value, history.seconds / 60
+            print(f"{name}: {speed:.2f} tokens per step on held-out prompts, after {minutes:.1f} minutes of training")
+        print(printable(f"Use it with: {shlex.join(['--model', model, '--method', method, '--draft', str(out)])}"))
+        notify(f"The curves are in {out / pipeline.CURVES}. Only resuming needs {out / pipeline.WORK}.")
+
+
+class _Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        self._bars = Progress(*columns, TextColumn("{task.fields[detail]}"), console=self._console, auto_refresh=False)
+        self._tasks: dict[str, TaskID] = {}
+        self._shown = 0.0
+
+    def note(self, text: str) -> None:
+        notify(text)
+
+    def progress(self, title: str, fraction: float, detail: str) -> None:
+        fraction, now = min(1, fraction), time.monotonic()
+        if title not in self._tasks:
+            self._tasks[title], self._shown = self._bars.add_task(title, total=1, detail=detail), -_LINE_SECONDS
+        self._bars.update(self._tasks[title], completed=fraction, detail=detail)
+        if now - self._shown >= (0.25 if self._console.is_interactive else _LINE_SECONDS):
+            self._shown = now
+            if self._console.is_interactive:
+                self._bars.start()
+                self._bars.refresh()
+            else:
+                notify(f"{title}: {fraction:.0%}, {detail}")
+
+    def close(self) -> None:
+        self._bars.live.stop()

@@ -1,0 +1,96 @@
+"""D²SD (Zhang et al., arXiv 2606.04446): a second block drafter rewrites a draft from where it is likely to fail.
+
+The rewritten tails join the first draft in one trie, so the target verifies a shared prefix once.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from foredraft.drafters.base import Budget, Context, Passage
+from foredraft.drafters.blocks import Block, BlockFiller, free_slots
+from foredraft.drafters.dflash import DFlashDrafter
+from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.hit_rates import Average
+
+_HOPED_YIELD = 0.3
+
+
+def boundary_posterior(confidences: Sequence[float]) -> list[float]:
+    """The chance that exactly i drafts are kept, for each i short of them all."""
+    reached = accumulate(confidences, lambda reach, confidence: reach * confidence, initial=1.0)
+    return [reach * (1 - confidence) for reach, confidence in zip(reached, confidences, strict=False)]
+
+
+def likeliest(posterior: Sequence[float], count: int) -> list[int]:
+    """The top boundaries, best first. The earlier wins a tie."""
+    return sorted(range(len(posterior)), key=lambda kept: -posterior[kept])[:count]
+
+
+class _Branch(NamedTuple):
+    block: Block
+    rival: Node
+    """The first draft's guess that it stands in for."""
+    chance: float
+    """That the first draft fails just there."""
+
+
+class D2SDDrafter(DFlashDrafter):
+    """Each sequence gets `branches` branches if `fixed`, and otherwise those among them that pay."""
+
+    def __init__(self, first: BlockFiller, second: BlockFiller, *, branches: int, fixed: bool) -> None:
+        super().__init__(first)
+        self._second = second
+        self._branches = branches
+        self._fixed = fixed
+        self._yield = Average(_HOPED_YIELD, weight=4, window=64)  # the tokens that a branch adds, for its chance
+        self.scratch_slots = min(branches, first.model.config.block_size - 1) * first.model.config.block_size
+
+    def observe(self, passages: Sequence[Passage]) -> None:
+        super().observe(passages)
+        if self._second.model is not self._filler.model:
+            self._second.observe(passages)
+
+    def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
+        branches = [branch for block, chain in self._draft(drafts, budget) for branch in self._offer(block, chain)]
+        if not branches:
+            return
+        bar = budget.bar(list(drafts.values()))
+        if not self._fixed:
+            paying = self._paying(branches, self._yield.value, bar, budget)
+            hopeful = not paying and self._paying(branches, _HOPED_YIELD, bar, budget)
+            branches = hopeful if hopeful and budget.may_probe(_rows(hopeful)) else paying
+        if not branches:
+            return
+        before = _surplus(drafts, bar)
+        for branch, logits in zip(branches, self._second.fill([each.block for each in branches], budget), strict=True):
+            self._second.grow(branch.block, logits, bar, rival=branch.rival)
+        if (stake := sum(max(0, branch.chance - bar) for branch in branches)) > 0:
+            self._yield.add((_surplus(drafts, bar) - before) / stake)
+
+    def _offer(self, block: Block, chain: list[Node]) -> list[_Branch]:
+        chain = chain[: self._second.model.config.block_size - 1]
+        posterior, stems = boundary_posterior([node.chance for node in chain]), [block.stem, *chain]
+        return [
+            _Branch(Block(block.context, block.draft, stems[kept], len(chain)), chain[kept], posterior[kept])
+            for kept in likeliest(posterior, min(self._branches, free_slots(block.context) // (1 + len(chain))))
+        ]
+
+    def _paying(self, branches: list[_Branch], expected_yield: float, bar: float, budget: Budget) -> list[_Branch]:
+        """The likeliest, as many as leave the most tokens after paying for the pass. Their order is kept."""
+        least, best_profit, gain, rows = 2.0, 0.0, 0.0, 0
+        for branch in sorted(branches, key=lambda branch: -branch.chance):
+            gain += expected_yield * (branch.chance - bar)
+            rows += _rows([branch])
+            if (profit := gain - budget.pass_price(rows)) > best_profit and branch.chance > bar:
+                least, best_profit = branch.chance, profit
+        return [branch for branch in branches if branch.chance >= least]
+
+
+def _rows(branches: list[_Branch]) -> int:
+    return sum(1 + branch.block.depth for branch in branches)
+
+
+def _surplus(drafts: dict[Context, Draft], bar: float) -> float:
+    """The tokens that the drafts should bring, beyond the price of their rows."""
+    return sum(max(0, node.score - bar) for draft in drafts.values() for node in draft.best())

@@ -1,0 +1,60 @@
+"""DFlash (Chen, Liang and Liu, arXiv 2602.06036): one pass of a small model guesses a whole block."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from foredraft.drafters.base import Budget, Context, Drafter, Passage
+from foredraft.drafters.blocks import Block, BlockFiller
+from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.lookup import LookupDrafter
+
+_REMEMBERED_BLOCKS = 64
+
+
+class DFlashDrafter(Drafter):
+    def __init__(self, filler: BlockFiller, lookup: LookupDrafter | None = None) -> None:
+        self._filler = filler
+        self._lookup = lookup
+        # What the favourite at each depth scored in recent blocks. They begin as a spread from poor to sure.
+        depths = np.arange(1, filler.model.config.block_size)
+        self._scores = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
+        self._blocks = 0
+
+    @property
+    def accuracy(self) -> float:
+        return float(self._scores[:, 0].mean())
+
+    def observe(self, passages: Sequence[Passage]) -> None:
+        self._filler.observe(passages)
+
+    def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
+        self._draft(drafts, budget)
+
+    def _draft(self, drafts: dict[Context, Draft], budget: Budget) -> list[tuple[Block, list[Node]]]:
+        """Returns each block that was filled, with its chain of favourites."""
+        if self._lookup:
+            self._lookup.propose(drafts, budget)
+        bar = budget.bar(list(drafts.values()))
+        if not (blocks := self._choose(drafts, bar, budget)):
+            return []
+        chains = []
+        for block, logits in zip(blocks, self._filler.fill(blocks, budget), strict=True):
+            chain = self._filler.grow(block, logits, bar)
+            self._scores[self._blocks % _REMEMBERED_BLOCKS, : len(chain)] = [node.score for node in chain]
+            self._blocks += 1
+            chains.append((block, chain))
+        return chains
+
+    def _choose(self, drafts: dict[Context, Draft], bar: float, budget: Budget) -> list[Block]:
+        """Blocks of the size that should leave the most tokens after paying for the pass, or none."""
+        gains = len(drafts) * np.maximum(self._scores - bar, 0).mean(0).cumsum()
+        profits = [gain - budget.pass_price(len(drafts) * rows) for rows, gain in enumerate(gains.tolist(), 2)]
+        profit, depth = max((profit, depth) for depth, profit in enumerate(profits, 1))
+        deepest = len(profits)
+        worth_a_look = 1 - bar > budget.pass_price(2)  # a sure drafter would pay at this load
+        if (profit < 0 or depth < deepest) and worth_a_look and budget.may_probe(1 + deepest):
+            drafts, depth = drafts if profit >= 0 else dict([next(iter(drafts.items()))]), deepest
+        elif profit < 0:
+            return []
+        return [Block(context, draft, draft.root, min(depth, draft.max_depth)) for context, draft in drafts.items()]

@@ -1,0 +1,85 @@
+"""Which models draft for a target under a method, and why others cannot."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+
+from foredraft.errors import ForedraftError
+from foredraft.methods import Method
+from foredraft.model.block_source import BlockSource, find_bundled, open_drafter
+from foredraft.model.partners import find_partner
+from foredraft.model.source import ModelSource
+from foredraft.text.tokenizer import Tokenizer
+
+ModelName = str | os.PathLike[str]
+Source = ModelSource | BlockSource
+
+
+def choose_drafters(
+    target: ModelSource,
+    tokenizer: Tokenizer,
+    draft: ModelName | None,
+    method: Method,
+    check_room: Callable[[Sequence[Source]], object],
+) -> Sequence[Source]:
+    """None, a small model, or one or two block drafters. Their weights are downloaded once `check_room` has passed."""
+
+    def pair(drafter: Source) -> Sequence[Source]:
+        sources = _check(drafter, target, tokenizer, method)
+        check_room(sources)
+        for source in sources:
+            source.weights()
+        if isinstance(drafter, BlockSource) and drafter.config.target:
+            drafter.config.target.check_weights(drafter.name, target)
+        return sources
+
+    if draft is not None:
+        return pair(open_drafter(draft))
+    bundled = find_bundled(target, lambda: tokenizer.digest) if method.block_model else None
+    if known := bundled or (find_partner(target) if method.small_model else None):
+        try:
+            return pair(ModelSource(known) if isinstance(known, str) else known)
+        except ForedraftError as error:
+            if not method.lookup:
+                raise
+            name = known if isinstance(known, str) else known.name
+            logging.getLogger("foredraft").warning("Drafting by lookup alone, without %s: %s", name, error)
+    elif method.takes("draft") and not method.lookup:
+        remedy = "name one with draft" if method.small_model else "make one with `foredraft train`"
+        raise ForedraftError(f"No drafter is known for {target.name}; {remedy}, or use the lookup or auto method.")
+    return []
+
+
+def _check(drafter: Source, target: ModelSource, tokenizer: Tokenizer, method: Method) -> Sequence[Source]:
+    if isinstance(drafter, ModelSource):
+        if not method.small_model:
+            raise ForedraftError(
+                f"The {method.name} method needs a block drafter, and {drafter.name} is a whole model; use the tree "
+                "method, or make a drafter with `foredraft train`."
+            )
+        tokenizer.check_drafter(Tokenizer(drafter.folder, drafter.name))
+        return [drafter]
+    if not method.block_model:
+        raise ForedraftError(f"{drafter.name} is a block drafter, which {method.name} cannot use; use dflash or auto.")
+    sources = [drafter, _second(drafter, method)] if method.branches else [drafter]
+    for source in sources:
+        source.check_shape(target, tokenizer.digest)
+        if not method.adaptive and method.max_depth >= (size := source.config.block_size):
+            raise ForedraftError(f"{source.name} was trained for blocks of {size}; lower draft_tokens to {size - 1}.")
+    return sources
+
+
+def _second(first: BlockSource, method: Method) -> BlockSource:
+    second = first.second() if method.second is None else open_drafter(method.second)
+    if not isinstance(second, BlockSource):
+        found = f"{second.name} is a whole model" if second else f"{first.name} has none"
+        raise ForedraftError(
+            f"{method.name} needs a second block drafter, and {found}; use the dflash method, or make one with "
+            f"`foredraft train --method {method.name} --init`."
+        )
+    if second.config.taps != first.config.taps:
+        raise ForedraftError(
+            f"The target_layer_ids of {second.name} differ from those of {first.name}; use drafters that were trained "
+            "together."
+        )
+    return second

@@ -1,0 +1,1 @@
+"""Training drafters: the data, the loop, and the part that belongs to each method."""

@@ -1,0 +1,117 @@
+"""How `dflash` and `d2sd` are trained: the first drafter, and then a copy of it that learns to see a prefix."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from foredraft.assembly import make_drafter
+from foredraft.errors import ForedraftError
+from foredraft.methods import choose_method
+from foredraft.model.block_config import parse_block_config
+from foredraft.model.block_source import BlockSource, find_bundled, open_drafter, tensor_shapes
+from foredraft.model.block_weights import load_block_model
+from foredraft.model.config import Json
+from foredraft.model.files import SECOND
+from foredraft.model.source import ModelFiles, ModelSource
+from foredraft.ops.cpu import CpuBackend
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.block_student import BlockStudent
+from foredraft.train.corpus import Entry
+from foredraft.train.export import new_config, write_checkpoint
+from foredraft.train.recipe import Stage
+from foredraft.train.replay import Tally, pages_needed, replay
+from foredraft.train.settings import Learning
+from foredraft.train.teacher import Teacher
+
+_LAYERS, _BLOCK_SIZE = 2, 6
+_SHORTLIST = 16_384
+_SECOND_SHARE = 0.12
+_PREFIX_BASE = 0.7  # a weak first draft fails early, so short prefixes matter most
+_RATE, _RATE_WIDTH = 1.2e-3, 576  # wider models get less
+_TUNING_RATE = 0.4  # of that, for a drafter that has been trained before
+
+
+class BlockRecipe:
+    def __init__(self, learning: Learning, out: Path, target: ModelSource, tokenizer: Tokenizer) -> None:
+        self._learning = learning
+        self._tokenizer = tokenizer
+        self._init = None if learning.init is None else _open_init(learning.init, target, tokenizer)
+        config = target.config
+        self._json = dict(
+            self._init.files.json if self._init else new_config(config, learning.layers or _LAYERS, learning.mlp_size)
+        )
+        self._json["block_size"] = learning.block_size or (self._init.config.block_size if self._init else _BLOCK_SIZE)
+        self._json["dflash_config"] = {
+            k: v for k, v in self._json.get("dflash_config", {}).items() if k != "block_size"
+        }
+        block = parse_block_config(self._json)
+        self.layers = sorted({*block.taps, config.layers - 1})
+        self.parameters = sum(map(math.prod, tensor_shapes(block).values()))
+
+        fresh = _RATE * min(1, math.sqrt(_RATE_WIDTH / config.hidden_size))
+        rate = learning.learning_rate or fresh * (_TUNING_RATE if self._init else 1)
+        self.stages = [Stage("dflash", out, 1, rate)]
+        if learning.method == "d2sd":
+            second = Stage("d2sd", out / SECOND, _SECOND_SHARE, rate * (1 if self._init else _TUNING_RATE))
+            self.stages = [replace(self.stages[0], share=1 - second.share), second]
+
+    def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> BlockStudent:
+        first = stage is self.stages[0]
+        start = self._init if first else (self._init and self._init.second()) or _open(self.stages[0].folder)
+        if start:
+            mask_token = start.config.mask_token
+        else:  # a special token if the text never has one, since its embedding must tell masks from words
+            rare = teacher.unseen.tolist() or teacher.by_frequency[-1:].tolist()
+            special = (token for token in rare if token < self._tokenizer.size and not self._tokenizer.is_text(token))
+            mask_token = max(special, default=rare[-1])
+        self._json["dflash_config"]["mask_token_id"] = mask_token
+        tensors = _tensors(start) if start else None
+        return BlockStudent(parse_block_config(self._json), teacher, entries, tensors, 0 if first else _PREFIX_BASE)
+
+    def write(self, student: BlockStudent, teacher: Teacher, folder: Path, training: Json) -> None:
+        write_checkpoint(
+            folder,
+            self._json,
+            student.tensors(),
+            target=teacher.identity,
+            training=training,
+            shortlist=teacher.by_frequency[:_SHORTLIST].tolist(),
+            prefix_base=student.prefix_base,
+            bits=self._learning.bits,
+        )
+
+    def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
+        """As in the papers: a chain over the whole block, and for `d2sd` four branches."""
+        sources = [_open(each) for each in ([folder] if stage is self.stages[0] else [self.stages[0].folder, folder])]
+        config, backend = sources[0].config, CpuBackend(torch.get_num_threads())
+        pages = pages_needed(max(entry.length for entry in entries))
+        models = [load_block_model(source, teacher.source, None, backend, pages, int8=True) for source in sources]
+        method = choose_method(stage.method, draft_tokens=config.block_size - 1, acceptance="match", overlap=False)
+        samples = (entry.read() for entry in entries)
+        tapped = (replace(sample, states=teacher.states_at(sample.states, config.taps)) for sample in samples)
+        drafter = make_drafter(method, teacher.source.config.vocab_size, models)
+        return sum(replay(drafter, method, tapped, backend, pages).values(), Tally()).tokens_per_step
+
+
+def _open(folder: Path) -> BlockSource:
+    return BlockSource(ModelFiles(folder))
+
+
+def _open_init(name: str, target: ModelSource, tokenizer: Tokenizer) -> BlockSource:
+    source = find_bundled(target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(name)
+    if not isinstance(source, BlockSource):
+        found = f"{name} is a whole model" if source else f"none is bundled for {target.name}"
+        raise ForedraftError(f"--init takes a block drafter, and {found}; name a drafter's folder, or leave it out.")
+    for each in filter(None, (source, source.second())):
+        each.check_shape(target, tokenizer.digest)
+        if own := {"embed_tokens.weight", "lm_head.weight"} & each.weights().names():
+            raise ForedraftError(f"{each.name} has its own {min(own)}, which training cannot keep; leave --init out.")
+    return source
+
+
+def _tensors(source: BlockSource) -> Mapping[str, torch.Tensor]:
+    checkpoint = source.weights()
+    return {name: checkpoint.read(name, shape) for name, shape in tensor_shapes(source.config).items()}

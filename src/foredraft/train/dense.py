@@ -1,0 +1,84 @@
+"""The view of keys and values for training a block drafter: no cache, and many blocks against each context."""
+
+from collections.abc import Sequence
+
+import torch
+
+from foredraft.model.config import ModelConfig
+from foredraft.ops.torch_ops import Pointwise, TorchOps
+
+Attention = list[list[torch.Tensor]]
+"""For each layer and text, the weights [heads, rows of its blocks, context + block size]."""
+
+
+class ContextOps(TorchOps):
+    """Rows for the beginnings of several texts, whose keys and values it keeps."""
+
+    def __init__(
+        self, config: ModelConfig, texts: Sequence[torch.Tensor], vectors: torch.Tensor, pointwise: Pointwise
+    ) -> None:
+        """`texts` gives the positions of each."""
+        positions = torch.cat(list(texts)).to(vectors.device)
+        super().__init__(config.kv_heads, config.head_dim, positions, positions, positions, vectors, pointwise)
+        self.lengths = [len(text) for text in texts]
+        self.written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self.written[layer] = keys, values
+
+    def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        raise AssertionError("a context has no queries")
+
+
+class BlockOps(TorchOps):
+    """Rows for `tokens` [blocks, size]. A block sees itself, and its own text strictly before its anchor."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        context: ContextOps,
+        anchors: Sequence[torch.Tensor],
+        tokens: torch.Tensor,
+        outputs: torch.Tensor,
+    ) -> None:
+        size, device = tokens.shape[1], tokens.device
+        positions = (torch.cat(list(anchors))[:, None] + torch.arange(size)).flatten().to(device)
+        super().__init__(
+            config.kv_heads, config.head_dim, tokens.flatten(), positions, outputs, None, context.pointwise
+        )
+        self._context = context
+        self._size = size
+        self.weights: Attention = []
+        self._masks = [
+            torch.where(torch.arange(length) < own.repeat_interleave(size)[:, None], 0, -torch.inf).to(device)
+            for own, length in zip(anchors, context.lengths, strict=True)
+        ]
+
+    def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self._own = keys, values
+
+    def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        """One softmax over a dense product with the context and a small one within each block."""
+        dtype, group, counts = self.pointwise.dtype, queries.shape[2], [len(mask) for mask in self._masks]
+
+        def by_head(x: torch.Tensor) -> torch.Tensor:
+            return x.transpose(0, 1)[:, None].expand(-1, group, -1, -1).flatten(0, 1).contiguous()
+
+        def by_block(x: torch.Tensor) -> torch.Tensor:
+            return x.unflatten(1, (-1, self._size))
+
+        queries = (queries * queries.shape[-1] ** -0.5).flatten(1, 2).transpose(0, 1).contiguous()
+        own_keys, own_values = (by_block(by_head(part)) for part in self._own)
+        keys, values = (by_head(part).split(self._context.lengths, 1) for part in self._context.written[layer])
+        own_scores = (by_block(queries) @ own_keys.mT).flatten(1, 2)
+        attended, own_weights = [], []
+        self.weights.append([])
+        for query, key, value, mask, own in zip(
+            queries.split(counts, 1), keys, values, self._masks, own_scores.split(counts, 1), strict=True
+        ):
+            self.weights[layer].append(torch.cat([torch.baddbmm(mask.to(dtype), query, key.mT), own], -1).softmax(-1))
+            weights, within = self.weights[layer][-1].split([key.shape[1], self._size], -1)
+            attended.append(weights @ value)
+            own_weights.append(within)
+        heads = torch.cat(attended, 1) + (by_block(torch.cat(own_weights, 1)) @ own_values).flatten(1, 2)
+        return heads.transpose(0, 1).flatten(1)

@@ -1,0 +1,89 @@
+"""A run's files. A kill at any moment leaves each of them as it was or as it was to be."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from foredraft.errors import ForedraftError
+from foredraft.model.config import section
+from foredraft.model.files import read_json
+
+FORMAT = 1
+"""Of the training data and of a run's state."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields the path to write to. What is there at the end takes the place of `path`."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise ForedraftError(
+            f"Cannot write {path} ({getattr(error, 'strerror', None) or error}); make room or check the folder's "
+            "permissions, and run the same command to resume."
+        ) from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    with replacing(path) as partial:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_bytes(path, json.dumps(content, indent=1).encode() + b"\n")
+
+
+def check_format(path: Path) -> dict[str, Any]:
+    """The JSON object in `path`, if this release can read the folder that it describes."""
+    if (found := (content := read_json(path)).get("format")) != FORMAT:
+        raise ForedraftError(f"{path} is in format {found!r}, and this release reads {FORMAT}; upgrade foredraft.")
+    return content
+
+
+def agree(path: Path, settings: Mapping[str, Any], remedy: str, **first: Any) -> dict[str, Any]:
+    """Record the settings of a folder and what was `first` true, or check the settings against that record."""
+    if not path.exists():
+        write_json(path, {"format": FORMAT, "settings": settings, **first})
+    record = check_format(path)
+    for key, value in settings.items():
+        if (earlier := section(record, "settings").get(key)) != value:
+            raise ForedraftError(f"{path.parent} was begun with {key} = {earlier!r}, not {value!r}; {remedy}.")
+    return record
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise ForedraftError(f"Cannot make the folder {folder} ({error.strerror}); choose another.") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ForedraftError(f"Another run is using {folder}; wait for it, or choose another folder.") from None
+        yield
+    finally:
+        os.close(descriptor)

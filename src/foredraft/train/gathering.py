@@ -1,0 +1,106 @@
+"""The first phase of a run: fill the corpus until the prompts, the time or the disk run out."""
+
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from foredraft.errors import ForedraftError
+from foredraft.loading import Limits, Planned, end_tokens, size_cache
+from foredraft.model.files import read_json
+from foredraft.model.identity import Identity
+from foredraft.model.source import ModelSource
+from foredraft.ops.cpu import CpuBackend
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.answering import BATCH, answer, store
+from foredraft.train.corpus import Corpus
+from foredraft.train.files import agree, check_format, write_json
+from foredraft.train.questions import Encoder, Examples, Question, is_held_out
+from foredraft.train.settings import Settings
+from foredraft.train.team import Team
+
+MANIFEST = "corpus.json"
+_DISK_SHARE = 0.8  # of what is free, unless a limit is given
+_ESTIMATED_FROM = 256
+
+
+class Gathering:
+    def __init__(
+        self, settings: Settings, folder: Path, target: ModelSource, tokenizer: Tokenizer, examples: Examples
+    ) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._target = target
+        self._examples = examples
+        answering = settings.answering
+        self._encode = Encoder(
+            tokenizer=tokenizer,
+            max_tokens=answering.max_tokens,
+            max_context=min(answering.max_context, target.config.context_limit(None)),
+            template_kwargs=answering.chat_template_kwargs,
+        )
+
+    @property
+    def complete(self) -> bool:
+        return (self._folder / MANIFEST).is_file() and bool(read_json(self._folder / MANIFEST).get("complete"))
+
+    def most_bytes(self, layers: Sequence[int]) -> float:
+        """If every reply were as long as it may be. It goes by a sample of the prompts."""
+        items = self._examples.items
+        questions = [self._encode(*numbered) for numbered in enumerate(items[:_ESTIMATED_FROM])]
+        if not any(questions):
+            raise ForedraftError(
+                f"The prompts leave no room for replies in {self._encode.max_context} tokens; raise --max-context."
+            )
+        tokens = sum(question.max_length for question in questions if question) * len(items) / len(questions)
+        return tokens * (4 + 2 * len(layers) * self._target.config.hidden_size)
+
+    def disk_limit(self, reserve: float) -> float:
+        """For the corpus, when `reserve` bytes must be left for the rest."""
+        disk = next(folder for folder in (self._folder, *self._folder.absolute().parents) if folder.exists())
+        free = shutil.disk_usage(disk).free + Corpus(self._folder).nbytes
+        if (self._settings.disk_bytes or 0) + reserve > free:
+            raise ForedraftError(
+                f"Training needs {((self._settings.disk_bytes or 0) + reserve) / 1e9:.1f} GB, and {free / 1e9:.1f} GB "
+                f"are free at {disk}; make room, lower --disk, or choose another folder."
+            )
+        return self._settings.disk_bytes or _DISK_SHARE * (free - reserve)
+
+    def open(self, identity: Identity, layers: Sequence[int]) -> None:
+        """Begin the corpus, or check that the one in the folder was made in the same way."""
+        made = asdict(self._settings.answering) | {"prompts": self._examples.digest, "layers": list(layers)}
+        made |= {f"the model's {key}": value for key, value in asdict(identity).items() if key != "name"}
+        agree(self._folder / MANIFEST, made, "choose another folder, or go back to the earlier settings")
+
+    def fill(self, team: Team, layers: Sequence[int], seconds: float, most_bytes: float) -> None:
+        """Each process answers its share of the prompts that have no sample yet."""
+        corpus, examples = Corpus(self._folder), self._examples.items
+        team.meet()
+        have = {entry.number for entry in corpus.entries}
+        count, size, started = len(have), float(corpus.nbytes), time.monotonic() - corpus.seconds / team.size
+
+        def fraction() -> float:
+            return max((time.monotonic() - started) / seconds, size / most_bytes)
+
+        def questions() -> Iterator[Question]:
+            for number in range(team.index, len(examples), team.size):
+                example = replace(examples[number], reply=None) if is_held_out(number) else examples[number]
+                if number not in have and (question := self._encode(number, example)):
+                    yield question
+
+        if fraction() < 1 or not have:
+            model = Planned(self._target, CpuBackend(team.threads), self._settings.answering.quantize == "int8")
+            pages, _ = size_cache(
+                [model], Limits(max_batch=BATCH, max_context=self._encode.max_context, cache_tokens=None)
+            )
+            decoder, tokenizer = model.decoder(pages, layers), self._encode.tokenizer
+            stops = end_tokens(self._target.config, tokenizer)
+            for sample in store(answer(decoder, pages, tokenizer, stops, questions(), lambda: fraction() >= 1), corpus):
+                count, size = count + team.size, size + team.size * sample.states.nbytes
+                detail = f"{min(count, len(examples))} of {len(examples)} prompts, {size / 1e9:.2f} GB"
+                team.display.progress("Answering", max(fraction(), count / len(examples)), detail)
+        team.meet()
+        if team.leads and Corpus(self._folder).split()[0]:
+            write_json(self._folder / MANIFEST, check_format(self._folder / MANIFEST) | {"complete": True})
+        team.meet()

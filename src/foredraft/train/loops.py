@@ -1,0 +1,20 @@
+"""Replies that fall into a loop. They teach a drafter nothing, and they flatter its figures."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+_REPEATS = ((16, 3), (48, 2))  # a run of so many tokens, so many times
+
+
+def loop_start(reply: Sequence[int]) -> int | None:
+    """Where a looping reply begins to repeat itself, or None if it does not loop."""
+    starts = []
+    for length, times in _REPEATS:
+        places: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for start in range(len(reply) - length + 1):
+            seen = places[tuple(reply[start : start + length])]
+            seen.append(start)
+            if len(seen) == times:
+                starts.append(seen[1])
+                break
+    return min(starts, default=None)

@@ -1,0 +1,160 @@
+"""`foredraft train` from start to end. Whatever is finished stays so, and a rerun does the rest."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.codec import from_json
+from foredraft.model.files import CONFIG
+from foredraft.model.identity import identify
+from foredraft.model.source import ModelSource
+from foredraft.ops.torch_ops import Pointwise
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.batches import Batches
+from foredraft.train.block_recipe import BlockRecipe
+from foredraft.train.corpus import Corpus, Entry
+from foredraft.train.curves import plot_curves
+from foredraft.train.files import FORMAT, agree, check_format, locked, write_bytes
+from foredraft.train.fitting import History, Plan, fit
+from foredraft.train.gathering import Gathering
+from foredraft.train.questions import Examples
+from foredraft.train.recipe import Recipe, Stage
+from foredraft.train.settings import Settings
+from foredraft.train.teacher import Teacher
+from foredraft.train.team import Display, Team
+
+WORK, CURVES, HISTORY = "work", "curves.png", "history.json"
+_ANSWERING_SHARE = 0.25  # of the time, at most
+_STATE_BYTES = 40  # for each weight: the optimiser's state twice while it is replaced, and the checkpoints
+_FUSING_SECONDS = 600  # a shorter run would not win back the compiler's time
+
+
+def train(settings: Settings, display: Display) -> dict[str, History] | None:
+    """Returns each stage's history, in the leading process."""
+    out, work = settings.out, settings.out / WORK
+    data = settings.data or work / "data"
+    if out.is_dir() and not work.is_dir() and any(path != data for path in out.iterdir()):
+        raise ForedraftError(f"{out} is not empty, and holds no run to resume; choose a new folder for --out.")
+    examples = Examples(settings.prompts, own_replies=not settings.answering.regenerate)
+    target = ModelSource(settings.model)
+    tokenizer = Tokenizer(target.folder, target.name)
+    recipe: Recipe = BlockRecipe(settings.learning, out, target, tokenizer)
+    team = Team(settings.device, settings.threads, display)
+    gathering = Gathering(settings, data, target, tokenizer, examples)
+
+    answering = not gathering.complete
+    reserve = _STATE_BYTES * recipe.parameters
+    data_bytes = min(gathering.most_bytes(recipe.layers), limit := gathering.disk_limit(reserve)) if answering else 0
+    own = sum(example.reply is not None for example in examples.items)
+    team.display.note(
+        f"{len(examples.items)} prompts, {own} with replies of their own; a drafter of {recipe.parameters / 1e6:.1f}M "
+        f"weights, on {team.size} x {team.device.type}. Disk needed: at most {(data_bytes + reserve) / 1e9:.2f} GB."
+    )
+    identity = identify(target, tokenizer.digest)
+
+    def open_run() -> dict[str, Any]:
+        gathering.open(identity, recipe.layers)
+        begun = asdict(settings.learning) | {"prompts": examples.digest, "the model's weights": identity.weights}
+        return agree(work / "run.json", begun, "choose another --out, or go back to that", answers=answering)
+
+    with ExitStack() as locks:
+        if team.leads:
+            for folder in (work, data) if answering else (work,):
+                locks.enter_context(locked(folder))
+            open_run()
+        team.meet()
+        run = open_run()
+        if answering:
+            gathering.fill(team, recipe.layers, _ANSWERING_SHARE * settings.seconds, limit)
+        corpus = Corpus(data)
+        entries, held_out = corpus.split()
+        if not entries:
+            raise ForedraftError("There are no replies to train on; give more --prompts, --time or --disk.")
+        seconds = max(settings.seconds - run["answers"] * corpus.seconds / team.size, settings.seconds / 2)
+
+        if stages := [stage for stage in recipe.stages if not (stage.folder / CONFIG).exists()]:
+            dtype = team.product_dtype()
+            pointwise = Pointwise(dtype, fused=seconds >= _FUSING_SECONDS and _can_compile(team.device))
+            teacher = Teacher(target, identity, recipe.layers, entries, team.device, pointwise)
+            for stage in stages:
+                _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, team)
+        if not team.leads:
+            return None
+        histories = {stage.method: _history(stage.folder) for stage in recipe.stages}
+        write_bytes(out / CURVES, plot_curves(target.name, histories))
+        return histories
+
+
+def _train_stage(
+    stage: Stage,
+    seconds: float,
+    recipe: Recipe,
+    teacher: Teacher,
+    entries: Sequence[Entry],
+    held_out: Sequence[Entry],
+    settings: Settings,
+    team: Team,
+) -> None:
+    learning, work = settings.learning, settings.out / WORK
+    torch.manual_seed(learning.seed)
+    student, batches = recipe.student(stage, teacher, entries), Batches(entries, f"{learning.seed} {stage.method}")
+    plan = Plan(
+        title=f"Training {stage.method}",
+        seconds=stage.share * seconds,
+        epochs=stage.share * settings.epochs,
+        rate=stage.rate,
+        batch=learning.batch,
+        seed=learning.seed,
+        state=work / f"{stage.method}.safetensors",
+    )
+
+    def measure() -> float:
+        recipe.write(student, teacher, work / "trial", {})
+        return recipe.measure(stage, teacher, work / "trial", held_out)
+
+    history = fit(student, batches, measure, plan, team, teacher.pointwise.dtype)
+    if team.leads:
+        training = {
+            "foredraft": version("foredraft"),
+            **asdict(settings.answering),
+            **asdict(learning),
+            "learning_rate": stage.rate,
+            "prompts": [path.name for path in settings.prompts],
+            "replies": len(entries),
+            "reply_tokens": sum(entry.reply_length for entry in entries),
+            "held_out": len(held_out),
+            "processes": team.size,
+            "device": team.device.type,
+            "steps": history.steps,
+            "blocks": history.anchors,
+            "seconds": round(history.seconds),
+            "tokens_per_step": round(history.tokens_per_step[-1].value, 3),
+        }
+        write_bytes(stage.folder / HISTORY, json.dumps({"format": FORMAT, **asdict(history)}).encode() + b"\n")
+        recipe.write(student, teacher, stage.folder, training)
+        plan.state.unlink(missing_ok=True)
+        shutil.rmtree(work / "trial")
+    team.meet()
+
+
+def _history(folder: Path) -> History:
+    try:
+        return from_json(History, {k: v for k, v in check_format(folder / HISTORY).items() if k != "format"})
+    except (TypeError, ValueError):
+        raise ForedraftError(f"{folder / HISTORY} is damaged, so there are no curves; the drafter is whole.") from None
+
+
+def _can_compile(device: torch.device) -> bool:
+    try:
+        torch.compile(torch.neg)(torch.ones(2, device=device))
+    except Exception:  # for want of a compiler or of Triton, which surfaces in many ways
+        return False
+    return True

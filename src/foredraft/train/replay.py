@@ -1,0 +1,89 @@
+"""Tokens per step without running the target.
+
+A reply does not depend on the drafter, so a recorded one can be played to any drafter, with its states, just as the
+engine would play it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from foredraft.drafters.base import Context, Drafter, Passage
+from foredraft.drafters.draft import Draft
+from foredraft.engine.budget import StepBudget
+from foredraft.methods import Method
+from foredraft.model.cache import PagePool, PageTable, pages_for
+from foredraft.ops.backend import Backend
+from foredraft.train.answering import sampler_for
+from foredraft.train.corpus import Sample
+
+BATCH = 8
+_SCRATCH_SLOTS = 1088  # for the most branches of the largest block
+
+
+@dataclass(frozen=True)
+class Tally:
+    tokens: int = 0
+    """Without the first of each reply, which the prompt's pass makes."""
+    steps: int = 0
+    drafted: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.tokens + other.tokens, self.steps + other.steps, self.drafted + other.drafted)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.tokens / self.steps if self.steps else 1.0
+
+
+def pages_needed(longest: int) -> int:
+    """In the drafter's cache, for samples of up to this many tokens."""
+    return BATCH * pages_for(longest + _SCRATCH_SLOTS)
+
+
+def replay(
+    drafter: Drafter, method: Method, samples: Iterable[Sample], backend: Backend, pages: int, temperature: float = 0
+) -> dict[int, Tally]:
+    """By the samples' numbers. Their states must be those of the drafter's taps."""
+    pool, budget, waiting = PagePool(pages), StepBudget(), iter(samples)
+    active: dict[Context, Sample] = {}
+    tallies: dict[int, Tally] = {}
+
+    def commit(context: Context, tokens: list[int]) -> Passage:
+        start, end = len(context.tokens) - 1, len(context.tokens) + len(tokens) - 1
+        context.tokens += tokens
+        return Passage(context, context.table.pages, start, active[context].states[start:end].float().numpy())
+
+    while True:
+        passages = []
+        for sample in islice(waiting, BATCH - len(active)):
+            first, *rest = sample.tokens[: sample.reply_start + 1].tolist()
+            sampler = sampler_for(sample.number, [first, *rest[:-1]], temperature, backend)
+            context = Context([first], PageTable(), sampler)
+            context.sampler.advance(rest[-1])
+            pool.grow(context.table, len(sample.tokens) + _SCRATCH_SLOTS)
+            active[context], tallies[sample.number] = sample, Tally()
+            passages.append(commit(context, rest))
+        if not active:
+            return tallies
+        if passages:
+            drafter.observe(passages)
+
+        left = {context: sample.tokens[len(context.tokens) :].tolist() for context, sample in active.items()}
+        drafts = {context: Draft(method.max_depth, method.max_rows) for context in active if left[context]}
+        if drafts:
+            drafter.propose(drafts, budget)
+        passages = []
+        for context, draft in drafts.items():
+            verified = {draft.root, *draft.best()}
+            tokens = [token for node, token in draft.follow(left[context]) if node in verified]
+            drafter.learn(draft, tokens)
+            tallies[active[context].number] += Tally(len(tokens), 1, len(verified) - 1)
+            for token in tokens:
+                context.sampler.advance(token)
+            passages.append(commit(context, tokens))
+        if passages:
+            drafter.observe(passages)
+        for context in [context for context, sample in active.items() if len(context.tokens) == len(sample.tokens)]:
+            pool.shrink(context.table, 0)
+            del active[context]

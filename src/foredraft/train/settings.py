@@ -1,0 +1,103 @@
+"""What a training run is asked to do."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foredraft.errors import ForedraftError
+from foredraft.methods import MAX_DRAFT_TOKENS
+from foredraft.params import check_int
+
+TRAINABLE = ("dflash", "d2sd")
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answering:
+    """With the prompts and the target, these decide the training data."""
+
+    max_tokens: int
+    max_context: int
+    quantize: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    regenerate: bool
+
+    def __post_init__(self) -> None:
+        check_int("--max-tokens", self.max_tokens, 2)
+        check_int("--max-context", self.max_context, 4)
+        if self.quantize not in (None, "int8"):
+            raise ForedraftError(f"There is no quantisation {self.quantize!r}; use int8, or leave --quantize out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learning:
+    """With the data, these decide the drafter. None is the method's default, or what `init` has."""
+
+    method: str
+    init: str | None
+    layers: int | None
+    mlp_size: int | None
+    block_size: int | None
+    batch: int
+    learning_rate: float | None
+    bits: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.method not in TRAINABLE:
+            raise ForedraftError(f"The method {self.method!r} has nothing to train; use {' or '.join(TRAINABLE)}.")
+        for name, size, most in (("--layers", self.layers, 64), ("--mlp-size", self.mlp_size, 2**17)):
+            if size is not None and check_int(name, size, 1, most) and self.init:
+                raise ForedraftError(f"A drafter keeps the shape of its --init; drop {name}.")
+        if self.block_size is not None:
+            check_int("--block-size", self.block_size, 2, MAX_DRAFT_TOKENS + 1)
+        check_int("--batch", self.batch, 1, 2**16)
+        check_int("--seed", self.seed, 0, 2**30)
+        if self.learning_rate is not None:
+            _check_positive("--learning-rate", self.learning_rate)
+        if self.bits not in (8, 16):
+            raise ForedraftError(f"--bits must be 8 or 16, not {self.bits}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Only `answering` and `learning` must stay the same when a run is resumed."""
+
+    model: str
+    prompts: Sequence[Path]
+    out: Path
+    data: Path | None
+    answering: Answering
+    learning: Learning
+    seconds: float
+    epochs: float
+    disk_bytes: float | None
+    threads: int | None
+    device: str
+
+    def __post_init__(self) -> None:
+        _check_positive("--epochs", self.epochs)
+        if self.disk_bytes is not None:
+            _check_positive("--disk", self.disk_bytes)
+        if self.threads is not None:
+            check_int("--threads", self.threads, 1, 1024)
+        if self.device not in ("auto", "cpu"):
+            raise ForedraftError(f"There is no --device {self.device!r}; use auto, which takes a GPU if any, or cpu.")
+
+
+def parse_duration(text: str) -> float:
+    """Reads "90s", "45m", "1.5h" or "1h30m" as seconds."""
+    part = r"(\d+\.?\d*|\.\d+)\s*(s|m|h|d)(?:ec(?:ond)?|in(?:ute)?|(?:ou)?r|ay)?s?\s*"
+    spelt = text.strip().lower()
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, spelt))
+    if len(spelt) > 40 or not re.fullmatch(f"(?:{part})+", spelt) or not seconds:
+        raise ForedraftError(f"--time takes a length with its unit, such as 90s, 45m or 2h, not {text!r}.")
+    return seconds
+
+
+def _check_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise ForedraftError(f"{name} must be a positive number.")
