@@ -1,6 +1,6 @@
 import numpy as np
 
-from foredraft.vllm_plugin.texts import Texts
+from foredraft.vllm_plugin.texts import TextsByContent
 
 
 def identify(texts, *rows):
@@ -9,7 +9,7 @@ def identify(texts, *rows):
 
 
 def test_a_text_is_followed_from_row_to_row():
-    texts = Texts()
+    texts = TextsByContent()
     a, b, prefilling = identify(texts, ([1], [2]), ([3], [4]), ([5, 6], []))
     moved = identify(texts, ([5, 6], [7]), ([3, 4], [8, 9]), ([1, 7], [2]))
     assert moved[:2] == [prefilling, b]
@@ -22,7 +22,7 @@ def test_a_text_is_followed_from_row_to_row():
 
 
 def test_equal_texts_stay_apart():
-    texts = Texts()
+    texts = TextsByContent()
     twins = identify(texts, ([1], [2]), ([1], [2]))
     assert identify(texts, ([1, 2], [3]), ([1, 2], [4])) == twins
     assert [text.tokens for text in twins] == [[1, 2, 3], [1, 2, 4]]

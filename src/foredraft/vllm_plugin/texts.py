@@ -1,4 +1,4 @@
-"""vLLM gives a proposer rows without request ids, and moves them between steps. This tells them apart by content."""
+"""Follows the tokens of vLLM's requests from step to step, inside a worker."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,9 @@ class Text:
     """Whether it was in the previous step too."""
 
 
-class Texts:
+class TextsByContent:
+    """vLLM gives a proposer rows without request ids, and moves them between steps."""
+
     def __init__(self) -> None:
         self._by_content: defaultdict[bytes, list[Text]] = defaultdict(list)
 
