@@ -40,7 +40,7 @@ test-vllm: $(VLLM_VENV)/.has-vllm
 # On x86 this vLLM needs Triton. With no GPU named it keeps Triton on, whose interpreter then runs its kernels.
 test-vllm-newest: $(VLLM_VENV)/.has-vllm
 	PYTHONPATH="$(abspath $(VLLM_VENV))/newest" VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 \
-		"$(VLLM_VENV)/bin/python" -m pytest tests/vllm/test_tiny.py tests/vllm/test_refusals.py $(ARGS)
+		"$(VLLM_VENV)/bin/python" -m pytest $(patsubst %,tests/vllm/test_%.py,tiny stock_scheduler refusals) $(ARGS)
 
 # PyPI's PyTorch for Linux brings gigabytes of CUDA. Prefer a wheel that pip's find-links setting offers, then
 # PyTorch's CPU index. If neither has one, the next rule takes PyPI's.

@@ -2,14 +2,15 @@
 
 import gc
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import pytest
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from foredraft.vllm_plugin.support import minedraft_arguments
+from foredraft.vllm_plugin.support import NO_TOKEN, drafter_arguments
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,12 +42,25 @@ BACKLOG = [
 ]
 
 
-def speculation(proposer):
-    return {"method": "custom_class", "model": f"foredraft.vllm_plugin.{proposer}", "num_speculative_tokens": LENGTH}
+class Step(NamedTuple):
+    start: int
+    """How many tokens the request had, prompt included."""
+    draft: list[int]
+    gained: int
+
+
+class Run(NamedTuple):
+    tokens: tuple[int, ...]
+    steps: list[Step]
+    """Those after the first token."""
+
+
+def plugin(drafter, **settings):
+    return drafter_arguments(drafter, LENGTH) | {"additional_config": {"foredraft": {"draft": DRAFT, **settings}}}
 
 
 def minedraft(**settings):
-    return minedraft_arguments(LENGTH) | {"additional_config": {"foredraft": {"draft": DRAFT, **settings}}}
+    return plugin("MineDraft", **settings)
 
 
 @contextmanager
@@ -97,6 +111,29 @@ def before_each_step(llm, action):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llm.llm_engine, "step", lambda: (action(next(steps)), step())[1])
         yield
+
+
+@contextmanager
+def recording(llm):
+    """Yields a list that, afterwards, holds a Run for each request, as the scheduler saw it."""
+    scheduler = scheduler_of(llm)
+    update, steps, runs = scheduler.update_from_output, defaultdict(list), []
+
+    def record(step, output):
+        requests = [scheduler.requests[request_id] for request_id in step.num_scheduled_tokens]
+        starts = {request: request.num_tokens for request in requests if request.num_output_tokens}
+        drafts = {request_id: list(draft) for request_id, draft in step.scheduled_spec_decode_tokens.items()}
+        outputs = update(step, output)
+        for request, start in starts.items():
+            draft = [token for token in drafts.get(request.request_id, []) if token != NO_TOKEN]
+            steps[request].append(Step(start, draft, request.num_tokens - start))
+        return outputs
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "update_from_output", record)
+        yield runs
+    runs += (Run(tuple(request.all_token_ids), each) for request, each in steps.items())
+    assert runs
 
 
 def acceptance(counts):

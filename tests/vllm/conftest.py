@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from tiny import save_tiny_model
 
 # vLLM would report usage, and would listen on the machine's outward address.
 os.environ |= {
@@ -44,6 +45,19 @@ def plain():
 
     with engine() as llm:
         return run_backlog(llm)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return str(save_tiny_model(tmp_path_factory.mktemp("tiny"), hidden_size=128))
+
+
+@pytest.fixture(scope="session")
+def tiny_plain(tiny):
+    from vllm_engines import engine, run_backlog
+
+    with engine(tiny) as llm:
+        return run_backlog(llm, 5)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from functools import reduce
 
 import pytest
 from vllm import EngineArgs
-from vllm_engines import COMMON, DRAFT, TARGET, minedraft
+from vllm_engines import COMMON, DRAFT, TARGET, minedraft, plugin
 
 from foredraft import ForedraftError, vllm_plugin
 from foredraft.vllm_plugin.support import check_minedraft, has_proposers
@@ -57,6 +57,20 @@ def test_an_unsupported_setting_is_named(path, value):
 def test_the_worker_is_required():
     with pytest.raises(ForedraftError, match="needs worker_cls"):
         check_minedraft(configure(worker_cls="auto"))
+
+
+@pytest.mark.skipif(has_proposers(), reason="the workers are for vLLM 0.34 and later")
+@pytest.mark.parametrize(
+    ("drafter", "arguments", "named"),
+    [
+        ("Lookup", {"speculative_config": None}, "LookupWorker needs speculative_config"),
+        ("SmallModel", {"additional_config": {}}, "No drafter is named"),
+    ],
+)
+def test_a_drafting_worker_names_what_it_lacks(drafter, arguments, named):
+    config = configure(scheduler_cls=None, **(plugin(drafter) | arguments))
+    with pytest.raises(ForedraftError, match=named):
+        getattr(vllm_plugin, f"{drafter}Worker")(config)
 
 
 @pytest.mark.skipif(not has_proposers(), reason="vLLM 0.34 has only the V2 runner")

@@ -1,7 +1,7 @@
 """MineDraft on a tiny model, which is quick enough for a vLLM whose kernels run in Triton's interpreter."""
 
 import pytest
-from tiny import VOCAB_SIZE, save_tiny_model
+from tiny import VOCAB_SIZE
 from vllm_engines import (
     acceptance,
     before_each_step,
@@ -15,25 +15,14 @@ from vllm_engines import (
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(save_tiny_model(tmp_path_factory.mktemp("tiny"), hidden_size=128))
-
-
-@pytest.fixture(scope="module")
-def plain(model):
-    with engine(model) as llm:
-        return run_backlog(llm, 5)
-
-
-@pytest.fixture(scope="module")
-def llm(model, plain):
+def llm(tiny, tiny_plain):
     """The model drafts for itself. It is wrong where 8 bits, a penalty or a grammar make it so."""
-    with engine(model, max_logprobs=VOCAB_SIZE, **minedraft(draft=model, adaptive=False, deadline=5)) as llm:
+    with engine(tiny, max_logprobs=VOCAB_SIZE, **minedraft(draft=tiny, adaptive=False, deadline=5)) as llm:
         yield llm
 
 
 @pytest.mark.parametrize("preempt", [False, True])
-def test_the_drafts_are_verified_and_the_text_is_kept(llm, plain, preempt):
+def test_the_drafts_are_verified_and_the_text_is_kept(llm, tiny_plain, preempt):
     scheduler = scheduler_of(llm)
     overlapped = scheduler.overlapped_steps
 
@@ -43,7 +32,7 @@ def test_the_drafts_are_verified_and_the_text_is_kept(llm, plain, preempt):
 
     with counting(llm) as counts, before_each_step(llm, preempt_all):
         texts = run_backlog(llm, 5)
-    assert texts == plain
+    assert texts == tiny_plain
     assert 0.4 < acceptance(counts) < 1
     assert scheduler.overlapped_steps > overlapped
     assert bool(counts["num_preemptions"]) == preempt

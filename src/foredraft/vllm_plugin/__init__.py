@@ -7,10 +7,12 @@ from importlib import import_module
 
 _HOMES = {
     "LookupProposer": "proposers",
+    "LookupWorker": "workers",
     "MineDraftScheduler": "scheduler",
-    "MineDraftWorker": "worker",
+    "MineDraftWorker": "workers",
     "NullProposer": "proposers",
     "SmallModelProposer": "proposers",
+    "SmallModelWorker": "workers",
 }
 
 

@@ -15,7 +15,7 @@ import typer
 
 from foredraft.errors import ForedraftError
 from foredraft.measure.prompts import BUILT_IN, Message, read_prompts, sample_prompts
-from foredraft.vllm_plugin.support import minedraft_arguments
+from foredraft.vllm_plugin.support import drafter_arguments
 
 # One process for each engine, so that its threads and cores are exactly those given. Nothing leaves the machine.
 _ENVIRONMENT = {
@@ -88,7 +88,7 @@ def measure(
     os.environ.update(_ENVIRONMENT | {"OMP_NUM_THREADS": str(len(contender.cores))})
     import vllm
 
-    plugin = minedraft_arguments(contender.plugin_length) if contender.plugin_length else {}
+    plugin = drafter_arguments("MineDraft", contender.plugin_length) if contender.plugin_length else {}
     llm = vllm.LLM(**(engine | contender.arguments | plugin))
 
     def run(tokens: int) -> Any:

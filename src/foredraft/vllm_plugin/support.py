@@ -1,7 +1,7 @@
 """Which versions and settings of vLLM the plugin works with. The others are refused at start.
 
-vLLM 0.34 removed custom proposers, with the V1 model runner that called them. MineDraft's drafts reach the model
-through a null proposer before that version, and through a worker class from it on.
+vLLM 0.34 removed custom proposers, with the V1 model runner that called them. Drafts reach the model through a
+proposer before that version, and through a worker class from it on.
 """
 
 import re
@@ -36,14 +36,16 @@ def has_proposers() -> bool:
     return _release(import_module("vllm").__version__) <= _LAST_WITH_PROPOSERS
 
 
-def minedraft_arguments(length: int) -> dict[str, Any]:
-    """The arguments of `vllm.LLM` that turn MineDraft on in the installed vLLM, all but `additional_config`."""
+def drafter_arguments(drafter: str, length: int) -> dict[str, Any]:
+    """The arguments of `vllm.LLM` that choose "MineDraft", "Lookup" or "SmallModel" in the installed vLLM."""
+    minedraft = drafter == "MineDraft"
+    arguments: dict[str, Any] = {"scheduler_cls": SCHEDULER} if minedraft else {}
     if has_proposers():
-        speculation = {"method": "custom_class", "model": NULL_PROPOSER, "num_speculative_tokens": length}
-        return {"scheduler_cls": SCHEDULER, "speculative_config": speculation}
-    return {
-        "scheduler_cls": SCHEDULER,
-        "worker_cls": WORKER,
+        proposer = NULL_PROPOSER if minedraft else f"{__package__}.{drafter}Proposer"
+        speculation = {"method": "custom_class", "model": proposer, "num_speculative_tokens": length}
+        return arguments | {"speculative_config": speculation}
+    return arguments | {
+        "worker_cls": f"{__package__}.{drafter}Worker",
         "async_scheduling": False,
         "speculative_config": {"method": "ngram", "num_speculative_tokens": length},
     }
@@ -51,13 +53,26 @@ def minedraft_arguments(length: int) -> dict[str, Any]:
 
 def check_engine(config: "VllmConfig") -> None:
     """What all of the plugin's classes need."""
-    parallel = config.parallel_config
+    parallel, speculation = config.parallel_config, config.speculative_config
+    if has_proposers():
+        _refuse_any(
+            {"The V2 model runner has no custom proposers; set VLLM_USE_V2_MODEL_RUNNER=0": config.use_v2_model_runner}
+        )
+    else:
+        _refuse_any(
+            {
+                f"{parallel.worker_cls} needs speculative_config with method 'ngram'": (
+                    speculation is None or speculation.method != "ngram"
+                ),
+                "enable_adaptive_verification is not supported; leave it out, as drafts are sized by timing": (
+                    speculation and speculation.enable_adaptive_verification
+                ),
+            }
+        )
+        _refuse_recurrent_layers(config)
     _refuse_any(
         {
             "async_scheduling is not supported; pass --no-async-scheduling": config.scheduler_config.async_scheduling,
-            "The V2 model runner has no custom proposers; set VLLM_USE_V2_MODEL_RUNNER=0": (
-                has_proposers() and config.use_v2_model_runner
-            ),
             "pipeline_parallel_size above 1 is not supported; use tensor_parallel_size": (
                 parallel.pipeline_parallel_size > 1
             ),
@@ -69,40 +84,35 @@ def check_engine(config: "VllmConfig") -> None:
                 parallel.distributed_executor_backend == "external_launcher"
             ),
             "num_speculative_tokens_per_batch_size is not supported; leave it out, as drafts are sized by timing": (
-                config.speculative_config.num_speculative_tokens_per_batch_size
+                speculation.num_speculative_tokens_per_batch_size
             ),
         }
     )
 
 
 def check_minedraft(config: "VllmConfig") -> None:
-    """The scheduler works only together with the null proposer or the worker, and they only with it."""
-    speculation, model = config.speculative_config, config.model_config
-    refusals: dict[str, object]
-    if has_proposers():
-        refusals = {
+    """The scheduler works only together with the null proposer or its worker, and they only with it."""
+    speculation = config.speculative_config
+    _refuse_any(
+        {
             f"MineDraft needs speculative_config with method 'custom_class' and model '{NULL_PROPOSER}'": (
-                speculation is None or speculation.model != NULL_PROPOSER
-            )
-        }
-    else:
-        refusals = {
-            "MineDraft needs speculative_config with method 'ngram'": speculation is None
-            or speculation.method != "ngram",
-            f"MineDraft needs worker_cls '{WORKER}'": config.parallel_config.worker_cls != WORKER,
-            "enable_adaptive_verification is not supported; leave it out, as drafts are sized by timing": (
-                speculation and speculation.enable_adaptive_verification
+                has_proposers() and (speculation is None or speculation.model != NULL_PROPOSER)
             ),
+            f"MineDraft needs worker_cls '{WORKER}'": (
+                not has_proposers() and config.parallel_config.worker_cls != WORKER
+            ),
+            f"MineDraft needs scheduler_cls '{SCHEDULER}'": config.scheduler_config.scheduler_cls is None,
         }
-    refusals |= {
-        f"MineDraft needs scheduler_cls '{SCHEDULER}'": config.scheduler_config.scheduler_cls is None,
-        # Such layers need to know how many drafts a request kept, which vLLM can forget when it sits out a step.
-        f"MineDraft does not support the recurrent layers of {model.model}; run it without the plugin": (
-            model.is_hybrid or model.is_attention_free
-        ),
-    }
-    _refuse_any(refusals)
+    )
+    _refuse_recurrent_layers(config)
     check_engine(config)
+
+
+def _refuse_recurrent_layers(config: "VllmConfig") -> None:
+    """They need to know how many drafts a request kept, which vLLM can forget in a step that verifies none for it."""
+    model = config.model_config
+    if model.is_hybrid or model.is_attention_free:
+        raise ForedraftError(f"The plugin does not support the recurrent layers of {model.model}; run it without.")
 
 
 def _release(version: str) -> tuple[int, ...]:

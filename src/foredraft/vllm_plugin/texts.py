@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 class Text:
     tokens: list[int]
     draft: list[int] = field(default_factory=list)
-    """What was last proposed for it."""
+    """What the target was last given to verify, as far as that is known."""
     continued: bool = False
-    """Whether it was in the previous step too."""
+    """Whether it was in an earlier step too."""
 
 
 class TextsByContent:

@@ -1,0 +1,151 @@
+"""Workers for vLLM 0.34 and later, whose model runner takes only the number of drafts from the scheduler."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from foredraft.errors import ForedraftError
+from foredraft.vllm_plugin.drafter import describe_target
+from foredraft.vllm_plugin.guessers import Guesser, LookupGuesser, SmallModelGuesser
+from foredraft.vllm_plugin.settings import read_settings
+from foredraft.vllm_plugin.support import NO_TOKEN, check_engine, check_minedraft
+from foredraft.vllm_plugin.texts import Text
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+elif current_platform.is_cuda_alike():
+    from vllm.v1.worker.gpu_worker import Worker
+else:
+    raise ForedraftError(f"The plugin does not run on {current_platform.device_type}; use CUDA, ROCm or a CPU.")
+
+
+class _NullSpeculator(BaseSpeculator):  # type: ignore[misc]
+    def __init__(self, drafts: torch.Tensor) -> None:
+        self._nothing = torch.full_like(drafts, NO_TOKEN)
+
+    def init_cudagraph_manager(self, cudagraph_mode: object) -> None:
+        """It has no graphs."""
+
+    def capture(self) -> None:
+        """It has no graphs."""
+
+    def propose(self, input_batch: Any, *args: object, **kwargs: object) -> torch.Tensor:
+        return self._nothing[: input_batch.num_reqs]
+
+
+class _VerifyingWorker(Worker):  # type: ignore[misc]
+    """Puts the scheduler's drafts where the model runner looks for its own."""
+
+    _needs_draft = True
+
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        check_engine(vllm_config)
+        self._settings = read_settings(vllm_config.additional_config, needs_draft=self._needs_draft)
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def init_device(self) -> None:
+        """vLLM's n-gram method is configured only to switch verification on, so its search is taken out."""
+        super().init_device()
+        self.model_runner.speculator = _NullSpeculator(self.model_runner.req_states.draft_tokens)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        if drafts := _real_drafts(scheduler_output):
+            states = self.model_runner.req_states
+            buffer = states.draft_tokens  # [request slots, longest draft], on the device
+            slots = [states.req_id_to_index[request_id] for request_id in drafts]
+            rows = [draft + [NO_TOKEN] * (buffer.shape[1] - len(draft)) for draft in drafts.values()]
+            with torch.inference_mode():
+                index = async_tensor_h2d(slots, device=buffer.device, dtype=torch.int64)
+                buffer[index] = async_tensor_h2d(rows, device=buffer.device, dtype=buffer.dtype)
+        return super().execute_model(scheduler_output)
+
+
+class MineDraftWorker(_VerifyingWorker):
+    """Verifies the drafts of MineDraftScheduler."""
+
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        check_minedraft(vllm_config)  # the scheduler would check only after the target has loaded
+        super().__init__(vllm_config, *args, **kwargs)
+
+
+class _DraftingWorker(_VerifyingWorker):
+    """Hands drafts to vLLM's own scheduler, which trims them and sends them to every worker with the next step."""
+
+    _guesser: Guesser | None = None
+
+    def init_device(self) -> None:
+        super().init_device()
+        self._texts: dict[str, Text] = {}
+        self._sampled: dict[str, list[int]] = {}
+        if self.rank == 0:  # vLLM takes drafts from this worker alone
+            self._guesser = self._make_guesser(self.vllm_config.speculative_config.num_speculative_tokens)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        if self._guesser:
+            self._follow(scheduler_output)
+        return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().sample_tokens(*args, **kwargs)
+        if self._guesser and output is not None:
+            if isinstance(output, AsyncModelRunnerOutput):  # the executor would wait for it next
+                output = output.get_output()
+            # Copies, since the scheduler cuts these lists at a stop.
+            self._sampled = dict(zip(output.req_ids, map(list, output.sampled_token_ids), strict=True))
+            for request_id, new in self._sampled.items():
+                self._texts[request_id].tokens += new
+        return output
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """vLLM calls this after each real step, and not after those of its warm-up."""
+        if not self._guesser:
+            return None
+        sampled, self._sampled = self._sampled, {}
+        drafts = self._guesser.propose({self._texts[request_id]: new for request_id, new in sampled.items()})
+        return DraftTokenIds(list(sampled), drafts)
+
+    def shutdown(self) -> None:
+        if self._guesser:
+            self._guesser.close()
+        super().shutdown()
+
+    def _follow(self, step: SchedulerOutput) -> None:
+        """A preempted request comes back as a new one, with all of its tokens."""
+        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+            self._texts.pop(request_id, None)
+        for request in step.scheduled_new_reqs:
+            self._texts[request.req_id] = Text(list(request.prefill_token_ids))
+        drafts = _real_drafts(step)
+        for request_id in step.scheduled_cached_reqs.req_ids:
+            text = self._texts[request_id]
+            text.draft, text.continued = drafts.get(request_id, []), True
+
+    def _make_guesser(self, max_length: int) -> Guesser:
+        raise NotImplementedError
+
+
+class LookupWorker(_DraftingWorker):
+    """Drafts from the text itself."""
+
+    _needs_draft = False
+
+    def _make_guesser(self, max_length: int) -> Guesser:
+        return LookupGuesser(max_length, adaptive=self._settings.adaptive)
+
+
+class SmallModelWorker(_DraftingWorker):
+    """Drafts with a small model while the target waits."""
+
+    def _make_guesser(self, max_length: int) -> Guesser:
+        return SmallModelGuesser(max_length, describe_target(self.vllm_config, self._settings))
+
+
+def _real_drafts(step: SchedulerOutput) -> dict[str, list[int]]:
+    scheduled = step.scheduled_spec_decode_tokens
+    return {request_id: draft for request_id, draft in scheduled.items() if draft[0] != NO_TOKEN}
