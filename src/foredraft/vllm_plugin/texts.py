@@ -1,4 +1,4 @@
-"""vLLM gives a proposer rows without request ids, and moves them between steps. This tells them apart by content."""
+"""Follows the tokens of vLLM's requests from step to step, inside a worker."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 class Text:
     tokens: list[int]
     draft: list[int] = field(default_factory=list)
-    """What was last proposed for it."""
+    """What the target was last given to verify, as far as that is known."""
     continued: bool = False
-    """Whether it was in the previous step too."""
+    """Whether it was in an earlier step too."""
 
 
-class Texts:
+class TextsByContent:
+    """vLLM gives a proposer rows without request ids, and moves them between steps."""
+
     def __init__(self) -> None:
         self._by_content: defaultdict[bytes, list[Text]] = defaultdict(list)
 
