@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 from tiny import save_tiny_model
+from training import train
 
 from foredraft.ops import _native
 from foredraft.ops.cpu import CpuBackend
@@ -24,6 +25,13 @@ def cpu(instruction_set):
 def target(tmp_path_factory):
     """A tiny model. As its own drafter it runs in 8 bits, so it is often right and sometimes wrong."""
     return save_tiny_model(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def trained(target, tmp_path_factory):
+    """Both block drafters for the target, trained for a few seconds: right often enough to matter."""
+    out = tmp_path_factory.mktemp("trained") / "out"
+    return train(target, out, "--method", "d2sd", "--epochs", 8, "--learning-rate", 0.004, prompts=80)
 
 
 @pytest.fixture(scope="session")

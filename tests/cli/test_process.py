@@ -46,6 +46,7 @@ def read_until(stream, ending):
         (["generate", "--help"], "Answer a prompt"),
         (["chat", "--help"], "/reset"),
         (["bench", "--help"], "Usage"),
+        (["train", "--help"], "Train a drafter"),
     ],
 )
 def test_help_needs_no_heavy_import(arguments, expected):

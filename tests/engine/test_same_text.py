@@ -4,9 +4,10 @@ import random
 from dataclasses import replace
 
 import pytest
+from blocks import save_block_drafter
 from engines import assert_idle, engine_of, greedy, outcome, scripted
 
-from foredraft import LLM, SamplingParams, TreeSettings
+from foredraft import LLM, D2SDSettings, SamplingParams, TreeSettings
 
 PROMPTS = ["a", "the cat and the dog and the cat and the", "0123456789" * 31, "0123456789" * 9 + "x", "ab" * 8]
 SETTINGS = [
@@ -30,7 +31,7 @@ def expected(target):
     return outcomes
 
 
-def methods(target):
+def methods(target, trained=None, untrained=None):
     return {
         "plain": {"method": "plain"},
         "lookup": {"method": "lookup"},
@@ -43,6 +44,13 @@ def methods(target):
         "minedraft": {"method": "minedraft", "draft": target},
         "fixed minedraft": {"method": "minedraft", "draft": target, "draft_tokens": 4},
         "overlapped tree": {"method": "tree", "draft": target, "draft_tokens": 3, "overlap": True},
+        "dflash": {"method": "dflash", "draft": trained},
+        "fixed dflash": {"method": "dflash", "draft": trained, "draft_tokens": 1},
+        "d2sd": {"method": "d2sd", "draft": trained},
+        "fixed d2sd": {"method": "d2sd", "draft": trained, "draft_tokens": 5},
+        "overlapped d2sd": {"method": D2SDSettings(width=2), "draft": trained, "draft_tokens": 3, "overlap": True},
+        "random d2sd": {"method": D2SDSettings(width=4), "draft": untrained, "draft_tokens": 2},
+        "auto with blocks": {"draft": trained},
         "overlapped lookup": {"method": "lookup", "draft_tokens": 3, "overlap": True},
     }
 
@@ -53,12 +61,13 @@ def methods(target):
     [{"max_batch": 1, "threads": 2}, {"max_batch": 32, "threads": 3}, {"cache_tokens": 400, "threads": 1}],
     ids=["alone", "batched", "preempted"],
 )
-def test_every_method_in_every_engine(target, expected, method, engine):
-    with LLM(target, **methods(target)[method], **engine) as llm:
+def test_every_method_in_every_engine(target, trained, tmp_path, expected, method, engine):
+    settings = methods(target, trained, save_block_drafter(tmp_path, second=True))[method]
+    with LLM(target, **settings, **engine) as llm:
         for cache in ("cold", "warm"):
             results = llm.generate(*map(list, zip(*CASES, strict=True)))
             assert [outcome(result) for result in results] == [each for case in expected for each in case], cache
-        if "draft_tokens" in methods(target)[method]:
+        if "draft_tokens" in settings:
             assert sum(result.stats.accepted for result in results) > 20
         assert (engine_of(llm).scheduler.preemptions > 0) == ("cache_tokens" in engine)
         assert_idle(llm)

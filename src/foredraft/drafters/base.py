@@ -41,6 +41,9 @@ class Budget(Protocol):
     def bar(self, drafts: Sequence[Draft]) -> float:
         """The score that one more guess would have to beat to be verified."""
 
+    def worth(self, drafts: Sequence[Draft]) -> float:
+        """The tokens that the guesses should bring, less the price of the rows that they would get."""
+
     def pass_price(self, rows: float) -> float:
         """The price of one drafter pass."""
 

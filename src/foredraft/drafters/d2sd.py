@@ -55,18 +55,19 @@ class D2SDDrafter(DFlashDrafter):
         branches = [branch for block, chain in self._draft(drafts, budget) for branch in self._offer(block, chain)]
         if not branches:
             return
-        bar = budget.bar(list(drafts.values()))
+        everything = list(drafts.values())
+        bar = budget.bar(everything)
         if not self._fixed:
             paying = self._paying(branches, self._yield.value, bar, budget)
             hopeful = not paying and self._paying(branches, _HOPED_YIELD, bar, budget)
             branches = hopeful if hopeful and budget.may_probe(_rows(hopeful)) else paying
         if not branches:
             return
-        before = _surplus(drafts, bar)
+        before = budget.worth(everything)
         for branch, logits in zip(branches, self._second.fill([each.block for each in branches], budget), strict=True):
             self._second.grow(branch.block, logits, bar, rival=branch.rival)
         if (stake := sum(max(0, branch.chance - bar) for branch in branches)) > 0:
-            self._yield.add((_surplus(drafts, bar) - before) / stake)
+            self._yield.add((budget.worth(everything) - before) / stake)
 
     def _offer(self, block: Block, chain: list[Node]) -> list[_Branch]:
         chain = chain[: self._second.model.config.block_size - 1]
@@ -89,8 +90,3 @@ class D2SDDrafter(DFlashDrafter):
 
 def _rows(branches: list[_Branch]) -> int:
     return sum(1 + branch.block.depth for branch in branches)
-
-
-def _surplus(drafts: dict[Context, Draft], bar: float) -> float:
-    """The tokens that the drafts should bring, beyond the price of their rows."""
-    return sum(max(0, node.score - bar) for draft in drafts.values() for node in draft.best())

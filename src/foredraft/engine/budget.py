@@ -23,6 +23,9 @@ class StepBudget:
     def bar(self, drafts: Sequence[Draft]) -> float:
         return 0.0
 
+    def worth(self, drafts: Sequence[Draft]) -> float:
+        return sum(node.score for draft in drafts for node in draft.best())
+
     def pass_price(self, rows: float) -> float:
         return 0.0
 
@@ -110,6 +113,10 @@ class _MeasuredBudget(StepBudget):
         chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
         next_row = self._rows_price(len(chosen) + 1) - self._rows_price(len(chosen))
         return max(_FAINTEST, min(next_row, chosen[-1].score) if chosen else next_row)
+
+    def worth(self, drafts: Sequence[Draft]) -> float:
+        chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
+        return sum(node.score for node in chosen) - self._rows_price(len(chosen))
 
     def pass_price(self, rows: float) -> float:
         seconds = self._planner.drafter(rows) if self._planner.drafter else 0.0

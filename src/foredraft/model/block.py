@@ -29,7 +29,7 @@ class BlockWeights:
     @property
     def nbytes(self) -> int:
         """Without the embedding, which is as a rule the target's."""
-        return sum(part.nbytes for part in (self.fuse, *self.keys_values, *self.layers))
+        return sum(each.nbytes for each in (self.fuse, *self.keys_values)) + sum(each.nbytes for each in self.layers)
 
 
 class BlockModel:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
@@ -71,6 +72,10 @@ class BlockSource:
         for name, shape in shapes.items():
             checkpoint.check(name, shape)
         return checkpoint
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        checkpoint = self.weights()
+        return {name: checkpoint.read(name, shape) for name, shape in tensor_shapes(self.config).items()}
 
     def shortlist(self) -> NDArray[np.int64] | None:
         """The tokens worth guessing, if the checkpoint lists them. The target's head is cut down to these."""

@@ -1,7 +1,7 @@
 """How `dflash` and `d2sd` are trained: the first drafter, and then a copy of it that learns to see a prefix."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,7 +68,7 @@ class BlockRecipe:
             special = (token for token in rare if token < self._tokenizer.size and not self._tokenizer.is_text(token))
             mask_token = max(special, default=rare[-1])
         self._json["dflash_config"]["mask_token_id"] = mask_token
-        tensors = _tensors(start) if start else None
+        tensors = start.tensors() if start else None
         return BlockStudent(parse_block_config(self._json), teacher, entries, tensors, 0 if first else _PREFIX_BASE)
 
     def write(self, student: BlockStudent, teacher: Teacher, folder: Path, training: Json) -> None:
@@ -110,8 +110,3 @@ def _open_init(name: str, target: ModelSource, tokenizer: Tokenizer) -> BlockSou
         if own := {"embed_tokens.weight", "lm_head.weight"} & each.weights().names():
             raise ForedraftError(f"{each.name} has its own {min(own)}, which training cannot keep; leave --init out.")
     return source
-
-
-def _tensors(source: BlockSource) -> Mapping[str, torch.Tensor]:
-    checkpoint = source.weights()
-    return {name: checkpoint.read(name, shape) for name, shape in tensor_shapes(source.config).items()}

@@ -160,4 +160,4 @@ def _whitening(teacher: Teacher, taps: Sequence[int], entries: Sequence[Entry]) 
 
 
 def _fold(fc: torch.Tensor, whitening: torch.Tensor) -> torch.Tensor:
-    return (fc.unflatten(1, (len(whitening), -1)).transpose(0, 1) @ whitening).transpose(0, 1).flatten(1)
+    return (torch.stack(fc.chunk(len(whitening), 1)) @ whitening).transpose(0, 1).flatten(1)

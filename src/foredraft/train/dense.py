@@ -65,7 +65,7 @@ class BlockOps(TorchOps):
             return x.transpose(0, 1)[:, None].expand(-1, group, -1, -1).flatten(0, 1).contiguous()
 
         def by_block(x: torch.Tensor) -> torch.Tensor:
-            return x.unflatten(1, (-1, self._size))
+            return torch.unflatten(x, 1, (-1, self._size))
 
         queries = (queries * queries.shape[-1] ** -0.5).flatten(1, 2).transpose(0, 1).contiguous()
         own_keys, own_values = (by_block(by_head(part)) for part in self._own)

@@ -43,7 +43,9 @@ class Gathering:
 
     @property
     def complete(self) -> bool:
-        return (self._folder / MANIFEST).is_file() and bool(read_json(self._folder / MANIFEST).get("complete"))
+        """Whether answering has ended, and none of its samples has been deleted since."""
+        manifest = self._folder / MANIFEST
+        return manifest.is_file() and read_json(manifest).get("samples") == len(Corpus(self._folder).entries)
 
     def most_bytes(self, layers: Sequence[int]) -> float:
         """If every reply were as long as it may be. It goes by a sample of the prompts."""
@@ -101,6 +103,8 @@ class Gathering:
                 detail = f"{min(count, len(examples))} of {len(examples)} prompts, {size / 1e9:.2f} GB"
                 team.display.progress("Answering", max(fraction(), count / len(examples)), detail)
         team.meet()
-        if team.leads and Corpus(self._folder).split()[0]:
-            write_json(self._folder / MANIFEST, check_format(self._folder / MANIFEST) | {"complete": True})
+        if team.leads and (corpus := Corpus(self._folder)).split()[0]:
+            write_json(
+                self._folder / MANIFEST, check_format(self._folder / MANIFEST) | {"samples": len(corpus.entries)}
+            )
         team.meet()

@@ -25,8 +25,8 @@ class Stage:
 
 
 class Recipe(Protocol):
-    stages: Sequence[Stage]
-    layers: Sequence[int]
+    stages: list[Stage]
+    layers: list[int]
     """Of the target, whose states are stored. The last layer is among them."""
     parameters: int
 

@@ -13,6 +13,7 @@ from foredraft.ops.torch_ops import Pointwise
 from foredraft.train.corpus import Entry
 
 _COMMON, _SAMPLED = 2560, 768
+_ROUNDED_TO = 256  # so that the products have few shapes
 _SPREAD = 1.5
 _TEMPERATURE = 0.6  # a draft is kept for being the target's favourite, not for being likely
 
@@ -49,7 +50,7 @@ class Teacher:
         """Some of the layers of a sample's states."""
         if list(layers) == self._layers:
             return states
-        return states.unflatten(1, (len(self._layers), -1))[:, [self._layers.index(each) for each in layers]].flatten(1)
+        return torch.cat([states.chunk(len(self._layers), 1)[self._layers.index(each)] for each in layers], 1)
 
     def gentle_norm(self) -> torch.Tensor:
         """The target's final norm, scaled so that a random state's logits have a modest spread."""
@@ -68,7 +69,7 @@ class Teacher:
         sure = torch.zeros(len(self._head), dtype=torch.bool)
         sure[self.by_frequency[:_COMMON]] = sure[tokens] = True
         rest = (~sure).nonzero()[:, 0]
-        drawn = rest[torch.randperm(len(rest))[: _SAMPLED + -int(sure.sum()) % 256]]  # so that few shapes occur
+        drawn = rest[torch.randperm(len(rest))[: _SAMPLED + -int(sure.sum()) % _ROUNDED_TO]]
         head = self._head[torch.cat([sure.nonzero()[:, 0], drawn]).to(self.device)]
         weights = head.new_zeros(len(head))
         weights[len(head) - len(drawn) :] = torch.tensor(len(rest) / max(1, len(drawn))).log()
@@ -77,7 +78,8 @@ class Teacher:
             states = Pointwise(head.dtype).normalise(truths, self.norm)
             probabilities = functional.linear(states / _TEMPERATURE, head, weights).softmax(-1)
         logits = functional.linear(guesses, head, weights)
-        return -(logits.log_softmax(-1) * probabilities[places]).sum(-1).float()
+        spread_out = (probabilities @ weights)[places]  # each drawn token has only a part of the mass that it stands for
+        return spread_out - (logits.log_softmax(-1) * probabilities[places]).sum(-1).float()
 
 
 def _counts(entries: Sequence[Entry], vocabulary: int) -> torch.Tensor:

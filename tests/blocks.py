@@ -1,0 +1,108 @@
+"""Random block drafters in the published layout, and DFlash written out with no cache, on transformers' target."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import VOCAB_SIZE
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, rotate_half
+
+MASK = 256
+
+
+def save_block_drafter(folder, *, seed=0, tensors=None, second=False, dflash=None, **config) -> Path:
+    """For a tiny target of two layers. `tensors` adds some, or with None removes them."""
+    hidden, inner, heads, kv_heads, head_dim, layers = 64, 80, 6, 2, 24, 2
+    published = {
+        "architectures": ["DFlashDraftModel"],
+        "auto_map": {"AutoModel": "dflash.DFlashDraftModel"},
+        "model_type": "qwen3",
+        "block_size": 6,
+        "num_target_layers": 2,
+        "dflash_config": {"mask_token_id": MASK, "target_layer_ids": [1, 0]} | (dflash or {}),
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "vocab_size": VOCAB_SIZE,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 300.0,
+        "rope_scaling": None,
+        "attention_bias": False,
+        "layer_types": ["full_attention"] * layers,
+        "sliding_window": None,
+        "use_sliding_window": False,
+    }
+    layer = {
+        "input_layernorm": [hidden],
+        "post_attention_layernorm": [hidden],
+        "self_attn.q_proj": [heads * head_dim, hidden],
+        **{f"self_attn.{name}_proj": [kv_heads * head_dim, hidden] for name in "kv"},
+        "self_attn.o_proj": [hidden, heads * head_dim],
+        **{f"self_attn.{name}_norm": [head_dim] for name in "qk"},
+        **{f"mlp.{name}_proj": [inner, hidden] for name in ("gate", "up")},
+        "mlp.down_proj": [hidden, inner],
+    }
+    shapes = {"fc": [hidden, 2 * hidden], "hidden_norm": [hidden], "norm": [hidden]}
+    shapes |= {f"layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for name, shape in shapes.items():
+        noise = torch.randn(shape, generator=generator)
+        weights[f"{name}.weight"] = (1 + 0.3 * noise if name.endswith("norm") else noise / shape[1] ** 0.5).bfloat16()
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(published | config))
+    save_file({k: v for k, v in (weights | (tensors or {})).items() if v is not None}, folder / "model.safetensors")
+    if second:
+        save_block_drafter(folder / "second", seed=seed + 1)
+    return folder
+
+
+class Paper:
+    def __init__(self, target, folder):
+        self.config = AutoConfig.from_pretrained(folder)
+        self.weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
+        self.target = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
+        self.target.model.norm = torch.nn.Identity()  # a tap is never normalised
+
+    def taps(self, tokens):
+        states = self.target.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+        return torch.cat([states[1 + layer][0] for layer in self.config.dflash_config["target_layer_ids"]], dim=1)
+
+    def logits(self, taps, shown):
+        """For the masks of the block that begins with the tokens `shown`, after a context with these `taps`."""
+        context = self.norm("hidden_norm", self.linear("fc", taps))
+        masks = [self.config.dflash_config["mask_token_id"]] * (self.config.block_size - len(shown))
+        x = self.target.model.embed_tokens(torch.tensor([*shown, *masks]))
+        for layer in (f"layers.{index}" for index in range(self.config.num_hidden_layers)):
+            x = x + self.attend(f"{layer}.self_attn", context, self.norm(f"{layer}.input_layernorm", x))
+            gate, up = (
+                self.linear(f"{layer}.mlp.{name}_proj", self.norm(f"{layer}.post_attention_layernorm", x))
+                for name in ("gate", "up")
+            )
+            x = x + self.linear(f"{layer}.mlp.down_proj", functional.silu(gate) * up)
+        return self.target.lm_head(self.norm("norm", x[len(shown) :]))
+
+    def attend(self, name, context, block):
+        rows = torch.cat([context, block])
+        cos, sin = Qwen3RotaryEmbedding(self.config)(rows, torch.arange(len(rows))[None])
+        q, k, v = (
+            self.linear(f"{name}.{each}_proj", rows).unflatten(1, (-1, self.config.head_dim)).transpose(0, 1)
+            for each in "qkv"
+        )
+        q, k = (
+            x * cos + rotate_half(x) * sin for x in (self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k))
+        )
+        mixed = functional.scaled_dot_product_attention(q[:, len(context) :], k, v, enable_gqa=True)
+        return self.linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
+
+    def linear(self, name, x):
+        return x @ self.weights[f"{name}.weight"].T
+
+    def norm(self, name, x):
+        return functional.rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], self.config.rms_norm_eps)
