@@ -57,3 +57,18 @@ def test_speculation_changes_nothing_but_the_steps(plain, settings, tokens_per_s
         assert_idle(llm)
     assert list(map(outcome, results)) == list(map(outcome, plain))
     assert sum(len(r.token_ids) - 1 for r in results) >= tokens_per_step * sum(r.stats.steps for r in results)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens_per_step"),
+    [({"method": "dflash", "draft_tokens": 5}, 1.4), ({"method": "d2sd", "draft_tokens": 5}, 1.6), ({}, 1)],
+    ids=["dflash", "d2sd", "auto"],
+)
+def test_the_bundled_drafters_need_no_flag(settings, tokens_per_step, caplog):
+    with LLM(DRAFT, method="plain") as plain, LLM(DRAFT, **settings) as llm:
+        expected, results = plain.chat(CHATS, PARAMS), llm.chat(CHATS, PARAMS)
+        assert llm._describe()["draft"] == "bundled SmolLM2-135M-Instruct"
+        assert_idle(llm)
+    assert "other weights" not in caplog.text
+    assert list(map(outcome, results)) == list(map(outcome, expected))
+    assert sum(len(r.token_ids) - 1 for r in results) >= tokens_per_step * sum(r.stats.steps for r in results)

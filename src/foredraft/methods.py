@@ -118,11 +118,13 @@ METHODS = {
 
 
 def with_settings(name: str, **settings: Any) -> str | MethodSettings:
-    """What to pass as `method=` for a name and those of `SETTING_NAMES` that are not None."""
+    """For commands: what to pass as `method=`, given a name and those of `SETTING_NAMES` that are not None."""
     given = {key: value for key, value in settings.items() if value is not None}
     for key in given:
         if name not in (owners := [owner for owner, kind in _SETTINGS.items() if hasattr(kind, key)]):
-            raise ForedraftError(f"{key} is not a setting of {name}; drop it, or use {' or '.join(owners)}.")
+            raise ForedraftError(
+                f"{key} is among the settings of {', '.join(owners)}, not of {name}; drop it, or use --method {owners[0]}."
+            )
     return _SETTINGS[name](**given) if given else name
 
 

@@ -186,38 +186,56 @@ def test_a_failure_to_read_the_states_costs_only_drafts(target, trained, caplog)
     assert_idle(llm, drafter_failed=True)
 
 
-def budgeted(monkeypatch, target, draft, verifying, drafting, requests=1):
-    """For each drafter, the sizes of its passes' blocks; and the steps."""
-    curves = iter([CostCurve(verifying), CostCurve(drafting)])
-    monkeypatch.setattr(assembly, "measure", lambda _: next(curves))
-    monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
-    llm = LLM(target, method="d2sd", draft=draft, max_batch=32)
-    records = [record_passes(filler) for filler in fillers(llm)]
-    batches = [QUESTIONS[start : start + requests] for start in range(0, 12, requests)]
-    steps = sum(max(result.stats.steps for result in llm.generate(batch, greedy(40))) for batch in batches)
-    sizes = [[[1 + len(shown) + len(logits) for _, shown, logits in each] for each in passes] for passes in records]
-    return *sizes, steps
+class Budgeted:
+    """Some replies under given costs: the blocks of each drafter's passes, the target's steps, and the whole bill."""
+
+    def __init__(self, monkeypatch, target, verifying, drafting, *, requests=1, **settings):
+        verify, draft = CostCurve(verifying), CostCurve(drafting)
+        curves = iter([verify, draft])
+        monkeypatch.setattr(assembly, "measure", lambda _: next(curves))
+        monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
+        llm = LLM(target, max_batch=32, **{"method": "d2sd"} | settings)
+        records, drafts = [record_passes(filler) for filler in fillers(llm)], []
+        decoder = engine_of(llm).target
+        decoder.run_tapped = lambda rows, run=decoder.run_tapped: (drafts.append(len(rows.outputs)), run(rows))[1]
+        batches = [QUESTIONS[start : start + requests] for start in range(0, 12, requests)]
+        self.steps = sum(max(result.stats.steps for result in llm.generate(batch, greedy(40))) for batch in batches)
+        sizes = [[[1 + len(shown) + len(row) for _, shown, row in each] for each in passes] for passes in records]
+        self.first, self.second = sizes[0], sizes[1] if sizes[1:] else []
+        self.bill = sum(map(verify, drafts)) + sum(draft(sum(blocks)) for blocks in self.first + self.second)
 
 
 def test_where_rows_are_free_the_budget_chooses_a_second_pass(monkeypatch, target, trained):
-    first, second, steps = budgeted(monkeypatch, target, trained, GPU, {1: 0.03, 100: 0.033})
-    assert len(first) >= steps - 12  # a reply's last token needs no draft
-    assert len(second) > 0.5 * steps
-    assert max(map(len, second)) > 1
+    both, alone = (
+        Budgeted(monkeypatch, target, GPU, {1: 0.03, 100: 0.033}, draft=trained, method=method)
+        for method in ("d2sd", "dflash")
+    )
+    assert len(both.second) > 0.5 * both.steps
+    assert max(map(len, both.second)) > 1
+    assert both.bill < alone.bill
 
 
-def test_where_rows_are_dear_it_chooses_a_smaller_block_and_no_second_pass(monkeypatch, target, trained):
-    first, second, steps = budgeted(monkeypatch, target, trained, CPU, {1: 0.02, 10: 0.2})
-    assert len(first) > 0.5 * steps
-    assert np.median(first) < 6
-    assert len(second) < 0.1 * steps
+def test_where_rows_are_dear_it_spares_them(monkeypatch, target, trained):
+    chosen, alone, papers = (
+        Budgeted(monkeypatch, target, CPU, {1: 0.04, 10: 0.4}, draft=trained, **settings)
+        for settings in ({}, {"method": "dflash"}, {"draft_tokens": 5})
+    )
+    assert len(chosen.first) > 0.5 * chosen.steps
+    assert np.median(chosen.first) < 6
+    assert chosen.bill < min(1.03 * alone.bill, 0.5 * papers.bill)
+
+
+def test_a_second_pass_that_costs_more_than_it_can_bring_is_not_made(monkeypatch, target, trained):
+    slow = Budgeted(monkeypatch, target, CPU, {1: 0.25, 10: 0.3}, draft=trained)
+    assert len(slow.first) > 0.5 * slow.steps
+    assert len(slow.second) < 0.1 * slow.steps
 
 
 def test_under_load_it_drafts_nothing(monkeypatch, target, trained):
-    first, second, _ = budgeted(monkeypatch, target, trained, CPU, {1: 0.02, 10: 0.2}, requests=32)
-    assert sum(map(len, first + second)) < 20
+    loaded = Budgeted(monkeypatch, target, CPU, {1: 0.02, 10: 0.2}, draft=trained, requests=32)
+    assert sum(map(len, loaded.first + loaded.second)) < 20
 
 
 def test_a_useless_drafter_is_only_probed(monkeypatch, target, tmp_path):
-    first, _, steps = budgeted(monkeypatch, target, save_block_drafter(tmp_path, second=True), CPU, {1: 0.3, 10: 0.3})
-    assert 0 < len(first) < 0.4 * steps
+    useless = Budgeted(monkeypatch, target, CPU, {1: 0.3, 10: 0.3}, draft=save_block_drafter(tmp_path, second=True))
+    assert 0 < len(useless.first) < 0.4 * useless.steps

@@ -13,10 +13,12 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from blocks import save_block_drafter
+from engines import greedy
 from huggingface_hub import constants
 from tiny import save_tiny_model
 
-from foredraft import ForedraftError
+from foredraft import LLM, ForedraftError
 from foredraft.model.source import ModelSource
 
 NAME = "owner/model"
@@ -33,7 +35,8 @@ class FakeHub(HTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, folder, *extra_files):
-        files = {path.name: path.read_bytes() for path in folder.iterdir()} | {f: f.encode() for f in extra_files}
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+        files |= {name: name.encode() for name in extra_files}
         self.latest = f"{len(self.revisions):040x}"
         self.revisions[self.latest] = files
 
@@ -226,3 +229,12 @@ def test_the_remedy_for_a_damaged_cache_works(hub):
     assert f"delete {blob} and" in refusal(ModelSource(NAME).weights)
     blob.unlink()
     assert ModelSource(NAME).weights().read(*NORM).equal(expected)
+
+
+def test_both_block_drafters_come_from_one_repository_and_then_need_no_request(hub, target, tmp_path):
+    hub.publish(save_block_drafter(tmp_path / "drafters", second=True))
+    LLM(target, method="d2sd", draft=NAME)
+    assert any(path.endswith("second/model.safetensors") for path, _ in hub.requests)
+    hub.requests.clear()
+    assert LLM(target, method="d2sd", draft=NAME, draft_tokens=2).generate("a", greedy(9))[0].stats.drafted
+    assert not hub.requests
