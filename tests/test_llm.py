@@ -10,7 +10,7 @@ from engines import assert_idle, engine_of, greedy
 from tiny import VOCAB_SIZE, save_tiny_model
 
 import foredraft
-from foredraft import LLM, ForedraftError, SamplingParams, TreeSettings, loading
+from foredraft import LLM, ForedraftError, SamplingParams, TreeSettings, loading, pairing
 from foredraft.model.source import ModelSource
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -96,7 +96,7 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"method": "fast"}, "plain, lookup, chain, tree, minedraft, auto"),
+        ({"method": "fast"}, "plain, lookup, chain, tree, minedraft, dflash, d2sd, auto"),
         ({"method": "chain"}, "No drafter is known"),
         ({"method": "plain", "draft": "x"}, "no draft model"),
         ({"method": "plain", "draft_tokens": 2}, "drafts nothing"),
@@ -185,14 +185,14 @@ def test_a_drafter_without_its_head_is_refused_by_name(target, tmp_path):
 
 
 def test_a_known_partner_needs_no_flag(target, stranger, monkeypatch):
-    monkeypatch.setattr(loading, "find_partner", lambda _: str(stranger))
+    monkeypatch.setattr(pairing, "find_partner", lambda _: str(stranger))
     drafts = {method: LLM(target, method=method)._describe()["draft"] for method in ("auto", "chain", "lookup")}
     assert drafts == {"auto": str(stranger), "chain": str(stranger), "lookup": None}
 
 
 @pytest.mark.parametrize("has_partner", [False, True])
 def test_without_a_usable_partner_auto_drafts_by_lookup(target, swapped, monkeypatch, caplog, has_partner):
-    monkeypatch.setattr(loading, "find_partner", lambda _: str(swapped) if has_partner else None)
+    monkeypatch.setattr(pairing, "find_partner", lambda _: str(swapped) if has_partner else None)
     [result] = LLM(target, draft_tokens=4).generate("a", greedy(30, logit_bias={97: 100}))
     assert result.stats.tokens_per_step > 4
     assert ("lookup alone" in caplog.text) == has_partner

@@ -123,7 +123,8 @@ def with_settings(name: str, **settings: Any) -> str | MethodSettings:
     for key in given:
         if name not in (owners := [owner for owner, kind in _SETTINGS.items() if hasattr(kind, key)]):
             raise ForedraftError(
-                f"{key} is among the settings of {', '.join(owners)}, not of {name}; drop it, or use --method {owners[0]}."
+                f"{key} is among the settings of {', '.join(owners)}, not of {name}; drop it, or use --method "
+                f"{owners[0]}."
             )
     return _SETTINGS[name](**given) if given else name
 

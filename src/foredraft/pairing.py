@@ -64,7 +64,8 @@ def _check(drafter: Source, target: ModelSource, tokenizer: Tokenizer, method: M
     sources = [drafter, _second(drafter, method)] if method.branches else [drafter]
     for source in sources:
         source.check_shape(target, tokenizer.digest)
-        if not method.adaptive and method.max_depth >= (size := source.config.block_size):
+        size = source.config.block_size
+        if not (method.adaptive or method.lookup) and method.max_depth >= size:
             raise ForedraftError(f"{source.name} was trained for blocks of {size}; lower draft_tokens to {size - 1}.")
     return sources
 
