@@ -48,6 +48,7 @@ def test_a_run_learns_and_says_how(target, trained):
     assert second["training"]["tokens_per_step"] > first["training"]["tokens_per_step"] > 1.1
     losses = json.loads((trained / "history.json").read_text())["losses"]
     assert losses[-1][2] < 0.8 * losses[0][2]
+    assert (trained / "model.safetensors").stat().st_mode == (trained / "config.json").stat().st_mode
     assert (trained / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 

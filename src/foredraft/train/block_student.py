@@ -42,7 +42,9 @@ class BlockStudent(torch.nn.Module):
         self.register_buffer("whitening", _whitening(teacher, config.taps, entries))
         tensors = dict(start or _fresh(config, teacher))
         if start:
-            tensors["fc.weight"] = _fold(tensors["fc.weight"].float(), torch.linalg.inv(self.whitening))
+            # Not `inv`: MKL's batched LU fails on large matrices once the number of threads has been set.
+            inverse = torch.linalg.pinv(self.whitening, rtol=0, hermitian=True)
+            tensors["fc.weight"] = _fold(tensors["fc.weight"].float(), inverse)
         self._names = list(tensor_shapes(config))
         self.weights = torch.nn.ParameterList(tensors[name].float().clone() for name in self._names)
         for name, weight in zip(self._names, self.weights, strict=True):

@@ -46,7 +46,10 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # as the umask has it. The library would leave the file to its owner alone.
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
+        partial.chmod(mode)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
