@@ -58,7 +58,8 @@ class Team:
         """bf16 where the hardware has it. A CPU that lacks it is many times slower at it, which a trial shows."""
         if self.device.type != "cpu":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-        return torch.bfloat16 if _product_seconds(torch.bfloat16) < _product_seconds(torch.float32) else torch.float32
+        narrow, wide = self.mean(_product_seconds(torch.bfloat16), _product_seconds(torch.float32))
+        return torch.bfloat16 if narrow < wide else torch.float32
 
 
 def _product_seconds(dtype: torch.dtype) -> float:
