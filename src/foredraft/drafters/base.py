@@ -23,6 +23,11 @@ class Context:
     """Slots from the newest token's up to the capacity are the drafter's to use during the call."""
     sampler: Sampler
 
+    @property
+    def free_slots(self) -> int:
+        """For the drafter's own rows, from the newest token's slot on."""
+        return self.table.capacity - len(self.tokens) + 1
+
 
 @dataclass(frozen=True)
 class Passage:

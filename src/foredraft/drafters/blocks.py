@@ -28,11 +28,6 @@ class Block:
     depth: int
 
 
-def free_slots(context: Context) -> int:
-    """For the rows of blocks, from the newest token's own slot on."""
-    return context.table.capacity - len(context.tokens) + 1
-
-
 class BlockFiller:
     def __init__(self, model: BlockModel, vocabulary: int, *, width: int, lookup: LookupDrafter | None) -> None:
         self.model = model

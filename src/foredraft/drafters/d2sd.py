@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from foredraft.drafters.base import Budget, Context, Passage
-from foredraft.drafters.blocks import Block, BlockFiller, free_slots
+from foredraft.drafters.blocks import Block, BlockFiller
 from foredraft.drafters.dflash import DFlashDrafter
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.hit_rates import Average
@@ -48,8 +48,7 @@ class D2SDDrafter(DFlashDrafter):
 
     def observe(self, passages: Sequence[Passage]) -> None:
         super().observe(passages)
-        if self._second.model is not self._filler.model:
-            self._second.observe(passages)
+        self._second.observe(passages)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         branches = [branch for block, chain in self._draft(drafts, budget) for branch in self._offer(block, chain)]
@@ -74,7 +73,7 @@ class D2SDDrafter(DFlashDrafter):
         posterior, stems = boundary_posterior([node.chance for node in chain]), [block.stem, *chain]
         return [
             _Branch(Block(block.context, block.draft, stems[kept], len(chain)), chain[kept], posterior[kept])
-            for kept in likeliest(posterior, min(self._branches, free_slots(block.context) // (1 + len(chain))))
+            for kept in likeliest(posterior, min(self._branches, block.context.free_slots // (1 + len(chain))))
         ]
 
     def _paying(self, branches: list[_Branch], expected_yield: float, bar: float, budget: Budget) -> list[_Branch]:

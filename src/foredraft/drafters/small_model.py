@@ -31,7 +31,7 @@ class Reading:
     @property
     def free_slots(self) -> int:
         """How many more nodes it can read. The root has its own slot."""
-        return self.context.table.capacity - len(self.context.tokens) + 1 - len(self.slots)
+        return self.context.free_slots - len(self.slots)
 
 
 class SmallModel:

@@ -1,12 +1,11 @@
 """The results folder. Its files are replaced whole or appended to, so a run may be killed at any moment."""
 
-import fcntl
 import json
 import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -16,6 +15,7 @@ import psutil
 
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
+from foredraft.measure.folders import holding, replacing
 from foredraft.measure.play import Attempt
 from foredraft.measure.settings import Settings
 
@@ -85,13 +85,8 @@ class Store:
         self.cases.append(case)
 
     def write(self, name: str, content: bytes) -> None:
-        partial = self.folder / f".{name}.partial"
-        with _writing(self.folder):
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.folder / name)
+        with _writing(self.folder), replacing(self.folder / name) as partial:
+            partial.write_bytes(content)
 
     def _read_run(self) -> Run:
         try:
@@ -129,19 +124,11 @@ class Store:
 @contextmanager
 def open_store(folder: Path, settings: Settings) -> Iterator[Store]:
     """Makes or reopens the folder, and keeps other runs out of it meanwhile."""
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as held:
         with _writing(folder):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ForedraftError(f"another benchmark is using {folder}; wait, or choose another --out") from None
+            held.enter_context(holding(folder, f"another benchmark is using {folder}; wait, or choose another --out"))
             store = Store(folder, settings)
         yield store
-    finally:
-        os.close(lock)
 
 
 def _describe_machine() -> dict[str, object]:

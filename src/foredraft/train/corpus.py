@@ -48,12 +48,15 @@ class Entry:
 
     def tokens(self) -> torch.Tensor:
         with _open(self.shard) as shard:
-            return torch.as_tensor(shard.get_slice("tokens")[self.first_token : self.first_token + self.length]).long()
+            return self._tokens(shard)
 
     def read(self) -> Sample:
         with _open(self.shard) as shard:
             states = shard.get_slice("states")[self.first_state : self.first_state + self.length - 1].clone()
-        return Sample(self.number, self.tokens(), self.reply_start, states)
+            return Sample(self.number, self._tokens(shard), self.reply_start, states)
+
+    def _tokens(self, shard: Any) -> torch.Tensor:
+        return torch.as_tensor(shard.get_slice("tokens")[self.first_token : self.first_token + self.length]).long()
 
 
 class Corpus:

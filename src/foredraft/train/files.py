@@ -1,10 +1,8 @@
 """A run's files. A kill at any moment leaves each of them as it was or as it was to be."""
 
-import fcntl
 import json
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from foredraft.errors import ForedraftError
+from foredraft.measure.folders import holding, replacing
 from foredraft.model.config import section
 from foredraft.model.files import read_json
 
@@ -21,18 +20,12 @@ FORMAT = 1
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields the path to write to. What is there at the end takes the place of `path`."""
-    partial = path.with_name(f"{path.name}.partial")
+def _writing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as partial:
+            yield partial
     except (OSError, SafetensorError) as error:
-        with suppress(OSError):
-            partial.unlink()
         raise ForedraftError(
             f"Cannot write {path} ({getattr(error, 'strerror', None) or error}); make room or check the folder's "
             "permissions, and run the same command to resume."
@@ -40,12 +33,12 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
+    with _writing(path) as partial:
         partial.write_bytes(content)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    with replacing(path) as partial:
+    with _writing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # as the umask has it. The library would leave the file to its owner alone.
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
@@ -77,16 +70,11 @@ def agree(path: Path, settings: Mapping[str, Any], remedy: str, **first: Any) ->
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs out of it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise ForedraftError(f"Cannot make the folder {folder} ({error.strerror}); choose another.") from error
-    try:
+    with ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ForedraftError(f"Another run is using {folder}; wait for it, or choose another folder.") from None
+            held.enter_context(
+                holding(folder, f"Another run is using {folder}; wait for it, or choose another folder.")
+            )
+        except OSError as error:
+            raise ForedraftError(f"Cannot make the folder {folder} ({error.strerror}); choose another.") from error
         yield
-    finally:
-        os.close(descriptor)

@@ -78,9 +78,8 @@ class Teacher:
             states = Pointwise(head.dtype).normalise(truths, self.norm)
             probabilities = functional.linear(states / _TEMPERATURE, head, weights).softmax(-1)
         logits = functional.linear(guesses, head, weights)
-        spread_out = (probabilities @ weights)[
-            places
-        ]  # each drawn token has only a part of the mass that it stands for
+        # Each drawn token has only a part of the mass that it stands for.
+        spread_out = (probabilities @ weights)[places]
         return spread_out - (logits.log_softmax(-1) * probabilities[places]).sum(-1).float()
 
 
