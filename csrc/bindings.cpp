@@ -23,8 +23,10 @@ template <class T, size_t Dimensions> using Array = nb::ndarray<T, nb::ndim<Dime
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Copied, so that no other Python thread can change an index after it is checked.
-static Rows copy_rows(nb::handle source) {
+// The rows' vectors point into `vectors`.
+static Rows copy_rows(nb::handle source, Array<const float, 2>& vectors) {
     Rows rows;
+    if (source.is_none()) return rows;
     auto copy = [&](const char* name, auto& field) {
         check(nb::try_cast(source.attr(name), field), "rows must be made of lists of 32-bit integers");
     };
@@ -36,23 +38,23 @@ static Rows copy_rows(nb::handle source) {
     copy("tails", rows.tails);
     copy("tables", rows.tables);
     copy("outputs", rows.outputs);
+    if (nb::object given = source.attr("vectors"); !given.is_none()) {
+        check(nb::try_cast(given, vectors, false), "vectors must be one contiguous float32 matrix");
+        rows.vectors = {vectors.data(), vectors.size()};
+    }
     return rows;
 }
 
 static void run(Program& program, Device& device, nb::handle source, const std::vector<Array<float, 2>>& results) {
     using Clock = std::chrono::steady_clock;
     constexpr auto interval = std::chrono::milliseconds(250);
-    Rows rows = copy_rows(source);
-    Array<const float, 2> vectors;
-    if (nb::object given = source.attr("vectors"); !given.is_none()) {
-        check(nb::try_cast(given, vectors, false), "vectors must be one contiguous float32 matrix");
-        rows.vectors = {vectors.data(), vectors.size()};
-    }
+    Array<const float, 2> vectors, late_vectors;
+    Rows rows = copy_rows(source, vectors), late = copy_rows(nb::object(source.attr("late")), late_vectors);
     std::vector<std::span<float>> spans;
     for (const auto& result : results) spans.emplace_back(result.data(), result.size());
     nb::gil_scoped_release release;
     auto due = Clock::now() + interval;
-    program.run(device, rows, spans, [&] {
+    program.run(device, rows, late, spans, [&] {
         if (Clock::now() < due) return;
         nb::gil_scoped_acquire acquire;
         if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -111,11 +113,15 @@ NB_MODULE(_native, module) {
         .def("embed", &Program::embed, WithoutGil())
         .def("vectors", &Program::vectors, WithoutGil())
         .def("rotation", &Program::rotation, WithoutGil())
+        .def("normalise", &Program::normalise, WithoutGil())
+        .def("silu", &Program::silu, WithoutGil())
         .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), WithoutGil())
         .def("attention", &Program::attention, WithoutGil())
         .def("remember", &Program::remember, WithoutGil())
         .def("select", &Program::select, WithoutGil())
         .def("join", &Program::join, WithoutGil())
+        .def("stack", &Program::stack, WithoutGil())
+        .def("unstack", &Program::unstack, WithoutGil())
         .def("keep", &Program::keep, WithoutGil())
         .def("run", run, "device"_a, "rows"_a, "results"_a.noconvert());
 }

@@ -21,6 +21,14 @@ static void run_linear(Device& device, const LinearJob& job, int panels) {
     device.pool.run(panels, [&](int panel, int) { device.kernels.multiply(job, panel); });
 }
 
+static int all_rows(bool late) { return late ? kLateRows : kRows; }
+
+int Program::Pass::count(int groups) const {
+    auto of = [&](int group, size_t size) { return groups & group ? int(size) : 0; };
+    return of(kRows, first.rows.size()) + of(kOutputs, first.rows.outputs.size()) + of(kLateRows, late.rows.size()) +
+           of(kLateOutputs, late.rows.outputs.size());
+}
+
 const Program::Value& Program::checked(int id) const {
     check(id >= 0 && size_t(id) < values_.size() && values_[id].width > 0, "no such value");
     return values_[id];
@@ -34,53 +42,78 @@ int Program::record(Value output, const std::vector<int>& inputs, Operation oper
     return int(values_.size()) - 1;
 }
 
-int Program::embed(std::shared_ptr<Matrix> table) {
+int Program::embed(std::shared_ptr<Matrix> table, bool late) {
     std::lock_guard lock(busy_);
-    return record({table->inputs, false}, {}, [table](const Pass& pass, const Value& output) {
-        const std::vector<int>& tokens = pass.rows.tokens;
+    return record({table->inputs, all_rows(late)}, {}, [table](const Pass& pass, const Value& output) {
+        const std::vector<int>& tokens = pass.set(output.groups).rows.tokens;
         for (int token : tokens) check(token >= 0 && token < table->outputs, "a token lies outside the vocabulary");
-        pass.device.pool.run(pass.rows.size(), [&](int row, int) { table->read_row(tokens[row], output.row(row)); });
+        pass.device.pool.run(output.rows(pass), [&](int row, int) { table->read_row(tokens[row], output.row(row)); });
     });
 }
 
-int Program::vectors(int width) {
+int Program::vectors(int width, bool late) {
     std::lock_guard lock(busy_);
     check(width >= 1 && width <= kMaxWidth, "the vectors' width is out of range");
-    return record({width, false}, {}, [](const Pass& pass, const Value& output) {
-        check(pass.rows.vectors.size() == size_t(pass.rows.size()) * output.width, "every row needs one vector");
-        for (size_t row = 0; row < size_t(pass.rows.size()); ++row)
-            std::copy_n(pass.rows.vectors.data() + row * output.width, output.width, output.row(row));
+    return record({width, all_rows(late)}, {}, [](const Pass& pass, const Value& output) {
+        const Rows& rows = pass.set(output.groups).rows;
+        check(rows.vectors.size() == size_t(rows.size()) * output.width, "every row needs one vector");
+        for (size_t row = 0; row < size_t(rows.size()); ++row)
+            std::copy_n(rows.vectors.data() + row * output.width, output.width, output.row(row));
     });
 }
 
-int Program::rotation(std::vector<float> frequencies) {
+int Program::rotation(std::vector<float> frequencies, bool late) {
     std::lock_guard lock(busy_);
     check(2 * frequencies.size() == size_t(cache_->head_dim), "a head needs head_dim / 2 frequencies");
-    return record({cache_->head_dim, false}, {}, [frequencies](const Pass& pass, const Value& output) {
-        for (int row = 0; row < pass.rows.size(); ++row)
+    return record({cache_->head_dim, all_rows(late)}, {}, [frequencies](const Pass& pass, const Value& output) {
+        const Rows& rows = pass.set(output.groups).rows;
+        for (int row = 0; row < rows.size(); ++row)
             for (size_t i = 0; i < frequencies.size(); ++i) {
-                float angle = float(pass.rows.positions[row]) * frequencies[i];
+                float angle = float(rows.positions[row]) * frequencies[i];
                 output.row(row)[i] = std::cos(angle);
                 output.row(row)[frequencies.size() + i] = std::sin(angle);
             }
     });
 }
 
+int Program::normalise(int input, std::vector<float> norm, float eps) {
+    std::lock_guard lock(busy_);
+    check(norm.size() == size_t(checked(input).width), "the norm's width is not the input's");
+    return record(values_[input], {input}, [=, this](const Pass& pass, const Value& output) {
+        for (int row = 0; row < output.rows(pass); ++row) {
+            const float* from = values_[input].row(row);
+            float scale = 1 / std::sqrt(std::inner_product(from, from + output.width, from, 0.0) / output.width + eps);
+            for (int i = 0; i < output.width; ++i) output.row(row)[i] = from[i] * scale * norm[i];
+        }
+    });
+}
+
+int Program::silu(int input) {
+    std::lock_guard lock(busy_);
+    return record(checked(input), {input}, [=, this](const Pass& pass, const Value& output) {
+        for (int row = 0; row < output.rows(pass); ++row)
+            std::transform(values_[input].row(row), values_[input].row(row) + output.width, output.row(row),
+                           [](float x) { return x / (1 + std::exp(-x)); });
+    });
+}
+
 int Program::select(int input) {
     std::lock_guard lock(busy_);
-    check(!checked(input).selected, "the value is selected already");
-    return record({values_[input].width, true}, {input}, [this, input](const Pass& pass, const Value& output) {
+    int groups = checked(input).groups;
+    check(groups == kRows || groups == kLateRows, "the value is selected already, or stacked");
+    return record({values_[input].width, 2 * groups}, {input}, [this, input](const Pass& pass, const Value& output) {
+        const std::vector<int>& outputs = pass.set(output.groups).rows.outputs;
         for (int row = 0; row < output.rows(pass); ++row)
-            std::copy_n(values_[input].row(pass.rows.outputs[row]), output.width, output.row(row));
+            std::copy_n(values_[input].row(outputs[row]), output.width, output.row(row));
     });
 }
 
 int Program::join(std::vector<int> inputs) {
     std::lock_guard lock(busy_);
     check(!inputs.empty(), "there is nothing to join");
-    Value result{0, checked(inputs[0]).selected};
+    Value result{0, checked(inputs[0]).groups};
     for (int input : inputs) {
-        check(checked(input).selected == result.selected, "the values have different rows");
+        check(checked(input).groups == result.groups, "the values have different rows");
         check((result.width += values_[input].width) <= kMaxWidth, "the values are too wide together");
     }
     return record(result, inputs, [this, inputs](const Pass& pass, const Value& output) {
@@ -91,15 +124,35 @@ int Program::join(std::vector<int> inputs) {
     });
 }
 
-std::pair<int, bool> Program::keep(int input) {
+int Program::stack(int first, int late) {
     std::lock_guard lock(busy_);
-    record({0, checked(input).selected}, {input}, [this, input, index = kept_.size()](const Pass& pass, const Value&) {
+    check(checked(first).groups < kLateRows && checked(late).groups % kLateRows == 0, "late rows go below the others");
+    check(values_[first].width == values_[late].width, "the values have different widths");
+    Value result{values_[first].width, values_[first].groups | values_[late].groups};
+    return record(result, {first, late}, [=, this](const Pass& pass, const Value& output) {
+        float* to = output.data;
+        for (int part : {first, late}) to = std::copy_n(values_[part].data, values_[part].rows(pass) * output.stride(), to);
+    });
+}
+
+int Program::unstack(int input, bool late) {
+    std::lock_guard lock(busy_);
+    int above = checked(input).groups % kLateRows, below = values_[input].groups - above;
+    check(above && below, "the value is not stacked");
+    return record({values_[input].width, late ? below : above}, {input}, [=, this](const Pass& pass, const Value& output) {
+        std::copy_n(values_[input].row(late ? pass.count(above) : 0), output.rows(pass) * output.stride(), output.data);
+    });
+}
+
+std::pair<int, int> Program::keep(int input) {
+    std::lock_guard lock(busy_);
+    record({0, checked(input).groups}, {input}, [this, input, index = kept_.size()](const Pass& pass, const Value&) {
         const Value& value = values_[input];
         for (size_t row = 0; row < size_t(value.rows(pass)); ++row)
             std::copy_n(value.row(row), value.width, pass.results[index].data() + row * value.width);
     });
     kept_.push_back(input);
-    return {values_[input].width, values_[input].selected};
+    return {values_[input].width, values_[input].groups};
 }
 
 int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
@@ -107,8 +160,8 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
     std::lock_guard lock(busy_);
     check(checked(input).width == matrix->inputs, "the input's width is not the matrix's");
     check(norm.empty() || norm.size() == size_t(matrix->inputs), "the norm's width is not the matrix's");
-    Value result{matrix->outputs, values_[input].selected};
-    check(!residual || (checked(*residual).width == result.width && values_[*residual].selected == result.selected),
+    Value result{matrix->outputs, values_[input].groups};
+    check(!residual || (checked(*residual).width == result.width && values_[*residual].groups == result.groups),
           "the residual's shape is not the output's");
     return record(result, {input, residual.value_or(input)}, [=, this](const Pass& pass, const Value& output) {
         int rows = output.rows(pass), parts = (rows + kMaxLinearRows - 1) / kMaxLinearRows;
@@ -153,61 +206,63 @@ int Program::record_attention(int heads, int qkv, int rotation, int layer, std::
     int kv_heads = cache_->kv_heads, head_dim = cache_->head_dim;
     check(checked(qkv).width == (heads + 2 * kv_heads) * head_dim, "the input's heads do not suit the cache's shape");
     check(checked(rotation).width == head_dim, "the rotation's width is not head_dim");
-    check(!values_[qkv].selected && !values_[rotation].selected, "attention needs every row");
+    int group = values_[qkv].groups;
+    check((group == kRows || group == kLateRows) && values_[rotation].groups == group, "attention needs every row of one set");
     check(layer >= 0 && layer < cache_->layers, "the cache has no such layer");
     for (size_t size : {query_norm.size(), key_norm.size()})
         check(size == 0 || size == size_t(head_dim), "a head norm's width is not head_dim");
-    return record({heads * head_dim, false}, {qkv, rotation}, [=, this](const Pass& pass, const Value& output) {
-        run_attention(pass, {.heads = heads,
-                             .kv_heads = kv_heads,
-                             .head_dim = head_dim,
-                             .value_stride = cache_->value_stride(),
-                             .rows = pass.attention.data(),
-                             .qkv = values_[qkv].data,
-                             .qkv_stride = values_[qkv].stride(),
-                             .rotation = values_[rotation].data,
-                             .rotation_stride = values_[rotation].stride(),
-                             .query_norm = or_null(query_norm),
-                             .key_norm = or_null(key_norm),
-                             .eps = eps,
-                             .cache = cache_->layer(layer),
-                             .head_size = cache_->head_size(),
-                             .output = output.data,
-                             .output_stride = output.stride()});
+    return record({heads * head_dim, group}, {qkv, rotation}, [=, this](const Pass& pass, const Value& output) {
+        AttentionJob job{.heads = heads,
+                         .kv_heads = kv_heads,
+                         .head_dim = head_dim,
+                         .value_stride = cache_->value_stride(),
+                         .rows = pass.set(group).attention.data(),
+                         .qkv = values_[qkv].data,
+                         .qkv_stride = values_[qkv].stride(),
+                         .rotation = values_[rotation].data,
+                         .rotation_stride = values_[rotation].stride(),
+                         .query_norm = or_null(query_norm),
+                         .key_norm = or_null(key_norm),
+                         .eps = eps,
+                         .cache = cache_->layer(layer),
+                         .head_size = cache_->head_size(),
+                         .output = output.data,
+                         .output_stride = output.stride()};
+        run_attention(pass.device, output.rows(pass), job);
     });
 }
 
-void Program::run_attention(const Pass& pass, const AttentionJob& job) {
+void Program::run_attention(Device& device, int rows, const AttentionJob& job) {
     // A task is one key-value head of a run of one sequence's rows.
     // With few heads, the rows are cut further so that the threads get equal shares.
-    int threads = pass.device.pool.threads(), group = std::max(1, job.heads / job.kv_heads), extent = 0;
+    int threads = device.pool.threads(), group = std::max(1, job.heads / job.kv_heads), extent = 0;
     int cuts = job.kv_heads < 4 * threads ? threads / std::gcd(threads, job.kv_heads) : 1;
-    int most = std::max(1, std::min(kQueriesPerTask / group, (pass.rows.size() + cuts - 1) / cuts));
+    int most = std::max(1, std::min(kQueriesPerTask / group, (rows + cuts - 1) / cuts));
     std::vector<int> starts;
-    for (int row = 0; row < pass.rows.size(); ++row) {
+    for (int row = 0; row < rows; ++row) {
         if (row == 0 || job.rows[row].table != job.rows[row - 1].table || row - starts.back() == most)
             starts.push_back(row);
         extent = std::max(extent, job.rows[row].extent);
     }
     int runs = int(starts.size());
-    starts.push_back(pass.rows.size());
+    starts.push_back(rows);
 
-    pass.device.pool.run(runs * job.kv_heads, [&](int task, int) {
-        pass.device.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
+    device.pool.run(runs * job.kv_heads, [&](int task, int) {
+        device.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
     });
     if (job.heads == 0) return;
     size_t share = align_up(attention_scratch(most * group, extent, job.value_stride), 4096);
     float* scratch = scratch_.reserve(share * threads);
-    pass.device.pool.run(runs * job.kv_heads, [&](int task, int thread) {
-        pass.device.kernels.attend(job, starts[task % runs], starts[task % runs + 1], task / runs, scratch + thread * share);
+    device.pool.run(runs * job.kv_heads, [&](int task, int thread) {
+        device.kernels.attend(job, starts[task % runs], starts[task % runs + 1], task / runs, scratch + thread * share);
     });
 }
 
-void Program::run(Device& device, const Rows& rows, const std::vector<std::span<float>>& results,
+void Program::run(Device& device, const Rows& rows, const Rows& late, const std::vector<std::span<float>>& results,
                   const std::function<void()>& poll) {
     std::scoped_lock lock(busy_, device.busy);
     check(!values_.empty(), "the program is empty");
-    Pass pass{device, rows, rows.checked(cache_->pages), results};
+    Pass pass{device, {rows, rows.checked(cache_->pages)}, {late, late.checked(cache_->pages)}, results};
     check(results.size() == kept_.size(), "every kept value needs one result");
     for (size_t index = 0; index < kept_.size(); ++index) {
         const Value& value = values_[kept_[index]];

@@ -13,15 +13,20 @@
 
 namespace foredraft {
 
+// Which rows a value has: any of these, in this order. Late rows are a pass's second set (see Rows::late in rows.py).
+enum Group { kRows = 1, kOutputs = 2, kLateRows = 4, kLateOutputs = 8 };
+
 // Recording checks shapes and running checks indices, so the kernels need check nothing.
 // Each operation returns the id of a value: fp32 [rows][width].
 class Program {
 public:
     explicit Program(std::shared_ptr<KVStore> cache) : cache_(std::move(cache)) {}
 
-    int embed(std::shared_ptr<Matrix> table);
-    int vectors(int width);
-    int rotation(std::vector<float> frequencies);
+    int embed(std::shared_ptr<Matrix> table, bool late);
+    int vectors(int width, bool late);
+    int rotation(std::vector<float> frequencies, bool late);
+    int normalise(int input, std::vector<float> norm, float eps);
+    int silu(int input);
     // An empty norm means none.
     int linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
                std::optional<int> residual);
@@ -32,31 +37,41 @@ public:
     // Keeps the rows named in Rows::outputs.
     int select(int input);
     int join(std::vector<int> inputs);
-    // Makes a value the next result. Returns its width, and whether it has only the selected rows.
-    std::pair<int, bool> keep(int input);
+    // A value of ordinary rows above one of late rows, and one of those parts again.
+    int stack(int first, int late);
+    int unstack(int input, bool late);
+    // Makes a value the next result. Returns its width and its groups.
+    std::pair<int, int> keep(int input);
 
     // Fills each result[rows][width] on any device's threads. `poll` is called between operations, and may throw to
     // abandon the pass.
-    void run(Device& device, const Rows& rows, const std::vector<std::span<float>>& results,
+    void run(Device& device, const Rows& rows, const Rows& late, const std::vector<std::span<float>>& results,
              const std::function<void()>& poll);
 
 private:
-    struct Pass {
-        Device& device;
+    struct RowSet {
         const Rows& rows;
         std::vector<AttentionRow> attention;
+    };
+
+    struct Pass {
+        Device& device;
+        RowSet first, late;
         const std::vector<std::span<float>>& results;
+
+        const RowSet& set(int group) const { return group >= kLateRows ? late : first; }
+        int count(int groups) const;
     };
 
     struct Value {
         int width;
-        bool selected;
+        int groups;
         size_t last_use = 0;    // the last operation that reads it
         float* data = nullptr;  // during a pass
 
         size_t stride() const { return align_up(width, kPanel); }
         float* row(size_t index) const { return data + index * stride(); }
-        int rows(const Pass& pass) const { return selected ? int(pass.rows.outputs.size()) : pass.rows.size(); }
+        int rows(const Pass& pass) const { return pass.count(groups); }
     };
 
     using Operation = std::function<void(const Pass&, const Value& output)>;
@@ -65,7 +80,7 @@ private:
     int record(Value output, const std::vector<int>& inputs, Operation operation);
     int record_attention(int heads, int qkv, int rotation, int layer, std::vector<float> query_norm,
                          std::vector<float> key_norm, float eps);
-    void run_attention(const Pass& pass, const AttentionJob& job);
+    void run_attention(Device& device, int rows, const AttentionJob& job);
 
     std::shared_ptr<KVStore> cache_;
     std::mutex busy_;

@@ -35,6 +35,20 @@ def trained(target, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """A tiny model with a layer before the two that FlexDraft tunes."""
+    return save_tiny_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=3)
+
+
+@pytest.fixture(scope="session")
+def flexed(deep, tmp_path_factory):
+    """A FlexDraft drafter for it, trained as `trained` is."""
+    out = tmp_path_factory.mktemp("flexed") / "out"
+    options = "--method flexdraft --block-size 5 --mlp-size 128 --epochs 10 --learning-rate 0.01"
+    return train(deep, out, *options.split(), prompts=80)
+
+
+@pytest.fixture(scope="session")
 def stranger(tmp_path_factory):
     """A model with the target's tokenizer and nothing else in common: a useless drafter."""
     return save_tiny_model(tmp_path_factory.mktemp("stranger"), "qwen3", seed=1)

@@ -164,7 +164,9 @@ INLINE void store_inputs(void* to, Ints inputs) {
 }
 INLINE Ints dot_part(Ints sum, Ints w, Ints x, int part) {
     __m256i wide = part == 0 ? _mm256_slli_epi16(__m256i(w), 8) : __m256i(Words(w) & 0xff00ff00u);
-    return sum + Ints(_mm256_madd_epi16(wide, __m256i(x)));
+    Ints product;  // from intrinsics, GCC makes all of a tile's products before it adds any, and spills them
+    asm volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(wide), "x"(x));
+    return sum;
 }
 
 #else

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from foredraft.errors import ForedraftError
     from foredraft.llm import LLM
-    from foredraft.methods import D2SDSettings, DFlashSettings, TreeSettings
+    from foredraft.methods import D2SDSettings, DFlashSettings, FlexDraftSettings, TreeSettings
     from foredraft.params import SamplingParams, StructuredOutputsParams
     from foredraft.results import Piece, Result, Stats, TokenLogprobs
 
@@ -17,6 +17,7 @@ __all__ = [
     "LLM",
     "D2SDSettings",
     "DFlashSettings",
+    "FlexDraftSettings",
     "ForedraftError",
     "Piece",
     "Result",

@@ -8,23 +8,26 @@ from foredraft.drafters.base import Drafter
 from foredraft.drafters.blocks import BlockFiller
 from foredraft.drafters.d2sd import D2SDDrafter
 from foredraft.drafters.dflash import DFlashDrafter
+from foredraft.drafters.flexdraft import FlexDrafter, FlexFiller
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.small_model import SmallModel
 from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
 from foredraft.engine.budget import MeasuredPlanner, Planner
-from foredraft.engine.costs import CostCurve, measure
+from foredraft.engine.costs import CostCurve, measure, measure_masks
+from foredraft.engine.riding import Fares, Riding
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
 from foredraft.model.block import BlockModel
 from foredraft.model.decoder import Decoder
+from foredraft.model.flex import FlexModel
 from foredraft.ops.backend import Backend, Lane
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.reference import ReferenceBackend
 from foredraft.params import check_int
 
-DraftModel = Decoder | BlockModel
+DraftModel = Decoder | BlockModel | FlexModel
 
 _DRAFTERS_SHARE = 0.25  # of the threads, while both models run
 
@@ -51,13 +54,14 @@ def choose_hardware(device: object, threads: int | None, draft_device: object, d
 
 
 def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequence[DraftModel]) -> Speculation:
-    """`models` are the drafter's: none, a small model, or one or two block drafters."""
+    """`models` are the drafter's: none, a small model, one or two block drafters, or FlexDraft's."""
     small = models[0] if models else None
     threads = hardware.target.threads
     draft_threads = hardware.draft_threads or max(1, int(threads * _DRAFTERS_SHARE))
     target_threads = max(1, threads - draft_threads) if small else threads
     always_split = small is not None and hardware.draft_threads is not None
-    may_overlap = method.overlap == "always" or (method.overlap == "if faster" and small is not None and threads > 1)
+    runs_apart = small is not None and not isinstance(small, FlexModel)
+    may_overlap = method.overlap == "always" or (method.overlap == "if faster" and runs_apart and threads > 1)
 
     whole: tuple[Lane, Lane] = (nullcontext, nullcontext)
     split = whole
@@ -65,7 +69,7 @@ def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequen
         split = hardware.target.lane(target_threads), hardware.drafter.lane(draft_threads)
     in_turn = split if always_split else whole
 
-    planners = Planner(), Planner()
+    planners, drafting = (Planner(), Planner()), None
     if method.adaptive:
         verifying, drafting = _measure(target, in_turn[0]), _measure(small, in_turn[1]) if small else None
         shares = (1.0, 1.0) if always_split else (target_threads / threads, draft_threads / threads)
@@ -80,7 +84,15 @@ def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequen
         in_turn=Placement(planners[0], *in_turn),
         overlapped=Placement(planners[1], *split) if may_overlap else None,
         always_overlap=method.overlap == "always",
+        riding=_riding(method, small, drafting) if isinstance(small, FlexModel) else None,
     )
+
+
+def _riding(method: Method, model: FlexModel, drafting: CostCurve | None) -> Riding | None:
+    if method.mode == "sequential":
+        return None
+    fares = Fares(measure_masks(model, drafting), model.weights.shared_part)
+    return Riding(run=model.run_with_target, fares=fares, always=method.mode == "parallel")
 
 
 def _kind(argument: str, device: object) -> str:
@@ -109,4 +121,7 @@ def make_drafter(method: Method, vocabulary: int, models: Sequence[DraftModel]) 
             return DFlashDrafter(filler(first), lookup)
         case [BlockModel() as first, BlockModel() as second]:
             return D2SDDrafter(filler(first), filler(second), branches=method.branches, fixed=method.always_branch)
+        case [FlexModel() as tuned]:
+            flex = FlexFiller(tuned, vocabulary, width=method.width, lookup=lookup)
+            return FlexDrafter(flex, lookup, threshold=method.threshold)
     return lookup or Drafter()

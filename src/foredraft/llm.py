@@ -29,7 +29,7 @@ class LLM:
 
     Args:
         model: A hub name or a folder.
-        method: plain, lookup, chain, tree, minedraft, dflash, d2sd or auto; or a method's settings object.
+        method: plain, lookup, chain, tree, minedraft, dflash, d2sd, flexdraft or auto; or a settings object.
         draft: A small model or a trained drafter, as a hub name or a folder. None picks a known one.
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
         acceptance: match, which gives plain decoding's text, or rejection.

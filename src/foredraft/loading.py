@@ -13,13 +13,16 @@ from foredraft.model.block_weights import load_block_model
 from foredraft.model.cache import pages_for
 from foredraft.model.config import ModelConfig
 from foredraft.model.decoder import Decoder, cache_shape
+from foredraft.model.drafter_files import Source, parameter_count
+from foredraft.model.flex_source import FlexSource
+from foredraft.model.flex_weights import load_flex_model
 from foredraft.model.memory import available_bytes
 from foredraft.model.source import ModelSource
 from foredraft.model.weights import load_weights
 from foredraft.ops.backend import Backend
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE
-from foredraft.pairing import ModelName, Source, choose_drafters
+from foredraft.pairing import ModelName, choose_drafters
 from foredraft.text.tokenizer import Tokenizer
 
 _INT8_BYTES = 34 / 32  # a weight, with its share of a scale
@@ -51,16 +54,26 @@ class Planned:
     source: Source
     backend: Backend
     int8: bool
+    host: ModelConfig | None = None
+    """The target's, for a drafter that runs in its layers."""
 
     @property
     def config(self) -> ModelConfig:
+        if isinstance(self.source, FlexSource):
+            assert self.host
+            return self.host
         return self.source.config.decoder if isinstance(self.source, BlockSource) else self.source.config
 
     @property
     def weight_bytes(self) -> float:
-        return self.source.parameter_count * (_INT8_BYTES if self.int8 else self.config.dtype_bytes)
+        return parameter_count(self.source, self.config) * (_INT8_BYTES if self.int8 else self.config.dtype_bytes)
+
+    @property
+    def page_bytes(self) -> int:
+        return 0 if isinstance(self.source, FlexSource) else self.backend.page_bytes(cache_shape(self.config))
 
     def decoder(self, pages: int, taps: Sequence[int] = ()) -> Decoder:
+        assert isinstance(self.source, ModelSource)
         try:
             weights = load_weights(self.config, self.source.weights(), self.backend, int8=self.int8)
             return Decoder(self.config, weights, self.backend, pages, taps)
@@ -80,10 +93,13 @@ def load(
 
     def plan(sources: Sequence[Source]) -> list[Planned]:
         """A drafter's errors cost only speed, so it runs in 8 bits where it can."""
-        return [
-            target,
-            *(Planned(each, hardware.drafter, isinstance(hardware.drafter, CpuBackend)) for each in sources),
-        ]
+        apart = method.overlap == "always" or hardware.draft_threads or hardware.drafter is not hardware.target
+        if apart and sources and isinstance(sources[0], FlexSource):
+            raise ForedraftError(
+                f"{sources[0].name} drafts in the target's own layers; drop overlap, draft_threads and draft_device."
+            )
+        narrow = isinstance(hardware.drafter, CpuBackend)
+        return [target, *(Planned(each, hardware.drafter, narrow, source.config) for each in sources)]
 
     drafters = choose_drafters(source, tokenizer, draft, method, lambda sources: size_cache(plan(sources), limits))
     models = plan(drafters)
@@ -91,19 +107,22 @@ def load(
     blocks = [each for each in drafters if isinstance(each, BlockSource)]
     decoder = target.decoder(pages, blocks[0].config.taps if blocks else ())
     embedding = decoder.weights.embedding if hardware.drafter is hardware.target else None
-    loaded: list[DraftModel] = [
-        load_block_model(each.source, source, embedding, each.backend, pages, int8=each.int8)
-        if isinstance(each.source, BlockSource)
-        else each.decoder(pages)
-        for each in models[1:]
-    ]
+
+    def load_drafter(planned: Planned) -> DraftModel:
+        if isinstance(planned.source, BlockSource):
+            return load_block_model(planned.source, source, embedding, planned.backend, pages, int8=planned.int8)
+        if isinstance(planned.source, FlexSource):
+            return load_flex_model(planned.source, source, decoder, int8=planned.int8)
+        return planned.decoder(pages)
+
+    loaded = list(map(load_drafter, models[1:]))
     return Loaded(
         engine=Engine(decoder, Scheduler(pages, limits.max_batch), assemble(method, hardware, decoder, loaded)),
         tokenizer=tokenizer,
         max_context=max_context,
         draft_name=drafters[0].name if drafters else None,
         weight_bytes=sum(each.nbytes for each in (decoder, *loaded)),
-        page_bytes=_page_bytes(models),
+        page_bytes=sum(each.page_bytes for each in models),
     )
 
 
@@ -113,15 +132,11 @@ def end_tokens(config: ModelConfig, tokenizer: Tokenizer) -> set[int]:
     return {*config.eos_token_ids, *([eos] if eos is not None and eos < config.vocab_size else [])}
 
 
-def _page_bytes(models: list[Planned]) -> int:
-    return sum(model.backend.page_bytes(cache_shape(model.config)) for model in models)
-
-
 def size_cache(models: list[Planned], limits: Limits) -> tuple[int, int]:
     """The number of pages, and the context that they allow. A page takes memory only once it is used."""
     context = models[0].config.context_limit(limits.max_context)
     weights, free = sum(model.weight_bytes for model in models), available_bytes()
-    page_bytes = _page_bytes(models)
+    page_bytes = sum(model.page_bytes for model in models)
     fitting = int((free - weights - _WORKING_BYTES) // page_bytes)
     if fitting < 2:
         remedy = "use a smaller model" if models[0].int8 else "use quantize='int8' or a smaller model"

@@ -2,7 +2,8 @@
 
 import os
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from numbers import Real
+from typing import Any, Literal, get_args
 
 from foredraft.errors import ForedraftError
 from foredraft.params import check_int
@@ -13,6 +14,8 @@ _ADAPTIVE_DEPTH = 16
 _ADAPTIVE_ROWS = 24
 _BLOCK_WIDTH = 4
 _PAPERS_BRANCHES = 4
+
+Mode = Literal["auto", "parallel", "sequential"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +62,34 @@ class D2SDSettings:
             check_int("branches", self.branches, 0, 16)
 
 
-MethodSettings = TreeSettings | DFlashSettings | D2SDSettings
-_SETTINGS: dict[str, type[MethodSettings]] = {"tree": TreeSettings, "dflash": DFlashSettings, "d2sd": D2SDSettings}
-SETTING_NAMES = tuple(field.name for field in fields(D2SDSettings))
+@dataclass(frozen=True, kw_only=True)
+class FlexDraftSettings:
+    """The `flexdraft` method with settings of your own. Pass it as `method=`."""
+
+    rows: int | None = None
+    """As in `DFlashSettings`, and so is `width`."""
+    width: int | None = None
+    mode: Mode = "auto"
+    """parallel drafts inside the target's pass, and sequential after it. auto takes the faster, step by step."""
+    threshold: float = 0.0
+    """A guess whose chance of being kept is below this is not verified, even where the engine has a row for it."""
+
+    def __post_init__(self) -> None:
+        _check_tree(self.rows, self.width)
+        if self.mode not in get_args(Mode):
+            raise ForedraftError(f"There is no mode {self.mode!r}; use {', '.join(get_args(Mode))}.")
+        if isinstance(self.threshold, bool) or not isinstance(self.threshold, Real) or not 0 <= self.threshold <= 1:
+            raise ForedraftError(f"threshold must be a number from 0 to 1, not {self.threshold!r}.")
+
+
+MethodSettings = TreeSettings | DFlashSettings | D2SDSettings | FlexDraftSettings
+_SETTINGS: dict[str, type[MethodSettings]] = {
+    "tree": TreeSettings,
+    "dflash": DFlashSettings,
+    "d2sd": D2SDSettings,
+    "flexdraft": FlexDraftSettings,
+}
+SETTING_NAMES = tuple(dict.fromkeys(field.name for kind in _SETTINGS.values() for field in fields(kind)))
 
 
 def _check_tree(rows: int | None, width: int | None) -> None:
@@ -76,6 +104,7 @@ class Method:
     name: str
     small_model: bool = False
     block_model: bool = False
+    tuned_layers: bool = False
     """The kinds of draft model that it can use. With `lookup` it can also do without."""
     lookup: bool = False
     width: int = 1
@@ -89,19 +118,25 @@ class Method:
     """The most tails of a block that a second drafter rewrites."""
     always_branch: bool = False
     second: str | os.PathLike[str] | None = None
+    mode: Mode = "auto"
+    threshold: float = 0.0
 
     def takes(self, argument: str) -> bool:
         """Whether this argument of `LLM` means anything to the method."""
-        if argument in ("draft", "draft_device", "draft_threads"):
-            return self.small_model or self.block_model
+        apart = self.small_model or self.block_model  # a model that can run away from the target
         return {
-            "overlap": self.max_depth > 0,
+            "draft": apart or self.tuned_layers,
+            "draft_device": apart,
+            "draft_threads": apart,
+            "overlap": apart or self.lookup,
             "draft_tokens": self.max_depth > 0,
             "acceptance": self.small_model and self.width == 1 and not self.lookup,
         }.get(argument, True)
 
 
-_TREE = Method(name="tree", small_model=True, block_model=True, lookup=True, width=TreeSettings.width)
+_TREE = Method(
+    name="tree", small_model=True, block_model=True, tuned_layers=True, lookup=True, width=TreeSettings.width
+)
 METHODS = {
     method.name: method
     for method in (
@@ -112,6 +147,7 @@ METHODS = {
         Method(name="minedraft", small_model=True, overlap="always"),
         Method(name="dflash", block_model=True, width=_BLOCK_WIDTH),
         Method(name="d2sd", block_model=True, width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),
+        Method(name="flexdraft", tuned_layers=True, width=_BLOCK_WIDTH),
         replace(_TREE, name="auto", overlap="if faster"),
     )
 }
@@ -139,8 +175,9 @@ def choose_method(
     name = next((name for name, kind in _SETTINGS.items() if isinstance(choice, kind)), choice)
     if not isinstance(name, str) or name not in METHODS:
         raise ForedraftError(f"There is no method {choice!r}; use one of {', '.join(METHODS)}.")
-    rows, width, branches, second = (getattr(choice, key, None) for key in SETTING_NAMES)
-    method = replace(METHODS[name], second=second)
+    own = {key: getattr(choice, key) for key in SETTING_NAMES if hasattr(choice, key)}
+    rows, width, branches = (own.pop(key, None) for key in ("rows", "width", "branches"))
+    method = replace(METHODS[name], **own)
     if draft_tokens is not None and not method.small_model:  # the block methods then draft as their papers do
         method = replace(method, width=1, always_branch=True)
     if width is not None:
@@ -148,6 +185,9 @@ def choose_method(
     if branches is not None:
         method = replace(method, branches=branches, always_branch=True)
 
+    for argument, value in (*placement.items(), ("overlap", overlap is True or None)):
+        if value is not None and not method.takes(argument) and method.tuned_layers:
+            raise ForedraftError(f"The {method.name} method drafts in the target's own layers; drop {argument}.")
     for argument, value in placement.items():
         if value is not None and not method.takes(argument):
             raise ForedraftError(

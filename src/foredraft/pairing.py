@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
-from foredraft.model.block_source import BlockSource, find_bundled, open_drafter
+from foredraft.model.block_source import BlockSource
+from foredraft.model.drafter_files import Source, find_bundled, open_drafter
+from foredraft.model.flex_source import FlexSource
 from foredraft.model.partners import find_partner
 from foredraft.model.source import ModelSource
 from foredraft.text.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
-Source = ModelSource | BlockSource
 
 
 def choose_drafters(
@@ -22,20 +23,25 @@ def choose_drafters(
     method: Method,
     check_room: Callable[[Sequence[Source]], object],
 ) -> Sequence[Source]:
-    """None, a small model, or one or two block drafters. Their weights are downloaded once `check_room` has passed."""
+    """None, one, or D²SD's two. Their weights are downloaded once `check_room` has passed."""
 
     def pair(drafter: Source) -> Sequence[Source]:
         sources = _check(drafter, target, tokenizer, method)
         check_room(sources)
         for source in sources:
-            source.weights()
-        if isinstance(drafter, BlockSource) and drafter.config.target:
-            drafter.config.target.check_weights(drafter.name, target)
+            if not isinstance(source, FlexSource):
+                source.weights()
+        if not isinstance(drafter, ModelSource):
+            drafter.check_weights(target)
         return sources
 
     if draft is not None:
         return pair(open_drafter(draft))
-    bundled = find_bundled(target, lambda: tokenizer.digest) if method.block_model else None
+    bundled: Source | None = None
+    if method.block_model:
+        bundled = find_bundled(BlockSource, target, lambda: tokenizer.digest)
+    elif method.tuned_layers:
+        bundled = find_bundled(FlexSource, target, lambda: tokenizer.digest)
     if known := bundled or (find_partner(target) if method.small_model else None):
         try:
             return pair(ModelSource(known) if isinstance(known, str) else known)
@@ -54,14 +60,21 @@ def _check(drafter: Source, target: ModelSource, tokenizer: Tokenizer, method: M
     if isinstance(drafter, ModelSource):
         if not method.small_model:
             raise ForedraftError(
-                f"The {method.name} method needs a block drafter, and {drafter.name} is a whole model; use the tree "
+                f"The {method.name} method needs a trained drafter, and {drafter.name} is a whole model; use the tree "
                 "method, or make a drafter with `foredraft train`."
             )
         tokenizer.check_drafter(Tokenizer(drafter.folder, drafter.name))
         return [drafter]
-    if not method.block_model:
+    sources: list[BlockSource | FlexSource] = [drafter]
+    if isinstance(drafter, FlexSource):
+        if not method.tuned_layers:
+            raise ForedraftError(
+                f"{drafter.name} is a FlexDraft drafter, which {method.name} cannot use; use flexdraft."
+            )
+    elif not method.block_model:
         raise ForedraftError(f"{drafter.name} is a block drafter, which {method.name} cannot use; use dflash or auto.")
-    sources = [drafter, _second(drafter, method)] if method.branches else [drafter]
+    elif method.branches:
+        sources.append(_second(drafter, method))
     for source in sources:
         source.check_shape(target, tokenizer.digest)
         size = source.config.block_size
@@ -73,7 +86,7 @@ def _check(drafter: Source, target: ModelSource, tokenizer: Tokenizer, method: M
 def _second(first: BlockSource, method: Method) -> BlockSource:
     second = first.second() if method.second is None else open_drafter(method.second)
     if not isinstance(second, BlockSource):
-        found = f"{second.name} is a whole model" if second else f"{first.name} has none"
+        found = f"{second.name} is {second.kind}" if second else f"{first.name} has none"
         raise ForedraftError(
             f"{method.name} needs a second block drafter, and {found}; use the dflash method, or make one with "
             f"`foredraft train --method {method.name} --init`."

@@ -11,7 +11,7 @@ from tiny import save_tiny_model
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, ForedraftError
 from foredraft.model.block_config import default_taps
-from foredraft.model.block_source import BUNDLED, open_drafter
+from foredraft.model.drafter_files import BUNDLED, open_drafter
 
 
 def edit(path, change):

@@ -62,7 +62,7 @@ static Rows causal(int begin, int end) {
 
 static Floats run(Device& device, Program& program, const Rows& rows, int width) {
     Floats result(rows.size() * width);
-    program.run(device, rows, {result}, [] {});
+    program.run(device, rows, {}, {result}, [] {});
     return result;
 }
 
@@ -93,7 +93,7 @@ static void check_linear(std::shared_ptr<Device> device, Format format) {
             expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
     }
     Program program(std::make_shared<KVStore>(1, 5, 1, 2));
-    program.keep(program.linear(program.embed(pack(device, Format::f32, x, inputs)), matrix, norm, 0.01f, std::nullopt));
+    program.keep(program.linear(program.embed(pack(device, Format::f32, x, inputs), false), matrix, norm, 0.01f, std::nullopt));
     Floats all = run(*device, program, causal(0, rows), outputs);
     expect(close(all, expected, 1e-4f), *device, "linear values");  // they reach about 100
     for (int count = 1; count < rows; ++count)
@@ -104,8 +104,8 @@ static void check_linear(std::shared_ptr<Device> device, Format format) {
 static Floats check_attention(std::shared_ptr<Device> device) {
     constexpr int length = 70, head_dim = 24, width = 6 * head_dim, qkv = 10 * head_dim;
     Program program(std::make_shared<KVStore>(1, 5, 2, head_dim));
-    int input = program.embed(pack(device, Format::f32, random_floats(length * qkv, 4), qkv));
-    int rotation = program.rotation(random_floats(head_dim / 2, 5));
+    int input = program.embed(pack(device, Format::f32, random_floats(length * qkv, 4), qkv), false);
+    int rotation = program.rotation(random_floats(head_dim / 2, 5), false);
     program.keep(program.attention(input, rotation, 0, Floats(head_dim, 2), {}, 0.01f));
     Floats all = run(*device, program, causal(0, length), width);
     for (int row = 0; row < length; ++row)

@@ -30,7 +30,9 @@ def record(device):
     table = Matrix(device, Format.f32, 10, 16, False)
     table.load(0, Format.f32, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
     program = Program(KVStore(1, 2, 1, 4))
-    program.keep(program.select(program.attention(program.embed(table), program.rotation([1, 0.1]), 0, [], [], 0)))
+    program.keep(
+        program.select(program.attention(program.embed(table, False), program.rotation([1, 0.1], False), 0, [], [], 0))
+    )
     return program
 
 
@@ -108,15 +110,24 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: KVStore(1, 1, 1, 4).copy(d, [0, 1], [2]),
         lambda d: Program(None),
         lambda d: run(d, Program(KVStore(1, 2, 1, 4)), GOOD),
-        lambda d: record(d).embed(None),
+        lambda d: record(d).embed(None, False),
         lambda d: run(None, record(d), GOOD),
-        lambda d: record(d).rotation([1]),
+        lambda d: record(d).rotation([1], False),
         lambda d: record(d).select(3),
         lambda d: record(d).select(5),
         lambda d: record(d).keep(5),
         lambda d: record(d).join([]),
         lambda d: record(d).join([0, 3]),
-        lambda d: record(d).vectors(0),
+        lambda d: record(d).vectors(0, False),
+        lambda d: record(d).normalise(0, [1], 0),
+        lambda d: record(d).silu(9),
+        lambda d: record(d).stack(0, 0),
+        lambda d: record(d).unstack(0, True),
+        lambda d: (p := record(d)).stack(0, p.vectors(15, True)),
+        lambda d: (p := record(d)).stack(p.vectors(16, True), 0),
+        lambda d: (p := record(d)).select(p.stack(0, p.vectors(16, True))),
+        lambda d: (p := record(d)).attention(p.vectors(16, True), 1, 0, [], [], 0),
+        lambda d: run(d, record(d), replace(GOOD, late=replace(GOOD, slots=[0, 99]))),
         lambda d: record(d).remember(0, 1, 0, [], 0),
         lambda d: record(d).remember(2, 1, 1, [], 0),
         lambda d: record(d).run(d, GOOD, []),
@@ -144,7 +155,7 @@ def test_bad_shapes_are_refused(device, call):
 )
 def test_vectors_of_another_shape_are_refused(device, vectors):
     program = Program(KVStore(1, 2, 1, 4))
-    program.keep(program.select(program.vectors(8)))
+    program.keep(program.select(program.vectors(8, False)))
     good = np.arange(16, dtype=np.float32).reshape(2, 8)
     assert np.array_equal(run(device, program, replace(GOOD, vectors=good)), good[1:])
     with pytest.raises((ValueError, TypeError)):
@@ -181,7 +192,7 @@ def test_a_forked_child_runs_without_the_workers():
 def test_a_signal_breaks_off_a_long_pass(device):
     """A pass that ran to its end would have written the result before Python saw the signal."""
     program, square = Program(KVStore(1, 64, 1, 4)), Matrix(device, Format.bf16, 256, 256, False)
-    x = program.embed(square)
+    x = program.embed(square, False)
     for _ in range(100_000):
         x = program.linear(x, square, [], 0, None)
     program.keep(x)

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from foredraft import LLM, D2SDSettings
 from foredraft.assembly import make_drafter
 from foredraft.methods import choose_method
-from foredraft.model.block_source import open_drafter
 from foredraft.model.block_weights import load_block_model
+from foredraft.model.drafter_files import open_drafter
 from foredraft.model.source import ModelSource
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.torch_ops import Pointwise
@@ -107,16 +107,20 @@ def test_a_sampled_softmax_estimates_the_whole_one(teacher, monkeypatch):
 @pytest.mark.parametrize(("bits", "error"), [(16, 1e-4), (8, 0.02)])
 def test_export_and_load(student, teacher, tmp_path, bits, error):
     source = open_drafter(tmp_path)
-    extras = {"training": {}, "shortlist": [5, 3], "prefix_base": 0.7}
+    extras = {"training": {}, "shortlist": [5, 3]}
     write_checkpoint(
         tmp_path / "out", source.files.json, student.tensors(), target=teacher.identity, bits=bits, **extras
     )
     written = open_drafter(tmp_path / "out")
     for name, tensor in source.tensors().items():
         assert (written.tensors()[name] - tensor).abs().max() <= error * tensor.abs().max(), name
-    assert written.shortlist().tolist() == [3, 5]
-    assert written.files.json["dflash_config"]["training_mode"] == "vp_drafter"
+    assert written.shortlist(9).tolist() == [3, 5]
     assert "auto_map" not in written.files.json
+
+
+def test_only_the_second_drafter_is_marked_as_one(trained):
+    first, second = (open_drafter(each).files.json["dflash_config"] for each in (trained, trained / "second"))
+    assert (first.get("training_mode"), second["training_mode"]) == (None, "vp_drafter")
 
 
 @pytest.mark.parametrize("method", ["dflash", D2SDSettings(rows=9)], ids=str)

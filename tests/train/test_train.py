@@ -17,7 +17,8 @@ from training import train, train_arguments
 from foredraft import LLM, ForedraftError
 from foredraft.cli import run
 from foredraft.measure.prompts import read_examples
-from foredraft.train import ablation, fitting, gathering
+from foredraft.train import fitting, gathering
+from foredraft.train.ablation.__main__ import compare
 from foredraft.train.corpus import Corpus
 from foredraft.train.files import locked
 from foredraft.train.settings import parse_duration
@@ -251,8 +252,18 @@ def test_durations():
 
 
 def test_the_ablations_verify_equal_rows(target, trained, capsys):
-    ablation.compare(str(target), trained.with_name("80-prompts.txt"), str(trained), 12, 40, 0.0, [8])
+    compare(str(target), trained.with_name("80-prompts.txt"), str(trained), 12, 40, 0.0, [8])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-6:]]
     chain, *others = (float(row[1]) for row in rows)
     assert [row[2] for row in rows] == ["5.0 |"] + ["8.0 |"] * 5
     assert max(others) > chain > 1
+
+
+def test_flexdrafts_ablations_trade_rows_for_tokens(deep, flexed, capsys):
+    prompts = flexed.with_name("80-prompts.txt")
+    compare(str(deep), prompts, str(flexed), 12, 40, 0.0, [8], "flexdraft", [str(flexed)])
+    rows = {cells[0]: cells[1:] for line in capsys.readouterr().out.splitlines() if (cells := line[2:-2].split(" | "))}
+    chain, selective, tree = (list(map(float, rows[name])) for name in ("Chain", "Chain, threshold 0.1", "Tree of 8"))
+    assert selective[1] < chain[1] < tree[1] == 8
+    assert 1 < selective[0] <= chain[0] < tree[0]
+    assert rows[str(flexed)] == rows["Chain"]

@@ -4,7 +4,8 @@ import pytest
 from blocks import Paper
 from vllm_engines import DRAFT, counting, engine, recording, run_backlog
 
-from foredraft.model.block_source import BUNDLED, BlockSource
+from foredraft.model.block_source import BlockSource
+from foredraft.model.drafter_files import BUNDLED
 from foredraft.model.source import ModelFiles
 from foredraft.train.export import write_checkpoint
 
@@ -16,7 +17,7 @@ REQUESTS = 2
 def exported_drafter(tmp_path_factory):
     """The bundled drafter in 16 bits."""
     folder, source = tmp_path_factory.mktemp("dflash"), BlockSource(ModelFiles(BUNDLED / "SmolLM2-135M-Instruct"))
-    extras = {"training": {}, "shortlist": source.shortlist().tolist(), "prefix_base": 0}
+    extras = {"training": {}, "shortlist": source.shortlist(source.config.decoder.vocab_size).tolist()}
     write_checkpoint(folder, source.files.json, source.tensors(), target=source.config.target, bits=16, **extras)
     return folder
 

@@ -70,10 +70,12 @@ def model_options(
     method: Annotated[str, _model(f"One of {', '.join(METHODS)}.")] = "auto",
     draft: Annotated[str | None, _model("The drafter's hub name or folder. Default: a known one.")] = None,
     draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
-    tree_rows: Annotated[int | None, _model("Most guesses in a draft of tree, dflash or d2sd.")] = None,
+    tree_rows: Annotated[int | None, _model("Most guesses in a draft of tree, dflash, d2sd or flexdraft.")] = None,
     tree_width: Annotated[int | None, _model("How widely such a draft branches.")] = None,
     branches: Annotated[int | None, _model("Fix how many tails d2sd rewrites. Default: adapt it.")] = None,
     second_draft: Annotated[str | None, _model("d2sd's second drafter. Default: the one beside the first.")] = None,
+    flex_mode: Annotated[str | None, _model("Force flexdraft's parallel or sequential mode.")] = None,
+    flex_threshold: Annotated[float | None, _model("flexdraft verifies no guess with a lower chance.")] = None,
     acceptance: Annotated[str, _model("match or rejection.")] = "match",
     overlap: Overlap = False,
     quantize: Quantize = None,
@@ -85,9 +87,10 @@ def model_options(
     device: Device = "auto",
     draft_device: DraftDevice = None,
 ) -> "ModelLoader":
+    d2sd, flex = {"branches": branches, "second": second_draft}, {"mode": flex_mode, "threshold": flex_threshold}
     return ModelLoader(
         model=model,
-        method=with_settings(method, rows=tree_rows, width=tree_width, branches=branches, second=second_draft),
+        method=with_settings(method, rows=tree_rows, width=tree_width, **d2sd, **flex),
         draft=draft,
         draft_tokens=draft_tokens,
         acceptance=acceptance,

@@ -2,9 +2,11 @@
 
 import heapq
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from foredraft.drafters.hit_rates import Form
 from foredraft.drafters.judge import Judge
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.model.block import BlockModel
+from foredraft.model.flex import FlexModel
 from foredraft.ops.backend import Floats
 from foredraft.ops.rows import Rows
 
@@ -28,9 +31,12 @@ class Block:
     depth: int
 
 
-class BlockFiller:
-    def __init__(self, model: BlockModel, vocabulary: int, *, width: int, lookup: LookupDrafter | None) -> None:
-        self.model = model
+_Model = TypeVar("_Model", BlockModel, FlexModel)
+
+
+class Filler(ABC, Generic[_Model]):
+    def __init__(self, model: _Model, vocabulary: int, *, width: int, lookup: LookupDrafter | None) -> None:
+        self.model: _Model = model
         self._vocabulary = vocabulary
         self._width = width
         self._lookup = lookup
@@ -40,29 +46,11 @@ class BlockFiller:
         self._first, self._after_favourite, self._after_other = (Judge(lookup, form) for _ in range(3))
 
     def observe(self, passages: Sequence[Passage]) -> None:
-        rows = Rows(vectors=np.concatenate([passage.states for passage in passages]))
-        for passage in passages:
-            rows.add_sequence(passage.pages, [0] * len(passage.states), passage.start)
-        self.model.remember(rows)
+        """See `Drafter.observe`."""
 
+    @abstractmethod
     def fill(self, blocks: Sequence[Block], budget: Budget) -> list[Floats]:
-        """For each block, logits [masks, shortlist]. Adjacent blocks of a sequence share one reading of its cache."""
-        rows, ends = Rows(), []
-        context, slot = None, 0
-        for block in blocks:
-            if block.context is not context:
-                context, slot = block.context, len(block.context.tokens) - 1
-                rows.add_sequence(context.table.pages)
-            masks = block.depth - len(block.stem.path)
-            tokens = [context.tokens[-1], *block.stem.path, *[self.model.config.mask_token] * masks]
-            rows.add_block(tokens, len(context.tokens) - 1, slot)
-            rows.outputs += range(len(rows) - masks, len(rows))
-            slot += len(tokens)
-            ends.append(len(rows.outputs))
-        started = time.perf_counter()
-        logits = self.model.run(rows)
-        budget.charge(len(rows), time.perf_counter() - started)
-        return [logits[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
+        """For each block, logits [masks, shortlist]."""
 
     def grow(self, block: Block, logits: Floats, bar: float, *, rival: Node | None = None) -> list[Node]:
         """Hang the block's guesses from its stem, and return the chain of each slot's favourite.
@@ -110,3 +98,30 @@ class BlockFiller:
             return shares
         scale = (1 - rival.chance) / max(1e-6, 1 - shares.pop(rival.path[-1], 0.0))
         return {token: share * scale for token, share in list(shares.items())[: self._width]}
+
+
+class BlockFiller(Filler[BlockModel]):
+    def observe(self, passages: Sequence[Passage]) -> None:
+        rows = Rows(vectors=np.concatenate([passage.states for passage in passages]))
+        for passage in passages:
+            rows.add_sequence(passage.pages, [0] * len(passage.states), passage.start)
+        self.model.remember(rows)
+
+    def fill(self, blocks: Sequence[Block], budget: Budget) -> list[Floats]:
+        """Adjacent blocks of a sequence share one reading of its cache."""
+        rows, ends = Rows(), []
+        context, slot = None, 0
+        for block in blocks:
+            if block.context is not context:
+                context, slot = block.context, len(block.context.tokens) - 1
+                rows.add_sequence(context.table.pages)
+            masks = block.depth - len(block.stem.path)
+            tokens = [context.tokens[-1], *block.stem.path, *[self.model.config.mask_token] * masks]
+            rows.add_block(tokens, len(context.tokens) - 1, slot)
+            rows.outputs += range(len(rows) - masks, len(rows))
+            slot += len(tokens)
+            ends.append(len(rows.outputs))
+        started = time.perf_counter()
+        logits = self.model.run(rows)
+        budget.charge(len(rows), time.perf_counter() - started)
+        return [logits[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]

@@ -1,11 +1,12 @@
 """DFlash (Chen, Liang and Liu, arXiv 2602.06036): one pass of a small model guesses a whole block."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from foredraft.drafters.base import Budget, Context, Drafter, Passage
-from foredraft.drafters.blocks import Block, BlockFiller
+from foredraft.drafters.blocks import Block, Filler
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import LookupDrafter
 
@@ -13,13 +14,14 @@ _REMEMBERED_BLOCKS = 64
 
 
 class DFlashDrafter(Drafter):
-    def __init__(self, filler: BlockFiller, lookup: LookupDrafter | None = None) -> None:
+    def __init__(self, filler: Filler[Any], lookup: LookupDrafter | None = None) -> None:
         self._filler = filler
         self._lookup = lookup
         # What the favourite at each depth scored in recent blocks. They begin as a spread from poor to sure.
         depths = np.arange(1, filler.model.config.block_size)
         self._scores = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
         self._blocks = 0
+        self._best_depth = len(depths)
 
     @property
     def accuracy(self) -> float:
@@ -51,7 +53,7 @@ class DFlashDrafter(Drafter):
         gains = len(drafts) * np.maximum(self._scores - bar, 0).mean(0).cumsum()
         profits = [gain - budget.pass_price(len(drafts) * rows) for rows, gain in enumerate(gains.tolist(), 2)]
         profit, depth = max((profit, depth) for depth, profit in enumerate(profits, 1))
-        deepest = len(profits)
+        self._best_depth, deepest = depth, len(profits)
         worth_a_look = 1 - bar > budget.pass_price(2)  # a sure drafter would pay at this load
         if (profit < 0 or depth < deepest) and worth_a_look and budget.may_probe(1 + deepest):
             drafts, depth = drafts if profit >= 0 else dict([next(iter(drafts.items()))]), deepest

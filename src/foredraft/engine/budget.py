@@ -1,7 +1,7 @@
 """How many drafts to verify, and how much time to spend making them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from foredraft.drafters.draft import Draft, Node
@@ -34,6 +34,9 @@ class StepBudget:
 
     def charge(self, rows: int, seconds: float) -> None:
         pass
+
+    def surcharge(self, seconds: Callable[[int], float]) -> None:
+        """The target's pass will take this much longer, by its number of rows."""
 
     def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
         """The guesses to verify from each draft, parents first."""
@@ -105,6 +108,7 @@ class _MeasuredBudget(StepBudget):
         self._rows = rows
         self._hidden_seconds = hidden_seconds
         self._rate = planner.rate(replying)
+        self._pass: Callable[[int], float] = planner.target
         self._row_prices = [0.0]
         self._drafting_seconds = 0.0
         self._selected: list[Node] = []
@@ -135,20 +139,25 @@ class _MeasuredBudget(StepBudget):
             drafter.observe(rows, seconds)
             self._drafting_seconds += drafter(rows)
 
+    def surcharge(self, seconds: Callable[[int], float]) -> None:
+        self._pass = lambda rows: self._planner.target(rows) + seconds(rows)
+        self._row_prices = [0.0]
+
     def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
         best = super().select(drafts)
         self._selected = self._worth_rows([node for nodes in best for node in nodes])
-        self.pass_seconds = self._planner.target(self._rows + len(self._selected))
+        self.pass_seconds = self._pass(self._rows + len(self._selected))
         selected = set(self._selected)
         return [[node for node in nodes if node in selected] for nodes in best]
 
     def finish(self, seconds: float) -> None:
         expected = self._replying + sum(node.score for node in self._selected)
         self._planner.record(self._replying, expected, self.pass_seconds + self._drafting_seconds)
-        self._planner.target.observe(self._rows + len(self._selected), seconds)
+        target, rows = self._planner.target, self._rows + len(self._selected)
+        target.observe(rows, seconds * target(rows) / self._pass(rows))
 
     def _rows_price(self, count: int) -> float:
-        target = self._planner.target
+        target = self._pass
         while len(self._row_prices) <= count:
             self._row_prices.append(self._rate * (target(self._rows + len(self._row_prices)) - target(self._rows)))
         return self._row_prices[count]

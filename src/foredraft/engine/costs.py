@@ -4,14 +4,17 @@ import statistics
 import time
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Callable
 from itertools import accumulate
 
 from foredraft.model.block import BlockModel
 from foredraft.model.cache import pages_for
 from foredraft.model.decoder import Decoder
+from foredraft.model.flex import FlexModel
 from foredraft.ops.rows import Rows
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
+_PAGES = pages_for(_ROW_COUNTS[-1])
 _ROUNDS = 5
 _SECONDS = 2.0  # no further round starts after this long, once there are two
 _SAMPLE_BYTES = 400 << 20  # more than a CPU's caches hold
@@ -50,23 +53,29 @@ class CostCurve:
         return fast + (slow - fast) * (rows - low) / (high - low)
 
 
-def measure(model: Decoder | BlockModel) -> CostCurve:
-    """Time a few layers and the head, in interleaved rounds. Noise only adds time, so the best round counts."""
-    pages = pages_for(_ROW_COUNTS[-1])
-    sample: Decoder | BlockModel
+def measure(model: Decoder | BlockModel | FlexModel) -> CostCurve:
+    """Of a whole pass. For a decoder, only a few layers and the head are timed."""
     if isinstance(model, Decoder):
         weights = model.weights
         layers = max(2, (_SAMPLE_BYTES - weights.head.nbytes) // weights.layers[0].nbytes + 1)
-        sample = model.first_layers(layers, pages)
-        scale = weights.pass_bytes / sample.weights.pass_bytes
-    else:
-        sample, scale = model.with_cache(pages), 1.0
+        sample = model.some_layers(slice(layers), _PAGES)
+        return _time(sample.run, weights.pass_bytes / sample.weights.pass_bytes)
+    return _time(model.with_cache(_PAGES).run)
+
+
+def measure_masks(model: FlexModel, parent: CostCurve | None) -> CostCurve:
+    """Of the tuned layers alone. Its level follows the parent's."""
+    return _time(model.with_cache(_PAGES).run_masks, parent=parent)
+
+
+def _time(run: Callable[[Rows], object], scale: float = 1.0, parent: CostCurve | None = None) -> CostCurve:
+    """In interleaved rounds. Noise only adds time, so the best round counts."""
 
     def timed(count: int) -> float:
         rows = Rows(outputs=list(range(count)))
-        rows.add_sequence(list(range(pages)), [0] * count)
+        rows.add_sequence(list(range(_PAGES)), [0] * count)
         started = time.perf_counter()
-        sample.run(rows)
+        run(rows)
         return (time.perf_counter() - started) * scale
 
     deadline = time.perf_counter() + _SECONDS
@@ -74,4 +83,4 @@ def measure(model: Decoder | BlockModel) -> CostCurve:
     while len(rounds) < 2 or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
         rounds.append([timed(count) for count in reversed(_ROW_COUNTS)])
     falling = accumulate(map(min, zip(*rounds, strict=True)), min)  # fewer rows never truly cost more
-    return CostCurve(dict(zip(reversed(_ROW_COUNTS), falling, strict=True)))
+    return CostCurve(dict(zip(reversed(_ROW_COUNTS), falling, strict=True)), parent)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Drafter
 from foredraft.engine.budget import Planner
+from foredraft.engine.riding import Riding
 from foredraft.ops.backend import Lane
 
 
@@ -28,3 +29,5 @@ class Speculation:
     """For steps in which both models run at once, if there may be any."""
     always_overlap: bool = False
     """Otherwise batches overlap only while the planners expect that to be faster."""
+    riding: Riding | None = None
+    """For a drafter whose masks may ride in the target's pass."""

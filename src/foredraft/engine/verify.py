@@ -9,7 +9,7 @@ from foredraft.drafters.draft import Node
 from foredraft.engine.request import Request
 from foredraft.errors import ForedraftError
 from foredraft.model.decoder import Decoder
-from foredraft.ops.backend import Floats
+from foredraft.ops.backend import Floats, Runner
 from foredraft.ops.rows import Rows
 
 
@@ -21,17 +21,20 @@ class Verdict:
     """[1 + guesses, vocabulary], or no rows if the request was not read to its end."""
     states: Floats | None
     """At the target's taps: a row for each token read, and then one for each guess."""
+    branches: Floats | None
+    """If masks rode with the pass, their states: [1 + guesses, masks - 1, hidden]."""
 
 
 def verify(
-    target: Decoder, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]]
+    run: Runner, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]], masks: Mapping[Request, int]
 ) -> dict[Request, Verdict]:
-    """Read so many tokens of each request, and its guesses."""
-    rows = Rows()
+    """Read so many tokens of each request, and its guesses. A request in `masks` gets so many after each node."""
+    late = Rows()
+    rows = Rows(late=late if masks else None)
     spans = {}
     for request, count in plan.items():
         start, length = request.table.filled, len(request.tokens)
-        first_row, first_output = len(rows), len(rows.outputs)
+        first_row, first_output, first_mask = len(rows), len(rows.outputs), len(late.outputs)
         rows.add_sequence(request.table.pages, request.tokens[start : start + count], start)
         if start + count == length:
             rows.want_logits()
@@ -40,15 +43,26 @@ def verify(
             slots[node] = (*slots.get(node.parent, ()), slot)
             rows.add_node(node.path[-1], length, slots[node])
             rows.want_logits()
-        spans[request] = slice(first_output, len(rows.outputs)), slice(first_row, len(rows))
+        if size := masks.get(request):
+            late.add_sequence(request.table.pages)
+            for branch, path in enumerate([(), *slots.values()]):
+                late.add_masks(size, length, length + len(slots) + branch * size, path)
+        spans[request] = (
+            slice(first_output, len(rows.outputs)),
+            slice(first_row, len(rows)),
+            slice(first_mask, len(late.outputs)),
+        )
 
-    logits, *states = target.run_tapped(rows)
-    for request, count in plan.items():
-        request.table.filled += count
-    return {
-        request: Verdict(logits[outputs], states[0][own] if states else None)
-        for request, (outputs, own) in spans.items()
-    }
+    logits, *states = run(rows)
+    carried = states.pop() if masks else None
+    verdicts = {}
+    for request, (outputs, own, ridden) in spans.items():
+        request.table.filled += plan[request]
+        branches = None
+        if carried is not None and request in masks:
+            branches = carried[ridden].reshape(-1, masks[request] - 1, carried.shape[1])
+        verdicts[request] = Verdict(logits[outputs], states[0][own] if states else None, branches)
+    return verdicts
 
 
 def commit(target: Decoder, request: Request, guesses: list[Node], logits: Floats) -> list[int]:

@@ -13,7 +13,7 @@ from foredraft.measure.play import Attempt, RefusedError, Sampling
 from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import MethodSpec
 from foredraft.methods import METHODS
-from foredraft.model.block_source import open_drafter
+from foredraft.model.drafter_files import open_drafter, parameter_count
 from foredraft.model.memory import available_bytes
 from foredraft.model.partners import find_partner
 from foredraft.model.source import ModelSource
@@ -81,5 +81,5 @@ def _bytes_needed(spec: MethodSpec) -> float:
     target = ModelSource(spec.options["model"])
     width = 1 if spec.options.get("quantize") else target.config.dtype_bytes
     draft = spec.options.get("draft") or (find_partner(target) if METHODS[spec.method].small_model else None)
-    drafter_bytes = open_drafter(draft).parameter_count if draft else 0  # Drafters run in 8 bits.
+    drafter_bytes = parameter_count(open_drafter(draft), target.config) if draft else 0  # Drafters run in 8 bits.
     return _PROCESS_BYTES + width * target.config.parameter_count + drafter_bytes

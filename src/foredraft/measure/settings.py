@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +17,7 @@ MAX_CONCURRENCY = 1024
 MIN_RATE, MAX_RATE = 0.001, 1e6
 MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep theirs in 32 bits.
 
-_TEXT_OPTIONS = ("name", "model", "draft", "second", "acceptance", "quantize", "device", "draft_device")
+_TEXT_OPTIONS = ("name", "model", "draft", "second", "mode", "acceptance", "quantize", "device", "draft_device")
 _INTEGER_OPTIONS = (
     "draft_tokens",
     "threads",
@@ -28,7 +29,7 @@ _INTEGER_OPTIONS = (
     "width",
     "branches",
 )
-_METHOD_OPTIONS = (*_TEXT_OPTIONS, "overlap", *_INTEGER_OPTIONS)
+_METHOD_OPTIONS = (*_TEXT_OPTIONS, "overlap", "threshold", *_INTEGER_OPTIONS)
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}
 
 
@@ -99,6 +100,9 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
     own: dict[str, Any] = _parse_pairs(f"--method {method}", pairs, _METHOD_OPTIONS)
     for key in own.keys() & _INTEGER_OPTIONS:
         own[key] = _parse_int(key, own[key], low=0 if key == "branches" else 1)
+    if "threshold" in own:
+        with suppress(ValueError):  # the settings object refuses what is still text
+            own["threshold"] = float(own["threshold"])
     if "overlap" in own:
         own["overlap"] = _parse_flag("overlap", own["overlap"])
         if not own["overlap"] and METHODS[method].overlap != "never":

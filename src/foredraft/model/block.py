@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.model.block_config import BlockConfig
-from foredraft.model.decoder import cache_shape, finish_layer
+from foredraft.model.decoder import cache_shape, feed_forward
 from foredraft.model.weights import Layer
 from foredraft.ops.backend import Backend, Floats, Matrix, Norm, Ops, Value
 from foredraft.ops.rows import Rows
@@ -87,5 +87,5 @@ def fill_blocks(ops: Ops[Value], config: BlockConfig, weights: BlockWeights) -> 
         heads = ops.attention(qkv, rotation, index, layer.query_norm, layer.key_norm)
         if layer is weights.layers[-1]:
             x, heads = ops.select(x), ops.select(heads)
-        x = finish_layer(ops, layer, x, heads)
+        x = feed_forward(ops, layer, ops.linear(heads, layer.out, residual=x))
     return x

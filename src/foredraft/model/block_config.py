@@ -1,14 +1,12 @@
 """config.json of a block-diffusion drafter, in the layout that DFlash (arXiv 2602.06036) publishes."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from foredraft.errors import ForedraftError
 from foredraft.model.config import Json, ModelConfig, count, malformed, parse_config, section
-from foredraft.model.identity import Identity
+from foredraft.model.identity import Identity, recorded_target
 
 ARCHITECTURE = "DFlashDraftModel"
-OWN_SECTION = "foredraft"
-FORMAT = 1
 
 # Settings of other engines' variants, each with the values that describe the plain drafter.
 _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
@@ -46,9 +44,13 @@ class BlockConfig:
     target: Identity | None
     """Only foredraft's checkpoints say."""
 
+    @property
+    def hidden_size(self) -> int:
+        return self.decoder.hidden_size
+
 
 def parse_block_config(config: Json) -> BlockConfig:
-    target = _target(section(config, OWN_SECTION))
+    target = recorded_target(config)
     settings = {**config, **section(config, "eagle_config"), **section(config, "dflash_config")}
     _refuse_variants(settings)
     as_qwen3 = {"model_type": "qwen3", "architectures": None, "auto_map": None, "is_causal": None}
@@ -92,19 +94,6 @@ def _refuse_variants(settings: Json) -> None:
         raise _variant("layer_types", odd[0])
     if settings.get("target_hidden_size") not in (None, settings.get("hidden_size")):
         raise _variant("target_hidden_size", settings["target_hidden_size"])
-
-
-def _target(own: Json) -> Identity | None:
-    if not own:
-        return None
-    if own.get("format") != FORMAT:
-        raise ForedraftError(
-            f"This drafter is in format {own.get('format')!r}, and this release reads {FORMAT}; upgrade foredraft."
-        )
-    target = section(own, "target")
-    if missing := [field.name for field in fields(Identity) if field.name not in target]:
-        raise malformed(f"{OWN_SECTION}.target.{missing[0]}", None, "as training wrote it")
-    return Identity(**{field.name: target[field.name] for field in fields(Identity)})
 
 
 def _variant(name: str, value: object) -> ForedraftError:

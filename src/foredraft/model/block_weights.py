@@ -33,7 +33,7 @@ def load_block_model(
             raise ForedraftError(f"d2t of {source.name} leads out of the vocabulary; it must hold offsets, not ids.")
     elif "lm_head.weight" in checkpoint:
         head = own.matrix({"lm_head": vocabulary}, hidden)
-    elif (shortlist := source.shortlist()) is not None:
+    elif (shortlist := source.shortlist(config.decoder.vocab_size)) is not None:
         shortlist = shortlist[shortlist < vocabulary]
         head = borrowed.some_rows(head_name(target.config, theirs), [vocabulary, hidden], shortlist)
     else:

@@ -1,11 +1,11 @@
 """The one decoder definition, for every family and every back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from foredraft.model.config import ModelConfig
 from foredraft.model.weights import Layer, Weights
-from foredraft.ops.backend import Backend, CacheShape, Floats, Ops, Value
+from foredraft.ops.backend import Backend, CacheShape, Floats, Forward, Ops, Runner, Value
 from foredraft.ops.rows import Rows, locate
 
 
@@ -23,7 +23,11 @@ class Decoder:
         self.backend = backend
         self.nbytes = weights.nbytes
         self._store = backend.kv_store(cache_shape(config), pages)
-        self._run = backend.compile(lambda ops: _forward(ops, config, weights, taps), self._store)
+        self._run = self.compile(lambda ops: forward(ops, config, weights, taps))
+
+    def compile(self, function: Forward) -> Runner:
+        """A pass that uses this model's cache."""
+        return self.backend.compile(function, self._store)
 
     def run(self, rows: Rows) -> Floats:
         """Write the rows to the cache, and return logits [outputs, vocabulary]."""
@@ -39,9 +43,9 @@ class Decoder:
         if pairs:
             self._store.copy(*zip(*pairs, strict=True))
 
-    def first_layers(self, count: int, pages: int) -> "Decoder":
+    def some_layers(self, layers: slice, pages: int) -> "Decoder":
         """A shallower model on the same weights, with a cache of its own."""
-        weights = replace(self.weights, layers=self.weights.layers[:count])
+        weights = replace(self.weights, layers=self.weights.layers[layers])
         return Decoder(replace(self.config, layers=len(weights.layers)), weights, self.backend, pages)
 
 
@@ -49,7 +53,14 @@ def cache_shape(config: ModelConfig) -> CacheShape:
     return CacheShape(config.layers, config.kv_heads, config.head_dim)
 
 
-def _forward(ops: Ops[Value], config: ModelConfig, weights: Weights, taps: Sequence[int]) -> list[Value]:
+def forward(
+    ops: Ops[Value],
+    config: ModelConfig,
+    weights: Weights,
+    taps: Sequence[int] = (),
+    finish: Callable[[int, Layer, Value], Value] | None = None,
+) -> list[Value]:
+    """`finish` stands in for each layer's `feed_forward`."""
     x = ops.embed(weights.embedding)
     rotation = ops.rotation(config.rope_frequencies)
     last, states = len(weights.layers) - 1, []
@@ -58,13 +69,12 @@ def _forward(ops: Ops[Value], config: ModelConfig, weights: Weights, taps: Seque
         heads = ops.attention(qkv, rotation, index, layer.query_norm, layer.key_norm)
         if index == last and last not in taps:  # the other rows have left their keys and values, and are done
             x, heads = ops.select(x), ops.select(heads)
-        x = finish_layer(ops, layer, x, heads)
+        x = ops.linear(heads, layer.out, residual=x)
+        x = finish(index, layer, x) if finish else feed_forward(ops, layer, x)
         states.append(x)
     logits = ops.linear(ops.select(x) if last in taps else x, weights.head, norm=weights.norm)
     return [logits, ops.join([states[tap] for tap in taps])] if taps else [logits]
 
 
-def finish_layer(ops: Ops[Value], layer: Layer, x: Value, heads: Value) -> Value:
-    """All that follows attention."""
-    x = ops.linear(heads, layer.out, residual=x)
+def feed_forward(ops: Ops[Value], layer: Layer, x: Value) -> Value:
     return ops.linear(ops.linear(x, layer.gate_up, norm=layer.mlp_norm), layer.down, residual=x)

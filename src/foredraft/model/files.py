@@ -14,6 +14,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 SHORTLIST = "shortlist.json"
 SECOND = "second"
 """The folder of a second drafter, inside that of the first."""
+FLEX_SECTION = "flexdraft_config"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -48,10 +49,16 @@ def weight_files(folder: Path, files: Collection[str]) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def is_block_drafter(config: dict[str, Any]) -> bool:
-    """From its config.json. Its relatives count too, so that they are refused as what they are."""
+def is_flex_drafter(config: dict[str, Any]) -> bool:
+    """From its config.json. The authors' released one keeps its settings under DFlash's name."""
+    dflash = config.get("dflash_config")
+    return FLEX_SECTION in config or (isinstance(dflash, dict) and "enable_anchor_bias_logits" in dflash)
+
+
+def is_trained_drafter(config: dict[str, Any]) -> bool:
+    """Made for one target. DFlash's relatives count too, so that they are refused as what they are."""
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-    return "dflash_config" in config or "dflash" in names or "dspark" in names
+    return "dflash_config" in config or FLEX_SECTION in config or "dflash" in names or "dspark" in names
 
 
 def list_folder(folder: Path) -> set[str]:

@@ -21,7 +21,7 @@ from foredraft.model.files import (
     VOCABULARIES,
     WEIGHTS_INDEX,
     check_layout,
-    is_block_drafter,
+    is_trained_drafter,
     list_folder,
     read_json,
     weight_files,
@@ -69,7 +69,7 @@ def _complete_snapshot(name: str) -> Path | None:
         files = list_folder(folder)
         check_layout(name, files)
         weight_files(folder, files)
-        needs_tokenizer = not is_block_drafter(read_json(folder / CONFIG))
+        needs_tokenizer = not is_trained_drafter(read_json(folder / CONFIG))
     except (errors.LocalEntryNotFoundError, ForedraftError):
         return None
     return folder if files.intersection(VOCABULARIES) or not needs_tokenizer else None

@@ -1,13 +1,17 @@
 """Which model a drafter, or its training data, was made for."""
 
 import hashlib
-import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 
 from foredraft.errors import ForedraftError
+from foredraft.model.config import Json, malformed, section
 from foredraft.model.source import ModelSource
+
+OWN_SECTION = "foredraft"
+FORMAT = 1
+"""Of a drafter's checkpoint."""
 
 _SAMPLED_ROWS = 4
 
@@ -38,13 +42,8 @@ class Identity:
                     "use that model, or make a drafter for this one with `foredraft train`."
                 )
 
-    def check_weights(self, owner: str, target: ModelSource) -> None:
-        if self.weights != _weights_digest(target):
-            logging.getLogger("foredraft").warning(
-                "%s was trained for %s, and %s has other weights. The text is unaffected, but fewer drafts may be "
-                "kept; `foredraft train --init` adapts a drafter.",
-                *(owner, self.name, target.name),
-            )
+    def has_weights_of(self, target: ModelSource) -> bool:
+        return self.weights == _weights_digest(target)
 
 
 def identify(source: ModelSource, tokenizer: str) -> Identity:
@@ -56,6 +55,20 @@ def identify(source: ModelSource, tokenizer: str) -> Identity:
         tokenizer=tokenizer,
         weights=_weights_digest(source),
     )
+
+
+def recorded_target(config: Json) -> Identity | None:
+    """From a drafter's config.json."""
+    if not (own := section(config, OWN_SECTION)):
+        return None
+    if own.get("format") != FORMAT:
+        raise ForedraftError(
+            f"This drafter is in format {own.get('format')!r}, and this release reads {FORMAT}; upgrade foredraft."
+        )
+    target = section(own, "target")
+    if missing := [field.name for field in fields(Identity) if field.name not in target]:
+        raise malformed(f"{OWN_SECTION}.target.{missing[0]}", None, "as training wrote it")
+    return Identity(**{field.name: target[field.name] for field in fields(Identity)})
 
 
 def _weights_digest(source: ModelSource) -> str:

@@ -14,7 +14,7 @@ from foredraft.model.files import (
     GENERATION_CONFIG,
     WEIGHTS,
     check_layout,
-    is_block_drafter,
+    is_trained_drafter,
     list_folder,
     read_json,
     weight_files,
@@ -55,13 +55,15 @@ class ModelFiles:
 class ModelSource:
     """A decoder that is known to be supported, before its weights are downloaded."""
 
+    kind = "a whole model"
+
     def __init__(self, model: str | os.PathLike[str] | ModelFiles) -> None:
         self._files = files = model if isinstance(model, ModelFiles) else ModelFiles(model)
         self.name, self.folder = files.name, files.folder
         generation = read_json(self.folder / GENERATION_CONFIG) if GENERATION_CONFIG in files.names else {}
-        if is_block_drafter(files.json):
+        if is_trained_drafter(files.json):
             raise ForedraftError(
-                f"{self.name} is a block drafter, not a whole model; give it as the draft of dflash, d2sd or auto."
+                f"{self.name} is a trained drafter, not a whole model; give it as the draft of the model it is for."
             )
         try:
             self.config = parse_config(files.json, generation)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 import numpy as np
 import torch
@@ -29,6 +29,15 @@ class Layer:
     @property
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in (self.qkv, self.out, self.gate_up, self.down))
+
+
+class Projectors(TypedDict):
+    """The parts of a layer that make its attention."""
+
+    qkv: Matrix
+    query_norm: Norm | None
+    key_norm: Norm | None
+    out: Matrix
 
 
 @dataclass(frozen=True)
@@ -101,32 +110,40 @@ class Loader:
         return torch.int8 if self._int8 and not exact else dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-def load_weights(config: ModelConfig, checkpoint: Checkpoint, backend: Backend, *, int8: bool) -> Weights:
-    """Matrices are made in the order that a pass reads them."""
+def load_weights(
+    config: ModelConfig, checkpoint: Checkpoint, backend: Backend, *, int8: bool, layers: range | None = None
+) -> Weights:
+    """Of all layers, or of some. Matrices are made in the order that a pass reads them."""
     hidden, vocabulary = config.hidden_size, config.vocab_size
     loader = Loader(checkpoint, backend, int8=int8, norm_eps=config.norm_eps)
-    layers = [load_layer(loader, config, f"model.layers.{index}") for index in range(config.layers)]
+    loaded = [load_layer(loader, config, f"model.layers.{index}") for index in layers or range(config.layers)]
     name = head_name(config, checkpoint)
     head = loader.matrix({name: vocabulary}, hidden)
     embedding = head if name == EMBEDDING else loader.matrix({EMBEDDING: vocabulary}, hidden)
-    return Weights(layers, loader.norm("model.norm", hidden), head, embedding)
+    return Weights(loaded, loader.norm("model.norm", hidden), head, embedding)
 
 
 def load_layer(parts: Parts, config: ModelConfig, name: str) -> Layer:
     hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-    qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-    gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+    gate_up = {f"{name}.mlp.gate_proj": inner, f"{name}.mlp.up_proj": inner}
     return Layer(
         attention_norm=parts.norm(f"{name}.input_layernorm", hidden),
-        qkv=parts.matrix(qkv, hidden, bias=config.qkv_bias),
-        query_norm=parts.norm(f"{attention}.q_norm", config.head_dim) if config.qk_norm else None,
-        key_norm=parts.norm(f"{attention}.k_norm", config.head_dim) if config.qk_norm else None,
-        out=parts.matrix({f"{attention}.o_proj": hidden}, queries, bias=config.out_bias),
+        **load_projectors(parts, config, name),
         mlp_norm=parts.norm(f"{name}.post_attention_layernorm", hidden),
         gate_up=parts.matrix(gate_up, hidden, bias=config.mlp_bias, gated=True),
-        down=parts.matrix({f"{mlp}.down_proj": hidden}, inner, bias=config.mlp_bias),
+        down=parts.matrix({f"{name}.mlp.down_proj": hidden}, inner, bias=config.mlp_bias),
+    )
+
+
+def load_projectors(parts: Parts, config: ModelConfig, layer: str) -> Projectors:
+    hidden, name = config.hidden_size, f"{layer}.self_attn"
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+    return Projectors(
+        qkv=parts.matrix(qkv, hidden, bias=config.qkv_bias),
+        query_norm=parts.norm(f"{name}.q_norm", config.head_dim) if config.qk_norm else None,
+        key_norm=parts.norm(f"{name}.k_norm", config.head_dim) if config.qk_norm else None,
+        out=parts.matrix({f"{name}.o_proj": hidden}, queries, bias=config.out_bias),
     )
 
 

@@ -54,6 +54,9 @@ class Ops(Protocol[Value]):
     Each `Any` is a matrix made by the same back end.
     """
 
+    def late(self) -> "Ops[Value]":
+        """The same operations on the pass's late rows."""
+
     def embed(self, table: Any) -> Value:
         """The table's row for each token."""
 
@@ -62,6 +65,11 @@ class Ops(Protocol[Value]):
 
     def rotation(self, frequencies: Sequence[float]) -> Value:
         """RoPE's cosines and then its sines, for each row's position."""
+
+    def normalise(self, x: Value, norm: Norm) -> Value:
+        """For a value that is needed apart from a linear layer."""
+
+    def silu(self, x: Value) -> Value: ...
 
     def linear(self, x: Value, matrix: Any, *, norm: Norm | None = None, residual: Value | None = None) -> Value:
         """residual + matrix(norm(x)). A gated matrix gives silu(gate(x)) * up(x)."""
@@ -76,6 +84,12 @@ class Ops(Protocol[Value]):
 
     def join(self, parts: Sequence[Value]) -> Value:
         """The values side by side."""
+
+    def stack(self, x: Value, late: Value) -> Value:
+        """Ordinary rows above late ones, so that a linear layer reads its weights once for both."""
+
+    def unstack(self, both: Value, like: Value) -> tuple[Value, Value]:
+        """The two parts again. The first has the rows of `like`."""
 
     def select(self, x: Value) -> Value:
         """Only the rows that asked for logits."""

@@ -21,6 +21,7 @@ _FORMATS = {
 }
 _MAX_HEAD_DIM = 512
 _VALUE_ALIGN = 64
+_NO_ROWS = Rows()
 
 
 class CpuBackend:
@@ -69,7 +70,9 @@ class CpuBackend:
         shapes = [program.keep(value) for value in forward(_Recorder(program))]
 
         def run(rows: Rows) -> list[Floats]:
-            results = [np.empty((len(rows.outputs if few else rows), width), np.float32) for width, few in shapes]
+            late = rows.late or _NO_ROWS
+            counts = {1: len(rows), 2: len(rows.outputs), 4: len(late), 8: len(late.outputs)}  # by program.h's Group
+            results = [np.empty((counts[group], width), np.float32) for width, group in shapes]
             program.run(self._current.device, rows, results)
             return results
 
@@ -110,17 +113,27 @@ class _Matrix:
 class _Recorder:
     """Its values are the program's ids for them."""
 
-    def __init__(self, program: _native.Program) -> None:
+    def __init__(self, program: _native.Program, late: bool = False) -> None:
         self._program = program
+        self._late = late
+
+    def late(self) -> "_Recorder":
+        return _Recorder(self._program, late=True)
 
     def embed(self, table: _Matrix) -> int:
-        return self._program.embed(table.packed)
+        return self._program.embed(table.packed, self._late)
 
     def vectors(self, width: int) -> int:
-        return self._program.vectors(width)
+        return self._program.vectors(width, self._late)
 
     def rotation(self, frequencies: Sequence[float]) -> int:
-        return self._program.rotation(frequencies)
+        return self._program.rotation(frequencies, self._late)
+
+    def normalise(self, x: int, norm: Norm) -> int:
+        return self._program.normalise(x, _weights(norm), norm.eps)
+
+    def silu(self, x: int) -> int:
+        return self._program.silu(x)
 
     def linear(self, x: int, matrix: _Matrix, *, norm: Norm | None = None, residual: int | None = None) -> int:
         return self._program.linear(x, matrix.packed, _weights(norm), norm.eps if norm else 0, residual)
@@ -134,6 +147,12 @@ class _Recorder:
 
     def join(self, parts: Sequence[int]) -> int:
         return self._program.join(parts)
+
+    def stack(self, x: int, late: int) -> int:
+        return self._program.stack(x, late)
+
+    def unstack(self, both: int, like: int) -> tuple[int, int]:
+        return self._program.unstack(both, False), self._program.unstack(both, True)
 
     def select(self, x: int) -> int:
         return self._program.select(x)

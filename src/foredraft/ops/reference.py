@@ -77,12 +77,17 @@ class _PagedOps(TorchOps):
         tokens, positions, outputs = (torch.tensor(each).long() for each in (rows.tokens, rows.positions, rows.outputs))
         super().__init__(cache.shape[-2], cache.shape[-1], tokens, positions, outputs, vectors, Pointwise())
         self._cache = cache
+        self._late = rows.late
         tables = [rows.tables[sequence] for sequence in rows.sequences]
         self._written = [locate(pages, slot) for pages, slot in zip(tables, rows.slots, strict=True)]
         self._seen = [
             torch.tensor([locate(pages, slot) for slot in (*range(prefix), *tail)])
             for pages, prefix, tail in zip(tables, rows.prefixes, rows.tails, strict=True)
         ]
+
+    def late(self) -> "_PagedOps":
+        assert self._late is not None
+        return _PagedOps(self._late, self._cache)
 
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         largest = torch.finfo(self._cache.dtype).max

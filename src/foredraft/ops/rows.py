@@ -32,6 +32,8 @@ class Rows:
     """The rows whose logits the pass returns, in this order."""
     vectors: NDArray[np.float32] | None = None
     """[rows, width], for a pass that starts from these and not from the tokens."""
+    late: "Rows | None" = None
+    """Rows that join the pass at a later layer. In each layer they attend after these have written."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -56,15 +58,20 @@ class Rows:
         self.prefixes.append(prefix)
         self.tails.append(path)
 
-    def add_block(self, tokens: Sequence[int], prefix: int, first_slot: int) -> None:
-        """Add rows to the latest sequence that follow its first `prefix` slots, and that all see one another."""
-        slots = list(range(first_slot, first_slot + len(tokens)))
+    def add_block(self, tokens: Sequence[int], prefix: int, first_slot: int, path: Sequence[int] = ()) -> None:
+        """Add rows to the latest sequence that all see one another. They follow `prefix` slots and then `path`."""
+        slots, start = range(first_slot, first_slot + len(tokens)), prefix + len(path)
         self.sequences += [len(self.tables) - 1] * len(tokens)
         self.tokens += tokens
-        self.positions += range(prefix, prefix + len(tokens))
+        self.positions += range(start, start + len(tokens))
         self.slots += slots
         self.prefixes += [prefix] * len(tokens)
-        self.tails += [slots] * len(tokens)
+        self.tails += [[*path, *slots]] * len(tokens)
+
+    def add_masks(self, count: int, prefix: int, first_slot: int, path: Sequence[int] = ()) -> None:
+        """Add a block whose tokens number its rows. All but the first ask for logits."""
+        self.add_block(range(count), prefix, first_slot, path)
+        self.outputs += range(len(self) - count + 1, len(self))
 
     def want_logits(self) -> None:
         """Ask for the logits of the latest row."""

@@ -1,6 +1,5 @@
 """The operations in plain, differentiable PyTorch, over any view of the keys and values."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -10,10 +9,10 @@ from foredraft.ops.backend import Norm
 
 
 class TorchMatrix:
-    def __init__(self, weight: torch.Tensor, gated: bool = False) -> None:
+    def __init__(self, weight: torch.Tensor, gated: bool = False, bias: torch.Tensor | None = None) -> None:
         self.weight = weight
         self.gated = gated
-        self.bias: torch.Tensor | None = None
+        self.bias = bias
         self.nbytes = weight.nbytes
 
     def load(self, first_row: int, rows: torch.Tensor) -> None:
@@ -43,8 +42,8 @@ class Pointwise:
         return self._turn(heads, norm.weight if norm else None, norm.eps if norm else 0, rotation, self.dtype)
 
 
-class TorchOps(ABC):
-    """A subclass says where keys and values go, and which of them each row sees."""
+class TorchOps:
+    """For rows that attend, a subclass says where keys and values go, and which of them each row sees."""
 
     def __init__(
         self,
@@ -64,6 +63,9 @@ class TorchOps(ABC):
         self._outputs = outputs
         self._vectors = vectors
 
+    def late(self) -> "TorchOps":
+        raise NotImplementedError
+
     def embed(self, table: TorchMatrix) -> torch.Tensor:
         return table.weight[self._tokens].float()
 
@@ -75,10 +77,18 @@ class TorchOps(ABC):
         angles = torch.outer(self._positions.float(), torch.tensor(frequencies, device=self._positions.device))
         return torch.cat([angles.cos(), angles.sin()], -1)
 
+    def normalise(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return self.pointwise.normalise(x, norm)
+
+    def silu(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.silu(x)
+
     def linear(
         self, x: torch.Tensor, matrix: TorchMatrix, *, norm: Norm | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        y = functional.linear(self.pointwise.normalise(x, norm), matrix.weight.to(self.pointwise.dtype), matrix.bias)
+        dtype = self.pointwise.dtype
+        bias = None if matrix.bias is None else matrix.bias.to(dtype)
+        y = functional.linear(self.pointwise.normalise(x, norm).to(dtype), matrix.weight.to(dtype), bias)
         if matrix.gated:
             y = self.pointwise.gate(y)
         return y if residual is None else y + residual
@@ -99,16 +109,22 @@ class TorchOps(ABC):
     def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(parts), 1)
 
+    def stack(self, x: torch.Tensor, late: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, late])
+
+    def unstack(self, both: torch.Tensor, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return both[: len(like)], both[len(like) :]
+
     def select(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._outputs)
 
-    @abstractmethod
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Each is [rows, kv heads, head_dim]."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
         """From [rows, kv heads, group, head_dim] to [rows, heads * head_dim]."""
+        raise NotImplementedError
 
 
 def _normalise(x: torch.Tensor, weight: torch.Tensor, eps: float, dtype: torch.dtype) -> torch.Tensor:

@@ -10,28 +10,29 @@ import torch
 from foredraft.assembly import make_drafter
 from foredraft.errors import ForedraftError
 from foredraft.methods import choose_method
-from foredraft.model.block_config import parse_block_config
-from foredraft.model.block_source import BlockSource, find_bundled, open_drafter, tensor_shapes
+from foredraft.model.block_config import ARCHITECTURE, parse_block_config
+from foredraft.model.block_source import BlockSource, tensor_shapes
 from foredraft.model.block_weights import load_block_model
-from foredraft.model.config import Json
+from foredraft.model.config import Json, ModelConfig
+from foredraft.model.drafter_files import find_bundled, open_drafter
 from foredraft.model.files import SECOND
 from foredraft.model.source import ModelFiles, ModelSource
 from foredraft.ops.cpu import CpuBackend
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.block_student import BlockStudent
 from foredraft.train.corpus import Entry
-from foredraft.train.export import new_config, write_checkpoint
-from foredraft.train.recipe import Stage
+from foredraft.train.export import write_checkpoint
+from foredraft.train.recipe import TUNING_RATE, Stage, learning_rate
 from foredraft.train.replay import Tally, pages_needed, replay
 from foredraft.train.settings import Learning
 from foredraft.train.teacher import Teacher
 
 _LAYERS, _BLOCK_SIZE = 2, 6
-_SHORTLIST = 16_384
 _SECOND_SHARE = 0.12
 _PREFIX_BASE = 0.7  # a weak first draft fails early, so short prefixes matter most
-_RATE, _RATE_WIDTH = 1.2e-3, 576  # wider models get less
-_TUNING_RATE = 0.4  # of that, for a drafter that has been trained before
+_RATE = 1.2e-3
+_ROPE_THETA = 1e5
+_FEWEST_HEADS = 12
 
 
 class BlockRecipe:
@@ -41,7 +42,7 @@ class BlockRecipe:
         self._init = None if learning.init is None else _open_init(learning.init, target, tokenizer)
         config = target.config
         self._json = dict(
-            self._init.files.json if self._init else new_config(config, learning.layers or _LAYERS, learning.mlp_size)
+            self._init.files.json if self._init else _new_config(config, learning.layers or _LAYERS, learning.mlp_size)
         )
         self._json["block_size"] = learning.block_size or (self._init.config.block_size if self._init else _BLOCK_SIZE)
         self._json["dflash_config"] = {
@@ -51,11 +52,10 @@ class BlockRecipe:
         self.layers = sorted({*block.taps, config.layers - 1})
         self.parameters = sum(map(math.prod, tensor_shapes(block).values()))
 
-        fresh = _RATE * min(1, math.sqrt(_RATE_WIDTH / config.hidden_size))
-        rate = learning.learning_rate or fresh * (_TUNING_RATE if self._init else 1)
+        rate = learning_rate(learning, _RATE, config)
         self.stages = [Stage("dflash", out, 1, rate)]
         if learning.method == "d2sd":
-            second = Stage("d2sd", out / SECOND, _SECOND_SHARE, rate * (1 if self._init else _TUNING_RATE))
+            second = Stage("d2sd", out / SECOND, _SECOND_SHARE, rate * (1 if self._init else TUNING_RATE))
             self.stages = [replace(self.stages[0], share=1 - second.share), second]
 
     def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> BlockStudent:
@@ -72,14 +72,16 @@ class BlockRecipe:
         return BlockStudent(parse_block_config(self._json), teacher, entries, tensors, 0 if first else _PREFIX_BASE)
 
     def write(self, student: BlockStudent, teacher: Teacher, folder: Path, training: Json) -> None:
+        marks = {"training_mode": "vp_drafter", "prefix_weight_base": student.prefix_base}
+        dflash = {key: value for key, value in self._json["dflash_config"].items() if key not in marks}
+        config = self._json | {"dflash_config": dflash | marks if student.prefix_base else dflash}
         write_checkpoint(
             folder,
-            self._json,
+            config,
             student.tensors(),
             target=teacher.identity,
+            shortlist=teacher.shortlist,
             training=training,
-            shortlist=teacher.by_frequency[:_SHORTLIST].tolist(),
-            prefix_base=student.prefix_base,
             bits=self._learning.bits,
         )
 
@@ -96,14 +98,47 @@ class BlockRecipe:
         return sum(replay(drafter, method, tapped, backend, pages).values(), Tally()).tokens_per_step
 
 
+def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
+    """All but the block's size and the mask token.
+
+    Heads are a mask's only view of the text, so there are many, each with keys and values of its own. An early tap
+    says which token is where, and the late ones what the target expects.
+    """
+    last, heads = target.layers - 1, max(_FEWEST_HEADS, target.heads)
+    taps = sorted({min(1, last), last // 2, last * 4 // 5, last})
+    return {
+        "architectures": [ARCHITECTURE],
+        "model_type": "qwen3",
+        "num_target_layers": target.layers,
+        "dflash_config": {"mask_token_id": 0, "target_layer_ids": taps},
+        "vocab_size": target.vocab_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": mlp_size or -(-target.hidden_size // 48) * 64,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "head_dim": target.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": _ROPE_THETA,
+        "rope_scaling": None,
+        "attention_bias": False,
+        "layer_types": ["full_attention"] * layers,
+        "sliding_window": None,
+        "use_sliding_window": False,
+        "max_position_embeddings": target.max_positions,
+        "tie_word_embeddings": False,
+    }
+
+
 def _open(folder: Path) -> BlockSource:
     return BlockSource(ModelFiles(folder))
 
 
 def _open_init(name: str, target: ModelSource, tokenizer: Tokenizer) -> BlockSource:
-    source = find_bundled(target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(name)
+    source = find_bundled(BlockSource, target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(name)
     if not isinstance(source, BlockSource):
-        found = f"{name} is a whole model" if source else f"none is bundled for {target.name}"
+        found = f"{name} is {source.kind}" if source else f"none is bundled for {target.name}"
         raise ForedraftError(f"--init takes a block drafter, and {found}; name a drafter's folder, or leave it out.")
     for each in filter(None, (source, source.second())):
         each.check_shape(target, tokenizer.digest)

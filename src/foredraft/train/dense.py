@@ -1,4 +1,4 @@
-"""The view of keys and values for training a block drafter: no cache, and many blocks against each context."""
+"""The view of keys and values for training a drafter: no cache, and many blocks against each context."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,21 @@ import torch
 
 from foredraft.model.config import ModelConfig
 from foredraft.ops.torch_ops import Pointwise, TorchOps
+from foredraft.train.batches import Visit
+
+_FAR_SHARE, _FARTHEST = 0.3, 6000
 
 Attention = list[list[torch.Tensor]]
 """For each layer and text, the weights [heads, rows of its blocks, context + block size]."""
+
+
+def context_positions(visits: Sequence[Visit], far: bool) -> list[torch.Tensor]:
+    """If `far`, part of a prompt may be moved back, to where it would be in a longer one."""
+    contexts = [torch.arange(int(visit.anchors[-1])) for visit in visits]
+    for positions, visit in zip(contexts, visits, strict=True):
+        if far and torch.rand(()) < _FAR_SHARE:
+            positions[: int(torch.randint(visit.sample.reply_start, ()))] -= int(_FARTHEST * torch.rand(()) ** 2)
+    return contexts
 
 
 class ContextOps(TorchOps):
@@ -25,9 +37,6 @@ class ContextOps(TorchOps):
 
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         self.written[layer] = keys, values
-
-    def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
-        raise AssertionError("a context has no queries")
 
 
 class BlockOps(TorchOps):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from foredraft.errors import ForedraftError
 from foredraft.loading import Limits, Planned, end_tokens, size_cache
+from foredraft.model.config import section
 from foredraft.model.files import read_json
 from foredraft.model.identity import Identity
 from foredraft.model.source import ModelSource
@@ -46,6 +47,12 @@ class Gathering:
         """Whether answering has ended, and none of its samples has been deleted since."""
         manifest = self._folder / MANIFEST
         return manifest.is_file() and read_json(manifest).get("samples") == len(Corpus(self._folder).entries)
+
+    def layers(self, needed: list[int]) -> list[int]:
+        """Whose states the corpus is to hold. One that was begun with more than are needed goes on so."""
+        manifest = self._folder / MANIFEST
+        stored = section(read_json(manifest), "settings").get("layers") if manifest.is_file() else None
+        return stored if isinstance(stored, list) and all(layer in stored for layer in needed) else needed
 
     def most_bytes(self, layers: Sequence[int]) -> float:
         """If every reply were as long as it may be. It goes by a sample of the prompts."""

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.metadata import version
@@ -24,10 +24,11 @@ from foredraft.train.corpus import Corpus, Entry
 from foredraft.train.curves import plot_curves
 from foredraft.train.files import FORMAT, agree, check_format, locked, write_bytes
 from foredraft.train.fitting import History, Plan, fit
+from foredraft.train.flex_recipe import FlexRecipe
 from foredraft.train.gathering import Gathering
 from foredraft.train.questions import Examples
 from foredraft.train.recipe import Recipe, Stage
-from foredraft.train.settings import Settings
+from foredraft.train.settings import Learning, Settings
 from foredraft.train.teacher import Teacher
 from foredraft.train.team import Display, Team
 
@@ -35,6 +36,11 @@ WORK, CURVES, HISTORY = "work", "curves.png", "history.json"
 _ANSWERING_SHARE = 0.25  # of the time, at most
 _STATE_BYTES = 40  # for each weight: the optimiser's state twice while it is replaced, and the checkpoints
 _FUSING_SECONDS = 600  # a shorter run would not win back the compiler's time
+_RECIPES: dict[str, Callable[[Learning, Path, ModelSource, Tokenizer], Recipe]] = {
+    "dflash": BlockRecipe,
+    "d2sd": BlockRecipe,
+    "flexdraft": FlexRecipe,
+}
 
 
 def train(settings: Settings, display: Display) -> dict[str, History] | None:
@@ -46,13 +52,13 @@ def train(settings: Settings, display: Display) -> dict[str, History] | None:
     examples = Examples(settings.prompts, own_replies=not settings.answering.regenerate)
     target = ModelSource(settings.model)
     tokenizer = Tokenizer(target.folder, target.name)
-    recipe: Recipe = BlockRecipe(settings.learning, out, target, tokenizer)
+    recipe = _RECIPES[settings.learning.method](settings.learning, out, target, tokenizer)
     team = Team(settings.device, settings.threads, display)
     gathering = Gathering(settings, data, target, tokenizer, examples)
 
-    answering = not gathering.complete
+    answering, layers = not gathering.complete, gathering.layers(recipe.layers)
     reserve = _STATE_BYTES * recipe.parameters
-    data_bytes = min(gathering.most_bytes(recipe.layers), limit := gathering.disk_limit(reserve)) if answering else 0
+    data_bytes = min(gathering.most_bytes(layers), limit := gathering.disk_limit(reserve)) if answering else 0
     own = sum(example.reply is not None for example in examples.items)
     team.display.note(
         f"{len(examples.items)} prompts, {own} with replies of their own; a drafter of {recipe.parameters / 1e6:.1f}M "
@@ -61,7 +67,7 @@ def train(settings: Settings, display: Display) -> dict[str, History] | None:
     identity = identify(target, tokenizer.digest)
 
     def open_run() -> dict[str, Any]:
-        gathering.open(identity, recipe.layers)
+        gathering.open(identity, layers)
         begun = asdict(settings.learning) | {"prompts": examples.digest, "the model's weights": identity.weights}
         return agree(work / "run.json", begun, "choose another --out, or go back to that", answers=answering)
 
@@ -73,7 +79,7 @@ def train(settings: Settings, display: Display) -> dict[str, History] | None:
         team.meet()
         run = open_run()
         if answering:
-            gathering.fill(team, recipe.layers, _ANSWERING_SHARE * settings.seconds, limit)
+            gathering.fill(team, layers, _ANSWERING_SHARE * settings.seconds, limit)
         corpus = Corpus(data)
         entries, held_out = corpus.split()
         if not entries:
@@ -83,7 +89,7 @@ def train(settings: Settings, display: Display) -> dict[str, History] | None:
         if stages := [stage for stage in recipe.stages if not (stage.folder / CONFIG).exists()]:
             dtype = team.product_dtype()
             pointwise = Pointwise(dtype, fused=seconds >= _FUSING_SECONDS and _can_compile(team.device))
-            teacher = Teacher(target, identity, recipe.layers, entries, team.device, pointwise)
+            teacher = Teacher(target, identity, layers, entries, team.device, pointwise)
             for stage in stages:
                 _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, team)
         if not team.leads:

@@ -1,5 +1,6 @@
 """What a method brings to a run. Gathering, the loop, resuming and reporting are shared."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +8,14 @@ from typing import Any, Protocol
 
 import torch
 
-from foredraft.model.config import Json
+from foredraft.model.config import Json, ModelConfig
 from foredraft.train.corpus import Entry
+from foredraft.train.settings import Learning
 from foredraft.train.teacher import Teacher
+
+TUNING_RATE = 0.4
+"""Of a fresh drafter's learning rate, for one that has been trained before."""
+_RATE_WIDTH = 576  # wider models get less
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,11 @@ class Stage:
     share: float
     """Of the training time."""
     rate: float
+
+
+def learning_rate(learning: Learning, usual: float, target: ModelConfig) -> float:
+    fresh = usual * min(1, math.sqrt(_RATE_WIDTH / target.hidden_size))
+    return learning.learning_rate or fresh * (TUNING_RATE if learning.init else 1)
 
 
 class Recipe(Protocol):

@@ -11,7 +11,7 @@ from foredraft.errors import ForedraftError
 from foredraft.methods import MAX_DRAFT_TOKENS
 from foredraft.params import check_int
 
-TRAINABLE = ("dflash", "d2sd")
+TRAINABLE = ("dflash", "d2sd", "flexdraft")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -48,9 +48,13 @@ class Learning:
 
     def __post_init__(self) -> None:
         if self.method not in TRAINABLE:
-            raise ForedraftError(f"The method {self.method!r} has nothing to train; use {' or '.join(TRAINABLE)}.")
-        for name, size, most in (("--layers", self.layers, 64), ("--mlp-size", self.mlp_size, 2**17)):
-            if size is not None and check_int(name, size, 1, most) and self.init:
+            raise ForedraftError(f"The method {self.method!r} has nothing to train; use {', '.join(TRAINABLE)}.")
+        least_mlp = int(self.method != "flexdraft")  # which can do without its calibration
+        for name, size, *limits in (("--layers", self.layers, 1, 64), ("--mlp-size", self.mlp_size, least_mlp, 2**17)):
+            if size is None:
+                continue
+            check_int(name, size, *limits)
+            if self.init:
                 raise ForedraftError(f"A drafter keeps the shape of its --init; drop {name}.")
         if self.block_size is not None:
             check_int("--block-size", self.block_size, 2, MAX_DRAFT_TOKENS + 1)

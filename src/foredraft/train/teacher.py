@@ -13,6 +13,7 @@ from foredraft.ops.torch_ops import Pointwise
 from foredraft.train.corpus import Entry
 
 _COMMON, _SAMPLED = 2560, 768
+_SHORTLIST = 16_384
 _ROUNDED_TO = 256  # so that the products have few shapes
 _SPREAD = 1.5
 _TEMPERATURE = 0.6  # a draft is kept for being the target's favourite, not for being likely
@@ -38,12 +39,13 @@ class Teacher:
         names = EMBEDDING, head_name(config, checkpoint)
         tables = {name: checkpoint.read(f"{name}.weight", shape).to(device, pointwise.dtype) for name in set(names)}
         self.embedding, head = (tables[name] for name in names)
-        self._head = head - head.mean(0)  # the same softmax, from logits that are small enough for 16 bits
+        self.head = head - head.mean(0)  # the same softmax, from logits that are small enough for 16 bits
         self.norm = Norm(checkpoint.read("model.norm.weight", shape[1:]).float().to(device), config.norm_eps)
         self._layers = list(layers)
         counts = _counts(entries, config.vocab_size)
         self.by_frequency = counts.argsort(descending=True, stable=True)
         """Every token, the commonest first. Among unseen ones, a tokenizer's lower ids are the commoner."""
+        self.shortlist: list[int] = self.by_frequency[:_SHORTLIST].tolist()
         self.unseen = (counts == 0).nonzero()[:, 0]
 
     def states_at(self, states: torch.Tensor, layers: Sequence[int]) -> torch.Tensor:
@@ -54,7 +56,7 @@ class Teacher:
 
     def gentle_norm(self) -> torch.Tensor:
         """The target's final norm, scaled so that a random state's logits have a modest spread."""
-        rows = self._head[self.by_frequency[:_COMMON]].float() * self.norm.weight
+        rows = self.head[self.by_frequency[:_COMMON]].float() * self.norm.weight
         return self.norm.weight * _SPREAD / rows.var(0).sum().sqrt()
 
     def losses(
@@ -66,11 +68,11 @@ class Teacher:
         would cost several times the drafter, so the softmax is over those tokens, the commonest, and a sample that
         is weighted to stand for the rest.
         """
-        sure = torch.zeros(len(self._head), dtype=torch.bool)
+        sure = torch.zeros(len(self.head), dtype=torch.bool)
         sure[self.by_frequency[:_COMMON]] = sure[tokens] = True
         rest = (~sure).nonzero()[:, 0]
         drawn = rest[torch.randperm(len(rest))[: _SAMPLED + -int(sure.sum()) % _ROUNDED_TO]]
-        head = self._head[torch.cat([sure.nonzero()[:, 0], drawn]).to(self.device)]
+        head = self.head[torch.cat([sure.nonzero()[:, 0], drawn]).to(self.device)]
         weights = head.new_zeros(len(head))
         weights[len(head) - len(drawn) :] = torch.tensor(len(rest) / max(1, len(drawn))).log()
 

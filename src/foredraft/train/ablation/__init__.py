@@ -1,0 +1,1 @@
+"""Tokens per step of trained drafters, by category and in their papers' ablations."""

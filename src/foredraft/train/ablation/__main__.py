@@ -1,0 +1,66 @@
+"""`python -m foredraft.train.ablation`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.prompts import read_prompts, sample_prompts
+from foredraft.methods import METHODS, FlexDraftSettings
+from foredraft.model.block_source import BlockSource
+from foredraft.model.flex_source import FlexSource
+from foredraft.model.source import ModelSource
+from foredraft.pairing import choose_drafters
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.ablation import d2sd, flexdraft
+from foredraft.train.ablation.replies import Replies, Tallies, print_totals
+
+
+def compare(
+    model: Annotated[str, typer.Option("--model", "-m", help="The target: a hub name or a folder.")],
+    prompts: Annotated[Path, typer.Option(help="Only first turns are answered.")],
+    draft: Annotated[str | None, typer.Option(help="The method's drafter. Default: the bundled one.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="A sample of this many prompts, across categories.")] = 200,
+    max_tokens: Annotated[int, typer.Option(min=2)] = 192,
+    temperature: Annotated[float, typer.Option(min=0)] = 0.0,
+    rows: Annotated[list[int] | None, typer.Option(help="Compare ablations at so many guesses. Repeatable.")] = None,
+    method: Annotated[str, typer.Option(help="d2sd or flexdraft.")] = "d2sd",
+    rival: Annotated[list[str] | None, typer.Option(help="Another drafter, to run as a chain. Repeatable.")] = None,
+) -> None:
+    """The target answers once, and each drafter is played the replies that did not fall into a loop."""
+    if method not in ("d2sd", "flexdraft"):
+        raise ForedraftError(f"There are no ablations of {method!r}; use d2sd or flexdraft.")
+    chosen, target = sample_prompts(read_prompts(prompts), limit, 0), ModelSource(model)
+    tokenizer = Tokenizer(target.folder, target.name)
+
+    def trained(name: str | None, method: str) -> list[BlockSource | FlexSource]:
+        sources = choose_drafters(target, tokenizer, name, METHODS[method], len)
+        if not (found := [source for source in sources if not isinstance(source, ModelSource)]):
+            raise ForedraftError(f"{name} is a whole model; give a drafter that `foredraft train` made.")
+        return found
+
+    sources, rivals = trained(draft, method), [trained(name, "tree")[0] for name in rival or ()]
+    taps = sorted({tap for source in (*sources, *rivals) for tap in source.config.taps})
+    replies = Replies(target, tokenizer, chosen, taps=taps, max_tokens=max_tokens, temperature=temperature)
+    match sources:
+        case [BlockSource() as first, BlockSource() as second]:
+            d2sd.report(replies, first, second, rows or ())
+        case [FlexSource() as source]:
+            flexdraft.report(replies, source, rows or ())
+    if rivals:
+        print_totals("Rival", {f"{source.name!r}"[1:-1]: _chain(replies, source) for source in rivals})
+
+
+def _chain(replies: Replies, source: BlockSource | FlexSource) -> Tallies:
+    if isinstance(source, FlexSource):
+        return flexdraft.play(replies, source, FlexDraftSettings())
+    return d2sd.play_chain(replies, source)
+
+
+if __name__ == "__main__":
+    try:
+        typer.run(compare)
+    except ForedraftError as error:
+        sys.exit(f"error: {error}")

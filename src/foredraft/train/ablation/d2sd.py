@@ -1,0 +1,79 @@
+"""D²SD's ablations: other ways to spend the same rows."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from foredraft.assembly import make_drafter
+from foredraft.drafters.base import Drafter
+from foredraft.drafters.blocks import Block, BlockFiller
+from foredraft.drafters.dflash import DFlashDrafter
+from foredraft.drafters.draft import Node
+from foredraft.drafters.hit_rates import Form
+from foredraft.drafters.judge import Judge
+from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
+from foredraft.model.block import BlockModel
+from foredraft.model.block_source import BlockSource
+from foredraft.model.block_weights import load_block_model
+from foredraft.ops.backend import Floats
+from foredraft.sampling.filters import softmax
+from foredraft.train.ablation.replies import Replies, Tallies, fixed, print_totals
+
+_FEWEST_CHAINS, _MOST_CHAINS = 4, 32
+
+
+class _Resampler(BlockFiller):
+    """The paper's baseline: chains sampled from the first pass. It draws more than four if their rows fall short."""
+
+    def __init__(self, model: BlockModel, vocabulary: int) -> None:
+        super().__init__(model, vocabulary, width=1, lookup=None)
+        self._judge = Judge(None, Form())
+        self._random = np.random.default_rng(0)
+
+    def grow(self, block: Block, logits: Floats, bar: float, *, rival: Node | None = None) -> list[Node]:
+        chain, draft, shortlist = super().grow(block, logits, bar), block.draft, self.model.shortlist
+        shares = [softmax(row, 1.0) for row in logits]
+        draws = [np.searchsorted(row.cumsum(), self._random.random(_MOST_CHAINS) * 0.9999) for row in shares]
+        for drawn, picks in enumerate(zip(*draws, strict=True)):
+            if drawn >= _FEWEST_CHAINS and len(draft.guesses) >= draft.max_rows:
+                break
+            node = block.stem
+            for pick, row in zip(picks, shares, strict=True):
+                token = int(pick if shortlist is None else shortlist[pick])
+                node = node.children.get(token) or self._judge.add(block.context, draft, node, {token: row[pick]})[0]
+        return chain
+
+
+def play_chain(replies: Replies, source: BlockSource) -> Tallies:
+    return _play(replies, source, DFlashSettings(), [_load(replies, source)])
+
+
+def report(replies: Replies, source: BlockSource, second_source: BlockSource, rows: Sequence[int]) -> None:
+    first, second, run = _load(replies, source), _load(replies, second_source), partial(_play, replies, source)
+    both = run(DFlashSettings(), [first]), run(D2SDSettings(), [first, second])
+    replies.print_categories(("dflash", "d2sd"), both)
+    for count in rows:
+        resampler = DFlashDrafter(_Resampler(first, replies.target.config.vocab_size))
+        variants = {
+            "One chain": both[0],
+            "Resampled chains": run(DFlashSettings(rows=count), resampler),
+            "Runners-up, no second pass": run(DFlashSettings(rows=count, width=4), [first]),
+            "First drafter as the second": run(D2SDSettings(rows=count), [first, first]),
+            "D²SD": run(D2SDSettings(rows=count), [first, second]),
+            "D²SD with runners-up": run(D2SDSettings(rows=count, width=4), [first, second]),
+        }
+        print_totals(f"Up to {count} guesses", variants)
+
+
+def _load(replies: Replies, source: BlockSource) -> BlockModel:
+    return load_block_model(source, replies.target, None, replies.backend, replies.pages, int8=True)
+
+
+def _play(
+    replies: Replies, source: BlockSource, settings: MethodSettings, drafter: Drafter | Sequence[BlockModel]
+) -> Tallies:
+    method = fixed(settings, source.config.block_size)
+    if not isinstance(drafter, Drafter):
+        drafter = make_drafter(method, replies.target.config.vocab_size, drafter)
+    return replies.play(drafter, method, source.config.taps)

@@ -1,0 +1,26 @@
+"""FlexDraft's ablations: what selective verification and runners-up keep, and for how many rows."""
+
+from collections.abc import Sequence
+
+from foredraft.methods import FlexDraftSettings
+from foredraft.model.flex_source import FlexSource
+from foredraft.train.ablation.replies import Replies, Tallies, fixed, print_totals
+from foredraft.train.flex_recipe import replaying_drafter
+
+_THRESHOLDS = (0.01, 0.1)  # the first is the authors'
+_WIDTH, _ROWS = 4, 5
+
+
+def play(replies: Replies, source: FlexSource, settings: FlexDraftSettings) -> Tallies:
+    method = fixed(settings, source.config.block_size)
+    drafter = replaying_drafter(source, replies.target, method, replies.backend, replies.pages)
+    return replies.play(drafter, method, source.config.taps)
+
+
+def report(replies: Replies, source: FlexSource, rows: Sequence[int]) -> None:
+    chain, tree = (play(replies, source, s) for s in (FlexDraftSettings(), FlexDraftSettings(rows=_ROWS, width=_WIDTH)))
+    replies.print_categories(("Chain", f"Tree of {_ROWS}"), (chain, tree))
+    if rows:
+        variants = {f"Chain, threshold {each}": FlexDraftSettings(threshold=each) for each in _THRESHOLDS}
+        variants |= {f"Tree of {count}": FlexDraftSettings(rows=count, width=_WIDTH) for count in rows}
+        print_totals("Draft", {"Chain": chain} | {name: play(replies, source, s) for name, s in variants.items()})

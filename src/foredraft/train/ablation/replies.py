@@ -1,0 +1,74 @@
+"""The target's replies to a sample of prompts, made once and then played to each drafter."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from foredraft.drafters.base import Drafter
+from foredraft.loading import Limits, Planned, end_tokens, size_cache
+from foredraft.measure.prompts import Prompt
+from foredraft.methods import Method, MethodSettings, choose_method
+from foredraft.model.source import ModelSource
+from foredraft.ops.cores import usable_cores
+from foredraft.ops.cpu import CpuBackend
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.answering import BATCH, answer
+from foredraft.train.questions import Encoder, Example
+from foredraft.train.replay import Tally, pages_needed, replay
+
+Tallies = dict[int, Tally]
+
+
+class Replies:
+    """Those that fell into a loop are left out."""
+
+    def __init__(
+        self,
+        target: ModelSource,
+        tokenizer: Tokenizer,
+        prompts: Sequence[Prompt],
+        *,
+        taps: Sequence[int],
+        max_tokens: int,
+        temperature: float,
+    ) -> None:
+        self.target, self.backend = target, CpuBackend(usable_cores())
+        self._taps, self._temperature = list(taps), temperature
+        planned = Planned(target, self.backend, int8=False)
+        pages, context = size_cache([planned], Limits(max_batch=BATCH, max_context=None, cache_tokens=None))
+        encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
+        questions = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
+        stops = end_tokens(target.config, tokenizer)
+        replies = answer(planned.decoder(pages, taps), pages, tokenizer, stops, questions, temperature=temperature)
+        self._samples = sorted((sample for sample in replies if not sample.looped), key=lambda sample: sample.number)
+        self.pages = pages_needed(max((len(sample.tokens) for sample in self._samples), default=0))
+        self._categories = defaultdict(list)
+        for sample in self._samples:
+            self._categories[prompts[sample.number].category or "other"].append(sample.number)
+        print(f"{len(self._samples)} of {len(prompts)} replies do not loop.")
+
+    def play(self, drafter: Drafter, method: Method, taps: Sequence[int]) -> Tallies:
+        def tapped(states: torch.Tensor) -> torch.Tensor:
+            return torch.cat([states.chunk(len(self._taps), 1)[self._taps.index(tap)] for tap in taps], 1)
+
+        samples = (replace(sample, states=tapped(sample.states)) for sample in self._samples)
+        return replay(drafter, method, samples, self.backend, self.pages, self._temperature)
+
+    def print_categories(self, names: tuple[str, str], both: tuple[Tallies, Tallies]) -> None:
+        print(f"\n| Category | Replies | {' | '.join(names)} | Ratio |\n|---|---|---|---|---|")
+        for name, numbers in (*sorted(self._categories.items()), ("All", list(both[0]))):
+            one, two = (sum((tallies[number] for number in numbers), Tally()).tokens_per_step for tallies in both)
+            print(f"| {name!r:.40} | {len(numbers)} | {one:.2f} | {two:.2f} | {two / one:.2f}x |".replace("'", ""))
+
+
+def fixed(settings: MethodSettings, block_size: int) -> Method:
+    return choose_method(settings, draft_tokens=block_size - 1, acceptance="match", overlap=False)
+
+
+def print_totals(title: str, variants: dict[str, Tallies]) -> None:
+    print(f"\n| {title} | Tokens a step | Guesses a step |\n|---|---|---|")
+    for name, tallies in variants.items():
+        total = sum(tallies.values(), Tally())
+        print(f"| {name} | {total.tokens_per_step:.2f} | {total.drafted / max(1, total.steps):.1f} |")

@@ -1,0 +1,150 @@
+"""How `flexdraft` is trained: its projectors, masks and calibration together, in one stage."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from foredraft.drafters.base import Passage
+from foredraft.drafters.flexdraft import FlexDrafter, FlexFiller
+from foredraft.errors import ForedraftError
+from foredraft.methods import Method, choose_method
+from foredraft.model.config import Json, ModelConfig
+from foredraft.model.decoder import Decoder
+from foredraft.model.drafter_files import find_bundled, open_drafter
+from foredraft.model.files import FLEX_SECTION
+from foredraft.model.flex_config import parse_flex_config
+from foredraft.model.flex_source import FlexSource, tensor_shapes
+from foredraft.model.flex_weights import load_flex_model
+from foredraft.model.source import ModelFiles, ModelSource
+from foredraft.model.weights import Loader, load_weights
+from foredraft.ops.backend import Backend, Ops, Runner, Value
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.rows import Rows
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.corpus import Entry
+from foredraft.train.export import write_checkpoint
+from foredraft.train.flex_student import FlexStudent, load_keys_values
+from foredraft.train.recipe import Stage, learning_rate
+from foredraft.train.replay import Tally, pages_needed, replay
+from foredraft.train.settings import Learning
+from foredraft.train.teacher import Teacher
+
+_LAYERS, _BLOCK_SIZE, _RANK = 4, 6, 512
+_RATE = 1.5e-3
+
+
+class FlexRecipe:
+    def __init__(self, learning: Learning, out: Path, target: ModelSource, tokenizer: Tokenizer) -> None:
+        self._learning = learning
+        self._init = None if learning.init is None else _open_init(learning, target, tokenizer)
+        self._json = dict(self._init.files.json if self._init else _new_config(target.config, learning))
+        self._config = parse_flex_config(self._json)
+        self.layers = [*self._config.taps, target.config.layers - 1]
+        self.parameters = sum(map(math.prod, tensor_shapes(self._config, target.config).values()))
+        self.stages = [Stage("flexdraft", out, 1, learning_rate(learning, _RATE, target.config))]
+
+    def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> FlexStudent:
+        start = self._init.tensors(teacher.source.config) if self._init else None
+        return FlexStudent(self._config, teacher, entries, start)
+
+    def write(self, student: FlexStudent, teacher: Teacher, folder: Path, training: Json) -> None:
+        write_checkpoint(
+            folder,
+            self._json,
+            student.tensors(),
+            target=teacher.identity,
+            shortlist=teacher.shortlist,
+            training=training,
+            bits=self._learning.bits,
+        )
+
+    def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
+        """As in the paper: a chain over the whole branch."""
+        backend, pages = CpuBackend(torch.get_num_threads()), pages_needed(max(entry.length for entry in entries))
+        method = choose_method(
+            stage.method, draft_tokens=self._config.block_size - 1, acceptance="match", overlap=False
+        )
+        drafter = replaying_drafter(FlexSource(ModelFiles(folder)), teacher.source, method, backend, pages)
+        samples = (entry.read() for entry in entries)
+        tapped = (replace(sample, states=teacher.states_at(sample.states, self._config.taps)) for sample in samples)
+        return sum(replay(drafter, method, tapped, backend, pages).values(), Tally()).tokens_per_step
+
+
+def replaying_drafter(
+    source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int
+) -> FlexDrafter:
+    """For `replay`, which must give it the states that enter the tuned layers."""
+    return FlexDrafter(_ReplayingFiller(source, target, method, backend, pages), None, threshold=method.threshold)
+
+
+class _ReplayingFiller(FlexFiller):
+    """No target runs, so it fills the tuned layers' cache itself."""
+
+    def __init__(self, source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int) -> None:
+        config, tuned = target.config, range(source.config.first_layer, target.config.layers)
+        weights = load_weights(config, target.weights(), backend, int8=False, layers=tuned)
+        decoder = Decoder(replace(config, layers=len(tuned)), weights, backend, pages)
+        model = load_flex_model(source, target, decoder, int8=True)
+        super().__init__(model, config.vocab_size, width=method.width, lookup=None)
+        loader = Loader(target.weights(), backend, int8=False, norm_eps=config.norm_eps)
+
+        def writer(index: int) -> Runner:
+            layer, keys_values = weights.layers[index], load_keys_values(loader, config, tuned[index])
+
+            def write(ops: Ops[Value]) -> list[Value]:
+                projected = ops.linear(ops.vectors(config.hidden_size), keys_values, norm=layer.attention_norm)
+                ops.remember(projected, ops.rotation(config.rope_frequencies), index, layer.key_norm)
+                return []
+
+            return decoder.compile(write)
+
+        self._writers = list(map(writer, range(len(tuned))))
+
+    def observe(self, passages: Sequence[Passage]) -> None:
+        rows = Rows()
+        for passage in passages:
+            rows.add_sequence(passage.pages, [0] * len(passage.states), passage.start)
+        states = np.hsplit(np.concatenate([passage.states for passage in passages]), len(self._writers))
+        for write, entering in zip(self._writers, states, strict=True):
+            write(replace(rows, vectors=np.ascontiguousarray(entering)))
+
+
+def _new_config(target: ModelConfig, learning: Learning) -> Json:
+    layers = learning.layers or min(_LAYERS, target.layers - 1)
+    if not 0 < layers < target.layers:
+        raise ForedraftError(f"--layers must be below the model's {target.layers}, since the first cannot be tuned.")
+    rank = _RANK if learning.mlp_size is None else learning.mlp_size
+    return {
+        "architectures": ["FlexDraftBiasModel"],
+        "num_hidden_layers": layers,
+        "num_target_layers": target.layers,
+        "hidden_size": target.hidden_size,
+        "block_size": learning.block_size or _BLOCK_SIZE,
+        FLEX_SECTION: {
+            "target_layer_ids": list(range(target.layers - layers, target.layers)),
+            "enable_anchor_bias_logits": rank > 0,
+            "anchor_bias_rank": rank,
+            "anchor_bias_through_head": True,
+            "mask_per_slot": True,
+        },
+    }
+
+
+def _open_init(learning: Learning, target: ModelSource, tokenizer: Tokenizer) -> FlexSource:
+    name = learning.init
+    source = (
+        find_bundled(FlexSource, target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(str(name))
+    )
+    if not isinstance(source, FlexSource):
+        found = f"{name} is {source.kind}" if source else f"none is bundled for {target.name}"
+        raise ForedraftError(f"--init takes a FlexDraft drafter, and {found}; name its folder, or leave it out.")
+    source.check_shape(target, tokenizer.digest)
+    if (source.config.rank and not source.config.through_head) or not source.config.first_layer:
+        raise ForedraftError(f"{source.name} has a form that training cannot keep; leave --init out.")
+    if learning.block_size not in (None, source.config.block_size):
+        raise ForedraftError("A FlexDraft drafter keeps the block size of its --init; drop --block-size.")
+    return source

@@ -1,0 +1,292 @@
+"""FlexDraft in the engine: what its masks compute, that they disturb nothing, and when they ride."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from engines import assert_idle, engine_of, greedy, outcome
+from flex import FlexPaper, save_flex_drafter
+from tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
+
+from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams, assembly, loading
+from foredraft.engine import step
+from foredraft.engine.costs import CostCurve
+from foredraft.engine.riding import Fares
+from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.rows import Rows
+
+QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(16)]
+PROMPTS = [QUESTIONS[0], "q", QUESTIONS[11], "a longer prompt, " * 20]
+MODES = ["parallel", "sequential", "alternating"]
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """An LLM in one of `MODES`. The third changes mode every other step."""
+
+    def make(target, draft, mode, draft_tokens=4, *, rows=None, width=None, threshold=0.0, **settings):
+        turns = itertools.cycle([True, True, False, False])
+        monkeypatch.setattr(Fares, "riding_is_faster", lambda *_: next(turns))
+        mode = "auto" if mode == "alternating" else mode
+        method = FlexDraftSettings(mode=mode, rows=rows, width=width, threshold=threshold)
+        return LLM(target, method=method, draft=draft, draft_tokens=draft_tokens, **settings)
+
+    return make
+
+
+@pytest.fixture
+def exactly(monkeypatch):
+    """Drafters keep their checkpoint's precision, and the reference back end has an fp32 cache."""
+    load = loading.load_flex_model
+    monkeypatch.setattr(loading, "load_flex_model", lambda *parts, int8: load(*parts, int8=False))
+    monkeypatch.setattr(assembly, "ReferenceBackend", lambda: ReferenceBackend(torch.float32))
+
+
+def filler_of(llm):
+    return engine_of(llm).speculation.drafter._flex
+
+
+def record_blocks(llm):
+    """Each block from now on: the committed tokens, whether its masks rode, and its logits."""
+    filler, blocks = filler_of(llm), []
+    fill = filler.fill
+
+    def recorded(asked, budget):
+        logits = fill(asked, budget)
+        blocks.extend(
+            (b.context.tokens[:], filler.has_branch(b.context), z) for b, z in zip(asked, logits, strict=True)
+        )
+        return logits
+
+    filler.fill = recorded
+    return blocks
+
+
+def record_passes(monkeypatch):
+    """Each target pass from now on: how many requests are in it, and how many of them have masks."""
+    passes, verify = [], step.verify
+
+    def recorded(run, plan, guesses, masks):
+        passes.append((len(plan), len(masks)))
+        return verify(run, plan, guesses, masks)
+
+    monkeypatch.setattr(step, "verify", recorded)
+    return passes
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0.7, "seed": 3, "top_p": 0.9, "logprobs": 2},
+        {"logit_bias": {65: 3.0}, "min_tokens": 20, "presence_penalty": 0.5, "ignore_eos": False},
+        {"structured_outputs": StructuredOutputsParams(regex=".{30}"), "ignore_eos": False},
+    ],
+    ids=["greedy", "sampled", "biased", "grammar"],
+)
+def test_a_ragged_batch_has_the_text_of_plain_decoding(deep, flexed, load, mode, fields):
+    params = [greedy(length, **fields) for length in (60, 33, 47, 21)]
+    expected = list(map(outcome, LLM(deep, method="plain").generate(PROMPTS, params)))
+    for settings in ({}, {"width": 3, "rows": 9}, {"draft_tokens": None}, {"threshold": 0.3}):
+        llm = load(deep, flexed, mode, **settings)
+        blocks, results = record_blocks(llm), llm.generate(PROMPTS, params)
+        assert list(map(outcome, results)) == expected
+        if not settings:
+            assert sum(result.stats.accepted for result in results) > 3
+            rode = {rode for tokens, rode, _ in blocks if len(tokens) > 2}
+            assert rode == {"parallel": {True}, "sequential": {False}, "alternating": {True, False}}[mode]
+        assert_idle(llm)
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, family, mode):
+    """Qwen3 has head norms of its own, and Qwen2 biases. Random drafters leave the text alone too."""
+    target = save_tiny_model(tmp_path / "target", family, num_hidden_layers=3)
+    draft = save_flex_drafter(
+        tmp_path / "draft", target, key="dflash_config" if family == "qwen3" else "flexdraft_config"
+    )
+    llm, paper = load(target, draft, mode, width=2), FlexPaper(target, draft)
+    blocks, results = record_blocks(llm), llm.generate(PROMPTS[:2], greedy(12))
+    assert list(map(outcome, results)) == list(
+        map(outcome, LLM(target, method="plain").generate(PROMPTS[:2], greedy(12)))
+    )
+    for tokens, _, logits in blocks[:8]:
+        assert np.abs(logits - paper.logits(tokens, 5).numpy()).max() < 0.05
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("settings", [{"device": "reference"}, {"cache_tokens": 176}], ids=str)
+def test_every_branch_is_the_one_rebuilt_from_the_committed_text(deep, flexed, load, exactly, mode, settings):
+    """So a branch sees neither the guesses after its own, nor other branches, nor what a preemption left."""
+    llm, paper = load(deep, flexed, mode, width=2, rows=30, **settings), FlexPaper(deep, flexed)
+    blocks = record_blocks(llm)
+    few = dict.fromkeys(b"abc", 100)  # so that whole blocks are kept too
+    for _ in ("cold", "warm"):
+        results = llm.generate(QUESTIONS[:4], greedy(40, temperature=2, seed=0, logit_bias=few))
+    accepted = np.sum([result.stats.accepted_by_position[:4] for result in results], 0)
+    assert sum(result.stats.steps for result in results) > accepted[0] > accepted[3] > 0  # none, some and all
+    assert (engine_of(llm).scheduler.preemptions > 0) == ("cache_tokens" in settings)
+    whole = [(tokens, logits) for tokens, _, logits in blocks if len(logits) == 4]
+    assert len(whole) > 60
+    for tokens, logits in whole[:: len(whole) // 30]:
+        error = np.abs(logits - paper.logits(tokens, 5).numpy()).max()
+        assert error < (1e-4 if "device" in settings else 0.05)
+    assert_idle(llm)
+
+
+def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, instruction_set, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", instruction_set)
+
+    def two_passes(seed):
+        draft = save_flex_drafter(tmp_path / str(seed), deep, seed=seed or 0)
+        llm = LLM(deep, method="flexdraft", draft=draft, draft_tokens=4)
+        first, second = Rows(outputs=[3, 19], late=Rows()), Rows(outputs=[0])
+        first.add_sequence([0, 1], range(20))
+        first.late.add_sequence([0, 1])
+        first.late.add_masks(5, 20, 20)
+        first.late.add_masks(5, 7, 25)
+        second.add_sequence([0, 1], [9], 20)
+        target = engine_of(llm).target
+        logits, *states = (target.run_tapped if seed is None else filler_of(llm).model.run_with_target)(first)
+        return np.concatenate([logits, target.run(second)]), states
+
+    (alone, _), (one, masks), (other, other_masks) = map(two_passes, (None, 0, 1))
+    assert np.array_equal(alone, one)
+    assert np.array_equal(alone, other)
+    assert not np.allclose(masks, other_masks)
+
+
+def test_both_modes_draft_the_same_bits(deep, flexed, load):
+    parallel, sequential = (load(deep, flexed, mode) for mode in MODES[:2])
+    records = [record_blocks(llm) for llm in (parallel, sequential)]
+    for llm in (parallel, sequential):
+        llm.generate(PROMPTS[0], greedy(60))
+    for (tokens, _, logits), (same_tokens, _, same_logits) in zip(records[0][:15], records[1][:15], strict=True):
+        assert tokens == same_tokens
+        assert np.array_equal(logits, same_logits)
+
+
+def test_the_frozen_weights_are_the_targets_own(deep, flexed):
+    llm = LLM(deep, method="flexdraft", draft=flexed)
+    own, theirs = filler_of(llm).model.weights, engine_of(llm).target.weights
+    for tuned, frozen in zip(own.layers, theirs.layers[1:], strict=True):
+        assert all(getattr(tuned, name) is getattr(frozen, name) for name in ("gate_up", "down", "mlp_norm"))
+        assert tuned.qkv is not frozen.qkv
+    assert own.embedding is theirs.embedding
+    assert llm._page_bytes == LLM(deep, method="plain")._page_bytes
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_cache_holds_all_but_the_bonus_up_to_any_stop_or_limit(deep, flexed, load, mode):
+    llm = load(deep, flexed, mode, max_context=96)
+    engine, [whole] = engine_of(llm), LLM(deep, method="plain", max_context=96).generate(PROMPTS[0], greedy(None))
+
+    def checked(step=engine.step):
+        step()
+        assert all(request.table.filled == len(request.tokens) - 1 for request in engine.scheduler.running)
+        engine.scheduler.pool.audit(request.table for request in engine.scheduler.running)
+
+    engine.step = checked
+    for token in set(whole.token_ids):
+        [result] = llm.generate(PROMPTS[0], greedy(None, stop_token_ids=[token]))
+        assert result.token_ids == whole.token_ids[: whole.token_ids.index(token) + 1]
+    for length in (*range(1, 12), None):
+        assert llm.generate(PROMPTS[0], greedy(length))[0].token_ids == whole.token_ids[:length]
+    assert_idle(llm)
+
+
+def test_a_calibration_that_ends_in_zeros_changes_no_draft(deep, tmp_path, load):
+    names = [f"anchor_bias_mlp.{layer}.{kind}" for layer in (0, 2) for kind in ("weight", "bias")]
+    zeros = {names[2]: torch.zeros(VOCAB_SIZE, 24), names[3]: torch.zeros(VOCAB_SIZE)}
+    without = {"tensors": dict.fromkeys(names), "flex": {"enable_anchor_bias_logits": False}}
+    logits = []
+    for name, changes in {"zeros": {"tensors": zeros}, "without": without, "with": {}}.items():
+        blocks = record_blocks(llm := load(deep, save_flex_drafter(tmp_path / name, deep, **changes), "parallel"))
+        llm.generate(PROMPTS[0], greedy(9))
+        logits.append(blocks[0][2])
+    assert np.array_equal(logits[0], logits[1])
+    assert not np.allclose(logits[0], logits[2], atol=0.1)
+
+
+def test_samples_follow_the_targets_distribution(deep, flexed, load):
+    allowed, count = [97, 98, 99], 1500
+    params = SamplingParams(n=100, max_tokens=4, temperature=4, logit_bias=dict.fromkeys(allowed, 100))
+    llm, model = load(deep, flexed, "alternating", width=2), FlexPaper(deep, flexed).target
+    results = llm.generate([[5, 6]] * (count // 100), [SamplingParams(**vars(params) | {"seed": s}) for s in range(15)])
+    assert sum(result.stats.accepted for result in results) > count / 2
+    texts = torch.tensor([[5, 6, *each] for each in itertools.product(allowed, repeat=3)])
+    steps = (model(texts).logits[:, 1:-1, allowed] / 4).softmax(-1).gather(2, texts[:, 2:, None] - allowed[0])
+    expected = count * steps.prod(1).flatten().numpy()
+    seen = np.array([sum(result.token_ids[:3] == text[2:] for result in results) for text in texts.tolist()])
+    assert ((seen - expected) ** 2 / expected).sum() < 54.05  # chi-square with 26 degrees of freedom, at 0.001
+
+
+def test_confidence_sets_each_requests_verification_length(deep, flexed, load):
+    def stats(threshold):
+        results = load(deep, flexed, "parallel", threshold=threshold).generate(PROMPTS, greedy(40))
+        return [result.stats.drafted / result.stats.steps for result in results], sum(r.stats.accepted for r in results)
+
+    (whole, kept), (selective, still_kept), (none, _) = map(stats, (0, 0.15, 1))
+    assert min(whole) > 3.5
+    assert np.mean(selective) < 0.7 * np.mean(whole)
+    assert max(selective) > min(selective) + 0.3
+    assert still_kept / np.mean(selective) > 2 * kept / np.mean(whole)
+    assert max(none) == 0
+
+
+def with_costs(monkeypatch, deep, flexed, free_rows, mode="auto", **settings):
+    """A device on which a pass of up to `free_rows` costs what one row does."""
+
+    def curve(seconds):
+        return CostCurve({1: seconds, free_rows: 1.05 * seconds})
+
+    curves = iter([curve(1.0), curve(0.2)])
+    monkeypatch.setattr(assembly, "measure", lambda _: next(curves))
+    monkeypatch.setattr(assembly, "measure_masks", lambda *_: curve(0.15))
+    monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
+    return LLM(deep, method=FlexDraftSettings(mode=mode), draft=flexed, **settings)
+
+
+@pytest.mark.parametrize("draft_tokens", [None, 4])
+def test_on_a_gpu_it_switches_both_ways_as_the_batch_grows_and_shrinks(deep, flexed, monkeypatch, draft_tokens):
+    llm, passes = with_costs(monkeypatch, deep, flexed, 160, draft_tokens=draft_tokens), record_passes(monkeypatch)
+    stream = llm.stream(PROMPTS[0], greedy(300))
+    tokens = [token for piece in itertools.islice(stream, 20) for token in piece.token_ids]
+    before = len(passes)
+    llm.generate(QUESTIONS[1:], greedy(40))
+    after = len(passes)
+    tokens += [token for piece in stream for token in piece.token_ids]
+    assert np.mean([masks > 0 for _, masks in passes[1:before]]) > 0.9
+    crowded = [masks for requests, masks in passes[before:after] if requests == 16]
+    assert len(crowded) > 2
+    assert not any(crowded)
+    assert np.mean([masks > 0 for _, masks in passes[after:]]) > 0.9
+    assert tokens == LLM(deep, method="plain").generate(PROMPTS[0], greedy(300))[0].token_ids
+
+
+def test_where_rows_are_dear_masks_ride_only_when_forced_and_then_with_fewer_guesses(deep, flexed, monkeypatch):
+    passes, drafted, rode = record_passes(monkeypatch), {}, {}
+    for mode in ("auto", "parallel"):
+        passes.clear()
+        llm = with_costs(monkeypatch, deep, flexed, 6, mode)
+        stats = [llm.generate(question, greedy(40))[0].stats for question in QUESTIONS[:6]]
+        drafted[mode] = sum(each.drafted for each in stats) / sum(each.steps for each in stats)
+        rode[mode] = np.mean([masks for _, masks in passes])
+    assert rode["auto"] < 0.2
+    assert rode["parallel"] == 1
+    assert drafted["parallel"] < 0.8 * drafted["auto"]
+
+
+def test_a_request_can_do_without_and_auto_can_use_it(deep, flexed, load, monkeypatch):
+    params, passes = [greedy(30), greedy(30, speculate=False)], record_passes(monkeypatch)
+    drafted, plain = load(deep, flexed, "parallel").generate([PROMPTS[0]] * 2, params)
+    assert (drafted.token_ids, plain.stats.drafted) == (plain.token_ids, 0)
+    assert max(masks for _, masks in passes) == 1
+    llm = LLM(deep, draft=flexed, draft_tokens=8)
+    [merged] = llm.generate(PROMPTS[0], params[0])
+    assert merged.token_ids == plain.token_ids
+    assert merged.stats.steps < plain.stats.steps
+    assert_idle(llm)

@@ -1,0 +1,161 @@
+"""FlexDraft in training, against the paper's equations and against the engine."""
+
+import json
+
+import pytest
+import torch
+from engines import greedy
+from flex import FlexPaper, save_flex_drafter
+from tiny import save_tiny_model
+from training import train, train_arguments
+
+from foredraft import LLM
+from foredraft.cli import run
+from foredraft.methods import choose_method
+from foredraft.model.drafter_files import open_drafter
+from foredraft.model.identity import identify
+from foredraft.model.source import ModelSource
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.torch_ops import Pointwise
+from foredraft.train.batches import Visit
+from foredraft.train.corpus import Corpus, Sample
+from foredraft.train.export import write_checkpoint
+from foredraft.train.flex_recipe import replaying_drafter
+from foredraft.train.flex_student import FlexStudent
+from foredraft.train.replay import pages_needed, replay
+from foredraft.train.soap import Soap
+from foredraft.train.teacher import Teacher
+
+WHOLE = torch.arange(5) > 0
+
+
+@pytest.fixture(scope="module")
+def entries(flexed):
+    return [entry for entry in Corpus(flexed / "work/data").entries if entry.reply_length > 30]
+
+
+def teacher_of(model, entries):
+    source = ModelSource(model)
+    identity = identify(source, LLM(model, method="plain")._tokenizer.digest)
+    return Teacher(source, identity, [0, 1, 2], entries, torch.device("cpu"), Pointwise())
+
+
+@pytest.fixture(scope="module")
+def teacher(deep, entries):
+    return teacher_of(deep, entries)
+
+
+@pytest.fixture
+def student(teacher, entries, flexed):
+    source = open_drafter(flexed)
+    return FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
+
+
+def exact_sample(paper, entry):
+    """With transformers' states in fp32, where the corpus has them rounded."""
+    tokens, states = entry.tokens(), []
+    hooks = [
+        layer.register_forward_hook(lambda *call: states.append(call[2][0])) for layer in paper.target.model.layers
+    ]
+    paper.target(tokens[None, :-1])
+    for hook in hooks:
+        hook.remove()
+    return Sample(entry.number, tokens, entry.reply_start, torch.cat(states, 1))
+
+
+def guesses(student, visits, bonuses=None):
+    bonuses = torch.cat([visit.sample.tokens[visit.anchors] for visit in visits]) if bonuses is None else bonuses
+    return student.states(visits, bonuses, WHOLE.expand(len(bonuses), -1)).unflatten(0, (-1, 4)).detach()
+
+
+def write(student, teacher, like, folder, bits=16):
+    settings = {"target": teacher.identity, "shortlist": teacher.shortlist, "training": {}, "bits": bits}
+    write_checkpoint(folder, open_drafter(like).files.json, student.tensors(), **settings)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_each_packed_branch_is_the_papers_at_its_anchor(entries, tmp_path, family):
+    model = save_tiny_model(tmp_path / "model", family, num_hidden_layers=3)
+    through_head = {"anchor_bias_mlp.2.weight": torch.eye(64, 24), "anchor_bias_mlp.2.bias": torch.ones(64)}
+    folder = save_flex_drafter(tmp_path, model, tensors=through_head, flex={"anchor_bias_through_head": True})
+    paper, source, teacher = FlexPaper(model, folder), open_drafter(folder), teacher_of(model, entries)
+    student = FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
+    visits = [Visit(exact_sample(paper, e), torch.tensor([0, 3, 20]) + e.reply_start) for e in entries[:2]]
+    expected = [paper.logits(v.sample.tokens[: anchor + 1].tolist(), 5) for v in visits for anchor in v.anchors]
+    assert (paper.target.lm_head(guesses(student, visits)) - torch.stack(expected)).abs().max() < 1e-4
+
+
+def test_a_branch_sees_nothing_from_its_bonus_on_but_through_the_calibration(student, entries):
+    sample = entries[0].read()
+    visits = [Visit(sample, torch.tensor([0, 2, 9]) + sample.reply_start)]
+
+    def changed(before, after):
+        return (before != after).flatten(1).any(1).tolist()
+
+    before = guesses(student, visits, torch.tensor([1, 2, 3]))
+    assert changed(before, guesses(student, visits, torch.tensor([1, 7, 3]))) == [False, True, False]
+    sample.states[visits[0].anchors[1] :] += 1
+    assert changed(before, guesses(student, visits, torch.tensor([1, 2, 3]))) == [False, False, True]
+    student.weights[-2].data.zero_()  # the calibration's last matrix
+    assert not any(changed(*(guesses(student, visits, torch.full((3,), bonus)) for bonus in (1, 2))))
+
+
+@pytest.mark.parametrize(("bits", "error"), [(16, 0.01), (8, 0.05)])
+def test_saving_and_loading_keep_the_drafts(student, teacher, entries, flexed, tmp_path, bits, error):
+    source = open_drafter(write(student, teacher, flexed, tmp_path, bits))
+    loaded = FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
+    visits = [Visit(entries[0].read(), torch.arange(20) + entries[0].reply_start)]
+    assert (guesses(loaded, visits) - guesses(student, visits)).std() < error * guesses(student, visits).std()
+
+
+def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, flexed, teacher, entries, tmp_path):
+    torch.manual_seed(0)
+    student, sample = FlexStudent(open_drafter(flexed).config, teacher, entries), entries[0].read()
+    optimiser, steps = Soap(student.named_parameters(), torch.float32), 250
+    for step in range(1, steps):
+        student([Visit(sample, torch.arange(6) * 5 + sample.reply_start)], 0)[0].backward()
+        optimiser.step(step, 0.01 * (1 - step / steps))
+    llm = LLM(deep, method="flexdraft", draft=write(student, teacher, flexed, tmp_path), draft_tokens=4)
+    [result] = llm.generate([sample.tokens[: sample.reply_start].tolist()], greedy(31))
+    assert result.stats.tokens_per_step == 5
+
+
+def test_a_replay_takes_the_engines_steps(deep, flexed, teacher, entries):
+    method, backend = choose_method("flexdraft", draft_tokens=4, acceptance="match", overlap=False), CpuBackend(1)
+    drafter = replaying_drafter(open_drafter(flexed), teacher.source, method, backend, pages_needed(99))
+    samples = [entry.read() for entry in entries[:16]]
+    tapped = [Sample(s.number, s.tokens, s.reply_start, teacher.states_at(s.states, [0, 1])) for s in samples]
+    played = sum(tally.steps for tally in replay(drafter, method, tapped, backend, pages_needed(99)).values())
+    prompts = [sample.tokens[: sample.reply_start].tolist() for sample in samples]
+    llm = LLM(deep, method="flexdraft", draft=flexed, draft_tokens=4)
+    results = llm.generate(prompts, [greedy(entry.reply_length) for entry in entries[:16]])
+    assert played == pytest.approx(sum(result.stats.steps for result in results), rel=0.02)
+    assert played < 0.9 * sum(len(result.token_ids) for result in results)
+
+
+def test_init_adapts_a_drafter_to_a_fine_tune(flexed, tmp_path):
+    tuned = save_tiny_model(tmp_path / "model", seed=1, num_hidden_layers=3)
+    out = train(tuned, tmp_path / "out", "--method", "flexdraft", "--init", flexed, "--epochs", 1)
+    assert open_drafter(out).config.rank == 128
+    assert LLM(tuned, method="flexdraft", draft=out).generate("q", greedy(9))[0].finish_reason == "length"
+
+
+def test_fewer_layers_and_no_calibration_from_the_same_data(deep, flexed, tmp_path):
+    options = ["--method", "flexdraft", "--layers", "1", "--mlp-size", "0", "--epochs", "1", "--bits", "8"]
+    out = train(deep, tmp_path / "out", *options, "--data", flexed / "work/data", prompts=80)
+    assert json.loads((out / "config.json").read_text())["flexdraft_config"]["target_layer_ids"] == [2]
+    assert not any("anchor" in name for name in open_drafter(out).tensors(ModelSource(deep).config))
+    assert LLM(deep, method="flexdraft", draft=out, draft_tokens=5).generate("q", greedy(9))[0].stats.drafted
+
+
+def test_what_cannot_be_trained_is_refused(deep, flexed, trained, tmp_path, capsys):
+    for options, words in (
+        (["--layers", 3], "--layers must be below the model's 3"),
+        (["--init", trained], "takes a FlexDraft drafter"),
+        (["--init", "bundled"], "none is bundled"),
+        (["--init", save_flex_drafter(tmp_path / "theirs", deep)], "training cannot keep"),
+        (["--init", flexed, "--block-size", 9], "drop --block-size"),
+    ):
+        assert run(train_arguments(deep, tmp_path / "out", "--method", "flexdraft", *options)) != 0
+        assert words in " ".join(capsys.readouterr().err.split())
