@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -62,6 +63,19 @@ def save_tiny_model(folder, family="llama", *, seed=0, dtype="float32", shards=F
     with contextlib.redirect_stderr(io.StringIO()):  # a progress bar
         model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="60KB" if shards else "50GB")
     _byte_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def save_context_free_model(folder, probabilities, **config) -> Path:
+    """Whatever the text, it goes on with token i with `probabilities[i]`."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    path = save_tiny_model(folder, rms_norm_eps=1e-12, **sizes | config) / "model.safetensors"
+    weights = {name: torch.zeros_like(tensor) for name, tensor in load_file(path).items()}
+    weights["model.embed_tokens.weight"][:, 0], weights["model.norm.weight"][0] = 1, 1 / 4
+    logits = torch.tensor(probabilities).log().clamp(min=-200)
+    weights["lm_head.weight"][:, 0] = -200
+    weights["lm_head.weight"][: len(logits), 0] = logits - logits.max()
+    save_file(weights, path, {"format": "pt"})
     return Path(folder)
 
 

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from foredraft.errors import ForedraftError
     from foredraft.llm import LLM
     from foredraft.methods import D2SDSettings, DFlashSettings, FlexDraftSettings, TreeSettings
-    from foredraft.params import SamplingParams, StructuredOutputsParams
-    from foredraft.results import Piece, Result, Stats, TokenLogprobs
+    from foredraft.params import SamplingParams, SMCParams, StructuredOutputsParams
+    from foredraft.results import Particle, Piece, Result, SMCResult, Stats, TokenLogprobs
 
 __all__ = [
     "LLM",
@@ -19,8 +19,11 @@ __all__ = [
     "DFlashSettings",
     "FlexDraftSettings",
     "ForedraftError",
+    "Particle",
     "Piece",
     "Result",
+    "SMCParams",
+    "SMCResult",
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",

@@ -10,6 +10,7 @@ from foredraft.drafters.d2sd import D2SDDrafter
 from foredraft.drafters.dflash import DFlashDrafter
 from foredraft.drafters.flexdraft import FlexDrafter, FlexFiller
 from foredraft.drafters.lookup import LookupDrafter
+from foredraft.drafters.particles import ParticleDrafter
 from foredraft.drafters.small_model import SmallModel
 from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
 from foredraft.engine.budget import MeasuredPlanner, Planner
@@ -84,6 +85,7 @@ def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequen
         in_turn=Placement(planners[0], *in_turn),
         overlapped=Placement(planners[1], *split) if may_overlap else None,
         always_overlap=method.overlap == "always",
+        particles=ParticleDrafter(SmallModel(small, target.config.vocab_size)) if isinstance(small, Decoder) else None,
         riding=_riding(method, small, drafting) if isinstance(small, FlexModel) else None,
     )
 

@@ -1,22 +1,26 @@
 """The public face of the engine."""
 
+import logging
 import secrets
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self, cast
 
 from foredraft.assembly import choose_hardware
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
+from foredraft.engine.swarm import Swarm
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
 from foredraft.loading import Limits, end_tokens, load
 from foredraft.methods import MethodSettings, choose_method
+from foredraft.ops.rows import PAGE_SIZE
 from foredraft.pairing import ModelName
-from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_int, with_defaults
+from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, SMCParams, check_int, with_defaults
 from foredraft.results import Piece, Result
 from foredraft.sampling.grammar import Grammars
-from foredraft.sampling.sampler import Sampler
+from foredraft.sampling.sampler import Sampler, is_greedy
 from foredraft.text.stream import TextStream
 
 Prompt = str | Sequence[int]
@@ -29,7 +33,7 @@ class LLM:
 
     Args:
         model: A hub name or a folder.
-        method: plain, lookup, chain, tree, minedraft, dflash, d2sd, flexdraft or auto; or a settings object.
+        method: plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft or auto; or a settings object.
         draft: A small model or a trained drafter, as a hub name or a folder. None picks a known one.
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
         acceptance: match, which gives plain decoding's text, or rejection.
@@ -81,6 +85,8 @@ class LLM:
         hardware = choose_hardware(device, threads, draft_device, draft_threads)
         loaded = load(model, draft, chosen, hardware, limits, int8=quantize == "int8")
         self._driver = Driver(loaded.engine)
+        self._method = chosen
+        self._told_of_greedy = False
         self._config = loaded.engine.target.config
         self._tokenizer = loaded.tokenizer
         self._max_context = loaded.max_context
@@ -200,12 +206,21 @@ class LLM:
         if not params.ignore_eos:
             stop_tokens |= self._eos_tokens
         seed = secrets.randbits(64) if params.seed is None else params.seed
+        max_length = min(self._max_context, len(prompt) + (params.max_tokens or self._max_context))
+        smc = self._method.smc(params.smc) if params.speculate else None
+        if smc and is_greedy(params):
+            smc = None
+            if not self._told_of_greedy:
+                self._told_of_greedy = True
+                logging.getLogger("foredraft").warning("A greedy request is decoded exactly, without SMC-SD.")
+        if smc:
+            params, max_length = replace(params, smc=smc), self._room_for_particles(smc, len(prompt), max_length)
         return [
-            Request(
+            (Swarm if smc else Request)(
                 prompt,
                 params,
                 index=index,
-                max_length=min(self._max_context, len(prompt) + (params.max_tokens or self._max_context)),
+                max_length=max_length,
                 stop_tokens=stop_tokens,
                 sampler=Sampler(
                     params,
@@ -221,6 +236,19 @@ class LLM:
             )
             for index in range(params.n)
         ]
+
+    def _room_for_particles(self, smc: SMCParams, prompt_length: int, max_length: int) -> int:
+        """The length up to which the cache holds a reply with all of its particles' tails."""
+        engine = self._driver.engine
+        if engine.speculation.particles is None:
+            raise ForedraftError("SMC-SD needs a small model to draft with; use method='smc', or drop smc.")
+        tails = smc.particles * (min(smc.max_lag, max_length - prompt_length) + (smc.draft_tokens or 0) + 1)
+        if (room := engine.scheduler.pool.size * PAGE_SIZE - tails) <= prompt_length:
+            raise ForedraftError(
+                f"The particles may need {tails} tokens of cache beside the prompt, which it does not hold; raise "
+                "cache_tokens, or lower particles or max_lag."
+            )
+        return min(max_length, room)
 
     def _complete(self, prompts: list[list[int]], params: Params, *, continues: bool) -> list[Result]:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)

@@ -2,18 +2,17 @@
 
 import os
 from dataclasses import dataclass, fields, replace
-from numbers import Real
 from typing import Any, Literal, get_args
 
 from foredraft.errors import ForedraftError
-from foredraft.params import check_int
+from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int
 
-MAX_DRAFT_TOKENS = 64
 MAX_TREE_ROWS = 256
 _ADAPTIVE_DEPTH = 16
 _ADAPTIVE_ROWS = 24
 _BLOCK_WIDTH = 4
 _PAPERS_BRANCHES = 4
+_SMC_DRAFT_TOKENS = 4
 
 Mode = Literal["auto", "parallel", "sequential"]
 
@@ -78,8 +77,7 @@ class FlexDraftSettings:
         _check_tree(self.rows, self.width)
         if self.mode not in get_args(Mode):
             raise ForedraftError(f"There is no mode {self.mode!r}; use {', '.join(get_args(Mode))}.")
-        if isinstance(self.threshold, bool) or not isinstance(self.threshold, Real) or not 0 <= self.threshold <= 1:
-            raise ForedraftError(f"threshold must be a number from 0 to 1, not {self.threshold!r}.")
+        check_float("threshold", self.threshold, 0, 1)
 
 
 MethodSettings = TreeSettings | DFlashSettings | D2SDSettings | FlexDraftSettings
@@ -113,6 +111,8 @@ class Method:
     adaptive: bool = True
     """Whether measured costs decide how much is drafted, within the limits above."""
     rejection: bool = False
+    particles: bool = False
+    """Whether a sampled request gets SMC-SD without asking. The other fields are then for the greedy ones."""
     overlap: Literal["never", "if faster", "always"] = "never"
     branches: int = 0
     """The most tails of a block that a second drafter rewrites."""
@@ -130,8 +130,15 @@ class Method:
             "draft_threads": apart,
             "overlap": apart or self.lookup,
             "draft_tokens": self.max_depth > 0,
-            "acceptance": self.small_model and self.width == 1 and not self.lookup,
+            "acceptance": self.small_model and self.width == 1 and not (self.lookup or self.particles),
         }.get(argument, True)
+
+    def smc(self, asked: SMCParams | None) -> SMCParams | None:
+        """What a sampled request gets, with its number of drafts filled in."""
+        smc = asked or (SMCParams() if self.particles else None)
+        if smc is None or smc.draft_tokens:
+            return smc
+        return replace(smc, draft_tokens=self.max_depth if self.max_depth and not self.adaptive else _SMC_DRAFT_TOKENS)
 
 
 _TREE = Method(
@@ -145,6 +152,7 @@ METHODS = {
         Method(name="chain", small_model=True),
         _TREE,
         Method(name="minedraft", small_model=True, overlap="always"),
+        Method(name="smc", small_model=True, particles=True),
         Method(name="dflash", block_model=True, width=_BLOCK_WIDTH),
         Method(name="d2sd", block_model=True, width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),
         Method(name="flexdraft", tuned_layers=True, width=_BLOCK_WIDTH),

@@ -16,6 +16,10 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIAS = 100
+MAX_DRAFT_TOKENS = 64
+MAX_PARTICLES = 64
+MAX_ROUND_ROWS = 576
+MAX_LAG = 1024
 
 # The fields that a model's generation config may fill, each with the value that leaves the distribution alone.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -47,6 +51,34 @@ class StructuredOutputsParams:
             object.__setattr__(self, "choice", _check_choices(self.choice))
         if self.grammar is not None:
             check_text("grammar", self.grammar)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SMCParams:
+    """Asks for SMC-SD, which is approximate: particles are reweighted, and no draft is rejected."""
+
+    particles: int = 4
+    draft_tokens: int | None = None
+    """Drafted for each particle in a round. None is the `LLM`'s `draft_tokens`, or else 4."""
+    threshold: float = 0.5
+    """Resample when the effective sample size falls below this share of the particles. 0 is never."""
+    power: float = 1.0
+    """Sample in proportion to the whole reply's probability to this power."""
+    max_lag: int = 64
+    """Once the particles have disagreed for more tokens than this, one of them is drawn to replace all."""
+
+    def __post_init__(self) -> None:
+        def keep(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        keep("particles", check_int("particles", self.particles, 1, MAX_PARTICLES))
+        if self.draft_tokens is not None:
+            keep("draft_tokens", check_int("draft_tokens", self.draft_tokens, 1, MAX_DRAFT_TOKENS))
+            if self.particles * (self.draft_tokens + 1) > MAX_ROUND_ROWS:
+                raise ForedraftError(f"particles * (draft_tokens + 1) may be at most {MAX_ROUND_ROWS}; lower either")
+        keep("threshold", check_float("threshold", self.threshold, 0, 1))
+        keep("power", check_float("power", self.power, 0.01, 100))
+        keep("max_lag", check_int("max_lag", self.max_lag, 0, MAX_LAG))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +118,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     speculate: bool = True
     """False decodes this request without drafts."""
+    smc: SMCParams | None = None
+    """For an `LLM` with a small model. Under the smc method, None is `SMCParams()`. A greedy request ignores it."""
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -96,19 +130,19 @@ class SamplingParams:
             keep("max_tokens", check_int("max_tokens", self.max_tokens, 1))
         keep("min_tokens", check_int("min_tokens", self.min_tokens, 0, self.max_tokens))
         if self.temperature is not None:
-            keep("temperature", _check_float("temperature", self.temperature, 0))
+            keep("temperature", check_float("temperature", self.temperature, 0))
         if self.top_p is not None:
-            keep("top_p", _check_float("top_p", self.top_p, 0, 1))
+            keep("top_p", check_float("top_p", self.top_p, 0, 1))
             if self.top_p == 0:
                 raise ForedraftError("top_p must be above 0; for greedy decoding set temperature to 0")
         if self.top_k is not None:
             keep("top_k", check_int("top_k", self.top_k, -1))
         if self.min_p is not None:
-            keep("min_p", _check_float("min_p", self.min_p, 0, 1))
-        keep("presence_penalty", _check_float("presence_penalty", self.presence_penalty, -2, 2))
-        keep("frequency_penalty", _check_float("frequency_penalty", self.frequency_penalty, -2, 2))
+            keep("min_p", check_float("min_p", self.min_p, 0, 1))
+        keep("presence_penalty", check_float("presence_penalty", self.presence_penalty, -2, 2))
+        keep("frequency_penalty", check_float("frequency_penalty", self.frequency_penalty, -2, 2))
         if self.repetition_penalty is not None:
-            keep("repetition_penalty", _check_float("repetition_penalty", self.repetition_penalty, 0.01, 100))
+            keep("repetition_penalty", check_float("repetition_penalty", self.repetition_penalty, 0.01, 100))
         if self.logit_bias is not None:
             keep("logit_bias", _check_biases(self.logit_bias))
         keep("stop", _check_stop_strings(self.stop))
@@ -122,6 +156,10 @@ class SamplingParams:
         _check_flag("speculate", self.speculate)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise _refusal("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+        if not isinstance(self.smc, SMCParams | None):
+            raise _refusal("smc", "an SMCParams", self.smc)
+        if self.smc and not self.speculate:
+            raise ForedraftError("SMC-SD is made of drafts; drop smc, or leave speculate on")
         if self.structured_outputs and self.ignore_eos:
             raise ForedraftError("a structured output ends with the end-of-text token; leave ignore_eos off")
 
@@ -157,7 +195,7 @@ def check_text(name: str, value: object) -> str:
     return value
 
 
-def _check_float(name: str, value: object, low: float, high: float | None = None) -> float:
+def check_float(name: str, value: object, low: float, high: float | None = None) -> float:
     if isinstance(value, Real) and not isinstance(value, bool):
         try:
             number = float(value)
@@ -199,7 +237,7 @@ def _check_biases(value: object) -> dict[int, float]:
     for key, bias in value.items():
         from_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON has only string keys.
         token_id = check_int("a token id in logit_bias", int(key) if from_json else key, 0)
-        biases[token_id] = _check_float(f"logit_bias[{token_id}]", bias, -MAX_BIAS, MAX_BIAS)
+        biases[token_id] = check_float(f"logit_bias[{token_id}]", bias, -MAX_BIAS, MAX_BIAS)
     return biases
 
 

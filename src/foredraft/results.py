@@ -42,6 +42,35 @@ class Stats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Particle:
+    """One of the replies that SMC-SD ended with."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    weight: float
+    """Its chance of being the result. The weights add up to 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SMCResult:
+    """The population that a result was drawn from, and how well that stood for the target."""
+
+    particles: list[Particle]
+    """Without those that the request's settings rule out."""
+    log_normaliser: float
+    """Estimates the log of the sum, over all replies, of their probability to the `power`. At power 1 that is 0."""
+    effective_sample_size: float
+    """From 1 to the number of particles: the mean over the rounds, before resampling."""
+    resampling_rate: float
+    """The share of the rounds that ended by resampling."""
+    collapses: int
+    """How often one particle replaced all, to keep within `max_lag`."""
+    fallbacks: int
+    """Rounds in which the settings ruled out every particle's drafts, so that each took one token from the target."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """One finished sample of one prompt."""
 
@@ -55,6 +84,8 @@ class Result:
     exact: bool
     """Whether the text follows the target's distribution exactly."""
     stats: Stats
+    smc: SMCResult | None = None
+    """Set if the request was decoded by SMC-SD."""
 
 
 @dataclass(frozen=True, kw_only=True)

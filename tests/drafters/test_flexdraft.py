@@ -159,8 +159,9 @@ def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, inst
     assert not np.allclose(masks, other_masks)
 
 
-def test_both_modes_draft_the_same_bits(deep, flexed, load):
-    parallel, sequential = (load(deep, flexed, mode) for mode in MODES[:2])
+@pytest.mark.parametrize("draft_tokens", [2, 4])
+def test_both_modes_draft_the_same_bits(deep, flexed, load, draft_tokens):
+    parallel, sequential = (load(deep, flexed, mode, draft_tokens) for mode in MODES[:2])
     records = [record_blocks(llm) for llm in (parallel, sequential)]
     for llm in (parallel, sequential):
         llm.generate(PROMPTS[0], greedy(60))

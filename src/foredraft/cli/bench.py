@@ -1,16 +1,14 @@
 """`foredraft bench`: its arguments and its progress."""
 
 import tempfile
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from foredraft.cli import options
+from foredraft.cli.progress import show_progress
 from foredraft.cli.terminal import notify
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import to_json
@@ -107,7 +105,7 @@ def bench(
         if store.cases:
             notify(f"note: {out} already holds {len(store.cases)} cases, which are kept")
         with closing(run_cases(settings, store)) as counts:
-            _show_progress(counts)
+            show_progress(counts, title="Measuring", unit="case")
         assert store.run
         summary = summarise(store.run, store.cases, baseline)
         files = dict(report_files(settings, store.cases, summary)) if out else {}
@@ -119,20 +117,3 @@ def bench(
         show_summary(summary)
     if out:
         notify(f"Wrote {', '.join(files)} in {out}")
-
-
-def _show_progress(counts: Iterator[tuple[int, int]]) -> None:
-    """Draws only between cases, so as to take no time from them, and only after the downloads' own bars."""
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    progress = Progress(*columns, console=console, auto_refresh=False, transient=True, speed_estimate_period=3600)
-    task = progress.add_task("Measuring", total=None)
-    try:
-        for done, total in counts:
-            if console.is_interactive:
-                progress.start()
-                progress.update(task, completed=done, total=total, refresh=True)
-            elif done < total:
-                notify(f"case {done + 1} of {total}")
-    finally:
-        progress.live.stop()

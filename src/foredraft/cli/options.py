@@ -13,7 +13,7 @@ import typer
 from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
-from foredraft.params import SamplingParams, StructuredOutputsParams
+from foredraft.params import SamplingParams, SMCParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from foredraft.llm import LLM
@@ -50,7 +50,7 @@ def panel(title: str) -> Callable[..., Any]:
 
 
 _model, _sampling, _ending = panel("Model"), panel("Sampling"), panel("Ending")
-_structure, _template = panel("Structured output"), panel("Chat template")
+_structure, _template, _smc = panel("Structured output"), panel("Chat template"), panel("SMC-SD (approximate)")
 
 Model = Annotated[str, _model("A hub name or a folder.", "--model", "-m")]
 Quantize = Annotated[str | None, _model("int8 stores the model's weights in 8 bits.")]
@@ -131,6 +131,12 @@ def sampling_options(
     repetition_penalty: Annotated[float | None, _sampling("Above 1 discourages repeats. Default: the model's.")] = None,
     logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
     speculate: Annotated[bool, _sampling("Whether to use drafts.")] = True,
+    particles: Annotated[int | None, _smc("Continuations of each request. Default: 4.")] = None,
+    smc_threshold: Annotated[
+        float | None, _smc("Resample below this share of effective particles. Default: 0.5.")
+    ] = None,
+    smc_power: Annotated[float | None, _smc("Sample replies by their probability to this power. Default: 1.")] = None,
+    smc_max_lag: Annotated[int | None, _smc("Most tokens that the stream may lag by. Default: 64.")] = None,
     max_tokens: Annotated[int | None, _ending("Default: until the model stops or the context is full.")] = None,
     min_tokens: Annotated[int, _ending("Do not stop before this many tokens.")] = 0,
     stop: Annotated[list[str] | None, _ending("End before this text. Repeatable.")] = None,
@@ -153,7 +159,15 @@ def sampling_options(
             grammar=_read("--grammar", grammar) if grammar else None,
             json_object=json_object,
         )
+    smc: dict[str, Any] = {
+        "particles": particles,
+        "threshold": smc_threshold,
+        "power": smc_power,
+        "max_lag": smc_max_lag,
+    }
+    smc = {name: value for name, value in smc.items() if value is not None}
     return SamplingParams(
+        smc=SMCParams(**smc) if smc else None,
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,

@@ -35,7 +35,10 @@ def _figures(result: Result) -> Iterator[str]:
         yield f"reply {tokens} tokens at {(tokens - 1) / stats.decode_seconds:.1f}/s"
     else:
         yield f"reply {tokens} token{'s' * (tokens != 1)}"
-    if stats.drafted:
+    if smc := result.smc:
+        size, rate = smc.effective_sample_size, smc.resampling_rate
+        yield f"approximate: {size:.1f} effective particles, {rate:.0%} of rounds resampled"
+    elif stats.drafted:
         yield f"{stats.tokens_per_step:.2f} a step, {stats.accepted} of {stats.drafted} drafts kept"
     if result.finish_reason == "length":
         yield "cut at the length limit"

@@ -15,10 +15,15 @@ _POSITIONS_SHOWN = 8
 _SAMPLES_FOR_P99 = 100
 
 
-def show_summary(summary: Summary) -> None:
+def make_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
+    return console
+
+
+def show_summary(summary: Summary) -> None:
+    console = make_console()
     lines = [
         "{processor}, {cores} cores".format(**summary.machine),
         "{prompts} prompts, up to {max_tokens} tokens, temperature {temperature:g}".format(**summary.settings),
@@ -51,7 +56,7 @@ def show_summary(summary: Summary) -> None:
 
 
 def _speed_table(rows: Sequence[Row]) -> Table:
-    return _table(
+    return make_table(
         ["Contender"],
         ["Decode", "Ratio", "Prompt", "Ratio", "Throughput", "Ratio", "Same\ntext"],
         (
@@ -67,7 +72,7 @@ def _latency_table(rows: Sequence[Row]) -> Table:
         return [row.contender, *_latency(row.first_token), *per_token, *_latency(row.end_to_end), str(row.replies)]
 
     figures = ["First token,\np50, s", "p99", "Per token,\np50, ms", "p99", "End to end,\np50, s", "p99", "Replies"]
-    return _table(["Contender"], figures, map(cells, rows))
+    return make_table(["Contender"], figures, map(cells, rows))
 
 
 def _detail_table(rows: Sequence[Row]) -> Table:
@@ -78,7 +83,7 @@ def _detail_table(rows: Sequence[Row]) -> Table:
         return [row.contender, *drafting, *map(_number, sizes)]
 
     figures = ["Tokens\na step", "Drafts\nkept", "Kept by\nposition, %"]
-    return _table(["Contender"], [*figures, "Peak,\nGB", "Weights,\nGB", "Cache,\nGB"], map(cells, rows))
+    return make_table(["Contender"], [*figures, "Peak,\nGB", "Weights,\nGB", "Cache,\nGB"], map(cells, rows))
 
 
 def _pace_table(rows: Sequence[Row]) -> Table:
@@ -94,7 +99,7 @@ def _pace_table(rows: Sequence[Row]) -> Table:
         if (pace := row.pace)
     )
     times = ["Drafting\nt, ms", "Verifying\nV, ms", "Whole\nstep, ms"]
-    return _table(["Contender"], [*times, "Steps\noverlapped", "(t+V) /\nmax(t,V)", "Steps"], cells)
+    return make_table(["Contender"], [*times, "Steps\noverlapped", "(t+V) /\nmax(t,V)", "Steps"], cells)
 
 
 def _category_table(rows: Sequence[Row], first: str) -> Table:
@@ -103,10 +108,10 @@ def _category_table(rows: Sequence[Row], first: str) -> Table:
         return [*labels, *_speed(row.decode), *_speed(row.prompt), _number(row.tokens_per_step), _same(row)]
 
     figures = ["Decode", "Ratio", "Prompt", "Ratio", "Tokens\na step", "Same\ntext"]
-    return _table(["Category", "Contender"], figures, map(cells, rows))
+    return make_table(["Category", "Contender"], figures, map(cells, rows))
 
 
-def _table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+def make_table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for label in labels:
         table.add_column(label, overflow="fold", max_width=24)

@@ -38,6 +38,7 @@ class SmallModel:
     def __init__(self, decoder: Decoder, target_vocabulary: int) -> None:
         self._decoder = decoder
         self._target_vocabulary = target_vocabulary
+        self.move = decoder.move
         self.context_limit = decoder.config.context_limit(None)
 
     def catch_up(self, context: Context, length: int) -> None:
@@ -66,11 +67,15 @@ class SmallModel:
                     reading.slots[node] = (*reading.slots[node.parent], length + len(reading.slots) - 1)
                     rows.add_node(node.path[-1], length, reading.slots[node])
                 rows.want_logits()
+        logits = self.run(rows, budget)
+        for reading in nodes:
+            reading.context.table.draft_filled = len(reading.context.tokens)
+        return logits
+
+    def run(self, rows: Rows, budget: Budget) -> Floats:
         started = time.perf_counter()
         logits = self._run(rows)
         budget.charge(len(rows), time.perf_counter() - started)
-        for reading in nodes:
-            reading.context.table.draft_filled = len(reading.context.tokens)
         return logits
 
     def _add_committed(self, rows: Rows, context: Context, end: int) -> None:

@@ -35,6 +35,9 @@ class StepBudget:
     def charge(self, rows: int, seconds: float) -> None:
         pass
 
+    def reserve(self, rows: int) -> None:
+        """The target's pass will have this many more rows, whatever is selected."""
+
     def surcharge(self, seconds: Callable[[int], float]) -> None:
         """The target's pass will take this much longer, by its number of rows."""
 
@@ -138,6 +141,10 @@ class _MeasuredBudget(StepBudget):
         if drafter := self._planner.drafter:
             drafter.observe(rows, seconds)
             self._drafting_seconds += drafter(rows)
+
+    def reserve(self, rows: int) -> None:
+        self._rows += rows
+        self._row_prices = [0.0]
 
     def surcharge(self, seconds: Callable[[int], float]) -> None:
         self._pass = lambda rows: self._planner.target(rows) + seconds(rows)

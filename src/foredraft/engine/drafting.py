@@ -5,11 +5,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from foredraft.drafters.base import Budget, Passage
+from foredraft.drafters.base import Budget, Context, Passage
 from foredraft.drafters.draft import Draft
+from foredraft.drafters.particles import Proposal
 from foredraft.engine.helper import Helper
 from foredraft.engine.request import Request
 from foredraft.engine.speculation import Placement, Speculation
+from foredraft.engine.swarm import Swarm
 from foredraft.engine.timeline import Timeline
 from foredraft.model.cache import PagePool, PageTable
 
@@ -79,8 +81,7 @@ class Drafting:
                     if prompts:
                         later = placement.planner.begin(load, load)
                         drafter.read_prompts([request.context for request in prompts], later)
-                    if drafts:
-                        drafter.propose({request.context: draft for request, draft in drafts.items()}, budget)
+                    self._propose({request.context: draft for request, draft in drafts.items()}, budget)
             except Exception as error:
                 job.error = error
             job.finished.set()
@@ -112,8 +113,17 @@ class Drafting:
         except Exception as error:
             self._failed(error)
 
+    def _propose(self, drafts: Mapping[Context, Draft], budget: Budget) -> None:
+        proposals = {context: draft for context, draft in drafts.items() if isinstance(draft, Proposal)}
+        if exact := {context: draft for context, draft in drafts.items() if context not in proposals}:
+            self._speculation.drafter.propose(exact, budget)
+        if proposals and self._speculation.particles:
+            self._speculation.particles.propose(proposals, budget)
+
     def _make_room(self, request: Request, pool: PagePool) -> Draft | None:
         """Drafts borrow the slots that are free, and never cause a preemption."""
+        if isinstance(request, Swarm):
+            return request.proposal()
         limits, length = self._speculation, len(request.tokens)
         depth = min(limits.max_depth, request.remaining - 1)
         scratch = max(2 * limits.max_rows, limits.drafter.scratch_slots)  # it may read more rows than are verified

@@ -9,6 +9,7 @@ from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft
 from foredraft.model.cache import PageTable
 from foredraft.ops.backend import Floats
+from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
 from foredraft.results import FinishReason, Piece, Result, Stats, TokenLogprobs
 from foredraft.sampling.sampler import Sampler
@@ -64,6 +65,11 @@ class Request:
         return self.generated > 0 and self.unread == 1
 
     @property
+    def slots(self) -> int:
+        """How many it must have in order to run."""
+        return len(self.tokens)
+
+    @property
     def remaining(self) -> int:
         """How many more tokens the reply may have."""
         return self._max_length - len(self.tokens)
@@ -78,6 +84,14 @@ class Request:
         if self._started is None:
             self._started = time.perf_counter()
             self._stats.cached_tokens = table.filled
+
+    def add_rows(self, rows: Rows, count: int) -> None:
+        """Have a pass of the target read so many tokens, and give logits after the last of all."""
+        start = self.table.filled
+        rows.add_sequence(self.table.pages, self.tokens[start : start + count], start)
+        self.table.filled += count
+        if not self.unread:
+            rows.want_logits()
 
     def commit(self, walk: Iterable[tuple[int, int | None]], logits: Floats, drafted: int, depth: int) -> list[int]:
         """Append tokens up to the first stop or limit, and return the nodes of the drafts among them.
@@ -98,7 +112,7 @@ class Request:
                 kept.append(node)
             if reason:
                 break
-        self._count(len(emitted), drafted, depth, len(kept))
+        self._count(drafted, depth, len(kept))
         self._send(emitted, self._result(reason) if reason else None)
         self.done |= reason is not None
         return kept
@@ -109,19 +123,23 @@ class Request:
 
     def _append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        if token in self._stop_tokens or self._text.push(token, may_stop=self.generated > self.params.min_tokens):
-            self._text.finish()
-            return "stop"
-        if not self.remaining:
-            self._text.finish()
-            return "length"
-        self.sampler.advance(token)
-        return None
+        if not (reason := self._ending(token, self._text, len(self.tokens))):
+            self.sampler.advance(token)
+        return reason
 
-    def _count(self, tokens: int, drafted: int, depth: int, accepted: int) -> None:
+    def _ending(self, token: int, text: TextStream, length: int) -> FinishReason | None:
+        """Add a token to a reply's text, and tell whether that ends it. `length` counts the prompt and the token."""
+        may_stop = length - self._stats.prompt_tokens > self.params.min_tokens
+        stopped = token in self._stop_tokens or text.push(token, may_stop=may_stop)
+        if not stopped and length < self._max_length:
+            return None
+        text.finish()
+        return "stop" if stopped else "length"
+
+    def _count(self, drafted: int, depth: int, accepted: int) -> None:
         assert self._started is not None
         stats, elapsed = self._stats, time.perf_counter() - self._started
-        if self.generated == tokens:
+        if not stats.prefill_seconds:
             stats.prefill_seconds = elapsed
             return
         stats.decode_seconds = elapsed - stats.prefill_seconds

@@ -58,12 +58,12 @@ class Scheduler:
         self.waiting.extendleft(reversed(survivors))
 
     def _reserve(self) -> bool:
-        """Give each running request a slot for its newest token. Returns whether that took a preemption."""
+        """Give each running request the slots that it needs. Returns whether that took a preemption."""
         before = self.preemptions
         index = 0
         while index < len(self.running):
             request = self.running[index]
-            if self.pool.grow(request.table, len(request.tokens)):
+            if self.pool.grow(request.table, request.slots):
                 index += 1
             else:
                 self.waiting.appendleft(self.running[-1])
@@ -78,7 +78,7 @@ class Scheduler:
             return None
         request = self.waiting[0]
         table = self.pool.open(request.tokens)
-        if self._next_page_is_coming(request, table) or not self.pool.grow(table, len(request.tokens)):
+        if self._next_page_is_coming(request, table) or not self.pool.grow(table, request.slots):
             self.pool.shrink(table, 0)
             return None
         request.start(table)

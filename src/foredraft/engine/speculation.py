@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Drafter
+from foredraft.drafters.particles import ParticleDrafter
 from foredraft.engine.budget import Planner
 from foredraft.engine.riding import Riding
 from foredraft.ops.backend import Lane
@@ -29,5 +30,12 @@ class Speculation:
     """For steps in which both models run at once, if there may be any."""
     always_overlap: bool = False
     """Otherwise batches overlap only while the planners expect that to be faster."""
+    particles: ParticleDrafter | None = None
+    """For requests under SMC-SD, if there is a small model to draft them."""
     riding: Riding | None = None
     """For a drafter whose masks may ride in the target's pass."""
+
+    @property
+    def masks(self) -> int:
+        """In each branch that rides."""
+        return min(self.drafter.masks, 1 + self.max_depth)

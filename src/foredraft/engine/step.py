@@ -11,6 +11,7 @@ from foredraft.engine.overlap import Schedule, Turn
 from foredraft.engine.request import Request
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.speculation import Placement, Speculation
+from foredraft.engine.swarm import Swarm
 from foredraft.engine.timeline import Timeline
 from foredraft.engine.verify import commit, verify
 from foredraft.model.decoder import Decoder
@@ -49,6 +50,7 @@ class Engine:
         self._start_drafting(undrafted, {} if turn.draft_meanwhile else prompts, placement, budget, beside=False)
         self.drafting.finish()
         drafts = {request: self._take_draft(request) for request in turn.verify}
+        budget.reserve(sum(request.adopt(draft) - 1 for request, draft in drafts.items() if isinstance(request, Swarm)))
         guesses = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
         if riders := self._riders(drafts, guesses, prompts, budget):
             guesses = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
@@ -68,7 +70,7 @@ class Engine:
         for request, draft in drafts.items():
             speculation.drafter.learn(draft, request.tokens[lengths[request] :])
         for request in self.scheduler.running:
-            pool.shrink(request.table, len(request.tokens))
+            pool.shrink(request.table, request.slots)
             pool.publish(request.table, request.tokens)
         self.scheduler.sweep()
 
@@ -108,7 +110,7 @@ class Engine:
         budget: StepBudget,
     ) -> list[Request]:
         """The requests for which this pass is to carry the drafter's masks. The budget is told what that costs."""
-        riding, masks = self.speculation.riding, self.speculation.drafter.masks
+        riding, masks = self.speculation.riding, self.speculation.masks
         if riding is None:
             return []
         if riding.always:
@@ -130,7 +132,7 @@ class Engine:
     ) -> None:
         speculation, masks = self.speculation, {}
         for request in riders:  # one that finds no room gets a pass of its own in the next step
-            nodes, size = len(guesses.get(request, ())), speculation.drafter.masks
+            nodes, size = len(guesses.get(request, ())), speculation.masks
             if self.scheduler.pool.grow(request.table, len(request.tokens) + nodes + (1 + nodes) * size):
                 masks[request] = size
         run = speculation.riding.run if speculation.riding and masks else self.target.run_tapped
@@ -141,6 +143,10 @@ class Engine:
         passages = []
         for request, verdict in verdicts.items():
             request.last_step = self.timeline.step
+            if isinstance(request, Swarm):
+                if len(verdict.logits) and speculation.particles:
+                    request.advance(verdict.logits, self.target.move, speculation.particles.model.move)
+                continue
             table, read = request.table, plan[request]
             start = table.filled - read
             kept = commit(self.target, request, guesses.get(request, []), verdict.logits) if len(verdict.logits) else []

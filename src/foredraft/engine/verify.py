@@ -33,11 +33,9 @@ def verify(
     rows = Rows(late=late if masks else None)
     spans = {}
     for request, count in plan.items():
-        start, length = request.table.filled, len(request.tokens)
+        length = len(request.tokens)
         first_row, first_output, first_mask = len(rows), len(rows.outputs), len(late.outputs)
-        rows.add_sequence(request.table.pages, request.tokens[start : start + count], start)
-        if start + count == length:
-            rows.want_logits()
+        request.add_rows(rows, count)
         slots: dict[Node | None, tuple[int, ...]] = {}
         for slot, node in enumerate(guesses.get(request, ()), length):
             slots[node] = (*slots.get(node.parent, ()), slot)
@@ -57,7 +55,6 @@ def verify(
     carried = states.pop() if masks else None
     verdicts = {}
     for request, (outputs, own, ridden) in spans.items():
-        request.table.filled += plan[request]
         branches = None
         if carried is not None and request in masks:
             branches = carried[ridden].reshape(-1, masks[request] - 1, carried.shape[1])

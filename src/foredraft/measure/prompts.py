@@ -103,7 +103,7 @@ def _example(record: object, prompt: Prompt) -> tuple[list[Message], str | None]
     fields = {field_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
     value = next((fields[name] for name in (*_LIST_FIELDS, "prompt") if _filled(fields.get(name))), record)
     if isinstance(value, str) and value.startswith("[") and any(name in fields for name in _LIST_FIELDS):
-        value = _list_in_cell(value)
+        value = list_in_cell(value)
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         *earlier, last = map(_message, value)
         if last["role"] == "assistant" and _filled(last["content"]):
@@ -160,7 +160,7 @@ def _material(fields: Mapping[str, object], name: str) -> list[str]:
 
 def _from_value(name: str, value: object) -> Prompt:
     if name in _LIST_FIELDS and isinstance(value, str) and value.startswith("["):
-        value = _list_in_cell(value)
+        value = list_in_cell(value)
     if not isinstance(value, list):
         return Prompt((_turn(value),))
     if not any(isinstance(item, dict) for item in value):
@@ -176,7 +176,7 @@ def _from_value(name: str, value: object) -> Prompt:
     return Prompt(tuple(filter(_filled, turns)), system)
 
 
-def _list_in_cell(cell: str) -> object:
+def list_in_cell(cell: str) -> object:
     """A list as a CSV export spells it: in JSON, or as Python prints it."""
     for parse in (json.loads, ast.literal_eval):
         try:

@@ -11,11 +11,14 @@ from urllib.parse import urlsplit
 from foredraft.errors import ForedraftError
 from foredraft.measure.prompts import Prompt
 from foredraft.methods import METHODS, SETTING_NAMES, with_settings
-from foredraft.params import SamplingParams, check_int
+from foredraft.params import SamplingParams, SMCParams, check_int
 
 MAX_CONCURRENCY = 1024
 MIN_RATE, MAX_RATE = 0.001, 1e6
 MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep theirs in 32 bits.
+
+NEUTRAL_SAMPLING: dict[str, Any] = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+"""Whatever a model would default to."""
 
 _TEXT_OPTIONS = ("name", "model", "draft", "second", "mode", "acceptance", "quantize", "device", "draft_device")
 _INTEGER_OPTIONS = (
@@ -28,8 +31,12 @@ _INTEGER_OPTIONS = (
     "rows",
     "width",
     "branches",
+    "particles",
+    "max_lag",
 )
-_METHOD_OPTIONS = (*_TEXT_OPTIONS, "overlap", "threshold", *_INTEGER_OPTIONS)
+_NUMBER_OPTIONS = ("threshold", "power")
+_SMC_OPTIONS = ("particles", "threshold", "power", "max_lag")
+_METHOD_OPTIONS = (*_TEXT_OPTIONS, "overlap", *_INTEGER_OPTIONS, *_NUMBER_OPTIONS)
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}
 
 
@@ -40,7 +47,20 @@ class MethodSpec:
     name: str
     method: str
     options: dict[str, Any]
-    """Arguments of `LLM`, and those of the method's settings object."""
+    """Arguments of `LLM`, and those of the method's settings object or of `SMCParams`."""
+
+    def llm_arguments(self) -> dict[str, Any]:
+        options = {key: value for key, value in self.options.items() if key not in self._smc_options()}
+        return {
+            "method": with_settings(self.method, **{key: options.pop(key, None) for key in SETTING_NAMES})
+        } | options
+
+    def smc(self) -> SMCParams | None:
+        return SMCParams(**given) if (given := self._smc_options()) else None
+
+    def _smc_options(self) -> dict[str, Any]:
+        has_them = METHODS[self.method].particles
+        return {key: value for key, value in self.options.items() if has_them and key in _SMC_OPTIONS}
 
 
 @dataclass(frozen=True)
@@ -74,9 +94,7 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.names:
             raise ForedraftError("there is nothing to measure; give --model, --peer or both")
-        name, uses = Counter(self.names).most_common(1)[0]
-        if uses > 1:
-            raise ForedraftError(f"two contenders are called {name!r}; give one of them another name")
+        check_names(self.names)
         if self.rate is not None and not MIN_RATE <= self.rate <= MAX_RATE:
             raise ForedraftError(f"--rate must be from {MIN_RATE} to {MAX_RATE:.0f} a second, not {self.rate}")
         if self.rate and max(self.concurrencies) == 1:
@@ -92,6 +110,12 @@ class Settings:
         return [method.name for method in self.methods] + [peer.name for peer in self.peers]
 
 
+def check_names(names: Sequence[str]) -> None:
+    name, uses = Counter(names).most_common(1)[0]
+    if uses > 1:
+        raise ForedraftError(f"two contenders are called {name!r}; give one of them another name")
+
+
 def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
     """Reads "chain,draft=X,draft_tokens=3". Options in `shared` fill the gaps, where the method has a use for them."""
     method, *pairs = (part.strip() for part in text.split(","))
@@ -99,20 +123,23 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
         raise ForedraftError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
     own: dict[str, Any] = _parse_pairs(f"--method {method}", pairs, _METHOD_OPTIONS)
     for key in own.keys() & _INTEGER_OPTIONS:
-        own[key] = _parse_int(key, own[key], low=0 if key == "branches" else 1)
-    if "threshold" in own:
+        own[key] = _parse_int(key, own[key], low=0 if key in ("branches", "max_lag") else 1)
+    for key in own.keys() & _NUMBER_OPTIONS:
         with suppress(ValueError):  # the settings object refuses what is still text
-            own["threshold"] = float(own["threshold"])
+            own[key] = float(own[key])
     if "overlap" in own:
         own["overlap"] = _parse_flag("overlap", own["overlap"])
         if not own["overlap"] and METHODS[method].overlap != "never":
             raise ForedraftError(f"overlap cannot be switched off in {method}; use chain or tree for that")
-    with_settings(method, **{key: own.get(key) for key in SETTING_NAMES})  # checks them
+    if (strays := (own.keys() & _SMC_OPTIONS) - set(SETTING_NAMES)) and not METHODS[method].particles:
+        raise ForedraftError(f"{min(strays)} is among the settings of smc, not of {method}; drop it")
     name = own.pop("name", text.strip())
     usable = {key: value for key, value in shared.items() if value is not None and METHODS[method].takes(key)}
     if "model" not in usable | own:
         raise ForedraftError(f"--method {method} needs a model; give --model")
-    return MethodSpec(name, method, usable | own)
+    spec = MethodSpec(name, method, usable | own)
+    spec.llm_arguments(), spec.smc()  # checks them
+    return spec
 
 
 def parse_peer(text: str) -> PeerSpec:

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import psutil
 
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import from_json, to_json
+from foredraft.measure.codec import T, from_json, to_json
 from foredraft.measure.folders import holding, replacing
 from foredraft.measure.play import Attempt
 from foredraft.measure.settings import Settings
@@ -48,6 +48,36 @@ class Case:
     refusal: str | None = None
 
 
+class Journal(Generic[T]):
+    """A file with a record on each line. If a `version` is given, every record's `format` must be that."""
+
+    def __init__(self, path: Path, kind: type[T], version: int | None = None) -> None:
+        self._path, self._kind, self._version = path, kind, version
+
+    def read(self) -> list[T]:
+        """A last line that a kill cut short is removed."""
+        path, records = self._path, []
+        data = path.read_bytes() if path.exists() else b""
+        *lines, torn = data.split(b"\n")
+        for number, line in enumerate(lines, 1):
+            try:
+                fields = json.loads(line)
+                if self._version and fields["format"] != self._version:
+                    raise ForedraftError(f"{path} is in format {fields['format']!r}; upgrade foredraft to read it")
+                records.append(from_json(self._kind, fields))
+            except (ValueError, TypeError, KeyError):
+                raise ForedraftError(f"{path}, line {number} is damaged; delete it to measure it again") from None
+        if torn:
+            os.truncate(path, len(data) - len(torn))
+        return records
+
+    def add(self, record: T) -> None:
+        with _writing(self._path.parent), self._path.open("ab") as file:
+            file.write(to_json(record).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
 class Store:
     """Holds a run, if one has begun, and its finished cases. Use `open_store`."""
 
@@ -56,11 +86,12 @@ class Store:
         self.run: Run | None = None
         self.cases: list[Case] = []
         self._settings = json.loads(to_json(settings))
-        self._machine = _describe_machine()
+        self._journal = Journal(folder / CASES, Case)
+        self._machine = describe_machine()
         if (folder / RUN).exists():
             self.run = self._read_run()
             self._check_same("with other settings", self.run.settings, self._settings)
-            self.cases = self._read_cases()
+            self.cases = self._journal.read()
         elif taken := next((name for name in (CASES, RESULTS, PLOT, LANES) if (folder / name).exists()), None):
             raise ForedraftError(f"{folder} already has a {taken} but no {RUN}; choose another --out")
 
@@ -78,15 +109,11 @@ class Store:
             self._check_same(f"in which {name} was different", self.run.contenders[name], description)
 
     def add(self, case: Case) -> None:
-        with _writing(self.folder), (self.folder / CASES).open("ab") as file:
-            file.write(to_json(case).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        self._journal.add(case)
         self.cases.append(case)
 
     def write(self, name: str, content: bytes) -> None:
-        with _writing(self.folder), replacing(self.folder / name) as partial:
-            partial.write_bytes(content)
+        write_result(self.folder / name, content)
 
     def _read_run(self) -> Run:
         try:
@@ -96,20 +123,6 @@ class Store:
         except (ValueError, TypeError, KeyError):
             raise ForedraftError(f"{self.folder / RUN} is damaged or not a benchmark's; choose another --out") from None
         raise ForedraftError(f"{self.folder} is in format {saved['format']!r}, not {FORMAT}; choose another --out")
-
-    def _read_cases(self) -> list[Case]:
-        path = self.folder / CASES
-        data = path.read_bytes() if path.exists() else b""
-        *lines, torn = data.split(b"\n")
-        cases = []
-        for number, line in enumerate(lines, 1):
-            try:
-                cases.append(from_json(Case, json.loads(line)))
-            except (ValueError, TypeError):
-                raise ForedraftError(f"{path}, line {number} is damaged; delete it to measure it again") from None
-        if torn:
-            os.truncate(path, len(data) - len(torn))
-        return cases
 
     def _check_same(self, difference: str, saved: dict[str, Any], current: dict[str, Any]) -> None:
         for key, value in current.items():
@@ -122,16 +135,28 @@ class Store:
 
 
 @contextmanager
-def open_store(folder: Path, settings: Settings) -> Iterator[Store]:
+def results_folder(folder: Path) -> Iterator[None]:
     """Makes or reopens the folder, and keeps other runs out of it meanwhile."""
     with ExitStack() as held:
         with _writing(folder):
             held.enter_context(holding(folder, f"another benchmark is using {folder}; wait, or choose another --out"))
+        yield
+
+
+@contextmanager
+def open_store(folder: Path, settings: Settings) -> Iterator[Store]:
+    with results_folder(folder):
+        with _writing(folder):
             store = Store(folder, settings)
         yield store
 
 
-def _describe_machine() -> dict[str, object]:
+def write_result(path: Path, content: bytes) -> None:
+    with _writing(path.parent), replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def describe_machine() -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     return {

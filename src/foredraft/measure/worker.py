@@ -15,8 +15,7 @@ from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
 from foredraft.measure.prompts import Message, Prompt
-from foredraft.measure.settings import MethodSpec
-from foredraft.methods import SETTING_NAMES, with_settings
+from foredraft.measure.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH
 
 _DESCRIPTION = (
@@ -37,9 +36,8 @@ class _Worker:
 
     def load(self, spec_json: Any, concurrency: int, timeline: bool) -> dict[str, object]:
         spec = from_json(MethodSpec, spec_json)
-        options = {"max_batch": min(max(concurrency, DEFAULT_MAX_BATCH), LARGEST_MAX_BATCH), **spec.options}
-        method = with_settings(spec.method, **{key: options.pop(key, None) for key in SETTING_NAMES})
-        self._llm = foredraft.LLM(method=method, **options)
+        options = {"max_batch": min(max(concurrency, DEFAULT_MAX_BATCH), LARGEST_MAX_BATCH), **spec.llm_arguments()}
+        self._llm, self._smc = foredraft.LLM(**options), spec.smc()
         self._timeline = timeline
         facts = options | self._llm._describe()
         return {key: facts[key] for key in _DESCRIPTION if key in facts}
@@ -64,7 +62,7 @@ class _Worker:
         return Attempt(replies, memory, _from_zero(spans))
 
     def _ask(self, messages: list[Message], sampling: Sampling, continues: bool) -> Reply:
-        params = foredraft.SamplingParams(**vars(sampling), top_p=1, top_k=0, min_p=0, repetition_penalty=1)
+        params = foredraft.SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, smc=self._smc)
         arrivals: list[float] = []
         sent = clock()
         try:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Grammar:
-    """One reply's place in its grammar. It is fed only committed tokens, so it never rolls back."""
+    """One reply's place in its grammar. It never rolls back: a continuation that may not last gets a fork."""
 
     def __init__(self, matcher: "LLMatcher", decodable: int, vocab_size: int) -> None:
         self._matcher = matcher
@@ -36,6 +36,9 @@ class Grammar:
         """Move past a token that was allowed."""
         self._matcher.consume_token(token_id)
         self._check()
+
+    def fork(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._decodable, self._vocab_size)
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -1,5 +1,6 @@
 """One sequence's path from logits to tokens, which the target and its drafters both take."""
 
+import copy
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -10,11 +11,20 @@ from foredraft.errors import ForedraftError
 from foredraft.ops.backend import Backend, Floats
 from foredraft.params import SamplingParams
 from foredraft.results import TokenLogprobs
-from foredraft.sampling.filters import softmax, token_logprobs, truncate
+from foredraft.sampling.filters import log_softmax, softmax, token_logprobs, truncate
 from foredraft.sampling.grammar import Grammar
 
 # Beyond these, float32 cannot tell sampling from a greedy choice, or from a uniform one.
 _COLDEST, _HOTTEST = 1e-6, 1e9
+
+NO_TOKEN = (
+    "No token can come next: the model's logits are NaN, or the settings rule out every token; check the weights, "
+    "min_tokens and stop_token_ids."
+)
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return (params.temperature or 0.0) < _COLDEST
 
 
 class Sampler:
@@ -35,8 +45,7 @@ class Sampler:
         grammar: Grammar | None,
         backend: Backend,
     ) -> None:
-        temperature = params.temperature or 0.0
-        self.temperature = 0.0 if temperature < _COLDEST else min(temperature, _HOTTEST)
+        self.temperature = 0.0 if is_greedy(params) else min(params.temperature or 0.0, _HOTTEST)
         self._params = params
         self._stream = hashlib.blake2b(f"{seed:x} {index} ".encode(), digest_size=8)
         self._stop_tokens = list(stop_tokens)
@@ -56,10 +65,7 @@ class Sampler:
         """The next token, given the target's logits."""
         tokens, _ = self.guess(logits, (), 1)
         if not tokens:
-            raise ForedraftError(
-                "No token can come next: the model's logits are NaN, or the settings rule out every token; "
-                "check the weights, min_tokens and stop_token_ids."
-            )
+            raise ForedraftError(NO_TOKEN)
         return tokens[0]
 
     def guess(
@@ -73,6 +79,15 @@ class Sampler:
         """The distribution that the first guess follows. Not for greedy requests."""
         return softmax(self._process(logits, path), self.temperature)
 
+    def log_distribution(self, logits: Floats, *, truncated: bool = True) -> Floats | None:
+        """Of the next token, or None if none can come. Not for greedy requests."""
+        logits = self._process(logits, (), truncated)
+        return log_softmax(logits, self.temperature) if np.isfinite(logits.max()) else None
+
+    def pick(self, logprobs: Floats, purpose: str, power: float = 1.0) -> int:
+        """A token drawn in proportion to its probability to this power, with noise that is the purpose's own."""
+        return self._rank(logprobs, 1 / power, self._key(purpose, self._position), 1, 1)[0][0]
+
     def uniform(self, purpose: str) -> float:
         """A number in [0, 1) for the next position, independent of its noise and of other purposes."""
         return (self._key(purpose, self._position) >> 11) / 2**53
@@ -83,17 +98,29 @@ class Sampler:
     def advance(self, token: int) -> None:
         """Move past a committed token."""
         self._position += 1
-        self._counts[token] += 1
+        if self._penalised:
+            self._counts[token] += 1
         if self._grammar:
             self._grammar.advance(token)
             self._allowed = self._grammar.allowed()
+
+    def fork(self) -> "Sampler":
+        """A sampler that advances by itself from here."""
+        other = copy.copy(self)
+        other._counts = self._counts.copy() if self._penalised else self._counts
+        other._grammar = self._grammar.fork() if self._grammar else None
+        return other
+
+    def after(self, token: int) -> "Sampler":
+        (other := self.fork()).advance(token)
+        return other
 
     def _key(self, purpose: str, position: int) -> int:
         hashed = self._stream.copy()
         hashed.update(f"{purpose} {position}".encode())
         return int.from_bytes(hashed.digest())
 
-    def _process(self, logits: Floats, path: Sequence[int]) -> Floats:
+    def _process(self, logits: Floats, path: Sequence[int], truncated: bool = True) -> Floats:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
         params = self._params
         too_early = self._position + len(path) < self._first_stop
@@ -110,7 +137,7 @@ class Sampler:
         if self._penalised:
             self._penalise(logits, self._counts + Counter(path) if path else self._counts)
         min_p, top_k, top_p = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
-        if self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):
+        if truncated and self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):
             logits = truncate(logits, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)
         return logits
 

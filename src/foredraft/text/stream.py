@@ -1,6 +1,7 @@
 """Turns a reply's tokens into text as they arrive, and finds its stop strings."""
 
 import codecs
+import copy
 from collections.abc import Sequence
 
 from foredraft.text.tokenizer import Tokenizer
@@ -29,9 +30,20 @@ class TextStream:
         self._held = ""
 
     @property
+    def released(self) -> str:
+        """All that has become safe to show."""
+        return "".join(self._released)
+
+    @property
     def text(self) -> str:
         """Everything so far, up to the stop string if there was one."""
-        return "".join(self._released) + self._held
+        return self.released + self._held
+
+    def fork(self) -> "TextStream":
+        """A stream that goes on from here by itself. It leaves out the text that this one has released."""
+        other = copy.copy(self)
+        other._utf8, other._released, other._taken = copy.copy(self._utf8), [], 0
+        return other
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Add a token. Returns True if it completed a stop string, which ends the text."""

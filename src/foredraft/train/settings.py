@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.errors import ForedraftError
-from foredraft.methods import MAX_DRAFT_TOKENS
-from foredraft.params import check_int
+from foredraft.params import MAX_DRAFT_TOKENS, check_int
 
 TRAINABLE = ("dflash", "d2sd", "flexdraft")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

@@ -1,0 +1,128 @@
+"""`foredraft eval`: its arguments and its table."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from foredraft.cli import options
+from foredraft.cli.progress import show_progress
+from foredraft.cli.terminal import exit_on_ctrl_c, notify, printable
+from foredraft.measure.codec import to_json
+from foredraft.measure.evaluation.settings import TASKS, Settings, parse_tasks
+from foredraft.measure.settings import parse_method
+
+if TYPE_CHECKING:
+    from foredraft.measure.evaluation.scores import Estimate, Score, Scores
+
+_DEFAULT_METHODS = ("plain", "smc")
+_METHOD_HELP = "A method with any settings of its own: smc,particles=8,name=smc8. Repeatable. Default: plain, smc."
+_TASK_HELP = f"{', '.join(TASKS)}: from the hub, or as NAME=FILE from a local copy. Repeatable. Default: gsm8k."
+_CODE_HELP = "Run the code that the model writes for humaneval, in a child process with limits on time and memory."
+
+_model = options.panel("Model")
+
+
+def evaluate(
+    *,
+    method: Annotated[list[str] | None, typer.Option(help=_METHOD_HELP)] = None,
+    baseline: Annotated[str | None, typer.Option(help="The contender to compare with. Default: the first.")] = None,
+    task: Annotated[list[str] | None, typer.Option(help=_TASK_HELP)] = None,
+    limit: Annotated[int | None, typer.Option(help="Use only the first so many questions of each task.")] = None,
+    timed: Annotated[int, typer.Option(help="How many questions of each task are answered alone, for speed.")] = 10,
+    concurrency: Annotated[int, typer.Option(help="How many of the others are answered at once.")] = 16,
+    max_tokens: Annotated[int, typer.Option(help="Most tokens in a reply.")] = 512,
+    temperature: Annotated[float, typer.Option(help="0 is greedy, which every method decodes exactly.")] = 0.7,
+    seed: Annotated[int, typer.Option(help="Of the first question. The others count up from it.")] = 0,
+    run_code: Annotated[bool, typer.Option("--allow-code-execution", help=_CODE_HELP)] = False,
+    out: Annotated[Path | None, typer.Option(help="A folder for replies, JSON and a plot. Rerun to resume.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
+    model: options.Model,
+    draft: Annotated[str | None, _model("The drafter of the methods that use one. Default: a known partner.")] = None,
+    draft_tokens: Annotated[int | None, _model("Fix the depth of every method's draft.")] = None,
+    quantize: options.Quantize = None,
+    max_context: options.MaxContext = None,
+    cache_tokens: options.CacheTokens = None,
+    threads: options.Threads = None,
+    device: options.Device = "auto",
+    chat_template_kwargs: Annotated[str | None, _model("The template's variables.", metavar="JSON")] = None,
+) -> None:
+    """Measure the accuracy and the speed of methods side by side, on lm-eval's tasks."""
+    shared = {"model": model, "draft": draft, "draft_tokens": draft_tokens, "quantize": quantize, "device": device}
+    sizes = {"max_context": max_context, "cache_tokens": cache_tokens, "threads": threads}
+    methods = [parse_method(text, shared | sizes) for text in method or _DEFAULT_METHODS]
+    template = options.template_options(chat_template_kwargs=chat_template_kwargs)
+    settings = Settings(
+        methods=methods,
+        baseline=baseline or methods[0].name,
+        tasks=parse_tasks(task or ["gsm8k"]),
+        limit=limit,
+        timed=timed,
+        concurrency=concurrency,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        seed=seed,
+        chat_template_kwargs=template.get("chat_template_kwargs"),
+        run_code=run_code,
+    )
+    with exit_on_ctrl_c():
+        from foredraft.measure.evaluation import run
+
+    with tempfile.TemporaryDirectory() as scratch:
+        scores = run.evaluate(settings, out or Path(scratch), partial(show_progress, title="Answering", unit="reply"))
+    if as_json:
+        print(to_json(scores, indent=1))
+    else:
+        _show(scores)
+    if out:
+        notify(f"Wrote {run.SCORES} and {run.PLOT} in {out}")
+
+
+def _show(scores: "Scores") -> None:
+    from foredraft.cli.tables import make_console, make_table
+
+    console = make_console()
+    lines = [
+        f"{scores.machine}; temperature {scores.temperature:g}, up to {scores.max_tokens} tokens",
+        f"Accuracy is in per cent, with 95% intervals. Differences and ratios are from {scores.baseline}.",
+        "A difference whose interval holds 0 is one that this sample cannot tell from none.",
+    ]
+    console.print(printable("\n".join(lines)))
+    figures = [
+        "Exact",
+        "Accuracy",
+        "Difference",
+        "Cut\nshort",
+        "Tokens/s",
+        "Ratio",
+        "Tokens\na step",
+        "ESS",
+        "Resampled",
+    ]
+    for task in dict.fromkeys(row.task for row in scores.rows):
+        rows = [row for row in scores.rows if row.task == task]
+        console.print(f"\n{task}: {rows[0].questions} questions, {rows[0].timed} of them timed", style="bold")
+        console.print(make_table(["Contender"], figures, map(_cells, rows)))
+
+
+def _cells(row: "Score") -> list[str]:
+    def number(value: float | None, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    def points(estimate: "Estimate | None", sign: str) -> str:
+        return "{} ({} to {})".format(*(f"{100 * each:{sign}.0f}" for each in estimate)) if estimate else ""
+
+    return [
+        row.contender,
+        "yes" if row.exact else "no",
+        points(row.accuracy, ""),
+        points(row.difference, "+"),
+        str(row.cut),
+        number(row.tokens_per_second.value if row.tokens_per_second else None, "{:.1f}"),
+        number(row.speed_ratio, "{:.2f}x"),
+        number(row.tokens_per_step, "{:.2f}"),
+        number(row.effective_sample_size, "{:.1f}"),
+        number(row.resampling_rate, "{:.0%}"),
+    ]

@@ -1,0 +1,25 @@
+"""The progress of a measurement."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from foredraft.cli.terminal import notify
+
+
+def show_progress(counts: Iterator[tuple[int, int]], *, title: str, unit: str) -> None:
+    """Draws only between the parts, so as to take no time from them, and only after the downloads' own bars."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    progress = Progress(*columns, console=console, auto_refresh=False, transient=True, speed_estimate_period=3600)
+    task = progress.add_task(title, total=None)
+    try:
+        for done, total in counts:
+            if console.is_interactive:
+                progress.start()
+                progress.update(task, completed=done, total=total, refresh=True)
+            elif done < total:
+                notify(f"{unit} {done + 1} of {total}")
+    finally:
+        progress.live.stop()

@@ -1,0 +1,37 @@
+"""A task's documents from a local file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.prompts import list_in_cell
+from foredraft.measure.records import field_name, read_records
+from foredraft.params import check_text
+
+
+def read_documents(path: Path, fields: Mapping[str, type]) -> list[dict[str, Any]]:
+    """Only the named fields are kept."""
+    documents = []
+    for place, record in read_records(path, fields):
+        named = {field_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+        try:
+            documents.append({name: _value(name, named.get(name), kind, fields) for name, kind in fields.items()})
+        except ForedraftError as error:
+            raise ForedraftError(f"{path}, {place}: {error}") from None
+    if not documents:
+        raise ForedraftError(f"{path} holds no questions; give the task's data set as JSON Lines")
+    return documents
+
+
+def _value(name: str, value: object, kind: type, fields: Mapping[str, type]) -> object:
+    if kind is list and isinstance(value, str) and value.lstrip().startswith("["):
+        value = list_in_cell(value)
+    if kind is str and isinstance(value, int | float):
+        value = str(value)
+    if not isinstance(value, kind) or not value:
+        wanted = "text" if kind is str else "a list"
+        raise ForedraftError(
+            f"{name} is missing or is not {wanted}; each record of this task needs {', '.join(fields)}"
+        )
+    return check_text(name, value) if kind is str else value
