@@ -5,7 +5,7 @@ import torch
 from engines import assert_idle, outcome
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foredraft import LLM, SamplingParams
+from foredraft import LLM, FlexDraftSettings, SamplingParams
 
 MODEL, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string.", "用中文问好, with an emoji."]
@@ -61,13 +61,19 @@ def test_speculation_changes_nothing_but_the_steps(plain, settings, tokens_per_s
 
 @pytest.mark.parametrize(
     ("settings", "tokens_per_step"),
-    [({"method": "dflash", "draft_tokens": 5}, 1.4), ({"method": "d2sd", "draft_tokens": 5}, 1.6), ({}, 1)],
-    ids=["dflash", "d2sd", "auto"],
+    [
+        ({"method": "dflash", "draft_tokens": 5}, 1.4),
+        ({"method": "d2sd", "draft_tokens": 5}, 1.6),
+        ({}, 1),
+        ({"method": "flexdraft", "draft_tokens": 5}, 1.35),
+        ({"method": FlexDraftSettings(mode="parallel"), "draft_tokens": 3}, 1.35),
+    ],
+    ids=["dflash", "d2sd", "auto", "flexdraft", "parallel flexdraft"],
 )
 def test_the_bundled_drafters_need_no_flag(settings, tokens_per_step, caplog):
     with LLM(DRAFT, method="plain") as plain, LLM(DRAFT, **settings) as llm:
         expected, results = plain.chat(CHATS, PARAMS), llm.chat(CHATS, PARAMS)
-        assert llm._describe()["draft"] == "bundled SmolLM2-135M-Instruct"
+        assert llm._describe()["draft"].removesuffix("-flexdraft") == "bundled SmolLM2-135M-Instruct"
         assert_idle(llm)
     assert "other weights" not in caplog.text
     assert list(map(outcome, results)) == list(map(outcome, expected))

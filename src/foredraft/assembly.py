@@ -78,23 +78,31 @@ def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequen
             MeasuredPlanner(verifying, drafting),
             MeasuredPlanner(verifying.on_share(shares[0]), drafting.on_share(shares[1]) if drafting else None),
         )
+    drafter = make_drafter(method, target.config.vocab_size, models)
     return Speculation(
-        drafter=make_drafter(method, target.config.vocab_size, models),
+        drafter=drafter,
         max_depth=method.max_depth,
         max_rows=method.max_rows,
         in_turn=Placement(planners[0], *in_turn),
         overlapped=Placement(planners[1], *split) if may_overlap else None,
         always_overlap=method.overlap == "always",
         particles=ParticleDrafter(SmallModel(small, target.config.vocab_size)) if isinstance(small, Decoder) else None,
-        riding=_riding(method, small, drafting) if isinstance(small, FlexModel) else None,
+        riding=_riding(method, small, drafter, drafting) if isinstance(small, FlexModel) else None,
     )
 
 
-def _riding(method: Method, model: FlexModel, drafting: CostCurve | None) -> Riding | None:
+def _riding(method: Method, model: FlexModel, drafter: Drafter, drafting: CostCurve | None) -> Riding | None:
     if method.mode == "sequential":
         return None
     fares = Fares(measure_masks(model, drafting), model.weights.shared_part)
-    return Riding(run=model.run_with_target, fares=fares, always=method.mode == "parallel")
+    assert isinstance(drafter, FlexDrafter)
+    return Riding(
+        drafter=drafter,
+        run=model.run_with_target,
+        fares=fares,
+        max_depth=method.max_depth,
+        always=method.mode == "parallel",
+    )
 
 
 def _kind(argument: str, device: object) -> str:

@@ -281,6 +281,12 @@ def test_where_rows_are_dear_masks_ride_only_when_forced_and_then_with_fewer_gue
     assert drafted["parallel"] < 0.8 * drafted["auto"]
 
 
+def test_a_useless_drafter_stops_riding(deep, tmp_path, monkeypatch):
+    llm, passes = with_costs(monkeypatch, deep, save_flex_drafter(tmp_path, deep), 6), record_passes(monkeypatch)
+    llm.generate(PROMPTS[0], greedy(400))
+    assert np.mean([masks for _, masks in passes[200:]]) < 0.1
+
+
 def test_a_request_can_do_without_and_auto_can_use_it(deep, flexed, load, monkeypatch):
     params, passes = [greedy(30), greedy(30, speculate=False)], record_passes(monkeypatch)
     drafted, plain = load(deep, flexed, "parallel").generate([PROMPTS[0]] * 2, params)

@@ -173,7 +173,7 @@ def test_when_every_draft_is_ruled_out_the_target_goes_on_alone(llm, target):
     json.dumps(asdict(result), allow_nan=False)
 
 
-@pytest.mark.parametrize("max_lag", [0, 7, 1024])
+@pytest.mark.parametrize("max_lag", [0, 7, 512])
 def test_the_stream_is_final_and_lags_by_no_more_than_asked(llm, watched, max_lag):
     lags = []
     watched.append(lambda request: lags.append(max(len(end.slots) for end in request.particles)))
@@ -216,6 +216,44 @@ def test_all_particles_are_one_sequence_in_one_pass_a_round(llm, monkeypatch):
     [result] = llm.generate(PROMPTS[2], sampled(21, {"particles": 8}))
     assert [len(rows.tables) for rows in passes] == [1] * 5 == [1] * (1 + result.stats.steps)
     assert all(5 < len(rows) <= 8 * 5 for rows in passes[1:])
+
+
+@pytest.mark.parametrize("particles", [1, 4])
+def test_a_round_of_three_drafts_takes_three_passes_of_the_drafter(llm, monkeypatch, particles):
+    decoder, passes = engine_of(llm).speculation.particles.model._decoder, []
+    monkeypatch.setattr(decoder, "run", lambda rows, run=decoder.run: (passes.append(rows), run(rows))[1])
+    [result] = llm.generate(PROMPTS[0], sampled(41, {"particles": particles, "draft_tokens": 3, "max_lag": 0}))
+    assert len(passes) == 3 * result.stats.steps == 30
+
+
+def test_many_large_requests_take_turns(llm, monkeypatch):
+    target, sizes = engine_of(llm).target, []
+    monkeypatch.setattr(target, "run_tapped", lambda r, run=target.run_tapped: (sizes.append(len(r)), run(r))[1])
+    params = sampled(10, {"particles": 64, "draft_tokens": 8}, n=4, temperature=99, logit_bias=None, ignore_eos=True)
+    assert [len(result.token_ids) for result in llm.generate(PROMPTS[0], params)] == [10] * 4
+    assert 400 < max(sizes) <= 1024
+
+
+def test_a_lone_survivor_is_copied_whatever_the_threshold(llm):
+    [result] = llm.generate(PROMPTS[1], sampled(80, {"particles": 2, "draft_tokens": 1}, top_k=2))
+    assert result.smc.resampling_rate > 0.1
+
+
+def test_a_stream_survives_an_interrupt_in_its_round_in_a_full_cache(target, stranger, monkeypatch):
+    llm, params = LLM(target, method="smc", draft=stranger, cache_tokens=128), sampled(None, {"max_lag": 0})
+    [expected], stream, tokens = llm.generate("q", params), llm.stream("q", params), []
+    while len(tokens) < len(expected.token_ids) - 5:
+        tokens += next(stream).token_ids
+
+    def interrupt(rows):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine_of(llm).target, "run_tapped", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("another", greedy(1))
+    assert tokens + [token for piece in stream for token in piece.token_ids] == expected.token_ids
+    assert_idle(llm)
 
 
 def test_an_abort_frees_the_pages(llm):

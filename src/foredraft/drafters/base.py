@@ -70,14 +70,6 @@ class Drafter:
         """How often the first guess of a pass has lately been right."""
         return 0.0
 
-    @property
-    def masks(self) -> int:
-        """How many rows it wants after each token that a pass of the target may end on, if they can ride there."""
-        return 0
-
-    def carry(self, context: Context, length: int, states: Floats) -> None:
-        """Those rows' states, from the branch that fits the text now that it has this length."""
-
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
         """In this step the target reads these prompts up to `table.filled`."""
 

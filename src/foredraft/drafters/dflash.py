@@ -21,7 +21,8 @@ class DFlashDrafter(Drafter):
         depths = np.arange(1, filler.model.config.block_size)
         self._scores = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
         self._blocks = 0
-        self._best_depth = len(depths)
+        self.best_depth, self.pays = len(depths), True
+        """What the last step's prices said: how deep a block should be, and whether it was worth its pass."""
 
     @property
     def accuracy(self) -> float:
@@ -53,7 +54,7 @@ class DFlashDrafter(Drafter):
         gains = len(drafts) * np.maximum(self._scores - bar, 0).mean(0).cumsum()
         profits = [gain - budget.pass_price(len(drafts) * rows) for rows, gain in enumerate(gains.tolist(), 2)]
         profit, depth = max((profit, depth) for depth, profit in enumerate(profits, 1))
-        self._best_depth, deepest = depth, len(profits)
+        self.best_depth, self.pays, deepest = depth, profit >= 0, len(profits)
         worth_a_look = 1 - bar > budget.pass_price(2)  # a sure drafter would pay at this load
         if (profit < 0 or depth < deepest) and worth_a_look and budget.may_probe(1 + deepest):
             drafts, depth = drafts if profit >= 0 else dict([next(iter(drafts.items()))]), deepest

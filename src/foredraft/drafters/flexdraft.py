@@ -57,16 +57,13 @@ class FlexDrafter(DFlashDrafter):
         self._threshold = threshold
         self.scratch_slots = filler.model.config.block_size
 
-    @property
-    def masks(self) -> int:
-        return 1 + self._best_depth
-
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         super().propose(drafts, budget)
         for draft in drafts.values():
             draft.max_rows = min(draft.max_rows, sum(node.score >= self._threshold for node in draft.guesses))
 
     def carry(self, context: Context, length: int, states: Floats) -> None:
+        """Keep the states of the branch that fits the text, now that it has this length."""
         self._flex.carried[context] = length, states
 
     def _choose(self, drafts: dict[Context, Draft], bar: float, budget: Budget) -> list[Block]:

@@ -115,11 +115,11 @@ class ParticleDrafter:
                 reach = length + max(len(end.slots) for end in ends)
                 if depth > proposal.max_depth or not proposal.unread or reach >= self.model.context_limit:
                     continue
-                self.model.catch_up(context, length - 1)
-                rows.add_sequence(context.table.pages)
-                asked[proposal] = add_links(rows, proposal.unread, length, ends)
+                self.model.begin(rows, context, length - 1, len(proposals))
+                asked[context] = add_links(rows, proposal.unread, length, ends)
             if not asked:
                 return
             logits = iter(self.model.run(rows, budget))
-            for proposal, links in asked.items():
-                proposal.extend({link: next(logits) for link in links}, depth)
+            for context, links in asked.items():
+                context.table.draft_filled = len(context.tokens) - 1
+                proposals[context].extend({link: next(logits) for link in links}, depth)

@@ -58,8 +58,7 @@ class SmallModel:
         rows = Rows()
         for reading, unread in nodes.items():
             length = len(reading.context.tokens)
-            self.catch_up(reading.context, length - _CATCH_UP_ROWS // len(nodes) - 1)
-            self._add_committed(rows, reading.context, length)
+            self.begin(rows, reading.context, length, len(nodes))
             for node in unread:
                 if node.parent is None:
                     reading.slots[node] = ()
@@ -71,6 +70,11 @@ class SmallModel:
         for reading in nodes:
             reading.context.table.draft_filled = len(reading.context.tokens)
         return logits
+
+    def begin(self, rows: Rows, context: Context, end: int, sequences: int) -> None:
+        """Start a sequence, one of so many in a pass, with its unread tokens up to `end`. A backlog is read first."""
+        self.catch_up(context, end - _CATCH_UP_ROWS // sequences - 1)
+        self._add_committed(rows, context, end)
 
     def run(self, rows: Rows, budget: Budget) -> Floats:
         started = time.perf_counter()

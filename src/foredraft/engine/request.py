@@ -70,6 +70,11 @@ class Request:
         return len(self.tokens)
 
     @property
+    def round_rows(self) -> int:
+        """The most rows that its particles, if it has any, take in its next pass."""
+        return 0
+
+    @property
     def remaining(self) -> int:
         """How many more tokens the reply may have."""
         return self._max_length - len(self.tokens)

@@ -9,6 +9,7 @@ from foredraft.ops.rows import PAGE_SIZE
 # Prompt rows in one pass. There are fewer while replies are under way, since those wait for the whole pass.
 PROMPT_ROWS = 256
 PROMPT_ROWS_BESIDE_REPLIES = 64
+PARTICLE_ROWS = 1024  # each has logits. Requests beyond these wait for the earlier ones, unless they are first.
 
 
 class Scheduler:
@@ -33,10 +34,12 @@ class Scheduler:
         preempted = self._reserve()
         replying = any(request.unread == 1 for request in self.running)
         room = PROMPT_ROWS_BESIDE_REPLIES if replying else PROMPT_ROWS
-        plan = {}
+        plan, particle_rows = {}, 0
         for request in self.running:
             if request.unread == 1:
-                plan[request] = 1
+                rows = request.round_rows
+                if not (rows and particle_rows) or particle_rows + rows <= PARTICLE_ROWS:
+                    plan[request], particle_rows = 1, particle_rows + rows
             elif room:
                 plan[request] = min(request.unread, room)
                 room -= plan[request]

@@ -34,8 +34,3 @@ class Speculation:
     """For requests under SMC-SD, if there is a small model to draft them."""
     riding: Riding | None = None
     """For a drafter whose masks may ride in the target's pass."""
-
-    @property
-    def masks(self) -> int:
-        """In each branch that rides."""
-        return min(self.drafter.masks, 1 + self.max_depth)

@@ -52,7 +52,8 @@ class Engine:
         drafts = {request: self._take_draft(request) for request in turn.verify}
         budget.reserve(sum(request.adopt(draft) - 1 for request, draft in drafts.items() if isinstance(request, Swarm)))
         guesses = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
-        if riders := self._riders(drafts, guesses, prompts, budget):
+        riders = speculation.riding.choose(guesses, prompts, budget) if speculation.riding else []
+        if riders:  # every row costs more then
             guesses = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
 
         # Verify and commit, while the other batch is drafted.
@@ -102,27 +103,6 @@ class Engine:
         draft.max_rows = min(draft.max_rows, request.table.capacity - length)
         return draft
 
-    def _riders(
-        self,
-        drafts: Mapping[Request, Draft],
-        guesses: Mapping[Request, list[Node]],
-        prompts: Mapping[Request, int],
-        budget: StepBudget,
-    ) -> list[Request]:
-        """The requests for which this pass is to carry the drafter's masks. The budget is told what that costs."""
-        riding, masks = self.speculation.riding, self.speculation.masks
-        if riding is None:
-            return []
-        if riding.always:
-            riders = [*drafts, *(request for request, count in prompts.items() if count == request.unread)]
-        else:
-            riders = [request for request, draft in drafts.items() if draft.guesses]
-            rows = sum(1 + len(guesses[request]) for request in riders)
-            if len(riders) < max(1, len(drafts) / 2) or not riding.fares.riding_is_faster(len(riders), rows, masks):
-                return []
-        budget.surcharge(lambda rows: riding.fares.extra_seconds(rows, masks))
-        return riders
-
     def _verify(
         self,
         plan: Mapping[Request, int],
@@ -130,12 +110,10 @@ class Engine:
         riders: Sequence[Request],
         budget: StepBudget | None,
     ) -> None:
-        speculation, masks = self.speculation, {}
-        for request in riders:  # one that finds no room gets a pass of its own in the next step
-            nodes, size = len(guesses.get(request, ())), speculation.masks
-            if self.scheduler.pool.grow(request.table, len(request.tokens) + nodes + (1 + nodes) * size):
-                masks[request] = size
-        run = speculation.riding.run if speculation.riding and masks else self.target.run_tapped
+        speculation = self.speculation
+        riding = speculation.riding
+        masks = riding.seat(riders, guesses, self.scheduler.pool) if riding else {}
+        run = riding.run if riding and masks else self.target.run_tapped
         started = time.perf_counter()
         verdicts = verify(run, plan, guesses, masks)
         if budget:
@@ -150,10 +128,8 @@ class Engine:
             table, read = request.table, plan[request]
             start = table.filled - read
             kept = commit(self.target, request, guesses.get(request, []), verdict.logits) if len(verdict.logits) else []
-            if verdict.branches is not None:
-                speculation.drafter.carry(
-                    request.context, len(request.tokens), verdict.branches[kept[-1] if kept else 0]
-                )
+            if riding and verdict.branches is not None:
+                riding.drafter.carry(request.context, len(request.tokens), verdict.branches[kept[-1] if kept else 0])
             if verdict.states is not None:
                 states = verdict.states[[*range(read), *(read - 1 + node for node in kept)]]
                 passages.append(Passage(request.context, table.pages, start, states))

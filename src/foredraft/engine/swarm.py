@@ -49,7 +49,12 @@ class Swarm(Request):
     @property
     def slots(self) -> int:
         """With room for a round in which no two particles agree."""
-        return len(self.tokens) + len(self.tails.links) + len(self.particles) * (self._depth + 1)
+        pending = len(self._proposal.links) if self._proposal else 0
+        return len(self.tokens) + len(self.tails.links) - pending + len(self.particles) * (self._depth + 1)
+
+    @property
+    def round_rows(self) -> int:
+        return len(self.tails.unread(by_drafter=False)) + len(self.particles) * self._depth
 
     def start(self, table: PageTable) -> None:
         super().start(table)
@@ -187,7 +192,9 @@ class Swarm(Request):
             self._effective_sizes.append(population.effective_size)
         if not self._unfinished():
             return
-        if population.effective_size < self._smc.threshold * len(self.particles):
+        size, threshold = population.effective_size, self._smc.threshold
+        last_one_left = threshold > 0 and size == 1 < len(self.particles)  # which a low threshold would never notice
+        if size < threshold * len(self.particles) or last_one_left:
             self.particles = [self.particles[ancestor] for ancestor in population.resample(self._uniform("resample"))]
             self._resamples += 1
         ends = list(filter(None, self.particles))

@@ -59,8 +59,8 @@ class MethodSpec:
         return SMCParams(**given) if (given := self._smc_options()) else None
 
     def _smc_options(self) -> dict[str, Any]:
-        has_them = METHODS[self.method].particles
-        return {key: value for key, value in self.options.items() if has_them and key in _SMC_OPTIONS}
+        keys = (*_SMC_OPTIONS, "draft_tokens") if METHODS[self.method].particles else ()
+        return {key: value for key, value in self.options.items() if key in keys}
 
 
 @dataclass(frozen=True)

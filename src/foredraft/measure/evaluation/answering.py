@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from foredraft.errors import ForedraftError
@@ -15,6 +16,8 @@ from foredraft.measure.evaluation.settings import Settings
 from foredraft.measure.local import check_memory
 from foredraft.measure.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.measure.store import describe_machine
+from foredraft.ops.cores import usable_cores
+from foredraft.ops.cpu import CpuBackend
 from foredraft.params import SamplingParams
 
 
@@ -32,17 +35,24 @@ class Job:
 def plan(settings: Settings, questions: Mapping[str, Sequence[Question]]) -> list[Job]:
     """Question by question. A question has the same seed for all contenders, so the exact ones give one text."""
     terms = (settings.max_tokens, settings.temperature, settings.chat_template_kwargs, version("foredraft"))
+    contenders = [(spec, [spec.method, sorted(spec.options.items()), _local_files(spec)]) for spec in settings.methods]
     return [
-        Job(spec, task, number, question, fingerprint(spec.method, options, question, settings.seed + number, terms))
+        Job(spec, task, number, question, fingerprint(contender, question, settings.seed + number, terms))
         for task, asked in questions.items()
         for number, question in enumerate(asked)
-        for spec in settings.methods
-        for options in [sorted(spec.options.items())]
+        for spec, contender in contenders
     ]
 
 
+def _local_files(spec: MethodSpec) -> list[tuple[str, int, int]]:
+    """So that a model which has been trained again in its folder counts as another."""
+    folders = (Path(spec.options[key]).expanduser() for key in ("model", "draft", "second") if key in spec.options)
+    paths = [path for folder in folders for path in sorted(folder.glob("*.safetensors")) if path.is_file()]
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+
 def this_machine() -> str:
-    return "{processor}, {cores} cores".format(**describe_machine())
+    return f"{describe_machine()['processor']}, {usable_cores()} cores, {CpuBackend(1).name}"
 
 
 def answer_all(settings: Settings, jobs: Sequence[Job], replies: Replies) -> Generator[tuple[int, int], None, None]:
@@ -56,12 +66,12 @@ def answer_all(settings: Settings, jobs: Sequence[Job], replies: Replies) -> Gen
         prompts = {job.key: models.encode(job) for job in (*timed, *others)}
         yield done, len(jobs)
         for job in timed:
-            models.of(job.spec).reset_prefix_cache()
             replies.add(models.ask(job, prompts[job.key], machine))
             yield (done := done + 1), len(jobs)
         pool = ThreadPoolExecutor(settings.concurrency)
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # closing an LLM ends the running ones
-        for spec in settings.methods:
+        for place, spec in enumerate(settings.methods):
+            models.keep_only(settings.methods[place:])
             futures = [pool.submit(models.ask, job, prompts[job.key], None) for job in others if job.spec is spec]
             for future in as_completed(futures):
                 replies.add(future.result())
@@ -80,6 +90,10 @@ class _Models:
 
     def of(self, spec: MethodSpec) -> LLM:
         return self._llms[self._name(spec)]
+
+    def keep_only(self, specs: Sequence[MethodSpec]) -> None:
+        for name in self._llms.keys() - set(map(self._name, specs)):
+            self._llms.pop(name).close()
 
     def encode(self, job: Job) -> list[int]:
         """A model with no chat template continues the bare text."""
@@ -104,6 +118,7 @@ class _Models:
             smc=job.spec.smc(),
         )
         [result] = self.of(job.spec).generate([prompt], params)
+        self.of(job.spec).reset_prefix_cache()  # or each LLM's cache would grow to half of the memory
         return Reply(
             key=job.key,
             contender=job.spec.name,
@@ -118,6 +133,7 @@ class _Models:
             timed_on=machine,
             effective_sample_size=result.smc.effective_sample_size if result.smc else None,
             resampling_rate=result.smc.resampling_rate if result.smc else None,
+            collapses=result.smc.collapses if result.smc else 0,
         )
 
     @staticmethod

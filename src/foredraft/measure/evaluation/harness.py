@@ -16,6 +16,8 @@ from foredraft.measure.evaluation.replies import Question
 from foredraft.measure.evaluation.sandbox import runs_to_its_end
 from foredraft.measure.evaluation.settings import TASKS
 
+_INSTALL = "run `pip install 'foredraft[eval]'`"
+
 try:
     import datasets
     import lm_eval
@@ -23,7 +25,7 @@ try:
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.tasks._yaml_loader import load_yaml
 except ImportError:
-    raise ForedraftError("eval needs lm-eval; run `pip install 'foredraft[eval]'`") from None
+    raise ForedraftError(f"eval needs lm-eval; {_INSTALL}") from None
 
 
 class Adapter(LM):  # type: ignore[misc]
@@ -60,7 +62,10 @@ class Exam:
         with _quietly():
             # HumanEval's own functions would fetch a scorer from the hub as they load, and run code with no limit.
             path = Path(lm_eval.__file__).parent / "tasks" / self._kind.definition
-            config = load_yaml(path, resolve_func=not self._kind.runs_code)
+            try:
+                config = load_yaml(path, resolve_func=not self._kind.runs_code)
+            except ImportError as error:
+                raise ForedraftError(f"{name} needs {error.name}; {_INSTALL}") from None
             if self._kind.runs_code:
                 config |= _CODE_SCORER
             if "instruction_id_list" in self._kind.fields:

@@ -41,6 +41,7 @@ class Reply:
     """The machine, if the reply had it to itself."""
     effective_sample_size: float | None
     resampling_rate: float | None
+    collapses: int
 
 
 def fingerprint(*parts: object) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from scipy.special import stdtrit
+
 from foredraft.measure.evaluation.replies import Reply
 
 FORMAT = 1
@@ -38,6 +40,7 @@ class Score:
     effective_sample_size: float | None
     resampling_rate: float | None
     """These two are means over all rounds."""
+    collapses: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +76,7 @@ def score(task: str, contender: str, own: Marked, baseline: Marked, timed: int) 
         tokens_per_step=sum(reply.tokens - 1 for reply in own.replies) / steps if steps else None,
         effective_sample_size=_by_round([(reply.effective_sample_size, reply.steps) for reply in own.replies]),
         resampling_rate=_by_round([(reply.resampling_rate, reply.steps) for reply in own.replies]),
+        collapses=sum(reply.collapses for reply in own.replies),
     )
 
 
@@ -92,13 +96,13 @@ def paired_difference(own: Sequence[bool], other: Sequence[bool]) -> Estimate:
 
 
 def _speed(replies: Sequence[Reply]) -> Estimate | None:
-    """All tokens over all time. The interval is from how the replies scatter about that."""
+    """All tokens over all time. The interval is from how the replies scatter about that, so it takes two."""
     pairs = [(reply.tokens - 1, reply.decode_seconds) for reply in replies if reply.tokens > 1]
-    if not (total := sum(seconds for _, seconds in pairs)):
+    if len(pairs) < 2 or not (total := sum(seconds for _, seconds in pairs)):
         return None
     rate = sum(tokens for tokens, _ in pairs) / total
-    scatter = sum((tokens - rate * seconds) ** 2 for tokens, seconds in pairs) * len(pairs) / max(1, len(pairs) - 1)
-    reach = _Z * math.sqrt(scatter) / total
+    scatter = sum((tokens - rate * seconds) ** 2 for tokens, seconds in pairs) * len(pairs) / (len(pairs) - 1)
+    reach = float(stdtrit(len(pairs) - 1, 0.975)) * math.sqrt(scatter) / total
     return Estimate(rate, max(0, rate - reach), rate + reach)
 
 
