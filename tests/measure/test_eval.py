@@ -172,6 +172,11 @@ def test_a_spreadsheets_file_reads_like_the_original(files, tmp_path):
         writer.writerows([[name.title() for name in RULES[0]], *(record.values() for record in RULES)])
     fields = TASKS["ifeval"].fields
     assert read_documents(tmp_path / "rules.csv", fields) == read_documents(files / "ifeval", fields)
+    (tmp_path / "floats").write_text((files / "ifeval").read_text().replace(": 3}", ": 3.0}"))
+    assert repr(read_documents(tmp_path / "floats", fields)) == repr(read_documents(files / "ifeval", fields))
+    with (tmp_path / "code.csv").open("w", newline="") as file:  # a cell loses its last line break
+        csv.writer(file).writerows([CODE[0], CODE[0].values()])
+    assert exam("humaneval", tmp_path / "code.csv").mark(["    return x + x"]) == [True]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ of their own here. Either way the calibration then brings the token in.
 
 import time
 from collections.abc import Sequence
+from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -76,5 +77,4 @@ class FlexDrafter(DFlashDrafter):
 
 
 def _split(rows: Floats, counts: Sequence[int]) -> list[Floats]:
-    ends = np.cumsum(counts).tolist()
-    return [rows[end - count : end] for count, end in zip(counts, ends, strict=True)]
+    return [rows[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]

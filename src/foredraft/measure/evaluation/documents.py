@@ -24,9 +24,19 @@ def read_documents(path: Path, fields: Mapping[str, type]) -> list[dict[str, Any
     return documents
 
 
+def _whole(value: object) -> object:
+    """pandas writes the integers of a column with gaps as 3.0, and a scorer may index with them."""
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    if isinstance(value, dict):
+        return {key: _whole(each) for key, each in value.items()}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _value(name: str, value: object, kind: type, fields: Mapping[str, type]) -> object:
     if kind is list and isinstance(value, str) and value.lstrip().startswith("["):
         value = list_in_cell(value)
+    value = _whole(value)
     if kind is str and isinstance(value, int | float):
         value = str(value)
     if not isinstance(value, kind) or not value:

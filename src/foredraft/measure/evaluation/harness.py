@@ -127,7 +127,8 @@ def _data(splits: dict[str, list[dict[str, Any]]]) -> Any:
 
 def _programs(replies: Sequence[Sequence[str]], documents: Sequence[dict[str, str]]) -> list[str]:
     """A reply carries on the function in its prompt, up to the end of the code block."""
-    return [doc["prompt"] + reply.partition("```")[0] for [reply], doc in zip(replies, documents, strict=True)]
+    bodies = (reply.partition("```")[0] for [reply] in replies)
+    return [f"{document['prompt']}\n{body}" for body, document in zip(bodies, documents, strict=True)]
 
 
 def passes(references: Sequence[str], predictions: Sequence[str]) -> float:
