@@ -42,10 +42,18 @@ def deep(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def flexed(deep, tmp_path_factory):
-    """A FlexDraft drafter for it, trained as `trained` is."""
+    """A FlexDraft drafter for it in the paper's form, trained as `trained` is."""
     out = tmp_path_factory.mktemp("flexed") / "out"
-    options = "--method flexdraft --block-size 5 --mlp-size 128 --epochs 10 --learning-rate 0.01"
+    options = "--method flexdraft --calibration bonus --block-size 5 --mlp-size 128 --epochs 10 --learning-rate 0.01"
     return train(deep, out, *options.split(), prompts=80)
+
+
+@pytest.fixture(scope="session")
+def chained(deep, flexed, tmp_path_factory):
+    """That drafter, trained on to calibrate each slot by the token before it."""
+    options = ["--method", "flexdraft", "--calibration", "previous", "--init", flexed, "--data", flexed / "work/data"]
+    out = tmp_path_factory.mktemp("chained") / "out"
+    return train(deep, out, *options, "--epochs", 4, "--learning-rate", 0.005, prompts=80)
 
 
 @pytest.fixture(scope="session")

@@ -68,12 +68,12 @@ class FlexPaper:
             x = x + layer.mlp(layer.post_attention_layernorm(x))
         return model.norm(x[1:])
 
-    def logits(self, tokens, size):
-        """For the drafts after `tokens`, the last of which is the bonus."""
+    def logits(self, tokens, size, guide=None):
+        """For the drafts after `tokens`, the last of which is the bonus and by default their guide."""
         states, head = self.states(tokens[:-1], size), self.target.lm_head
         if "anchor_bias_mlp.0.weight" not in self.weights:
             return head(states)
         mix, correct = ([self.weights[f"anchor_bias_mlp.{n}.{kind}"] for kind in ("weight", "bias")] for n in (0, 2))
-        bonus = self.target.model.embed_tokens(torch.tensor(tokens[-1])).expand_as(states)
+        bonus = self.target.model.embed_tokens(torch.tensor(tokens[-1] if guide is None else guide)).expand_as(states)
         change = functional.linear(functional.silu(functional.linear(torch.cat([bonus, states], 1), *mix)), *correct)
         return head(states) + (head(change) if change.shape == states.shape else change)

@@ -137,6 +137,37 @@ def test_every_branch_is_the_one_rebuilt_from_the_committed_text(deep, flexed, l
     assert_idle(llm)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_calibrating_by_the_previous_token_keeps_the_text_and_more_drafts(deep, flexed, chained, load, mode):
+    params = [greedy(40), greedy(31, temperature=0.7, seed=3), greedy(9), greedy(40, frequency_penalty=0.5)] * 4
+    expected, steps = list(map(outcome, LLM(deep, method="plain").generate(QUESTIONS, params))), []
+    for draft, settings in ((flexed, {}), (chained, {}), (chained, {"width": 3, "cache_tokens": 400})):
+        results = (llm := load(deep, draft, mode, **settings)).generate(QUESTIONS, params)
+        assert list(map(outcome, results)) == expected
+        steps.append(sum(result.stats.steps for result in results))
+        assert_idle(llm)
+    assert steps[1] < steps[0]
+    for llm in (load(deep, chained, mode, None), LLM(deep, draft=chained)):
+        assert [outcome(*llm.generate(*pair)) for pair in zip(QUESTIONS[:4], params, strict=False)] == expected[:4]
+        assert_idle(llm)
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_then_each_guess_is_the_best_for_its_slot_given_its_parent(deep, chained, load, exactly, mode):
+    llm, paper = load(deep, chained, mode, width=2, rows=12, device="reference"), FlexPaper(deep, chained)
+    drafter, drafts = engine_of(llm).speculation.drafter, []
+    drafter.learn = lambda draft, tokens: drafts.append((draft, tokens))
+    [result] = llm.generate([prompt := list(range(9))], greedy(20))
+    text = prompt + result.token_ids[:1]
+    for draft, committed in drafts[:4]:
+        parents = [node for node in (draft.root, *draft.guesses) if node.children]
+        assert max(len(node.path) for node in parents) > 0
+        for node in parents:
+            logits = paper.logits(text, 5, [*text, *node.path][-1])[len(node.path)]
+            assert list(node.children) == logits.topk(2).indices.tolist()
+        text += committed
+
+
 def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, instruction_set, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_ISA", instruction_set)
 
@@ -254,10 +285,11 @@ def with_costs(monkeypatch, deep, flexed, free_rows, mode="auto", **settings):
 @pytest.mark.parametrize("draft_tokens", [None, 4])
 def test_on_a_gpu_it_switches_both_ways_as_the_batch_grows_and_shrinks(deep, flexed, monkeypatch, draft_tokens):
     llm, passes = with_costs(monkeypatch, deep, flexed, 160, draft_tokens=draft_tokens), record_passes(monkeypatch)
-    stream = llm.stream(PROMPTS[0], greedy(300))
+    easy = {"temperature": 3, "seed": 0, "logit_bias": dict.fromkeys(b"abcdef", 100)}  # so that drafting always pays
+    stream = llm.stream(PROMPTS[0], greedy(400, **easy))
     tokens = [token for piece in itertools.islice(stream, 20) for token in piece.token_ids]
     before = len(passes)
-    llm.generate(QUESTIONS[1:], greedy(40))
+    llm.generate(QUESTIONS[1:], greedy(40, **easy))
     after = len(passes)
     tokens += [token for piece in stream for token in piece.token_ids]
     assert np.mean([masks > 0 for _, masks in passes[1:before]]) > 0.9
@@ -265,7 +297,7 @@ def test_on_a_gpu_it_switches_both_ways_as_the_batch_grows_and_shrinks(deep, fle
     assert len(crowded) > 2
     assert not any(crowded)
     assert np.mean([masks > 0 for _, masks in passes[after:]]) > 0.9
-    assert tokens == LLM(deep, method="plain").generate(PROMPTS[0], greedy(300))[0].token_ids
+    assert tokens == LLM(deep, method="plain").generate(PROMPTS[0], greedy(400, **easy))[0].token_ids
 
 
 def test_where_rows_are_dear_masks_ride_only_when_forced_and_then_with_fewer_guesses(deep, flexed, monkeypatch):

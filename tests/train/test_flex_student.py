@@ -109,7 +109,9 @@ def test_saving_and_loading_keep_the_drafts(student, teacher, entries, flexed, t
     assert (guesses(loaded, visits) - guesses(student, visits)).std() < error * guesses(student, visits).std()
 
 
-def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, flexed, teacher, entries, tmp_path):
+@pytest.mark.parametrize("form", ["flexed", "chained"])
+def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, teacher, entries, tmp_path, request, form):
+    flexed = request.getfixturevalue(form)
     torch.manual_seed(0)
     student, sample = FlexStudent(open_drafter(flexed).config, teacher, entries), entries[0].read()
     optimiser, steps = Soap(student.named_parameters(), torch.float32), 250
@@ -153,6 +155,7 @@ def test_what_cannot_be_trained_is_refused(deep, flexed, trained, tmp_path, caps
     for options, words in (
         (["--layers", 3], "--layers must be below the model's 3"),
         (["--init", trained], "takes a FlexDraft drafter"),
+        (["--calibration", "both"], "previous or bonus"),
         (["--init", "bundled"], "none is bundled"),
         (["--init", save_flex_drafter(tmp_path / "theirs", deep)], "training cannot keep"),
         (["--init", flexed, "--block-size", 9], "drop --block-size"),

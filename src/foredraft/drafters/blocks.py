@@ -52,6 +52,10 @@ class Filler(ABC, Generic[_Model]):
     def fill(self, blocks: Sequence[Block], budget: Budget) -> list[Floats]:
         """For each block, logits [masks, shortlist]."""
 
+    def draft(self, blocks: Sequence[Block], bar: float, budget: Budget) -> list[list[Node]]:
+        """Fill the blocks and grow their trees. Returns each one's chain of favourites."""
+        return [self.grow(block, logits, bar) for block, logits in zip(blocks, self.fill(blocks, budget), strict=True)]
+
     def grow(self, block: Block, logits: Floats, bar: float, *, rival: Node | None = None) -> list[Node]:
         """Hang the block's guesses from its stem, and return the chain of each slot's favourite.
 

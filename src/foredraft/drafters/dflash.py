@@ -41,12 +41,12 @@ class DFlashDrafter(Drafter):
         bar = budget.bar(list(drafts.values()))
         if not (blocks := self._choose(drafts, bar, budget)):
             return []
-        chains = []
-        for block, logits in zip(blocks, self._filler.fill(blocks, budget), strict=True):
-            chain = self._filler.grow(block, logits, bar)
-            self._scores[self._blocks % _REMEMBERED_BLOCKS, : len(chain)] = [node.score for node in chain]
+        chains = list(zip(blocks, self._filler.draft(blocks, bar, budget), strict=True))
+        for block, chain in chains:
+            scores = self._scores[self._blocks % _REMEMBERED_BLOCKS]
+            scores[: block.depth] = 0
+            scores[: len(chain)] = [node.score for node in chain]
             self._blocks += 1
-            chains.append((block, chain))
         return chains
 
     def _choose(self, drafts: dict[Context, Draft], bar: float, budget: Budget) -> list[Block]:

@@ -5,7 +5,8 @@ of their own here. Either way the calibration then brings the token in.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
@@ -14,11 +15,14 @@ import numpy as np
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.blocks import Block, Filler
 from foredraft.drafters.dflash import DFlashDrafter
-from foredraft.drafters.draft import Draft
+from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.model.flex import FlexModel
 from foredraft.ops.backend import Floats
 from foredraft.ops.rows import Rows
+
+_HOPED_CHANCE = 0.55  # of a guess that has not been made yet
+_HEADS_SHARE = 0.2  # of a whole draft's time
 
 
 class FlexFiller(Filler[FlexModel]):
@@ -31,6 +35,53 @@ class FlexFiller(Filler[FlexModel]):
         return context in self.carried and self.carried[context][0] == len(context.tokens)
 
     def fill(self, blocks: Sequence[Block], budget: Budget) -> list[Floats]:
+        with self._branches(blocks, budget) as states:
+            bonuses = [block.context.tokens[-1] for block, own in zip(blocks, states, strict=True) for _ in own]
+            return _split(self.model.calibrate(np.concatenate(states), bonuses), list(map(len, states)))
+
+    def draft(self, blocks: Sequence[Block], bar: float, budget: Budget) -> list[list[Node]]:
+        """If each slot is calibrated by the token before it, the trees grow a level at a time, while that pays."""
+        if not self.model.config.from_previous:
+            return super().draft(blocks, bar, budget)
+        chains: list[list[Node]] = [[] for _ in blocks]
+        level = [(place, block.stem) for place, block in enumerate(blocks)]
+        with self._branches(blocks, budget) as states:
+            while level:
+                before = [node.path[-1] if node.path else blocks[place].context.tokens[-1] for place, node in level]
+                logits = self.model.calibrate(
+                    np.stack([states[place][len(node.path)] for place, node in level]), before
+                )
+                for (place, node), row in zip(level, logits, strict=True):
+                    self._branch_out(blocks[place], node, row, chains[place])
+                level = self._next_level(blocks, 1 + len(level[0][1].path), budget)
+        if lookup := self._lookup:
+            for block in blocks:
+                for leaf in [node for node in block.draft.best() if not node.children]:
+                    lookup.extend(block.context, block.draft, leaf, bar)
+        return chains
+
+    def _branch_out(self, block: Block, node: Node, logits: Floats, chain: list[Node]) -> None:
+        on_chain = node is (chain[-1] if chain else block.stem)
+        judge = self._after_other if not on_chain else self._after_favourite if chain else self._first
+        if shares := self._shares(block.context, logits, node, None):
+            favourite, *_ = judge.add(block.context, block.draft, node, shares)
+            chain += [favourite] * on_chain
+
+    def _next_level(self, blocks: Sequence[Block], depth: int, budget: Budget) -> list[tuple[int, Node]]:
+        """The guesses at this depth whose children could earn a row, if together they pay for the head."""
+        bar = budget.bar([block.draft for block in blocks])
+        level = [
+            (place, node)
+            for place, block in enumerate(blocks)
+            for node in (block.draft.best()[: block.draft.max_rows - 1] if depth < block.depth else ())
+            if len(node.path) == depth and _HOPED_CHANCE * node.score > bar
+        ]
+        promise = sum(_HOPED_CHANCE * node.score - bar for _, node in level)
+        return level if promise >= _HEADS_SHARE * budget.pass_price(max(1, len(level))) else []
+
+    @contextmanager
+    def _branches(self, blocks: Sequence[Block], budget: Budget) -> Iterator[list[Floats]]:
+        """The states of each block's masks. If none was carried, the time until the end is charged as a pass."""
         started = time.perf_counter()
         states = {b.context: self.carried[b.context][1][: b.depth] for b in blocks if self.has_branch(b.context)}
         rows = Rows()
@@ -41,12 +92,9 @@ class FlexFiller(Filler[FlexModel]):
                 rows.add_masks(1 + block.depth, bonus, bonus)
             fresh = _split(self.model.run_masks(rows), [block.depth for block in missing])
             states |= {block.context: each for block, each in zip(missing, fresh, strict=True)}
-        each = [states[block.context] for block in blocks]
-        bonuses = [block.context.tokens[-1] for block in blocks for _ in states[block.context]]
-        logits = self.model.calibrate(np.concatenate(each), bonuses)
+        yield [states[block.context] for block in blocks]
         if len(missing) == len(blocks):
             budget.charge(len(rows), time.perf_counter() - started)
-        return _split(logits, list(map(len, each)))
 
 
 class FlexDrafter(DFlashDrafter):
@@ -72,7 +120,8 @@ class FlexDrafter(DFlashDrafter):
         chosen = {block.context: block for block in super()._choose(drafts, bar, budget)}
         for context, draft in drafts.items():
             if self._flex.has_branch(context):
-                chosen[context] = Block(context, draft, draft.root, draft.max_depth)
+                depth = min(draft.max_depth, len(self._flex.carried[context][1]))
+                chosen[context] = Block(context, draft, draft.root, depth)
         return list(chosen.values())
 
 

@@ -87,7 +87,7 @@ class Masks(Generic[Value]):
 
 
 def calibrate(ops: Ops[Value], weights: FlexWeights, states: Value, head: Matrix | None) -> Value:
-    """Logits, from the masks' states and from rows whose tokens are the bonuses. Training leaves the head out."""
+    """Logits, from the masks' states and from rows whose tokens guide them. Training leaves the head out."""
 
     def through_head(x: Value) -> Value:
         return x if head is None else ops.linear(x, head)
@@ -140,10 +140,10 @@ class FlexModel:
         """Rows of branches to states [outputs, hidden]."""
         return self._alone(rows)[0]
 
-    def calibrate(self, states: Floats, bonuses: list[int]) -> Floats:
-        """Logits [states, shortlist]."""
+    def calibrate(self, states: Floats, guides: list[int]) -> Floats:
+        """Logits [states, shortlist], given for each state the bonus, or the token before it if the config says so."""
         rows = Rows(vectors=states)
-        rows.add_sequence([0] * len(bonuses), bonuses)  # nothing attends, so any pages will do
+        rows.add_sequence([0] * len(guides), guides)  # nothing attends, so any pages will do
         return self._logits(rows)[0]
 
     def run(self, rows: Rows) -> Floats:

@@ -23,6 +23,8 @@ class FlexConfig:
     """The paper has one vector for all slots."""
     through_head: bool
     """Whether the calibration corrects the state that the head reads. The paper's has a head of its own."""
+    from_previous: bool
+    """Whether the calibration gets the token before each slot. That is the bonus only for the first draft."""
     target: Identity | None
     """Only foredraft's checkpoints say."""
 
@@ -54,5 +56,6 @@ def parse_flex_config(config: Json) -> FlexConfig:
         rank=count(settings, "anchor_bias_rank", default=_PUBLISHED_RANK) if calibrated else 0,
         mask_per_slot=bool(settings.get("mask_per_slot")),
         through_head=bool(settings.get("anchor_bias_through_head")),
+        from_previous=bool(calibrated and settings.get("anchor_bias_from_previous")),
         target=target,
     )

@@ -42,6 +42,12 @@ class FlexRecipe:
         self._learning = learning
         self._init = None if learning.init is None else _open_init(learning, target, tokenizer)
         self._json = dict(self._init.files.json if self._init else _new_config(target.config, learning))
+        if learning.calibration or not self._init:
+            from_previous = {"anchor_bias_from_previous": learning.calibration != "bonus"}
+            self._json[FLEX_SECTION] = {
+                **self._json.get(FLEX_SECTION, self._json.get("dflash_config", {})),
+                **from_previous,
+            }
         self._config = parse_flex_config(self._json)
         self.layers = [*self._config.taps, target.config.layers - 1]
         self.parameters = sum(map(math.prod, tensor_shapes(self._config, target.config).values()))

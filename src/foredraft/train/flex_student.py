@@ -79,13 +79,17 @@ class FlexStudent(torch.nn.Module):
         longest = self.config.block_size
         labels = Labels(visits, int(torch.randint(max(2, (longest + 1) // 2), longest + 1, ())), self._teacher)
         counted = labels.within & (torch.arange(labels.within.shape[1]) > 0)
-        loss = labels.loss(self.states(visits, labels.tokens[:, 0], counted, far=True), counted)
+        guides = labels.tokens.roll(1, 1) if self.config.from_previous else labels.tokens[:, 0]
+        loss = labels.loss(self.states(visits, guides, counted, far=True), counted)
         return loss, loss.detach()
 
     def states(
-        self, visits: Sequence[Visit], bonuses: torch.Tensor, wanted: torch.Tensor, *, far: bool = False
+        self, visits: Sequence[Visit], guides: torch.Tensor, wanted: torch.Tensor, *, far: bool = False
     ) -> torch.Tensor:
-        """What the head is given at the `wanted` slots [anchors, size]. A branch's first slot lies on its anchor."""
+        """What the head is given at the `wanted` slots [anchors, size]. A branch's first slot lies on its anchor.
+
+        `guides` are the tokens for the calibration: one for each anchor, or one for each slot.
+        """
         config, teacher, target, tensors = self.config, self._teacher, self._target, self.tensors()
         parts, device = TensorParts(tensors, target.norm_eps), teacher.device
         weights = FlexWeights(
@@ -99,8 +103,8 @@ class FlexStudent(torch.nn.Module):
         outputs = wanted.flatten().nonzero()[:, 0].to(device)
         ops = BlockOps(target, self._context(visits, far), [visit.anchors for visit in visits], slots, outputs)
         states = Masks(ops, weights, target.rope_frequencies, 0).run_alone()
-        bonuses = bonuses[:, None].expand_as(wanted)[wanted].to(device)
-        rows = TorchOps(target.kv_heads, target.head_dim, bonuses, outputs, outputs, None, teacher.pointwise)
+        guides = guides.view(len(wanted), -1).expand_as(wanted)[wanted].to(device)
+        rows = TorchOps(target.kv_heads, target.head_dim, guides, outputs, outputs, None, teacher.pointwise)
         return calibrate(rows, weights, states, None)
 
     @torch.no_grad()
