@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.drafters.base import Budget, Context, Drafter, Passage
 from foredraft.drafters.blocks import Block, Filler
@@ -49,9 +50,13 @@ class DFlashDrafter(Drafter):
             self._blocks += 1
         return chains
 
+    def _gains(self, sequences: int, bar: float) -> NDArray[np.float64]:
+        """The tokens that blocks of each depth should bring, beyond what their rows otherwise would."""
+        return np.asarray(sequences * np.maximum(self._scores - bar, 0).mean(0).cumsum())
+
     def _choose(self, drafts: dict[Context, Draft], bar: float, budget: Budget) -> list[Block]:
         """Blocks of the size that should leave the most tokens after paying for the pass, or none."""
-        gains = len(drafts) * np.maximum(self._scores - bar, 0).mean(0).cumsum()
+        gains = self._gains(len(drafts), bar)
         profits = [gain - budget.pass_price(len(drafts) * rows) for rows, gain in enumerate(gains.tolist(), 2)]
         profit, depth = max((profit, depth) for depth, profit in enumerate(profits, 1))
         self.best_depth, self.pays, deepest = depth, profit >= 0, len(profits)

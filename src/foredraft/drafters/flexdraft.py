@@ -5,12 +5,14 @@ of their own here. Either way the calibration then brings the token in.
 """
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.blocks import Block, Filler
@@ -21,6 +23,7 @@ from foredraft.model.flex import FlexModel
 from foredraft.ops.backend import Floats
 from foredraft.ops.rows import Rows
 
+_REMEMBERED_RUNNERS_UP = 3 * 32
 _HOPED_CHANCE = 0.55  # of a guess that has not been made yet
 _HEADS_SHARE = 0.2  # of a whole draft's time
 
@@ -104,16 +107,25 @@ class FlexDrafter(DFlashDrafter):
         super().__init__(filler, lookup)
         self._flex = filler
         self._threshold = threshold
+        self._runners_up: deque[float] = deque(maxlen=_REMEMBERED_RUNNERS_UP)
         self.scratch_slots = filler.model.config.block_size
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         super().propose(drafts, budget)
         for draft in drafts.values():
+            if draft.root.children:
+                scores = sorted((node.score for node in draft.root.children.values()), reverse=True)
+                self._runners_up += [*scores, 0.0, 0.0, 0.0][1:4]
             draft.max_rows = min(draft.max_rows, sum(node.score >= self._threshold for node in draft.guesses))
 
     def carry(self, context: Context, length: int, states: Floats) -> None:
         """Keep the states of the branch that fits the text, now that it has this length."""
         self._flex.carried[context] = length, states
+
+    def _gains(self, sequences: int, bar: float) -> NDArray[np.float64]:
+        """A draft is dear, and may pay only with its first slot's three runners-up. A batch has rows for one set."""
+        spare = 3 * sum(score - bar for score in self._runners_up if score > bar) / max(1, len(self._runners_up))
+        return super()._gains(sequences, bar) + spare
 
     def _choose(self, drafts: dict[Context, Draft], bar: float, budget: Budget) -> list[Block]:
         """A branch that was carried is paid for already, so it is used even where a pass would not be made."""
