@@ -1,6 +1,6 @@
 import inspect
 import json
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 
 import pytest
 
@@ -91,12 +91,14 @@ def test_options_reach_the_settings_of_the_same_name():
 
 
 def test_every_setting_has_an_option():
-    elsewhere = {"n", "logprobs", "structured_outputs"}
+    elsewhere = {"smc", "n", "logprobs", "structured_outputs"}
     assert {field.name for field in fields(SamplingParams)} - elsewhere <= set(
         inspect.signature(sampling_options).parameters
     )
     defaults = {name: parameter.default for name, parameter in inspect.signature(LLM).parameters.items()}
     assert model_options(model="m").arguments == defaults | {"model": "m"}
+    smc = sampling_options(particles=3, smc_threshold=0.25, smc_power=2, smc_max_lag=7).smc
+    assert asdict(smc) == {"particles": 3, "threshold": 0.25, "power": 2, "max_lag": 7, "draft_tokens": None}
 
 
 @pytest.mark.parametrize(

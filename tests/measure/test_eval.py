@@ -81,7 +81,7 @@ def test_lm_evals_scorers_mark_the_replies(files):
     assert sums.mark(["4 + 1 = 5.", "6, or 7", "$7", *[""] * 9])[:4] == [True, False, True, False]
     assert rules.mark(["Yes, sir", "one two three"]) == [False, True]
     assert rules.mark(["Yes", "one two"]) == [True, False]
-    assert code.questions[0].opening.endswith('"""Do it."""\n\n')
+    assert code.questions[0].opening.endswith('"""Do it."""')
     assert code.mark(["    return 2 * x\n```\nThat is all."] * 2) == [True, False]
 
 

@@ -118,7 +118,8 @@ def _question(request: Any) -> Question:
     context, generation = request.args
     messages = json.loads(context)
     opening = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
-    return Question(messages=messages, opening=opening, stop=list(generation["until"]))
+    # Many tokenizers join a line break to the indent after it. One that stands alone reads as a function's end.
+    return Question(messages=messages, opening=opening.rstrip(), stop=list(generation["until"]))
 
 
 def _data(splits: dict[str, list[dict[str, Any]]]) -> Any:
