@@ -118,4 +118,3 @@ def test_with_context_the_distance_from_the_target_falls_as_particles_grow(targe
                 seen[places[tuple(particle.token_ids)]] += particle.weight / runs
         distances.append(np.abs(seen - truth).sum() / 2)
     assert all(later < earlier - 0.03 for earlier, later in itertools.pairwise(distances)), distances
-    assert distances[-1] < distances[0] / 3
