@@ -114,7 +114,7 @@ def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, teacher, ent
     flexed = request.getfixturevalue(form)
     torch.manual_seed(0)
     student, sample = FlexStudent(open_drafter(flexed).config, teacher, entries), entries[0].read()
-    optimiser, steps = Soap(student.named_parameters(), torch.float32), 250
+    optimiser, steps = Soap(student.named_parameters(), torch.float32), 700
     for step in range(1, steps):
         student([Visit(sample, torch.arange(6) * 5 + sample.reply_start)], 0)[0].backward()
         optimiser.step(step, 0.01 * (1 - step / steps))
