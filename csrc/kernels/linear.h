@@ -51,21 +51,28 @@ struct Prefetcher {
 // ---- Staging: normalise a row, and put it where the tiles read it ---------------------------------------------
 
 struct QuantizedGroup {
-    int8_t values[kGroup * kDotParts];
+    int8_t values[kGroup];
     float scale;
     int32_t start;  // cancels dot4's offset
 };
 
+// What must come to at most 127 steps. Rounding then takes a pair to 128 at most.
+INLINE Floats extent(Floats values) {
+    Floats sizes = magnitude(values);
+    if constexpr (!kDotSaturates) return sizes;
+    using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+    return sizes + Floats(Pairs(sizes) >> 32);
+}
+
 INLINE void quantize(const Floats* values, QuantizedGroup& group) {
     Floats largest{}, total{};
-    for (int i = 0; i < kGroup / kLanes; ++i) largest = greater(largest, magnitude(values[i]));
+    for (int i = 0; i < kGroup / kLanes; ++i) largest = greater(largest, extent(values[i]));
     group.scale = greater(max_lane(largest), 1e-30f) / 127;
     for (int i = 0; i < kGroup / kLanes; ++i) {
         Ints steps = lesser(greater(nearest_ints(values[i] * (1 / group.scale)), splat(-127)), splat(127));
-        store_inputs(group.values + i * kLanes * kDotParts, steps);
+        store(group.values + i * kLanes, __builtin_convertvector(steps, Bytes));
         total += to_floats(steps);
     }
-    group.scale /= kDotGain;
     group.start = -kDotOffset * int32_t(sum_lanes(total));
 }
 
@@ -128,12 +135,11 @@ INLINE void int8_tile(const char* weights, const QuantizedGroup* input, float* s
             UNROLLED for (int s = 0; s < Strips; ++s) {
                 const char* quads = weights + k * kPanel + 4 * (column + s * kLanes);
                 Ints low_weights = load<Ints>(quads), high_weights = load<Ints>(quads + 4 * kHalfPanel);
-                UNROLLED for (int part = 0; part < kDotParts; ++part)
-                    UNROLLED for (int r = 0; r < Rows; ++r) {
-                        Ints x = splat(load<int32_t>(input[r * groups].values + k * kDotParts + 4 * part));
-                        low[r][s] = dot_part(low[r][s], low_weights, x, part);
-                        high[r][s] = dot_part(high[r][s], high_weights, x, part);
-                    }
+                UNROLLED for (int r = 0; r < Rows; ++r) {
+                    Ints x = splat(load<int32_t>(input[r * groups].values + k));
+                    low[r][s] = dot4(low[r][s], low_weights, x);
+                    high[r][s] = dot4(high[r][s], high_weights, x);
+                }
             }
         }
         UNROLLED for (int s = 0; s < Strips; ++s) {

@@ -84,22 +84,23 @@ INLINE float max_lane(Floats value) { return reduce(value, [](float a, float b) 
 //   widen(halves)       fp16 to fp32
 //   narrow(floats)      fp32 within fp16's range to fp16, rounding to nearest
 //   dot4(sum, w, x)     adds to each lane the products of its four signed bytes (none is -128), plus
-//                       kDotOffset times the sum of x's bytes. AVX2 has another form, at the end of this file.
+//                       kDotOffset times the sum of x's bytes
+//   kDotSaturates       whether dot4 needs the sizes of each pair of x's bytes to add up to at most 128
 #if defined(FOREDRAFT_X86) && defined(__AVX512F__)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves value) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(value)); }
 INLINE Halves narrow(Floats value) { return Halves(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT)); }
-#ifdef __AVX512VNNI__
 constexpr int kDotOffset = 128;
+#ifdef __AVX512VNNI__
+constexpr bool kDotSaturates = false;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(Words(w) ^ 0x80808080u), __m512i(x)));
 }
 #else
-constexpr int kDotOffset = 0;
+constexpr bool kDotSaturates = true;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-    __m512i signed_x = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(w)), __m512i{}, __m512i(x));
-    __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(w)), signed_x);
+    __m512i pairs = _mm512_maddubs_epi16(__m512i(Words(w) ^ 0x80808080u), __m512i(x));
     return sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
 #endif
@@ -109,7 +110,15 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) {
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
 INLINE Halves narrow(Floats value) { return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
-constexpr int kDotOffset = 0;
+constexpr int kDotOffset = 128;
+constexpr bool kDotSaturates = true;
+INLINE Ints dot4(Ints sum, Ints w, Ints x) {
+    Ints product;  // from intrinsics, GCC makes all of a tile's products before it adds any, and spills them
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+                 : "+x"(sum), "=&x"(product)
+                 : "x"(Words(w) ^ 0x80808080u), "x"(x), "x"(splat(0x10001)));
+    return sum;
+}
 
 #elif defined(FOREDRAFT_NEON)
 
@@ -117,6 +126,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen(Halves value) { return vcvt_f32_f16(vreinterpret_f16_u16(value)); }
 INLINE Halves narrow(Floats value) { return vreinterpret_u16_f16(vcvt_f16_f32(value)); }
 constexpr int kDotOffset = 0;
+constexpr bool kDotSaturates = false;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
     int8x16_t a = vreinterpretq_s8_s32(w), b = vreinterpretq_s8_s32(x);
     return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
@@ -142,6 +152,7 @@ INLINE Halves narrow(Floats value) {
 }
 
 constexpr int kDotOffset = 0;
+constexpr bool kDotSaturates = false;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
     using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
     using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
@@ -149,31 +160,6 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) {
     Ints pairs = Ints(even(w) * even(x) + (Shorts(w) >> 8) * (Shorts(x) >> 8));
     return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
-
-#endif
-
-// An 8-bit product takes its inputs four at a time, in kDotParts words that store_inputs writes. Calling dot_part
-// with each word gives kDotGain times what dot4 would add.
-#if defined(FOREDRAFT_X86) && !defined(__AVX512F__)
-
-// A signed byte product takes three turns of the two multiplying ports, and two 16-bit products take two.
-// Each weight is widened by leaving it in the high byte.
-constexpr int kDotParts = 2, kDotGain = 256;
-INLINE void store_inputs(void* to, Ints inputs) {
-    store(to, __builtin_convertvector(__builtin_shufflevector(inputs, inputs, 0, 2, 1, 3, 4, 6, 5, 7), Halves));
-}
-INLINE Ints dot_part(Ints sum, Ints w, Ints x, int part) {
-    __m256i wide = part == 0 ? _mm256_slli_epi16(__m256i(w), 8) : __m256i(Words(w) & 0xff00ff00u);
-    Ints product;  // from intrinsics, GCC makes all of a tile's products before it adds any, and spills them
-    asm volatile("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(wide), "x"(x));
-    return sum;
-}
-
-#else
-
-constexpr int kDotParts = 1, kDotGain = 1;
-INLINE void store_inputs(void* to, Ints inputs) { store(to, __builtin_convertvector(inputs, Bytes)); }
-INLINE Ints dot_part(Ints sum, Ints w, Ints x, int) { return dot4(sum, w, x); }
 
 #endif
 
