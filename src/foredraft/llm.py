@@ -2,10 +2,10 @@
 
 import logging
 import secrets
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from foredraft.assembly import choose_hardware
 from foredraft.engine.driver import Driver
@@ -22,6 +22,7 @@ from foredraft.results import Piece, Result
 from foredraft.sampling.grammar import Grammars
 from foredraft.sampling.sampler import Sampler, is_greedy
 from foredraft.text.stream import TextStream
+from foredraft.text.tokenizer import TooLongError
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -175,18 +176,18 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         if _is_conversation(prompt):
-            tokens = self._tokenizer.encode_chat(cast(Conversation, prompt), chat_template, chat_template_kwargs)
+            tokens = self._tokenizer.encode_chat(prompt, chat_template, chat_template_kwargs, self._max_context)
         elif chat_template is not None or chat_template_kwargs:
             raise ForedraftError("A chat template applies only to a conversation; give a list of messages.")
         elif isinstance(prompt, str):
-            tokens = self._tokenizer.encode(prompt) if prompt else []
+            tokens = self._tokenizer.encode(prompt, self._max_context) if prompt else []
         else:
             tokens = _as_list("A prompt", prompt)
         if not tokens:
             raise ForedraftError("The prompt is empty; give some text or token ids.")
         if len(tokens) >= self._max_context:
             window = " (the model's sliding window)" if self._max_context == self._config.sliding_window else ""
-            raise ForedraftError(
+            raise TooLongError(
                 f"The prompt has {len(tokens)} tokens, and the context holds {self._max_context}{window} with the "
                 f"reply; shorten it to at most {self._max_context - 1}."
             )
@@ -195,8 +196,21 @@ class LLM:
     def _check_token(self, name: str, token: object) -> int:
         return check_int(name, token, 0, self._config.vocab_size - 1)
 
-    def _requests(self, prompt: list[int], params: object, outbox: Outbox, *, continues: bool) -> list[Request]:
-        """One request for each sample. `continues` says that the reply carries on the prompt's own text."""
+    def _requests(
+        self,
+        prompt: list[int],
+        params: object,
+        outbox: Outbox,
+        *,
+        continues: bool,
+        frame: str | None = None,
+        spelled: Collection[int] = (),
+        reuses_prefix: bool = True,
+    ) -> list[Request]:
+        """One request for each sample. `continues` says that the reply carries on the prompt's own text.
+
+        `frame` is for `Grammars.start`, and `spelled` for `TextStream`.
+        """
         if not isinstance(params, SamplingParams | None):
             raise ForedraftError(f"params must be a SamplingParams, not {type(params).__name__}.")
         params = with_defaults(params or SamplingParams(), self._config.sampling_defaults)
@@ -215,6 +229,7 @@ class LLM:
                 logging.getLogger("foredraft").warning("A greedy request is decoded exactly, without SMC-SD.")
         if smc:
             params, max_length = replace(params, smc=smc), self._room_for_particles(smc, len(prompt), max_length)
+        grammar = self._grammars.start(params.structured_outputs, frame) if params.structured_outputs or frame else None
         return [
             (Swarm if smc else Request)(
                 prompt,
@@ -228,11 +243,12 @@ class LLM:
                     seed=seed,
                     index=index,
                     stop_tokens=stop_tokens,
-                    grammar=self._grammars.start(params.structured_outputs) if params.structured_outputs else None,
+                    grammar=grammar.copy() if grammar and index else grammar,
                     backend=self._driver.engine.target.backend,
                 ),
-                text=TextStream(self._tokenizer, prompt if continues else (), params.stop),
+                text=TextStream(self._tokenizer, prompt if continues else (), params.stop, spelled),
                 outbox=outbox,
+                reuses_prefix=reuses_prefix,
             )
             for index in range(params.n)
         ]

@@ -12,7 +12,7 @@ _ADAPTIVE_DEPTH = 16
 _ADAPTIVE_ROWS = 24
 _BLOCK_WIDTH = 4
 _PAPERS_BRANCHES = 4
-_SMC_DRAFT_TOKENS = 4
+_SMC_DRAFT_TOKENS = 2
 
 Mode = Literal["auto", "parallel", "sequential"]
 

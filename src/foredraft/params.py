@@ -59,7 +59,7 @@ class SMCParams:
 
     particles: int = 4
     draft_tokens: int | None = None
-    """Drafted for each particle in a round. None is the `LLM`'s `draft_tokens`, or else 4."""
+    """Drafted for each particle in a round. None is the `LLM`'s `draft_tokens`, or else 2."""
     threshold: float = 0.5
     """Resample when the effective sample size falls below this share of the particles. 0 is never."""
     power: float = 1.0

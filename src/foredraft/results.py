@@ -98,5 +98,7 @@ class Piece:
     token_ids: list[int]
     from_draft: bool
     """True if these tokens are accepted drafts, false if the target supplied them."""
+    logprobs: list[TokenLogprobs] | None = None
+    """One for each token, if they were asked for."""
     result: Result | None = None
     """Set on a sample's last piece."""

@@ -30,7 +30,7 @@ def grammars(tokenizer):
 def allowed_after(grammars, prefix, **form):
     grammar = grammars.start(StructuredOutputsParams(**form))
     for token_id in prefix:
-        grammar.advance(token_id)
+        grammar = grammar.after(token_id)
     return set(np.flatnonzero(grammar.allowed()).tolist())
 
 
@@ -62,7 +62,7 @@ def test_any_walk_through_the_masks_fits_the_schema(grammars, seed):
     grammar, random, ids = grammars.start(StructuredOutputsParams(json=SCHEMA)), np.random.default_rng(seed), []
     while not ENDS.intersection(ids):
         ids.append(int(random.choice(np.flatnonzero(grammar.allowed()))))
-        grammar.advance(ids[-1])
+        grammar = grammar.after(ids[-1])
     person = json.loads(bytes(ids[:-1]))
     assert len(person["name"]) <= 5
     assert 0 <= person["age"] <= 99

@@ -64,6 +64,8 @@ class Drafter:
 
     scratch_slots = 0
     """How many slots it would like beyond a sequence's end, if that is more than twice its draft's rows."""
+    takes_forced = True
+    """Whether its drafts may hold the tokens that a grammar forces."""
 
     @property
     def accuracy(self) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from foredraft.drafters.hit_rates import HitRate
 from foredraft.ops.backend import Floats
+from foredraft.sampling.grammar import Grammar
 
 
 @dataclass(eq=False, slots=True)
@@ -23,26 +24,40 @@ class Node:
     """The distribution that the token was sampled from, for rejection sampling."""
     favourite: int | None = None
     """A model's first guess at the next token, once it has read this node."""
+    forced: "Node | None" = None
+    """The only child that the grammar allows."""
+    forbidden: bool = False
+    """By the grammar. Such a node is in no draft."""
+
+
+_WORTH_A_MASK = 0.2  # the score from which the grammar is asked what follows a guess
 
 
 class Draft:
     """The guesses for one sequence. The expected number of drafts kept is the sum of the verified nodes' scores."""
 
-    def __init__(self, max_depth: int, max_rows: int) -> None:
+    def __init__(self, max_depth: int, max_rows: int, grammar: Grammar | None = None) -> None:
+        """With the root's place in a `grammar`, what that forces is added unasked and what it forbids is left out."""
         self.max_depth = max_depth
         self.max_rows = max_rows
         """How many guesses may be verified. The tree itself may hold more."""
         self.root = Node()
         self.guesses: list[Node] = []
+        self._grammar = grammar
+        self._add_forced(self.root)
 
     def add(self, parent: Node, token: int, rate: HitRate) -> Node:
         """Add a guess, or judge anew one that is there."""
-        node = parent.children.get(token)
-        if node is None:
-            node = parent.children[token] = Node((*parent.path, token), parent)
-            self.guesses.append(node)
-        node.rate, node.chance = rate, rate.chance
+        place = self._grammar.follow(parent.path) if self._grammar else None
+        if parent.forbidden or (place and not place.allowed()[token]):
+            return Node((*parent.path, token), parent, chance=0, score=0, forbidden=True)
+        node = self._child(parent, token)
+        if place and place.forced() == token:
+            parent.forced, node.rate, node.chance = node, None, 1.0
+        else:
+            node.rate, node.chance = rate, rate.chance
         _rescore(node, parent.score)
+        self._add_forced(node)
         return node
 
     def best(self) -> list[Node]:
@@ -64,6 +79,20 @@ class Draft:
             for guess, child in node.children.items():
                 if child.rate:
                     child.rate.record(guess == token)
+
+    def _child(self, parent: Node, token: int) -> Node:
+        if token not in parent.children:
+            parent.children[token] = Node((*parent.path, token), parent, score=parent.score)
+            self.guesses.append(parent.children[token])
+        return parent.children[token]
+
+    def _add_forced(self, node: Node) -> None:
+        """These need no drafter, and are as sure as the node that they follow."""
+        while self._grammar and node.score >= _WORTH_A_MASK and len(node.path) < self.max_depth and not node.forced:
+            if not (place := self._grammar.follow(node.path)) or (token := place.forced()) is None:
+                return
+            node.forced = self._child(node, token)
+            node = node.forced
 
 
 def _rescore(node: Node, parent_score: float) -> None:

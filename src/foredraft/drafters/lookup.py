@@ -68,5 +68,10 @@ class LookupDrafter(Drafter):
 
     def extend(self, context: Context, draft: Draft, node: Node, bar: float) -> None:
         """Hang a chain of guesses from a leaf, up to the first that scores below `bar`."""
-        while node.score >= bar and len(node.path) < draft.max_depth and (match := self.find(context, node)):
-            node = draft.add(node, match.token, self._rates[match.strength])
+        while node.score >= bar and len(node.path) < draft.max_depth:
+            if node.forced:
+                node = node.forced
+            elif match := self.find(context, node):
+                node = draft.add(node, match.token, self._rates[match.strength])
+            else:
+                return

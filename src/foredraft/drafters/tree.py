@@ -102,6 +102,8 @@ class TreeDrafter(Drafter):
         return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
 
     def _branch(self, reading: Reading, node: Node, logits: Floats) -> None:
+        if node.forced:
+            return
         tokens, shares = reading.context.sampler.guess(logits, node.path, self._width, _SHARPNESS)
         self._judge.add(reading.context, reading.draft, node, dict(zip(tokens, shares, strict=True)))
         if tokens:
@@ -110,6 +112,8 @@ class TreeDrafter(Drafter):
 
 class SampledChainDrafter(TreeDrafter):
     """A chain for rejection sampling. No token's score depends on the token: pruning by it would bias the output."""
+
+    takes_forced = False  # whether any follow depends on the token
 
     def __init__(self, model: SmallModel) -> None:
         super().__init__(model, width=1, lookup=None)

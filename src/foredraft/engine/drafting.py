@@ -124,13 +124,17 @@ class Drafting:
         """Drafts borrow the slots that are free, and never cause a preemption."""
         if isinstance(request, Swarm):
             return request.proposal()
-        limits, length = self._speculation, len(request.tokens)
+        limits, length, grammar = self._speculation, len(request.tokens), request.sampler.grammar
+        if grammar and grammar.costly:
+            return None
         depth = min(limits.max_depth, request.remaining - 1)
         scratch = max(2 * limits.max_rows, limits.drafter.scratch_slots)  # it may read more rows than are verified
         if not pool.grow(request.table, length + scratch):
             pool.grow(request.table, length + limits.max_rows)
         rows = min(limits.max_rows, request.table.capacity - length)
-        return Draft(min(depth, rows), rows) if depth and rows else None
+        if not (depth and rows):
+            return None
+        return Draft(min(depth, rows), rows, grammar if limits.drafter.takes_forced else None)
 
     def _retire(self, job: _Job) -> None:
         """Keep what the drafter read of the committed text, which holds however the job ended."""

@@ -36,6 +36,10 @@ class Driver:
             raise item
         return item
 
+    def step(self) -> None:
+        """For a thread that steps on behalf of others, and reads their outboxes itself."""
+        self._with_engine(self._step, patient=True)
+
     def cancel(self, requests: Iterable[Request]) -> None:
         """Never waits, since the garbage collector may call it in the middle of a step."""
         for request in requests:

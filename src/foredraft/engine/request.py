@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable
 from itertools import count, groupby
+from typing import NamedTuple
 
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft
@@ -11,13 +12,20 @@ from foredraft.model.cache import PageTable
 from foredraft.ops.backend import Floats
 from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
-from foredraft.results import FinishReason, Piece, Result, Stats, TokenLogprobs
+from foredraft.results import FinishReason, Piece, Result, SMCResult, Stats, TokenLogprobs
 from foredraft.sampling.sampler import Sampler
 from foredraft.text.stream import TextStream
 
 Outbox = deque[Piece | BaseException]
 
 _serials = count()
+
+
+class Emitted(NamedTuple):
+    from_draft: bool
+    token: int
+    text: str
+    logprobs: TokenLogprobs | None
 
 
 class Request:
@@ -32,12 +40,14 @@ class Request:
         sampler: Sampler,
         text: TextStream,
         outbox: Outbox,
+        reuses_prefix: bool = True,
     ) -> None:
         self.tokens = list(prompt)
         self.params = params
         self.sampler = sampler
         self.table = PageTable()
         self.outbox = outbox
+        self.reuses_prefix = reuses_prefix
         self.serial = next(_serials)
         self.context = Context([], PageTable(), sampler)
         self.draft: Draft | None = None
@@ -63,6 +73,11 @@ class Request:
     def replying(self) -> bool:
         """Past its prompt, and not reading its own reply again after a preemption."""
         return self.generated > 0 and self.unread == 1
+
+    @property
+    def ready(self) -> bool:
+        """False while a costly grammar's next mask is being made."""
+        return not self.sampler.grammar or self.sampler.grammar.ready
 
     @property
     def slots(self) -> int:
@@ -105,20 +120,20 @@ class Request:
         a node, and `drafted` and `depth` describe the verified tree.
         """
         kept: list[int] = []
-        emitted: list[tuple[bool, int, str]] = []
+        emitted: list[Emitted] = []
         reason: FinishReason | None = None
         for token, node in walk:
+            logprobs = None
             if self.params.logprobs is not None:
-                before = logits[kept[-1] if kept else 0]
-                self._logprobs.append(self.sampler.logprobs(before, token, self.params.logprobs))
+                logprobs = self.sampler.logprobs(logits[kept[-1] if kept else 0], token, self.params.logprobs)
             reason = self._append(token)
-            emitted.append((node is not None, token, self._text.take()))
+            emitted.append(Emitted(node is not None, token, self._text.take(), logprobs))
             if node is not None:
                 kept.append(node)
             if reason:
                 break
         self._count(drafted, depth, len(kept))
-        self._send(emitted, self._result(reason) if reason else None)
+        self._send(emitted, reason)
         self.done |= reason is not None
         return kept
 
@@ -157,28 +172,31 @@ class Request:
             for position in range(reached):
                 counts[position] += 1
 
-    def _send(self, emitted: list[tuple[bool, int, str]], result: Result | None) -> None:
+    def _send(self, emitted: list[Emitted], reason: FinishReason | None, smc: SMCResult | None = None) -> None:
         """One piece for the accepted drafts, and one for the target's own token."""
-        runs = [list(run) for _, run in groupby(emitted, key=lambda entry: entry[0])]
+        runs = [list(run) for _, run in groupby(emitted, key=lambda entry: entry.from_draft)]
         for run in runs:
-            from_draft, tokens, texts = zip(*run, strict=True)
+            logprobs = [entry.logprobs for entry in run if entry.logprobs]
+            self._logprobs += logprobs
             self.outbox.append(
                 Piece(
                     index=self._index,
-                    text="".join(texts),
-                    token_ids=list(tokens),
-                    from_draft=from_draft[0],
-                    result=result if run is runs[-1] else None,
+                    text="".join(entry.text for entry in run),
+                    token_ids=[entry.token for entry in run],
+                    from_draft=run[0].from_draft,
+                    logprobs=logprobs or None,
+                    result=self._result(reason, smc) if reason and run is runs[-1] else None,
                 )
             )
 
-    def _result(self, reason: FinishReason) -> Result:
+    def _result(self, reason: FinishReason, smc: SMCResult | None) -> Result:
         return Result(
             index=self._index,
             text=self._text.text,
             token_ids=self.tokens[self._stats.prompt_tokens :],
             finish_reason=reason,
             logprobs=None if self.params.logprobs is None else self._logprobs,
-            exact=True,
+            exact=smc is None,
             stats=self._stats,
+            smc=smc,
         )

@@ -46,7 +46,7 @@ class Scheduler:
         while room and not preempted and (admitted := self._admit()):
             plan[admitted] = min(admitted.unread, room)
             room -= plan[admitted]
-        return plan
+        return {request: count for request, count in plan.items() if request.ready or not request.replying} or plan
 
     def sweep(self) -> None:
         """Free the pages of requests that are done."""
@@ -80,7 +80,7 @@ class Scheduler:
         if not self.waiting or len(self.running) == self._max_batch:
             return None
         request = self.waiting[0]
-        table = self.pool.open(request.tokens)
+        table = self.pool.open(request.tokens if request.reuses_prefix else ())
         if self._next_page_is_coming(request, table) or not self.pool.grow(table, request.slots):
             self.pool.shrink(table, 0)
             return None
@@ -92,9 +92,9 @@ class Scheduler:
     def _next_page_is_coming(self, request: Request, table: PageTable) -> bool:
         """Whether a running request is about to fill a page that this one could share, as its own samples do."""
         end = table.filled + PAGE_SIZE
-        return end < len(request.tokens) and any(
-            other.table.filled < end and other.tokens[:end] == request.tokens[:end] for other in self.running
-        )
+        if not request.reuses_prefix or end >= len(request.tokens):
+            return False
+        return any(other.table.filled < end and other.tokens[:end] == request.tokens[:end] for other in self.running)
 
     def _evict(self, request: Request) -> None:
         self.pool.shrink(request.table, 0)

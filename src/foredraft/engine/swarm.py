@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from foredraft.accept.smc import Population
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.particles import Link, Proposal, add_links
-from foredraft.engine.request import Request
+from foredraft.engine.request import Emitted, Request
 from foredraft.engine.tails import Tails
 from foredraft.errors import ForedraftError
 from foredraft.model.cache import PageTable
@@ -18,7 +17,6 @@ from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
 from foredraft.results import Particle, SMCResult
 from foredraft.sampling.filters import log_power_sum
-from foredraft.sampling.sampler import NO_TOKEN
 
 Move = Callable[[Sequence[int], Sequence[int], int], None]
 """See `Decoder.move`."""
@@ -162,7 +160,7 @@ class Swarm(Request):
         if link not in self._distributions:
             assert link.sampler
             if (distribution := link.sampler.log_distribution(self._logits[link])) is None:
-                raise ForedraftError(NO_TOKEN)
+                raise link.sampler.dead_end()
             self._distributions[link] = distribution
         return self._distributions[link]
 
@@ -220,13 +218,12 @@ class Swarm(Request):
         emitted, reason = [], None
         for link in final:
             reason = self._append(link.token)
-            emitted.append((link.depth > 0, link.token, self._text.take()))
-            self._logprobs += [link.logprobs] if link.logprobs else []
+            emitted.append(Emitted(link.depth > 0, link.token, self._text.take(), link.logprobs))
             if link.depth:
                 self._stats.accepted += 1
                 self._stats.accepted_by_position[link.depth - 1] += 1
         self._stats.tokens_per_step = max(0, self.generated - 1) / max(1, self._stats.steps)
-        self._send(emitted, replace(self._result(reason), exact=False, smc=report) if reason else None)
+        self._send(emitted, reason, report)
         self.done |= reason is not None
 
     def _report(self) -> SMCResult:

@@ -2,7 +2,10 @@
 
 import json
 import threading
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,34 +18,105 @@ from foredraft.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+ANSWER = "@answer"
+"""In a frame, this stands for the request's own structured output."""
+
+# Given free whitespace, a small model can write nothing else until its tokens run out.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+COSTLY_SECONDS = 0.004
+"""Masks that take longer than this are made beside the engine, and not for drafts."""
+
+
+@dataclass
+class _Shared:
+    """What the places of one reply have in common."""
+
+    decodable: int
+    vocab_size: int
+    end_tokens: Collection[int]
+    background: ThreadPoolExecutor
+    seconds: float = 0.0
+    """That its recent masks have taken."""
+
 
 class Grammar:
-    """One reply's place in its grammar. It never rolls back: a continuation that may not last gets a fork."""
+    """A place in a grammar. It never changes, so branches and threads share it, and nothing has to roll back.
 
-    def __init__(self, matcher: "LLMatcher", decodable: int, vocab_size: int) -> None:
-        self._matcher = matcher
-        self._decodable = decodable
-        self._vocab_size = vocab_size
+    A place remembers those after it. The mask that a drafter needed is then there when the target accepts the draft.
+    """
+
+    def __init__(self, shared: _Shared, matcher: "LLMatcher", token: int | None = None) -> None:
+        """The place that `token` leads to from the matcher's."""
+        self.error: ForedraftError | None = None
+        """Why nothing is allowed, if llguidance gave up."""
+        self._shared = shared
+        self._matcher, self._token = matcher, token
+        self._allowed: NDArray[np.bool_] | None = None
+        self._forced: int | None = None
+        self._next: dict[int, Grammar] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def costly(self) -> bool:
+        return self._shared.seconds > COSTLY_SECONDS
+
+    @property
+    def ready(self) -> bool:
+        return self._allowed is not None or not self.costly
 
     def allowed(self) -> NDArray[np.bool_]:
         """Which tokens may come next, as bool[vocab_size]. End-of-text tokens may, once the reply is complete."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-        self._check()
-        mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        mask[self._decodable :] = False
+        with self._lock:
+            if self._allowed is None:
+                started = time.thread_time()
+                self._allowed = self._mask()
+                self._shared.seconds += (time.thread_time() - started - self._shared.seconds) / 4
+            return self._allowed
+
+    def forced(self) -> int | None:
+        """The next token, if only one can come and it does not end the reply."""
+        self.allowed()
+        return self._forced
+
+    def after(self, token: int) -> "Grammar":
+        """For a token that is allowed."""
+        self.allowed()
+        return self._next.get(token) or self._next.setdefault(token, Grammar(self._shared, self._matcher, token))
+
+    def follow(self, path: Sequence[int]) -> "Grammar | None":
+        """The place after some drafts. None if they break the grammar, or if it is too costly to follow."""
+        place = self
+        for token in path:
+            if self.costly or not place.allowed()[token]:
+                return None
+            place = place.after(token)
+        return place
+
+    def prepare(self) -> None:
+        """Begin on a costly mask, so that other requests need not wait for it."""
+        if not self.ready:
+            self._shared.background.submit(self.allowed)
+
+    def copy(self) -> "Grammar":
+        """The same place for another sample, which would otherwise keep all of this one's places in memory."""
+        self.allowed()
+        return Grammar(replace(self._shared), self._matcher)
+
+    def _mask(self) -> NDArray[np.bool_]:
+        shared = self._shared
+        matcher = self._matcher = self._matcher.deep_copy()
+        if self._token is not None:
+            matcher.consume_token(self._token)
+        bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
+        if matcher.is_error():
+            self.error = _unusable(matcher.get_error())
+            return np.zeros(shared.vocab_size, np.bool_)
+        mask = np.unpackbits(bits, count=shared.vocab_size, bitorder="little").view(np.bool_)
+        mask[shared.decodable :] = False
+        if np.count_nonzero(mask) == 1 and (only := int(mask.argmax())) not in shared.end_tokens:
+            self._forced = only
         return mask
-
-    def advance(self, token_id: int) -> None:
-        """Move past a token that was allowed."""
-        self._matcher.consume_token(token_id)
-        self._check()
-
-    def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._decodable, self._vocab_size)
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
 
 
 class Grammars:
@@ -50,50 +124,70 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._eos_token_ids = sorted(eos_token_ids)
+        background = ThreadPoolExecutor(1, "foredraft-grammar")
+        self._shared = _Shared(tokenizer.size, vocab_size, sorted(eos_token_ids), background)
         self._table: LLTokenizer | None = None
         self._table_lock = threading.Lock()
 
-    def start(self, params: StructuredOutputsParams) -> Grammar:
-        """Compile `params`, and return the state before a reply's first token."""
+    def start(self, params: StructuredOutputsParams | None, frame: str | None = None) -> Grammar:
+        """Compile `params`, and return the place before a reply's first token.
+
+        A `frame` is a Lark grammar for the whole reply, in which `params` describe only the part called ANSWER.
+        """
         from llguidance import LLMatcher, LLParserLimits
 
-        if not self._eos_token_ids:
-            raise ForedraftError("structured output needs an end-of-text token; set eos_token_id in the model's config")
         try:
+            definition = _framed(frame, params) if frame else _definition(params)
             limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._token_table(), _definition(params), log_level=0, limits=limits)
+            matcher = LLMatcher(self._token_table(), definition, log_level=0, limits=limits)
         except ValueError as error:
             raise _unusable(str(error)) from error
-        grammar = Grammar(matcher, self._tokenizer.size, self._vocab_size)
+        grammar = Grammar(replace(self._shared), matcher)
         grammar.allowed()  # Some faults show only when the first mask is computed.
+        if grammar.error:
+            raise grammar.error
         return grammar
+
+    def special_token(self, text: str) -> int | None:
+        """The token with this name, if a grammar can reach it only by its number and not by its spelling."""
+        token = self._tokenizer.token_id(text)
+        return token if token is not None and self._token_table().is_special_token(token) else None
 
     def _token_table(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
+        if not (ends := list(self._shared.end_tokens)):
+            raise ForedraftError("structured output needs an end-of-text token; set eos_token_id in the model's config")
         with self._table_lock:
             if self._table is None:
-                size = max(self._vocab_size, self._tokenizer.size)
-                self._table = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=self._eos_token_ids)
+                size = max(self._shared.vocab_size, self._tokenizer.size)
+                self._table = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=ends)
             return self._table
 
 
-def _definition(params: StructuredOutputsParams) -> str:
+def _definition(params: StructuredOutputsParams | None) -> str:
     from llguidance import LLMatcher, grammar_from
 
+    assert params
     if params.regex is not None:
         return grammar_from("regex", params.regex)
     if params.choice is not None:
         return grammar_from("lark", "start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in params.choice))
     if params.grammar is not None:
         return grammar_from("grammar", params.grammar)
-    # Given free whitespace, a small model can write nothing else until its tokens run out.
-    return LLMatcher.grammar_from_json_schema(
-        str(params.json or '{"type": "object"}'),
-        defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-    )
+    return LLMatcher.grammar_from_json_schema(str(params.json or '{"type": "object"}'), defaults=JSON_STYLE)
+
+
+def _framed(frame: str, params: StructuredOutputsParams | None) -> str:
+    parts = []
+    if params:
+        definition = _definition(params)
+        match json.loads(definition) if definition.lstrip().startswith("{") else None:
+            case {"grammars": [dict() as first, *rest]}:
+                parts = [first | {"name": ANSWER[1:]}, *rest]
+            case _:
+                parts = [{"lark_grammar": definition, "name": ANSWER[1:]}]
+    return json.dumps({"grammars": [{"lark_grammar": frame}, *parts]})
 
 
 def _unusable(reason: str) -> ForedraftError:

@@ -17,7 +17,7 @@ from foredraft.sampling.grammar import Grammar
 # Beyond these, float32 cannot tell sampling from a greedy choice, or from a uniform one.
 _COLDEST, _HOTTEST = 1e-6, 1e9
 
-NO_TOKEN = (
+_NO_TOKEN = (
     "No token can come next: the model's logits are NaN, or the settings rule out every token; check the weights, "
     "min_tokens and stop_token_ids."
 )
@@ -49,8 +49,8 @@ class Sampler:
         self._params = params
         self._stream = hashlib.blake2b(f"{seed:x} {index} ".encode(), digest_size=8)
         self._stop_tokens = list(stop_tokens)
-        self._grammar = grammar
-        self._allowed = grammar.allowed() if grammar else None  # kept, so that no drafter's thread enters the parser
+        self.grammar = grammar
+        """Its place before the next token."""
         self._rank = backend.rank
         self._position = len(prompt)  # of the next token
         self._first_stop = len(prompt) + params.min_tokens
@@ -65,8 +65,12 @@ class Sampler:
         """The next token, given the target's logits."""
         tokens, _ = self.guess(logits, (), 1)
         if not tokens:
-            raise ForedraftError(NO_TOKEN)
+            raise self.dead_end()
         return tokens[0]
+
+    def dead_end(self) -> ForedraftError:
+        """The error for when no token can come next."""
+        return (self.grammar and self.grammar.error) or ForedraftError(_NO_TOKEN)
 
     def guess(
         self, logits: Floats, path: Sequence[int], count: int, sharpness: float = 1.0
@@ -100,15 +104,14 @@ class Sampler:
         self._position += 1
         if self._penalised:
             self._counts[token] += 1
-        if self._grammar:
-            self._grammar.advance(token)
-            self._allowed = self._grammar.allowed()
+        if self.grammar:
+            self.grammar = self.grammar.after(token)
+            self.grammar.prepare()
 
     def fork(self) -> "Sampler":
         """A sampler that advances by itself from here."""
         other = copy.copy(self)
         other._counts = self._counts.copy() if self._penalised else self._counts
-        other._grammar = self._grammar.fork() if self._grammar else None
         return other
 
     def after(self, token: int) -> "Sampler":
@@ -124,8 +127,8 @@ class Sampler:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
         params = self._params
         too_early = self._position + len(path) < self._first_stop
-        # Deeper drafts go unmasked. One that the grammar forbids is simply not drawn.
-        if (allowed := self._allowed) is not None and not path:
+        if self.grammar and (place := self.grammar.follow(path)):
+            allowed = place.allowed()
             logits = np.where(allowed, logits, -np.inf)
             too_early = too_early and allowed.sum() > allowed[self._stop_tokens].sum()  # a complete reply must end
         if params.logit_bias or too_early or self._penalised:

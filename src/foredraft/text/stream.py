@@ -2,7 +2,7 @@
 
 import codecs
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from foredraft.text.tokenizer import Tokenizer
 
@@ -16,9 +16,13 @@ class TextStream:
 
     `context_ids` is the text that the reply continues. If it is empty or ends with a special token, the reply starts a
     new text, and so has no SentencePiece space before its first word. Pass none for a chat reply.
+    Special tokens add no text, but for those that are `spelled`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context_ids: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context_ids: Sequence[int], stop: Sequence[str], spelled: Collection[int] = ()
+    ) -> None:
+        self._spelled = spelled
         self._tokenizer = tokenizer
         self._stop = stop
         self._opening = not (context_ids and tokenizer.is_text(context_ids[-1]))
@@ -47,10 +51,10 @@ class TextStream:
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Add a token. Returns True if it completed a stop string, which ends the text."""
-        if not self._tokenizer.is_text(token_id):
+        if token_id not in self._spelled and not self._tokenizer.is_text(token_id):
             return False
         old_length = len(self._held)
-        self._held += self._utf8.decode(self._tokenizer.token_bytes(token_id, opening=self._opening))
+        self._held += self._utf8.decode(self._tokenizer.spelling(token_id, opening=self._opening))
         self._opening = False
         if may_stop and (cut := self._find_stop(old_length)) is not None:
             self._held = self._held[:cut]

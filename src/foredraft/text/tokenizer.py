@@ -25,6 +25,13 @@ _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 # Arguments of `apply_chat_template` that would change what it returns rather than reach the template.
 _RESERVED_KWARGS = frozenset({"conversation", "messages", "chat_template", "tokenize"})
 
+_SLICE = 1 << 15  # characters. A longer text is counted in slices first, so that one far too long is refused at once.
+_SEAM = 64  # more tokens than a cut between two slices can add
+
+
+class TooLongError(ForedraftError):
+    """The prompt does not fit the context."""
+
 
 class Tokenizer:
     """Turns text into token ids and tokens into bytes. Nothing changes after loading, so threads can share one."""
@@ -46,15 +53,22 @@ class Tokenizer:
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.eos_token_id: int | None = self._loaded.eos_token_id
 
-    def encode(self, text: str) -> list[int]:
-        """Encode a raw prompt, with the start token if the model uses one and the text does not spell it out."""
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Encode a raw prompt, with the start token if the model uses one and the text does not spell it out.
+
+        A text with far more tokens than `limit` is refused. The caller checks the exact number.
+        """
         if not check_text("the prompt", text):
             raise ForedraftError("the prompt is empty; give it some text")
         start = self._loaded.bos_token
-        return list(self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids)
+        return self._ids(text, limit, framed=not (start and text.startswith(start)))
 
     def encode_chat(
-        self, messages: object, template: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: object,
+        template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> list[int]:
         """Encode a conversation, ready for the assistant's reply. The template supplies every special token."""
         conversation = check_messages(messages)
@@ -73,15 +87,23 @@ class Tokenizer:
                 f"the chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
                 "or continue raw text with generate (--raw)"
             ) from error
-        return list(self._backend.encode(check_text("the conversation", text), add_special_tokens=False).ids)
+        return self._ids(check_text("the conversation", text), limit)
 
     def encode_reply(self, text: str) -> list[int]:
         """Encode text that follows a prompt."""
-        return list(self._backend.encode(check_text("the reply", text), add_special_tokens=False).ids)
+        return self._ids(check_text("the reply", text), None)
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._loaded.chat_template)
+
+    def template_mentions(self, text: str) -> bool:
+        """In any of its forms, since some models have another for tools."""
+        return text in str(self._loaded.chat_template)
+
+    def token_id(self, name: str) -> int | None:
+        token: int | None = self._backend.token_to_id(name)
+        return token
 
     def is_text(self, token_id: int) -> bool:
         """False for special tokens, and for the ids that only pad a model's output head."""
@@ -106,6 +128,11 @@ class Tokenizer:
         twice: str = self._backend.decode([token_id, token_id])
         return twice[len(alone) :].encode()
 
+    def spelling(self, token_id: int, *, opening: bool = False) -> bytes:
+        """As `token_bytes`, with a special token's name in place of nothing."""
+        added = self._added.get(token_id)
+        return str(added.content).encode() if added and added.special else self.token_bytes(token_id, opening=opening)
+
     def to_json(self) -> str:
         """The whole definition, in the format of tokenizer.json."""
         return str(self._backend.to_str())
@@ -127,6 +154,16 @@ class Tokenizer:
                     f"{other.name} cannot draft for {self.name}: token {token_id} is {_quote(theirs)} in the drafter "
                     f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer"
                 )
+
+    def _ids(self, text: str, limit: int | None, *, framed: bool = False) -> list[int]:
+        if len(text) <= _SLICE or limit is None:
+            return list(self._backend.encode(text, add_special_tokens=framed).ids)
+        count = 0
+        for start in range(0, len(text), _SLICE):  # unlike `encode`, `encode_batch` lets other threads run
+            count += len(self._backend.encode_batch([text[start : start + _SLICE]])[0]) - _SEAM
+            if count > limit:
+                raise TooLongError(f"The prompt has more than the {limit} tokens that the context holds; shorten it.")
+        return list(self._backend.encode_batch([text], add_special_tokens=framed)[0].ids)
 
 
 def _load(folder: Path) -> Any:

@@ -1,0 +1,68 @@
+"""How long SMC-SD's rounds take, against what the two models' cost curves predict for the rows that they had.
+
+python benchmarks/smc_rounds.py MODEL PROMPTS [--quantize int8] [--settings 4x2 4x4]
+"""
+
+import argparse
+from collections import defaultdict
+
+import numpy as np
+
+from foredraft import LLM, SamplingParams, SMCParams
+from foredraft.engine.costs import measure
+from foredraft.measure.prompts import read_prompts, sample_prompts
+
+
+def count_rows(decoder):
+    """A list that gets the number of rows in each of the model's passes."""
+    counts, run = [], decoder.run_tapped
+
+    def counted(rows):
+        counts.append(len(rows))
+        return run(rows)
+
+    decoder.run_tapped = counted
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("prompts")
+    parser.add_argument("--quantize")
+    parser.add_argument("--settings", nargs="+", default=["4x2", "4x3", "4x4", "4x8"], metavar="PARTICLESxDRAFTS")
+    parser.add_argument("--limit", type=int, default=4)
+    parser.add_argument("--max-tokens", type=int, default=96)
+    arguments = parser.parse_args()
+
+    sums = defaultdict(lambda: np.zeros(6))
+    with LLM(arguments.model, method="smc", quantize=arguments.quantize) as llm:
+        engine = llm._driver.engine
+        models = engine.target, engine.speculation.particles.model._decoder
+        passes = [count_rows(model) for model in models]
+        for seed, prompt in enumerate(sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0)):
+            curves = [measure(model) for model in models]  # anew for each prompt, since a machine's speed drifts
+            for setting in arguments.settings:
+                particles, drafts = map(int, setting.split("x"))
+                smc = SMCParams(particles=particles, draft_tokens=drafts)
+                params = SamplingParams(temperature=0.7, max_tokens=arguments.max_tokens, seed=seed, smc=smc)
+                stream = llm.stream(prompt.opening(), params)
+                next(stream)  # the prompt has been read
+                for counts in passes:
+                    counts.clear()
+                result = list(stream)[-1].result
+                predicted = sum(curve(rows) for curve, counts in zip(curves, passes, strict=True) for rows in counts)
+                rounds, seconds = result.stats.steps, result.stats.decode_seconds
+                size = result.smc.effective_sample_size * rounds
+                sums[setting] += rounds, len(result.token_ids) - 1, sum(passes[0]), size, seconds, predicted
+
+    print("Setting  Tokens/s  Rows a round  ESS  Round, ms  Predicted, ms  Ratio")
+    for setting, (rounds, tokens, rows, size, seconds, predicted) in sums.items():
+        print(
+            f"{setting:7}  {tokens / seconds:8.1f}  {rows / rounds:12.1f}  {size / rounds:3.1f}  "
+            f"{1000 * seconds / rounds:9.0f}  {1000 * predicted / rounds:13.0f}  {seconds / predicted:5.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
