@@ -200,7 +200,7 @@ class LLM:
         self,
         prompt: list[int],
         params: object,
-        outbox: Outbox,
+        outbox: Outbox | None = None,
         *,
         continues: bool,
         frame: str | None = None,
@@ -209,7 +209,7 @@ class LLM:
     ) -> list[Request]:
         """One request for each sample. `continues` says that the reply carries on the prompt's own text.
 
-        `frame` is for `Grammars.start`, and `spelled` for `TextStream`.
+        Without an `outbox` each has its own. `frame` is for `Grammars.start`, and `spelled` for `TextStream`.
         """
         if not isinstance(params, SamplingParams | None):
             raise ForedraftError(f"params must be a SamplingParams, not {type(params).__name__}.")
@@ -247,11 +247,17 @@ class LLM:
                     backend=self._driver.engine.target.backend,
                 ),
                 text=TextStream(self._tokenizer, prompt if continues else (), params.stop, spelled),
-                outbox=outbox,
+                outbox=Outbox() if outbox is None else outbox,
                 reuses_prefix=reuses_prefix,
             )
             for index in range(params.n)
         ]
+
+    def _method_of(self, request: Request) -> str:
+        """The name of what decodes this request, which may have asked for something else than the rest."""
+        if isinstance(request, Swarm):
+            return "smc"
+        return "plain" if not request.params.speculate else "chain" if self._method.particles else self._method.name
 
     def _room_for_particles(self, smc: SMCParams, prompt_length: int, max_length: int) -> int:
         """The length up to which the cache holds a reply with all of its particles' tails."""

@@ -46,6 +46,7 @@ def read_until(stream, ending):
         (["generate", "--help"], "Answer a prompt"),
         (["chat", "--help"], "/reset"),
         (["bench", "--help"], "Usage"),
+        (["serve", "--help"], "--api-key"),
         (["train", "--help"], "Train a drafter"),
     ],
 )

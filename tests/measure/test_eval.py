@@ -62,10 +62,10 @@ def digits(tmp_path_factory):
     return [save_context_free_model(tmp_path_factory.mktemp("digits"), each) for each in chances]
 
 
-def exam(name, file):
+def exam(name, file, shots=0):
     from foredraft.measure.evaluation.harness import Exam
 
-    return Exam(name, file, None)
+    return Exam(name, file, None, shots)
 
 
 def arguments(files, model, draft, out, *extra):
@@ -83,6 +83,15 @@ def test_lm_evals_scorers_mark_the_replies(files):
     assert rules.mark(["Yes", "one two"]) == [True, False]
     assert code.questions[0].opening.endswith('"""Do it."""')
     assert code.mark(["    return 2 * x\n```\nThat is all."] * 2) == [True, False]
+
+
+def test_worked_examples_come_as_earlier_turns(files):
+    sums = exam("gsm8k", files / "gsm8k", shots=2)
+    messages = sums.questions[0].messages
+    assert [message["role"] for message in messages] == ["user", "assistant", "user", "assistant", "user"]
+    assert messages[1]["content"].endswith("The answer is 6.")
+    assert messages[-1]["content"] == "Q: What is 4 + 1?\nA:"
+    assert sums.mark(["The answer is 5.", *[""] * 11])[:2] == [True, False]
 
 
 def test_accuracy_and_speed_side_by_side(files, digits, tmp_path, capsys):

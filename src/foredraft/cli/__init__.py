@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from foredraft.cli import bench, chat, generate, train
+from foredraft.cli import bench, chat, generate, serve, train
 from foredraft.cli.eval import evaluate
 from foredraft.cli.terminal import INTERRUPTED, NoticeHandler, configure_output, notify
 from foredraft.errors import ForedraftError
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(bench.bench)
 app.command("eval")(evaluate)
 app.command()(train.train)

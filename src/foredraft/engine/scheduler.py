@@ -21,12 +21,12 @@ class Scheduler:
         """Any thread may append to this."""
         self.running: list[Request] = []
         self.preemptions = 0
-        self._max_batch = max_batch
+        self.max_batch = max_batch
 
     @property
     def load(self) -> int:
         """How many requests will be replying once the prompts that are in hand have been read."""
-        return min(self._max_batch, len(self.running) + len(self.waiting))
+        return min(self.max_batch, len(self.running) + len(self.waiting))
 
     def schedule(self) -> dict[Request, int]:
         """How many tokens of each request the target is to read. All of them have their slots."""
@@ -77,7 +77,7 @@ class Scheduler:
     def _admit(self) -> Request | None:
         while self.waiting and self.waiting[0].done:
             self.waiting.popleft()
-        if not self.waiting or len(self.running) == self._max_batch:
+        if not self.waiting or len(self.running) == self.max_batch:
             return None
         request = self.waiting[0]
         table = self.pool.open(request.tokens if request.reuses_prefix else ())

@@ -100,6 +100,7 @@ class Peer:
                     raise self._error(ForedraftError, f"failed in mid-reply ({_explanation(chunk)}); see its log")
                 totals |= {key: chunk[key] for key in ("usage", "timings") if chunk.get(key)}
                 for choice in chunk.get("choices") or ():
+                    totals |= {"speculation": choice["speculation"]} if "speculation" in choice else {}
                     delta = choice.get("delta") or {}
                     text = "".join(delta.get(key) or "" for key in ("reasoning_content", "content"))
                     if text or delta.get("reasoning") or choice.get("finish_reason"):
@@ -107,7 +108,7 @@ class Peer:
                         texts.append(text)
             if not times or "usage" not in totals:
                 raise self._error(ForedraftError, "sent no stream with token counts; it must support include_usage")
-            return _reply(sent, times, "".join(texts), totals["usage"], totals.get("timings"))
+            return _reply(sent, times, "".join(texts), totals)
 
     @contextmanager
     def _request(self, verb: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -166,13 +167,17 @@ def _explanation(body: object) -> str:
     return str(body)
 
 
-def _reply(sent: float, times: list[float], text: str, usage: dict[str, Any], timings: dict[str, Any] | None) -> Reply:
+def _reply(sent: float, times: list[float], text: str, totals: dict[str, Any]) -> Reply:
+    usage, timings = totals["usage"], totals.get("timings")
     tokens = max(1, int(usage["completion_tokens"]))
     # Chunks do not say how many tokens they hold, so the total is spread evenly over them.
     arrivals = np.interp(np.linspace(0, len(times) - 1, tokens), range(len(times)), times)
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or (timings or {}).get("cache_n") or 0
     drafts: dict[str, Any] = {}
-    if timings is not None:  # llama.cpp, which leaves out counts that are zero
+    if ours := totals.get("speculation"):
+        drafts = {key: int(ours[key]) for key in ("steps", "drafted", "accepted")}
+        drafts |= {key: list(map(int, ours[key])) for key in ("drafted_by_position", "accepted_by_position")}
+    elif timings is not None:  # llama.cpp, which leaves out counts that are zero
         accepted = int(timings.get("draft_n_accepted", 0))
         steps = max(tokens - 1 - accepted, min(1, tokens - 1))
         drafts = {"steps": steps, "drafted": int(timings.get("draft_n", 0)), "accepted": accepted}

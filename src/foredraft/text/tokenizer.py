@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,9 @@ class Tokenizer:
     def encode_reply(self, text: str) -> list[int]:
         """Encode text that follows a prompt."""
         return self._ids(check_text("the reply", text), None)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
     @property
     def has_chat_template(self) -> bool:

@@ -118,7 +118,8 @@ class _Models:
             smc=job.spec.smc(),
         )
         [result] = self.of(job.spec).generate([prompt], params)
-        self.of(job.spec).reset_prefix_cache()  # or each LLM's cache would grow to half of the memory
+        if (job.number + 1) % (2 * settings.concurrency) == 0:  # or each LLM's cache would grow to half of the memory
+            self.of(job.spec).reset_prefix_cache()
         return Reply(
             key=job.key,
             contender=job.spec.name,

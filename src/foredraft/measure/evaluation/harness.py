@@ -56,16 +56,19 @@ class Adapter(LM):  # type: ignore[misc]
 class Exam:
     """The first `limit` questions of a task."""
 
-    def __init__(self, name: str, file: Path | None, limit: int | None) -> None:
+    def __init__(self, name: str, file: Path | None, limit: int | None, shots: int = 0) -> None:
         self.name, self._limit, self._kind = name, limit, TASKS[name]
         documents = read_documents(file, self._kind.fields) if file else None
+        few_shot = self._kind.few_shot_definition if shots else None
         with _quietly():
             # HumanEval's own functions would fetch a scorer from the hub as they load, and run code with no limit.
-            path = Path(lm_eval.__file__).parent / "tasks" / self._kind.definition
+            path = Path(lm_eval.__file__).parent / "tasks" / (few_shot or self._kind.definition)
             try:
                 config = load_yaml(path, resolve_func=not self._kind.runs_code)
             except ImportError as error:
                 raise ForedraftError(f"{name} needs {error.name}; {_INSTALL}") from None
+            if few_shot:
+                config["num_fewshot"] = shots
             if self._kind.runs_code:
                 config |= _CODE_SCORER
             if "instruction_id_list" in self._kind.fields:
@@ -76,7 +79,10 @@ class Exam:
             try:
                 self._task = ConfigurableTask(config=config)
                 self._task.build_all_requests(
-                    limit=limit, apply_chat_template=True, chat_template=Adapter.apply_chat_template
+                    limit=limit,
+                    apply_chat_template=True,
+                    fewshot_as_multiturn=True,
+                    chat_template=Adapter.apply_chat_template,
                 )
             except Exception as error:  # the hub's and Arrow's, which have no common kind
                 remedy = "check its fields" if file else f"give a local copy with --task {name}=FILE"

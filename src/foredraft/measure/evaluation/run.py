@@ -18,7 +18,7 @@ SCORES, PLOT = "scores.json", "scores.png"
 
 def evaluate(settings: Settings, folder: Path, watch: Callable[[Iterator[tuple[int, int]]], None]) -> Scores:
     """`watch` must use up the counts of replies that it is given."""
-    exams = [Exam(name, file, settings.limit) for name, file in settings.tasks.items()]
+    exams = [Exam(name, file, settings.limit, settings.shots) for name, file in settings.tasks.items()]
     jobs, rows = plan(settings, {exam.name: exam.questions for exam in exams}), []
     with open_replies(folder) as replies:
         with closing(answer_all(settings, jobs, replies)) as counts:
@@ -30,7 +30,7 @@ def evaluate(settings: Settings, folder: Path, watch: Callable[[Iterator[tuple[i
                 marked[spec.name] = Marked(own, exam.mark([reply.text for reply in own]))
             baseline = marked[settings.baseline]
             rows += [score(exam.name, name, own, baseline, settings.timed) for name, own in marked.items()]
-        terms = {name: getattr(settings, name) for name in ("baseline", "temperature", "max_tokens", "seed")}
+        terms = {name: getattr(settings, name) for name in ("baseline", "temperature", "max_tokens", "seed", "shots")}
         scores = Scores(machine=this_machine(), rows=rows, **terms)
         write_result(folder / SCORES, to_json(scores, indent=1).encode())
         write_result(folder / PLOT, draw(scores))

@@ -51,6 +51,7 @@ class Scores:
     temperature: float
     max_tokens: int
     seed: int
+    shots: int
     rows: list[Score]
 
 

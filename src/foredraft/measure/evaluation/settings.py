@@ -19,11 +19,14 @@ class Task:
     fields: Mapping[str, type]
     """Of a document."""
     runs_code: bool = False
+    few_shot_definition: str | None = None
+    """Its form with worked examples before the question."""
 
 
 TASKS = {
     "gsm8k": Task(
         definition="gsm8k/gsm8k-cot-zeroshot.yaml",
+        few_shot_definition="gsm8k/gsm8k-cot.yaml",
         metric="exact_match",
         answer_filter="flexible-extract",
         fields={"question": str, "answer": str},
@@ -51,6 +54,7 @@ class Settings:
     tasks: Mapping[str, Path | None]
     """Each with its local file, unless it comes from the hub."""
     limit: int | None
+    shots: int
     timed: int
     concurrency: int
     max_tokens: int
@@ -71,6 +75,7 @@ class Settings:
             )
         if self.limit is not None:
             check_int("--limit", self.limit, 1)
+        check_int("--shots", self.shots, 0, 8)
         check_int("--timed", self.timed, 0)
         check_int("--concurrency", self.concurrency, 1, LARGEST_MAX_BATCH)
         check_int("--seed", self.seed, 0, MAX_SEED)

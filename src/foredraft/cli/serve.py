@@ -1,0 +1,84 @@
+"""`foredraft serve`: an OpenAI-compatible server."""
+
+import ipaddress
+from typing import Annotated, Any
+
+import typer
+
+from foredraft.cli.options import ModelLoader, model_options, option_groups, panel, template_options
+from foredraft.cli.terminal import exit_on_ctrl_c, notify
+from foredraft.errors import ForedraftError
+from foredraft.params import check_int
+from foredraft.server.settings import ANY_NAME, Settings
+
+_NAME_HELP = f"What requests call the model; '{ANY_NAME}' takes any name. Repeatable. Default: --model."
+_KEY_HELP = "Ask for this bearer token on every route but /health and the page."
+
+_limits, _ray = panel("Limits"), panel("Ray")
+
+
+@option_groups(model=model_options, template=template_options)
+def serve(
+    *,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = Settings.host,
+    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = Settings.port,
+    served_model_name: Annotated[list[str] | None, typer.Option(help=_NAME_HELP)] = None,
+    api_key: Annotated[str | None, typer.Option(help=_KEY_HELP, envvar="FOREDRAFT_API_KEY")] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A web origin that may call, or *. Repeatable.")
+    ] = None,
+    tool_format: Annotated[str | None, typer.Option(help="hermes or llama3. Default: by the chat template.")] = None,
+    max_body_bytes: Annotated[int, _limits("Of a request.")] = Settings.max_body_bytes,
+    max_queue: Annotated[int, _limits("Samples that may wait behind a full batch.")] = Settings.max_queue,
+    max_samples: Annotated[int, _limits("In a request: n for each prompt.")] = Settings.max_samples,
+    max_particles: Annotated[int, _limits("Of an SMC-SD request.")] = Settings.max_particles,
+    drain_seconds: Annotated[int, _limits("How long open requests get after SIGTERM.")] = Settings.drain_seconds,
+    replicas: Annotated[int | None, _ray("Run so many copies on Ray Serve.")] = None,
+    ray_address: Annotated[str | None, _ray("A running cluster. Default: start one on this machine.")] = None,
+    model: ModelLoader,
+    template: dict[str, Any],
+) -> None:
+    """Serve a model over OpenAI's protocol, with a page to chat on."""
+    names = served_model_name or []
+    own = [name for name in names if name != ANY_NAME] or [model.arguments["model"]]
+    settings = Settings(
+        names=[*dict.fromkeys([*own, *names])],
+        host=host,
+        port=port,
+        api_key=api_key,
+        allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
+        tool_format=tool_format,
+        max_body_bytes=max_body_bytes,
+        max_queue=max_queue,
+        max_samples=max_samples,
+        max_particles=max_particles,
+        drain_seconds=drain_seconds,
+        **template,
+    )
+    if replicas is not None:
+        check_int("--replicas", replicas, 1, 1024)
+    if ray_address is not None and not ray_address.strip():
+        raise ForedraftError("--ray-address is empty; give HOST:PORT, or auto")
+
+    def announce(url: str) -> None:
+        if api_key is None and not _is_loopback(host):
+            notify("note: anyone who can reach this address can use the model; set --api-key to prevent that")
+        notify(f"Serving {settings.names[0]} at {url}")
+
+    if replicas or ray_address:
+        with exit_on_ctrl_c():
+            from foredraft.server import cluster
+        return cluster.run(model.arguments, settings, replicas or 1, ray_address, announce)
+    with exit_on_ctrl_c():
+        from foredraft.server import local
+    with local.bind(settings) as listener, model.load() as llm:
+        from foredraft.server.app import make_app
+
+        local.run(make_app(llm, settings), settings, listener, announce)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

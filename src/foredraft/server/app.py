@@ -1,0 +1,108 @@
+"""The routes."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+
+from foredraft.llm import LLM
+from foredraft.server.errors import ApiError, ErrorBody, json_response
+from foredraft.server.exchange import Exchange
+from foredraft.server.guard import Guard
+from foredraft.server.protocol import ChatBody, CompletionBody
+from foredraft.server.service import Service
+from foredraft.server.settings import Settings
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "503": {"model": ErrorBody}}
+_REPLY: dict[int | str, dict[str, Any]] = {"200": {"content": {"text/event-stream": {}}}}
+
+
+def make_app(llm: LLM, settings: Settings, replica: str = "0") -> FastAPI:
+    service = Service(llm, settings, replica)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        service.close()
+
+    # FastAPI's own documentation pages would load scripts from elsewhere.
+    about = {"title": "foredraft", "version": version("foredraft"), "docs_url": None, "redoc_url": None}
+    app = FastAPI(lifespan=lifespan, responses=_ERRORS, **about)  # type: ignore[arg-type]
+    app.state.service = service
+
+    @app.post("/v1/chat/completions", responses=_REPLY)
+    async def chat_completions(body: ChatBody) -> Response:
+        return Exchange(service, body)
+
+    @app.post("/v1/completions", responses=_REPLY)
+    async def completions(body: CompletionBody) -> Response:
+        return Exchange(service, body)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": service.models()})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_name(name)
+        return json_response(service.models()[0] | {"id": name or service.name})
+
+    @app.get("/health")
+    async def health() -> Response:
+        failure = service.runner.failure
+        return failure.response() if failure else json_response({"status": "ok", "replica": replica})
+
+    @app.get("/metrics", response_class=Response, responses={"200": {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    for path, (name, media_type) in _PAGE.items():
+        app.get(path, include_in_schema=False)(_file(name, media_type))
+    for kind in (ApiError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _refusal)
+    app.add_middleware(Guard, settings=settings, open_paths=frozenset({"/health", *_PAGE}))
+    if settings.allowed_origins:  # outside the guard, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
+    return app
+
+
+def _file(name: str, media_type: str) -> Callable[[], Response]:
+    content = (Path(__file__).with_name("page") / name).read_bytes()
+    return lambda: Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']:.200}; /openapi.json describes the routes."
+        error = ApiError(error.status_code, message, headers=error.headers)
+    elif isinstance(error, RequestValidationError):
+        error = _invalid(max(error.errors()[:16], key=lambda problem: len(problem["loc"])))
+    assert isinstance(error, ApiError)
+    return error.response()
+
+
+def _invalid(problem: dict[str, Any]) -> ApiError:
+    """A location also names the member of a union that was tried, which would mean nothing to the sender."""
+    if problem["type"] == "json_invalid":
+        return ApiError(400, f"The body is not valid JSON ({problem['ctx']['error']} at {problem['loc'][-1]}).")
+    parts = [str(part) for part in problem["loc"][1:]]
+    where = ".".join(part for part in parts if "[" not in part and part not in ("str", "int", "Tool", "Smc"))[:200]
+    return ApiError(400, f"{where or 'The body'}: {problem['msg']}.", param=where or None)

@@ -1,0 +1,123 @@
+"""Serves the same app from replicas on Ray Serve. Each loads the model itself, and Ray's proxy shares out requests."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from foredraft.errors import ForedraftError
+from foredraft.ops.cores import usable_cores
+from foredraft.server.local import bind
+from foredraft.server.settings import Settings
+
+_APP = "foredraft"
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+
+class Replica:
+    def __init__(self, arguments: Mapping[str, Any], settings: Settings) -> None:
+        from ray import serve
+
+        from foredraft.llm import LLM
+        from foredraft.server.app import make_app
+
+        self._app = make_app(LLM(**arguments), settings, serve.get_replica_context().replica_id.unique_id)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._app
+
+    def check_health(self) -> None:
+        """Ray replaces a replica whose engine has died."""
+        if failure := self._app.state.service.runner.failure:
+            raise RuntimeError(str(failure))
+
+
+def run(
+    arguments: Mapping[str, Any],
+    settings: Settings,
+    replicas: int,
+    address: str | None,
+    announce: Callable[[str], None],
+) -> None:
+    """Until SIGTERM or Ctrl-C, which drain the replicas. A cluster that was already running is left so."""
+    arguments = _for_replicas(arguments, None if address else max(1, usable_cores() // replicas))
+    if not settings.port:
+        raise ForedraftError("Ray's proxies need a known port; give --port another number than 0")
+    if address is None:
+        bind(settings).close()
+    wanted = arguments["threads"] or 1
+    ray = _connect(address, replicas * wanted)
+    from ray import serve
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    try:
+        if (cores := ray.cluster_resources().get("CPU", 0)) < replicas * wanted:
+            logging.getLogger("foredraft").warning(
+                "the replicas need %d cores and the cluster has %d; waiting for it to grow", replicas * wanted, cores
+            )
+        deployment = serve.deployment(
+            serve.ingress()(Replica),
+            num_replicas=replicas,
+            ray_actor_options={"num_cpus": wanted},
+            # Above the replica's own limit, so that it is the one to refuse, and in OpenAI's shape.
+            max_ongoing_requests=2 * (arguments["max_batch"] + settings.max_queue) + 16,
+            graceful_shutdown_timeout_s=settings.drain_seconds,
+            health_check_period_s=2,
+            max_constructor_retry_count=2,
+            logging_config=_LOGGING,
+        )
+        try:
+            serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_LOGGING)
+            serve.run(deployment.bind(arguments, settings), name=_APP)
+        except RuntimeError as error:
+            reason = str(error).strip().rpartition("Error: ")[2].partition("\n")[0]
+            raise ForedraftError(f"the replicas did not start: {reason}") from None
+        stop = threading.Event()
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(kind, lambda *_: stop.set())
+        announce(settings.url(settings.port))
+        stop.wait()
+    finally:
+        serve.delete(_APP)
+        if address is None:
+            serve.shutdown()
+        ray.shutdown()
+
+
+def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
+    """Replicas have another working folder."""
+    folders = {key: Path(name).expanduser() for key in ("model", "draft") if (name := arguments[key])}
+    absolute = {key: str(folder.resolve()) for key, folder in folders.items() if folder.is_dir()}
+    return {**arguments, **absolute, "threads": arguments["threads"] or threads}
+
+
+def _connect(address: str | None, cores: int) -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address is None:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps Ray's own ports on loopback
+    try:
+        import ray.serve
+    except ImportError:
+        raise ForedraftError("replicas need Ray Serve; run `pip install 'foredraft[ray]'`") from None
+
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:
+        # With no dashboard, its process is left only the usage reports. Even when those are off, it asks the
+        # clouds' metadata services where it runs.
+        with mock.patch("ray._private.node.Node.start_api_server", create=True):
+            ray.init("local", num_cpus=cores, include_dashboard=False, object_store_memory=200 << 20, **quiet)
+        return ray
+    try:
+        host, _, port = address.rpartition("://")[2].rpartition(":")
+        if port.isdecimal():  # Ray would try for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, **quiet)
+    except (OSError, ValueError, OverflowError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ForedraftError(f"cannot reach Ray at {address} ({reason}); check --ray-address") from None
+    return ray

@@ -1,0 +1,62 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from foredraft.errors import ForedraftError
+from foredraft.text.tokenizer import TooLongError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+class ApiError(ForedraftError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self._headers = headers
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self._headers)
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    """What the engine refuses is the request's fault. Anything else is ours, and its details stay in the log."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ForedraftError):
+        return ApiError(400, str(error), code="context_length_exceeded" if isinstance(error, TooLongError) else None)
+    return ApiError(500, "The server failed on this request; its log says why.")
+
+
+def to_json(value: Any) -> bytes:
+    """In ASCII, since a request can hold a lone surrogate, and some clients take U+2028 for the end of a line."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, media_type="application/json")

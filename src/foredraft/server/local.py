@@ -1,0 +1,61 @@
+"""Serves from this process, with uvicorn."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from foredraft.errors import ForedraftError
+from foredraft.server.settings import Settings
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
+
+
+def bind(settings: Settings) -> socket.socket:
+    """Comes before the model loads, so that a busy port is known at once. Connections are refused until `run`."""
+    try:
+        family, kind, protocol, _, address = min(
+            socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        )
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ForedraftError(
+            f"cannot listen at {settings.url(settings.port)} ({reason}); change --host or --port"
+        ) from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Requests that outlast the drain get an error in OpenAI's shape, before uvicorn would cut them off."""
+
+    def __init__(self, app: FastAPI, settings: Settings) -> None:
+        timeouts = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": settings.drain_seconds + 5}
+        super().__init__(uvicorn.Config(app, log_level="warning", ws="none", **timeouts))  # type: ignore[arg-type]
+        self._drain_seconds = settings.drain_seconds
+        self._close = app.state.service.close
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._close)
+        await super().shutdown(sockets)
+        deadline.cancel()
+        self._close()  # after a second Ctrl-C, uvicorn skips the app's own shutdown
+
+
+def run(app: FastAPI, settings: Settings, listener: socket.socket, announce: Callable[[str], None]) -> None:
+    """Until SIGTERM or Ctrl-C, after which no connection is taken and the open requests may finish."""
+    server = Server(app, settings)
+    for kind in (signal.SIGTERM, signal.SIGINT):  # uvicorn sends the signal again once it has drained
+        signal.signal(kind, server.handle_exit)
+    listener.listen()
+    announce(settings.url(listener.getsockname()[1]))
+    server.run([listener])

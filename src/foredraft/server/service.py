@@ -1,0 +1,126 @@
+"""One model behind the routes. It admits requests, and turns their bodies into the engine's."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.engine.request import Request
+from foredraft.llm import LLM
+from foredraft.params import SamplingParams
+from foredraft.server.chat import Dialect
+from foredraft.server.choices import ChatChoice, Choice, Json, TextChoice
+from foredraft.server.errors import ApiError
+from foredraft.server.frames import frame
+from foredraft.server.metrics import Metrics
+from foredraft.server.protocol import ChatBody, CompletionBody
+from foredraft.server.runner import Runner
+from foredraft.server.settings import ANY_NAME, Settings
+
+
+@dataclass(frozen=True)
+class Prepared:
+    requests: list[Request]
+    choices: list[Choice]
+    """One for each request."""
+    prompt_tokens: int
+
+
+class Service:
+    def __init__(self, llm: LLM, settings: Settings, replica: str) -> None:
+        self.settings = settings
+        self.name = settings.names[0]
+        self.runner = Runner(llm._driver)
+        self.metrics = Metrics(llm._driver.engine, lambda: not self.runner.failure, self.name, replica)
+        self._llm = llm
+        self._dialect = Dialect(llm._tokenizer, settings.chat_template, settings.tool_format)
+        self._capacity = llm._driver.engine.scheduler.max_batch + settings.max_queue
+        self._admitted = 0
+        self._started = int(time.time())
+        # Apart, so that no ordinary request waits for another's grammar to compile.
+        self._readers, self._compilers = ThreadPoolExecutor(2), ThreadPoolExecutor(2)
+
+    def close(self) -> None:
+        """Open requests fail, and so do later ones."""
+        self.runner.close()
+
+    def models(self) -> list[Json]:
+        facts = {
+            "object": "model",
+            "created": self._started,
+            "owned_by": "foredraft",
+            "max_model_len": self._llm._max_context,
+            "method": self._llm._method.name,
+            "smc": self._llm._driver.engine.speculation.particles is not None,
+        }
+        return [{"id": name} | facts for name in self.settings.names if name != ANY_NAME]
+
+    def check_name(self, name: str) -> None:
+        if name and name not in self.settings.names and ANY_NAME not in self.settings.names:
+            message = f"There is no model {name!r:.200}; ask for {self.name!r}, or add it with --served-model-name."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    @contextmanager
+    def admit(self, body: ChatBody | CompletionBody) -> Iterator[SamplingParams]:
+        """Make the checks that cost nothing, and hold the request's places in the queue."""
+        self.check_name(body.model)
+        params, settings = body.params(), self.settings
+        samples = params.n * (len(body.prompts()) if isinstance(body, CompletionBody) else 1)
+        if samples > (most := min(settings.max_samples, self._capacity)):
+            raise ApiError(400, f"A request may have {most} samples (--max-samples), not {samples}.", param="n")
+        if (smc := self._llm._method.smc(params.smc)) and params.speculate and smc.particles > settings.max_particles:
+            raise ApiError(
+                400, f"A request may have {settings.max_particles} particles (--max-particles).", param="smc"
+            )
+        if self._admitted + samples > self._capacity:
+            message = "The queue is full (--max-queue); try again shortly."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._admitted += samples
+        try:
+            yield params
+        finally:
+            self._admitted -= samples
+
+    async def prepare(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Prepared:
+        """Templates, tokenizers and grammars take time, so they run off the event loop."""
+        loop = asyncio.get_running_loop()
+        pool = self._compilers if params.structured_outputs or getattr(body, "tools", None) else self._readers
+        if isinstance(body, ChatBody):
+            return await loop.run_in_executor(pool, self._chat, body, params)
+        return await loop.run_in_executor(pool, self._completion, body, params)
+
+    def _chat(self, body: ChatBody, params: SamplingParams) -> Prepared:
+        llm, settings, structured = self._llm, self.settings, params.structured_outputs is not None
+        messages, variables = self._dialect.conversation(body)
+        prompt = llm._encode(messages, settings.chat_template, settings.chat_template_kwargs | variables)
+        layout = self._dialect.layout(body, prompt, structured=structured)
+        requests = llm._requests(
+            prompt,
+            params,
+            continues=False,
+            frame=frame(layout, structured=structured, special_token=llm._grammars.special_token),
+            spelled=self._dialect.marker_tokens(layout),
+            reuses_prefix=body.cache_prompt,
+        )
+        choices: list[Choice] = [
+            ChatChoice(index, llm._tokenizer, layout=layout, **self._terms(body, request))
+            for index, request in enumerate(requests)
+        ]
+        return Prepared(requests, choices, len(prompt))
+
+    def _completion(self, body: CompletionBody, params: SamplingParams) -> Prepared:
+        llm, requests, choices, prompt_tokens = self._llm, [], list[Choice](), 0
+        for given in body.prompts():
+            prompt = llm._encode(given)
+            prompt_tokens += len(prompt)
+            echo = "" if not body.echo else given if isinstance(given, str) else llm._tokenizer.decode(prompt)
+            for request in llm._requests(prompt, params, continues=True, reuses_prefix=body.cache_prompt):
+                choices.append(TextChoice(len(requests), llm._tokenizer, echo=echo, **self._terms(body, request)))
+                requests.append(request)
+        return Prepared(requests, choices, prompt_tokens)
+
+    def _terms(self, body: ChatBody | CompletionBody, request: Request) -> dict[str, Any]:
+        return {"method": self._llm._method_of(request), "with_ids": body.return_token_ids}

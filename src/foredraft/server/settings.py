@@ -1,0 +1,53 @@
+"""What a server is called, whom it lets in, and how much it takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from foredraft.errors import ForedraftError
+from foredraft.params import MAX_PARTICLES, MAX_SAMPLES, check_int
+from foredraft.server.tool_formats import FORMATS
+
+ANY_NAME = "*"
+MAX_NESTING = 64
+STALL_SECONDS = 60.0
+"""How long a client may take to send its body, or to make room for the next part of its reply."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    names: Sequence[str]
+    """That requests may call the model by. Replies carry the first."""
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allowed_origins: Sequence[str] = ()
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, object] = field(default_factory=dict)
+    tool_format: str | None = None
+    """None goes by the chat template."""
+    max_body_bytes: int = 4 << 20
+    max_queue: int = 256
+    """Samples that may wait behind a full batch."""
+    max_samples: int = 32
+    """In one request: `n` for each of its prompts."""
+    max_particles: int = 16
+    drain_seconds: int = 120
+
+    def __post_init__(self) -> None:
+        check_int("--port", self.port, 0, 65535)
+        check_int("--max-body-bytes", self.max_body_bytes, 1024)
+        check_int("--max-queue", self.max_queue, 0)
+        check_int("--max-samples", self.max_samples, 1, MAX_SAMPLES)
+        check_int("--max-particles", self.max_particles, 1, MAX_PARTICLES)
+        check_int("--drain-seconds", self.drain_seconds, 0)
+        if not self.host.strip():
+            raise ForedraftError("--host is empty; give an address, such as 0.0.0.0 for all of this machine's")
+        if not all(self.names):
+            raise ForedraftError("--served-model-name is empty; give a name")
+        if (key := self.api_key) is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+            raise ForedraftError("--api-key must be printable ASCII with no spaces, and not empty; choose another")
+        if self.tool_format not in (None, *FORMATS):
+            raise ForedraftError(f"there is no --tool-format {self.tool_format!r}; use {' or '.join(FORMATS)}")
+
+    def url(self, port: int) -> str:
+        return f"http://[{self.host}]:{port}" if ":" in self.host else f"http://{self.host}:{port}"

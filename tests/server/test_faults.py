@@ -1,0 +1,180 @@
+"""Limits, and clients and engines that misbehave."""
+
+import json
+import signal
+import socket
+
+import httpx
+import openai
+import pytest
+from engines import assert_idle, engine_of
+from hypothesis import given
+from hypothesis import strategies as st
+from serving import ENDLESS, PATIENCE, command, serving, wait_for
+
+from foredraft import LLM
+from foredraft.cli import run
+from foredraft.server import settings
+from foredraft.server.guard import nesting
+
+
+@pytest.fixture
+def small(long_model):
+    llm = LLM(long_model, method="lookup", max_batch=2, threads=1, cache_tokens=1 << 18)
+    with serving(llm, max_queue=1, max_body_bytes=1 << 20) as served:
+        yield served
+
+
+def depth(value):
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else 1 + max(map(depth, children), default=0)
+
+
+AWKWARD = st.text('[]{}"\\é')
+
+
+@given(st.recursive(AWKWARD, lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner)))
+def test_nesting_is_counted_outside_strings(value):
+    assert nesting(json.dumps(value, ensure_ascii=False).encode()) == depth(value)
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "said"),
+    [
+        (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "nested more than 64"),
+        (b"[" * 500_000, 400, "nested more than 64"),
+        (iter([b" " * 600_000] * 2), 413, "--max-body-bytes"),
+        (b'{"prompt": "' + b"a" * 900_000 + b'"}', 400, "more than the 131072 tokens"),
+        (b'{"prompt": "a"', 400, "not valid JSON"),
+        (b"", 400, "The body"),
+        (b'{"prompt": "\xff"}', 400, "parsing the body"),
+        ('{"prompt": "a"}'.encode("utf-16"), 400, "UTF-8"),
+        (b'{"prompt": "\\ud800"}', 400, "nicode"),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "finite"),
+        (b'{"prompt": []}', 400, "empty"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_body_is_refused(small, content, status, said):
+    response = small.http.post("/v1/completions", content=content)
+    assert response.status_code == status
+    assert said in response.json()["error"]["message"]
+
+
+def test_a_body_that_is_declared_too_large_or_never_comes(small, monkeypatch):
+    monkeypatch.setattr(settings, "STALL_SECONDS", 0.2)
+    with small.send({}, length=10**12) as large, small.send({}, length=100) as slow:
+        assert (large.recv(12), slow.recv(12)) == (b"HTTP/1.1 413", b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_full_queue_refuses_and_clients_that_leave_free_everything(small, stream):
+    connections = [small.send(ENDLESS | {"stream": stream}) for _ in range(3)]
+    wait_for(lambda: (small.metric("samples_running"), small.metric("samples_waiting")) == (2, 1))
+    with pytest.raises(openai.RateLimitError, match="queue is full") as raised:
+        small.complete()
+    assert raised.value.response.headers["retry-after"] == "1"
+    for connection in connections:
+        connection.close()
+    small.wait_until_idle()
+    assert small.metric("requests_total", outcome="dropped") == 3
+    assert_idle(small.llm)
+    assert len(small.complete(n=3).choices) == 3
+
+
+def test_a_client_that_does_not_read_holds_up_no_one_and_is_dropped(small, monkeypatch):
+    monkeypatch.setattr(settings, "STALL_SECONDS", 1.0)
+    with small.send(ENDLESS | {"stream": True, "logprobs": 20, "n": 1}):
+        wait_for(lambda: small.metric("samples_running"))
+        while not small.metric("requests_total", outcome="dropped"):
+            assert small.complete(max_tokens=40, extra={"ignore_eos": True}).usage.completion_tokens == 40
+        small.wait_until_idle()
+        assert small.metric("requests_total", outcome="completed") > 0
+
+
+def test_a_stream_goes_on_while_a_long_prompt_is_read(small):
+    with small.complete(stream=True, extra=ENDLESS | {"speculate": False}) as stream:
+        next(stream)
+        spans = small.llm._timeline()
+        small.complete("ab" * 1600, max_tokens=1)
+    reading = [span for span in spans if span.lane == "target" and span.name == "prompt"]
+    assert len(reading) >= 3200 / 64
+    assert all(len(span.requests) == 2 for span in reading)
+
+
+def test_when_the_engine_dies_requests_fail_and_health_says_so(small, monkeypatch):
+    with small.complete(stream=True, extra=ENDLESS) as stream, small.send(ENDLESS) as whole:
+        wait_for(lambda: small.metric("samples_running") == 2)
+        monkeypatch.setattr(engine_of(small.llm), "step", lambda: 1 / 0)
+        with pytest.raises(openai.APIError, match="engine has died"):
+            list(stream)
+        assert whole.recv(12) == b"HTTP/1.1 503"
+    with pytest.raises(openai.InternalServerError, match="engine has died"):
+        small.complete()
+    assert (small.http.get("/health").status_code, small.metric("engine_up")) == (503, 0)
+
+
+def test_a_request_that_fails_in_mid_reply_fails_alone(small):
+    with small.complete(stream=True, extra=ENDLESS) as broken, small.complete(stream=True, extra=ENDLESS) as other:
+        next(other)
+        engine_of(small.llm).scheduler.running[0].sampler.guess = lambda *_: ([], [])
+        with pytest.raises(openai.APIError, match="No token can come next"):
+            list(broken)
+        assert small.complete().choices
+        assert small.metric("samples_running") == 1
+
+
+def test_the_key_and_cross_origin_calls(target, server):
+    preflight = {"Origin": "http://app.test", "Access-Control-Request-Method": "POST"}
+    assert "access-control-allow-origin" not in server.http.options("/v1/completions", headers=preflight).headers
+    as_form = server.http.post("/v1/completions", content='{"prompt": "a"}', headers={"Origin": "http://app.test"})
+    assert as_form.status_code == 415
+    with serving(LLM(target, method="plain"), api_key="secret", allowed_origins=["http://app.test"]) as served:
+        with pytest.raises(openai.AuthenticationError):
+            served.complete()
+        assert served.client.with_options(api_key="secret").models.list().data
+        statuses = [served.http.get(path).status_code for path in ("/health", "/", "/metrics", "/v1/models")]
+        assert statuses == [200, 200, 401, 401]
+        assert served.http.get("/v1/models", headers={b"Authorization": b"Bearer \xe9"}).status_code == 401
+        allowed = served.http.options("/v1/completions", headers=preflight)
+        assert allowed.headers["access-control-allow-origin"] == "http://app.test"
+        assert served.http.options("/v1/completions", headers=preflight | {"Origin": "http://x.test"}).is_client_error
+
+
+def refuses_connections(url):
+    try:
+        socket.create_connection((httpx.URL(url).host, httpx.URL(url).port)).close()
+    except ConnectionError:
+        return True
+
+
+def test_sigterm_lets_open_requests_finish(long_model):
+    with command(long_model, "--method", "plain", "--threads", 1) as served:
+        assert httpx.URL(served.url).host == "127.0.0.1"
+        with served.complete(stream=True, extra=ENDLESS | {"max_tokens": 3000}) as stream:
+            first = next(stream)
+            served.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: refuses_connections(served.url))
+            assert "".join(chunk.choices[0].text for chunk in (first, *stream)) == "z" * 3000
+        assert (served.process.wait(PATIENCE), served.process.stderr.read()) == (0, "")
+
+
+def test_a_request_that_outlasts_the_drain_is_told(long_model):
+    with command(long_model, "--method", "plain", "--threads", 1, "--drain-seconds", 1) as served:
+        with served.complete(stream=True, extra=ENDLESS) as stream:
+            served.process.send_signal(signal.SIGTERM)
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+        assert (served.process.wait(PATIENCE), served.process.stderr.read()) == (0, "")
+
+
+def test_bad_options_are_refused_before_the_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for options, said in [
+            (["--port", str(taken.getsockname()[1])], "change --host or --port"),
+            (["--api-key", ""], "--api-key must be"),
+            (["--tool-format", "mistral"], "use hermes or llama3"),
+            (["--replicas", "0"], "--replicas must be"),
+        ]:
+            assert run(["serve", "-m", "no/such-model", *options]) == 1
+            assert said in capsys.readouterr().err

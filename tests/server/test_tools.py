@@ -1,0 +1,200 @@
+"""Tools and reasoning: the grammar of a reply, its parser, and both behind the server."""
+
+import json
+
+import pytest
+from serving import HELLO, serving
+from tiny import CHAT_TEMPLATE, EOS_TOKEN_ID, VOCAB_SIZE, save_tiny_model
+from transformers import AutoTokenizer
+from vocabularies import byte_level
+
+from foredraft import LLM, StructuredOutputsParams
+from foredraft.sampling.grammar import Grammars
+from foredraft.server.chat import Dialect
+from foredraft.server.frames import Layout, frame
+from foredraft.server.parser import ReplyParser
+from foredraft.server.protocol import ChatBody, Function
+from foredraft.server.tool_formats import FORMATS
+
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+CITY = {"properties": {"city": {"$ref": "#/$defs/c"}}, "required": ["city"], "additionalProperties": False}
+WEATHER = {"name": "weather", "parameters": CITY | {"$defs": {"c": {"enum": ["Oslo", 'a "}" \\ é']}}}}
+TOOLS = [{"type": "function", "function": function} for function in (WEATHER, {"name": "time"})]
+FUNCTIONS = [Function(**tool["function"]) for tool in TOOLS]
+
+OSLO, AWKWARD = '{"city": "Oslo"}', '{"city": "a \\"}\\" \\\\ é"}'
+CALL = '<tool_call>\n{"name": "weather", "arguments": ' + AWKWARD + "}\n</tool_call>"
+TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+LLAMA_CALL = '{"name": "weather", "parameters": ' + OSLO + "}"
+THOUGHT = "<think>\nHm, <b>.\n</think>\n\n"
+
+
+def layout(form="hermes", **fields):
+    usual = {"functions": FUNCTIONS, "callable": FUNCTIONS, "several_calls": True}
+    return Layout(format=FORMATS[form], **usual | fields)
+
+
+@pytest.fixture(scope="module", params=["spelled", "added", "special"])
+def fits(request, tmp_path_factory):
+    """Whether a reply is allowed, for each way in which a tokenizer may hold the markers."""
+    folder = tmp_path_factory.mktemp(request.param)
+    tokenizer = byte_level(folder, added=MARKERS if request.param == "added" else ())
+    if request.param == "special":
+        loaded = AutoTokenizer.from_pretrained(folder)
+        loaded.add_tokens([*MARKERS, "<|python_tag|>"], special_tokens=True)
+        loaded.save_pretrained(folder)
+        tokenizer = type(tokenizer)(folder, "special")
+    grammars = Grammars(tokenizer, tokenizer.size, {tokenizer.eos_token_id})
+
+    def check(text, layout, structure=None):
+        params = StructuredOutputsParams(**structure) if structure else None
+        place = grammars.start(params, frame(layout, structured=bool(params), special_token=grammars.special_token))
+        for token in [*tokenizer.encode_reply(text), tokenizer.eos_token_id]:
+            if not place.allowed()[token]:
+                return False
+            place = place.after(token)
+        return True
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("layout", "good", "bad"),
+    [
+        (
+            layout(),
+            ["", "No <need>.", CALL, f"Let me see.\n{CALL}\n{TIME}"],
+            [CALL.replace("weather", "other"), CALL.replace("é", "e"), CALL[:-12], CALL + "and"],
+        ),
+        (layout(must_call=True), [CALL, f"{TIME}\n{CALL}"], ["", "No.", f"So {CALL}"]),
+        (layout(must_call=True, callable=FUNCTIONS[1:], several_calls=False), [TIME], [CALL, f"{TIME}\n{TIME}"]),
+        (layout(callable=[]), ["No."], [CALL, f"So {CALL}"]),
+        (layout(thinking="may"), ["No.", THOUGHT + "No.", THOUGHT + CALL, f"{THOUGHT}So {CALL}"], ["<think>Hm"]),
+        (layout(thinking="may", must_call=True), [CALL, THOUGHT + CALL], [THOUGHT, THOUGHT + "No."]),
+        (layout(thinking="begun", must_call=True), [THOUGHT[7:] + CALL], [CALL, "Hm"]),
+        (layout("llama3"), [LLAMA_CALL, '{"name": "Bob"}', f"So {LLAMA_CALL}"], [LLAMA_CALL.replace("Oslo", "Rome")]),
+        (layout("llama3", must_call=True), [LLAMA_CALL], ["No.", LLAMA_CALL * 2]),
+        (layout("llama3", callable=[]), ["No."], [LLAMA_CALL]),
+    ],
+)
+def test_the_grammar_enforces_the_tool_choice(fits, layout, good, bad):
+    assert [text for text in good if not fits(text, layout)] == []
+    assert [text for text in bad if fits(text, layout)] == []
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [{"json": WEATHER["parameters"]}, {"choice": [OSLO]}, {"regex": r'\{"city": "\w+"\}'}, {"json_object": True}],
+)
+def test_a_structure_binds_from_the_end_of_the_reasoning(fits, structure):
+    thinking = layout(thinking="may", functions=[], callable=[])
+    assert fits(OSLO, thinking, structure)
+    assert fits(THOUGHT + OSLO, thinking, structure)
+    assert not fits(f"{THOUGHT}```{OSLO}", thinking, structure)
+    assert [fits(text, layout(), structure) for text in (OSLO, CALL, "No.")] == [True, True, False]
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 7, 1000])
+@pytest.mark.parametrize(
+    ("layout", "text", "parts"),
+    [
+        (layout(), " A <tool> <tool_call>x \n", [("content", " A <tool> <tool_call>x \n")]),
+        (layout(), f"So \n{CALL}\n{TIME}", [("content", "So"), ("weather", AWKWARD), ("time", "{}")]),
+        (layout(), CALL[:51], [("weather", '{"city')]),
+        (layout(thinking="may"), f"\n{THOUGHT}A b ", [("reasoning", "Hm, <b>."), ("content", "A b ")]),
+        (layout(thinking="may"), "<thin", [("content", "<thin")]),
+        (layout(thinking="may"), "A <think>b</think>", [("content", "A <think>b</think>")]),
+        (layout(thinking="begun"), f"\nHm {TIME}</think>{TIME}", [("reasoning", f"Hm {TIME}"), ("time", "{}")]),
+        (layout(thinking="begun"), "Cut </thi", [("reasoning", "Cut </thi")]),
+        (layout("llama3"), LLAMA_CALL, [("weather", OSLO)]),
+        (layout("llama3"), f"So {LLAMA_CALL}", [("content", f"So {LLAMA_CALL}")]),
+        (layout("llama3"), '{"name": "Bob"}', [("content", '{"name": "Bob"}')]),
+    ],
+)
+def test_a_reply_parses_alike_in_pieces_of_any_size(layout, text, parts, size):
+    parser, joined = ReplyParser(layout), []
+    pieces = [part for start in range(0, len(text), size) for part in parser.feed(text[start : start + size])]
+    for kind, more in [*pieces, *parser.finish()]:
+        if kind == "call":
+            joined.append((more, ""))
+        elif joined and kind in ("arguments", joined[-1][0]):
+            joined[-1] = (joined[-1][0], joined[-1][1] + more)
+        else:
+            joined.append((kind, more))
+    assert joined == parts
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """Its markers are special tokens, and its template opens the reasoning unless told not to."""
+    folder = save_tiny_model(
+        tmp_path_factory.mktemp("thinker"), vocab_size=VOCAB_SIZE + 4, max_position_embeddings=2048
+    )
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(MARKERS, special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE + "<think>\n{% if enable_thinking is false %}</think>\n\n{% endif %}"
+    tokenizer.save_pretrained(folder)
+    with serving(LLM(folder, method="tree", draft=folder, draft_tokens=4)) as served:
+        yield served
+
+
+SOON_DONE = {"logit_bias": {str(VOCAB_SIZE + 1): 5, str(EOS_TOKEN_ID): 8}, "max_tokens": 600}
+NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_calls_and_reasoning_reach_the_client_streamed_or_not(thinker, seed):
+    fields = {"tools": TOOLS, "tool_choice": "required", "seed": seed, **SOON_DONE}
+    [choice] = thinker.chat(**fields).choices
+    with thinker.client.chat.completions.stream(model="tiny", messages=HELLO, **fields) as stream:
+        [streamed] = stream.get_final_completion().choices
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+    assert calls == [(call.function.name, call.function.arguments) for call in streamed.message.tool_calls]
+    assert {*calls} <= {("weather", OSLO), ("weather", AWKWARD), ("time", "{}")}
+    assert (choice.finish_reason, streamed.finish_reason, choice.message.content) == ("tool_calls", "tool_calls", None)
+    assert getattr(choice.message, "reasoning", None) == getattr(streamed.message, "reasoning_content", None)
+    assert choice.speculation["tokens_per_step"] > 2
+
+
+def test_a_named_tool_is_called_once_and_auto_may_call(thinker):
+    named = thinker.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "time"}}, extra=NO_THOUGHT)
+    assert [call.function.name for call in named.choices[0].message.tool_calls] == ["time"]
+    eager = {"tools": TOOLS, "logit_bias": {str(VOCAB_SIZE + 2): 100}, "max_tokens": 90, "extra": NO_THOUGHT, "seed": 0}
+    assert len(thinker.chat(**eager, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+    unable = thinker.chat(**eager, tool_choice="none").choices[0].message
+    assert unable.tool_calls is None
+    assert "<tool_call>" not in unable.content
+
+
+def test_a_schema_waits_for_the_reasoning(thinker):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": WEATHER["parameters"] | {"type": "object"}}}
+    messages = [choice.message for choice in thinker.chat(response_format=form, seed=1, n=4, **SOON_DONE).choices]
+    assert all(json.loads(message.content).keys() == {"city"} for message in messages)
+    assert any(getattr(message, "reasoning", "") for message in messages)
+
+
+def test_earlier_calls_reach_any_template(tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": AWKWARD}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Rain"}
+    body = ChatBody(
+        messages=[*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}, result], tools=TOOLS
+    )
+    tokenizer = byte_level(tmp_path)
+
+    messages, variables = Dialect(tokenizer, "{{ tools }} ipython", None).conversation(body)
+    assert variables == {"tools": TOOLS}
+    assert messages[1]["tool_calls"][0]["function"]["arguments"] == json.loads(AWKWARD)
+    assert (messages[2], "tool_calls" in messages[0]) == (result, False)
+
+    (system, _, assistant, answer), variables = Dialect(tokenizer, None, None).conversation(body)
+    assert (system["role"], '{"name": "time"}' in system["content"], variables) == ("system", True, {})
+    assert assistant["content"] == CALL
+    assert answer == {"role": "user", "content": "<tool_response>\nRain\n</tool_response>"}
+
+
+@pytest.mark.parametrize(
+    ("template", "form"), [("{{ tools }} ipython", "llama3"), ("{{ tools }} <tool_call>", "hermes")]
+)
+def test_the_template_shows_the_format(tmp_path, template, form):
+    dialect = Dialect(byte_level(tmp_path, template=template), None, None)
+    assert dialect.layout(ChatBody(messages=HELLO, tools=TOOLS), [1], structured=False).format == FORMATS[form]
