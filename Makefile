@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+GPU_VENV ?= .venv-gpu
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(abspath $(VENV))/bin
@@ -9,7 +10,7 @@ INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --constrai
 HAS_TORCH := $(VENV)/.has-torch
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo install test lint test-sanitize test-neon test-package test-vllm test-vllm-newest
+.PHONY: demo install test lint test-sanitize test-neon test-package test-vllm test-vllm-newest test-triton test-gpu bench-gpu
 
 demo: $(INSTALLED)
 	@"$(BIN)/python" examples/demo.py
@@ -33,6 +34,15 @@ test-neon: $(INSTALLED)
 
 test-package: $(INSTALLED)
 	bash tests/package/check.sh "$(BIN)/python"
+
+test-triton: $(INSTALLED)
+	TRITON_INTERPRET=1 "$(BIN)/python" -m pytest tests/cuda $(ARGS)
+
+test-gpu: $(GPU_VENV)/.has-cuda
+	TRITON_INTERPRET=0 "$(GPU_VENV)/bin/python" -m pytest tests/cuda $(ARGS)
+
+bench-gpu: $(GPU_VENV)/.has-cuda
+	"$(GPU_VENV)/bin/python" benchmarks/gpu.py --write docs/gpu.md $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.has-vllm
 	"$(VLLM_VENV)/bin/python" -m pytest tests/vllm $(ARGS)
@@ -58,6 +68,13 @@ endif
 $(INSTALLED): $(HAS_TORCH) pyproject.toml CMakeLists.txt $(shell find csrc)
 	@echo "Installing the other dependencies and compiling the kernels; this takes a few minutes"
 	@$(INSTALL) -qq --editable '.[dev]'
+	@touch $@
+
+# PyPI's PyTorch is the CUDA build.
+$(GPU_VENV)/.has-cuda: constraints.txt pyproject.toml CMakeLists.txt $(shell find csrc)
+	@nvidia-smi --list-gpus || { echo "This needs an NVIDIA GPU and its driver; without one, use make test-triton"; exit 1; }
+	$(PYTHON) -m venv "$(GPU_VENV)"
+	"$(GPU_VENV)/bin/python" -m pip install --constraint constraints.txt --editable '.[train]' hypothesis pytest
 	@touch $@
 
 # vLLM pins many packages, so it gets an environment of its own.

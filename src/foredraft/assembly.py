@@ -1,8 +1,7 @@
-"""Puts a method's choices together: its drafter, its row budget, and the hardware that each model runs on."""
+"""Puts a method's choices together: its drafter, its row budget, and each model's share of the hardware."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.blocks import BlockFiller
@@ -17,41 +16,17 @@ from foredraft.engine.budget import MeasuredPlanner, Planner
 from foredraft.engine.costs import CostCurve, measure, measure_masks
 from foredraft.engine.riding import Fares, Riding
 from foredraft.engine.speculation import Placement, Speculation
-from foredraft.errors import ForedraftError
+from foredraft.hardware import Hardware
 from foredraft.methods import Method
 from foredraft.model.block import BlockModel
 from foredraft.model.decoder import Decoder
 from foredraft.model.flex import FlexModel
-from foredraft.ops.backend import Backend, Lane
-from foredraft.ops.cores import usable_cores
-from foredraft.ops.cpu import CpuBackend
-from foredraft.ops.reference import ReferenceBackend
-from foredraft.params import check_int
+from foredraft.ops.backend import Lane
 
 DraftModel = Decoder | BlockModel | FlexModel
 
 _DRAFTERS_SHARE = 0.25  # of the threads, while both models run
-
-
-@dataclass(frozen=True)
-class Hardware:
-    target: Backend
-    drafter: Backend
-    draft_threads: int | None
-    """The threads that are the drafter's alone. None lets each model have them all while the other rests."""
-
-
-def choose_hardware(device: object, threads: int | None, draft_device: object, draft_threads: int | None) -> Hardware:
-    threads = usable_cores() if threads is None else check_int("threads", threads, 1, 1024)
-    if draft_threads is not None and check_int("draft_threads", draft_threads, 1) >= threads:
-        raise ForedraftError(
-            f"draft_threads leaves the target none of the {threads} threads; lower it or raise threads."
-        )
-    kinds = [_kind("device", device), _kind("draft_device", device if draft_device is None else draft_device)]
-    backends: dict[str, Backend] = {
-        kind: CpuBackend(threads) if kind == "cpu" else ReferenceBackend() for kind in set(kinds)
-    }
-    return Hardware(backends[kinds[0]], backends[kinds[1]], draft_threads)
+_ACCELERATED_ROWS = 64  # in a draft. More would cost the GPU little, but Python much.
 
 
 def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequence[DraftModel]) -> Speculation:
@@ -60,9 +35,12 @@ def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequen
     threads = hardware.target.threads
     draft_threads = hardware.draft_threads or max(1, int(threads * _DRAFTERS_SHARE))
     target_threads = max(1, threads - draft_threads) if small else threads
+    if not (hardware.shares_cores or hardware.draft_threads):
+        target_threads = draft_threads = threads
     always_split = small is not None and hardware.draft_threads is not None
     runs_apart = small is not None and not isinstance(small, FlexModel)
-    may_overlap = method.overlap == "always" or (method.overlap == "if faster" and runs_apart and threads > 1)
+    has_room = threads > 1 or not hardware.shares_cores
+    may_overlap = method.overlap == "always" or (method.overlap == "if faster" and runs_apart and has_room)
 
     whole: tuple[Lane, Lane] = (nullcontext, nullcontext)
     split = whole
@@ -82,7 +60,7 @@ def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequen
     return Speculation(
         drafter=drafter,
         max_depth=method.max_depth,
-        max_rows=method.max_rows,
+        max_rows=_ACCELERATED_ROWS if hardware.target.accelerated and method.open_rows else method.max_rows,
         in_turn=Placement(planners[0], *in_turn),
         overlapped=Placement(planners[1], *split) if may_overlap else None,
         always_overlap=method.overlap == "always",
@@ -103,12 +81,6 @@ def _riding(method: Method, model: FlexModel, drafter: Drafter, drafting: CostCu
         max_depth=method.max_depth,
         always=method.mode == "parallel",
     )
-
-
-def _kind(argument: str, device: object) -> str:
-    if device not in ("auto", "cpu", "reference"):
-        raise ForedraftError(f"There is no {argument} {device!r}; use auto, cpu or reference.")
-    return "reference" if device == "reference" else "cpu"
 
 
 def _measure(model: DraftModel, lane: Lane) -> CostCurve:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
-from foredraft.assembly import choose_hardware
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
 from foredraft.engine.swarm import Swarm
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
+from foredraft.hardware import Wishes
 from foredraft.loading import Limits, end_tokens, load
 from foredraft.methods import MethodSettings, choose_method
 from foredraft.ops.rows import PAGE_SIZE
@@ -44,9 +44,11 @@ class LLM:
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
         cache_tokens: The size of the KV cache. None sizes it from free memory.
         threads: None is one for each core that the process may use.
-        device: auto, cpu or reference.
+        device: auto, cpu, cuda, cuda:N, reference, or another of PyTorch's devices for the reference back end.
         draft_device: The same for the drafter. None is the target's.
         draft_threads: How many of `threads` are the drafter's alone. None splits them only while two batches overlap.
+        cuda_graphs: On a GPU, capture each size of pass once and replay it.
+        row_invariant: On a GPU, use the kernels with which a seed gives the same text under every exact method.
     """
 
     def __init__(
@@ -66,6 +68,8 @@ class LLM:
         device: str = "auto",
         draft_device: str | None = None,
         draft_threads: int | None = None,
+        cuda_graphs: bool = False,
+        row_invariant: bool = False,
     ) -> None:
         chosen = choose_method(
             method,
@@ -83,8 +87,15 @@ class LLM:
             max_context=None if max_context is None else check_int("max_context", max_context, 2),
             cache_tokens=None if cache_tokens is None else check_int("cache_tokens", cache_tokens, 2, 2**28),
         )
-        hardware = choose_hardware(device, threads, draft_device, draft_threads)
-        loaded = load(model, draft, chosen, hardware, limits, int8=quantize == "int8")
+        wishes = Wishes(
+            device=device,
+            draft_device=draft_device,
+            threads=threads,
+            draft_threads=draft_threads,
+            cuda_graphs=cuda_graphs,
+            row_invariant=row_invariant,
+        )
+        loaded = load(model, draft, chosen, wishes, limits, int8=quantize == "int8")
         self._driver = Driver(loaded.engine)
         self._method = chosen
         self._told_of_greedy = False
@@ -97,8 +108,8 @@ class LLM:
         self._facts = {
             "method": chosen.name,
             "draft": loaded.draft_name,
-            "backend": hardware.target.name,
-            "threads": hardware.target.threads,
+            "backend": loaded.engine.target.backend.name,
+            "threads": loaded.engine.target.backend.threads,
             "weight_bytes": loaded.weight_bytes,
         }
 

@@ -1,12 +1,16 @@
 """From names and settings to a running engine. Whatever can be refused is refused before weights download."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from foredraft.assembly import DraftModel, Hardware, assemble
+import torch
+
+from foredraft.assembly import DraftModel, assemble
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.step import Engine
 from foredraft.errors import ForedraftError
+from foredraft.hardware import Hardware, Wishes, choose_hardware
 from foredraft.methods import Method
 from foredraft.model.block_source import BlockSource
 from foredraft.model.block_weights import load_block_model
@@ -16,7 +20,7 @@ from foredraft.model.decoder import Decoder, cache_shape
 from foredraft.model.drafter_files import Source, parameter_count
 from foredraft.model.flex_source import FlexSource
 from foredraft.model.flex_weights import load_flex_model
-from foredraft.model.memory import available_bytes
+from foredraft.model.memory import available_bytes, gpu_bytes
 from foredraft.model.source import ModelSource
 from foredraft.model.weights import load_weights
 from foredraft.ops.backend import Backend
@@ -27,6 +31,7 @@ from foredraft.text.tokenizer import Tokenizer
 
 _INT8_BYTES = 34 / 32  # a weight, with its share of a scale
 _WORKING_BYTES = 300 << 20  # activations, logits and loading
+_GPU_WORKING_BYTES = 2 << 30  # the same for larger passes, with graphs and cuBLAS
 _CACHE_SHARE = 0.5  # of the memory that the weights leave free
 
 
@@ -74,22 +79,31 @@ class Planned:
 
     def decoder(self, pages: int, taps: Sequence[int] = ()) -> Decoder:
         assert isinstance(self.source, ModelSource)
-        try:
+        with self.loading():
             weights = load_weights(self.config, self.source.weights(), self.backend, int8=self.int8)
             return Decoder(self.config, weights, self.backend, pages, taps)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            yield
         except MemoryError:
             raise ForedraftError(
                 f"Memory ran out while loading {self.source.name}; use quantize='int8' or lower cache_tokens."
             ) from None
+        except torch.cuda.OutOfMemoryError:
+            raise ForedraftError(
+                f"{self.backend.device} ran out of memory while loading {self.source.name}; lower cache_tokens, free "
+                "the GPU or use device='cpu'."
+            ) from None
 
 
 def load(
-    model: ModelName, draft: ModelName | None, method: Method, hardware: Hardware, limits: Limits, *, int8: bool
+    model: ModelName, draft: ModelName | None, method: Method, wishes: Wishes, limits: Limits, *, int8: bool
 ) -> Loaded:
     source = ModelSource(model)
     tokenizer = Tokenizer(source.folder, source.name)
-    target = Planned(source, hardware.target, int8)
-    size_cache([target], limits)
+    target, hardware = plan_target(source, wishes, limits, int8=int8)
 
     def plan(sources: Sequence[Source]) -> list[Planned]:
         """A drafter's errors cost only speed, so it runs in 8 bits where it can."""
@@ -109,21 +123,33 @@ def load(
     embedding = decoder.weights.embedding if hardware.drafter is hardware.target else None
 
     def load_drafter(planned: Planned) -> DraftModel:
-        if isinstance(planned.source, BlockSource):
-            return load_block_model(planned.source, source, embedding, planned.backend, pages, int8=planned.int8)
-        if isinstance(planned.source, FlexSource):
-            return load_flex_model(planned.source, source, decoder, int8=planned.int8)
+        with planned.loading():
+            if isinstance(planned.source, BlockSource):
+                return load_block_model(planned.source, source, embedding, planned.backend, pages, int8=planned.int8)
+            if isinstance(planned.source, FlexSource):
+                return load_flex_model(planned.source, source, decoder, int8=planned.int8)
         return planned.decoder(pages)
 
     loaded = list(map(load_drafter, models[1:]))
+    with target.loading():  # the models are timed, in caches of their own
+        speculation = assemble(method, hardware, decoder, loaded)
     return Loaded(
-        engine=Engine(decoder, Scheduler(pages, limits.max_batch), assemble(method, hardware, decoder, loaded)),
+        engine=Engine(decoder, Scheduler(pages, limits.max_batch), speculation),
         tokenizer=tokenizer,
         max_context=max_context,
         draft_name=drafters[0].name if drafters else None,
         weight_bytes=sum(each.nbytes for each in (decoder, *loaded)),
         page_bytes=sum(each.page_bytes for each in models),
     )
+
+
+def plan_target(source: ModelSource, wishes: Wishes, limits: Limits, *, int8: bool) -> tuple[Planned, Hardware]:
+    def check_room(hardware: Hardware) -> None:
+        size_cache([Planned(source, hardware.target, int8)], limits)
+
+    source.config.context_limit(limits.max_context)  # an error in this is no reason to try another device
+    hardware = choose_hardware(wishes, int8=int8, check_room=check_room)
+    return Planned(source, hardware.target, int8), hardware
 
 
 def end_tokens(config: ModelConfig, tokenizer: Tokenizer) -> set[int]:
@@ -133,17 +159,10 @@ def end_tokens(config: ModelConfig, tokenizer: Tokenizer) -> set[int]:
 
 
 def size_cache(models: list[Planned], limits: Limits) -> tuple[int, int]:
-    """The number of pages, and the context that they allow. A page takes memory only once it is used."""
+    """The number of pages, and the context that they allow. On the CPU, a page takes memory once it is used."""
     context = models[0].config.context_limit(limits.max_context)
-    weights, free = sum(model.weight_bytes for model in models), available_bytes()
-    page_bytes = sum(model.page_bytes for model in models)
-    fitting = int((free - weights - _WORKING_BYTES) // page_bytes)
-    if fitting < 2:
-        remedy = "use a smaller model" if models[0].int8 else "use quantize='int8' or a smaller model"
-        raise ForedraftError(
-            f"{' with '.join(model.source.name for model in models)} needs {(weights + _WORKING_BYTES) / 1e9:.1f} GB "
-            f"of memory and {free / 1e9:.1f} GB is free; {remedy}."
-        )
+    devices = dict.fromkeys(model.backend.device for model in models)
+    fitting = min(_fitting([each for each in models if each.backend.device == device], device) for device in devices)
     setting, asked = (
         ("cache_tokens", limits.cache_tokens) if limits.cache_tokens else ("max_context", limits.max_context)
     )
@@ -158,3 +177,17 @@ def size_cache(models: list[Planned], limits: Limits) -> tuple[int, int]:
         useful = 2 * limits.max_batch * pages_for(max(context, 256))
         pages = max(min(useful, int(fitting * _CACHE_SHARE)), pages_for(asked or 0))
     return pages, min(context, pages * PAGE_SIZE)
+
+
+def _fitting(models: Sequence[Planned], device: torch.device) -> int:
+    """How many pages there is room for beside these models, which are on one device."""
+    on_gpu = device.type == "cuda"
+    needed = sum(model.weight_bytes for model in models) + (_GPU_WORKING_BYTES if on_gpu else _WORKING_BYTES)
+    free = gpu_bytes(device) if on_gpu else available_bytes()
+    if (fitting := int((free - needed) // sum(model.page_bytes for model in models))) < 2:
+        remedy = "device='cpu' or " if on_gpu else "" if models[0].int8 else "quantize='int8' or "
+        raise ForedraftError(
+            f"{' with '.join(model.source.name for model in models)} needs {needed / 1e9:.1f} GB of memory"
+            f"{f' on {device}' * on_gpu} and {free / 1e9:.1f} GB is free; use {remedy}a smaller model."
+        )
+    return fitting

@@ -108,6 +108,8 @@ class Method:
     width: int = 1
     max_depth: int = _ADAPTIVE_DEPTH
     max_rows: int = _ADAPTIVE_ROWS
+    open_rows: bool = True
+    """Whether `max_rows` is only the default, which hardware with cheap rows may raise."""
     adaptive: bool = True
     """Whether measured costs decide how much is drafted, within the limits above."""
     rejection: bool = False
@@ -147,7 +149,7 @@ _TREE = Method(
 METHODS = {
     method.name: method
     for method in (
-        Method(name="plain", max_depth=0, max_rows=0, adaptive=False),
+        Method(name="plain", max_depth=0, max_rows=0, open_rows=False, adaptive=False),
         Method(name="lookup", lookup=True),
         Method(name="chain", small_model=True),
         _TREE,
@@ -220,5 +222,5 @@ def choose_method(
         if not method.takes("draft_tokens"):
             raise ForedraftError(f"The {method.name} method drafts nothing; drop draft_tokens, or use another method.")
         most_rows = min(MAX_TREE_ROWS, depth * (min(method.width, 2) + method.branches))
-        method = replace(method, max_depth=depth, max_rows=most_rows, adaptive=False)
-    return replace(method, max_rows=rows) if rows else method
+        method = replace(method, max_depth=depth, max_rows=most_rows, open_rows=False, adaptive=False)
+    return replace(method, max_rows=rows, open_rows=False) if rows else method

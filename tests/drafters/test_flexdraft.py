@@ -9,7 +9,7 @@ from engines import assert_idle, engine_of, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
 from tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
 
-from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams, assembly, loading
+from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams, assembly, hardware, loading
 from foredraft.engine import step
 from foredraft.engine.costs import CostCurve
 from foredraft.engine.riding import Fares
@@ -40,7 +40,7 @@ def exactly(monkeypatch):
     """Drafters keep their checkpoint's precision, and the reference back end has an fp32 cache."""
     load = loading.load_flex_model
     monkeypatch.setattr(loading, "load_flex_model", lambda *parts, int8: load(*parts, int8=False))
-    monkeypatch.setattr(assembly, "ReferenceBackend", lambda: ReferenceBackend(torch.float32))
+    monkeypatch.setattr(hardware, "ReferenceBackend", lambda: ReferenceBackend(torch.float32))
 
 
 def filler_of(llm):

@@ -15,6 +15,7 @@ from foredraft.model.drafter_files import open_drafter
 from foredraft.model.source import ModelSource
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.torch_ops import Pointwise
+from foredraft.train import dense
 from foredraft.train import teacher as teaching
 from foredraft.train.batches import Batches, Visit
 from foredraft.train.block_student import BlockStudent
@@ -75,6 +76,19 @@ def test_the_packed_loss_is_that_of_each_block_alone(target, student, entries, t
         total += sum(loss * reached[slot:].sum() for slot, loss in enumerate(losses))
         weight += sum(reached[slot:].sum() for slot in range(len(losses)))
     assert student.loss(visits, torch.tensor(shown))[0].item() == pytest.approx(total / weight, rel=2e-3)
+
+
+def test_the_fused_attention_of_a_gpu_gives_the_same_loss_and_gradients(student, entries, monkeypatch):
+    def descend(**options):
+        loss, attention = student.loss(visits_to(entries), torch.tensor([3, 0, 1, 4, 2, 1]), **options)
+        return [loss, *torch.autograd.grad(loss, [each for each in student.weights if each.requires_grad])], attention
+
+    expected, _ = descend()
+    monkeypatch.setattr(dense, "_FUSING_DEVICES", ("cpu",))
+    actual, attention = descend()
+    assert attention == []
+    assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(actual, expected, strict=True))
+    assert len(descend(guided=True)[1]) == 2  # the guide needs each layer's weights
 
 
 def test_a_block_sees_neither_later_states_nor_other_blocks(student, entries):

@@ -58,6 +58,8 @@ def bench(
     draft_threads: options.DraftThreads = None,
     device: options.Device = "auto",
     draft_device: options.DraftDevice = None,
+    cuda_graphs: options.CudaGraphs = False,
+    row_invariant: options.RowInvariant = False,
 ) -> None:
     """Compare the speed of methods and of other servers, taking turns on the same prompts."""
     shared = {
@@ -74,6 +76,8 @@ def bench(
         "draft_threads": draft_threads,
         "device": device,
         "draft_device": draft_device,
+        "cuda_graphs": cuda_graphs or None,
+        "row_invariant": row_invariant or None,
     }
     chosen = read_prompts(prompts or BUILT_IN)
     if limit is not None:

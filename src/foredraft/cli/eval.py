@@ -48,12 +48,15 @@ def evaluate(
     cache_tokens: options.CacheTokens = None,
     threads: options.Threads = None,
     device: options.Device = "auto",
+    cuda_graphs: options.CudaGraphs = False,
+    row_invariant: options.RowInvariant = False,
     chat_template_kwargs: Annotated[str | None, _model("The template's variables.", metavar="JSON")] = None,
 ) -> None:
     """Measure the accuracy and the speed of methods side by side, on lm-eval's tasks."""
     shared = {"model": model, "draft": draft, "draft_tokens": draft_tokens, "quantize": quantize, "device": device}
     sizes = {"max_context": max_context, "cache_tokens": cache_tokens, "threads": threads}
-    methods = [parse_method(text, shared | sizes) for text in method or _DEFAULT_METHODS]
+    gpu = {"cuda_graphs": cuda_graphs or None, "row_invariant": row_invariant or None}
+    methods = [parse_method(text, shared | sizes | gpu) for text in method or _DEFAULT_METHODS]
     template = options.template_options(chat_template_kwargs=chat_template_kwargs)
     settings = Settings(
         methods=methods,

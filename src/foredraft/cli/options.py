@@ -57,10 +57,12 @@ Quantize = Annotated[str | None, _model("int8 stores the model's weights in 8 bi
 MaxContext = Annotated[int | None, _model("Most tokens in a prompt and its reply. Default: the model's limit.")]
 CacheTokens = Annotated[int | None, _model("Size of the KV cache. Default: from free memory.")]
 Threads = Annotated[int | None, _model("Default: the cores that this process may use.")]
-Device = Annotated[str, _model("auto, cpu or reference.")]
+Device = Annotated[str, _model("auto, cpu, cuda, cuda:N, reference, or another of PyTorch's devices.")]
 Overlap = Annotated[bool, _model("Draft one half of the batch while the other is verified.", "--overlap")]
 DraftThreads = Annotated[int | None, _model("How many of the threads are the drafter's alone.")]
 DraftDevice = Annotated[str | None, _model("The drafter's device. Default: the model's.")]
+CudaGraphs = Annotated[bool, _model("On a GPU, capture each size of pass once and replay it.", "--cuda-graphs")]
+RowInvariant = Annotated[bool, _model("On a GPU, give a seed the same text under any exact method.", "--row-invariant")]
 System = Annotated[str | None, _template("A system message.")]
 
 
@@ -86,6 +88,8 @@ def model_options(
     draft_threads: DraftThreads = None,
     device: Device = "auto",
     draft_device: DraftDevice = None,
+    cuda_graphs: CudaGraphs = False,
+    row_invariant: RowInvariant = False,
 ) -> "ModelLoader":
     d2sd, flex = {"branches": branches, "second": second_draft}, {"mode": flex_mode, "threshold": flex_threshold}
     return ModelLoader(
@@ -103,6 +107,8 @@ def model_options(
         draft_threads=draft_threads,
         device=device,
         draft_device=draft_device,
+        cuda_graphs=cuda_graphs,
+        row_invariant=row_invariant,
     )
 
 

@@ -17,7 +17,7 @@ from foredraft.drafters.judge import Judge
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.model.block import BlockModel
 from foredraft.model.flex import FlexModel
-from foredraft.ops.backend import Floats
+from foredraft.ops.results import OnDevice, Results
 from foredraft.ops.rows import Rows
 
 
@@ -29,6 +29,8 @@ class Block:
     draft: Draft
     stem: Node
     depth: int
+    rival: Node | None = None
+    """A guess that the block stands in for. The block matters only if that is wrong, so it is not guessed again."""
 
 
 _Model = TypeVar("_Model", BlockModel, FlexModel)
@@ -49,20 +51,23 @@ class Filler(ABC, Generic[_Model]):
         """See `Drafter.observe`."""
 
     @abstractmethod
-    def fill(self, blocks: Sequence[Block], budget: Budget) -> list[Floats]:
+    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Results]:
         """For each block, logits [masks, shortlist]."""
 
     def draft(self, blocks: Sequence[Block], bar: float, budget: Budget) -> list[list[Node]]:
         """Fill the blocks and grow their trees. Returns each one's chain of favourites."""
-        return [self.grow(block, logits, bar) for block, logits in zip(blocks, self.fill(blocks, budget), strict=True)]
+        filled = list(zip(blocks, self.fill(blocks, budget), strict=True))
+        for block, logits in filled:
+            for slot, row in enumerate(logits if isinstance(logits, OnDevice) else ()):
+                self._expect(block.context, row, len(block.stem.path) + slot, None if slot else block.rival)
+        return [self.grow(block, logits, bar) for block, logits in filled]
 
-    def grow(self, block: Block, logits: Floats, bar: float, *, rival: Node | None = None) -> list[Node]:
+    def grow(self, block: Block, logits: Results, bar: float) -> list[Node]:
         """Hang the block's guesses from its stem, and return the chain of each slot's favourite.
 
-        Runners-up are followed best first, as in DDTree (arXiv 2604.12989). A block that stands in for a `rival`
-        matters only if that is wrong, so it does not guess the rival again.
+        Runners-up are followed best first, as in DDTree (arXiv 2604.12989).
         """
-        context, draft = block.context, block.draft
+        context, draft, rival = block.context, block.draft, block.rival
         slots: list[dict[int, float]] = []
         chain: list[Node] = []
         others: list[Node] = []
@@ -90,12 +95,20 @@ class Filler(ABC, Generic[_Model]):
                 self._lookup.extend(context, draft, node, bar)
         return chain
 
-    def _shares(self, context: Context, logits: Floats, parent: Node, rival: Node | None) -> dict[int, float]:
+    def _for_sampler(self, logits: Results) -> Results:
+        """A shortlist's logits come to the host at once, where they may have to be spread over the vocabulary."""
+        return logits if self.model.shortlist is None else np.asarray(logits)
+
+    def _expect(self, context: Context, logits: Results, depth: int, rival: Node | None) -> None:
+        context.sampler.expect(logits, depth, self._width + bool(rival))
+
+    def _shares(self, context: Context, logits: Results, parent: Node, rival: Node | None) -> dict[int, float]:
         """The best tokens for one slot, each with the model's estimate of its chance."""
         sampler, shortlist, wanted = context.sampler, self.model.shortlist, self._width + bool(rival)
         if shortlist is not None and not sampler.is_argmax:
-            listed, logits = logits, np.full(self._vocabulary, -np.inf, np.float32)
-            logits[shortlist], shortlist = listed, None
+            spread = np.full(self._vocabulary, -np.inf, np.float32)
+            spread[shortlist] = logits
+            logits, shortlist = spread, None
         tokens, values = sampler.guess(logits, parent.path, wanted)
         shares = dict(zip(tokens if shortlist is None else shortlist[tokens].tolist(), values, strict=True))
         if rival is None:
@@ -111,7 +124,7 @@ class BlockFiller(Filler[BlockModel]):
             rows.add_sequence(passage.pages, [0] * len(passage.states), passage.start)
         self.model.remember(rows)
 
-    def fill(self, blocks: Sequence[Block], budget: Budget) -> list[Floats]:
+    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Results]:
         """Adjacent blocks of a sequence share one reading of its cache."""
         rows, ends = Rows(), []
         context, slot = None, 0
@@ -126,6 +139,6 @@ class BlockFiller(Filler[BlockModel]):
             slot += len(tokens)
             ends.append(len(rows.outputs))
         started = time.perf_counter()
-        logits = self.model.run(rows)
+        logits = self._for_sampler(self.model.run(rows))
         budget.charge(len(rows), time.perf_counter() - started)
         return [logits[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]

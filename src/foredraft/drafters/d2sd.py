@@ -29,8 +29,6 @@ def likeliest(posterior: Sequence[float], count: int) -> list[int]:
 
 class _Branch(NamedTuple):
     block: Block
-    rival: Node
-    """The first draft's guess that it stands in for."""
     chance: float
     """That the first draft fails just there."""
 
@@ -63,8 +61,7 @@ class D2SDDrafter(DFlashDrafter):
         if not branches:
             return
         before = budget.worth(everything)
-        for branch, logits in zip(branches, self._second.fill([each.block for each in branches], budget), strict=True):
-            self._second.grow(branch.block, logits, bar, rival=branch.rival)
+        self._second.draft([branch.block for branch in branches], bar, budget)
         if (stake := sum(max(0, branch.chance - bar) for branch in branches)) > 0:
             self._yield.add((budget.worth(everything) - before) / stake)
 
@@ -72,7 +69,7 @@ class D2SDDrafter(DFlashDrafter):
         chain = chain[: self._second.model.config.block_size - 1]
         posterior, stems = boundary_posterior([node.chance for node in chain]), [block.stem, *chain]
         return [
-            _Branch(Block(block.context, block.draft, stems[kept], len(chain)), chain[kept], posterior[kept])
+            _Branch(Block(block.context, block.draft, stems[kept], len(chain), chain[kept]), posterior[kept])
             for kept in likeliest(posterior, min(self._branches, block.context.free_slots // (1 + len(chain))))
         ]
 

@@ -21,6 +21,7 @@ from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.model.flex import FlexModel
 from foredraft.ops.backend import Floats
+from foredraft.ops.results import Results
 from foredraft.ops.rows import Rows
 
 _REMEMBERED_RUNNERS_UP = 3 * 32
@@ -37,10 +38,11 @@ class FlexFiller(Filler[FlexModel]):
     def has_branch(self, context: Context) -> bool:
         return context in self.carried and self.carried[context][0] == len(context.tokens)
 
-    def fill(self, blocks: Sequence[Block], budget: Budget) -> list[Floats]:
+    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Results]:
         with self._branches(blocks, budget) as states:
             bonuses = [block.context.tokens[-1] for block, own in zip(blocks, states, strict=True) for _ in own]
-            return _split(self.model.calibrate(np.concatenate(states), bonuses), list(map(len, states)))
+            logits = self._for_sampler(self.model.calibrate(np.concatenate(states), bonuses))
+            return [logits[part] for part in _parts(list(map(len, states)))]
 
     def draft(self, blocks: Sequence[Block], bar: float, budget: Budget) -> list[list[Node]]:
         """If each slot is calibrated by the token before it, the trees grow a level at a time, while that pays."""
@@ -51,9 +53,10 @@ class FlexFiller(Filler[FlexModel]):
         with self._branches(blocks, budget) as states:
             while level:
                 before = [node.path[-1] if node.path else blocks[place].context.tokens[-1] for place, node in level]
-                logits = self.model.calibrate(
-                    np.stack([states[place][len(node.path)] for place, node in level]), before
-                )
+                stacked = np.stack([states[place][len(node.path)] for place, node in level])
+                logits = self._for_sampler(self.model.calibrate(stacked, before))
+                for (place, node), row in zip(level, logits, strict=True):
+                    self._expect(blocks[place].context, row, len(node.path), None)
                 for (place, node), row in zip(level, logits, strict=True):
                     self._branch_out(blocks[place], node, row, chains[place])
                 level = self._next_level(blocks, 1 + len(level[0][1].path), budget)
@@ -63,7 +66,7 @@ class FlexFiller(Filler[FlexModel]):
                     lookup.extend(block.context, block.draft, leaf, bar)
         return chains
 
-    def _branch_out(self, block: Block, node: Node, logits: Floats, chain: list[Node]) -> None:
+    def _branch_out(self, block: Block, node: Node, logits: Results, chain: list[Node]) -> None:
         on_chain = node is (chain[-1] if chain else block.stem)
         judge = self._after_other if not on_chain else self._after_favourite if chain else self._first
         if shares := self._shares(block.context, logits, node, None):
@@ -93,8 +96,8 @@ class FlexFiller(Filler[FlexModel]):
                 bonus = len(block.context.tokens) - 1
                 rows.add_sequence(block.context.table.pages)
                 rows.add_masks(1 + block.depth, bonus, bonus)
-            fresh = _split(self.model.run_masks(rows), [block.depth for block in missing])
-            states |= {block.context: each for block, each in zip(missing, fresh, strict=True)}
+            fresh, parts = self.model.run_masks(rows), _parts([block.depth for block in missing])
+            states |= {block.context: fresh[part] for block, part in zip(missing, parts, strict=True)}
         yield [states[block.context] for block in blocks]
         if len(missing) == len(blocks):
             budget.charge(len(rows), time.perf_counter() - started)
@@ -137,5 +140,5 @@ class FlexDrafter(DFlashDrafter):
         return list(chosen.values())
 
 
-def _split(rows: Floats, counts: Sequence[int]) -> list[Floats]:
-    return [rows[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
+def _parts(counts: Sequence[int]) -> list[slice]:
+    return [slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]

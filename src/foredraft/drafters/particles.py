@@ -6,6 +6,8 @@ Particles that have the same tokens are at the same link of a trie, and so share
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.small_model import SmallModel
@@ -119,7 +121,7 @@ class ParticleDrafter:
                 asked[context] = add_links(rows, proposal.unread, length, ends)
             if not asked:
                 return
-            logits = iter(self.model.run(rows, budget))
+            logits = iter(np.asarray(self.model.run(rows, budget)))
             for context, links in asked.items():
                 context.table.draft_filled = len(context.tokens) - 1
                 proposals[context].extend({link: next(logits) for link in links}, depth)

@@ -3,12 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
 from foredraft.model.decoder import Decoder
-from foredraft.ops.backend import Floats
+from foredraft.ops.results import Results, with_width
 from foredraft.ops.rows import Rows
 
 _CATCH_UP_ROWS = 256
@@ -50,7 +48,7 @@ class SmallModel:
             self._run(rows)
             context.table.draft_filled = end
 
-    def read(self, nodes: dict[Reading, list[Node]], budget: Budget) -> Floats:
+    def read(self, nodes: dict[Reading, list[Node]], budget: Budget) -> Results:
         """Read nodes in one pass, and return the logits after each. A parent comes before its children.
 
         Accepted drafts are read again with the next root. That is a few rows, which cost less than moving them.
@@ -76,7 +74,7 @@ class SmallModel:
         self.catch_up(context, end - _CATCH_UP_ROWS // sequences - 1)
         self._add_committed(rows, context, end)
 
-    def run(self, rows: Rows, budget: Budget) -> Floats:
+    def run(self, rows: Rows, budget: Budget) -> Results:
         started = time.perf_counter()
         logits = self._run(rows)
         budget.charge(len(rows), time.perf_counter() - started)
@@ -86,11 +84,8 @@ class SmallModel:
         start = context.table.draft_filled
         rows.add_sequence(context.table.pages, context.tokens[start:end], start)
 
-    def _run(self, rows: Rows) -> Floats:
+    def _run(self, rows: Rows) -> Results:
         """Runs in the target's vocabulary, which may be padded more or less than this model's."""
         vocabulary = self._decoder.config.vocab_size
         rows.tokens = [token if token < vocabulary else 0 for token in rows.tokens]
-        logits = self._decoder.run(rows)
-        if vocabulary < self._target_vocabulary:
-            return np.pad(logits, ((0, 0), (0, self._target_vocabulary - vocabulary)), constant_values=-np.inf)
-        return logits[:, : self._target_vocabulary]
+        return with_width(self._decoder.run(rows), self._target_vocabulary)

@@ -11,7 +11,7 @@ from foredraft.drafters.hit_rates import Average, Form, HitRate
 from foredraft.drafters.judge import Judge
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.small_model import Reading, SmallModel
-from foredraft.ops.backend import Floats
+from foredraft.ops.results import Results
 
 # The target's choice is surer than the small model's softmax, since all that it takes is to be the argmax.
 _SHARPNESS = 1.5
@@ -43,9 +43,11 @@ class TreeDrafter(Drafter):
         nodes = self._choose(readings, budget.bar(everything), budget) or self._probe(readings, budget)
         while nodes:
             logits = iter(self._model.read(nodes, budget))
-            for reading, read in nodes.items():
-                for node in read:
-                    self._branch(reading, node, next(logits))
+            read = [(reading, node, next(logits)) for reading, own in nodes.items() for node in own]
+            for reading, node, row in read:
+                reading.context.sampler.expect(row, len(node.path), self._width, _SHARPNESS)
+            for reading, node, row in read:
+                self._branch(reading, node, row)
             if self._lookup:
                 bar = budget.bar(everything)
                 for reading in nodes:
@@ -101,7 +103,7 @@ class TreeDrafter(Drafter):
             return {}
         return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
 
-    def _branch(self, reading: Reading, node: Node, logits: Floats) -> None:
+    def _branch(self, reading: Reading, node: Node, logits: Results) -> None:
         if node.forced:
             return
         tokens, shares = reading.context.sampler.guess(logits, node.path, self._width, _SHARPNESS)
@@ -119,9 +121,9 @@ class SampledChainDrafter(TreeDrafter):
         super().__init__(model, width=1, lookup=None)
         self._rate = HitRate(0.7, Form())
 
-    def _branch(self, reading: Reading, node: Node, logits: Floats) -> None:
+    def _branch(self, reading: Reading, node: Node, logits: Results) -> None:
         sampler = reading.context.sampler
-        for token in sampler.guess(logits, node.path, 1)[0]:
+        for token in sampler.guess(logits, node.path, 1, _SHARPNESS)[0]:
             child = reading.draft.add(node, token, self._rate)
             child.probs = sampler.probabilities(logits, node.path) if sampler.temperature else None
             node.favourite = token

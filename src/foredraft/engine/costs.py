@@ -4,17 +4,18 @@ import statistics
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from foredraft.model.block import BlockModel
 from foredraft.model.cache import pages_for
 from foredraft.model.decoder import Decoder
 from foredraft.model.flex import FlexModel
+from foredraft.ops.backend import Backend
 from foredraft.ops.rows import Rows
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
-_PAGES = pages_for(_ROW_COUNTS[-1])
+_ACCELERATED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256)
 _ROUNDS = 5
 _SECONDS = 2.0  # no further round starts after this long, once there are two
 _SAMPLE_BYTES = 400 << 20  # more than a CPU's caches hold
@@ -54,26 +55,34 @@ class CostCurve:
 
 
 def measure(model: Decoder | BlockModel | FlexModel) -> CostCurve:
-    """Of a whole pass. For a decoder, only a few layers and the head are timed."""
+    """Of a whole pass. For a decoder on the CPU, only a few layers and the head are timed."""
+    counts = _row_counts(model.backend)
     if isinstance(model, Decoder):
         weights = model.weights
         layers = max(2, (_SAMPLE_BYTES - weights.head.nbytes) // weights.layers[0].nbytes + 1)
-        sample = model.some_layers(slice(layers), _PAGES)
-        return _time(sample.run, weights.pass_bytes / sample.weights.pass_bytes)
-    return _time(model.with_cache(_PAGES).run)
+        sample = model.some_layers(slice(None if model.backend.accelerated else layers), pages_for(counts[-1]))
+        return _time(sample.run, counts, weights.pass_bytes / sample.weights.pass_bytes)
+    return _time(model.with_cache(pages_for(counts[-1])).run, counts)
 
 
 def measure_masks(model: FlexModel, parent: CostCurve | None) -> CostCurve:
     """Of the tuned layers alone. Its level follows the parent's."""
-    return _time(model.with_cache(_PAGES).run_masks, parent=parent)
+    counts = _row_counts(model.backend)
+    return _time(model.with_cache(pages_for(counts[-1])).run_masks, counts, parent=parent)
 
 
-def _time(run: Callable[[Rows], object], scale: float = 1.0, parent: CostCurve | None = None) -> CostCurve:
+def _row_counts(backend: Backend) -> Sequence[int]:
+    return _ACCELERATED_ROW_COUNTS if backend.accelerated else _ROW_COUNTS
+
+
+def _time(
+    run: Callable[[Rows], object], counts: Sequence[int], scale: float = 1.0, parent: CostCurve | None = None
+) -> CostCurve:
     """In interleaved rounds. Noise only adds time, so the best round counts."""
 
     def timed(count: int) -> float:
         rows = Rows(outputs=list(range(count)))
-        rows.add_sequence(list(range(_PAGES)), [0] * count)
+        rows.add_sequence(list(range(pages_for(count))), [0] * count)
         started = time.perf_counter()
         run(rows)
         return (time.perf_counter() - started) * scale
@@ -81,6 +90,6 @@ def _time(run: Callable[[Rows], object], scale: float = 1.0, parent: CostCurve |
     deadline = time.perf_counter() + _SECONDS
     rounds: list[list[float]] = []
     while len(rounds) < 2 or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
-        rounds.append([timed(count) for count in reversed(_ROW_COUNTS)])
+        rounds.append([timed(count) for count in reversed(counts)])
     falling = accumulate(map(min, zip(*rounds, strict=True)), min)  # fewer rows never truly cost more
-    return CostCurve(dict(zip(reversed(_ROW_COUNTS), falling, strict=True)), parent)
+    return CostCurve(dict(zip(reversed(counts), falling, strict=True)), parent)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft
 from foredraft.model.cache import PageTable
-from foredraft.ops.backend import Floats
+from foredraft.ops.results import Results
 from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
 from foredraft.results import FinishReason, Piece, Result, SMCResult, Stats, TokenLogprobs
@@ -113,7 +113,7 @@ class Request:
         if not self.unread:
             rows.want_logits()
 
-    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Floats, drafted: int, depth: int) -> list[int]:
+    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Results, drafted: int, depth: int) -> list[int]:
         """Append tokens up to the first stop or limit, and return the nodes of the drafts among them.
 
         Text, ids, log-probabilities and figures all follow from this one cut. `logits[node]` is the target's after

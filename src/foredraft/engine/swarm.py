@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from foredraft.accept.smc import Population
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.particles import Link, Proposal, add_links
@@ -13,6 +15,7 @@ from foredraft.engine.tails import Tails
 from foredraft.errors import ForedraftError
 from foredraft.model.cache import PageTable
 from foredraft.ops.backend import Floats
+from foredraft.ops.results import Results
 from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
 from foredraft.results import Particle, SMCResult
@@ -96,10 +99,10 @@ class Swarm(Request):
             for link in unread:
                 link.read = True
 
-    def advance(self, logits: Floats, move_target: Move, move_drafter: Move) -> None:
+    def advance(self, logits: Results, move_target: Move, move_drafter: Move) -> None:
         """Finish the round, given the logits that `add_rows` asked for."""
         proposal, self._proposal = self._proposal, None
-        self._logits = dict(zip(self._scored, logits, strict=True))
+        self._logits = dict(zip(self._scored, np.asarray(logits), strict=True))
         try:
             self._extend(proposal.ends if proposal else {})
             self._select()

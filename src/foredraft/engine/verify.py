@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from foredraft.accept.match import match
 from foredraft.accept.rejection import rejection
 from foredraft.drafters.draft import Node
@@ -10,6 +12,7 @@ from foredraft.engine.request import Request
 from foredraft.errors import ForedraftError
 from foredraft.model.decoder import Decoder
 from foredraft.ops.backend import Floats, Runner
+from foredraft.ops.results import OnDevice, Results
 from foredraft.ops.rows import Rows
 
 
@@ -17,7 +20,7 @@ from foredraft.ops.rows import Rows
 class Verdict:
     """One request's share of a pass."""
 
-    logits: Floats
+    logits: Results
     """[1 + guesses, vocabulary], or no rows if the request was not read to its end."""
     states: Floats | None
     """At the target's taps: a row for each token read, and then one for each guess."""
@@ -51,7 +54,8 @@ def verify(
             slice(first_mask, len(late.outputs)),
         )
 
-    logits, *states = run(rows)
+    logits, *rest = run(rows)
+    states = list(map(np.asarray, rest))
     carried = states.pop() if masks else None
     verdicts = {}
     for request, (outputs, own, ridden) in spans.items():
@@ -59,10 +63,14 @@ def verify(
         if carried is not None and request in masks:
             branches = carried[ridden].reshape(-1, masks[request] - 1, carried.shape[1])
         verdicts[request] = Verdict(logits[outputs], states[0][own] if states else None, branches)
+        if isinstance(logits, OnDevice):
+            depths = [0, *(len(node.path) for node in guesses.get(request, ()))]
+            for row, depth in zip(logits[outputs], depths, strict=False):
+                request.sampler.expect(row, depth)
     return verdicts
 
 
-def commit(target: Decoder, request: Request, guesses: list[Node], logits: Floats) -> list[int]:
+def commit(target: Decoder, request: Request, guesses: list[Node], logits: Results) -> list[int]:
     """Keep what the target agrees with, and move its keys and values into line. Returns the nodes that it kept."""
     length, depth = len(request.tokens), max((len(node.path) for node in guesses), default=0)
     try:
@@ -75,7 +83,7 @@ def commit(target: Decoder, request: Request, guesses: list[Node], logits: Float
     return kept
 
 
-def _accept(request: Request, guesses: list[Node], logits: Floats) -> Iterator[tuple[int, int | None]]:
+def _accept(request: Request, guesses: list[Node], logits: Results) -> Iterator[tuple[int, int | None]]:
     """Node 0 is the last committed token, and node i is `guesses[i - 1]`."""
     sampler = request.sampler
 

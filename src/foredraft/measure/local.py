@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, RefusedError, Sampling
@@ -78,7 +80,9 @@ def check_memory(specs: Sequence[MethodSpec]) -> None:
 
 
 def _bytes_needed(spec: MethodSpec) -> float:
-    target = ModelSource(spec.options["model"])
+    target, device = ModelSource(spec.options["model"]), spec.options.get("device", "auto")
+    if torch.cuda.is_available() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
+        return _PROCESS_BYTES  # the GPU's room is checked as each method loads
     width = 1 if spec.options.get("quantize") else target.config.dtype_bytes
     draft = spec.options.get("draft") or (find_partner(target) if METHODS[spec.method].small_model else None)
     drafter_bytes = parameter_count(open_drafter(draft), target.config) if draft else 0  # Drafters run in 8 bits.

@@ -36,7 +36,8 @@ _INTEGER_OPTIONS = (
 )
 _NUMBER_OPTIONS = ("threshold", "power")
 _SMC_OPTIONS = ("particles", "threshold", "power", "max_lag")
-_METHOD_OPTIONS = (*_TEXT_OPTIONS, "overlap", *_INTEGER_OPTIONS, *_NUMBER_OPTIONS)
+_FLAG_OPTIONS = ("overlap", "cuda_graphs", "row_invariant")
+_METHOD_OPTIONS = (*_TEXT_OPTIONS, *_FLAG_OPTIONS, *_INTEGER_OPTIONS, *_NUMBER_OPTIONS)
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}
 
 
@@ -127,10 +128,10 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
     for key in own.keys() & _NUMBER_OPTIONS:
         with suppress(ValueError):  # the settings object refuses what is still text
             own[key] = float(own[key])
-    if "overlap" in own:
-        own["overlap"] = _parse_flag("overlap", own["overlap"])
-        if not own["overlap"] and METHODS[method].overlap != "never":
-            raise ForedraftError(f"overlap cannot be switched off in {method}; use chain or tree for that")
+    for key in own.keys() & _FLAG_OPTIONS:
+        own[key] = _parse_flag(key, own[key])
+    if own.get("overlap") is False and METHODS[method].overlap != "never":
+        raise ForedraftError(f"overlap cannot be switched off in {method}; use chain or tree for that")
     if (strays := (own.keys() & _SMC_OPTIONS) - set(SETTING_NAMES)) and not METHODS[method].particles:
         raise ForedraftError(f"{min(strays)} is among the settings of smc, not of {method}; drop it")
     name = own.pop("name", text.strip())

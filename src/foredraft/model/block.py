@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from foredraft.model.block_config import BlockConfig
 from foredraft.model.decoder import cache_shape, feed_forward
 from foredraft.model.weights import Layer
-from foredraft.ops.backend import Backend, Floats, Matrix, Norm, Ops, Value
+from foredraft.ops.backend import Backend, Matrix, Norm, Ops, Value
+from foredraft.ops.results import Results
 from foredraft.ops.rows import Rows
 
 
@@ -52,6 +53,7 @@ class BlockModel:
             return []
 
         self.config = config
+        self.backend = backend
         self.shortlist = shortlist
         self.nbytes = weights.nbytes + head.nbytes
         self._parts = config, weights, head, shortlist, backend
@@ -66,7 +68,7 @@ class BlockModel:
         """Add committed tokens to the cache, from rows whose vectors are the target's states."""
         self._context(rows)
 
-    def run(self, rows: Rows) -> Floats:
+    def run(self, rows: Rows) -> Results:
         """Rows of blocks to logits [outputs, shortlist]."""
         return self._logits(rows)[0]
 

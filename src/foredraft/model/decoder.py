@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from foredraft.model.config import ModelConfig
 from foredraft.model.weights import Layer, Weights
-from foredraft.ops.backend import Backend, CacheShape, Floats, Forward, Ops, Runner, Value
+from foredraft.ops.backend import Backend, CacheShape, Forward, Ops, Runner, Value
+from foredraft.ops.results import Results
 from foredraft.ops.rows import Rows, locate
 
 
@@ -29,11 +30,11 @@ class Decoder:
         """A pass that uses this model's cache."""
         return self.backend.compile(function, self._store)
 
-    def run(self, rows: Rows) -> Floats:
+    def run(self, rows: Rows) -> Results:
         """Write the rows to the cache, and return logits [outputs, vocabulary]."""
         return self.run_tapped(rows)[0]
 
-    def run_tapped(self, rows: Rows) -> list[Floats]:
+    def run_tapped(self, rows: Rows) -> Sequence[Results]:
         """The logits, and then, if there are taps, their states side by side: [rows, taps * hidden]."""
         return self._run(rows)
 

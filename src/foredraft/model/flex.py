@@ -15,6 +15,7 @@ from foredraft.model.decoder import Decoder, feed_forward, forward
 from foredraft.model.flex_config import FlexConfig
 from foredraft.model.weights import Layer
 from foredraft.ops.backend import Floats, Matrix, Norm, Ops, Value
+from foredraft.ops.results import Results
 from foredraft.ops.rows import Rows
 
 
@@ -123,6 +124,7 @@ class FlexModel:
 
         self.config = config
         self.weights = weights
+        self.backend = target.backend
         self.shortlist = shortlist
         mlp = (weights.calibration.mix, weights.calibration.correct) if weights.calibration else ()
         self.nbytes = weights.own_bytes + sum(each.nbytes for each in (*mlp, head) if each is not target.weights.head)
@@ -138,14 +140,14 @@ class FlexModel:
 
     def run_masks(self, rows: Rows) -> Floats:
         """Rows of branches to states [outputs, hidden]."""
-        return self._alone(rows)[0]
+        return np.asarray(self._alone(rows)[0])
 
-    def calibrate(self, states: Floats, guides: list[int]) -> Floats:
+    def calibrate(self, states: Floats, guides: list[int]) -> Results:
         """Logits [states, shortlist], given for each state the bonus, or the token before it if the config says so."""
         rows = Rows(vectors=states)
         rows.add_sequence([0] * len(guides), guides)  # nothing attends, so any pages will do
         return self._logits(rows)[0]
 
-    def run(self, rows: Rows) -> Floats:
+    def run(self, rows: Rows) -> Results:
         """All that a draft of its own takes."""
         return self.calibrate(self.run_masks(rows), [0] * len(rows.outputs))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ def available_bytes(root: Path = Path("/")) -> int:
     """The machine's free memory, or less inside a container. The page cache counts as free: the kernel gives it up."""
     headrooms = (_headroom(group, controller) for group, controller in _groups(root))
     return min([int(psutil.virtual_memory().available), *(room for room in headrooms if room is not None)])
+
+
+def gpu_bytes(device: torch.device) -> int:
+    """What PyTorch holds from models that have been closed counts as free."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def _groups(root: Path) -> Iterator[tuple[Path, _Controller]]:

@@ -5,13 +5,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from foredraft.ops.results import Floats as Floats
+from foredraft.ops.results import Ranking, Results
 from foredraft.ops.rows import Rows
 
-Floats = NDArray[np.float32]
 Value = TypeVar("Value")
 
 
@@ -45,11 +44,11 @@ class KVStore(Protocol):
     """The keys and values of every layer, in pages."""
 
     def copy(self, sources: Sequence[int], destinations: Sequence[int], /) -> None:
-        """Copy slots of the whole store (see `rows.locate`), one pair after another."""
+        """Copy slots of the whole store (see `rows.locate`). No slot is a source after it was a destination."""
 
 
 class Ops(Protocol[Value]):
-    """The operations of one pass. A value is fp32 [rows, width], or a stand-in for that while recording.
+    """The operations of one pass. A value is [rows, width], or a stand-in for that while recording.
 
     Each `Any` is a matrix made by the same back end.
     """
@@ -96,7 +95,7 @@ class Ops(Protocol[Value]):
 
 
 Forward = Callable[[Ops[Any]], Sequence[Any]]
-Runner = Callable[[Rows], list[Floats]]
+Runner = Callable[[Rows], Sequence[Results]]
 Lane = Callable[[], AbstractContextManager[object]]
 """Inside `with lane():` a thread's passes run on the lane's own share of the device, beside those of other lanes."""
 
@@ -104,6 +103,9 @@ Lane = Callable[[], AbstractContextManager[object]]
 class Backend(Protocol):
     name: str
     threads: int
+    device: torch.device
+    accelerated: bool
+    """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
 
     def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> Matrix:
         """A gated matrix takes the gate's rows and then the up projection's. int8 quantises what it is given."""
@@ -117,9 +119,7 @@ class Backend(Protocol):
 
     def lane(self, threads: int) -> Lane: ...
 
-    def rank(
-        self, logits: Floats, temperature: float, key: int, count: int, sharpness: float
-    ) -> tuple[list[int], list[float]]:
+    def rank(self, logits: Floats, temperature: float, key: int, count: int, sharpness: float) -> Ranking:
         """The `count` best tokens by score = logit + temperature * noise, and their softmax(score * sharpness).
 
         The noise is Gumbel, and a function of the 64-bit key and the token id alone. The best token is therefore a

@@ -25,6 +25,8 @@ _NO_ROWS = Rows()
 
 
 class CpuBackend:
+    device, accelerated = torch.device("cpu"), False
+
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         supported = _native.instruction_sets()
         instruction_set = instruction_set or os.environ.get("FOREDRAFT_ISA") or supported[0]

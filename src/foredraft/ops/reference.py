@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.backend import CacheShape, Floats, Forward, Lane, Runner
+from foredraft.ops.results import Ranking
 from foredraft.ops.rows import PAGE_SIZE, Rows, locate
 from foredraft.ops.torch_ops import Pointwise, TorchMatrix, TorchOps
 
@@ -16,33 +17,32 @@ from foredraft.ops.torch_ops import Pointwise, TorchMatrix, TorchOps
 class ReferenceBackend:
     """Computes in fp32. It is not row-invariant, and it runs on PyTorch's own threads."""
 
-    name = "reference"
-
-    def __init__(self, cache_dtype: torch.dtype = torch.float16) -> None:
+    def __init__(self, cache_dtype: torch.dtype = torch.float16, device: torch.device | None = None) -> None:
+        self.name = f"reference ({device})" if device else "reference"
+        self.device = device or torch.device("cpu")
+        self.accelerated = False  # it attends row by row
         self.threads = torch.get_num_threads()
         self._cache_dtype = cache_dtype
 
     def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> TorchMatrix:
         if dtype == torch.int8:
             raise ForedraftError("The reference back end has no 8-bit layers; drop quantize or use device='cpu'.")
-        return TorchMatrix(torch.zeros((1 + gated) * outputs, inputs, dtype=dtype), gated)
+        return TorchMatrix(torch.zeros((1 + gated) * outputs, inputs, dtype=dtype, device=self.device), gated)
 
     def page_bytes(self, shape: CacheShape) -> int:
         return 2 * PAGE_SIZE * shape.layers * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
 
     def kv_store(self, shape: CacheShape, pages: int) -> "_KVStore":
         size = (shape.layers, pages * PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
-        return _KVStore(torch.empty(size, dtype=self._cache_dtype))
+        return _KVStore(torch.empty(size, dtype=self._cache_dtype, device=self.device))
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
-        return lambda rows: [value.numpy() for value in forward(_PagedOps(rows, store.entries))]
+        return lambda rows: [value.cpu().numpy() for value in forward(_PagedOps(rows, store.entries))]
 
     def lane(self, threads: int) -> Lane:
         return nullcontext
 
-    def rank(
-        self, logits: Floats, temperature: float, key: int, count: int, sharpness: float
-    ) -> tuple[list[int], list[float]]:
+    def rank(self, logits: Floats, temperature: float, key: int, count: int, sharpness: float) -> Ranking:
         scores = logits + temperature * gumbel_noise(key, len(logits))
         best = [token for token in np.argsort(-scores, kind="stable")[:count].tolist() if scores[token] > -np.inf]
         return best, torch.from_numpy(scores * sharpness).softmax(0)[best].tolist()
@@ -73,15 +73,18 @@ class _KVStore:
 
 class _PagedOps(TorchOps):
     def __init__(self, rows: Rows, cache: torch.Tensor) -> None:
-        vectors = None if rows.vectors is None else torch.from_numpy(rows.vectors)
-        tokens, positions, outputs = (torch.tensor(each).long() for each in (rows.tokens, rows.positions, rows.outputs))
+        def indices(values: Sequence[int]) -> torch.Tensor:
+            return torch.tensor(values, dtype=torch.long).to(cache.device)
+
+        vectors = None if rows.vectors is None else torch.from_numpy(rows.vectors).to(cache.device)
+        tokens, positions, outputs = map(indices, (rows.tokens, rows.positions, rows.outputs))
         super().__init__(cache.shape[-2], cache.shape[-1], tokens, positions, outputs, vectors, Pointwise())
         self._cache = cache
         self._late = rows.late
         tables = [rows.tables[sequence] for sequence in rows.sequences]
-        self._written = [locate(pages, slot) for pages, slot in zip(tables, rows.slots, strict=True)]
+        self._written = indices([locate(pages, slot) for pages, slot in zip(tables, rows.slots, strict=True)])
         self._seen = [
-            torch.tensor([locate(pages, slot) for slot in (*range(prefix), *tail)])
+            indices([locate(pages, slot) for slot in (*range(prefix), *tail)])
             for pages, prefix, tail in zip(tables, rows.prefixes, rows.tails, strict=True)
         ]
 

@@ -16,10 +16,10 @@ class TorchMatrix:
         self.nbytes = weight.nbytes
 
     def load(self, first_row: int, rows: torch.Tensor) -> None:
-        self.weight[first_row : first_row + len(rows)] = rows
+        self.weight[first_row : first_row + len(rows)] = rows.to(self.weight.device)
 
     def load_bias(self, bias: torch.Tensor) -> None:
-        self.bias = bias.float()
+        self.bias = bias.to(self.weight.device, torch.float32)
 
 
 class Pointwise:
@@ -74,7 +74,7 @@ class TorchOps:
         return self._vectors.view(len(self._positions), width)
 
     def rotation(self, frequencies: Sequence[float]) -> torch.Tensor:
-        angles = torch.outer(self._positions.float(), torch.tensor(frequencies, device=self._positions.device))
+        angles = torch.outer(self._positions.float(), self._frequencies(frequencies))
         return torch.cat([angles.cos(), angles.sin()], -1)
 
     def normalise(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
@@ -118,6 +118,9 @@ class TorchOps:
     def select(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._outputs)
 
+    def _frequencies(self, values: Sequence[float]) -> torch.Tensor:
+        return torch.tensor(values, device=self._positions.device)
+
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Each is [rows, kv heads, head_dim]."""
         raise NotImplementedError
@@ -128,7 +131,7 @@ class TorchOps:
 
 
 def _normalise(x: torch.Tensor, weight: torch.Tensor, eps: float, dtype: torch.dtype) -> torch.Tensor:
-    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(dtype)
+    return functional.rms_norm(x.float(), weight.shape, weight.to(x.device, torch.float32), eps).to(dtype)
 
 
 def _turn(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ ANSWER = "@answer"
 """In a frame, this stands for the request's own structured output."""
 
 # Given free whitespace, a small model can write nothing else until its tokens run out.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 COSTLY_SECONDS = 0.004
 """Masks that take longer than this are made beside the engine, and not for drafts."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.backend import Backend, Floats
+from foredraft.ops.results import Draw, OnDevice, Ranking, Results
 from foredraft.params import SamplingParams
 from foredraft.results import TokenLogprobs
 from foredraft.sampling.filters import log_softmax, softmax, token_logprobs, truncate
@@ -52,6 +53,7 @@ class Sampler:
         self.grammar = grammar
         """Its place before the next token."""
         self._rank = backend.rank
+        self._truncation = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
         self._position = len(prompt)  # of the next token
         self._first_stop = len(prompt) + params.min_tokens
         self._repetition_penalty = params.repetition_penalty or 1.0
@@ -61,7 +63,7 @@ class Sampler:
         self.is_argmax = not (self.temperature or self._penalised or params.logit_bias or params.min_tokens or grammar)
         """Whether the logits alone decide, so that `guess` can as well be given some of them as all."""
 
-    def draw(self, logits: Floats) -> int:
+    def draw(self, logits: Results) -> int:
         """The next token, given the target's logits."""
         tokens, _ = self.guess(logits, (), 1)
         if not tokens:
@@ -72,14 +74,19 @@ class Sampler:
         """The error for when no token can come next."""
         return (self.grammar and self.grammar.error) or ForedraftError(_NO_TOKEN)
 
-    def guess(
-        self, logits: Floats, path: Sequence[int], count: int, sharpness: float = 1.0
-    ) -> tuple[list[int], list[float]]:
+    def expect(self, logits: Results, depth: int, count: int = 1, sharpness: float = 1.0) -> None:
+        """Announce a `draw` or a `guess` after so many drafts. A GPU then makes all of a pass's in one go."""
+        if isinstance(logits, OnDevice) and (draw := self._device_draw(depth, count, sharpness)):
+            logits.expect(draw)
+
+    def guess(self, logits: Results, path: Sequence[int], count: int, sharpness: float = 1.0) -> Ranking:
         """The tokens likeliest to be drawn after the drafts in `path`, and their shares (see `Backend.rank`)."""
+        if isinstance(logits, OnDevice) and (draw := self._device_draw(len(path), count, sharpness)):
+            return logits.rank(draw)
         key = self._key("token", self._position + len(path))
         return self._rank(self._process(logits, path), self.temperature, key, count, sharpness)
 
-    def probabilities(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
+    def probabilities(self, logits: Results, path: Sequence[int] = ()) -> Floats:
         """The distribution that the first guess follows. Not for greedy requests."""
         return softmax(self._process(logits, path), self.temperature)
 
@@ -96,7 +103,8 @@ class Sampler:
         """A number in [0, 1) for the next position, independent of its noise and of other purposes."""
         return (self._key(purpose, self._position) >> 11) / 2**53
 
-    def logprobs(self, logits: Floats, token: int, count: int) -> TokenLogprobs:
+    def logprobs(self, logits: Results, token: int, count: int) -> TokenLogprobs:
+        logits = np.asarray(logits)
         return token_logprobs(logits, token, self._rank(logits, 0, 0, count, 1)[0] if count else [])
 
     def advance(self, token: int) -> None:
@@ -123,9 +131,16 @@ class Sampler:
         hashed.update(f"{purpose} {position}".encode())
         return int.from_bytes(hashed.digest())
 
-    def _process(self, logits: Floats, path: Sequence[int], truncated: bool = True) -> Floats:
+    def _device_draw(self, depth: int, count: int, sharpness: float) -> Draw | None:
+        """None if a setting changes single logits, which is done on the host."""
+        params, position = self._params, self._position + depth
+        if self.grammar or params.logit_bias or self._penalised or position < self._first_stop:
+            return None
+        return Draw(self.temperature, self._key("token", position), count, sharpness, *self._truncation)
+
+    def _process(self, logits: Results, path: Sequence[int], truncated: bool = True) -> Floats:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
-        params = self._params
+        params, logits = self._params, np.asarray(logits)
         too_early = self._position + len(path) < self._first_stop
         if self.grammar and (place := self.grammar.follow(path)):
             allowed = place.allowed()
@@ -139,7 +154,7 @@ class Sampler:
             logits[self._stop_tokens] = -np.inf
         if self._penalised:
             self._penalise(logits, self._counts + Counter(path) if path else self._counts)
-        min_p, top_k, top_p = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
+        min_p, top_k, top_p = self._truncation
         if truncated and self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):
             logits = truncate(logits, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)
         return logits

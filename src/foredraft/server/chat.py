@@ -81,7 +81,7 @@ class Dialect:
         return "begun" if ending.endswith(THINK) else "may"
 
     def _message(self, message: Message) -> dict[str, Any]:
-        fields = message.model_dump(exclude_unset=True) | {"content": message.content}
+        fields: dict[str, Any] = message.model_dump(exclude_unset=True) | {"content": message.content}
         if message.role == "developer" and not self._knows_developer:
             fields["role"] = "system"
         if "reasoning" in fields:

@@ -20,12 +20,15 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Replica:
-    def __init__(self, arguments: Mapping[str, Any], settings: Settings) -> None:
+    def __init__(self, arguments: Mapping[str, Any], settings: Settings, alone: bool) -> None:
+        """`alone` says that the whole cluster is this machine."""
         from ray import serve
 
         from foredraft.llm import LLM
         from foredraft.server.app import make_app
 
+        if alone:
+            _keep_replica_on_loopback()
         self._app = make_app(LLM(**arguments), settings, serve.get_replica_context().replica_id.unique_id)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -73,7 +76,7 @@ def run(
         )
         try:
             serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_LOGGING)
-            serve.run(deployment.bind(arguments, settings), name=_APP)
+            serve.run(deployment.bind(arguments, settings, address is None), name=_APP)
         except RuntimeError as error:
             reason = str(error).strip().rpartition("Error: ")[2].partition("\n")[0]
             raise ForedraftError(f"the replicas did not start: {reason}") from None
@@ -87,6 +90,14 @@ def run(
         if address is None:
             serve.shutdown()
         ray.shutdown()
+
+
+def _keep_replica_on_loopback() -> None:
+    """After its constructor, a replica opens a gRPC port on every interface, and Ray has no setting against that."""
+    from ray.serve._private import replica
+
+    if listen := getattr(replica, "add_port_to_grpc_server", None):
+        replica.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
 
 
 def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str, Any]:

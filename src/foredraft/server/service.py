@@ -112,7 +112,7 @@ class Service:
         return Prepared(requests, choices, len(prompt))
 
     def _completion(self, body: CompletionBody, params: SamplingParams) -> Prepared:
-        llm, requests, choices, prompt_tokens = self._llm, [], list[Choice](), 0
+        llm, requests, choices, prompt_tokens = self._llm, list[Request](), list[Choice](), 0
         for given in body.prompts():
             prompt = llm._encode(given)
             prompt_tokens += len(prompt)

@@ -59,14 +59,15 @@ class BlockStudent(torch.nn.Module):
     def forward(self, visits: Sequence[Visit], progress: float) -> tuple[torch.Tensor, torch.Tensor]:
         blocks = sum(len(visit.anchors) for visit in visits)
         chances = self.prefix_base ** torch.arange(self.config.block_size - 1.0)
-        loss, attention = self.loss(visits, torch.multinomial(chances, blocks, replacement=True), far=True)
-        if self._guided and progress < _GUIDED_SHARE:
+        shown, guided = torch.multinomial(chances, blocks, replacement=True), self._guided and progress < _GUIDED_SHARE
+        loss, attention = self.loss(visits, shown, far=True, guided=guided)
+        if guided:
             weight = _GUIDE_WEIGHT * (1 - progress / _GUIDED_SHARE)
             return loss + weight * guide_loss(attention, visits, self.config.block_size), loss.detach()
         return loss, loss.detach()
 
     def loss(
-        self, visits: Sequence[Visit], shown: torch.Tensor, *, far: bool = False
+        self, visits: Sequence[Visit], shown: torch.Tensor, *, far: bool = False, guided: bool = False
     ) -> tuple[torch.Tensor, Attention]:
         """Each block shows so many true tokens after its anchor. Only masks within the reply count."""
         size = self.config.block_size
@@ -75,11 +76,17 @@ class BlockStudent(torch.nn.Module):
         labels = Labels(visits, size, self._teacher)
         counted = (masks > 0) & labels.within
         tokens = torch.where(masks > 0, self.config.mask_token, labels.tokens)
-        guesses, attention = self.states(visits, tokens, counted, far=far)
+        guesses, attention = self.states(visits, tokens, counted, far=far, guided=guided)
         return labels.loss(guesses, counted), attention
 
     def states(
-        self, visits: Sequence[Visit], tokens: torch.Tensor, wanted: torch.Tensor, *, far: bool = False
+        self,
+        visits: Sequence[Visit],
+        tokens: torch.Tensor,
+        wanted: torch.Tensor,
+        *,
+        far: bool = False,
+        guided: bool = False,
     ) -> tuple[torch.Tensor, Attention]:
         """What the head is given at the `wanted` slots of the blocks in `tokens`. Both are [anchors, block size]."""
         config, teacher, pointwise = self.config, self._teacher, self._teacher.pointwise
@@ -90,7 +97,8 @@ class BlockStudent(torch.nn.Module):
         context = ContextOps(config.decoder, context_positions(visits, far), vectors, pointwise)
         extend_context(context, config, weights)
         outputs = wanted.flatten().nonzero()[:, 0].to(teacher.device)
-        ops = BlockOps(config.decoder, context, [visit.anchors for visit in visits], tokens.to(teacher.device), outputs)
+        anchors = [visit.anchors for visit in visits]
+        ops = BlockOps(config.decoder, context, anchors, tokens.to(teacher.device), outputs, keeps_weights=guided)
         return pointwise.normalise(fill_blocks(ops, config, weights), weights.norm), ops.weights
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+from torch.nn import functional
 
 from foredraft.model.config import ModelConfig
 from foredraft.ops.torch_ops import Pointwise, TorchOps
 from foredraft.train.batches import Visit
 
 _FAR_SHARE, _FARTHEST = 0.3, 6000
+_FUSING_DEVICES = ("cuda",)
 
 Attention = list[list[torch.Tensor]]
 """For each layer and text, the weights [heads, rows of its blocks, context + block size]."""
@@ -49,6 +51,8 @@ class BlockOps(TorchOps):
         anchors: Sequence[torch.Tensor],
         tokens: torch.Tensor,
         outputs: torch.Tensor,
+        *,
+        keeps_weights: bool = False,
     ) -> None:
         size, device = tokens.shape[1], tokens.device
         positions = (torch.cat(list(anchors))[:, None] + torch.arange(size)).flatten().to(device)
@@ -58,6 +62,7 @@ class BlockOps(TorchOps):
         self._context = context
         self._size = size
         self.weights: Attention = []
+        self._fused = device.type in _FUSING_DEVICES and not keeps_weights
         self._masks = [
             torch.where(torch.arange(length) < own.repeat_interleave(size)[:, None], 0, -torch.inf).to(device)
             for own, length in zip(anchors, context.lengths, strict=True)
@@ -67,6 +72,23 @@ class BlockOps(TorchOps):
         self._own = keys, values
 
     def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        return (self._attend_fused if self._fused else self._attend_in_parts)(layer, queries)
+
+    def _attend_fused(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        """A kernel for each text, which stores no weights. Blocks are masked from one another."""
+        counts, group, attended = [len(mask) for mask in self._masks], queries.shape[2], []
+        contexts = zip(*(part.split(self._context.lengths) for part in self._context.written[layer]), strict=True)
+        blocks = zip(*(part.split(counts) for part in self._own), strict=True)
+        for query, context, own, mask in zip(queries.split(counts), contexts, blocks, self._masks, strict=True):
+            keys, values = (torch.cat(pair).repeat_interleave(group, 1) for pair in zip(context, own, strict=True))
+            block = torch.arange(len(mask), device=mask.device) // self._size
+            query, keys, values = (each.transpose(0, 1)[None] for each in (query.flatten(1, 2), keys, values))
+            seen = torch.cat([mask == 0, block[:, None] == block], 1)
+            heads = functional.scaled_dot_product_attention(query, keys, values, seen)
+            attended.append(heads[0].transpose(0, 1).flatten(1))
+        return torch.cat(attended)
+
+    def _attend_in_parts(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
         """One softmax over a dense product with the context and a small one within each block."""
         dtype, group, counts = self.pointwise.dtype, queries.shape[2], [len(mask) for mask in self._masks]
 

@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from foredraft.errors import ForedraftError
-from foredraft.loading import Limits, Planned, end_tokens, size_cache
+from foredraft.hardware import Wishes
+from foredraft.loading import Limits, end_tokens, plan_target, size_cache
 from foredraft.model.config import section
 from foredraft.model.files import read_json
 from foredraft.model.identity import Identity
 from foredraft.model.source import ModelSource
-from foredraft.ops.cpu import CpuBackend
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.answering import BATCH, answer, store
 from foredraft.train.corpus import Corpus
@@ -99,10 +99,11 @@ class Gathering:
                     yield question
 
         if fraction() < 1 or not have:
-            model = Planned(self._target, CpuBackend(team.threads), self._settings.answering.quantize == "int8")
-            pages, _ = size_cache(
-                [model], Limits(max_batch=BATCH, max_context=self._encode.max_context, cache_tokens=None)
-            )
+            limits = Limits(max_batch=BATCH, max_context=self._encode.max_context, cache_tokens=None)
+            # Accelerate has made this process's own GPU the current one.
+            wishes = Wishes(device="auto" if team.device.type == "cuda" else "cpu", threads=team.threads)
+            model, _ = plan_target(self._target, wishes, limits, int8=self._settings.answering.quantize == "int8")
+            pages, _ = size_cache([model], limits)
             decoder, tokenizer = model.decoder(pages, layers), self._encode.tokenizer
             stops = end_tokens(self._target.config, tokenizer)
             for sample in store(answer(decoder, pages, tokenizer, stops, questions(), lambda: fraction() >= 1), corpus):

@@ -89,9 +89,15 @@ def train(settings: Settings, display: Display) -> dict[str, History] | None:
         if stages := [stage for stage in recipe.stages if not (stage.folder / CONFIG).exists()]:
             dtype = team.product_dtype()
             pointwise = Pointwise(dtype, fused=seconds >= _FUSING_SECONDS and _can_compile(team.device))
-            teacher = Teacher(target, identity, layers, entries, team.device, pointwise)
-            for stage in stages:
-                _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, team)
+            try:
+                teacher = Teacher(target, identity, layers, entries, team.device, pointwise)
+                for stage in stages:
+                    _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, team)
+            except torch.cuda.OutOfMemoryError:
+                raise ForedraftError(
+                    f"{team.device} ran out of memory; lower --batch with a new --out, where --data {data} keeps the "
+                    "replies, or use --device cpu."
+                ) from None
         if not team.leads:
             return None
         histories = {stage.method: _history(stage.folder) for stage in recipe.stages}

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from foredraft.model.cache import PagePool, PageTable
 from foredraft.model.decoder import Decoder
 from foredraft.ops.rows import Rows
@@ -77,7 +79,7 @@ class Chains:
                 start = len(text.tokens) + len(draft) - 1 if draft else min(text.table.filled, len(text.tokens) - 1)
                 rows.add_sequence(text.table.pages, draft[-1:] or text.tokens[start:], start)
                 rows.want_logits()
-            best = self._decoder.run(rows)[:, : self._target_vocabulary].argmax(axis=1)
+            best = np.asarray(self._decoder.run(rows))[:, : self._target_vocabulary].argmax(axis=1)
             for number, token in zip(growing, best.tolist(), strict=True):
                 drafts[number].append(token)
         for number, draft in drafts.items():

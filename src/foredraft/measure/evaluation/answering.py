@@ -8,6 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from foredraft.errors import ForedraftError
 from foredraft.llm import LLM
 from foredraft.measure.codec import to_json
@@ -52,7 +54,8 @@ def _local_files(spec: MethodSpec) -> list[tuple[str, int, int]]:
 
 
 def this_machine() -> str:
-    return f"{describe_machine()['processor']}, {usable_cores()} cores, {CpuBackend(1).name}"
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return f"{describe_machine()['processor']}, {usable_cores()} cores, {CpuBackend(1).name}{gpu}"
 
 
 def answer_all(settings: Settings, jobs: Sequence[Job], replies: Replies) -> Generator[tuple[int, int], None, None]:

@@ -16,7 +16,7 @@ from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
 from foredraft.model.block import BlockModel
 from foredraft.model.block_source import BlockSource
 from foredraft.model.block_weights import load_block_model
-from foredraft.ops.backend import Floats
+from foredraft.ops.results import Results
 from foredraft.sampling.filters import softmax
 from foredraft.train.ablation.replies import Replies, Tallies, fixed, print_totals
 
@@ -31,9 +31,9 @@ class _Resampler(BlockFiller):
         self._judge = Judge(None, Form())
         self._random = np.random.default_rng(0)
 
-    def grow(self, block: Block, logits: Floats, bar: float, *, rival: Node | None = None) -> list[Node]:
+    def grow(self, block: Block, logits: Results, bar: float) -> list[Node]:
         chain, draft, shortlist = super().grow(block, logits, bar), block.draft, self.model.shortlist
-        shares = [softmax(row, 1.0) for row in logits]
+        shares = [softmax(row, 1.0) for row in np.asarray(logits)]
         draws = [np.searchsorted(row.cumsum(), self._random.random(_MOST_CHAINS) * 0.9999) for row in shares]
         for drawn, picks in enumerate(zip(*draws, strict=True)):
             if drawn >= _FEWEST_CHAINS and len(draft.guesses) >= draft.max_rows:

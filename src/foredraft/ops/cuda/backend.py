@@ -1,0 +1,137 @@
+"""The back end for NVIDIA GPUs: Triton kernels, cuBLAS, and CUDA graphs over padded passes."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from foredraft.errors import ForedraftError
+from foredraft.ops.backend import CacheShape, Forward, Lane, Runner
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cuda.kernels import attention
+from foredraft.ops.cuda.layout import BUCKETS, Sizes, lay_out
+from foredraft.ops.cuda.ops import Constants, CudaOps
+from foredraft.ops.cuda.results import CudaResults
+from foredraft.ops.cuda.stream import Stream, Work
+from foredraft.ops.cuda.survey import Survey
+from foredraft.ops.results import Draw, OnDevice
+from foredraft.ops.rows import PAGE_SIZE, Rows
+from foredraft.ops.torch_ops import TorchMatrix
+
+
+class CudaBackend:
+    """`device` is the CPU under Triton's interpreter."""
+
+    accelerated = True
+
+    def __init__(self, device: torch.device, threads: int, *, graphs: bool, row_invariant: bool) -> None:
+        self.name = f"cuda ({torch.cuda.get_device_name(device) if device.type == 'cuda' else 'interpreted'})"
+        self.device = device
+        self.threads = threads
+        self.graphs = graphs
+        self.row_invariant = row_invariant
+        self.rank = CpuBackend(1).rank  # for logits that have been brought to the host
+
+    def try_out(self) -> None:
+        """Triton builds its launcher when it is first used, and fails then if the machine has no C compiler."""
+        try:
+            stream = Stream(self.device)
+            with stream.use():
+                CudaResults(torch.zeros(1, 16, device=self.device), stream).rank([(0, Draw(1, 0, 1, 1))], 16)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise ForedraftError(
+                f"Triton cannot run a kernel on {self.device} ({reason}); check that the GPU has room and that a C "
+                "compiler and Python's headers are installed, or use device='cpu'."
+            ) from None
+
+    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> TorchMatrix:
+        if dtype == torch.int8:
+            raise ForedraftError("The CUDA back end has no 8-bit layers; drop quantize or use device='cpu'.")
+        return _Matrix(torch.empty((1 + gated) * outputs, inputs, dtype=dtype, device=self.device), gated)
+
+    def page_bytes(self, shape: CacheShape) -> int:
+        if shape.head_dim > attention.MAX_HEAD_DIM:
+            raise ForedraftError(
+                f"The CUDA kernels take a head_dim of at most {attention.MAX_HEAD_DIM}; use device='cpu'."
+            )
+        return 4 * PAGE_SIZE * shape.layers * shape.kv_heads * shape.head_dim
+
+    def kv_store(self, shape: CacheShape, pages: int) -> "_KVStore":
+        size = (shape.layers, pages * PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
+        return _KVStore(torch.empty(size, dtype=torch.float16, device=self.device), shape)
+
+    def compile(self, forward: Forward, store: "_KVStore") -> Runner:
+        if self.device.type == "cuda":  # the weights were loaded on the caller's stream
+            torch.cuda.current_stream(self.device).synchronize()
+        return _Passes(self, forward, store)
+
+    def lane(self, threads: int) -> Lane:
+        return nullcontext  # every store has a stream of its own
+
+
+class _Matrix(TorchMatrix):
+    def load_bias(self, bias: torch.Tensor) -> None:
+        self.bias = bias.to(self.weight)
+
+
+class _KVStore:
+    def __init__(self, entries: torch.Tensor, shape: CacheShape) -> None:
+        self.entries = entries  # [layer, slot, key or value, kv head, head_dim]
+        self.shape = shape
+        self.stream = Stream(entries.device)
+        self.constants = Constants(entries.device)
+
+    def copy(self, sources: Sequence[int], destinations: Sequence[int], /) -> None:
+        with self.stream.use():
+            old, new = self.stream.upload(np.array([sources, destinations], np.int64))
+            self.entries.index_copy_(1, new, self.entries.index_select(1, old))
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """Static buffers, for the ordinary rows and any late ones, and the work that reads them."""
+
+    buffers: list[CudaOps]
+    work: Work
+
+
+class _Passes:
+    """A runner. It keeps a pass for each bucket of sizes that it has met."""
+
+    def __init__(self, backend: CudaBackend, forward: Forward, store: _KVStore) -> None:
+        self._backend = backend
+        self._forward = forward
+        self._store = store
+        groups = {1}
+        self._outlines = forward(Survey(store.shape, groups))
+        self._tiling = attention.tiling(max(groups), store.shape.head_dim, split=not backend.row_invariant)
+        self._passes: dict[tuple[Sizes, ...], _Pass] = {}
+
+    def __call__(self, rows: Rows) -> list[OnDevice]:
+        parts, stream = [rows] if rows.late is None else [rows, rows.late], self._store.stream
+        sizes, arrays = zip(*(lay_out(part, self._tiling) for part in parts), strict=True)
+        with stream.use():
+            known = self._passes.get(sizes)
+            ready = known or self._prepare(sizes)
+            for ops, part, array in zip(ready.buffers, parts, arrays, strict=True):
+                ops.layout[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
+                if part.vectors is not None:
+                    ops.bring(torch.from_numpy(part.vectors))
+            if not known and all(each.rows <= BUCKETS[-1] for each in sizes):
+                ready = _Pass(ready.buffers, stream.capture(ready.work)) if self._backend.graphs else ready
+                self._passes[sizes] = ready
+            # The copies outlive the next replay.
+            kept = [value[: each.count(rows)].clone() for value, each in zip(ready.work(), self._outlines, strict=True)]
+            stream.wait()  # the planner times passes by the host's clock
+        return [OnDevice(CudaResults(each, stream), each.shape[1], range(len(each)), each.shape[1]) for each in kept]
+
+    def _prepare(self, sizes: Sequence[Sizes]) -> _Pass:
+        store, forward, invariant = self._store, self._forward, self._backend.row_invariant
+        buffers = [
+            CudaOps(each, store.entries, self._tiling, store.constants, row_invariant=invariant) for each in sizes
+        ]
+        buffers[0].late_rows = buffers[1] if buffers[1:] else None
+        return _Pass(buffers, lambda: list(forward(buffers[0])))

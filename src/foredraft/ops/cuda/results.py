@@ -1,0 +1,77 @@
+"""A pass's results, left on the GPU. Tokens are drawn there, so that as a rule only their ids cross to the host."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from foredraft.ops.cuda.kernels.rank import rank_blocks
+from foredraft.ops.cuda.stream import Stream
+from foredraft.ops.results import Draw, Floats, Ranking
+
+_MASS_UNIT = 2**40  # masses are added as integers, whose sum has no order
+
+
+class CudaResults:
+    def __init__(self, values: torch.Tensor, stream: Stream) -> None:
+        self._values = values
+        self._stream = stream
+
+    def fetch(self, rows: slice) -> Floats:
+        with self._stream.use():
+            return self._values[rows].float().cpu().numpy()
+
+    def rank(self, draws: Sequence[tuple[int, Draw]], width: int) -> list[Ranking]:
+        count = max(draw.count for _, draw in draws)
+        integers = np.array([(row, draw.key, max(0, draw.top_k)) for row, draw in draws], np.uint64).view(np.int64)
+        numbers = np.array([(d.temperature, d.sharpness, -np.inf, d.min_p, d.top_p) for _, d in draws], np.float32)
+        with self._stream.use():
+            rows, keys, top_k = self._stream.upload(integers.T.copy())
+            settings, cuts = self._stream.upload(numbers[:, :3].copy()), [draw for _, draw in draws if draw.truncates]
+            if cuts:
+                most = max(draw.top_k if 0 < draw.top_k < width else width if draw.top_p < 1 else 1 for draw in cuts)
+                min_p, top_p = self._stream.upload(numbers[:, 3:].T.copy())
+                logits = self._values[:, :width].index_select(0, rows).float()
+                settings[:, 2] = _floors(logits, settings[:, 0], min_p, top_k, top_p, most)
+            blocks = rank_blocks(self._values, width, rows, keys, settings, count).cpu().numpy()
+        return _merge(blocks, [draw for _, draw in draws], count)
+
+
+def _floors(
+    logits: torch.Tensor,
+    temperature: torch.Tensor,
+    min_p: torch.Tensor,
+    top_k: torch.Tensor,
+    top_p: torch.Tensor,
+    most: int,
+) -> torch.Tensor:
+    """Each row's lowest logit that `filters.truncate` would keep. No row's top-k or top-p reaches past `most`."""
+    ordered, samples = logits.topk(most).values, temperature > 0
+
+    def at(places: torch.Tensor) -> torch.Tensor:
+        return ordered.gather(1, places.clamp(0, most - 1)[:, None])[:, 0]
+
+    floors = ordered[:, 0] + temperature * min_p.log()
+    floors = torch.where((top_k > 0) & (top_k < logits.shape[1]), torch.maximum(floors, at(top_k - 1)), floors)
+
+    def masses(values: torch.Tensor) -> torch.Tensor:
+        relative = ((values - ordered[:, :1]) / temperature[:, None]).exp().nan_to_num(0, 0)
+        return (relative * (values >= floors[:, None]) * _MASS_UNIT).long()
+
+    needed = top_p.double() * masses(logits).sum(1)
+    last = (masses(ordered).cumsum(1) < needed[:, None]).sum(1)
+    floors = torch.where(top_p < 1, torch.maximum(floors, at(last)), floors)
+    return torch.where(samples, floors, -torch.inf)
+
+
+def _merge(blocks: Floats, draws: Sequence[Draw], count: int) -> list[Ranking]:
+    """From each block's best tokens to each row's. Blocks are in the order of their ids, which settles ties."""
+    scores, tokens = (part.reshape(len(draws), -1) for part in np.split(blocks[:, :, 1:], 2, -1))
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
+    scores, tokens = np.take_along_axis(scores, order, 1), np.take_along_axis(tokens, order, 1).astype(int)
+    sharpness = np.array([[draw.sharpness] for draw in draws])
+    with np.errstate(invalid="ignore"):  # in a row with no token to list
+        totals = (blocks[:, :, 0] * np.exp((blocks[:, :, 1] - scores[:, :1]) * sharpness)).sum(1, keepdims=True)
+        shares = np.exp((scores - scores[:, :1]) * sharpness) / totals
+    listed = [min(draw.count, found) for draw, found in zip(draws, (scores > -np.inf).sum(1).tolist(), strict=True)]
+    return [(own[:end].tolist(), its[:end].tolist()) for own, its, end in zip(tokens, shares, listed, strict=True)]

@@ -1,0 +1,76 @@
+"""Compiles the kernels for a GPU that need not be there, as real models' passes would launch them.
+
+The tensors are on PyTorch's `meta` device, which has no values, so a pass that made the host read one would fail.
+Usage: compile_ahead.py CAPABILITY. It prints a line of JSON for each kernel.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from foredraft.ops.backend import CacheShape, Norm
+from foredraft.ops.cuda.backend import CudaBackend
+from foredraft.ops.cuda.kernels.rank import rank_blocks
+from foredraft.ops.rows import Rows
+
+META = torch.device("meta")
+MODELS = {  # hidden, inner, heads, key-value heads, head_dim, type, whether heads have norms
+    "Qwen3-8B": (4096, 12288, 32, 8, 128, torch.bfloat16, True),
+    "SmolLM2-135M": (576, 1536, 9, 3, 64, torch.float16, False),
+    "widest": (200, 200, 2, 1, 256, torch.float32, False),
+}
+
+
+def layer(hidden, inner, heads, kv_heads, head_dim, dtype, normed, *, row_invariant):
+    backend = CudaBackend(META, 1, graphs=False, row_invariant=row_invariant)
+    qkv, out = (
+        backend.matrix((heads + 2 * kv_heads) * head_dim, hidden, dtype),
+        backend.matrix(hidden, heads * head_dim, dtype),
+    )
+    gate_up, keys_values = (
+        backend.matrix(inner, hidden, dtype, gated=True),
+        backend.matrix(2 * kv_heads * head_dim, hidden, dtype),
+    )
+    if not normed:
+        qkv.load_bias(torch.zeros(len(qkv.weight)))
+    norm, head_norm = Norm(torch.ones(hidden), 1e-6), Norm(torch.ones(head_dim), 1e-6) if normed else None
+
+    def forward(ops):
+        x, rotation = ops.embed(qkv), ops.rotation([1.0] * (head_dim // 2))
+        ops.remember(ops.linear(x, keys_values), rotation, 0, head_norm)
+        attended = ops.attention(ops.linear(x, qkv, norm=norm), rotation, 1, head_norm, head_norm)
+        return [ops.linear(ops.select(ops.linear(attended, out, residual=x)), gate_up, norm=norm)]
+
+    return backend.compile(forward, backend.kv_store(CacheShape(2, kv_heads, head_dim), 100))
+
+
+def main():
+    target, kernels, launch = GPUTarget("cuda", int(sys.argv[1]), 32), {}, triton.JITFunction.run
+    triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
+
+    def compile_only(self, *arguments, grid, warmup, **settings):
+        kernel = launch(self, *arguments, grid=grid, warmup=True, **settings)
+        kernels.setdefault(kernel.hash, (kernel, count))
+
+    triton.JITFunction.run = compile_only
+    passes = [layer(*model, row_invariant=True) for model in MODELS.values()]
+    passes.append(layer(*MODELS["Qwen3-8B"], row_invariant=False))
+    for count in (1, 3, 32, 300):
+        rows = Rows(outputs=[0])
+        rows.add_sequence(range(100), [0] * count)
+        for run in passes:
+            run(rows)
+        integers = torch.empty(count, dtype=torch.int64, device=META)
+        logits = torch.empty(count, 151_936, dtype=torch.bfloat16, device=META)
+        rank_blocks(logits, 151_936, integers, integers, torch.empty(count, 3, device=META), count)
+    for kernel, rows in kernels.values():
+        facts = {"name": kernel.name, "rows": rows, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
+        print(json.dumps(facts | {"tensor_cores": "mma" in kernel.asm["ptx"]}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""One suite for both: `make test-triton` runs it in Triton's interpreter, and `make test-gpu` on a GPU."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from foredraft.hardware import Wishes, choose_hardware
+from foredraft.ops.cuda.stream import Stream
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    def make(**settings):
+        wishes = replace(Wishes(device="cuda"), **settings)
+        return choose_hardware(wishes, int8=False, check_room=lambda _: None).target
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def captures(monkeypatch):
+    """Every capture that is made. Without a GPU it is imitated, down to results that the next replay overwrites."""
+    made, real = [], Stream.capture
+
+    def imitate(self, work):
+        results = work()
+
+        def replay():
+            for result, value in zip(results, work(), strict=True):
+                result.copy_(value)
+            return results
+
+        return replay
+
+    def capture(self, work):
+        made.append(work)
+        return (imitate if INTERPRETED else real)(self, work)
+
+    monkeypatch.setattr(Stream, "capture", capture)
+    return made

@@ -1,0 +1,27 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from foredraft.ops.cuda import kernels
+
+SHARED_BYTES = 99 << 10  # the least that a block may have on any GPU of capability 8 or later
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_once_for_all_sizes_of_pass(capability, tmp_path):
+    script = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(script, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    compiled = list(map(json.loads, done.stdout.splitlines()))
+
+    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    assert {each["name"] for each in compiled} == set(re.findall(r"^    (_\w+)\[", source, re.MULTILINE))
+    assert all(each["bytes"] and each["rows"] == 1 for each in compiled)
+    assert max(each["shared"] for each in compiled) <= (SHARED_BYTES if capability == 80 else 227 << 10)
+    assert all(each["tensor_cores"] for each in compiled if each["name"].startswith("_read"))

@@ -1,0 +1,48 @@
+"""The norm, the gate and both kinds of linear layer."""
+
+import numpy as np
+import pytest
+import torch
+
+from foredraft.ops.backend import CacheShape, Norm
+from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.rows import Rows
+
+
+def layer(backend, dtype, outputs, inputs, *, gated):
+    generator = torch.Generator().manual_seed(0)
+    vectors = torch.randn(70, inputs, generator=generator).numpy()
+    matrix = backend.matrix(outputs, inputs, dtype, gated=gated)
+    matrix.load(0, (torch.randn((1 + gated) * outputs, inputs, generator=generator) / inputs**0.5).to(dtype))
+    matrix.load_bias(torch.randn((1 + gated) * outputs, generator=generator).to(dtype))
+    norm = Norm(1 + torch.randn(inputs, generator=generator) / 4, 1e-2)
+
+    def forward(ops):
+        x = ops.vectors(inputs)
+        return [ops.linear(x, matrix, norm=norm, residual=ops.linear(x, matrix))]
+
+    run = backend.compile(forward, backend.kv_store(CacheShape(1, 1, 2), 5))
+
+    def apply(chosen):
+        rows = Rows(vectors=vectors[chosen])
+        rows.add_sequence(range(5), [0] * len(rows.vectors))
+        return np.asarray(run(rows)[0])
+
+    return apply
+
+
+@pytest.mark.parametrize("row_invariant", [False, True])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float16, 4e-3), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(33, 200, False), (1030, 24, True)])
+def test_agrees_with_the_reference(cuda, row_invariant, dtype, error, outputs, inputs, gated):
+    backends = cuda(row_invariant=row_invariant), ReferenceBackend()
+    actual, expected = (layer(each, dtype, outputs, inputs, gated=gated)(slice(5)) for each in backends)
+    assert np.abs(actual - expected).max() < error * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_an_invariant_row_has_the_same_bits_in_any_company(cuda, dtype):
+    apply = layer(cuda(row_invariant=True), dtype, 40, 200, gated=True)
+    together = apply(slice(70))
+    for chosen in (slice(1), slice(69, 70), slice(3, 20)):
+        assert np.array_equal(apply(chosen), together[chosen])

@@ -1,0 +1,121 @@
+"""A tiny model from end to end under each method, against the CPU back end."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from engines import assert_idle, engine_of, greedy
+
+from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
+from foredraft.cli import run
+from foredraft.engine import costs
+from foredraft.ops.cuda.results import CudaResults
+
+PROMPTS = ["question 1", "ababab"]
+PARAMS = [greedy(8), SamplingParams(temperature=0.6, top_k=20, top_p=0.9, seed=3, max_tokens=8, ignore_eos=True)]
+
+
+@pytest.fixture(autouse=True)
+def short_measurements(monkeypatch):
+    monkeypatch.setattr(costs, "_ACCELERATED_ROW_COUNTS", (1, 8))
+    monkeypatch.setattr(costs, "_ROUNDS", 2)
+
+
+def on_gpu(model, **settings):
+    return LLM(model, device="cuda", cache_tokens=1024, **{"cuda_graphs": True} | settings)
+
+
+def assert_plain_text(model, llm, params=PARAMS):
+    with llm, LLM(model, method="plain", device="cpu") as plain:
+        results = llm.generate(PROMPTS, params)
+        assert [each.token_ids for each in results] == [each.token_ids for each in plain.generate(PROMPTS, params)]
+        assert_idle(llm)
+    return results
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "plain", "cuda_graphs": False},
+        {"method": "lookup"},
+        {"method": "chain", "draft_tokens": 3},
+        {"method": "chain", "draft_tokens": 3, "draft_device": "cpu"},
+        {"method": "tree", "draft_tokens": 2},
+        {"method": "minedraft", "draft_tokens": 2},
+        {"method": "auto"},
+    ],
+    ids=str,
+)
+def test_small_models_and_lookup_give_the_plain_text(target, settings):
+    draft = None if settings["method"] in ("plain", "lookup") else target
+    results = assert_plain_text(target, on_gpu(target, draft=draft, **settings))
+    if "draft_tokens" in settings:  # the drafter shares the noise, so the sampled drafts are right as well
+        assert all(result.stats.tokens_per_step > 2 for result in results)
+
+
+@pytest.mark.parametrize("method", ["dflash", D2SDSettings(branches=2)], ids=str)
+def test_block_drafters_give_the_plain_text(target, trained, method):
+    results = assert_plain_text(target, on_gpu(target, method=method, draft=trained, draft_tokens=3))
+    assert sum(result.stats.accepted for result in results)
+
+
+@pytest.mark.parametrize(("drafter", "mode"), [("flexed", "parallel"), ("chained", "sequential")])
+def test_flexdraft_gives_the_plain_text(deep, request, drafter, mode):
+    llm = on_gpu(deep, method=FlexDraftSettings(mode=mode), draft=request.getfixturevalue(drafter), draft_tokens=2)
+    assert sum(result.stats.accepted for result in assert_plain_text(deep, llm))
+
+
+def test_a_drafter_on_the_gpu_serves_a_target_on_the_cpu(target):
+    llm = LLM(target, method="chain", draft=target, draft_tokens=3, device="cpu", draft_device="cuda")
+    assert all(result.stats.tokens_per_step > 2 for result in assert_plain_text(target, llm))
+
+
+def test_settings_that_need_the_host_give_the_plain_text(target):
+    digits = StructuredOutputsParams(regex="[0-9]{9}")
+    params = [replace(PARAMS[1], repetition_penalty=1.3, logprobs=2), replace(PARAMS[1], structured_outputs=digits)]
+    assert_plain_text(target, on_gpu(target, method="chain", draft=target, draft_tokens=3), params)
+
+
+@pytest.mark.parametrize("settings", [{"method": "smc"}, {"method": "chain", "acceptance": "rejection"}], ids=str)
+def test_particles_and_rejection_draw_what_they_draw_on_the_cpu(target, stranger, settings):
+    params, settings = replace(PARAMS[1], top_k=0, top_p=1), settings | {"draft": stranger, "draft_tokens": 2}
+    with on_gpu(target, **settings) as llm, LLM(target, device="cpu", draft_device="reference", **settings) as cpu:
+        [result], [expected] = (each.generate(PROMPTS[1], params) for each in (llm, cpu))
+        assert (result.token_ids, result.exact) == (expected.token_ids, settings["method"] != "smc")
+        assert_idle(llm)
+
+
+def test_row_invariance_gives_the_very_same_log_probabilities(target):
+    params = replace(PARAMS[1], logprobs=3, max_tokens=6)
+    with on_gpu(target, method="plain", row_invariant=True) as llm:
+        [alone] = llm.generate(PROMPTS[0], params)
+    with on_gpu(target, method="tree", draft=target, draft_tokens=2, row_invariant=True) as llm:
+        _, batched = llm.generate(PROMPTS[::-1], params)
+    assert batched.stats.accepted
+    assert batched.logprobs == alone.logprobs
+
+
+def test_a_pass_takes_one_draw_for_the_whole_batch_and_no_logits_leave_the_device(target, monkeypatch):
+    with on_gpu(target, method="tree", draft=target, draft_tokens=2) as llm:
+        draws, rank = Counter(), CudaResults.rank
+        monkeypatch.delattr(CudaResults, "fetch")
+        monkeypatch.setattr(CudaResults, "rank", lambda self, *rest: (draws.update([self]), rank(self, *rest))[1])
+        assert all(result.stats.accepted for result in llm.generate(PROMPTS, PARAMS))
+        assert set(draws.values()) == {1}
+        assert_idle(llm)
+
+
+def test_each_model_has_its_own_stream_and_drafts_may_be_larger(target):
+    with on_gpu(target, method="minedraft", draft=target) as llm:
+        engine = engine_of(llm)
+        assert engine.target._store.stream is not engine.speculation.particles.model._decoder._store.stream
+        assert engine.speculation.max_rows == 64
+
+
+def test_the_command_takes_the_settings(target, capsys, captures):
+    arguments = ["generate", "-m", str(target), "--method", "plain", "--raw", "--max-tokens", "3", "--seed", "1", "hi"]
+    assert run([*arguments, "--device", "cpu"]) == 0
+    expected = capsys.readouterr().out
+    assert run([*arguments, "--device", "cuda", "--cuda-graphs", "--row-invariant"]) == 0
+    assert capsys.readouterr().out == expected
+    assert captures
