@@ -10,15 +10,17 @@ INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --constrai
 HAS_TORCH := $(VENV)/.has-torch
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo install test lint test-sanitize test-neon test-package test-vllm test-vllm-newest test-triton test-gpu bench-gpu
+.PHONY: demo install install-vllm test lint test-sanitize test-neon test-package test-vllm test-vllm-newest test-triton test-gpu bench-gpu
 
 demo: $(INSTALLED)
 	@"$(BIN)/python" examples/demo.py
 
 install: $(INSTALLED)
 
+install-vllm: $(VLLM_VENV)/.has-vllm
+
 test: $(INSTALLED)
-	"$(BIN)/python" -m pytest $(ARGS)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check

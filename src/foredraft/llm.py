@@ -15,6 +15,7 @@ from foredraft.errors import ForedraftError
 from foredraft.hardware import Wishes
 from foredraft.loading import Limits, end_tokens, load
 from foredraft.methods import MethodSettings, choose_method
+from foredraft.ops.cuda.stream import release_memory
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.pairing import ModelName
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, SMCParams, check_int, with_defaults
@@ -98,6 +99,7 @@ class LLM:
         loaded = load(model, draft, chosen, wishes, limits, int8=quantize == "int8")
         self._driver = Driver(loaded.engine)
         self._method = chosen
+        self._on_gpu = loaded.on_gpu
         self._told_of_greedy = False
         self._config = loaded.engine.target.config
         self._tokenizer = loaded.tokenizer
@@ -166,6 +168,8 @@ class LLM:
     def close(self) -> None:
         """Free the models and the cache."""
         self._driver.close()
+        if self._on_gpu:
+            release_memory()
 
     def __enter__(self) -> Self:
         return self

@@ -50,6 +50,7 @@ class Loaded:
     draft_name: str | None
     weight_bytes: int
     page_bytes: int
+    on_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,7 @@ def load(
         draft_name=drafters[0].name if drafters else None,
         weight_bytes=sum(each.nbytes for each in (decoder, *loaded)),
         page_bytes=sum(each.page_bytes for each in models),
+        on_gpu=any(each.backend.device.type == "cuda" for each in models),
     )
 
 

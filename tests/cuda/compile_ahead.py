@@ -5,6 +5,7 @@ Usage: compile_ahead.py CAPABILITY. It prints a line of JSON for each kernel.
 """
 
 import json
+import re
 import sys
 from unittest import mock
 
@@ -69,7 +70,8 @@ def main():
         rank_blocks(logits, 151_936, integers, integers, torch.empty(count, 3, device=META), count)
     for kernel, rows in kernels.values():
         facts = {"name": kernel.name, "rows": rows, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
-        print(json.dumps(facts | {"tensor_cores": "mma" in kernel.asm["ptx"]}))
+        layouts = sorted(re.findall(r"^#mma\d* = (.*)", kernel.asm["ttgir"], re.MULTILINE))
+        print(json.dumps(facts | {"tensor_core_layouts": layouts}))
 
 
 if __name__ == "__main__":

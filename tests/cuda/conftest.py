@@ -2,13 +2,30 @@
 
 import os
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import pytest
+from triton.runtime.interpreter import InterpretedFunction
 
 from foredraft.hardware import Wishes, choose_hardware
 from foredraft.ops.cuda.stream import Stream
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """The interpreter patches its language anew in every call from one kernel function to another. Once is enough."""
+    patched, call = set(), InterpretedFunction.__call__
+
+    def call_quickly(self, *arguments, **settings):
+        function = self.rewrite() if self in patched else partial(call, self)
+        patched.add(self)
+        return function(*arguments, **settings)
+
+    with mock.patch.object(InterpretedFunction, "__call__", call_quickly):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import pytest
 
 from foredraft.ops.cuda import kernels
 
+HALVES = ("_read_prefixes", "_read_tails")
 SHARED_BYTES = 99 << 10  # the least that a block may have on any GPU of capability 8 or later
 
 
@@ -24,4 +25,7 @@ def test_every_kernel_compiles_once_for_all_sizes_of_pass(capability, tmp_path):
     assert {each["name"] for each in compiled} == set(re.findall(r"^    (_\w+)\[", source, re.MULTILINE))
     assert all(each["bytes"] and each["rows"] == 1 for each in compiled)
     assert max(each["shared"] for each in compiled) <= (SHARED_BYTES if capability == 80 else 227 << 10)
-    assert all(each["tensor_cores"] for each in compiled if each["name"].startswith("_read"))
+    # Row invariance needs both halves of attention to add up in the same order.
+    prefixes, tails = ([e["tensor_core_layouts"] for e in compiled if e["name"] == name] for name in HALVES)
+    assert all(prefixes)
+    assert prefixes == tails[: len(prefixes)]

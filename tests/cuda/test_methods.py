@@ -1,13 +1,15 @@
 """A tiny model from end to end under each method, against the CPU back end."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from engines import assert_idle, engine_of, greedy
 
 from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
+from foredraft.drafters.blocks import Filler
 from foredraft.engine import costs
 from foredraft.ops.cuda.results import CudaResults
 
@@ -53,16 +55,37 @@ def test_small_models_and_lookup_give_the_plain_text(target, settings):
         assert all(result.stats.tokens_per_step > 2 for result in results)
 
 
-@pytest.mark.parametrize("method", ["dflash", D2SDSettings(branches=2)], ids=str)
-def test_block_drafters_give_the_plain_text(target, trained, method):
-    results = assert_plain_text(target, on_gpu(target, method=method, draft=trained, draft_tokens=3))
-    assert sum(result.stats.accepted for result in results)
+@pytest.mark.parametrize(
+    ("model", "drafter", "method"),
+    [
+        ("target", "trained", "dflash"),
+        ("target", "trained", D2SDSettings(branches=1)),
+        ("deep", "flexed", FlexDraftSettings(mode="parallel")),
+        ("deep", "chained", FlexDraftSettings(mode="sequential")),
+    ],
+    ids=["dflash", "d2sd", "flexdraft, parallel", "flexdraft, sequential"],
+)
+def test_trained_drafters_have_the_references_logits_and_give_its_text(request, monkeypatch, model, drafter, method):
+    model, drafter = map(request.getfixturevalue, (model, drafter))
+    slots, shares, fillers = {}, Filler._shares, defaultdict(dict)
 
+    def record(self, context, logits, parent, rival):
+        ours = self.model.backend.accelerated
+        stage = fillers[ours].setdefault(self, len(fillers[ours]))
+        slots.setdefault((ours, stage, tuple(context.tokens), parent.path), logits)
+        return shares(self, context, logits, parent, rival)
 
-@pytest.mark.parametrize(("drafter", "mode"), [("flexed", "parallel"), ("chained", "sequential")])
-def test_flexdraft_gives_the_plain_text(deep, request, drafter, mode):
-    llm = on_gpu(deep, method=FlexDraftSettings(mode=mode), draft=request.getfixturevalue(drafter), draft_tokens=2)
-    assert sum(result.stats.accepted for result in assert_plain_text(deep, llm))
+    monkeypatch.setattr(Filler, "_shares", record)
+    settings, chat = {"method": method, "draft": drafter, "draft_tokens": 2}, [{"role": "user", "content": PROMPTS[0]}]
+    with on_gpu(model, **settings) as llm, LLM(model, device="reference", **settings) as reference:
+        [result], [expected] = (each.chat(chat, greedy(10)) for each in (llm, reference))
+        assert_idle(llm)
+    assert result.token_ids == expected.token_ids
+    assert result.stats.accepted
+    pairs = [(logits, slots.get((False, *key))) for (ours, *key), logits in slots.items() if ours]
+    errors = [np.abs(np.asarray(ours) - theirs).max() / theirs.std() for ours, theirs in pairs if theirs is not None]
+    assert len(errors) >= 6
+    assert max(errors) < 0.15  # bf16
 
 
 def test_a_drafter_on_the_gpu_serves_a_target_on_the_cpu(target):
@@ -72,7 +95,10 @@ def test_a_drafter_on_the_gpu_serves_a_target_on_the_cpu(target):
 
 def test_settings_that_need_the_host_give_the_plain_text(target):
     digits = StructuredOutputsParams(regex="[0-9]{9}")
-    params = [replace(PARAMS[1], repetition_penalty=1.3, logprobs=2), replace(PARAMS[1], structured_outputs=digits)]
+    params = [
+        replace(PARAMS[1], repetition_penalty=1.3, logprobs=2),
+        replace(PARAMS[1], structured_outputs=digits, ignore_eos=False),
+    ]
     assert_plain_text(target, on_gpu(target, method="chain", draft=target, draft_tokens=3), params)
 
 

@@ -54,10 +54,10 @@ def test_the_noise_is_the_references(place):
     assert np.log(shares) - np.log(shares[0]) == pytest.approx(noise[tokens] - noise.max(), abs=1e-4)
 
 
-@pytest.mark.parametrize("top_ks", [[0, 1, 20, 10**6, -1], [1, 20, 5]], ids=["sorted whole", "top only"])
+@pytest.mark.parametrize("top_ks", [[0, 1, 20, 10**30, -1], [1, 20, 5]], ids=["sorted whole", "top only"])
 @pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "tied"])
 def test_truncates_as_the_host_does(place, top_ks, rounded):
-    cuts = [(min_p, top_k, top_p) for min_p in (0, 0.05) for top_k in top_ks for top_p in (1, 0.9, 0.01)]
+    cuts = [(min_p, top_k, top_p) for min_p in (0, 0.05) for top_k in top_ks for top_p in (1, 0.9, 0.5, 0.01)]
     draws = [Draw(0.8, key, 30, 1, *cut) for key, cut in enumerate(cuts)] + [Draw(0, 0, 30, 1, 0.5, 2, 0.5)]
     logits = np.random.default_rng(0).normal(0, 2, (len(draws), 700)).astype(np.float32)
     assert_agree(place, logits.round() if rounded else logits, draws)

@@ -6,9 +6,11 @@ import signal
 import socket
 
 import psutil
+import pytest
 from serving import ENDLESS, PATIENCE, command, wait_for
 
 from foredraft import LLM, SamplingParams
+from foredraft.server import cluster
 
 
 def titled(process, text):
@@ -31,6 +33,20 @@ def free_port():
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
+
+
+@pytest.mark.parametrize(
+    ("given", "available", "reserved"),
+    [
+        ({}, 8, 1),
+        ({}, 0, 0),
+        ({"quantize": "int8"}, 8, 0),
+        ({"device": "cpu"}, 8, 0),
+        ({"draft_device": "cuda:1"}, 8, 2),
+    ],
+)
+def test_a_replica_reserves_the_gpus_that_it_would_use(given, available, reserved):
+    assert cluster._gpus({"device": "auto", "draft_device": None, "quantize": None} | given, available) == reserved
 
 
 def test_one_replica_serves_on_when_the_other_is_killed(long_model):

@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from foredraft.ops.cuda.stream import release_memory
+
 
 @dataclass(frozen=True)
 class _Controller:
@@ -35,7 +37,7 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 def gpu_bytes(device: torch.device) -> int:
     """What PyTorch holds from models that have been closed counts as free."""
-    torch.cuda.empty_cache()
+    release_memory()
     return torch.cuda.mem_get_info(device)[0]
 
 

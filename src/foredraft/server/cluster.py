@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -66,7 +67,7 @@ def run(
         deployment = serve.deployment(
             serve.ingress()(Replica),
             num_replicas=replicas,
-            ray_actor_options={"num_cpus": wanted},
+            ray_actor_options={"num_cpus": wanted, "num_gpus": _gpus(arguments, ray.cluster_resources().get("GPU", 0))},
             # Above the replica's own limit, so that it is the one to refuse, and in OpenAI's shape.
             max_ongoing_requests=2 * (arguments["max_batch"] + settings.max_queue) + 16,
             graceful_shutdown_timeout_s=settings.drain_seconds,
@@ -98,6 +99,14 @@ def _keep_replica_on_loopback() -> None:
 
     if listen := getattr(replica, "add_port_to_grpc_server", None):
         replica.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
+
+
+def _gpus(arguments: Mapping[str, Any], available: float) -> int:
+    """For each replica. Ray hides from it those that it has not reserved, and numbers the rest from 0."""
+    automatic = arguments["device"] == "auto" and not arguments["quantize"]
+    names = ["cuda" if automatic else arguments["device"], arguments["draft_device"] or ""]
+    indices = [int(found[1] or 0) for name in names if (found := re.fullmatch(r"cuda(?::(\d+))?", name))]
+    return 1 + max(indices) if indices and available else 0
 
 
 def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str, Any]:

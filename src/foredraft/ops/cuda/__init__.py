@@ -1,1 +1,1 @@
-"""The CUDA back end. Only this package imports Triton, and only a GPU that is to be used imports this package."""
+"""The CUDA back end. Its kernels import Triton, so `backend` is imported only for a GPU that is to be used."""

@@ -9,6 +9,7 @@ from foredraft.ops.cuda.kernels.rank import rank_blocks
 from foredraft.ops.cuda.stream import Stream
 from foredraft.ops.results import Draw, Floats, Ranking
 
+_TRUNCATED_AT_ONCE = 32  # rows, since sorting one takes about 40 bytes a logit
 _MASS_UNIT = 2**40  # masses are added as integers, whose sum has no order
 
 
@@ -23,36 +24,35 @@ class CudaResults:
 
     def rank(self, draws: Sequence[tuple[int, Draw]], width: int) -> list[Ranking]:
         count = max(draw.count for _, draw in draws)
-        integers = np.array([(row, draw.key, max(0, draw.top_k)) for row, draw in draws], np.uint64).view(np.int64)
-        numbers = np.array([(d.temperature, d.sharpness, -np.inf, d.min_p, d.top_p) for _, d in draws], np.float32)
+        integers = np.array([(row, draw.key) for row, draw in draws], np.uint64).view(np.int64)
+        numbers = np.array([(draw.temperature, draw.sharpness, -np.inf) for _, draw in draws], np.float32)
+        cut = [place for place, (_, draw) in enumerate(draws) if draw.truncates]
         with self._stream.use():
-            rows, keys, top_k = self._stream.upload(integers.T.copy())
-            settings, cuts = self._stream.upload(numbers[:, :3].copy()), [draw for _, draw in draws if draw.truncates]
-            if cuts:
-                most = max(draw.top_k if 0 < draw.top_k < width else width if draw.top_p < 1 else 1 for draw in cuts)
-                min_p, top_p = self._stream.upload(numbers[:, 3:].T.copy())
-                logits = self._values[:, :width].index_select(0, rows).float()
-                settings[:, 2] = _floors(logits, settings[:, 0], min_p, top_k, top_p, most)
+            (rows, keys), settings = self._stream.upload(integers.T.copy()), self._stream.upload(numbers)
+            for start in range(0, len(cut), _TRUNCATED_AT_ONCE):
+                some = cut[start : start + _TRUNCATED_AT_ONCE]
+                places = self._stream.upload(np.array(some, np.int64))
+                logits = self._values[:, :width].index_select(0, rows[places]).float()
+                settings[:, 2].index_copy_(0, places, _floors(logits, [draws[each][1] for each in some], self._stream))
             blocks = rank_blocks(self._values, width, rows, keys, settings, count).cpu().numpy()
         return _merge(blocks, [draw for _, draw in draws], count)
 
 
-def _floors(
-    logits: torch.Tensor,
-    temperature: torch.Tensor,
-    min_p: torch.Tensor,
-    top_k: torch.Tensor,
-    top_p: torch.Tensor,
-    most: int,
-) -> torch.Tensor:
-    """Each row's lowest logit that `filters.truncate` would keep. No row's top-k or top-p reaches past `most`."""
-    ordered, samples = logits.topk(most).values, temperature > 0
+def _floors(logits: torch.Tensor, draws: Sequence[Draw], stream: Stream) -> torch.Tensor:
+    """Each row's lowest logit that `filters.truncate` would keep."""
+    width = logits.shape[1]
+    cuts = [(draw.temperature, draw.min_p, draw.top_k if 0 < draw.top_k < width else 0, draw.top_p) for draw in draws]
+    temperature, min_p, top_k, top_p = stream.upload(np.array(cuts, np.float32).T.copy())
+    most = max(count or (width if share < 1 else 1) for *_, count, share in cuts)
+    ordered = logits.topk(most).values
 
     def at(places: torch.Tensor) -> torch.Tensor:
-        return ordered.gather(1, places.clamp(0, most - 1)[:, None])[:, 0]
+        return ordered.gather(1, places.long().clamp(0, most - 1)[:, None])[:, 0]
 
     floors = ordered[:, 0] + temperature * min_p.log()
-    floors = torch.where((top_k > 0) & (top_k < logits.shape[1]), torch.maximum(floors, at(top_k - 1)), floors)
+    floors = torch.where(top_k > 0, torch.maximum(floors, at(top_k - 1)), floors)
+    if all(draw.top_p == 1 for draw in draws):
+        return floors
 
     def masses(values: torch.Tensor) -> torch.Tensor:
         relative = ((values - ordered[:, :1]) / temperature[:, None]).exp().nan_to_num(0, 0)
@@ -60,8 +60,7 @@ def _floors(
 
     needed = top_p.double() * masses(logits).sum(1)
     last = (masses(ordered).cumsum(1) < needed[:, None]).sum(1)
-    floors = torch.where(top_p < 1, torch.maximum(floors, at(last)), floors)
-    return torch.where(samples, floors, -torch.inf)
+    return torch.where(top_p < 1, torch.maximum(floors, at(last)), floors)
 
 
 def _merge(blocks: Floats, draws: Sequence[Draw], count: int) -> list[Ranking]:

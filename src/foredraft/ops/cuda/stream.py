@@ -1,8 +1,10 @@
 """A model's line of work on its GPU. Each model has its own, so a drafter runs beside its target."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -13,6 +15,9 @@ from foredraft.errors import ForedraftError
 Work = Callable[[], list[torch.Tensor]]
 
 _ALONE = threading.RLock()  # one capture at a time in a process, and one kernel at a time in Triton's interpreter
+_LIVE: "WeakSet[Stream]" = WeakSet()
+_POOLED_STREAMS = 32  # which PyTorch hands out in turn
+_MOST_GRAPHS, _MOST_GRAPH_BYTES = 256, 1 << 30  # for one model. Further sizes of pass are not captured.
 
 
 class Stream:
@@ -20,9 +25,13 @@ class Stream:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _unused_stream(device) if device.type == "cuda" else None
         self._lock = threading.RLock() if self._stream else _ALONE
         self._graph_memory: torch.cuda._POOL_HANDLE | None = None
+        # None may go before the others, since a graph takes its stream's cuBLAS workspace with it.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._graph_bytes = 0
+        _LIVE.add(self)
 
     @contextmanager
     def use(self) -> Iterator[None]:
@@ -46,19 +55,49 @@ class Stream:
 
     def capture(self, work: Work) -> Work:
         """Each call of the result repeats the work, on the same memory. The next call of any of them spoils that."""
+        if len(self._graphs) >= _MOST_GRAPHS or self._graph_bytes >= _MOST_GRAPH_BYTES:
+            return work
         work()  # Triton compiles and cuBLAS allocates, neither of which a capture allows
         self.wait()
-        graph = torch.cuda.CUDAGraph()
-        with _ALONE:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        with _ALONE, _no_collection():
             self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
             graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
             try:
                 results = work()
             finally:
                 graph.capture_end()
+        self._graph_bytes += sum(result.nbytes for result in results)
 
         def replay() -> list[torch.Tensor]:
             graph.replay()
             return results
 
         return replay
+
+
+def release_memory() -> None:
+    """Give the driver what closed models held, which a traceback may have kept in a cycle."""
+    with _ALONE:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _unused_stream(device: torch.device) -> torch.cuda.Stream:
+    taken = [each._stream for each in list(_LIVE) if each._stream]
+    for _ in range(_POOLED_STREAMS):
+        if (stream := torch.cuda.Stream(device)) not in taken:
+            return stream
+    raise ForedraftError(f"Too many models are open on {device}; close some of them.")
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """To free an old graph would end a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,125 @@
+"""Which device is chosen, on imitated machines."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from engines import engine_of, greedy
+
+from foredraft import LLM, ForedraftError, hardware, loading
+from foredraft.hardware import Wishes
+from foredraft.loading import Limits, Planned, plan_target, size_cache
+from foredraft.model.source import ModelSource
+from foredraft.ops.rows import PAGE_SIZE
+
+LIMITS = Limits(max_batch=16, max_context=None, cache_tokens=None)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Two of them. Their back end is a stand-in that can be planned with, but not run."""
+    state = SimpleNamespace(capability=(9, 0), free={0: 10**10, 1: 10**10}, broken=False)
+
+    class Backend:
+        accelerated = True
+
+        def __init__(self, device, threads, **settings):
+            self.device = device
+
+        def page_bytes(self, shape):
+            return 10**6
+
+        def try_out(self):
+            if state.broken:
+                raise ForedraftError("Triton cannot run a kernel.")
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setitem(sys.modules, "foredraft.ops.cuda.backend", SimpleNamespace(CudaBackend=Backend))
+    for name, value in {"is_available": True, "device_count": 2, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: state.capability)
+    monkeypatch.setattr(loading, "gpu_bytes", lambda device: state.free[device.index])
+    return state
+
+
+def devices(model, int8=False, **wishes):
+    _, chosen = plan_target(ModelSource(model), Wishes(**wishes), LIMITS, int8=int8)
+    return str(chosen.target.device), str(chosen.drafter.device)
+
+
+def test_auto_takes_the_gpu_and_the_drafter_follows_unless_told(target, gpus, caplog):
+    assert devices(target) == devices(target, draft_device="auto") == ("cuda:0", "cuda:0")
+    assert devices(target, draft_device="cuda:1") == ("cuda:0", "cuda:1")
+    assert devices(target, device="cuda:1", draft_device="cpu") == ("cuda:1", "cpu")
+    assert devices(target, device="cpu") == ("cpu", "cpu")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "int8", "cause"),
+    [
+        ({}, True, "quantize"),
+        ({"free": {0: 10**9}}, False, "of memory on cuda:0"),
+        ({"capability": (7, 5)}, False, "this GPU has 7.5"),
+        ({"broken": True}, False, "Triton cannot"),
+    ],
+)
+def test_what_is_an_error_on_a_named_gpu_is_a_notice_under_auto(target, gpus, caplog, change, int8, cause):
+    vars(gpus).update(change)
+    assert devices(target, int8) == ("cpu", "cpu")
+    [notice] = caplog.messages
+    assert notice.startswith("Running on the CPU.")
+    assert cause in notice
+    with pytest.raises(ForedraftError, match=cause):
+        devices(target, int8, device="cuda")
+
+
+def test_the_fuller_device_limits_the_cache(target, gpus):
+    gpus.free[1] = loading._GPU_WORKING_BYTES + 21 * 10**6
+    _, chosen = plan_target(source := ModelSource(target), Wishes(draft_device="cuda:1"), LIMITS, int8=False)
+    models = [Planned(source, backend, False) for backend in (chosen.target, chosen.drafter)]
+    assert size_cache(models, LIMITS) == (10, 10 * PAGE_SIZE)
+    with pytest.raises(ForedraftError, match="no GPU 2; the last is cuda:1"):
+        devices(target, device="cuda:2")
+
+
+def test_a_mac_stays_on_the_cpu_kernels(target, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert isinstance(engine_of(LLM(target, method="plain", cuda_graphs=True)).target.backend, hardware.CpuBackend)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"device": "cuda"}, "finds no NVIDIA GPU"),
+        ({"device": "meta"}, "cannot use the device 'meta'"),
+        ({"device": "gpu"}, "no device 'gpu'"),
+        ({"device": None}, "no device None"),
+        ({"device": "reference", "row_invariant": True}, "not row-invariant"),
+        ({"cuda_graphs": "yes"}, "True or False"),
+    ],
+    ids=str,
+)
+def test_refusals(target, monkeypatch, settings, cause):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ForedraftError, match=cause):
+        LLM(target, method="plain", **settings)
+
+
+def test_another_device_runs_the_reference_back_end(target):
+    """PyTorch's lazy device is in every build, and refuses to mix its tensors with the CPU's."""
+    program = f"""
+import torch._lazy.ts_backend
+from foredraft import LLM, SamplingParams
+torch._lazy.ts_backend.init()
+llm = LLM({str(target)!r}, method="plain", device="lazy", cache_tokens=32)
+print(llm._describe()["backend"], llm.generate("ab", SamplingParams(temperature=0, max_tokens=3))[0].token_ids)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    [expected] = LLM(target, method="plain", device="cpu").generate("ab", greedy(3))
+    assert done.stdout == f"reference (lazy) {expected.token_ids}\n", done.stderr
