@@ -1,12 +1,12 @@
 """Which device is chosen, on imitated machines."""
 
-import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from engines import engine_of, greedy
+from tiny import VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, ForedraftError, hardware, loading
 from foredraft.hardware import Wishes
@@ -111,15 +111,17 @@ def test_refusals(target, monkeypatch, settings, cause):
         LLM(target, method="plain", **settings)
 
 
-def test_another_device_runs_the_reference_back_end(target):
-    """PyTorch's lazy device is in every build, and refuses to mix its tensors with the CPU's."""
-    program = f"""
-import torch._lazy.ts_backend
-from foredraft import LLM, SamplingParams
-torch._lazy.ts_backend.init()
-llm = LLM({str(target)!r}, method="plain", device="lazy", cache_tokens=32)
-print(llm._describe()["backend"], llm.generate("ab", SamplingParams(temperature=0, max_tokens=3))[0].token_ids)
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    [expected] = LLM(target, method="plain", device="cpu").generate("ab", greedy(3))
-    assert done.stdout == f"reference (lazy) {expected.token_ids}\n", done.stderr
+def test_another_device_gets_the_reference_back_end_and_all_of_a_pass(tmp_path, monkeypatch):
+    """PyTorch's meta device computes nothing, but refuses to mix its tensors with the CPU's."""
+    fetched = []
+
+    def fetch(tensor):
+        fetched.append((tensor.device.type, *tensor.shape))
+        return torch.zeros(tensor.shape)
+
+    model = save_tiny_model(tmp_path, "qwen3", attention_bias=True)
+    monkeypatch.setattr(torch.Tensor, "cpu", fetch)
+    llm = LLM(model, method="plain", device="meta")
+    assert engine_of(llm).target.backend.name == "reference (meta)"
+    llm.generate("ab", greedy(2))
+    assert fetched[1:] == [("meta", 1, VOCAB_SIZE)] * 2
