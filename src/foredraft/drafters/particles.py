@@ -87,17 +87,17 @@ class Proposal(Draft):
     def extend(self, logits: Mapping[Link, Floats], depth: int) -> None:
         """Sample one more token for each particle whose end has logits. The new links are then the unread ones."""
         # Truncating would leave tokens that the target allows with no chance of being drafted.
-        logprobs = {end: end.sampler.log_distribution(z, truncated=False) for end, z in logits.items() if end.sampler}
+        chances = {end: end.sampler.distribution(z, truncated=False) for end, z in logits.items() if end.sampler}
         children: dict[tuple[Link, int], Link] = {}
         for particle, end in self.ends.items():
-            if not end.sampler or (distribution := logprobs.get(end)) is None:
+            if not end.sampler or (distribution := chances.get(end)) is None:
                 continue
             token = end.sampler.pick(distribution, f"draft {self._round} {particle}")
             if (end, token) not in children:
                 slots = (*end.slots, self._first_slot + len(self.links))
                 last = token in self._stop_tokens or len(slots) == self._room
                 sampler = None if last else end.sampler.after(token)
-                children[end, token] = Link(token, end, slots, sampler, depth, float(distribution[token]))
+                children[end, token] = Link(token, end, slots, sampler, depth, distribution.logprob(token))
                 self.links.append(children[end, token])
             self.ends[particle] = children[end, token]
         self.read += self.unread

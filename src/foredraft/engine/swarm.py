@@ -19,7 +19,7 @@ from foredraft.ops.results import Results
 from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
 from foredraft.results import Particle, SMCResult
-from foredraft.sampling.filters import log_power_sum
+from foredraft.sampling.distribution import Distribution
 
 Move = Callable[[Sequence[int], Sequence[int], int], None]
 """See `Decoder.move`."""
@@ -39,7 +39,7 @@ class Swarm(Request):
         self._proposal: Proposal | None = None
         self._scored: list[Link] = []
         self._logits: dict[Link, Floats] = {}
-        self._distributions: dict[Link, Floats] = {}
+        self._distributions: dict[Link, Distribution] = {}
         self._effective_sizes: list[float] = []
         self._resamples = self._collapses = self._fallbacks = 0
 
@@ -145,7 +145,7 @@ class Swarm(Request):
                 if (end, token) not in bonuses:
                     bonuses[end, token] = self._add_bonus(end, token)
                 self.particles[particle] = bonuses[end, token]
-                increments[particle] = log_power_sum(distribution, power)
+                increments[particle] = distribution.log_power_sum(power)
         self._population.reweigh(increments)
 
     def _weigh(self, start: Link, end: Link) -> tuple[Link, float]:
@@ -153,16 +153,16 @@ class Swarm(Request):
         gain = 0.0
         for link in end.lineage(after=start):
             assert link.parent
-            gain += self._smc.power * float(self._distribution(link.parent)[link.token]) - link.draft_logprob
+            gain += self._smc.power * self._distribution(link.parent).logprob(link.token) - link.draft_logprob
             if gain == -math.inf or self._score(link):
                 return link, gain
         return end, gain
 
-    def _distribution(self, link: Link) -> Floats:
-        """The target's log-probabilities after a link, under all of the request's settings."""
+    def _distribution(self, link: Link) -> Distribution:
+        """The target's after a link, under all of the request's settings."""
         if link not in self._distributions:
             assert link.sampler
-            if (distribution := link.sampler.log_distribution(self._logits[link])) is None:
+            if (distribution := link.sampler.distribution(self._logits[link])) is None:
                 raise link.sampler.dead_end()
             self._distributions[link] = distribution
         return self._distributions[link]

@@ -12,20 +12,6 @@ def softmax(logits: Floats, temperature: float) -> Floats:
     return weights
 
 
-def log_softmax(logits: Floats, temperature: float) -> Floats:
-    with np.errstate(over="ignore"):  # to -inf, which is near enough
-        scores = (logits - logits.max()) / np.float32(temperature)
-    scores -= np.log(np.exp(scores).sum())
-    return np.asarray(scores)
-
-
-def log_power_sum(logprobs: Floats, power: float) -> float:
-    """The log of the sum of the probabilities, each to this power."""
-    if power == 1:
-        return 0.0
-    return power * float(logprobs.max()) + float(np.log(np.exp(power * (logprobs - logprobs.max())).sum()))
-
-
 def truncate(logits: Floats, temperature: float, *, min_p: float, top_k: int, top_p: float) -> Floats:
     """Set to -inf what min-p, then top-k, then top-p remove. Tokens that tie stay or go together."""
     floor = logits.max() + np.float32(temperature * np.log(min_p)) if min_p > 0 else -np.inf
@@ -43,5 +29,6 @@ def truncate(logits: Floats, temperature: float, *, min_p: float, top_k: int, to
 
 
 def token_logprobs(logits: Floats, token: int, top: list[int]) -> TokenLogprobs:
-    logprobs = log_softmax(logits, 1)
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
     return TokenLogprobs(token_id=token, logprob=float(logprobs[token]), top={i: float(logprobs[i]) for i in top})

@@ -12,7 +12,8 @@ from foredraft.ops.backend import Backend, Floats
 from foredraft.ops.results import Draw, OnDevice, Ranking, Results
 from foredraft.params import SamplingParams
 from foredraft.results import TokenLogprobs
-from foredraft.sampling.filters import log_softmax, softmax, token_logprobs, truncate
+from foredraft.sampling.distribution import Distribution
+from foredraft.sampling.filters import softmax, token_logprobs, truncate
 from foredraft.sampling.grammar import Grammar
 
 # Beyond these, float32 cannot tell sampling from a greedy choice, or from a uniform one.
@@ -90,14 +91,14 @@ class Sampler:
         """The distribution that the first guess follows. Not for greedy requests."""
         return softmax(self._process(logits, path), self.temperature)
 
-    def log_distribution(self, logits: Floats, *, truncated: bool = True) -> Floats | None:
+    def distribution(self, logits: Floats, *, truncated: bool = True) -> Distribution | None:
         """Of the next token, or None if none can come. Not for greedy requests."""
         logits = self._process(logits, (), truncated)
-        return log_softmax(logits, self.temperature) if np.isfinite(logits.max()) else None
+        return Distribution(logits, self.temperature, self._rank) if np.isfinite(logits.max()) else None
 
-    def pick(self, logprobs: Floats, purpose: str, power: float = 1.0) -> int:
+    def pick(self, distribution: Distribution, purpose: str, power: float = 1.0) -> int:
         """A token drawn in proportion to its probability to this power, with noise that is the purpose's own."""
-        return self._rank(logprobs, 1 / power, self._key(purpose, self._position), 1, 1)[0][0]
+        return distribution.draw(self._key(purpose, self._position), power)
 
     def uniform(self, purpose: str) -> float:
         """A number in [0, 1) for the next position, independent of its noise and of other purposes."""
