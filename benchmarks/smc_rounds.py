@@ -1,5 +1,8 @@
 """How long SMC-SD's rounds take, against what the two models' cost curves predict for the rows that they had.
 
+A curve is the best of a few passes with no context, so plain steps take turns with the rounds as a control. The last
+column scales the curves by that control, as the engine's planner does.
+
 python benchmarks/smc_rounds.py MODEL PROMPTS [--quantize int8] [--settings 4x2 4x4]
 """
 
@@ -25,6 +28,13 @@ def count_rows(decoder):
     return counts
 
 
+def choose(setting):
+    if setting == "plain":
+        return {"speculate": False}
+    particles, drafts = map(int, setting.split("x"))
+    return {"smc": SMCParams(particles=particles, draft_tokens=drafts)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -42,10 +52,8 @@ def main():
         passes = [count_rows(model) for model in models]
         for seed, prompt in enumerate(sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0)):
             curves = [measure(model) for model in models]  # anew for each prompt, since a machine's speed drifts
-            for setting in arguments.settings:
-                particles, drafts = map(int, setting.split("x"))
-                smc = SMCParams(particles=particles, draft_tokens=drafts)
-                params = SamplingParams(temperature=0.7, max_tokens=arguments.max_tokens, seed=seed, smc=smc)
+            for setting in ["plain", *arguments.settings]:
+                params = SamplingParams(temperature=0.7, max_tokens=arguments.max_tokens, seed=seed, **choose(setting))
                 stream = llm.stream(prompt.opening(), params)
                 next(stream)  # the prompt has been read
                 for counts in passes:
@@ -53,14 +61,16 @@ def main():
                 result = list(stream)[-1].result
                 predicted = sum(curve(rows) for curve, counts in zip(curves, passes, strict=True) for rows in counts)
                 rounds, seconds = result.stats.steps, result.stats.decode_seconds
-                size = result.smc.effective_sample_size * rounds
+                size = result.smc.effective_sample_size * rounds if result.smc else rounds
                 sums[setting] += rounds, len(result.token_ids) - 1, sum(passes[0]), size, seconds, predicted
 
-    print("Setting  Tokens/s  Rows a round  ESS  Round, ms  Predicted, ms  Ratio")
+    level = sums["plain"][4] / sums["plain"][5]
+    print("Setting  Tokens/s  Rows a round  ESS  Round, ms  Predicted, ms  Ratio  Levelled")
     for setting, (rounds, tokens, rows, size, seconds, predicted) in sums.items():
         print(
             f"{setting:7}  {tokens / seconds:8.1f}  {rows / rounds:12.1f}  {size / rounds:3.1f}  "
-            f"{1000 * seconds / rounds:9.0f}  {1000 * predicted / rounds:13.0f}  {seconds / predicted:5.2f}"
+            f"{1000 * seconds / rounds:9.0f}  {1000 * predicted / rounds:13.0f}  {seconds / predicted:5.2f}  "
+            f"{seconds / predicted / level:8.2f}"
         )
 
 

@@ -83,3 +83,14 @@ def test_an_embedding_reads_the_packed_weights_back(cpu, dtype, source):
         assert (np.abs(actual - values.numpy()).max(1) <= values.abs().amax(1).numpy() / 250).all()
     else:
         assert np.array_equal(actual, values.to(dtype).float().numpy())
+
+
+def test_8_bit_products_at_their_largest_do_not_saturate(cpu):
+    """Without VNNI, pairs of products are added in 16 bits."""
+    signs = np.array([[1] * 64, [-1] * 64, [1, 1, -1, -1] * 16], np.float32)
+    matrix = cpu.matrix(3, 64, torch.int8)
+    matrix.load(0, torch.from_numpy(signs))
+    run = cpu.compile(lambda ops: [ops.linear(ops.vectors(64), matrix)], cpu.kv_store(CacheShape(1, 1, 2), 1))
+    rows = Rows(vectors=signs)
+    rows.add_sequence([0], [0] * 3)
+    assert run(rows)[0] == pytest.approx(signs @ signs.T, abs=0.5)

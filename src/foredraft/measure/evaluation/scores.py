@@ -62,7 +62,8 @@ class Marked(NamedTuple):
 
 def score(task: str, contender: str, own: Marked, baseline: Marked, timed: int) -> Score:
     speed, usual = (_speed(each.replies[:timed]) for each in (own, baseline))
-    steps = sum(reply.steps for reply in own.replies)
+    alone = own.replies[:timed] or own.replies  # an adaptive method drafts less in a batch
+    steps = sum(reply.steps for reply in alone)
     return Score(
         task=task,
         contender=contender,
@@ -74,7 +75,7 @@ def score(task: str, contender: str, own: Marked, baseline: Marked, timed: int) 
         timed=len(own.replies[:timed]),
         tokens_per_second=speed,
         speed_ratio=speed.value / usual.value if speed and usual else None,
-        tokens_per_step=sum(reply.tokens - 1 for reply in own.replies) / steps if steps else None,
+        tokens_per_step=sum(reply.tokens - 1 for reply in alone) / steps if steps else None,
         effective_sample_size=_by_round([(reply.effective_sample_size, reply.steps) for reply in own.replies]),
         resampling_rate=_by_round([(reply.resampling_rate, reply.steps) for reply in own.replies]),
         collapses=sum(reply.collapses for reply in own.replies),
