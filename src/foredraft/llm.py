@@ -149,17 +149,7 @@ class LLM:
     ) -> Generator[Piece, None, None]:
         """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
         tokens = self._encode(prompt, chat_template, chat_template_kwargs)
-        outbox = Outbox()
-        requests = self._requests(tokens, params, outbox, continues=not _is_conversation(prompt))
-
-        def pieces() -> Generator[Piece, None, None]:
-            try:
-                self._driver.submit(requests)
-                yield from self._read(outbox, len(requests))
-            finally:
-                self._driver.cancel(requests)
-
-        return pieces()
+        return self._stream(tokens, params, continues=not _is_conversation(prompt))
 
     def reset_prefix_cache(self) -> None:
         """Forget the cached prefixes, so that the next prompts are read from their start."""
@@ -286,6 +276,22 @@ class LLM:
                 "cache_tokens, or lower particles or max_lag."
             )
         return min(max_length, room)
+
+    def _stream(
+        self, prompt: list[int], params: SamplingParams | None, *, continues: bool, reuses_prefix: bool = True
+    ) -> Generator[Piece, None, None]:
+        """Checks the request at once, and submits it when the first piece is asked for."""
+        outbox = Outbox()
+        requests = self._requests(prompt, params, outbox, continues=continues, reuses_prefix=reuses_prefix)
+
+        def pieces() -> Generator[Piece, None, None]:
+            try:
+                self._driver.submit(requests)
+                yield from self._read(outbox, len(requests))
+            finally:
+                self._driver.cancel(requests)
+
+        return pieces()
 
     def _complete(self, prompts: list[list[int]], params: Params, *, continues: bool) -> list[Result]:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
