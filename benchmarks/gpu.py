@@ -101,7 +101,7 @@ def main():
     if arguments.write and not TABLE.search(arguments.write.read_text()):
         raise SystemExit(f"{arguments.write} has no table between bench-gpu marks; give docs/gpu.md.")
     try:
-        backend = choose_hardware(Wishes(device="cuda"), int8=False, check_room=lambda _: None).target
+        backend = choose_hardware(Wishes(device="cuda"), quantized=False, check_room=lambda _: None).target
     except ForedraftError as error:
         raise SystemExit(str(error)) from None
     bandwidth = 1e9 * arguments.bandwidth if arguments.bandwidth else rated_bandwidth(backend.device)

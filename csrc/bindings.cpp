@@ -75,9 +75,18 @@ static auto rank(const Device& device, Array<const float, 1> logits, float tempe
     return result;
 }
 
+static void matrix_over(Matrix* self, std::shared_ptr<Device> device, Format format, int outputs, int inputs, bool gated,
+                        Array<const uint8_t, 1> memory) {
+    check(memory.size() > 0, "the memory is too small for the matrix");
+    std::shared_ptr<const char> kept(reinterpret_cast<const char*>(memory.data()), [memory](const char*) {});
+    nb::gil_scoped_release release;
+    new (self) Matrix(device, format, outputs, inputs, gated, kept, memory.size());
+}
+
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // a model may well be alive when the interpreter exits
     module.attr("PAGE_SIZE") = kPage;
+    module.attr("PACKING_VERSION") = kPackingVersion;
     module.def("instruction_sets", [] {
         std::vector<std::string> names;
         for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
@@ -88,7 +97,8 @@ NB_MODULE(_native, module) {
         .value("bf16", Format::bf16)
         .value("f16", Format::f16)
         .value("f32", Format::f32)
-        .value("int8", Format::int8);
+        .value("int8", Format::int8)
+        .value("int4", Format::int4);
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, int>())
@@ -96,11 +106,20 @@ NB_MODULE(_native, module) {
 
     nb::class_<Matrix>(module, "Matrix")
         .def(nb::init<std::shared_ptr<Device>, Format, int, int, bool>(), WithoutGil())
+        .def("__init__", matrix_over)
         .def("load",
              [](Matrix& matrix, int first_row, Format format, const Array<const uint8_t, 2>& rows) {
                  matrix.load(first_row, format, {reinterpret_cast<const char*>(rows.data()), rows.size()});
              },
              "first_row"_a, "format"_a, "rows"_a.noconvert(), WithoutGil())
+        .def("load_quantized",
+             [](Matrix& matrix, int first_row, const Array<const int8_t, 2>& values, const Array<const uint16_t, 2>& scales) {
+                 matrix.load_quantized(first_row, {values.data(), values.size()}, {scales.data(), scales.size()});
+             },
+             "first_row"_a, "values"_a.noconvert(), "scales"_a.noconvert(), WithoutGil())
+        .def("contents",
+             [](const Matrix& matrix) { return nb::ndarray<nb::numpy, const uint8_t>(matrix.weights(), {matrix.bytes()}); },
+             nb::rv_policy::reference_internal)
         .def("load_bias", [](Matrix& matrix, const std::vector<float>& bias) { matrix.load_bias(bias); }, WithoutGil())
         .def_prop_ro("nbytes", &Matrix::bytes);
 

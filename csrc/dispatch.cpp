@@ -2,10 +2,16 @@
 
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace foredraft {
 
 namespace isa {
-extern const Kernels avx512vnni, avx512, avx2, neon, portable;
+extern const Kernels avx512vnni, avx512, avxvnni, avx2, neondot, neon, portable;
 }
 
 static std::vector<const Kernels*> detect() {
@@ -17,8 +23,16 @@ static std::vector<const Kernels*> detect() {
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     if (avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back(&isa::avx512vnni);
     if (avx512) found.push_back(&isa::avx512);
+    unsigned eax = 0, unused;
+    __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
+    if (avx2 && (eax & bit_AVXVNNI)) found.push_back(&isa::avxvnni);
     if (avx2) found.push_back(&isa::avx2);
 #elif defined(__aarch64__)
+#if defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&isa::neondot);
+#elif defined(__APPLE__)
+    found.push_back(&isa::neondot);
+#endif
     found.push_back(&isa::neon);
 #endif
     found.push_back(&isa::portable);

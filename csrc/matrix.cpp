@@ -11,6 +11,7 @@ namespace foredraft {
 namespace {
 
 constexpr int kMaxSide = 1 << 22;
+constexpr float kLargestWeight = 32768;  // of a quantised row, once it is divided by its factor
 
 template <class T> T read(const char* from) {
     T value;
@@ -38,41 +39,46 @@ size_t float_offset(Format format, int column, size_t input) {
     return (input * kPanel + place) * source_size(format);
 }
 
-size_t int8_offset(int column, size_t input) {
-    return input / kGroup * kGroupBytes + input % kGroup / 4 * 4 * kPanel + column * 4 + input % 4;
+size_t group_offset(Format format, size_t group) { return factor_bytes(format) + group * group_bytes(format); }
+
+size_t scale_offset(Format format, int column, size_t group) {
+    return group_offset(format, group) + value_bytes(format) + 2 * column;
 }
 
-size_t scale_offset(int column, size_t input) {
-    return input / kGroup * kGroupBytes + kGroup * kPanel + float_offset(Format::bf16, column, 0);
+size_t value_offset(Format format, int column, size_t input) {
+    size_t run = input % kGroup / (format == Format::int4 ? 8 : 4);
+    return group_offset(format, input / kGroup) + 4 * (run * kPanel + column) + input % 4;
 }
 
 template <size_t Size> void scatter(const char* source, int count, char* first) {
     for (size_t i = 0; i < size_t(count); ++i) std::memcpy(first + i * kPanel * Size, source + i * Size, Size);
 }
 
-void quantize_row(Format format, const char* source, int inputs, char* panel, int column) {
-    for (int begin = 0; begin < inputs; begin += kGroup) {
-        float values[kGroup] = {}, largest = 1e-30f;
-        for (int i = 0; i < std::min(kGroup, inputs - begin); ++i)
-            values[i] = widen(format, source + (begin + i) * source_size(format));
-        for (float value : values) largest = std::max(largest, std::abs(value));
-        auto scale = uint16_t((std::bit_cast<uint32_t>(largest / 127) + 0xffff) >> 16);  // bf16, rounded up
-        std::memcpy(panel + scale_offset(column, begin), &scale, sizeof scale);
-        float inverse = 1 / from_bf16(scale);
-        for (int i = 0; i < kGroup; ++i) {
-            float steps = std::max(-127.0f, std::min(127.0f, values[i] * inverse));  // in this order NaN is bounded too
-            panel[int8_offset(column, begin + i)] = char(int(steps + std::copysign(0.5f, steps)));
-        }
+void write_group(Format format, char* panel, int column, size_t group, const int8_t* values, uint16_t scale) {
+    std::memcpy(panel + scale_offset(format, column, group), &scale, sizeof scale);
+    for (int i = 0; i < kGroup; i += format == Format::int4 ? 8 : 4) {
+        char* to = panel + value_offset(format, column, group * kGroup + i);
+        if (format == Format::int8) std::memcpy(to, values + i, 4);
+        else for (int j = 0; j < 4; ++j) to[j] = char((values[i + j] + 8) | (values[i + 4 + j] + 8) << 4);
     }
+}
+
+float read_quantized(Format format, const char* panel, int column, size_t input) {
+    int value = read<int8_t>(panel + value_offset(format, column, input));
+    if (format == Format::int4) value = (value >> (input & 4) & 15) - 8;
+    return float(value) * from_f16(read<uint16_t>(panel + scale_offset(format, column, input / kGroup))) *
+           read<float>(panel + 4 * column);
 }
 
 }  // namespace
 
-Matrix::Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int inputs, bool gated)
-    : device(std::move(owner)), format(format), outputs(outputs), inputs(inputs), gated(gated) {
+Matrix::Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int inputs, bool gated,
+               std::shared_ptr<const char> memory, size_t size)
+    : device(std::move(owner)), format(format), outputs(outputs), inputs(inputs), gated(gated), borrowed_(memory) {
     check(outputs >= 1 && outputs <= kMaxSide && inputs >= 1 && inputs <= kMaxSide, "a matrix side is out of range");
     std::lock_guard lock(device->busy);
-    weights_ = device->arena.allocate(bytes());
+    check(!memory || size >= bytes(), "the memory is too small for the matrix");
+    weights_ = memory ? std::const_pointer_cast<char>(memory) : device->arena.allocate(bytes());
     bias_.resize(size_t(panels()) * kPanel);
 }
 
@@ -83,26 +89,67 @@ int Matrix::column_of(int row) const {
 }
 
 char* Matrix::panel_of(int row) const {
-    return weights_.get() + size_t(column_of(row) / kPanel) * blocks() * block_bytes(format);
+    return weights_.get() + size_t(column_of(row) / kPanel) * panel_bytes(format, blocks());
+}
+
+void Matrix::quantize_row(int row, Format source_format, const char* source) {
+    char* panel = panel_of(row);
+    int column = column_of(row) % kPanel;
+    auto weight = [&](size_t input) { return widen(source_format, source + input * source_size(source_format)); };
+    float largest = 1e-25f;
+    for (int input = 0; input < inputs; ++input) largest = std::max(largest, std::abs(weight(input)));
+    float factor = largest / kLargestWeight, inverse = 1 / factor;
+    std::memcpy(panel + 4 * column, &factor, sizeof factor);
+    for (int begin = 0; begin < inputs; begin += kGroup) {
+        float weights[kGroup] = {};
+        for (int i = 0; i < std::min(kGroup, inputs - begin); ++i) weights[i] = weight(begin + i) * inverse;
+        int8_t values[kGroup];
+        uint16_t scale;
+        device->kernels.quantize(format, weights, values, &scale);
+        write_group(format, panel, column, begin / kGroup, values, scale);
+    }
 }
 
 void Matrix::pack_row(int row, Format source_format, const char* source) {
-    char* panel = panel_of(row);
-    int column = column_of(row) % kPanel;
-    if (format == Format::int8) quantize_row(source_format, source, inputs, panel, column);
-    else if (format == Format::f32) scatter<4>(source, inputs, panel + float_offset(format, column, 0));
-    else scatter<2>(source, inputs, panel + float_offset(format, column, 0));
+    if (is_quantized(format)) return quantize_row(row, source_format, source);
+    char* first = panel_of(row) + float_offset(format, column_of(row) % kPanel, 0);
+    if (format == Format::f32) scatter<4>(source, inputs, first);
+    else scatter<2>(source, inputs, first);
+}
+
+int Matrix::rows_to_load(int first_row, size_t size, size_t row_size) const {
+    check(!borrowed_, "the matrix is in memory that it may not change");
+    check(size % row_size == 0, "weights must be whole rows");
+    check(first_row >= 0 && first_row + size / row_size <= size_t(rows()), "rows lie outside the matrix");
+    return int(size / row_size);
 }
 
 void Matrix::load(int first_row, Format source_format, std::span<const char> source) {
-    check(source_format != Format::int8 && (source_format == format || format == Format::int8),
+    check(!is_quantized(source_format) && (source_format == format || is_quantized(format)),
           "the weights' format does not suit the matrix");
-    size_t row_bytes = inputs * source_size(source_format), count = source.size() / row_bytes;
-    check(source.size() % row_bytes == 0, "weights must be whole rows");
-    check(first_row >= 0 && first_row + count <= size_t(rows()), "rows lie outside the matrix");
+    size_t row_bytes = inputs * source_size(source_format);
+    int count = rows_to_load(first_row, source.size(), row_bytes);
     std::lock_guard lock(device->busy);
-    device->pool.run(int(count), [&](int row, int) {
+    device->pool.run(count, [&](int row, int) {
         pack_row(first_row + row, source_format, source.data() + row * row_bytes);
+    });
+}
+
+void Matrix::load_quantized(int first_row, std::span<const int8_t> values, std::span<const uint16_t> scales) {
+    check(is_quantized(format) && inputs % kGroup == 0, "the weights' format does not suit the matrix");
+    check(scales.size() * kGroup == values.size(), "every group needs one scale");
+    int count = rows_to_load(first_row, values.size(), inputs);
+    int beyond_4_bits = 0;
+    for (int8_t value : values) beyond_4_bits |= (value + 8) & ~15;
+    check(format == Format::int8 || !beyond_4_bits, "a value does not fit 4 bits");
+    std::lock_guard lock(device->busy);
+    device->pool.run(count, [&](int row, int) {
+        char* panel = panel_of(first_row + row);
+        int column = column_of(first_row + row) % kPanel;
+        const float factor = 1;
+        std::memcpy(panel + 4 * column, &factor, sizeof factor);
+        for (size_t group = 0, groups = inputs / kGroup, at = row * groups; group < groups; ++group, ++at)
+            write_group(format, panel, column, group, &values[at * kGroup], scales[at]);
     });
 }
 
@@ -116,14 +163,9 @@ void Matrix::load_bias(std::span<const float> bias) {
 void Matrix::read_row(int row, float* out) const {
     const char* panel = panel_of(row);
     int column = column_of(row) % kPanel;
-    for (int input = 0; input < inputs; ++input) {
-        if (format == Format::int8) {
-            float scale = from_bf16(read<uint16_t>(panel + scale_offset(column, input)));
-            out[input] = scale * read<int8_t>(panel + int8_offset(column, input));
-        } else {
-            out[input] = widen(format, panel + float_offset(format, column, input));
-        }
-    }
+    for (int input = 0; input < inputs; ++input)
+        out[input] = is_quantized(format) ? read_quantized(format, panel, column, input)
+                                          : widen(format, panel + float_offset(format, column, input));
 }
 
 }  // namespace foredraft

@@ -12,11 +12,15 @@ namespace foredraft {
 
 class Matrix {
 public:
-    // Starts as zeros. A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
-    Matrix(std::shared_ptr<Device> device, Format format, int outputs, int inputs, bool gated);
+    // A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
+    // It starts as zeros, unless it is given `memory` that holds the packed weights, which it only reads.
+    Matrix(std::shared_ptr<Device> device, Format format, int outputs, int inputs, bool gated,
+           std::shared_ptr<const char> memory = nullptr, size_t size = 0);
 
-    // Packs whole rows from `first_row` on. They come in the matrix's own format, or in any float format for int8.
+    // Packs whole rows from `first_row` on. They come in the matrix's own format, or any float format if it is quantised.
     void load(int first_row, Format source_format, std::span<const char> source);
+    // The same for values [rows][inputs] that are quantised already, with fp16 scales [rows][inputs / kGroup].
+    void load_quantized(int first_row, std::span<const int8_t> values, std::span<const uint16_t> scales);
     void load_bias(std::span<const float> bias);
 
     // Widens one row to out[inputs], which is how an embedding shares the head's weights.
@@ -25,7 +29,7 @@ public:
     int rows() const { return gated ? 2 * outputs : outputs; }
     int blocks() const { return (inputs + kBlock - 1) / kBlock; }
     int panels() const { return (rows() + kPanel - 1) / kPanel; }
-    size_t bytes() const { return size_t(panels()) * blocks() * block_bytes(format); }
+    size_t bytes() const { return panels() * panel_bytes(format, blocks()); }
     const char* weights() const { return weights_.get(); }
     const float* bias() const { return biased_ ? bias_.data() : nullptr; }
 
@@ -38,7 +42,10 @@ private:
     int column_of(int row) const;  // counted across all panels
     char* panel_of(int row) const;
     void pack_row(int row, Format source_format, const char* source);
+    void quantize_row(int row, Format source_format, const char* source);
+    int rows_to_load(int first_row, size_t size, size_t row_size) const;
 
+    const bool borrowed_;
     std::shared_ptr<char> weights_;
     std::vector<float> bias_;  // never moves, since a pass on another device may be reading it
     std::atomic<bool> biased_{false};

@@ -44,8 +44,8 @@ def gpus(monkeypatch):
     return state
 
 
-def devices(model, int8=False, **wishes):
-    _, chosen = plan_target(ModelSource(model), Wishes(**wishes), LIMITS, int8=int8)
+def devices(model, quantize=None, **wishes):
+    _, chosen = plan_target(ModelSource(model), Wishes(**wishes), LIMITS, quantize=quantize)
     return str(chosen.target.device), str(chosen.drafter.device)
 
 
@@ -58,27 +58,27 @@ def test_auto_takes_the_gpu_and_the_drafter_follows_unless_told(target, gpus, ca
 
 
 @pytest.mark.parametrize(
-    ("change", "int8", "cause"),
+    ("change", "quantize", "cause"),
     [
-        ({}, True, "quantize"),
-        ({"free": {0: 10**9}}, False, "of memory on cuda:0"),
-        ({"capability": (7, 5)}, False, "this GPU has 7.5"),
-        ({"broken": True}, False, "Triton cannot"),
+        ({}, "int8", "quantize"),
+        ({"free": {0: 10**9}}, None, "of memory on cuda:0"),
+        ({"capability": (7, 5)}, None, "this GPU has 7.5"),
+        ({"broken": True}, None, "Triton cannot"),
     ],
 )
-def test_what_is_an_error_on_a_named_gpu_is_a_notice_under_auto(target, gpus, caplog, change, int8, cause):
+def test_what_is_an_error_on_a_named_gpu_is_a_notice_under_auto(target, gpus, caplog, change, quantize, cause):
     vars(gpus).update(change)
-    assert devices(target, int8) == ("cpu", "cpu")
+    assert devices(target, quantize) == ("cpu", "cpu")
     [notice] = caplog.messages
     assert notice.startswith("Running on the CPU.")
     assert cause in notice
     with pytest.raises(ForedraftError, match=cause):
-        devices(target, int8, device="cuda")
+        devices(target, quantize, device="cuda")
 
 
 def test_the_fuller_device_limits_the_cache(target, gpus):
     gpus.free[1] = loading._GPU_WORKING_BYTES + 21 * 10**6
-    _, chosen = plan_target(source := ModelSource(target), Wishes(draft_device="cuda:1"), LIMITS, int8=False)
+    _, chosen = plan_target(source := ModelSource(target), Wishes(draft_device="cuda:1"), LIMITS, quantize=None)
     models = [Planned(source, backend, False) for backend in (chosen.target, chosen.drafter)]
     assert size_cache(models, LIMITS) == (10, 10 * PAGE_SIZE)
     with pytest.raises(ForedraftError, match="no GPU 2; the last is cuda:1"):

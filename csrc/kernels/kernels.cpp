@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with FOREDRAFT_ISA as its name.
 #include "attention.h"
 #include "linear.h"
+#include "quantize.h"
 #include "rank.h"
 
 #define QUOTE(name) #name
@@ -8,6 +9,6 @@
 
 namespace foredraft::isa {
 
-extern const Kernels FOREDRAFT_ISA{NAME_OF(FOREDRAFT_ISA), stage, multiply, store_rows, attend, rank};
+extern const Kernels FOREDRAFT_ISA{NAME_OF(FOREDRAFT_ISA), quantize_group, stage, multiply, store_rows, attend, rank};
 
 }  // namespace foredraft::isa

@@ -15,21 +15,37 @@ namespace foredraft {
 // A matrix is a run of panels, each holding kPanel output columns. A panel is a run of blocks of kBlock inputs.
 //   f32, f16  [input][column]
 //   bf16      [input][column % 16][column / 16], so that a shift and a mask widen both halves of the panel
-//   int8      per group: [input / 4][column][input % 4], then the columns' scales, laid out as one bf16 input
+//   int8      per group: [input / 4][column][input % 4], then the columns' fp16 scales
+//   int4      per group: [input / 8][column][input % 4], each byte with an input in its low half and the fourth
+//             after it in its high half, both plus 8; then the scales
+// A quantised panel starts with an fp32 factor for each column, which keeps its scales within fp16's range.
 // A gated matrix keeps gate columns in the low half of each panel and their up columns in the high half.
-enum class Format { bf16, f16, f32, int8 };
+enum class Format { bf16, f16, f32, int8, int4 };
+
+constexpr int kPackingVersion = 1;  // of the layouts and the quantiser, since packed weights are cached on disk
 
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;
 constexpr int kBlock = 64;
-constexpr int kGroup = 32;                               // inputs that share an 8-bit scale
-constexpr int kGroupBytes = kPanel * (kGroup + 2);       // one group of one panel, with its scales
+constexpr int kGroup = 32;                               // inputs that share a scale
 constexpr int kMaxLinearRows = 128;                      // of one LinearJob
+constexpr int kPrefetchDistance = 4096;
 constexpr int kPrefetchSlack = 32768;                    // how far past a matrix a prefetch may point
 
+static constexpr bool is_quantized(Format format) { return format == Format::int8 || format == Format::int4; }
+static constexpr int factor_bytes(Format format) { return is_quantized(format) ? 4 * kPanel : 0; }
+
+// Of one quantised group of one panel: its values alone, and with its scales.
+static constexpr int value_bytes(Format format) { return kPanel * kGroup / (format == Format::int4 ? 2 : 1); }
+static constexpr int group_bytes(Format format) { return value_bytes(format) + 2 * kPanel; }
+
 static constexpr int block_bytes(Format format) {
-    if (format == Format::int8) return kBlock / kGroup * kGroupBytes;
+    if (is_quantized(format)) return kBlock / kGroup * group_bytes(format);
     return kBlock * kPanel * (format == Format::f32 ? 4 : 2);
+}
+
+static constexpr size_t panel_bytes(Format format, size_t blocks) {
+    return factor_bytes(format) + blocks * block_bytes(format);
 }
 
 struct LinearJob {
@@ -101,6 +117,8 @@ struct RankJob {
 
 struct Kernels {
     const char* name;
+    // From kGroup weights no larger than fp16's, to as many values and their fp16 scale.
+    void (*quantize)(Format, const float* weights, int8_t* values, uint16_t* scale);
     // Every row is staged before any panel is multiplied.
     void (*stage)(const LinearJob&, int row);
     void (*multiply)(const LinearJob&, int panel);

@@ -1,4 +1,4 @@
-// The only file that knows instruction sets. The kernels are written over these vectors and functions.
+// With dot.h, the only file that knows instruction sets. The kernels are written over these vectors and functions.
 //
 // Everything in this folder has internal linkage and avoids the standard library's templates: the linker keeps
 // one copy of a shared inline function, and could pick the one compiled for a CPU that the user does not have.
@@ -83,54 +83,23 @@ INLINE float max_lane(Floats value) { return reduce(value, [](float a, float b) 
 //   fma(a, b, c)        a * b + c
 //   widen(halves)       fp16 to fp32
 //   narrow(floats)      fp32 within fp16's range to fp16, rounding to nearest
-//   dot4(sum, w, x)     adds to each lane the products of its four signed bytes (none is -128), plus
-//                       kDotOffset times the sum of x's bytes
-//   kDotSaturates       whether dot4 needs the sizes of each pair of x's bytes to add up to at most 128
 #if defined(FOREDRAFT_X86) && defined(__AVX512F__)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves value) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(value)); }
 INLINE Halves narrow(Floats value) { return Halves(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT)); }
-constexpr int kDotOffset = 128;
-#ifdef __AVX512VNNI__
-constexpr bool kDotSaturates = false;
-INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(Words(w) ^ 0x80808080u), __m512i(x)));
-}
-#else
-constexpr bool kDotSaturates = true;
-INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-    __m512i pairs = _mm512_maddubs_epi16(__m512i(Words(w) ^ 0x80808080u), __m512i(x));
-    return sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-}
-#endif
 
 #elif defined(FOREDRAFT_X86)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
 INLINE Halves narrow(Floats value) { return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
-constexpr int kDotOffset = 128;
-constexpr bool kDotSaturates = true;
-INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-    Ints product;  // from intrinsics, GCC makes all of a tile's products before it adds any, and spills them
-    asm volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-                 : "+x"(sum), "=&x"(product)
-                 : "x"(Words(w) ^ 0x80808080u), "x"(x), "x"(splat(0x10001)));
-    return sum;
-}
 
 #elif defined(FOREDRAFT_NEON)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen(Halves value) { return vcvt_f32_f16(vreinterpret_f16_u16(value)); }
 INLINE Halves narrow(Floats value) { return vreinterpret_u16_f16(vcvt_f16_f32(value)); }
-constexpr int kDotOffset = 0;
-constexpr bool kDotSaturates = false;
-INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-    int8x16_t a = vreinterpretq_s8_s32(w), b = vreinterpretq_s8_s32(x);
-    return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
-}
 
 #else
 
@@ -149,16 +118,6 @@ INLINE Halves narrow(Floats value) {
     Words normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
     Words subnormal = Words(size + 0.5f) - Words(splat(0.5f));  // the addition rounds to fp16's smallest step
     return __builtin_convertvector((size < 0x1p-14f ? subnormal : normal) | (Words(value) >> 16 & 0x8000u), Halves);
-}
-
-constexpr int kDotOffset = 0;
-constexpr bool kDotSaturates = false;
-INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-    using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-    using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
-    auto even = [](Ints bytes) { return Shorts(UnsignedShorts(bytes) << 8) >> 8; };
-    Ints pairs = Ints(even(w) * even(x) + (Shorts(w) >> 8) * (Shorts(x) >> 8));
-    return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
 
 #endif

@@ -57,14 +57,18 @@ class Wishes:
             raise ForedraftError("The reference back end is not row-invariant; drop row_invariant or device.")
 
 
-def choose_hardware(wishes: Wishes, *, int8: bool, check_room: Callable[[Hardware], object]) -> Hardware:
+def choose_hardware(wishes: Wishes, *, quantized: bool, check_room: Callable[[Hardware], object]) -> Hardware:
     """`check_room` raises the error for a target that does not fit."""
-    if int8 and _kind(wishes.device) not in ("auto", "cpu"):
-        raise ForedraftError(f"device={wishes.device!r} has no 8-bit layers; drop quantize or use device='cpu'.")
+    if quantized and _kind(wishes.device) not in ("auto", "cpu"):
+        raise ForedraftError(
+            f"device={wishes.device!r} has no quantised layers; use device='cpu', or a 16-bit model without quantize."
+        )
     if wishes.device == "auto" and torch.cuda.is_available():
         try:
-            if int8:
-                raise ForedraftError("Only the CPU kernels run quantised models; drop quantize to use the GPU.")
+            if quantized:
+                raise ForedraftError(
+                    "Only the CPU kernels run quantised models; the GPU takes a 16-bit model without quantize."
+                )
             check_room(hardware := _place(replace(wishes, device="cuda")))
             return hardware
         except ForedraftError as error:

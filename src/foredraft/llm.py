@@ -18,7 +18,15 @@ from foredraft.methods import MethodSettings, choose_method
 from foredraft.ops.cuda.stream import release_memory
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.pairing import ModelName
-from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, SMCParams, check_int, with_defaults
+from foredraft.params import (
+    DEFAULT_MAX_BATCH,
+    LARGEST_MAX_BATCH,
+    SamplingParams,
+    SMCParams,
+    check_int,
+    check_quantize,
+    with_defaults,
+)
 from foredraft.results import Piece, Result
 from foredraft.sampling.grammar import Grammars
 from foredraft.sampling.sampler import Sampler, is_greedy
@@ -34,13 +42,13 @@ class LLM:
     """A model that is ready to answer. Calls from several threads share one running batch.
 
     Args:
-        model: A hub name or a folder.
+        model: A hub name, a folder or a GGUF file.
         method: plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft or auto; or a settings object.
-        draft: A small model or a trained drafter, as a hub name or a folder. None picks a known one.
+        draft: A small model or a trained drafter, named in the same ways. None picks a known one.
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
         acceptance: match, which gives plain decoding's text, or rejection.
         overlap: Keep two batches, and draft one while the other is verified.
-        quantize: "int8" to hold the model in 8 bits.
+        quantize: "int8" or "int4" to hold the model in so many bits.
         max_batch: The most requests that run at once. The others wait.
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
         cache_tokens: The size of the KV cache. None sizes it from free memory.
@@ -81,8 +89,6 @@ class LLM:
             draft_device=draft_device,
             draft_threads=draft_threads,
         )
-        if quantize not in (None, "int8"):
-            raise ForedraftError(f"There is no quantisation {quantize!r}; use 'int8', or leave quantize unset.")
         limits = Limits(
             max_batch=check_int("max_batch", max_batch, 1, LARGEST_MAX_BATCH),
             max_context=None if max_context is None else check_int("max_context", max_context, 2),
@@ -96,7 +102,7 @@ class LLM:
             cuda_graphs=cuda_graphs,
             row_invariant=row_invariant,
         )
-        loaded = load(model, draft, chosen, wishes, limits, int8=quantize == "int8")
+        loaded = load(model, draft, chosen, wishes, limits, quantize=check_quantize(quantize))
         self._driver = Driver(loaded.engine)
         self._method = chosen
         self._on_gpu = loaded.on_gpu

@@ -22,17 +22,17 @@ from foredraft.model.flex_source import FlexSource
 from foredraft.model.flex_weights import load_flex_model
 from foredraft.model.memory import available_bytes, gpu_bytes
 from foredraft.model.source import ModelSource
-from foredraft.model.weights import load_weights
+from foredraft.model.weights import estimate_bytes, load_weights
 from foredraft.ops.backend import Backend
-from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.pairing import ModelName, choose_drafters
+from foredraft.params import Quantization
 from foredraft.text.tokenizer import Tokenizer
 
-_INT8_BYTES = 34 / 32  # a weight, with its share of a scale
 _WORKING_BYTES = 300 << 20  # activations, logits and loading
 _GPU_WORKING_BYTES = 2 << 30  # the same for larger passes, with graphs and cuBLAS
 _CACHE_SHARE = 0.5  # of the memory that the weights leave free
+_NARROWER = {None: "quantize='int8', 'int4' or ", "int8": "quantize='int4' or ", "int4": ""}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Planned:
 
     source: Source
     backend: Backend
-    int8: bool
+    quantize: Quantization | None
     host: ModelConfig | None = None
     """The target's, for a drafter that runs in its layers."""
 
@@ -72,7 +72,8 @@ class Planned:
 
     @property
     def weight_bytes(self) -> float:
-        return parameter_count(self.source, self.config) * (_INT8_BYTES if self.int8 else self.config.dtype_bytes)
+        stored = self.source.quantization if isinstance(self.source, ModelSource) and self.backend.quantizes else None
+        return estimate_bytes(parameter_count(self.source, self.config), self.config, stored or self.quantize)
 
     @property
     def page_bytes(self) -> int:
@@ -81,7 +82,7 @@ class Planned:
     def decoder(self, pages: int, taps: Sequence[int] = ()) -> Decoder:
         assert isinstance(self.source, ModelSource)
         with self.loading():
-            weights = load_weights(self.config, self.source.weights(), self.backend, int8=self.int8)
+            weights = load_weights(self.config, self.source.weights(), self.backend, quantize=self.quantize)
             return Decoder(self.config, weights, self.backend, pages, taps)
 
     @contextmanager
@@ -90,7 +91,7 @@ class Planned:
             yield
         except MemoryError:
             raise ForedraftError(
-                f"Memory ran out while loading {self.source.name}; use quantize='int8' or lower cache_tokens."
+                f"Memory ran out while loading {self.source.name}; use quantize='int4' or lower cache_tokens."
             ) from None
         except torch.cuda.OutOfMemoryError:
             raise ForedraftError(
@@ -100,11 +101,17 @@ class Planned:
 
 
 def load(
-    model: ModelName, draft: ModelName | None, method: Method, wishes: Wishes, limits: Limits, *, int8: bool
+    model: ModelName,
+    draft: ModelName | None,
+    method: Method,
+    wishes: Wishes,
+    limits: Limits,
+    *,
+    quantize: Quantization | None,
 ) -> Loaded:
     source = ModelSource(model)
     tokenizer = Tokenizer(source.folder, source.name)
-    target, hardware = plan_target(source, wishes, limits, int8=int8)
+    target, hardware = plan_target(source, wishes, limits, quantize=quantize)
 
     def plan(sources: Sequence[Source]) -> list[Planned]:
         """A drafter's errors cost only speed, so it runs in 8 bits where it can."""
@@ -113,7 +120,7 @@ def load(
             raise ForedraftError(
                 f"{sources[0].name} drafts in the target's own layers; drop overlap, draft_threads and draft_device."
             )
-        narrow = isinstance(hardware.drafter, CpuBackend)
+        narrow: Quantization | None = "int8" if hardware.drafter.quantizes else None
         return [target, *(Planned(each, hardware.drafter, narrow, source.config) for each in sources)]
 
     drafters = choose_drafters(source, tokenizer, draft, method, lambda sources: size_cache(plan(sources), limits))
@@ -126,9 +133,11 @@ def load(
     def load_drafter(planned: Planned) -> DraftModel:
         with planned.loading():
             if isinstance(planned.source, BlockSource):
-                return load_block_model(planned.source, source, embedding, planned.backend, pages, int8=planned.int8)
+                return load_block_model(
+                    planned.source, source, embedding, planned.backend, pages, quantize=planned.quantize
+                )
             if isinstance(planned.source, FlexSource):
-                return load_flex_model(planned.source, source, decoder, int8=planned.int8)
+                return load_flex_model(planned.source, source, decoder, quantize=planned.quantize)
         return planned.decoder(pages)
 
     loaded = list(map(load_drafter, models[1:]))
@@ -145,13 +154,19 @@ def load(
     )
 
 
-def plan_target(source: ModelSource, wishes: Wishes, limits: Limits, *, int8: bool) -> tuple[Planned, Hardware]:
+def plan_target(
+    source: ModelSource, wishes: Wishes, limits: Limits, *, quantize: Quantization | None
+) -> tuple[Planned, Hardware]:
     def check_room(hardware: Hardware) -> None:
-        size_cache([Planned(source, hardware.target, int8)], limits)
+        size_cache([Planned(source, hardware.target, quantize)], limits)
 
     source.config.context_limit(limits.max_context)  # an error in this is no reason to try another device
-    hardware = choose_hardware(wishes, int8=int8, check_room=check_room)
-    return Planned(source, hardware.target, int8), hardware
+    if source.quantization and quantize not in (None, source.quantization):
+        raise ForedraftError(
+            f"{source.name} is in {source.quantization} already; drop quantize, or give the 16-bit model."
+        )
+    hardware = choose_hardware(wishes, quantized=bool(quantize or source.quantization), check_room=check_room)
+    return Planned(source, hardware.target, quantize), hardware
 
 
 def end_tokens(config: ModelConfig, tokenizer: Tokenizer) -> set[int]:
@@ -187,7 +202,7 @@ def _fitting(models: Sequence[Planned], device: torch.device) -> int:
     needed = sum(model.weight_bytes for model in models) + (_GPU_WORKING_BYTES if on_gpu else _WORKING_BYTES)
     free = gpu_bytes(device) if on_gpu else available_bytes()
     if (fitting := int((free - needed) // sum(model.page_bytes for model in models))) < 2:
-        remedy = "device='cpu' or " if on_gpu else "" if models[0].int8 else "quantize='int8' or "
+        remedy = "device='cpu' or " if on_gpu else _NARROWER[models[0].quantize]
         raise ForedraftError(
             f"{' with '.join(model.source.name for model in models)} needs {needed / 1e9:.1f} GB of memory"
             f"{f' on {device}' * on_gpu} and {free / 1e9:.1f} GB is free; use {remedy}a smaller model."

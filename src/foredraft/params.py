@@ -6,9 +6,11 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, get_args
 
 from foredraft.errors import ForedraftError
+
+Quantization = Literal["int8", "int4"]
 
 DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH = 16, 128
 MAX_SAMPLES = 128
@@ -170,6 +172,13 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, float]) -> Samp
         name: defaults.get(name, neutral) for name, neutral in _NEUTRAL.items() if getattr(params, name) is None
     }
     return replace(params, **filled)
+
+
+def check_quantize(value: object) -> Quantization | None:
+    known: tuple[Quantization, ...] = get_args(Quantization)
+    if value is not None and value not in known:
+        raise ForedraftError(f"There is no quantisation {value!r}; use {' or '.join(known)}, or leave quantize unset.")
+    return next((name for name in known if name == value), None)
 
 
 def check_int(name: str, value: object, low: int | None, high: int | None = None) -> int:

@@ -32,7 +32,7 @@ def quick_interpreter():
 def cuda():
     def make(**settings):
         wishes = replace(Wishes(device="cuda"), **settings)
-        return choose_hardware(wishes, int8=False, check_room=lambda _: None).target
+        return choose_hardware(wishes, quantized=False, check_room=lambda _: None).target
 
     return make
 

@@ -15,7 +15,7 @@ from foredraft.ops.rows import Rows
 
 
 def decoder(folder, backend, taps=()):
-    return Planned(ModelSource(folder), backend, int8=False).decoder(20, taps)
+    return Planned(ModelSource(folder), backend, quantize=None).decoder(20, taps)
 
 
 def text(tokens, start=0, outputs=None, pages=(4, 1, 9)):

@@ -69,7 +69,7 @@ def test_the_posterior_and_a_whole_acceptance_share_all_the_mass(confidences):
 def test_every_block_has_the_logits_of_the_paper_rebuilt_from_scratch(target, trained, monkeypatch, settings):
     """So a batched pass equals single ones, and no losing branch, reused page or preemption leaves a trace."""
     load = loading.load_block_model
-    monkeypatch.setattr(loading, "load_block_model", lambda *parts, int8: load(*parts, int8=False))
+    monkeypatch.setattr(loading, "load_block_model", lambda *parts, quantize: load(*parts, quantize=None))
     llm = LLM(target, method="d2sd", draft=trained, draft_tokens=5, **settings)
     records = [record_passes(filler) for filler in fillers(llm)]
     for _ in ("cold", "warm"):

@@ -39,7 +39,7 @@ def load(monkeypatch):
 def exactly(monkeypatch):
     """Drafters keep their checkpoint's precision, and the reference back end has an fp32 cache."""
     load = loading.load_flex_model
-    monkeypatch.setattr(loading, "load_flex_model", lambda *parts, int8: load(*parts, int8=False))
+    monkeypatch.setattr(loading, "load_flex_model", lambda *parts, quantize: load(*parts, quantize=None))
     monkeypatch.setattr(hardware, "ReferenceBackend", lambda: ReferenceBackend(torch.float32))
 
 

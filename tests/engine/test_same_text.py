@@ -119,7 +119,7 @@ def test_the_seed_decides_the_sample(target):
     assert first.token_ids == texts[0] != second.token_ids
 
 
-@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"device": "reference"}], ids=str)
+@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"quantize": "int4"}, {"device": "reference"}], ids=str)
 def test_other_precisions_and_back_ends_keep_their_own_plain_text(target, settings):
     [plain] = LLM(target, method="plain", **settings).generate(PROMPTS[1], SETTINGS[0])
     [tree] = LLM(target, method="tree", draft=target, draft_tokens=3, **settings).generate(PROMPTS[1], SETTINGS[0])

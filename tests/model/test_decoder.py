@@ -24,10 +24,12 @@ def theirs(model, tokens):
         return network(torch.tensor([tokens])).logits[0].numpy()
 
 
-def ours(model, tokens, backend, int8=False):
+def ours(model, tokens, backend, quantize=None):
     """Reads most of the text at once, and the rest a token at a time."""
     source = ModelSource(model)
-    decoder = Decoder(source.config, load_weights(source.config, source.weights(), backend, int8=int8), backend, 8)
+    decoder = Decoder(
+        source.config, load_weights(source.config, source.weights(), backend, quantize=quantize), backend, 8
+    )
     logits = []
     for start, end in [(0, len(tokens) - 3), *((i, i + 1) for i in range(len(tokens) - 3, len(tokens)))]:
         rows = Rows(outputs=list(range(end - start)))
@@ -81,4 +83,6 @@ def test_smollm2():
     text = "The capital of France is Paris. def add(a, b):\n    return a + b\n\nOnce upon a time there lived 3 bears."
     tokens = AutoTokenizer.from_pretrained(name)(text)["input_ids"]
     assert_agree(name, tokens)
-    assert (ours(name, tokens, CpuBackend(2), int8=True).argmax(1) == theirs(name, tokens).argmax(1)).mean() > 0.85
+    assert (
+        ours(name, tokens, CpuBackend(2), quantize="int8").argmax(1) == theirs(name, tokens).argmax(1)
+    ).mean() > 0.85

@@ -8,4 +8,7 @@ cmake -S . -B build/neon -G Ninja -DFOREDRAFT_SELFTEST=ON -DCMAKE_EXE_LINKER_FLA
 cmake --build build/neon
 # The oldest kind of core, so that an instruction from a later extension would fail.
 qemu-aarch64 -cpu cortex-a53 build/neon/selftest | tee build/neon/report.txt
-grep -q "checking neon" build/neon/report.txt
+grep -qx "checking neon" build/neon/report.txt
+# And one with dot products.
+qemu-aarch64 -cpu cortex-a76 build/neon/selftest | tee build/neon/report.txt
+grep -qx "checking neondot" build/neon/report.txt

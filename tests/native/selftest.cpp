@@ -34,7 +34,7 @@ static Floats random_floats(size_t count, unsigned seed) {
 static std::shared_ptr<Matrix> pack(std::shared_ptr<Device> device, Format format, const Floats& values, int inputs,
                                     bool gated = false) {
     auto matrix = std::make_shared<Matrix>(device, format, values.size() / inputs / (1 + gated), inputs, gated);
-    if (format == Format::f32 || format == Format::int8) {
+    if (format == Format::f32 || is_quantized(format)) {
         matrix->load(0, Format::f32, {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
         return matrix;
     }
@@ -81,13 +81,13 @@ static void check_linear(std::shared_ptr<Device> device, Format format) {
     Floats norm = random_floats(inputs, 3), stored = weights, expected;
     auto matrix = pack(device, format, weights, inputs, true);
     for (int row = 0; row < 2 * outputs; ++row) matrix->read_row(row, &stored[row * inputs]);
-    expect(close(stored, weights, format == Format::int8 ? 1.0f / 250 : 0), *device, "packed weights");
+    expect(close(stored, weights, format == Format::int8 ? 1.0f / 250 : format == Format::int4 ? 1.0f / 4 : 0), *device, "packed weights");
 
     for (int row = 0; row < rows; ++row) {
         Floats in(&x[row * inputs], &x[row * inputs] + inputs);
         double scale = 1 / std::sqrt(std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / inputs + 0.01);
         for (int i = 0; i < inputs; ++i) in[i] *= scale * norm[i];
-        if (format == Format::int8) round_in_groups(in);
+        if (is_quantized(format)) round_in_groups(in);
         auto product = [&](int output) { return std::inner_product(in.begin(), in.end(), &stored[output * inputs], 0.0); };
         for (int i = 0; i < outputs; ++i)
             expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
@@ -133,7 +133,8 @@ int main() {
     for (const Kernels* kernels : supported_kernels()) {
         std::printf("checking %s\n", kernels->name);
         auto device = std::make_shared<Device>(kernels->name, 3);
-        for (Format format : {Format::bf16, Format::f16, Format::f32, Format::int8}) check_linear(device, format);
+        for (Format format : {Format::bf16, Format::f16, Format::f32, Format::int8, Format::int4})
+            check_linear(device, format);
         expect(close(check_attention(device), attention, 1e-5f), *device, "attention values");
         expect(close(ranking(*device), ranking(*portable), 1e-5f), *device, "ranking");
     }

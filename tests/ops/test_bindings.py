@@ -19,6 +19,8 @@ from foredraft.ops.rows import Rows
 
 GOOD = Rows([1, 2], [0, 1], [0, 0], [0, 1], [1, 1], [[], [1]], [[0, 1]], [1])
 
+SCALE = np.ones((1, 1), np.uint16)
+
 
 @pytest.fixture(scope="module")
 def device():
@@ -101,6 +103,15 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, Format.f16, np.zeros((1, 7), np.uint8)),
         lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, Format.f16, np.zeros((1, 16), np.uint8)[:, ::2]),
         lambda d: Matrix(d, Format.f32, 4, 4, False).load(0, Format.f16, np.zeros((4, 8), np.uint8)),
+        lambda d: Matrix(d, Format.int4, 1, 32, False).load_quantized(0, np.full((1, 32), 8, np.int8), SCALE),
+        lambda d: Matrix(d, Format.int8, 1, 32, False).load_quantized(1, np.zeros((1, 32), np.int8), SCALE),
+        lambda d: Matrix(d, Format.int8, 1, 64, False).load_quantized(0, np.zeros((1, 64), np.int8), SCALE),
+        lambda d: Matrix(d, Format.int8, 2, 16, False).load_quantized(0, np.zeros((2, 16), np.int8), SCALE),
+        lambda d: Matrix(d, Format.f16, 1, 32, False).load_quantized(0, np.zeros((1, 32), np.int8), SCALE),
+        lambda d: Matrix(d, Format.f16, 4, 4, False, np.zeros(4095, np.uint8)),
+        lambda d: Matrix(d, Format.f16, 4, 4, False, np.zeros(4096, np.uint8)).load(
+            0, Format.f16, np.zeros((1, 8), np.uint8)
+        ),
         lambda d: Matrix(d, Format.f16, 4, 4, True).load_bias([0] * 4),
         lambda d: KVStore(1, 0, 1, 4),
         lambda d: KVStore(1, 1, 1, 3),

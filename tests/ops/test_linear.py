@@ -1,13 +1,14 @@
+import gguf
 import numpy as np
 import pytest
 import torch
 
-from foredraft.ops.backend import CacheShape, Norm
+from foredraft.ops.backend import CacheShape, Norm, QuantizedRows
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.reference import ReferenceBackend
 from foredraft.ops.rows import Rows
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, "int8", "int4"]
 ROWS = 150  # more than the kernel takes at once
 
 
@@ -46,14 +47,27 @@ def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False):
     return apply
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def read_back(backend, matrix, count):
+    rows = Rows()
+    rows.add_sequence(list(range(10)), list(range(count)))
+    return backend.compile(lambda ops: [ops.embed(matrix)], backend.kv_store(CacheShape(1, 1, 2), 10))(rows)[0]
+
+
+def multiply(backend, matrix, x):
+    rows = Rows(vectors=x)
+    rows.add_sequence([0], [0] * len(x))
+    store = backend.kv_store(CacheShape(1, 1, 2), 1)
+    return backend.compile(lambda ops: [ops.linear(ops.vectors(x.shape[1]), matrix)], store)(rows)[0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (32, 64), (17, 63), (95, 129), (40, 700)])
 @pytest.mark.parametrize(("fused", "gated"), [(False, False), (True, False), (True, True)])
 def test_agrees_with_the_reference(cpu, dtype, outputs, inputs, fused, gated):
-    exact = torch.float32 if dtype == torch.int8 else dtype
+    exact = torch.float32 if dtype == "int8" else dtype
     expected = layer(ReferenceBackend(), exact, outputs, inputs, fused=fused, gated=gated)(range(ROWS))
     actual = layer(cpu, dtype, outputs, inputs, fused=fused, gated=gated)(range(ROWS))
-    assert np.abs(actual - expected).max() < (0.02 if dtype == torch.int8 else 5e-6) * np.abs(expected).max()
+    assert np.abs(actual - expected).max() < (0.02 if dtype == "int8" else 5e-6) * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -68,7 +82,7 @@ def test_a_row_has_the_same_bits_in_any_company_on_any_threads(instruction_set, 
         assert np.array_equal(threaded(numbers), alone[numbers]), count
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
 @pytest.mark.parametrize("source", DTYPES[:3], ids=str)
 def test_an_embedding_reads_the_packed_weights_back(cpu, dtype, source):
     values = torch.randn(70, 45, generator=torch.Generator().manual_seed(0))
@@ -76,21 +90,49 @@ def test_an_embedding_reads_the_packed_weights_back(cpu, dtype, source):
     values = values.to(source).float()
     table = cpu.matrix(70, 45, dtype)
     table.load(0, values.to(source))
-    rows = Rows(outputs=list(range(70)))
-    rows.add_sequence(list(range(5)), list(range(70)))
-    actual = cpu.compile(lambda ops: [ops.embed(table)], cpu.kv_store(CacheShape(1, 1, 2), 5))(rows)[0]
-    if dtype == torch.int8:
+    actual = read_back(cpu, table, 70)
+    if dtype == "int8":
         assert (np.abs(actual - values.numpy()).max(1) <= values.abs().amax(1).numpy() / 250).all()
     else:
         assert np.array_equal(actual, values.to(dtype).float().numpy())
 
 
-def test_8_bit_products_at_their_largest_do_not_saturate(cpu):
-    """Without VNNI, pairs of products are added in 16 bits."""
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_products_at_their_largest_do_not_saturate(cpu, storage):
+    """Without VNNI, products are added in 16 bits."""
     signs = np.array([[1] * 64, [-1] * 64, [1, 1, -1, -1] * 16], np.float32)
-    matrix = cpu.matrix(3, 64, torch.int8)
-    matrix.load(0, torch.from_numpy(signs))
-    run = cpu.compile(lambda ops: [ops.linear(ops.vectors(64), matrix)], cpu.kv_store(CacheShape(1, 1, 2), 1))
-    rows = Rows(vectors=signs)
-    rows.add_sequence([0], [0] * 3)
-    assert run(rows)[0] == pytest.approx(signs @ signs.T, abs=0.5)
+    low, high = (-128, 127) if storage == "int8" else (-8, 7)
+    values = np.where(signs > 0, high, low).astype(np.int8)
+    matrix = cpu.matrix(3, 64, storage)
+    matrix.load(0, QuantizedRows(values, np.full((3, 2), 1 / high, np.float16)))
+    assert multiply(cpu, matrix, signs) == pytest.approx(signs @ values.T / high, abs=0.6)
+
+
+@pytest.mark.parametrize(("storage", "limit"), [("int8", 128), ("int4", 8)])
+def test_weights_that_come_quantised_are_kept_and_multiplied_exactly(cpu, storage, limit):
+    generator = np.random.default_rng(0)
+    values = generator.integers(-limit, limit, (45, 96), np.int8)
+    scales = (generator.normal(size=(45, 3)) * 10.0 ** generator.integers(-7, 1, (45, 3))).astype(np.float16)
+    weights = values * scales.astype(np.float32).repeat(32, 1)
+    matrix = cpu.matrix(45, 96, storage)
+    matrix.load(7, QuantizedRows(values[7:], scales[7:]))
+    matrix.load(0, QuantizedRows(values[:7], scales[:7]))
+    assert np.array_equal(read_back(cpu, matrix, 45), weights)
+    x = generator.integers(-63, 64, (11, 96)).astype(np.float32)
+    x[:, ::32], x[:, 1::32] = 127, 0  # so that every group's step is 1, and the input is not rounded
+    error = np.abs(multiply(cpu, matrix, x) - x.astype(float) @ weights.T)
+    assert (error <= 1e-6 * np.abs(x) @ np.abs(weights).T).all()
+
+
+@pytest.mark.parametrize(("storage", "kind"), [("int8", "Q8_0"), ("int4", "Q4_0")])
+def test_quantising_loses_less_than_llama_cpps_rule_and_is_the_same_on_every_cpu(cpu, storage, kind):
+    weights = torch.randn(40, 256, generator=torch.Generator().manual_seed(0))
+    weights[0], weights[1, :32] = 0, 0
+    ours, portable = (backend.matrix(40, 256, storage) for backend in (cpu, CpuBackend(1, "portable")))
+    ours.load(0, weights)
+    portable.load(0, weights)
+    assert np.array_equal(ours.contents(), portable.contents())
+    kind = gguf.GGMLQuantizationType[kind]
+    theirs = gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind)
+    errors = [np.square(each - weights.numpy()).sum() for each in (read_back(cpu, ours, 40), theirs)]
+    assert errors[0] < 0.92 * errors[1]

@@ -54,7 +54,7 @@ def watched(llm):
 def test_weights_and_logprobs_are_those_of_fresh_passes_over_the_same_tokens(target, stranger, monkeypatch):
     """Through resampling, moves in both caches, penalties and truncation."""
     decoder = loading.Planned.decoder
-    monkeypatch.setattr(loading.Planned, "decoder", lambda self, *rest: decoder(replace(self, int8=False), *rest))
+    monkeypatch.setattr(loading.Planned, "decoder", lambda self, *rest: decoder(replace(self, quantize=None), *rest))
     llm, gains, weigh = LLM(target, method="smc", draft=stranger), [], swarm.Swarm._weigh
 
     def recorded(self, start, end):

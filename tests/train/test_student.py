@@ -141,7 +141,9 @@ def test_only_the_second_drafter_is_marked_as_one(trained):
 def test_a_replay_takes_the_engines_steps(target, trained, entries, method):
     chosen, backend = choose_method(method, draft_tokens=5, acceptance="match", overlap=False), CpuBackend(1)
     sources = [open_drafter(trained), open_drafter(trained).second()][: 1 + bool(chosen.branches)]
-    models = [load_block_model(s, ModelSource(target), None, backend, pages_needed(99), int8=True) for s in sources]
+    models = [
+        load_block_model(s, ModelSource(target), None, backend, pages_needed(99), quantize="int8") for s in sources
+    ]
     played = run = 0
     for entry in entries[:8]:
         tally = replay(make_drafter(chosen, 259, models), chosen, [entry.read()], backend, pages_needed(99))[

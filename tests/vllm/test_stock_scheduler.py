@@ -63,7 +63,9 @@ def search(tokens, known, position):
 def guessing(draft):
     """The small model's guess at each token, from one pass over the whole text."""
     source, backend, pages = ModelSource(draft), CpuBackend(1), pages_for(COMMON["max_model_len"])
-    decoder = Decoder(source.config, load_weights(source.config, source.weights(), backend, int8=True), backend, pages)
+    decoder = Decoder(
+        source.config, load_weights(source.config, source.weights(), backend, quantize="int8"), backend, pages
+    )
 
     @cache
     def guesses(tokens):

@@ -35,7 +35,9 @@ class Model(Decoder):
 @pytest.fixture
 def model(target):
     source, backend = ModelSource(target), CpuBackend(1)
-    return Model(source.config, load_weights(source.config, source.weights(), backend, int8=True), backend, 2 * PAGES)
+    return Model(
+        source.config, load_weights(source.config, source.weights(), backend, quantize="int8"), backend, 2 * PAGES
+    )
 
 
 def begin(chains, number, tokens, shared=False):

@@ -53,7 +53,7 @@ _model, _sampling, _ending = panel("Model"), panel("Sampling"), panel("Ending")
 _structure, _template, _smc = panel("Structured output"), panel("Chat template"), panel("SMC-SD (approximate)")
 
 Model = Annotated[str, _model("A hub name or a folder.", "--model", "-m")]
-Quantize = Annotated[str | None, _model("int8 stores the model's weights in 8 bits.")]
+Quantize = Annotated[str | None, _model("int8 or int4 stores the model's weights in so many bits.")]
 MaxContext = Annotated[int | None, _model("Most tokens in a prompt and its reply. Default: the model's limit.")]
 CacheTokens = Annotated[int | None, _model("Size of the KV cache. Default: from free memory.")]
 Threads = Annotated[int | None, _model("Default: the cores that this process may use.")]

@@ -19,6 +19,8 @@ from foredraft.model.drafter_files import open_drafter, parameter_count
 from foredraft.model.memory import available_bytes
 from foredraft.model.partners import find_partner
 from foredraft.model.source import ModelSource
+from foredraft.model.weights import estimate_bytes
+from foredraft.params import check_quantize
 
 _PROCESS_BYTES = 500e6  # Python, PyTorch and a tokenizer
 
@@ -83,7 +85,7 @@ def _bytes_needed(spec: MethodSpec) -> float:
     target, device = ModelSource(spec.options["model"]), spec.options.get("device", "auto")
     if torch.cuda.is_available() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
         return _PROCESS_BYTES  # the GPU's room is checked as each method loads
-    width = 1 if spec.options.get("quantize") else target.config.dtype_bytes
+    quantize = target.quantization or check_quantize(spec.options.get("quantize"))
     draft = spec.options.get("draft") or (find_partner(target) if METHODS[spec.method].small_model else None)
     drafter_bytes = parameter_count(open_drafter(draft), target.config) if draft else 0  # Drafters run in 8 bits.
-    return _PROCESS_BYTES + width * target.config.parameter_count + drafter_bytes
+    return _PROCESS_BYTES + estimate_bytes(target.parameter_count, target.config, quantize) + drafter_bytes

@@ -9,17 +9,23 @@ from foredraft.model.block_config import BlockConfig
 from foredraft.model.block_source import BlockSource
 from foredraft.model.source import ModelSource
 from foredraft.model.weights import EMBEDDING, Loader, Parts, head_name, load_layer
-from foredraft.ops.backend import Backend, Matrix
+from foredraft.ops.backend import Backend, Matrix, Quantization
 
 
 def load_block_model(
-    source: BlockSource, target: ModelSource, embedding: Matrix | None, backend: Backend, pages: int, *, int8: bool
+    source: BlockSource,
+    target: ModelSource,
+    embedding: Matrix | None,
+    backend: Backend,
+    pages: int,
+    *,
+    quantize: Quantization | None,
 ) -> BlockModel:
     """`embedding` is the target's, if that is already on this back end."""
     config, checkpoint, theirs = source.config, source.weights(), target.weights()
     hidden, vocabulary = config.decoder.hidden_size, target.config.vocab_size
-    own = Loader(checkpoint, backend, int8=int8, norm_eps=config.decoder.norm_eps)
-    borrowed = Loader(theirs, backend, int8=int8, norm_eps=target.config.norm_eps)
+    own = Loader(checkpoint, backend, quantize=quantize, norm_eps=config.decoder.norm_eps)
+    borrowed = Loader(theirs, backend, quantize=quantize, norm_eps=target.config.norm_eps)
 
     if "embed_tokens.weight" in checkpoint:
         embedding = own.matrix({"embed_tokens": vocabulary}, hidden)

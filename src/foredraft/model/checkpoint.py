@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from foredraft.errors import ForedraftError
+from foredraft.ops.backend import QuantizedRows, Storage
 
 CHUNK_BYTES = 4 << 20
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -36,7 +37,9 @@ class Checkpoint:
 
     def __init__(self, model_name: str, paths: Iterable[Path]) -> None:
         self._model_name = model_name
-        self._entries = {name: entry for path in paths for name, entry in _read_header(path).items()}
+        self.paths = list(paths)
+        """Every file that the tensors depend on."""
+        self._entries = {name: entry for path in self.paths for name, entry in _read_header(path).items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -50,6 +53,10 @@ class Checkpoint:
         if stored not in _FLOATS:
             raise ForedraftError(f"{self._model_name} stores {name} as {stored}; use weights in BF16, F16 or F32.")
         return _DTYPES[stored]
+
+    def storage(self, name: str) -> Storage:
+        """The kind of matrix that holds the tensor as it is."""
+        return self.dtype(name)
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         """The whole tensor, which must have this shape."""
@@ -66,6 +73,10 @@ class Checkpoint:
         self.check(name, shape)
         step = max(1, CHUNK_BYTES // _row_bytes(self._entries[name]))
         return ((first, self._rows(name, first, min(step, shape[0] - first))) for first in range(0, shape[0], step))
+
+    def read_stored(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor | QuantizedRows]]:
+        """As `read_chunks`, for a matrix of the tensor's `storage`."""
+        return self.read_chunks(name, shape)
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         self.dtype(name)

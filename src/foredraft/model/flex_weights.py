@@ -10,13 +10,18 @@ from foredraft.model.flex_config import FlexConfig
 from foredraft.model.flex_source import CORRECT, MASK, MIX, FlexSource, tensor_shapes
 from foredraft.model.source import ModelSource
 from foredraft.model.weights import Layer, Loader, Parts, head_name, load_projectors
+from foredraft.ops.backend import Quantization
 
 
-def load_flex_model(source: FlexSource, target: ModelSource, decoder: Decoder, *, int8: bool) -> FlexModel:
+def load_flex_model(
+    source: FlexSource, target: ModelSource, decoder: Decoder, *, quantize: Quantization | None
+) -> FlexModel:
     """`decoder` is the target, or at least its tuned layers."""
     config, backend, theirs = source.config, decoder.backend, target.weights()
     checkpoint, hidden, vocabulary = source.weights(target.config), config.hidden_size, target.config.vocab_size
-    own, borrowed = (Loader(c, backend, int8=int8, norm_eps=target.config.norm_eps) for c in (checkpoint, theirs))
+    own, borrowed = (
+        Loader(c, backend, quantize=quantize, norm_eps=target.config.norm_eps) for c in (checkpoint, theirs)
+    )
 
     vectors = checkpoint.read(MASK, tensor_shapes(config, target.config)[MASK])
     masks = backend.matrix(config.block_size, hidden, vectors.dtype)

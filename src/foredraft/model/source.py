@@ -19,6 +19,7 @@ from foredraft.model.files import (
     read_json,
     weight_files,
 )
+from foredraft.params import Quantization
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -56,6 +57,8 @@ class ModelSource:
     """A decoder that is known to be supported, before its weights are downloaded."""
 
     kind = "a whole model"
+    quantization: Quantization | None = None
+    """How most of its layers are stored, if not as floats."""
 
     def __init__(self, model: str | os.PathLike[str] | ModelFiles) -> None:
         self._files = files = model if isinstance(model, ModelFiles) else ModelFiles(model)

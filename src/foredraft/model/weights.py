@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from foredraft.model.checkpoint import Checkpoint
 from foredraft.model.config import ModelConfig
-from foredraft.ops.backend import Backend, Matrix, Norm
+from foredraft.model.packed import PackedFile, open_packed
+from foredraft.ops.backend import Backend, Matrix, Norm, Quantization, Storage
 
 EMBEDDING = "model.embed_tokens"
+_QUANTIZED_BYTES = {"int8": 34 / 32, "int4": 18 / 32}  # a weight, with its share of a scale
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,21 @@ class Parts(Protocol):
 
 
 class Loader:
-    """Matrices keep the checkpoint's precision unless `int8`."""
+    """`quantize` is for weights that are stored as floats. Others stay as they are, if the back end can hold them."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, *, int8: bool, norm_eps: float) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        *,
+        quantize: Quantization | None,
+        norm_eps: float,
+        packed: PackedFile | None = None,
+    ) -> None:
         self._checkpoint = checkpoint
         self._backend = backend
-        self._int8 = int8
+        self._quantize = quantize
+        self._packed = packed
         self._norm_eps = norm_eps
 
     def norm(self, name: str, size: int) -> Norm:
@@ -84,42 +95,74 @@ class Loader:
     def matrix(
         self, names: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        checkpoint, dtype = self._checkpoint, self._dtype(names, exact)
-        chunks = [checkpoint.read_chunks(f"{name}.weight", [size, inputs]) for name, size in names.items()]
-        result = self._backend.matrix(sum(names.values()) // (1 + gated), inputs, dtype, gated=gated)
-        offset = 0
-        for part, size in zip(chunks, names.values(), strict=True):
-            for first_row, rows in part:
-                result.load(offset + first_row, rows)
-            offset += size
+        checkpoint, storage = self._checkpoint, self._storage(names, exact)
+        read = checkpoint.read_stored if isinstance(storage, str) else checkpoint.read_chunks
+        chunks = [read(f"{name}.weight", [size, inputs]) for name, size in names.items()]
+        outputs = sum(names.values()) // (1 + gated)
+        if self._packed and self._packed.complete:
+            result: Matrix = self._packed.take(outputs, inputs, storage, gated=gated)
+        else:
+            result, offset = self._backend.matrix(outputs, inputs, storage, gated=gated), 0
+            for part, size in zip(chunks, names.values(), strict=True):
+                for first_row, rows in part:
+                    result.load(offset + first_row, rows)
+                offset += size
+            if self._packed:
+                self._packed.add(result)
         if bias:
             result.load_bias(torch.cat([checkpoint.read(f"{name}.bias", [size]) for name, size in names.items()]))
         return result
 
     def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
         """A layer with only the chosen outputs, which are given in rising order."""
-        result = self._backend.matrix(len(chosen), shape[1], self._dtype([name], False))
+        result = self._backend.matrix(len(chosen), shape[1], self._storage([name], False))
         for first_row, rows in self._checkpoint.read_chunks(f"{name}.weight", shape):
             begin, end = np.searchsorted(chosen, [first_row, first_row + len(rows)]).tolist()
             if begin < end:
                 result.load(begin, rows[chosen[begin:end] - first_row])
         return result
 
-    def _dtype(self, names: Iterable[str], exact: bool) -> torch.dtype:
-        dtypes = {self._checkpoint.dtype(f"{name}.weight") for name in names}
-        return torch.int8 if self._int8 and not exact else dtypes.pop() if len(dtypes) == 1 else torch.float32
+    def _storage(self, names: Iterable[str], exact: bool) -> Storage:
+        def of(name: str) -> Storage:
+            stored = self._checkpoint.storage(f"{name}.weight")
+            if isinstance(stored, str) and self._backend.quantizes:
+                return stored
+            if exact or not self._quantize:
+                return self._checkpoint.dtype(f"{name}.weight")
+            return "int8" if name in (EMBEDDING, "lm_head") else self._quantize  # these suffer most from 4 bits
+
+        kinds = set(map(of, names))
+        return kinds.pop() if len(kinds) == 1 else "int8" if kinds & {"int8", "int4"} else torch.float32
+
+
+def estimate_bytes(parameters: int, config: ModelConfig, quantize: Quantization | None) -> float:
+    """Of a model's weights, before they are read."""
+    if quantize is None:
+        return parameters * config.dtype_bytes
+    tables = min(parameters, (1 if config.tied_head else 2) * config.vocab_size * config.hidden_size)
+    return tables * _QUANTIZED_BYTES["int8"] + (parameters - tables) * _QUANTIZED_BYTES[quantize]
 
 
 def load_weights(
-    config: ModelConfig, checkpoint: Checkpoint, backend: Backend, *, int8: bool, layers: range | None = None
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    *,
+    quantize: Quantization | None,
+    layers: range | None = None,
 ) -> Weights:
     """Of all layers, or of some. Matrices are made in the order that a pass reads them."""
     hidden, vocabulary = config.hidden_size, config.vocab_size
-    loader = Loader(checkpoint, backend, int8=int8, norm_eps=config.norm_eps)
+    stored = checkpoint.storage("model.layers.0.mlp.up_proj.weight")
+    quantization = stored if isinstance(stored, str) else quantize
+    packed = open_packed(checkpoint.paths, config, quantization, backend) if quantization and not layers else None
+    loader = Loader(checkpoint, backend, quantize=quantize, norm_eps=config.norm_eps, packed=packed)
     loaded = [load_layer(loader, config, f"model.layers.{index}") for index in layers or range(config.layers)]
     name = head_name(config, checkpoint)
     head = loader.matrix({name: vocabulary}, hidden)
     embedding = head if name == EMBEDDING else loader.matrix({EMBEDDING: vocabulary}, hidden)
+    if packed and not packed.complete:
+        packed.save()
     return Weights(loaded, loader.norm("model.norm", hidden), head, embedding)
 
 

@@ -5,13 +5,28 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from foredraft.ops.results import Floats as Floats
 from foredraft.ops.results import Ranking, Results
 from foredraft.ops.rows import Rows
+from foredraft.params import Quantization as Quantization
 
 Value = TypeVar("Value")
+Storage = torch.dtype | Quantization
+"""How a matrix holds its weights."""
+
+
+@dataclass(frozen=True)
+class QuantizedRows:
+    """Weights that are quantised already: each is its value times the scale of its group of 32."""
+
+    values: NDArray[np.int8]
+    """[rows, inputs]. Those of int4 run from -8 to 7."""
+    scales: NDArray[np.float16]
+    """[rows, inputs / 32]"""
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,8 @@ class CacheShape:
 class Matrix(Protocol):
     """A linear layer's weights in the back end's own layout, filled piece by piece."""
 
-    def load(self, first_row: int, rows: torch.Tensor) -> None: ...
+    def load(self, first_row: int, rows: torch.Tensor | QuantizedRows) -> None:
+        """A quantised matrix quantises floats. No other takes `QuantizedRows`."""
 
     def load_bias(self, bias: torch.Tensor) -> None: ...
 
@@ -106,9 +122,11 @@ class Backend(Protocol):
     device: torch.device
     accelerated: bool
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
+    quantizes: bool
+    """Whether it has quantised matrices."""
 
-    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> Matrix:
-        """A gated matrix takes the gate's rows and then the up projection's. int8 quantises what it is given."""
+    def matrix(self, outputs: int, inputs: int, storage: Storage, *, gated: bool = False) -> Matrix:
+        """A gated matrix takes the gate's rows and then the up projection's."""
 
     def page_bytes(self, shape: CacheShape) -> int: ...
 

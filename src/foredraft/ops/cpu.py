@@ -7,25 +7,28 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops.backend import CacheShape, Floats, Forward, Lane, Norm, Runner
+from foredraft.ops.backend import CacheShape, Floats, Forward, Lane, Norm, QuantizedRows, Runner, Storage
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
-_FORMATS = {
+_FORMATS: dict[Storage, _native.Format] = {
     torch.bfloat16: _native.Format.bf16,
     torch.float16: _native.Format.f16,
     torch.float32: _native.Format.f32,
-    torch.int8: _native.Format.int8,
+    "int8": _native.Format.int8,
+    "int4": _native.Format.int4,
 }
+PACKING_VERSION = _native.PACKING_VERSION
 _MAX_HEAD_DIM = 512
 _VALUE_ALIGN = 64
 _NO_ROWS = Rows()
 
 
 class CpuBackend:
-    device, accelerated = torch.device("cpu"), False
+    device, accelerated, quantizes = torch.device("cpu"), False, True
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         supported = _native.instruction_sets()
@@ -55,8 +58,14 @@ class CpuBackend:
 
         return enter
 
-    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> "_Matrix":
-        return _Matrix(_native.Matrix(self._device, _FORMATS[dtype], outputs, inputs, gated), dtype)
+    def matrix(self, outputs: int, inputs: int, storage: Storage, *, gated: bool = False) -> "PackedMatrix":
+        return PackedMatrix(_native.Matrix(self._device, _FORMATS[storage], outputs, inputs, gated), storage)
+
+    def matrix_over(
+        self, memory: NDArray[np.uint8], outputs: int, inputs: int, storage: Storage, *, gated: bool
+    ) -> "PackedMatrix":
+        """One whose `contents` are at the start of `memory`, and stay there."""
+        return PackedMatrix(_native.Matrix(self._device, _FORMATS[storage], outputs, inputs, gated, memory), storage)
 
     def page_bytes(self, shape: CacheShape) -> int:
         if shape.head_dim > _MAX_HEAD_DIM:
@@ -97,15 +106,23 @@ class _KVStore:
         self.pages.copy(self._current.device, sources, destinations)
 
 
-class _Matrix:
-    def __init__(self, packed: _native.Matrix, dtype: torch.dtype) -> None:
+class PackedMatrix:
+    def __init__(self, packed: _native.Matrix, storage: Storage) -> None:
         self.packed = packed
         self.nbytes = packed.nbytes
-        self._dtype = dtype
+        self._storage = storage
 
-    def load(self, first_row: int, rows: torch.Tensor) -> None:
-        if self._dtype != torch.int8:
-            rows = rows.to(self._dtype)
+    def contents(self) -> NDArray[np.uint8]:
+        """The weights without the bias, in a layout that is the same for every instruction set."""
+        return self.packed.contents()
+
+    def load(self, first_row: int, rows: torch.Tensor | QuantizedRows) -> None:
+        if isinstance(rows, QuantizedRows):
+            values, scales = np.ascontiguousarray(rows.values), np.ascontiguousarray(rows.scales)
+            self.packed.load_quantized(first_row, values, scales.view(np.uint16))
+            return
+        if isinstance(self._storage, torch.dtype):
+            rows = rows.to(self._storage)
         self.packed.load(first_row, _FORMATS[rows.dtype], rows.contiguous().view(torch.uint8).numpy())
 
     def load_bias(self, bias: torch.Tensor) -> None:
@@ -122,7 +139,7 @@ class _Recorder:
     def late(self) -> "_Recorder":
         return _Recorder(self._program, late=True)
 
-    def embed(self, table: _Matrix) -> int:
+    def embed(self, table: PackedMatrix) -> int:
         return self._program.embed(table.packed, self._late)
 
     def vectors(self, width: int) -> int:
@@ -137,7 +154,7 @@ class _Recorder:
     def silu(self, x: int) -> int:
         return self._program.silu(x)
 
-    def linear(self, x: int, matrix: _Matrix, *, norm: Norm | None = None, residual: int | None = None) -> int:
+    def linear(self, x: int, matrix: PackedMatrix, *, norm: Norm | None = None, residual: int | None = None) -> int:
         return self._program.linear(x, matrix.packed, _weights(norm), norm.eps if norm else 0, residual)
 
     def attention(self, qkv: int, rotation: int, layer: int, query_norm: Norm | None, key_norm: Norm | None) -> int:

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from foredraft.errors import ForedraftError
-from foredraft.ops.backend import CacheShape, Floats, Forward, Lane, Runner
+from foredraft.ops.backend import CacheShape, Floats, Forward, Lane, Runner, Storage
 from foredraft.ops.results import Ranking
 from foredraft.ops.rows import PAGE_SIZE, Rows, locate
 from foredraft.ops.torch_ops import Pointwise, TorchMatrix, TorchOps
@@ -17,6 +16,8 @@ from foredraft.ops.torch_ops import Pointwise, TorchMatrix, TorchOps
 class ReferenceBackend:
     """Computes in fp32. It is not row-invariant, and it runs on PyTorch's own threads."""
 
+    quantizes = False
+
     def __init__(self, cache_dtype: torch.dtype = torch.float16, device: torch.device | None = None) -> None:
         self.name = f"reference ({device})" if device else "reference"
         self.device = device or torch.device("cpu")
@@ -24,10 +25,9 @@ class ReferenceBackend:
         self.threads = torch.get_num_threads()
         self._cache_dtype = cache_dtype
 
-    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> TorchMatrix:
-        if dtype == torch.int8:
-            raise ForedraftError("The reference back end has no 8-bit layers; drop quantize or use device='cpu'.")
-        return TorchMatrix(torch.zeros((1 + gated) * outputs, inputs, dtype=dtype, device=self.device), gated)
+    def matrix(self, outputs: int, inputs: int, storage: Storage, *, gated: bool = False) -> TorchMatrix:
+        assert isinstance(storage, torch.dtype)
+        return TorchMatrix(torch.zeros((1 + gated) * outputs, inputs, dtype=storage, device=self.device), gated)
 
     def page_bytes(self, shape: CacheShape) -> int:
         return 2 * PAGE_SIZE * shape.layers * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from foredraft.ops.backend import Norm
+from foredraft.ops.backend import Norm, QuantizedRows
 
 
 class TorchMatrix:
@@ -15,7 +15,8 @@ class TorchMatrix:
         self.bias = bias
         self.nbytes = weight.nbytes
 
-    def load(self, first_row: int, rows: torch.Tensor) -> None:
+    def load(self, first_row: int, rows: torch.Tensor | QuantizedRows) -> None:
+        assert isinstance(rows, torch.Tensor)
         self.weight[first_row : first_row + len(rows)] = rows.to(self.weight.device)
 
     def load_bias(self, bias: torch.Tensor) -> None:

@@ -90,7 +90,7 @@ class BlockRecipe:
         sources = [_open(each) for each in ([folder] if stage is self.stages[0] else [self.stages[0].folder, folder])]
         config, backend = sources[0].config, CpuBackend(torch.get_num_threads())
         pages = pages_needed(max(entry.length for entry in entries))
-        models = [load_block_model(source, teacher.source, None, backend, pages, int8=True) for source in sources]
+        models = [load_block_model(source, teacher.source, None, backend, pages, quantize="int8") for source in sources]
         method = choose_method(stage.method, draft_tokens=config.block_size - 1, acceptance="match", overlap=False)
         samples = (entry.read() for entry in entries)
         tapped = (replace(sample, states=teacher.states_at(sample.states, config.taps)) for sample in samples)

@@ -92,11 +92,11 @@ class _ReplayingFiller(FlexFiller):
 
     def __init__(self, source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int) -> None:
         config, tuned = target.config, range(source.config.first_layer, target.config.layers)
-        weights = load_weights(config, target.weights(), backend, int8=False, layers=tuned)
+        weights = load_weights(config, target.weights(), backend, quantize=None, layers=tuned)
         decoder = Decoder(replace(config, layers=len(tuned)), weights, backend, pages)
-        model = load_flex_model(source, target, decoder, int8=True)
+        model = load_flex_model(source, target, decoder, quantize="int8")
         super().__init__(model, config.vocab_size, width=method.width, lookup=None)
-        loader = Loader(target.weights(), backend, int8=False, norm_eps=config.norm_eps)
+        loader = Loader(target.weights(), backend, quantize=None, norm_eps=config.norm_eps)
 
         def writer(index: int) -> Runner:
             layer, keys_values = weights.layers[index], load_keys_values(loader, config, tuned[index])

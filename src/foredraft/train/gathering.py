@@ -13,6 +13,7 @@ from foredraft.model.config import section
 from foredraft.model.files import read_json
 from foredraft.model.identity import Identity
 from foredraft.model.source import ModelSource
+from foredraft.params import check_quantize
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.answering import BATCH, answer, store
 from foredraft.train.corpus import Corpus
@@ -102,7 +103,8 @@ class Gathering:
             limits = Limits(max_batch=BATCH, max_context=self._encode.max_context, cache_tokens=None)
             # Accelerate has made this process's own GPU the current one.
             wishes = Wishes(device="auto" if team.device.type == "cuda" else "cpu", threads=team.threads)
-            model, _ = plan_target(self._target, wishes, limits, int8=self._settings.answering.quantize == "int8")
+            quantize = check_quantize(self._settings.answering.quantize)
+            model, _ = plan_target(self._target, wishes, limits, quantize=quantize)
             pages, _ = size_cache([model], limits)
             decoder, tokenizer = model.decoder(pages, layers), self._encode.tokenizer
             stops = end_tokens(self._target.config, tokenizer)

@@ -32,7 +32,7 @@ class TensorParts:
 class FrozenParts:
     def __init__(self, teacher: Teacher) -> None:
         source = teacher.source
-        self._loader = Loader(source.weights(), ReferenceBackend(), int8=False, norm_eps=source.config.norm_eps)
+        self._loader = Loader(source.weights(), ReferenceBackend(), quantize=None, norm_eps=source.config.norm_eps)
         self._device, self._dtype = teacher.device, teacher.pointwise.dtype
 
     def norm(self, name: str, size: int) -> Norm:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.errors import ForedraftError
-from foredraft.params import MAX_DRAFT_TOKENS, check_int
+from foredraft.params import MAX_DRAFT_TOKENS, check_int, check_quantize
 
 TRAINABLE = ("dflash", "d2sd", "flexdraft")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -27,8 +27,7 @@ class Answering:
     def __post_init__(self) -> None:
         check_int("--max-tokens", self.max_tokens, 2)
         check_int("--max-context", self.max_context, 4)
-        if self.quantize not in (None, "int8"):
-            raise ForedraftError(f"There is no quantisation {self.quantize!r}; use int8, or leave --quantize out.")
+        check_quantize(self.quantize)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.backend import CacheShape, Forward, Lane, Runner
+from foredraft.ops.backend import CacheShape, Forward, Lane, Runner, Storage
 from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.cuda.kernels import attention
 from foredraft.ops.cuda.layout import BUCKETS, Sizes, lay_out
@@ -23,6 +23,8 @@ from foredraft.ops.torch_ops import TorchMatrix
 
 class CudaBackend:
     """`device` is the CPU under Triton's interpreter."""
+
+    quantizes = False
 
     accelerated = True
 
@@ -47,10 +49,9 @@ class CudaBackend:
                 "compiler and Python's headers are installed, or use device='cpu'."
             ) from None
 
-    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool = False) -> TorchMatrix:
-        if dtype == torch.int8:
-            raise ForedraftError("The CUDA back end has no 8-bit layers; drop quantize or use device='cpu'.")
-        return _Matrix(torch.empty((1 + gated) * outputs, inputs, dtype=dtype, device=self.device), gated)
+    def matrix(self, outputs: int, inputs: int, storage: Storage, *, gated: bool = False) -> TorchMatrix:
+        assert isinstance(storage, torch.dtype)
+        return _Matrix(torch.empty((1 + gated) * outputs, inputs, dtype=storage, device=self.device), gated)
 
     def page_bytes(self, shape: CacheShape) -> int:
         if shape.head_dim > attention.MAX_HEAD_DIM:

@@ -67,7 +67,7 @@ def report(replies: Replies, source: BlockSource, second_source: BlockSource, ro
 
 
 def _load(replies: Replies, source: BlockSource) -> BlockModel:
-    return load_block_model(source, replies.target, None, replies.backend, replies.pages, int8=True)
+    return load_block_model(source, replies.target, None, replies.backend, replies.pages, quantize="int8")
 
 
 def _play(

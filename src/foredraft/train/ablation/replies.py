@@ -36,7 +36,7 @@ class Replies:
     ) -> None:
         self.target, self.backend = target, CpuBackend(usable_cores())
         self._taps, self._temperature = list(taps), temperature
-        planned = Planned(target, self.backend, int8=False)
+        planned = Planned(target, self.backend, quantize=None)
         pages, context = size_cache([planned], Limits(max_batch=BATCH, max_context=None, cache_tokens=None))
         encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
         questions = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))

@@ -1,0 +1,68 @@
+// Products of bytes. Each branch below defines:
+//   kByteOffset       128 where the weights' bytes are taken as unsigned, and else 0
+//   dot4(sum, w, x)   adds to each lane the products of its four bytes. x's are signed, and none is -128.
+//   kShortProducts    whether each pair of products is added in 16 bits, and so must fit them
+//   dot2(sum, w, x)   if so, leaves the pairs' sums in the halves of each lane, which saves widening them
+#pragma once
+
+#include "simd.h"
+
+namespace foredraft {
+namespace {
+
+INLINE Ints add_shorts(Ints pairs) { return (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16); }
+
+#if defined(FOREDRAFT_X86) && (defined(__AVX512VNNI__) || defined(__AVXVNNI__))
+
+constexpr int kByteOffset = 128;
+constexpr bool kShortProducts = false;
+INLINE Ints dot4(Ints sum, Ints w, Ints x) {
+#ifdef __AVX512VNNI__
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+#else
+    return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x)));
+#endif
+}
+INLINE Ints dot2(Ints sum, Ints w, Ints x) { return dot4(sum, w, x); }
+
+#elif defined(FOREDRAFT_X86)
+
+// From intrinsics, GCC makes all of a tile's products before it adds any, and spills them.
+constexpr int kByteOffset = 128;
+constexpr bool kShortProducts = true;
+INLINE Ints dot4(Ints sum, Ints w, Ints x) {
+    Ints product;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+                 : "+v"(sum), "=&v"(product)
+                 : "v"(w), "v"(x), "v"(splat(0x10001)));
+    return sum;
+}
+INLINE Ints dot2(Ints sum, Ints w, Ints x) {
+    Ints product;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
+    return sum;
+}
+
+#else
+
+constexpr int kByteOffset = 0;
+constexpr bool kShortProducts = false;
+INLINE Ints dot4(Ints sum, Ints w, Ints x) {
+#if defined(FOREDRAFT_NEON) && defined(__ARM_FEATURE_DOTPROD)
+    return vdotq_s32(sum, vreinterpretq_s8_s32(w), vreinterpretq_s8_s32(x));
+#elif defined(FOREDRAFT_NEON)
+    int8x16_t a = vreinterpretq_s8_s32(w), b = vreinterpretq_s8_s32(x);
+    return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#else
+    using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+    using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+    auto even = [](Ints bytes) { return Shorts(UnsignedShorts(bytes) << 8) >> 8; };
+    return sum + add_shorts(Ints(even(w) * even(x) + (Shorts(w) >> 8) * (Shorts(x) >> 8)));
+#endif
+}
+INLINE Ints dot2(Ints sum, Ints w, Ints x) { return dot4(sum, w, x); }
+
+#endif
+
+}  // namespace
+}  // namespace foredraft
