@@ -11,6 +11,7 @@ import pytest
 from tiny import save_tiny_model
 
 from foredraft.measure.settings import parse_method
+from foredraft.ops.rows import PAGE_SIZE
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,18 @@ def test_methods_are_compared(bench, model, prompt_file):
     # A repeat finds nothing cached, and a second turn finds its first.
     attempts = [case["attempts"]["plain"]["replies"][0] for case in bench.cases() if case["concurrency"] == 1]
     assert [[reply["cached_tokens"] > 0 for reply in turns] for turns in attempts] == [[0], [0, 1], [0]] * 2
+
+
+def test_first_turns_share_no_prefix_and_a_later_turn_reuses_its_own(bench, model, prompt_file):
+    system, opening = "Fill a few cache pages. " * 4, "And these are its own. " * 4
+    records = [{"system": system, "turns": [f"{number} {opening}", "Go on."]} for number in range(3)]
+    prompt_file.write_text(json.dumps(records))
+    bench("--model", model, "--method", "plain", "--threads", 1, "--max-tokens", 4, "--concurrency", 3)
+    [case] = bench.cases()
+    firsts, seconds = zip(*case["attempts"]["plain"]["replies"], strict=True)
+    assert [reply["cached_tokens"] for reply in firsts] == [0, 0, 0]
+    for first, second in zip(firsts, seconds, strict=True):
+        assert second["cached_tokens"] > first["prompt_tokens"] - PAGE_SIZE
 
 
 def test_methods_that_do_not_fit_together_are_refused(bench, model, monkeypatch):

@@ -40,7 +40,8 @@ class _Worker:
         self._llm, self._smc = foredraft.LLM(**options), spec.smc()
         self._timeline = timeline
         facts = options | self._llm._describe()
-        return {key: facts[key] for key in _DESCRIPTION if key in facts}
+        pass_bytes = self._llm._driver.engine.target.weights.pass_bytes
+        return {key: facts[key] for key in _DESCRIPTION if key in facts} | {"pass_bytes": pass_bytes}
 
     def refusals(self, prompts: Any, max_tokens: int) -> list[tuple[int, str]]:
         refused = []
@@ -66,7 +67,7 @@ class _Worker:
         arrivals: list[float] = []
         sent = clock()
         try:
-            pieces = self._llm.stream(messages, params)
+            pieces = self._llm._stream(self._llm._encode(messages), params, continues=False, reuses_prefix=continues)
         except ForedraftError as error:
             raise RefusedError(str(error)) from None
         for piece in pieces:
