@@ -25,12 +25,17 @@ class _Planned:
     prompts: list[int]
 
 
-def run_cases(settings: Settings, store: Store) -> Generator[tuple[int, int], None, None]:
-    """Measures the cases that the store lacks. Yields how many are done and of how many, from when all is loaded."""
+def run_cases(
+    settings: Settings, store: Store, started: Sequence[Contender] = ()
+) -> Generator[tuple[int, int], None, None]:
+    """Measures the cases that the store lacks. Yields how many are done and of how many, from when all is loaded.
+
+    Runs that share contenders can load them once, with `start_contenders`, and give them as `started`.
+    """
     if store.run and not _remaining(_plan(settings, store.run.skipped), store):
         return
     with ExitStack() as stack:
-        contenders = _start(settings, stack)
+        contenders = [each for each in started or start_contenders(settings, stack) if each.name in settings.names]
         descriptions = {contender.name: contender.description for contender in contenders}
         if store.run:
             store.check_resumable(descriptions)
@@ -49,7 +54,7 @@ def run_cases(settings: Settings, store: Store) -> Generator[tuple[int, int], No
         yield len(plan), len(plan)
 
 
-def _start(settings: Settings, stack: ExitStack) -> list[Contender]:
+def start_contenders(settings: Settings, stack: ExitStack) -> list[Contender]:
     """Does the quick checks first, so that a dead peer or a lack of memory is known before any model loads."""
     peers = [stack.enter_context(closing(Peer(spec))) for spec in settings.peers]
     check_memory(settings.methods)
