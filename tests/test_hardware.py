@@ -23,7 +23,7 @@ def gpus(monkeypatch):
     state = SimpleNamespace(capability=(9, 0), free={0: 10**10, 1: 10**10}, broken=False)
 
     class Backend:
-        accelerated = True
+        accelerated, quantizes = True, False
 
         def __init__(self, device, threads, **settings):
             self.device = device

@@ -66,9 +66,7 @@ def choose_hardware(wishes: Wishes, *, quantized: bool, check_room: Callable[[Ha
     if wishes.device == "auto" and torch.cuda.is_available():
         try:
             if quantized:
-                raise ForedraftError(
-                    "Only the CPU kernels run quantised models; the GPU takes a 16-bit model without quantize."
-                )
+                raise ForedraftError("Only the CPU runs quantised models; a GPU takes 16 bits, without quantize.")
             check_room(hardware := _place(replace(wishes, device="cuda")))
             return hardware
         except ForedraftError as error:

@@ -49,7 +49,7 @@ def _floors(logits: torch.Tensor, draws: Sequence[Draw], stream: Stream) -> torc
     def at(places: torch.Tensor) -> torch.Tensor:
         return ordered.gather(1, places.long().clamp(0, most - 1)[:, None])[:, 0]
 
-    floors = ordered[:, 0] + temperature * min_p.log()
+    floors: torch.Tensor = ordered[:, 0] + temperature * min_p.log()
     floors = torch.where(top_k > 0, torch.maximum(floors, at(top_k - 1)), floors)
     if all(draw.top_p == 1 for draw in draws):
         return floors

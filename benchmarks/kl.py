@@ -1,0 +1,94 @@
+"""How far quantised models stray from the 16-bit one: ours, and llama.cpp's files under llama.cpp.
+
+Both are held against the distributions that llama.cpp saves for its F16 file, by its own formula. The text is the
+prompts, in runs of 512 tokens whose second halves are scored.
+
+python benchmarks/kl.py MODEL PROMPTS --llama-perplexity PROGRAM --f16 F16.gguf --theirs Q8_0.gguf Q4_0.gguf
+"""
+
+import argparse
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from foredraft.loading import Planned
+from foredraft.measure.prompts import read_prompts, sample_prompts
+from foredraft.model.cache import pages_for
+from foredraft.model.source import ModelSource
+from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.rows import Rows
+
+RUN = 512
+FAINTEST = -16  # llama.cpp leaves out the tokens below this log-probability
+
+
+def read_base(path):
+    """Each run's tokens, with the log-probabilities after each of its second half but the last."""
+    length, vocabulary, runs = np.fromfile(path, np.int32, 3, offset=len(b"_logits_")).tolist()
+    tokens = np.fromfile(path, np.int32, runs * length, offset=20).reshape(runs, length)
+    row = np.dtype([("step", "f4"), ("lowest", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)])
+    rows = np.memmap(path, row, "r", 20 + tokens.nbytes).reshape(runs, -1)
+    for own, saved in zip(tokens, rows, strict=True):
+        yield own.tolist(), saved["lowest"][:, None] + saved["step"][:, None] * saved["steps"][:, :vocabulary]
+
+
+def ours(model, quantize, backend, base):
+    decoder = Planned(ModelSource(model), backend, quantize).decoder(pages_for(RUN))
+    divergences, same = [], []
+    for tokens, expected in read_base(base):
+        rows = Rows(outputs=list(range(RUN // 2, RUN - 1)))
+        rows.add_sequence(list(range(pages_for(RUN))), tokens)
+        actual = torch.from_numpy(decoder.run(rows)).log_softmax(1).numpy()
+        divergences += np.where(expected > FAINTEST, np.exp(expected) * (expected - actual), 0).sum(1).tolist()
+        same += (actual.argmax(1) == expected.argmax(1)).tolist()
+    return decoder.nbytes, np.mean(divergences), np.std(divergences) / len(same) ** 0.5, 100 * np.mean(same)
+
+
+def theirs(llama, file):
+    report = llama("-m", file, "--kl-divergence")
+    mean, error = re.search(r"Mean +KLD: +(\S+) ± +(\S+)", report).groups()
+    return file.stat().st_size, float(mean), float(error), float(re.search(r"Same top p: +(\S+)", report)[1])
+
+
+def show(name, size, mean, error, same):
+    print(f"| {name} | {size / 1e9:.2f} | {mean:.5f} ±{error:.5f} | {same:.1f}% |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("prompts")
+    parser.add_argument("--llama-perplexity", required=True)
+    parser.add_argument("--f16", required=True)
+    parser.add_argument("--theirs", nargs="+", type=Path, required=True)
+    parser.add_argument("--runs", type=int, default=12)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--instruction-sets", nargs="+", default=[None])
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        text, base = Path(folder, "text"), Path(folder, "base")
+        prompts = sample_prompts(read_prompts(arguments.prompts), 13 * arguments.runs, 0)
+        text.write_text("\n\n".join(turn for prompt in prompts for turn in prompt.turns))
+        common = ["-t", arguments.threads, "-c", RUN, "-b", RUN, "--kl-divergence-base", base]
+
+        def llama(*options):
+            command = list(map(str, [arguments.llama_perplexity, *common, *options]))
+            return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+
+        llama("-m", arguments.f16, "-f", text, "--chunks", arguments.runs)
+        print("| Weights | GB | Mean KL | Same top token |\n|---|---|---|---|")
+        for file in arguments.theirs:
+            show(f"llama.cpp, {file.stem}", *theirs(llama, file))
+        for instruction_set in arguments.instruction_sets:
+            backend = CpuBackend(arguments.threads, instruction_set)
+            for quantize in ("int8", "int4"):
+                show(f"{quantize}, {backend.name}", *ours(arguments.model, quantize, backend, base))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Where the time of a decoding step goes, and what a pass of the target costs by its number of rows.
+
+python benchmarks/step.py MODEL PROMPTS [--quantize int8] [--method auto]
+"""
+
+import argparse
+import statistics
+import time
+from collections import Counter
+
+from foredraft import LLM, SamplingParams
+from foredraft.measure.prompts import read_prompts, sample_prompts
+from foredraft.model.cache import pages_for
+from foredraft.ops import _native
+from foredraft.ops.rows import Rows
+
+CONTEXT = 100
+ROWS = (1, 4, 6, 8, 12, 16, 24, 128)
+
+
+def watch(owner, method, totals, name):
+    """Add the time of each call to the totals, and count the calls."""
+    inner = getattr(owner, method)
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        result = inner(*arguments)
+        totals[name()] += time.perf_counter() - started
+        totals[name(), "calls"] += 1
+        return result
+
+    setattr(owner, method, timed)
+
+
+def mark_target(decoder, totals, running):
+    inner = decoder.run_tapped
+
+    def marked(rows):
+        running[0] = "target"
+        totals["rows"] += len(rows)
+        result = inner(rows)
+        running[0] = "drafter"
+        return result
+
+    decoder.run_tapped = marked
+
+
+def pass_costs(decoder):
+    pages = list(range(pages_for(CONTEXT + ROWS[-1])))
+    decoder = decoder.some_layers(slice(None), len(pages))
+
+    def timed(count, start=CONTEXT):
+        rows = Rows(outputs=list(range(count)))
+        rows.add_sequence(pages, list(range(count)), start)
+        started = time.perf_counter()
+        decoder.run(rows)
+        return 1000 * (time.perf_counter() - started)
+
+    timed(CONTEXT, 0)
+    rounds = [[timed(count) for count in ROWS] for _ in range(5)]
+    return dict(zip(ROWS, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("prompts")
+    parser.add_argument("--quantize")
+    parser.add_argument("--method", default="auto")
+    parser.add_argument("--limit", type=int, default=13)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    arguments = parser.parse_args()
+
+    current, totals, running = Counter(), Counter(), ["drafter"]
+    watch(_native.Program, "run", current, lambda: running[0])
+    watch(_native.Device, "rank", current, lambda: "sampling")
+    watch(_native.KVStore, "copy", current, lambda: "moving")
+    with LLM(arguments.model, method=arguments.method, quantize=arguments.quantize, device="cpu") as llm:
+        target = llm._driver.engine.target
+        mark_target(target, current, running)
+        for prompt in sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0):
+            stream = llm.stream(prompt.opening(), SamplingParams(temperature=0, max_tokens=arguments.max_tokens))
+            next(stream)  # the prompt has been read
+            current.clear()
+            started = time.perf_counter()
+            tokens = sum(len(piece.token_ids) for piece in stream)
+            totals.update(current, whole=time.perf_counter() - started, tokens=tokens)
+        costs = pass_costs(target)
+
+    steps, parts = totals["target", "calls"], ("target", "drafter", "sampling", "moving")
+    totals["Python"] = totals["whole"] - sum(totals[part] for part in parts)
+    print(
+        f"{totals['tokens'] / totals['whole']:.1f} tokens/s. A step has {totals['tokens'] / steps:.2f} tokens,", end=" "
+    )
+    print(f"{totals['rows'] / steps:.1f} rows and {totals['drafter', 'calls'] / steps:.1f} passes of the drafter.")
+    for part in (*parts, "Python", "whole"):
+        print(f"{part:9}{1000 * totals[part] / steps:7.2f} ms{totals[part] / totals['whole']:8.1%}")
+    print("A pass, by rows:", ", ".join(f"{count}: {ms:.0f} ms" for count, ms in costs.items()))
+
+
+if __name__ == "__main__":
+    main()
