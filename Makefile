@@ -10,7 +10,7 @@ INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --constrai
 HAS_TORCH := $(VENV)/.has-torch
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo install install-vllm test lint test-sanitize test-neon test-package test-vllm test-vllm-newest test-triton test-gpu bench-gpu
+.PHONY: demo install install-vllm test lint test-sanitize test-neon test-package test-vllm test-vllm-newest test-triton test-gpu bench bench-gpu
 
 demo: $(INSTALLED)
 	@"$(BIN)/python" examples/demo.py
@@ -42,6 +42,11 @@ test-triton: $(INSTALLED)
 
 test-gpu: $(GPU_VENV)/.has-cuda
 	TRITON_INTERPRET=0 "$(GPU_VENV)/bin/python" -m pytest tests/cuda $(ARGS)
+
+# PROMPTS is Spec-Bench's question.jsonl. LLAMA is the folder of llama-server, and GGUF that of its models.
+bench: $(INSTALLED)
+	"$(BIN)/python" -m benchmarks.results $(SUITES) --vllm "$(VLLM_VENV)" $(if $(PROMPTS),--prompts "$(PROMPTS)") \
+		$(if $(LLAMA),--llama "$(LLAMA)") $(if $(GGUF),--gguf "$(GGUF)") $(ARGS)
 
 bench-gpu: $(GPU_VENV)/.has-cuda
 	"$(GPU_VENV)/bin/python" benchmarks/gpu.py --write docs/gpu.md $(ARGS)

@@ -20,8 +20,8 @@ class MockPeer(ThreadingHTTPServer):
     prefix = ""
     """Goes before every word, to make one peer's text differ from another's."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.bodies = []
 
@@ -31,7 +31,9 @@ class MockPeer(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.admitted("/v1/models"):
+        if self.path == "/health":
+            self.answer(200, {"status": "ok"})
+        elif self.admitted("/v1/models"):
             self.answer(200, {"data": [{"id": model} for model in self.server.models]})
 
     def do_POST(self):

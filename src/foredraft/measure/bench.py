@@ -13,7 +13,7 @@ from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import Settings
 from foredraft.measure.store import Case, Store
 
-_WARM_UP_TOKENS = 32
+WARM_UP_TOKENS = 32
 
 _log = logging.getLogger("foredraft")
 
@@ -99,7 +99,7 @@ def _remaining(plan: Sequence[_Planned], store: Store) -> list[tuple[int, _Plann
 
 def _warm_up(settings: Settings, contenders: Sequence[Contender], concurrency: int) -> None:
     prompts = [Prompt((f"Name {slot + 5} rivers and describe each.",)) for slot in range(concurrency)]
-    tokens = min(settings.max_tokens, _WARM_UP_TOKENS)
+    tokens = min(settings.max_tokens, WARM_UP_TOKENS)
     sampling = Sampling(max_tokens=tokens, temperature=settings.temperature, seed=settings.seed)
     for contender in contenders:
         contender.attempt(prompts, [0.0] * concurrency, sampling)

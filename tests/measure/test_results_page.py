@@ -1,0 +1,159 @@
+"""`make bench`: its page from recorded timings, and a suite run beside an imitation of llama.cpp's server."""
+
+import importlib
+import json
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from tiny import save_tiny_model
+
+from foredraft.measure.play import Attempt, Reply
+from foredraft.measure.prompts import Prompt
+from foredraft.measure.settings import Settings, parse_method, parse_peer
+from foredraft.measure.store import Case, open_store
+from foredraft.text.tokenizer import Tokenizer
+
+ROOT = Path(__file__).parents[2]
+PLAIN, SPECULATIVE = "llama.cpp Q8_0", "llama.cpp Q8_0, speculative"
+SERVER = f"""#!{sys.executable}
+import sys
+if "--version" in sys.argv:
+    print("version: 7 (imitation)")
+    sys.exit()
+sys.path.insert(0, {str(ROOT / "tests")!r})
+from measure.mock_peer import MockPeer
+MockPeer(int(sys.argv[sys.argv.index("--port") + 1])).serve_forever()
+"""
+
+
+@pytest.fixture
+def results(monkeypatch):
+    """Imports a module of the package, which is not installed."""
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"benchmarks.results.{name}")
+
+
+@pytest.fixture
+def make_bench(results, tmp_path, capsys):
+    def run(*arguments, status=0):
+        places = ["--out", tmp_path / "out", "--page", tmp_path / "results.md"]
+        returned = results("__main__").main(list(map(str, [*arguments, *places])))
+        said = capsys.readouterr().err
+        assert returned == status, said
+        return said if status else " ".join((tmp_path / "results.md").read_text().split())
+
+    return run
+
+
+def reply(decode, prompt, text):
+    """Eleven tokens after a prompt of 100, at these speeds."""
+    return Reply(sent=0, arrivals=[100 / prompt + n / decode for n in range(11)], text=text, prompt_tokens=100)
+
+
+def record_int8(results, folder, finished):
+    by_category = {
+        "code": {"plain": reply(10, 200, "a"), "auto": reply(40, 200, "a")},
+        "poems": {"plain": reply(10, 200, "b"), "auto": reply(8, 200, "c")},
+    }
+    peers = {PLAIN: reply(5, 400, "a"), SPECULATIVE: reply(20, 100, "a")}
+    settings = Settings(
+        methods=[parse_method(name, {"model": "m"}) for name in ("plain", "auto")],
+        peers=[parse_peer("http://127.0.0.1:1")],
+        prompts=[Prompt((name,), category=name) for name in by_category],
+        max_tokens=11,
+    )
+    with open_store(folder / "greedy", settings) as store:
+        store.begin(
+            {name: {"pass_bytes": 2 * 10**9, "backend": "cpu"} for name in ["plain", "auto", *peers]}, [None] * 2
+        )
+        for index, ours in enumerate(by_category.values()):
+            attempts = {name: Attempt([[each]]) for name, each in (ours | peers).items()}
+            store.add(Case(concurrency=1, repeat=0, prompts=[index], attempts=attempts))
+    record = results("record")
+    facts = {"engine": "llama.cpp", "version": "7", "command": "llama-server", "batches": True}
+    terms = record.Terms(
+        model="m",
+        quantize="int8",
+        source="question.jsonl",
+        runs=["greedy"],
+        peers={name: record.PeerRecord(**facts, speculative=name == SPECULATIVE) for name in peers},
+        missing={},
+    )
+    record.write_record(folder, record.Record(terms=terms, commit="abc", bandwidths=[30e9, 40e9], finished=finished))
+
+
+def test_the_page_gives_ratios_to_the_best_peer_the_limit_and_the_losses(results, make_bench, tmp_path):
+    record_int8(results, tmp_path / "out/int8", "2026-01-01")
+    record_int8(results, tmp_path / "out/int4", None)
+    page = make_bench("--draw")
+    # auto makes 20 tokens in 10 / 40 + 10 / 8 seconds.
+    assert f"decodes at 0.67x the speed of {SPECULATIVE}, and reads prompts at 0.50x that of {PLAIN}." in page
+    assert f"{SPECULATIVE} decodes faster than `auto` (1.50x)." in page
+    assert re.search(r"\| `auto` \| 13\.3 \| 0\.67x ±1\.13 \| 200 \| 0\.50x \| \| 1 of 2 \|", page)
+    assert f"| {SPECULATIVE} | **20.0** | 1.00x | 100 | 0.25x | | 2 of 2 |" in page
+    assert "| 8 bits | 40.0 | 2.00 | 20.0 | 50% | 67% |" in page
+    assert "does worst on poems (0.80x) in 8 bits" in page
+    assert "have not finished: `16-bit`, `int4`," in page
+    assert "built-in" not in page
+    assert (tmp_path / "images/results-precision.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_a_finished_suite_the_page_is_kept(make_bench, tmp_path):
+    (tmp_path / "results.md").write_text("old")
+    assert "no suite has finished" in make_bench("--draw", status=1)
+    assert (tmp_path / "results.md").read_text() == "old"
+
+
+def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_bench, tmp_path, monkeypatch, serve):
+    suites, model = results("suites"), str(save_tiny_model(tmp_path / "tiny"))
+    for module in ("plan", "run"):
+        monkeypatch.setattr(results(module), "model_name", lambda size: model)
+    monkeypatch.setattr(results("bandwidth"), "PROBE_BYTES", 2**20)
+    small = {"methods": ("plain", "auto"), "prompts": {1: 2, 2: 2}, "max_tokens": 4}
+    rivals = suites.llama("Q8_0"), suites.VLLM
+    monkeypatch.setitem(
+        suites.SUITES, "methods", suites.Suite(**vars(suites.SUITES["methods"]) | small | {"rivals": rivals})
+    )
+    (tmp_path / "1.7B-Q8_0.gguf").touch()
+    (tmp_path / "llama-server").write_text(SERVER)
+    (tmp_path / "llama-server").chmod(0o755)
+    squatter = serve()
+    command = ["methods", "--llama", tmp_path, "--gguf", tmp_path, "--port", squatter.server_port]
+    assert "give another --port" in make_bench(*command, status=1)
+    assert not squatter.bodies
+    squatter.shutdown()
+    squatter.server_close()
+
+    before = psutil.Process().children()
+    page = make_bench(*command)
+    assert psutil.Process().children() == before
+    assert "### Greedy" in page
+    assert "### Temperature 0.7" in page
+    assert len(re.findall(r"\| `auto` (?:\| [^|]*){5}\| 4 of 4 \|", page)) == 2
+    assert "Version 7 (imitation)" in page
+    assert "llama-server -m 1.7B-Q8_0.gguf -t 2 -np 2" in page
+    assert "leaves out vLLM: `VLLM_VENV` was not given" in page
+    assert "replace Spec-Bench in `methods`" in page
+    assert str(tmp_path) not in page
+
+    assert make_bench(*command) == page
+    assert "give --fresh" in make_bench(*command, "--without", "llama.cpp", status=1)
+    assert "max_tokens was 4, is now 5" in make_bench(*command, "--max-tokens", 5, status=1)
+
+
+def test_long_prompts_are_strung_together_without_repeats(results, tmp_path):
+    samples, folder = results("samples"), save_tiny_model(tmp_path)
+    lengths = {"brief": 1, "long": 30, "longer": 40}
+    prompts = [
+        Prompt((f"<{name}{n}>".ljust(size, "."),), category=name) for name, size in lengths.items() for n in range(9)
+    ]
+    made = samples.joined(prompts, 3, 100, Tokenizer(folder, "tiny"))
+    assert [prompt.category for prompt in made] == ["longer", "long", "longer"]
+    assert [prompt.turns[0].index("\n\nAnswer") for prompt in made] == [100] * 3
+    marks = re.findall(r"<\w+>", json.dumps([prompt.turns for prompt in made]))
+    assert len(marks) == len(set(marks)) == 9
+    with pytest.raises(samples.TooLittleTextError):
+        samples.joined(prompts, 2, 300, Tokenizer(folder, "tiny"))
