@@ -110,7 +110,7 @@ def load(
     quantize: Quantization | None,
 ) -> Loaded:
     source = ModelSource(model)
-    tokenizer = Tokenizer(source.folder, source.name)
+    tokenizer = Tokenizer(source.vocabulary, source.name)
     target, hardware = plan_target(source, wishes, limits, quantize=quantize)
 
     def plan(sources: Sequence[Source]) -> list[Planned]:

@@ -63,7 +63,7 @@ def _check(drafter: Source, target: ModelSource, tokenizer: Tokenizer, method: M
                 f"The {method.name} method needs a trained drafter, and {drafter.name} is a whole model; use the tree "
                 "method, or make a drafter with `foredraft train`."
             )
-        tokenizer.check_drafter(Tokenizer(drafter.folder, drafter.name))
+        tokenizer.check_drafter(Tokenizer(drafter.vocabulary, drafter.name))
         return [drafter]
     sources: list[BlockSource | FlexSource] = [drafter]
     if isinstance(drafter, FlexSource):

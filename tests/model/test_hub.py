@@ -13,9 +13,12 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 from blocks import save_block_drafter
 from engines import greedy
+from gguf_files import convert
 from huggingface_hub import constants
+from safetensors.torch import save_file
 from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
@@ -160,11 +163,39 @@ def test_an_unsupported_config_is_refused_before_the_weights(hub, tmp_path):
     assert not hub.weights_requested()
 
 
-@pytest.mark.parametrize(("file", "named"), [("model.gguf", "GGUF"), ("pytorch_model.bin", "pickled")])
+@pytest.mark.parametrize(
+    ("file", "named"), [("model.gguf", f"as {NAME}/FILE, from model.gguf"), ("pytorch_model.bin", "pickled")]
+)
 def test_other_formats_are_refused_from_the_listing(hub, file, named):
     hub.revisions[hub.latest] = {file: b""}
     assert named in refusal(ModelSource, NAME)
     assert len(hub.requests) == 1
+
+
+def test_one_gguf_model_of_a_repository_is_fetched_in_all_its_parts_and_only_once(hub, tmp_path):
+    (folder := tmp_path / "converted" / "f32").mkdir(parents=True)
+    convert(tmp_path / "first", folder / "a.gguf", split_max_tensors=12)
+    hub.publish(folder.parent, "other.gguf")
+    assert "has no file typo.gguf; choose among" in refusal(ModelSource, f"{NAME}/typo.gguf")
+    name, expected = f"{NAME}/f32/a-00001-of-00002.gguf", ModelSource(tmp_path / "first").weights().read(*NORM)
+    assert ModelSource(name).weights().read(*NORM).equal(expected)
+    assert hub.weights_requested() == {"a-00001-of-00002.gguf", "a-00002-of-00002.gguf"}
+    hub.requests.clear()
+    assert ModelSource(name).weights().read(*NORM).equal(expected)
+    assert not hub.requests
+
+
+def test_an_adapter_is_fetched_once(hub, target, tmp_path):
+    (folder := tmp_path / "adapter").mkdir()
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(target)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file({"base_model.model.model.norm.weight": torch.ones(64)}, folder / "adapter_model.safetensors")
+    hub.publish(folder, "training_args.bin")
+    assert ModelSource(NAME).weights().read(*NORM).equal(torch.ones(64))
+    assert hub.weights_requested() == {"adapter_model.safetensors"}
+    hub.requests.clear()
+    assert ModelSource(NAME).weights().read(*NORM).equal(torch.ones(64))
+    assert not hub.requests
 
 
 def test_unknown_model(hub):

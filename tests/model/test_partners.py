@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from gguf_files import write
 
 from foredraft.model.partners import find_partner
 from foredraft.model.source import ModelSource
@@ -62,3 +64,26 @@ def test_a_small_target_gets_no_partner(tmp_path, shape):
 @pytest.mark.parametrize("shape", ["llama2-7b", "mistral-7b", "same-vocabulary-size"])
 def test_other_families_get_no_partner(tmp_path, shape):
     assert partner_of(tmp_path, shape, 2) is None
+
+
+@pytest.mark.parametrize(
+    ("file", "token", "eos", "partner"),
+    [
+        ("model.gguf", "<tool_call>", 151645, "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("Qwen2.5-Coder-7B-Q4_0.gguf", "<tool_call>", 151643, "Qwen/Qwen2.5-Coder-0.5B"),
+        ("model.gguf", "other", 151645, "Qwen/Qwen2-0.5B-Instruct"),
+    ],
+)
+def test_a_gguf_file_finds_the_partner_of_its_original(tmp_path, file, token, eos, partner):
+    _, size, *shape = SHAPES["qwen2-7b"]
+    keys = ["embedding_length", "feed_forward_length", "block_count", "attention.head_count", "attention.head_count_kv"]
+    metadata = {f"qwen2.{key}": value for key, value in zip(keys, shape, strict=True)} | {
+        "general.architecture": "qwen2",
+        "qwen2.context_length": 512,
+        "qwen2.attention.layer_norm_rms_epsilon": 1e-6,
+        "tokenizer.ggml.tokens": [*map(str, range(151_646)), token],
+        "tokenizer.ggml.token_type": [1] * 151_647,
+        "tokenizer.ggml.eos_token_id": eos,
+    }
+    path = write(tmp_path / file, metadata, {"token_embd.weight": np.zeros((size, 1), np.float16)})
+    assert find_partner(ModelSource(path)) == partner

@@ -36,7 +36,7 @@ def test_a_folder_wins_over_a_hub_name(tmp_path, monkeypatch, name):
     [
         *[(path, "There is no folder") for path in ("./absent", "/absent/x", "~/absent", "a/b/c", "absent", "a\nb")],
         (Path("owner/absent"), "There is no folder"),
-        ("folder/sub/model.gguf", "GGUF"),
+        *[(path, "There is no file") for path in ("./folder/sub/model.gguf", "folder/model.gguf", "model.gguf")],
         (__file__, "is a file; give the folder"),
         ("", "hub name or a folder"),
         (None, "hub name or a folder"),
@@ -55,8 +55,8 @@ def test_what_is_not_a_model_folder(model, message):
         (["model.safetensors"], "no config.json"),
         (["config.json", "consolidated.safetensors"], "no model.safetensors"),
         (["config.json", "pytorch_model.bin"], "pickled"),
-        (["config.json", "model-q4.gguf"], "GGUF"),
-        (["adapter_config.json", "adapter_model.safetensors"], "adapter"),
+        (["config.json", "q4.gguf", "q8.gguf"], "GGUF files; give one as .* from q4.gguf, q8.gguf"),
+        (["adapter_config.json", "adapter_model.bin"], "adapter without adapter_model.safetensors.*pickled"),
     ],
 )
 def test_other_layouts_are_named(tmp_path, files, message):

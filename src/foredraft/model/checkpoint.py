@@ -6,7 +6,7 @@ the file, and mapped pages would count as resident memory beside the packed copi
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,13 +19,15 @@ from foredraft.errors import ForedraftError
 from foredraft.ops.backend import QuantizedRows, Storage
 
 CHUNK_BYTES = 4 << 20
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_DTYPES = _FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _SCALES = (".row_scale", ".column_scale")
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
+    """Where a tensor lies."""
+
     path: Path
     dtype: str
     shape: tuple[int, ...]
@@ -35,11 +37,13 @@ class _Entry:
 class Checkpoint:
     """The tensors of one model, by name. Every tensor that it returns is a new one, which the caller owns."""
 
-    def __init__(self, model_name: str, paths: Iterable[Path]) -> None:
+    _shape_remedy = "use the config.json that was saved with these weights"
+
+    def __init__(self, model_name: str, weights: Sequence[Path], settings: Sequence[Path] = ()) -> None:
         self._model_name = model_name
-        self.paths = list(paths)
+        self.paths = [*weights, *settings]
         """Every file that the tensors depend on."""
-        self._entries = {name: entry for path in self.paths for name, entry in _read_header(path).items()}
+        self._entries = {name: entry for path in weights for name, entry in read_header(path).items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -47,10 +51,13 @@ class Checkpoint:
     def names(self) -> set[str]:
         return set(self._entries)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entry(name).shape
+
     def dtype(self, name: str) -> torch.dtype:
-        """The type that the tensor is stored in, and is read in."""
+        """The type that the tensor is read in."""
         stored = self._entry(name).dtype
-        if stored not in _FLOATS:
+        if stored not in FLOATS:
             raise ForedraftError(f"{self._model_name} stores {name} as {stored}; use weights in BF16, F16 or F32.")
         return _DTYPES[stored]
 
@@ -70,9 +77,7 @@ class Checkpoint:
 
     def read_chunks(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
         """The tensor as runs of whole rows, each with the index of its first row and about `CHUNK_BYTES` long."""
-        self.check(name, shape)
-        step = max(1, CHUNK_BYTES // _row_bytes(self._entries[name]))
-        return ((first, self._rows(name, first, min(step, shape[0] - first))) for first in range(0, shape[0], step))
+        return ((first, self._rows(name, first, count)) for first, count in self._chunks(name, shape))
 
     def read_stored(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor | QuantizedRows]]:
         """As `read_chunks`, for a matrix of the tensor's `storage`."""
@@ -84,10 +89,16 @@ class Checkpoint:
         if entry.shape != tuple(shape):
             raise ForedraftError(
                 f"{self._model_name} has {name} of shape {list(entry.shape)} where its config implies {list(shape)}; "
-                "use the config.json that was saved with these weights."
+                f"{self._shape_remedy}."
             )
 
-    def _entry(self, name: str) -> _Entry:
+    def _chunks(self, name: str, shape: Sequence[int]) -> list[tuple[int, int]]:
+        """The first row and the number of rows of each."""
+        self.check(name, shape)
+        step = max(1, CHUNK_BYTES // (math.prod(shape[1:]) * self.dtype(name).itemsize))
+        return [(first, min(step, shape[0] - first)) for first in range(0, shape[0], step)]
+
+    def _entry(self, name: str) -> Entry:
         if name not in self:
             raise ForedraftError(f"{self._model_name} lacks the tensor {name}; download or save the whole model again.")
         return self._entries[name]
@@ -122,44 +133,57 @@ def pack(name: str, matrix: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: values, name + _SCALES[0]: rows, name + _SCALES[1]: columns}
 
 
-def _read_header(path: Path) -> dict[str, _Entry]:
+def read_start(path: Path) -> bytes:
+    """The first 8 bytes of a file of weights."""
     try:
         with path.open("rb") as file:
             start = file.read(8)
-            if start == b"version ":
-                raise ForedraftError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull` in its folder.")
-            with safe_open(path, framework="numpy"):
-                header = json.loads(file.read(int.from_bytes(start, "little")))
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if start == b"version ":
+        raise ForedraftError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull` in its folder.")
+    return start
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    start = read_start(path)
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            file.seek(len(start))
+            header = json.loads(file.read(int.from_bytes(start, "little")))
             data_start = file.tell()
     except SafetensorError as error:
-        raise _damaged(path) from error
+        raise damaged(path) from error
     except OSError as error:
         raise _unreadable(path, error) from error
     return {
-        name: _Entry(path, fields["dtype"], tuple(fields["shape"]), data_start + fields["data_offsets"][0])
+        name: Entry(path, fields["dtype"], tuple(fields["shape"]), data_start + fields["data_offsets"][0])
         for name, fields in header.items()
         if name != "__metadata__"
     }
 
 
-def _row_bytes(entry: _Entry) -> int:
-    return math.prod(entry.shape[1:]) * _DTYPES[entry.dtype].itemsize
-
-
-def _read_rows(entry: _Entry, first: int, count: int) -> torch.Tensor:
+def read_bytes(entry: Entry, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
+    """[count, row_bytes]"""
     # PyTorch's aligned allocations fragment glibc's heap, by half a gigabyte over the chunks of one model.
-    data = np.empty(count * _row_bytes(entry), np.uint8)
+    data = np.empty(count * row_bytes, np.uint8)
     try:
         with entry.path.open("rb") as file:
-            file.seek(entry.offset + first * _row_bytes(entry))
+            file.seek(entry.offset + first * row_bytes)
             if file.readinto(data.data) != data.nbytes:
-                raise _damaged(entry.path)
+                raise damaged(entry.path)
     except OSError as error:
         raise _unreadable(entry.path, error) from error
-    return torch.from_numpy(data).view(_DTYPES[entry.dtype]).view(count, *entry.shape[1:])
+    return data.reshape(count, row_bytes)
 
 
-def _damaged(path: Path) -> ForedraftError:
+def _read_rows(entry: Entry, first: int, count: int) -> torch.Tensor:
+    dtype = _DTYPES[entry.dtype]
+    data = read_bytes(entry, first, count, math.prod(entry.shape[1:]) * dtype.itemsize)
+    return torch.from_numpy(data).view(dtype).view(count, *entry.shape[1:])
+
+
+def damaged(path: Path) -> ForedraftError:
     # In the hub's cache the path is a link, and deleting only the link would bring the same bytes back.
     stored = path.resolve() if path.is_symlink() else "it"
     return ForedraftError(f"{path} is truncated or damaged; delete {stored} and download it again.")

@@ -118,7 +118,7 @@ def parse_config(config: Json, generation: Json) -> ModelConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        norm_eps=_positive(config, "rms_norm_eps"),
+        norm_eps=positive(config, "rms_norm_eps"),
         rope_frequencies=_rope_frequencies(config, head_dim),
         max_positions=count(config, "max_position_embeddings"),
         sliding_window=_sliding_window(config),
@@ -152,11 +152,11 @@ def _refuse_variants(config: Json) -> None:
             "use the original model, with quantize='int8' to save memory."
         )
     if "AutoModelForCausalLM" in section(config, "auto_map"):
-        raise _unsupported("a model with its own code (auto_map)", "the standard layers")
+        raise unsupported("a model with its own code (auto_map)", "the standard layers")
     if config["hidden_act"] not in ("silu", "swish"):
-        raise _unsupported(f"the activation {config['hidden_act']!r}", "SiLU")
+        raise unsupported(f"the activation {config['hidden_act']!r}", "SiLU")
     if config.get("is_causal") is False:
-        raise _unsupported("bidirectional attention (is_causal)", "causal attention")
+        raise unsupported("bidirectional attention (is_causal)", "causal attention")
 
 
 def _rope_frequencies(config: Json, head_dim: int) -> tuple[float, ...]:
@@ -169,24 +169,24 @@ def _rope_frequencies(config: Json, head_dim: int) -> tuple[float, ...]:
     }
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
-        raise _unsupported(f"the RoPE type {kind!r}", "default or llama3 RoPE")
+        raise unsupported(f"the RoPE type {kind!r}", "default or llama3 RoPE")
     if any(isinstance(value, dict) for value in rope.values()):
-        raise _unsupported("RoPE that differs by layer type", "one set of rope_parameters")
+        raise unsupported("RoPE that differs by layer type", "one set of rope_parameters")
     if rope["partial_rotary_factor"] not in (None, 1):
-        raise _unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']!r}", "RoPE over the whole head")
+        raise unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']!r}", "RoPE over the whole head")
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim
-    frequencies = 1.0 / _positive(rope, "rope_theta") ** exponents
+    frequencies = 1.0 / positive(rope, "rope_theta") ** exponents
     return tuple((_scale_llama3(frequencies, rope) if kind == "llama3" else frequencies).tolist())
 
 
 def _scale_llama3(frequencies: torch.Tensor, rope: Json) -> torch.Tensor:
     """Slow the pairs that turn few times in the original context, keep those that turn often, and blend between."""
-    low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
+    low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
     if high < low:
         raise malformed("high_freq_factor", high, f"at least low_freq_factor ({low})")
-    turns = _positive(rope, "original_max_position_embeddings") / (2 * math.pi / frequencies)
+    turns = positive(rope, "original_max_position_embeddings") / (2 * math.pi / frequencies)
     kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return (1 - kept) * frequencies / _positive(rope, "factor") + kept * frequencies
+    return (1 - kept) * frequencies / positive(rope, "factor") + kept * frequencies
 
 
 def _sliding_window(config: Json) -> int | None:
@@ -202,7 +202,7 @@ def _sliding_window(config: Json) -> int | None:
 def _dtype_bytes(config: Json) -> int:
     dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
     if dtype not in _DTYPE_BYTES:
-        raise _unsupported(f"the dtype {dtype!r}", "bfloat16, float16 or float32 weights")
+        raise unsupported(f"the dtype {dtype!r}", "bfloat16, float16 or float32 weights")
     return _DTYPE_BYTES[dtype]
 
 
@@ -233,7 +233,7 @@ def count(fields: Json, name: str, *, default: int | None = None, low: int = 1) 
     return value
 
 
-def _positive(fields: Json, name: str) -> float:
+def positive(fields: Json, name: str) -> float:
     value = fields.get(name)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise malformed(name, value, "a positive number")
@@ -258,5 +258,5 @@ def malformed(name: str, value: object, expected: str) -> ForedraftError:
     return ForedraftError(f"{name} in the model's config is {found}; it must be {expected}.")
 
 
-def _unsupported(feature: str, supported: str) -> ForedraftError:
+def unsupported(feature: str, supported: str) -> ForedraftError:
     return ForedraftError(f"There is no support for {feature}; use a model with {supported}.")

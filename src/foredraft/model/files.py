@@ -1,6 +1,7 @@
 """The files that a model is made of, in a folder or on the hub."""
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,32 +12,65 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SHORTLIST = "shortlist.json"
 SECOND = "second"
 """The folder of a second drafter, inside that of the first."""
 FLEX_SECTION = "flexdraft_config"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
 
 def check_layout(name: str, files: Collection[str]) -> None:
-    """Refuse, from file names alone, anything but a transformers model with safetensors weights."""
+    """Refuse, from file names alone, anything but a transformers model or an adapter, in safetensors."""
     if WEIGHTS in files or WEIGHTS_INDEX in files:
         if CONFIG not in files:
             raise ForedraftError(f"{name} has no {CONFIG}; copy it from the original model.")
-    elif "adapter_config.json" in files:
-        raise ForedraftError(f"{name} is an adapter, not a whole model; merge it into its base model first.")
-    elif any(file.endswith(".gguf") for file in files):
-        raise ForedraftError(f"{name} holds GGUF files, which are not supported; use the original safetensors model.")
+    elif ADAPTER_CONFIG in files:
+        if ADAPTER_WEIGHTS not in files:
+            raise ForedraftError(
+                f"{name} is an adapter without {ADAPTER_WEIGHTS}; save it in that format, since pickled weights can "
+                "run code."
+            )
+    elif choices := gguf_models(files):
+        raise ForedraftError(f"{name} holds GGUF files; give one as {name}/FILE, from {', '.join(choices)}.")
     elif any(file.endswith((".bin", ".pt", ".pth")) for file in files):
         raise ForedraftError(f"{name} has only pickled weights, which can run code; convert them to {WEIGHTS}.")
     else:
         raise ForedraftError(f"{name} has no {WEIGHTS} or {WEIGHTS_INDEX}; give a model saved by transformers.")
 
 
+def is_adapter(files: Collection[str]) -> bool:
+    """Whole weights beside an adapter win: they are what merging it in place leaves."""
+    return ADAPTER_CONFIG in files and WEIGHTS not in files and WEIGHTS_INDEX not in files
+
+
+def is_gguf(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def gguf_parts(file: str) -> list[str]:
+    """The files of the model that this one belongs to, in order. There are several if it is split."""
+    if not (part := _GGUF_PART.fullmatch(file)):
+        return [file]
+    return [f"{part[1]}-{number:05}-of-{part[2]}.gguf" for number in range(1, int(part[2]) + 1)] or [file]
+
+
+def gguf_models(files: Collection[str]) -> list[str]:
+    """The first file of each GGUF model, unless there are safetensors to take instead."""
+    if any(file in files for file in (WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG)):
+        return []
+    return sorted({gguf_parts(file)[0] for file in files if is_gguf(file)})
+
+
 def weight_files(folder: Path, files: Collection[str]) -> list[str]:
     """Which of `files` hold the weights. Copies in other formats, which many repositories carry, are left out."""
     if WEIGHTS in files:
         return [WEIGHTS]
+    if is_adapter(files):
+        return [ADAPTER_WEIGHTS]
     index = folder / WEIGHTS_INDEX
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

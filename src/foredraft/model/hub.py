@@ -14,6 +14,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from foredraft.errors import ForedraftError
 from foredraft.model.files import (
+    ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
     SECOND,
@@ -21,6 +22,9 @@ from foredraft.model.files import (
     VOCABULARIES,
     WEIGHTS_INDEX,
     check_layout,
+    gguf_parts,
+    is_adapter,
+    is_gguf,
     is_trained_drafter,
     list_folder,
     read_json,
@@ -30,7 +34,7 @@ from foredraft.model.files import (
 # Other programs fill the same cache, and may skip the older tokenizer files that tokenizer.json replaces.
 _NEEDED = [CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _SMALL_FILES = [*_NEEDED, *VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json"]
-_SMALL_FILES += [SHORTLIST, f"{SECOND}/{SHORTLIST}", f"{SECOND}/{CONFIG}"]
+_SMALL_FILES += [ADAPTER_CONFIG, SHORTLIST, f"{SECOND}/{SHORTLIST}", f"{SECOND}/{CONFIG}"]
 
 
 def fetch_small_files(name: str) -> tuple[Path, set[str]]:
@@ -63,13 +67,30 @@ def fetch_weights(name: str, folder: Path, files: list[str]) -> None:
             hub.hf_hub_download(name, file, revision=folder.name)
 
 
+def fetch_gguf(name: str, file: str) -> Path:
+    """One model of a repository, in all its parts. If it is cached there is no request."""
+    parts = gguf_parts(file)
+    with _hub_calls(name):
+        cached = [hub.try_to_load_from_cache(name, part) for part in parts]
+        if all(isinstance(path, str) for path in cached):
+            return Path(str(cached[0]))
+        files = _list_remote(name, "main")
+        if missing := [part for part in parts if part not in files]:
+            choices = ", ".join(sorted(filter(is_gguf, files))) or "none"
+            raise ForedraftError(f"{name} has no file {missing[0]}; choose among its GGUF files ({choices}).")
+        folder = Path(hub.snapshot_download(name, allow_patterns=[], tqdm_class=_NoProgress))
+        folder.mkdir(parents=True, exist_ok=True)
+    fetch_weights(name, folder, parts)
+    return folder / parts[0]
+
+
 def _complete_snapshot(name: str) -> Path | None:
     try:
         folder = Path(hub.snapshot_download(name, allow_patterns=_NEEDED, local_files_only=True))
         files = list_folder(folder)
         check_layout(name, files)
         weight_files(folder, files)
-        needs_tokenizer = not is_trained_drafter(read_json(folder / CONFIG))
+        needs_tokenizer = not (is_adapter(files) or is_trained_drafter(read_json(folder / CONFIG)))
     except (errors.LocalEntryNotFoundError, ForedraftError):
         return None
     return folder if files.intersection(VOCABULARIES) or not needs_tokenizer else None

@@ -1,7 +1,7 @@
 """Which model a drafter, or its training data, was made for."""
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 
 import torch
 
@@ -26,12 +26,16 @@ class Identity:
     """A hash of the vocabulary."""
     weights: str
     """A hash of a sample of the weights."""
+    norms: str | None = None
+    """A hash of the normalisation weights, which quantised copies keep as they are."""
+    converted: bool = False
+    """Whether it was such a copy, or may have been."""
 
     def check_shape(self, owner: str, target: ModelSource, tokenizer: str) -> None:
         """Refuse a target that `owner`, which was made for this model, cannot serve. It needs none of its weights."""
         config = target.config
         for field, ours, theirs in (
-            ("architecture", self.architecture, config.architecture),
+            ("architecture", _layers_of(self.architecture), _layers_of(config.architecture)),
             ("hidden_size", self.hidden_size, config.hidden_size),
             ("num_hidden_layers", self.num_hidden_layers, config.layers),
             ("tokenizer", self.tokenizer, tokenizer),
@@ -43,6 +47,9 @@ class Identity:
                 )
 
     def has_weights_of(self, target: ModelSource) -> bool:
+        """Rounding changes the matrices by more than most fine-tunes do, so of a copy only the norms can tell."""
+        if self.converted or target.converted:
+            return self.norms in (None, _norms_digest(target))
         return self.weights == _weights_digest(target)
 
 
@@ -54,6 +61,8 @@ def identify(source: ModelSource, tokenizer: str) -> Identity:
         num_hidden_layers=source.config.layers,
         tokenizer=tokenizer,
         weights=_weights_digest(source),
+        norms=_norms_digest(source),
+        converted=source.converted,
     )
 
 
@@ -66,9 +75,23 @@ def recorded_target(config: Json) -> Identity | None:
             f"This drafter is in format {own.get('format')!r}, and this release reads {FORMAT}; upgrade foredraft."
         )
     target = section(own, "target")
-    if missing := [field.name for field in fields(Identity) if field.name not in target]:
+    if missing := [field.name for field in fields(Identity) if field.default is MISSING and field.name not in target]:
         raise malformed(f"{OWN_SECTION}.target.{missing[0]}", None, "as training wrote it")
-    return Identity(**{field.name: target[field.name] for field in fields(Identity)})
+    return Identity(**{field.name: target[field.name] for field in fields(Identity) if field.name in target})
+
+
+def _layers_of(architecture: str) -> str:
+    """Mistral's are Llama's, and its GGUF files say so."""
+    return "llama" if architecture == "mistral" else architecture
+
+
+def _norms_digest(source: ModelSource) -> str:
+    config, checkpoint, digest = source.config, source.weights(), hashlib.sha256()
+    for layer in range(config.layers):
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            norm = checkpoint.read(f"model.layers.{layer}.{name}.weight", [config.hidden_size])
+            digest.update(norm.to(torch.bfloat16).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _weights_digest(source: ModelSource) -> str:

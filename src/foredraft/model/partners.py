@@ -6,6 +6,7 @@ A family is recognised by its architecture and vocabulary, so a fine-tune or a r
 from dataclasses import dataclass
 from pathlib import Path
 
+from foredraft.model.gguf_vocabulary import GgufVocabulary
 from foredraft.model.source import ModelSource
 
 # A drafter runs several passes for each of the target's. Beyond this share of the target's size they cost too much.
@@ -36,7 +37,7 @@ class _Partner:
             and config.vocab_size in self.vocab_sizes
             and self.hidden_size in (None, config.hidden_size)
             and self.word in Path(target.name).name.lower()
-            and (not self.token or _has_token(target.folder, self.token))
+            and (not self.token or _has_token(target.vocabulary, self.token))
         )
 
 
@@ -94,6 +95,8 @@ def find_partner(source: ModelSource) -> str | None:
     return partner.instruct if partner.end_of_turn in source.config.eos_token_ids else partner.base
 
 
-def _has_token(folder: Path, token: str) -> bool:
-    paths = (folder / "added_tokens.json", folder / "tokenizer.json")
+def _has_token(vocabulary: Path | GgufVocabulary, token: str) -> bool:
+    if isinstance(vocabulary, GgufVocabulary):
+        return token in vocabulary.tokens
+    paths = (vocabulary / "added_tokens.json", vocabulary / "tokenizer.json")
     return any(path.is_file() and f'"{token}"'.encode() in path.read_bytes() for path in paths)

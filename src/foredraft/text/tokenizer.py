@@ -12,7 +12,9 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from foredraft.errors import ForedraftError
+from foredraft.model.gguf_vocabulary import GgufVocabulary
 from foredraft.params import check_text
+from foredraft.text.gguf_tokenizer import rebuild_tokenizer
 from foredraft.text.messages import check_messages
 
 # How vocabularies spell raw bytes. SentencePiece has one token for each byte. Byte-level BPE writes a visible Latin-1
@@ -36,15 +38,17 @@ class TooLongError(ForedraftError):
 class Tokenizer:
     """Turns text into token ids and tokens into bytes. Nothing changes after loading, so threads can share one."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, vocabulary: Path | GgufVocabulary, name: str) -> None:
+        """From a model's folder, or from what its GGUF file says."""
         self.name = name
         try:
-            self._loaded: Any = _load(folder)
+            self._loaded: Any = _load(vocabulary, name)
             self._backend = self._loaded.backend_tokenizer
+        except ForedraftError:
+            raise
         except Exception as error:  # The Rust library raises plain `Exception` for a damaged file.
-            raise ForedraftError(
-                f"cannot load the tokenizer of {name} ({_first_line(error)}); it needs a complete tokenizer.json"
-            ) from error
+            remedy = "it needs a complete tokenizer.json" if isinstance(vocabulary, Path) else "download it again"
+            raise ForedraftError(f"cannot load the tokenizer of {name} ({_first_line(error)}); {remedy}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
@@ -169,7 +173,11 @@ class Tokenizer:
         return list(self._backend.encode_batch([text], add_special_tokens=framed)[0].ids)
 
 
-def _load(folder: Path) -> Any:
+def _load(vocabulary: Path | GgufVocabulary, name: str) -> Any:
+    return _load_folder(vocabulary) if isinstance(vocabulary, Path) else rebuild_tokenizer(vocabulary, name)
+
+
+def _load_folder(folder: Path) -> Any:
     # Many models borrow GPT-2's class, which rebuilds GPT-2's pipeline and loses their own steps, such as SmolLM2's
     # splitting of digits. A reply would encode to other tokens than the model wrote, and the next turn miss the cache.
     named = str(get_tokenizer_config(folder, local_files_only=True).get("tokenizer_class"))

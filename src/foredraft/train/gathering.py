@@ -80,7 +80,8 @@ class Gathering:
     def open(self, identity: Identity, layers: Sequence[int]) -> None:
         """Begin the corpus, or check that the one in the folder was made in the same way."""
         made = asdict(self._settings.answering) | {"prompts": self._examples.digest, "layers": list(layers)}
-        made |= {f"the model's {key}": value for key, value in asdict(identity).items() if key != "name"}
+        model = ("architecture", "hidden_size", "num_hidden_layers", "tokenizer", "weights")
+        made |= {f"the model's {key}": getattr(identity, key) for key in model}
         agree(self._folder / MANIFEST, made, "choose another folder, or go back to the earlier settings")
 
     def fill(self, team: Team, layers: Sequence[int], seconds: float, most_bytes: float) -> None:

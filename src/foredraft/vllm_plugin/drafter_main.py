@@ -56,7 +56,7 @@ def _load(start: Start) -> Chains:
         _pin(set(settings.cores))
     backend = CpuBackend(settings.threads or (usable_cores() if settings.cores else max(1, usable_cores() // 2)))
     source = ModelSource(settings.draft)
-    _compare_tokenizers(start, Tokenizer(source.folder, source.name))
+    _compare_tokenizers(start, Tokenizer(source.vocabulary, source.name))
     weights = load_weights(source.config, source.weights(), backend, quantize="int8")
 
     fitting = available_bytes() // backend.page_bytes(cache_shape(source.config))

@@ -33,7 +33,7 @@ def compare(
     if method not in ("d2sd", "flexdraft"):
         raise ForedraftError(f"There are no ablations of {method!r}; use d2sd or flexdraft.")
     chosen, target = sample_prompts(read_prompts(prompts), limit, 0), ModelSource(model)
-    tokenizer = Tokenizer(target.folder, target.name)
+    tokenizer = Tokenizer(target.vocabulary, target.name)
 
     def trained(name: str | None, method: str) -> list[BlockSource | FlexSource]:
         sources = choose_drafters(target, tokenizer, name, METHODS[method], len)
