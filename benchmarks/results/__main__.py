@@ -26,6 +26,7 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
     add("--prompts", type=Path, help="Spec-Bench's question.jsonl; default: the built-in prompts")
     add("--llama", type=Path, help="the folder of llama-server")
+    add("--llama-version", help="for the page, if llama-server does not know its commit")
     add("--gguf", type=Path, help="the folder of files such as 1.7B-Q8_0.gguf")
     add("--vllm", type=Path, help="the environment that has vLLM")
     add("--without", action="append", default=[], choices=("llama.cpp", "transformers", "vLLM"), help="repeatable")
@@ -55,7 +56,9 @@ def parse(words: list[str] | None) -> argparse.Namespace:
 def make_plans(suites: list[Suite], source: Path | None, arguments: argparse.Namespace) -> list[Plan]:
     prompts = read_prompts(source or BUILT_IN)
     prompts = prompts if arguments.all_turns else first_turns(prompts)
-    installed = Installed(llama=arguments.llama, gguf=arguments.gguf, vllm=arguments.vllm)
+    installed = Installed(
+        llama=arguments.llama, gguf=arguments.gguf, vllm=arguments.vllm, llama_version=arguments.llama_version
+    )
     sizes = {name: getattr(arguments, name) for name in ("size", "scale", "max_tokens", "context")}
     plans = []
     for suite in suites:

@@ -63,7 +63,7 @@ def _machine(suite: Finished) -> str:
     run = suite.runs[0].run
     facts = run.machine | {"backend": next(iter(run.contenders.values()))["backend"]}
     return """{processor}, {cores} cores, {memory_gb} GB, {system}. Python {python}, PyTorch {torch}, foredraft
-        {foredraft} with the back end `{backend}`.""".format_map(facts)
+        {foredraft} on its {backend} back end.""".format_map(facts)
 
 
 def _peers(suites: Sequence[Finished]) -> Iterator[str]:
@@ -74,5 +74,5 @@ def _peers(suites: Sequence[Finished]) -> Iterator[str]:
             commands.setdefault((peer.engine, peer.version), []).append(f"# {suite.name}: {name}\n{peer.command}")
     for (engine, version), lines in commands.items():
         yield f"### {engine}"
-        yield paragraph(f"Version {version}. {_CAVEATS[engine]}")
+        yield paragraph(f"Version: {version}. {_CAVEATS[engine]}")
         yield "\n".join(["```sh", *lines, "```"])

@@ -29,11 +29,13 @@ class MissingPeerError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Installed:
-    """Where the peers are. Each is a folder."""
+    """The peers' folders."""
 
     llama: Path | None = None
     gguf: Path | None = None
     vllm: Path | None = None
+    llama_version: str | None = None
+    """For a build from an archive, which does not know its own commit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +78,7 @@ def _llama(rival: Rival, suite: Suite, installed: Installed, port: int) -> Launc
         command += ["--spec-draft-n-max", str(most), "--spec-draft-p-min", str(least_chance)]
     said = _output(server, "--version")
     version = found[1] if (found := re.search(r"^version: (.+)", said, re.MULTILINE)) else "unknown"
-    return Launch(rival=rival, version=version, command=command, port=port)
+    return Launch(rival=rival, version=installed.llama_version or version, command=command, port=port)
 
 
 def _transformers(rival: Rival, suite: Suite, installed: Installed, port: int) -> Launch:

@@ -133,7 +133,7 @@ def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_ben
     assert "### Greedy" in page
     assert "### Temperature 0.7" in page
     assert len(re.findall(r"\| `auto` (?:\| [^|]*){5}\| 4 of 4 \|", page)) == 2
-    assert "Version 7 (imitation)" in page
+    assert "Version: 7 (imitation)" in page
     assert "llama-server -m 1.7B-Q8_0.gguf -t 2 -np 2" in page
     assert "leaves out vLLM: `VLLM_VENV` was not given" in page
     assert "replace Spec-Bench in `methods`" in page
