@@ -1,5 +1,6 @@
 """Puts a method's choices together: its drafter, its row budget, and each model's share of the hardware."""
 
+import pkgutil
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -89,21 +90,29 @@ def _measure(model: DraftModel, lane: Lane) -> CostCurve:
 
 
 def make_drafter(method: Method, vocabulary: int, models: Sequence[DraftModel]) -> Drafter:
+    """The class that the method names, or else the one that suits its models."""
     lookup = LookupDrafter() if method.lookup else None
 
-    def filler(model: BlockModel) -> BlockFiller:
-        return BlockFiller(model, vocabulary, width=method.width, lookup=lookup)
+    def at_work(model: DraftModel) -> SmallModel | BlockFiller | FlexFiller:
+        if isinstance(model, Decoder):
+            return SmallModel(model, vocabulary)
+        if isinstance(model, BlockModel):
+            return BlockFiller(model, vocabulary, width=method.width, lookup=lookup)
+        return FlexFiller(model, vocabulary, width=method.width, lookup=lookup)
 
-    match models:
-        case [Decoder() as small] if method.rejection:
-            return SampledChainDrafter(SmallModel(small, vocabulary))
-        case [Decoder() as small]:
-            return TreeDrafter(SmallModel(small, vocabulary), width=method.width, lookup=lookup)
-        case [BlockModel() as first]:
-            return DFlashDrafter(filler(first), lookup)
-        case [BlockModel() as first, BlockModel() as second]:
-            return D2SDDrafter(filler(first), filler(second), branches=method.branches, fixed=method.always_branch)
-        case [FlexModel() as tuned]:
-            flex = FlexFiller(tuned, vocabulary, width=method.width, lookup=lookup)
-            return FlexDrafter(flex, lookup, threshold=method.threshold)
+    guessers = list(map(at_work, models))
+    if method.drafter:
+        named: type[Drafter] = pkgutil.resolve_name(method.drafter)
+        return named(*guessers)
+    match guessers:
+        case [SmallModel() as small] if method.rejection:
+            return SampledChainDrafter(small)
+        case [SmallModel() as small]:
+            return TreeDrafter(small, width=method.width, lookup=lookup)
+        case [BlockFiller() as first]:
+            return DFlashDrafter(first, lookup)
+        case [BlockFiller() as first, BlockFiller() as second]:
+            return D2SDDrafter(first, second, branches=method.branches, fixed=method.always_branch)
+        case [FlexFiller() as tuned]:
+            return FlexDrafter(tuned, lookup, threshold=method.threshold)
     return lookup or Drafter()

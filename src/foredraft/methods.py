@@ -100,11 +100,14 @@ def _check_tree(rows: int | None, width: int | None) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Method:
     name: str
+    drafter: str | None = None
+    """A `Drafter`'s class, as "module:Class", so that the table needs no PyTorch. None goes by the draft model."""
     small_model: bool = False
     block_model: bool = False
     tuned_layers: bool = False
     """The kinds of draft model that it can use. With `lookup` it can also do without."""
     lookup: bool = False
+    """Whether lookup's guesses are merged with the draft model's."""
     width: int = 1
     max_depth: int = _ADAPTIVE_DEPTH
     max_rows: int = _ADAPTIVE_ROWS
@@ -130,9 +133,9 @@ class Method:
             "draft": apart or self.tuned_layers,
             "draft_device": apart,
             "draft_threads": apart,
-            "overlap": apart or self.lookup,
+            "overlap": apart or bool(self.drafter),
             "draft_tokens": self.max_depth > 0,
-            "acceptance": self.small_model and self.width == 1 and not (self.lookup or self.particles),
+            "acceptance": self.small_model and self.width == 1 and not (self.lookup or self.particles or self.drafter),
         }.get(argument, True)
 
     def smc(self, asked: SMCParams | None) -> SMCParams | None:
@@ -150,7 +153,7 @@ METHODS = {
     method.name: method
     for method in (
         Method(name="plain", max_depth=0, max_rows=0, open_rows=False, adaptive=False),
-        Method(name="lookup", lookup=True),
+        Method(name="lookup", drafter="foredraft.drafters.lookup:LookupDrafter"),
         Method(name="chain", small_model=True),
         _TREE,
         Method(name="minedraft", small_model=True, overlap="always"),
