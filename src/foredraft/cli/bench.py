@@ -24,9 +24,7 @@ _CONCURRENCY_HELP = "Conversations in a case, such as 1,16. Default: 1, or with 
 _RATE_HELP = "Conversations arrive at random, this many a second. Default: those of a case start together."
 _TIMELINE_HELP = "Time drafting and verifying, step by step. With --out, also write traces and a picture."
 
-
-def _shared(help: str, *names: str) -> object:
-    return typer.Option(*names, help=help, rich_help_panel="Model")
+_shared = options.panel("Model")
 
 
 def bench(

@@ -13,7 +13,7 @@ import typer
 from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
-from foredraft.params import SamplingParams, SMCParams, StructuredOutputsParams
+from foredraft.params import DEFAULT_MAX_BATCH, SamplingParams, SMCParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from foredraft.llm import LLM
@@ -81,7 +81,7 @@ def model_options(
     acceptance: Annotated[str, _model("match or rejection.")] = "match",
     overlap: Overlap = False,
     quantize: Quantize = None,
-    max_batch: Annotated[int, _model("Most requests that run at once.")] = 16,
+    max_batch: Annotated[int, _model("Most requests that run at once.")] = DEFAULT_MAX_BATCH,
     max_context: MaxContext = None,
     cache_tokens: CacheTokens = None,
     threads: Threads = None,

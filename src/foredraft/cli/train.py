@@ -33,7 +33,7 @@ def train(
     max_tokens: Annotated[int, _data("Most tokens in a reply.")] = 256,
     max_context: Annotated[int, _data("Most tokens in a prompt and its reply. Longer prompts are left out.")] = 1280,
     regenerate: Annotated[bool, _data("Ignore the replies that the files bring.", "--regenerate")] = False,
-    quantize: Annotated[str | None, _data("int8 answers faster, with the target in 8 bits.")] = None,
+    quantize: Annotated[str | None, _data("int8 or int4 answers faster, with the target in so many bits.")] = None,
     chat_template_kwargs: Annotated[str | None, _data("The template's variables.", metavar="JSON")] = None,
     init: Annotated[str | None, _drafter("Start from this drafter: a folder, a hub name or 'bundled'.")] = None,
     layers: Annotated[int | None, _drafter("Default: 2, or for flexdraft the target's last 4.")] = None,

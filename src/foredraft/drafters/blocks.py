@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -31,6 +31,11 @@ class Block:
     depth: int
     rival: Node | None = None
     """A guess that the block stands in for. The block matters only if that is wrong, so it is not guessed again."""
+
+
+def parts(counts: Sequence[int]) -> list[slice]:
+    """Where each of several runs of rows lies, once they are put end to end."""
+    return [slice(end - rows, end) for rows, end in zip(counts, accumulate(counts), strict=True)]
 
 
 _Model = TypeVar("_Model", BlockModel, FlexModel)
@@ -126,7 +131,7 @@ class BlockFiller(Filler[BlockModel]):
 
     def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Results]:
         """Adjacent blocks of a sequence share one reading of its cache."""
-        rows, ends = Rows(), []
+        rows, counts = Rows(), []
         context, slot = None, 0
         for block in blocks:
             if block.context is not context:
@@ -137,8 +142,8 @@ class BlockFiller(Filler[BlockModel]):
             rows.add_block(tokens, len(context.tokens) - 1, slot)
             rows.outputs += range(len(rows) - masks, len(rows))
             slot += len(tokens)
-            ends.append(len(rows.outputs))
+            counts.append(masks)
         started = time.perf_counter()
         logits = self._for_sampler(self.model.run(rows))
         budget.charge(len(rows), time.perf_counter() - started)
-        return [logits[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
+        return [logits[part] for part in parts(counts)]

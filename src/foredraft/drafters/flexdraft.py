@@ -8,14 +8,13 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.drafters.base import Budget, Context
-from foredraft.drafters.blocks import Block, Filler
+from foredraft.drafters.blocks import Block, Filler, parts
 from foredraft.drafters.dflash import DFlashDrafter
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import LookupDrafter
@@ -42,7 +41,7 @@ class FlexFiller(Filler[FlexModel]):
         with self._branches(blocks, budget) as states:
             bonuses = [block.context.tokens[-1] for block, own in zip(blocks, states, strict=True) for _ in own]
             logits = self._for_sampler(self.model.calibrate(np.concatenate(states), bonuses))
-            return [logits[part] for part in _parts(list(map(len, states)))]
+            return [logits[part] for part in parts(list(map(len, states)))]
 
     def draft(self, blocks: Sequence[Block], bar: float, budget: Budget) -> list[list[Node]]:
         """If each slot is calibrated by the token before it, the trees grow a level at a time, while that pays."""
@@ -96,8 +95,8 @@ class FlexFiller(Filler[FlexModel]):
                 bonus = len(block.context.tokens) - 1
                 rows.add_sequence(block.context.table.pages)
                 rows.add_masks(1 + block.depth, bonus, bonus)
-            fresh, parts = self.model.run_masks(rows), _parts([block.depth for block in missing])
-            states |= {block.context: fresh[part] for block, part in zip(missing, parts, strict=True)}
+            fresh, places = self.model.run_masks(rows), parts([block.depth for block in missing])
+            states |= {block.context: fresh[place] for block, place in zip(missing, places, strict=True)}
         yield [states[block.context] for block in blocks]
         if len(missing) == len(blocks):
             budget.charge(len(rows), time.perf_counter() - started)
@@ -138,7 +137,3 @@ class FlexDrafter(DFlashDrafter):
                 depth = min(draft.max_depth, len(self._flex.carried[context][1]))
                 chosen[context] = Block(context, draft, draft.root, depth)
         return list(chosen.values())
-
-
-def _parts(counts: Sequence[int]) -> list[slice]:
-    return [slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]

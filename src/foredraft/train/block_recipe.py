@@ -9,21 +9,18 @@ import torch
 
 from foredraft.assembly import make_drafter
 from foredraft.errors import ForedraftError
-from foredraft.methods import choose_method
 from foredraft.model.block_config import ARCHITECTURE, parse_block_config
 from foredraft.model.block_source import BlockSource, tensor_shapes
 from foredraft.model.block_weights import load_block_model
 from foredraft.model.config import Json, ModelConfig
-from foredraft.model.drafter_files import find_bundled, open_drafter
 from foredraft.model.files import SECOND
 from foredraft.model.source import ModelFiles, ModelSource
 from foredraft.ops.cpu import CpuBackend
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.block_student import BlockStudent
 from foredraft.train.corpus import Entry
-from foredraft.train.export import write_checkpoint
-from foredraft.train.recipe import TUNING_RATE, Stage, learning_rate
-from foredraft.train.replay import Tally, pages_needed, replay
+from foredraft.train.recipe import TUNING_RATE, Stage, learning_rate, open_init, tapped
+from foredraft.train.replay import pages_needed, papers_form, replay, total
 from foredraft.train.settings import Learning
 from foredraft.train.teacher import Teacher
 
@@ -37,7 +34,6 @@ _FEWEST_HEADS = 12
 
 class BlockRecipe:
     def __init__(self, learning: Learning, out: Path, target: ModelSource, tokenizer: Tokenizer) -> None:
-        self._learning = learning
         self._tokenizer = tokenizer
         self._init = None if learning.init is None else _open_init(learning.init, target, tokenizer)
         config = target.config
@@ -71,19 +67,10 @@ class BlockRecipe:
         tensors = start.tensors() if start else None
         return BlockStudent(parse_block_config(self._json), teacher, entries, tensors, 0 if first else _PREFIX_BASE)
 
-    def write(self, student: BlockStudent, teacher: Teacher, folder: Path, training: Json) -> None:
+    def config(self, student: BlockStudent) -> Json:
         marks = {"training_mode": "vp_drafter", "prefix_weight_base": student.prefix_base}
         dflash = {key: value for key, value in self._json["dflash_config"].items() if key not in marks}
-        config = self._json | {"dflash_config": dflash | marks if student.prefix_base else dflash}
-        write_checkpoint(
-            folder,
-            config,
-            student.tensors(),
-            target=teacher.identity,
-            shortlist=teacher.shortlist,
-            training=training,
-            bits=self._learning.bits,
-        )
+        return self._json | {"dflash_config": dflash | marks if student.prefix_base else dflash}
 
     def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
         """As in the papers: a chain over the whole block, and for `d2sd` four branches."""
@@ -91,11 +78,9 @@ class BlockRecipe:
         config, backend = sources[0].config, CpuBackend(torch.get_num_threads())
         pages = pages_needed(max(entry.length for entry in entries))
         models = [load_block_model(source, teacher.source, None, backend, pages, quantize="int8") for source in sources]
-        method = choose_method(stage.method, draft_tokens=config.block_size - 1, acceptance="match", overlap=False)
-        samples = (entry.read() for entry in entries)
-        tapped = (replace(sample, states=teacher.states_at(sample.states, config.taps)) for sample in samples)
+        method = papers_form(stage.method, config.block_size)
         drafter = make_drafter(method, teacher.source.config.vocab_size, models)
-        return sum(replay(drafter, method, tapped, backend, pages).values(), Tally()).tokens_per_step
+        return total(replay(drafter, method, tapped(entries, teacher, config.taps), backend, pages)).tokens_per_step
 
 
 def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
@@ -136,12 +121,10 @@ def _open(folder: Path) -> BlockSource:
 
 
 def _open_init(name: str, target: ModelSource, tokenizer: Tokenizer) -> BlockSource:
-    source = find_bundled(BlockSource, target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(name)
-    if not isinstance(source, BlockSource):
-        found = f"{name} is {source.kind}" if source else f"none is bundled for {target.name}"
-        raise ForedraftError(f"--init takes a block drafter, and {found}; name a drafter's folder, or leave it out.")
-    for each in filter(None, (source, source.second())):
-        each.check_shape(target, tokenizer.digest)
+    source = open_init(BlockSource, name, target, tokenizer)
+    if second := source.second():
+        second.check_shape(target, tokenizer.digest)
+    for each in filter(None, (source, second)):
         if own := {"embed_tokens.weight", "lm_head.weight"} & each.weights().names():
             raise ForedraftError(f"{each.name} has its own {min(own)}, which training cannot keep; leave --init out.")
     return source

@@ -11,10 +11,9 @@ import torch
 from foredraft.drafters.base import Passage
 from foredraft.drafters.flexdraft import FlexDrafter, FlexFiller
 from foredraft.errors import ForedraftError
-from foredraft.methods import Method, choose_method
+from foredraft.methods import Method
 from foredraft.model.config import Json, ModelConfig
 from foredraft.model.decoder import Decoder
-from foredraft.model.drafter_files import find_bundled, open_drafter
 from foredraft.model.files import FLEX_SECTION
 from foredraft.model.flex_config import parse_flex_config
 from foredraft.model.flex_source import FlexSource, tensor_shapes
@@ -26,10 +25,9 @@ from foredraft.ops.cpu import CpuBackend
 from foredraft.ops.rows import Rows
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.corpus import Entry
-from foredraft.train.export import write_checkpoint
 from foredraft.train.flex_student import FlexStudent, load_keys_values
-from foredraft.train.recipe import Stage, learning_rate
-from foredraft.train.replay import Tally, pages_needed, replay
+from foredraft.train.recipe import Stage, learning_rate, open_init, tapped
+from foredraft.train.replay import pages_needed, papers_form, replay, total
 from foredraft.train.settings import Learning
 from foredraft.train.teacher import Teacher
 
@@ -39,7 +37,6 @@ _RATE = 1.5e-3
 
 class FlexRecipe:
     def __init__(self, learning: Learning, out: Path, target: ModelSource, tokenizer: Tokenizer) -> None:
-        self._learning = learning
         self._init = None if learning.init is None else _open_init(learning, target, tokenizer)
         self._json = dict(self._init.files.json if self._init else _new_config(target.config, learning))
         if learning.calibration or not self._init:
@@ -57,27 +54,15 @@ class FlexRecipe:
         start = self._init.tensors(teacher.source.config) if self._init else None
         return FlexStudent(self._config, teacher, entries, start)
 
-    def write(self, student: FlexStudent, teacher: Teacher, folder: Path, training: Json) -> None:
-        write_checkpoint(
-            folder,
-            self._json,
-            student.tensors(),
-            target=teacher.identity,
-            shortlist=teacher.shortlist,
-            training=training,
-            bits=self._learning.bits,
-        )
+    def config(self, student: FlexStudent) -> Json:
+        return self._json
 
     def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
         """As in the paper: a chain over the whole branch."""
         backend, pages = CpuBackend(torch.get_num_threads()), pages_needed(max(entry.length for entry in entries))
-        method = choose_method(
-            stage.method, draft_tokens=self._config.block_size - 1, acceptance="match", overlap=False
-        )
+        method, taps = papers_form(stage.method, self._config.block_size), self._config.taps
         drafter = replaying_drafter(FlexSource(ModelFiles(folder)), teacher.source, method, backend, pages)
-        samples = (entry.read() for entry in entries)
-        tapped = (replace(sample, states=teacher.states_at(sample.states, self._config.taps)) for sample in samples)
-        return sum(replay(drafter, method, tapped, backend, pages).values(), Tally()).tokens_per_step
+        return total(replay(drafter, method, tapped(entries, teacher, taps), backend, pages)).tokens_per_step
 
 
 def replaying_drafter(
@@ -141,14 +126,7 @@ def _new_config(target: ModelConfig, learning: Learning) -> Json:
 
 
 def _open_init(learning: Learning, target: ModelSource, tokenizer: Tokenizer) -> FlexSource:
-    name = learning.init
-    source = (
-        find_bundled(FlexSource, target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(str(name))
-    )
-    if not isinstance(source, FlexSource):
-        found = f"{name} is {source.kind}" if source else f"none is bundled for {target.name}"
-        raise ForedraftError(f"--init takes a FlexDraft drafter, and {found}; name its folder, or leave it out.")
-    source.check_shape(target, tokenizer.digest)
+    source = open_init(FlexSource, str(learning.init), target, tokenizer)
     if (source.config.rank and not source.config.through_head) or not source.config.first_layer:
         raise ForedraftError(f"{source.name} has a form that training cannot keep; leave --init out.")
     if learning.block_size not in (None, source.config.block_size):

@@ -13,6 +13,7 @@ import torch
 
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json
+from foredraft.model.config import Json
 from foredraft.model.files import CONFIG
 from foredraft.model.identity import identify
 from foredraft.model.source import ModelSource
@@ -22,6 +23,7 @@ from foredraft.train.batches import Batches
 from foredraft.train.block_recipe import BlockRecipe
 from foredraft.train.corpus import Corpus, Entry
 from foredraft.train.curves import plot_curves
+from foredraft.train.export import write_checkpoint
 from foredraft.train.files import FORMAT, agree, check_format, locked, write_bytes
 from foredraft.train.fitting import History, Plan, fit
 from foredraft.train.flex_recipe import FlexRecipe
@@ -51,7 +53,7 @@ def train(settings: Settings, display: Display) -> dict[str, History] | None:
         raise ForedraftError(f"{out} is not empty, and holds no run to resume; choose a new folder for --out.")
     examples = Examples(settings.prompts, own_replies=not settings.answering.regenerate)
     target = ModelSource(settings.model)
-    tokenizer = Tokenizer(target.folder, target.name)
+    tokenizer = Tokenizer(target.vocabulary, target.name)
     recipe = _RECIPES[settings.learning.method](settings.learning, out, target, tokenizer)
     team = Team(settings.device, settings.threads, display)
     gathering = Gathering(settings, data, target, tokenizer, examples)
@@ -128,8 +130,19 @@ def _train_stage(
         state=work / f"{stage.method}.safetensors",
     )
 
+    def write(folder: Path, training: Json) -> None:
+        write_checkpoint(
+            folder,
+            recipe.config(student),
+            student.tensors(),
+            target=teacher.identity,
+            shortlist=teacher.shortlist,
+            training=training,
+            bits=learning.bits,
+        )
+
     def measure() -> float:
-        recipe.write(student, teacher, work / "trial", {})
+        write(work / "trial", {})
         return recipe.measure(stage, teacher, work / "trial", held_out)
 
     history = fit(student, batches, measure, plan, team, teacher.pointwise.dtype)
@@ -151,7 +164,7 @@ def _train_stage(
             "tokens_per_step": round(history.tokens_per_step[-1].value, 3),
         }
         write_bytes(stage.folder / HISTORY, json.dumps({"format": FORMAT, **asdict(history)}).encode() + b"\n")
-        recipe.write(student, teacher, stage.folder, training)
+        write(stage.folder, training)
         plan.state.unlink(missing_ok=True)
         shutil.rmtree(work / "trial")
     team.meet()

@@ -1,21 +1,27 @@
 """What a method brings to a run. Gathering, the loop, resuming and reporting are shared."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-import torch
-
+from foredraft.errors import ForedraftError
+from foredraft.model.block_source import BlockSource
 from foredraft.model.config import Json, ModelConfig
-from foredraft.train.corpus import Entry
+from foredraft.model.drafter_files import find_bundled, open_drafter
+from foredraft.model.flex_source import FlexSource
+from foredraft.model.source import ModelSource
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.corpus import Entry, Sample
 from foredraft.train.settings import Learning
 from foredraft.train.teacher import Teacher
 
 TUNING_RATE = 0.4
 """Of a fresh drafter's learning rate, for one that has been trained before."""
 _RATE_WIDTH = 576  # wider models get less
+
+_Trained = TypeVar("_Trained", BlockSource, FlexSource)
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,32 @@ def learning_rate(learning: Learning, usual: float, target: ModelConfig) -> floa
     return learning.learning_rate or fresh * (TUNING_RATE if learning.init else 1)
 
 
+def open_init(kind: type[_Trained], name: str, target: ModelSource, tokenizer: Tokenizer) -> _Trained:
+    """The drafter that `--init` names."""
+    source = find_bundled(kind, target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(name)
+    if not isinstance(source, kind):
+        found = f"{name} is {source.kind}" if source else f"none is bundled for {target.name}"
+        raise ForedraftError(f"--init takes {kind.kind}, and {found}; name its folder, or leave it out.")
+    source.check_shape(target, tokenizer.digest)
+    return source
+
+
+def tapped(entries: Sequence[Entry], teacher: Teacher, taps: Sequence[int]) -> Iterator[Sample]:
+    """The samples, with the states of these layers only."""
+    return (replace(sample, states=teacher.states_at(sample.states, taps)) for sample in map(Entry.read, entries))
+
+
 class Recipe(Protocol):
     stages: list[Stage]
     layers: list[int]
     """Of the target, whose states are stored. The last layer is among them."""
     parameters: int
 
-    def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> torch.nn.Module:
-        """See `fitting.fit`."""
+    def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> Any:
+        """A module for `fitting.fit`, whose `tensors()` are in the checkpoint's layout."""
 
-    def write(self, student: Any, teacher: Teacher, folder: Path, training: Json) -> None: ...
+    def config(self, student: Any) -> Json:
+        """What is written to config.json."""
 
     def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
         """Tokens per step, with the stage's drafter as it is written in `folder`."""

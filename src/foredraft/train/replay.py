@@ -4,14 +4,14 @@ A reply does not depend on the drafter, so a recorded one can be played to any d
 engine would play it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
 from foredraft.drafters.base import Context, Drafter, Passage
 from foredraft.drafters.draft import Draft
 from foredraft.engine.budget import StepBudget
-from foredraft.methods import Method
+from foredraft.methods import Method, MethodSettings, choose_method
 from foredraft.model.cache import PagePool, PageTable, pages_for
 from foredraft.ops.backend import Backend
 from foredraft.train.answering import sampler_for
@@ -34,6 +34,15 @@ class Tally:
     @property
     def tokens_per_step(self) -> float:
         return self.tokens / self.steps if self.steps else 1.0
+
+
+def total(tallies: Mapping[int, Tally]) -> Tally:
+    return sum(tallies.values(), Tally())
+
+
+def papers_form(method: str | MethodSettings, block_size: int) -> Method:
+    """Drafts as long as the block allows, whatever they cost."""
+    return choose_method(method, draft_tokens=block_size - 1, acceptance="match", overlap=False)
 
 
 def pages_needed(longest: int) -> int:

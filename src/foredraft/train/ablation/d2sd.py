@@ -18,7 +18,8 @@ from foredraft.model.block_source import BlockSource
 from foredraft.model.block_weights import load_block_model
 from foredraft.ops.results import Results
 from foredraft.sampling.filters import softmax
-from foredraft.train.ablation.replies import Replies, Tallies, fixed, print_totals
+from foredraft.train.ablation.replies import Replies, Tallies, print_totals
+from foredraft.train.replay import papers_form
 
 _FEWEST_CHAINS, _MOST_CHAINS = 4, 32
 
@@ -73,7 +74,7 @@ def _load(replies: Replies, source: BlockSource) -> BlockModel:
 def _play(
     replies: Replies, source: BlockSource, settings: MethodSettings, drafter: Drafter | Sequence[BlockModel]
 ) -> Tallies:
-    method = fixed(settings, source.config.block_size)
+    method = papers_form(settings, source.config.block_size)
     if not isinstance(drafter, Drafter):
         drafter = make_drafter(method, replies.target.config.vocab_size, drafter)
     return replies.play(drafter, method, source.config.taps)

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from foredraft.methods import FlexDraftSettings
 from foredraft.model.flex_source import FlexSource
-from foredraft.train.ablation.replies import Replies, Tallies, fixed, print_totals
+from foredraft.train.ablation.replies import Replies, Tallies, print_totals
 from foredraft.train.flex_recipe import replaying_drafter
+from foredraft.train.replay import papers_form
 
 _THRESHOLDS = (0.01, 0.1)  # the first is the authors'
 _WIDTH, _ROWS = 4, 5
 
 
 def play(replies: Replies, source: FlexSource, settings: FlexDraftSettings) -> Tallies:
-    method = fixed(settings, source.config.block_size)
+    method = papers_form(settings, source.config.block_size)
     drafter = replaying_drafter(source, replies.target, method, replies.backend, replies.pages)
     return replies.play(drafter, method, source.config.taps)
 

@@ -9,14 +9,14 @@ import torch
 from foredraft.drafters.base import Drafter
 from foredraft.loading import Limits, Planned, end_tokens, size_cache
 from foredraft.measure.prompts import Prompt
-from foredraft.methods import Method, MethodSettings, choose_method
+from foredraft.methods import Method
 from foredraft.model.source import ModelSource
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu import CpuBackend
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.answering import BATCH, answer
 from foredraft.train.questions import Encoder, Example
-from foredraft.train.replay import Tally, pages_needed, replay
+from foredraft.train.replay import Tally, pages_needed, replay, total
 
 Tallies = dict[int, Tally]
 
@@ -63,12 +63,8 @@ class Replies:
             print(f"| {name!r:.40} | {len(numbers)} | {one:.2f} | {two:.2f} | {two / one:.2f}x |".replace("'", ""))
 
 
-def fixed(settings: MethodSettings, block_size: int) -> Method:
-    return choose_method(settings, draft_tokens=block_size - 1, acceptance="match", overlap=False)
-
-
 def print_totals(title: str, variants: dict[str, Tallies]) -> None:
     print(f"\n| {title} | Tokens a step | Guesses a step |\n|---|---|---|")
     for name, tallies in variants.items():
-        total = sum(tallies.values(), Tally())
-        print(f"| {name} | {total.tokens_per_step:.2f} | {total.drafted / max(1, total.steps):.1f} |")
+        tally = total(tallies)
+        print(f"| {name} | {tally.tokens_per_step:.2f} | {tally.drafted / max(1, tally.steps):.1f} |")
