@@ -1,6 +1,8 @@
 """Ways into an LLM's engine, and a drafter whose mistakes are chosen."""
 
-from foredraft import LLM, SamplingParams
+import pytest
+
+from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.hit_rates import Form, HitRate
 from foredraft.engine.speculation import Placement, Speculation
@@ -47,6 +49,15 @@ def assert_idle(llm, *, drafter_failed=False):
     assert all(request.done for request in scheduler.waiting)
     assert scheduler.pool.available == scheduler.pool.size
     scheduler.pool.audit([])
+
+
+def refusal(model):
+    """Why the model does not load: one line, which names it."""
+    with pytest.raises(ForedraftError) as caught:
+        LLM(model, method="plain")
+    assert "\n" not in str(caught.value)
+    assert str(model) in str(caught.value)
+    return str(caught.value)
 
 
 def greedy(max_tokens, **fields):

@@ -5,12 +5,12 @@ import json
 import peft
 import pytest
 import torch
-from engines import greedy
+from engines import greedy, refusal
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foredraft import LLM, ForedraftError
+from foredraft import LLM
 from foredraft.model import checkpoint
 from foredraft.model.decoder import Decoder
 from foredraft.model.source import ModelSource
@@ -57,14 +57,6 @@ def logits(model, tokens):
     rows = Rows(outputs=list(range(len(tokens))))
     rows.add_sequence([0, 1], tokens, 0)
     return torch.as_tensor(Decoder(source.config, weights, backend, 2).run(rows))
-
-
-def refusal(folder):
-    with pytest.raises(ForedraftError) as caught:
-        LLM(folder, method="plain")
-    assert "\n" not in str(caught.value)
-    assert str(folder) in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from engines import greedy, outcome
+from engines import greedy, outcome, refusal
 from gguf import GGMLQuantizationType
 from gguf_files import convert, save_tiny_gguf
 from safetensors.torch import load_file, save_file
@@ -40,14 +40,6 @@ def rounded(tensor, kind):
     """As the gguf library stores and restores it."""
     kind = GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
     return torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.numpy(), kind), kind))
-
-
-def refusal(model):
-    with pytest.raises(ForedraftError) as caught:
-        LLM(model, method="plain")
-    assert "\n" not in str(caught.value)
-    assert str(model) in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize(
