@@ -63,7 +63,7 @@ def _machine(suite: Finished) -> str:
     run = suite.runs[0].run
     facts = run.machine | {"backend": next(iter(run.contenders.values()))["backend"]}
     return """{processor}, {cores} cores, {memory_gb} GB, {system}. Python {python}, PyTorch {torch}, foredraft
-        {foredraft} on its {backend} back end.""".format_map(facts)
+        {foredraft}. Back end: {backend}.""".format_map(facts)
 
 
 def _peers(suites: Sequence[Finished]) -> Iterator[str]:

@@ -20,6 +20,11 @@ _VLLM_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": str(_VLLM_CACHE_GIB),
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # A worker process would spin for a second after each reply, on a core that the next contender needs.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # What vLLM sets for its worker when it binds the threads itself.
+    "KMP_BLOCKTIME": "5",
+    "KMP_TPAUSE": "0",
 }
 
 
