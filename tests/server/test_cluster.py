@@ -1,16 +1,29 @@
-"""Two replicas on a Ray that the command starts for itself."""
+"""Two replicas on a Ray that the command starts for itself, and one on a Ray that is running."""
 
 import contextlib
 import ipaddress
+import os
+import secrets
 import signal
 import socket
+import subprocess
+import sys
+import tempfile
 
 import psutil
 import pytest
 from serving import ENDLESS, PATIENCE, command, wait_for
 
-from foredraft import LLM, SamplingParams
+from foredraft import LLM, D2SDSettings, SamplingParams
 from foredraft.server import cluster
+
+# `ray start`, less the dashboard's process, which asks the clouds' metadata services even when it is turned off.
+RAY = """
+from unittest import mock
+from ray.scripts.scripts import main
+with mock.patch("ray._private.node.Node.start_api_server"):
+    main()
+"""
 
 
 def titled(process, text):
@@ -27,9 +40,14 @@ def is_loopback(address):
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
-def free_port():
+def beyond_loopback(processes):
+    ends = [end for each in processes for link in each.net_connections() for end in (link.laddr, link.raddr) if end]
+    return [end for end in ends if not is_loopback(end.ip)]
+
+
+def free_port(first=23_000):
     """Below those that the system hands out, of which Ray takes many."""
-    for port in range(23_000, 24_000):
+    for port in range(first, first + 1000):
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
@@ -49,6 +67,15 @@ def test_a_replica_reserves_the_gpus_that_it_would_use(given, available, reserve
     assert cluster._gpus({"device": "auto", "draft_device": None, "quantize": None} | given, available) == reserved
 
 
+def test_replicas_are_given_paths_that_hold_in_any_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.gguf").touch()
+    (tmp_path / "second").mkdir()
+    given = {"model": "model.gguf", "draft": "owner/name", "method": D2SDSettings(second="second"), "threads": 3}
+    absolute = {"model": str(tmp_path / "model.gguf"), "method": D2SDSettings(second=str(tmp_path / "second"))}
+    assert cluster._for_replicas(given, 1) == given | absolute
+
+
 def test_one_replica_serves_on_when_the_other_is_killed(long_model):
     with LLM(long_model, method="plain", max_context=64) as llm:
         [expected] = llm.generate("Once", SamplingParams(seed=1, max_tokens=16))
@@ -56,8 +83,7 @@ def test_one_replica_serves_on_when_the_other_is_killed(long_model):
         long_model, "--replicas", 2, "--port", free_port(), "--method", "lookup", "--cache-tokens", 1 << 17
     ) as served:
         family = psutil.Process(served.process.pid).children(recursive=True)
-        ends = [end for each in family for link in each.net_connections() for end in (link.laddr, link.raddr) if end]
-        assert [end for end in ends if not is_loopback(end.ip)] == []
+        assert beyond_loopback(family) == []
         assert not any(titled(each, "dashboard/dashboard.py") for each in family)
         assert len(before := replicas_seen(served)) == 2
         assert "".join(chunk.choices[0].text for chunk in served.complete(seed=1, stream=True)) == expected.text
@@ -80,3 +106,42 @@ def test_one_replica_serves_on_when_the_other_is_killed(long_model):
             assert "".join(chunk.choices[0].text for chunk in (first, *stream)) == "z" * 3000
         assert served.process.wait(PATIENCE) == 0
     assert not psutil.wait_procs(family, timeout=PATIENCE)[1]
+
+
+@pytest.fixture
+def head(monkeypatch):
+    """A running Ray: its address, and its process."""
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    port = free_port(24_000)
+    options = f"--head --block --node-ip-address 127.0.0.1 --port {port} --num-cpus 1 --num-gpus 0"
+    options += f" --include-dashboard=false --disable-usage-stats --object-store-memory {200 << 20}"
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # pytest's paths are too long for sockets
+    line = [sys.executable, "-u", "-c", RAY, "start", *options.split(), "--temp-dir", folder.name]
+    with folder, psutil.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            assert any("runtime started" in said for said in process.stdout)
+            yield f"127.0.0.1:{port}", process
+        finally:
+            family = [process, *process.children(recursive=True)]
+            process.terminate()
+            for each in psutil.wait_procs(family, timeout=20)[1]:
+                each.kill()
+
+
+def test_a_running_cluster_is_left_as_it_was_found(target, head):
+    (address, ray), port = head, free_port()
+
+    def refusal(*options, **environment):
+        line = [sys.executable, "-m", "foredraft", "serve", "-m", target, "--ray-address", address, *options]
+        ended = subprocess.run(line, env=os.environ | environment, capture_output=True, text=True, timeout=PATIENCE)
+        assert ended.returncode == 1
+        return ended.stderr
+
+    assert "set RAY_AUTH_TOKEN" in refusal(RAY_AUTH_TOKEN="0" * 64)
+    with command(target, "--ray-address", address, "--port", port, "--method", "plain") as served:
+        assert beyond_loopback(ray.children(recursive=True)) == []
+        assert f"use --host 127.0.0.1 --port {port}" in refusal("--port", str(free_port()))
+        assert served.complete(seed=1).choices[0].finish_reason
+    assert (served.process.returncode, ray.poll()) == (0, None)
+    wait_for(lambda: not any(titled(each, "ray::Serve") for each in ray.children(recursive=True)))

@@ -1,6 +1,5 @@
 """`foredraft serve`: an OpenAI-compatible server."""
 
-import ipaddress
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +8,7 @@ from foredraft.cli.options import ModelLoader, model_options, option_groups, pan
 from foredraft.cli.terminal import exit_on_ctrl_c, notify
 from foredraft.errors import ForedraftError
 from foredraft.params import check_int
-from foredraft.server.settings import ANY_NAME, Settings
+from foredraft.server.settings import ANY_NAME, Settings, is_loopback
 
 _NAME_HELP = f"What requests call the model; '{ANY_NAME}' takes any name. Repeatable. Default: --model."
 _KEY_HELP = "Ask for this bearer token on every route but /health and the page."
@@ -61,7 +60,7 @@ def serve(
         raise ForedraftError("--ray-address is empty; give HOST:PORT, or auto")
 
     def announce(url: str) -> None:
-        if api_key is None and not _is_loopback(host):
+        if api_key is None and not is_loopback(host):
             notify("note: anyone who can reach this address can use the model; set --api-key to prevent that")
         notify(f"Serving {settings.names[0]} at {url}")
 
@@ -75,10 +74,3 @@ def serve(
         from foredraft.server.app import make_app
 
         local.run(make_app(llm, settings), settings, listener, announce)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

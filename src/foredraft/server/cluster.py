@@ -7,28 +7,29 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from foredraft.errors import ForedraftError
+from foredraft.methods import D2SDSettings
 from foredraft.ops.cores import usable_cores
 from foredraft.server.local import bind
-from foredraft.server.settings import Settings
+from foredraft.server.settings import Settings, is_loopback
 
 _APP = "foredraft"
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Replica:
-    def __init__(self, arguments: Mapping[str, Any], settings: Settings, alone: bool) -> None:
-        """`alone` says that the whole cluster is this machine."""
-        from ray import serve
+    def __init__(self, arguments: Mapping[str, Any], settings: Settings) -> None:
+        from ray import serve, util
 
         from foredraft.llm import LLM
         from foredraft.server.app import make_app
 
-        if alone:
+        if is_loopback(util.get_node_ip_address()):  # the whole cluster is then this machine
             _keep_replica_on_loopback()
         self._app = make_app(LLM(**arguments), settings, serve.get_replica_context().replica_id.unique_id)
 
@@ -59,6 +60,7 @@ def run(
     from ray import serve
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    joins = _joins_serve(settings)
     try:
         if (cores := ray.cluster_resources().get("CPU", 0)) < replicas * wanted:
             logging.getLogger("foredraft").warning(
@@ -77,7 +79,7 @@ def run(
         )
         try:
             serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_LOGGING)
-            serve.run(deployment.bind(arguments, settings, address is None), name=_APP)
+            serve.run(deployment.bind(arguments, settings), name=_APP)
         except RuntimeError as error:
             reason = str(error).strip().rpartition("Error: ")[2].partition("\n")[0]
             raise ForedraftError(f"the replicas did not start: {reason}") from None
@@ -88,9 +90,22 @@ def run(
         stop.wait()
     finally:
         serve.delete(_APP)
-        if address is None:
+        if not (joins or serve.status().applications):
             serve.shutdown()
         ray.shutdown()
+
+
+def _joins_serve(settings: Settings) -> bool:
+    """Whether Serve runs on the cluster already. Its proxies then stay where they are, whatever is asked for."""
+    from ray.serve.context import _get_global_client
+
+    if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
+        return False
+    if (host := client.http_config.host, port := client.http_config.port) != (settings.host, settings.port):
+        raise ForedraftError(
+            f"Ray Serve already listens on this cluster; use --host {host} --port {port}, or shut it down first"
+        )
+    return True
 
 
 def _keep_replica_on_loopback() -> None:
@@ -111,9 +126,15 @@ def _gpus(arguments: Mapping[str, Any], available: float) -> int:
 
 def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
     """Replicas have another working folder."""
-    folders = {key: Path(name).expanduser() for key in ("model", "draft") if (name := arguments[key])}
-    absolute = {key: str(folder.resolve()) for key, folder in folders.items() if folder.is_dir()}
+    absolute = {key: _absolute(arguments[key]) for key in ("model", "draft")}
+    if isinstance(method := arguments["method"], D2SDSettings):
+        absolute["method"] = replace(method, second=_absolute(method.second))
     return {**arguments, **absolute, "threads": arguments["threads"] or threads}
+
+
+def _absolute(name: Any) -> Any:
+    """A hub name stays as it is."""
+    return str(path.absolute()) if name and (path := Path(name).expanduser()).exists() else name
 
 
 def _connect(address: str | None, cores: int) -> Any:
@@ -138,6 +159,11 @@ def _connect(address: str | None, cores: int) -> Any:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, **quiet)
     except (OSError, ValueError, OverflowError) as error:
+        if isinstance(error, ray.exceptions.AuthenticationError):
+            raise ForedraftError(
+                f"Ray at {address} did not authenticate this machine; set RAY_AUTH_TOKEN to what `ray get-auth-token` "
+                "prints on its head, or RAY_AUTH_MODE=disabled if it was started so"
+            ) from None
         reason = str(error).partition("\n")[0]
         raise ForedraftError(f"cannot reach Ray at {address} ({reason}); check --ray-address") from None
     return ray
