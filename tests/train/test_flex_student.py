@@ -109,11 +109,19 @@ def test_saving_and_loading_keep_the_drafts(student, teacher, entries, flexed, t
     assert (guesses(loaded, visits) - guesses(student, visits)).std() < error * guesses(student, visits).std()
 
 
+def clearest(model, entries):
+    """The sample furthest from a tie between two tokens, which the drafter's 8 bits could break either way."""
+    prompts = [entry.tokens()[: entry.reply_start].tolist() for entry in entries]
+    results = LLM(model, method="plain").generate(prompts, greedy(31, logprobs=2))
+    margins = [min(max(each.top.values()) - min(each.top.values()) for each in result.logprobs) for result in results]
+    return entries[margins.index(max(margins))].read()
+
+
 @pytest.mark.parametrize("form", ["flexed", "chained"])
 def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, teacher, entries, tmp_path, request, form):
     flexed = request.getfixturevalue(form)
     torch.manual_seed(0)
-    student, sample = FlexStudent(open_drafter(flexed).config, teacher, entries), entries[0].read()
+    student, sample = FlexStudent(open_drafter(flexed).config, teacher, entries), clearest(deep, entries)
     optimiser, steps = Soap(student.named_parameters(), torch.float32), 700
     for step in range(1, steps):
         student([Visit(sample, torch.arange(6) * 5 + sample.reply_start)], 0)[0].backward()
