@@ -43,7 +43,7 @@ def bench(
     out: Annotated[Path | None, typer.Option(help="A folder for timings, JSON and a plot. Rerun to resume.")] = None,
     timeline: Annotated[bool, typer.Option("--timeline", help=_TIMELINE_HELP)] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
-    model: Annotated[str | None, _shared("A hub name or a folder.", "--model", "-m")] = None,
+    model: Annotated[str | None, _shared(options.MODEL_HELP, "--model", "-m")] = None,
     draft: Annotated[str | None, _shared("The drafter of the methods that use one. Default: a known partner.")] = None,
     draft_tokens: Annotated[int | None, _shared("Fix the depth of every method's draft. Default: adapt it.")] = None,
     acceptance: Annotated[str | None, _shared("match (the default) or rejection, for chain.")] = None,

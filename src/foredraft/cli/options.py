@@ -52,8 +52,10 @@ def panel(title: str) -> Callable[..., Any]:
 _model, _sampling, _ending = panel("Model"), panel("Sampling"), panel("Ending")
 _structure, _template, _smc = panel("Structured output"), panel("Chat template"), panel("SMC-SD (approximate)")
 
-Model = Annotated[str, _model("A hub name or a folder.", "--model", "-m")]
-Quantize = Annotated[str | None, _model("int8 or int4 stores the model's weights in so many bits.")]
+MODEL_HELP = "A hub name or a folder, of a model or a PEFT adapter; or a GGUF file."
+
+Model = Annotated[str, _model(MODEL_HELP, "--model", "-m")]
+Quantize = Annotated[str | None, _model("int8 or int4 stores the model's weights in so many bits, cached on disk.")]
 MaxContext = Annotated[int | None, _model("Most tokens in a prompt and its reply. Default: the model's limit.")]
 CacheTokens = Annotated[int | None, _model("Size of the KV cache. Default: from free memory.")]
 Threads = Annotated[int | None, _model("Default: the cores that this process may use.")]
@@ -70,7 +72,7 @@ def model_options(
     *,
     model: Model,
     method: Annotated[str, _model(f"One of {', '.join(METHODS)}.")] = "auto",
-    draft: Annotated[str | None, _model("The drafter's hub name or folder. Default: a known one.")] = None,
+    draft: Annotated[str | None, _model("The drafter, named as --model is. Default: a known one.")] = None,
     draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
     tree_rows: Annotated[int | None, _model("Most guesses in a draft of tree, dflash, d2sd or flexdraft.")] = None,
     tree_width: Annotated[int | None, _model("How widely such a draft branches.")] = None,

@@ -20,7 +20,7 @@ _data, _drafter, _budget = options.panel("Data"), options.panel("Drafter"), opti
 
 def train(
     *,
-    model: Annotated[str, typer.Option("--model", "-m", help="The target: a hub name or a folder.")],
+    model: Annotated[str, typer.Option("--model", "-m", help="The target: a hub name, a folder or a GGUF file.")],
     prompts: Annotated[list[Path], typer.Option(help="Text, JSON Lines, JSON or CSV. Repeatable.")],
     out: Annotated[Path, typer.Option(help="The drafter's folder. Rerun the command to resume.")],
     method: Annotated[str, typer.Option(help=f"One of {', '.join(TRAINABLE)}.")] = "dflash",
