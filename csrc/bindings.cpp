@@ -108,10 +108,11 @@ NB_MODULE(_native, module) {
         .def(nb::init<std::shared_ptr<Device>, Format, int, int, bool>(), WithoutGil())
         .def("__init__", matrix_over)
         .def("load",
-             [](Matrix& matrix, int first_row, Format format, const Array<const uint8_t, 2>& rows) {
-                 matrix.load(first_row, format, {reinterpret_cast<const char*>(rows.data()), rows.size()});
+             [](Matrix& matrix, int first_row, Format format, const Array<const uint8_t, 2>& rows,
+                const std::vector<float>& input_scales) {
+                 matrix.load(first_row, format, {reinterpret_cast<const char*>(rows.data()), rows.size()}, input_scales);
              },
-             "first_row"_a, "format"_a, "rows"_a.noconvert(), WithoutGil())
+             "first_row"_a, "format"_a, "rows"_a.noconvert(), "input_scales"_a = std::vector<float>(), WithoutGil())
         .def("load_quantized",
              [](Matrix& matrix, int first_row, const Array<const int8_t, 2>& values, const Array<const uint16_t, 2>& scales) {
                  matrix.load_quantized(first_row, {values.data(), values.size()}, {scales.data(), scales.size()});

@@ -92,26 +92,28 @@ char* Matrix::panel_of(int row) const {
     return weights_.get() + size_t(column_of(row) / kPanel) * panel_bytes(format, blocks());
 }
 
-void Matrix::quantize_row(int row, Format source_format, const char* source) {
+void Matrix::quantize_row(int row, Format source_format, const char* source, std::span<const float> input_scales) {
     char* panel = panel_of(row);
     int column = column_of(row) % kPanel;
-    auto weight = [&](size_t input) { return widen(source_format, source + input * source_size(source_format)); };
+    thread_local std::vector<float> weights;
+    weights.assign(align_up(inputs, kGroup), 0);
+    size_t size = source_size(source_format);
+    for (int input = 0; input < inputs; ++input) weights[input] = widen(source_format, source + input * size);
+    for (size_t input = 0; input < input_scales.size(); ++input) weights[input] *= input_scales[input];
     float largest = 1e-25f;
-    for (int input = 0; input < inputs; ++input) largest = std::max(largest, std::abs(weight(input)));
+    for (float weight : weights) largest = std::max(largest, std::abs(weight));
     float factor = largest / kLargestWeight, inverse = 1 / factor;
     std::memcpy(panel + 4 * column, &factor, sizeof factor);
+    for (float& weight : weights) weight *= inverse;
     for (int begin = 0; begin < inputs; begin += kGroup) {
-        float weights[kGroup] = {};
-        for (int i = 0; i < std::min(kGroup, inputs - begin); ++i) weights[i] = weight(begin + i) * inverse;
         int8_t values[kGroup];
         uint16_t scale;
-        device->kernels.quantize(format, weights, values, &scale);
+        device->kernels.quantize(format, &weights[begin], values, &scale);
         write_group(format, panel, column, begin / kGroup, values, scale);
     }
 }
 
-void Matrix::pack_row(int row, Format source_format, const char* source) {
-    if (is_quantized(format)) return quantize_row(row, source_format, source);
+void Matrix::copy_row(int row, const char* source) {
     char* first = panel_of(row) + float_offset(format, column_of(row) % kPanel, 0);
     if (format == Format::f32) scatter<4>(source, inputs, first);
     else scatter<2>(source, inputs, first);
@@ -124,14 +126,19 @@ int Matrix::rows_to_load(int first_row, size_t size, size_t row_size) const {
     return int(size / row_size);
 }
 
-void Matrix::load(int first_row, Format source_format, std::span<const char> source) {
+void Matrix::load(int first_row, Format source_format, std::span<const char> source,
+                  std::span<const float> input_scales) {
+    check(input_scales.empty() || (is_quantized(format) && input_scales.size() == size_t(inputs)),
+          "only a quantised matrix takes scales, one for each input");
     check(!is_quantized(source_format) && (source_format == format || is_quantized(format)),
           "the weights' format does not suit the matrix");
     size_t row_bytes = inputs * source_size(source_format);
     int count = rows_to_load(first_row, source.size(), row_bytes);
     std::lock_guard lock(device->busy);
     device->pool.run(count, [&](int row, int) {
-        pack_row(first_row + row, source_format, source.data() + row * row_bytes);
+        const char* from = source.data() + row * row_bytes;
+        if (is_quantized(format)) quantize_row(first_row + row, source_format, from, input_scales);
+        else copy_row(first_row + row, from);
     });
 }
 

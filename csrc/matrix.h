@@ -18,8 +18,9 @@ public:
            std::shared_ptr<const char> memory = nullptr, size_t size = 0);
 
     // Packs whole rows from `first_row` on. They come in the matrix's own format, or any float format if it is quantised.
-    void load(int first_row, Format source_format, std::span<const char> source);
-    // The same for values [rows][inputs] that are quantised already, with fp16 scales [rows][inputs / kGroup].
+    // Then each input's weights may be multiplied by a scale first.
+    void load(int first_row, Format source_format, std::span<const char> source, std::span<const float> input_scales = {});
+    // Packs values [rows][inputs] that are quantised already, with fp16 scales [rows][inputs / kGroup].
     void load_quantized(int first_row, std::span<const int8_t> values, std::span<const uint16_t> scales);
     void load_bias(std::span<const float> bias);
 
@@ -41,8 +42,8 @@ public:
 private:
     int column_of(int row) const;  // counted across all panels
     char* panel_of(int row) const;
-    void pack_row(int row, Format source_format, const char* source);
-    void quantize_row(int row, Format source_format, const char* source);
+    void copy_row(int row, const char* source);
+    void quantize_row(int row, Format source_format, const char* source, std::span<const float> input_scales);
     int rows_to_load(int first_row, size_t size, size_t row_size) const;
 
     const bool borrowed_;

@@ -75,7 +75,7 @@ def _choose(prompts: Sequence[Prompt], suite: Suite, concurrency: int) -> list[P
     if suite.kind == "long":
         source = ModelSource(model_name(suite.size))
         tokens = suite.context - suite.max_tokens - _TEMPLATE_TOKENS
-        return samples.joined(prompts, count, tokens, Tokenizer(source.folder, source.name))
+        return samples.joined(prompts, count, tokens, Tokenizer(source.vocabulary, source.name))
     if concurrency > 1:
         return samples.short(prompts, count)
     return (samples.short_in_every_category if suite.shortest else samples.any_length)(prompts, count)

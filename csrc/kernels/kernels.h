@@ -22,7 +22,7 @@ namespace foredraft {
 // A gated matrix keeps gate columns in the low half of each panel and their up columns in the high half.
 enum class Format { bf16, f16, f32, int8, int4 };
 
-constexpr int kPackingVersion = 1;  // of the layouts and the quantiser, since packed weights are cached on disk
+constexpr int kPackingVersion = 2;  // of the layouts and the quantiser, since packed weights are cached on disk
 
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;

@@ -1,4 +1,5 @@
 // Quantises weights. Each lane tries another scale for a group, and the one with the least squared error is kept.
+// Errors in large weights count for more: by the plain sum, those are clipped and the model strays further.
 // No lane's arithmetic depends on the instruction set, so neither does the result.
 #pragma once
 
@@ -29,7 +30,7 @@ float best_scale(const float* weights, const Grid& grid) {
         Floats scales = widen(narrow(-peak / steps)), inverses = 1 / scales;
         for (int i = 0; i < kGroup; ++i) {
             Floats error = weights[i] - scales * nearest_steps(weights[i] * inverses, grid);
-            errors += error * error;
+            errors += error * error * (weights[i] * weights[i] + 0.1f * peak * peak);
         }
         for (int lane = 0; lane < kLanes; ++lane)
             if (errors[lane] < least) least = errors[lane], best = scales[lane];

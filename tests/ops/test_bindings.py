@@ -112,6 +112,7 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: Matrix(d, Format.f16, 4, 4, False, np.zeros(4096, np.uint8)).load(
             0, Format.f16, np.zeros((1, 8), np.uint8)
         ),
+        lambda d: Matrix(d, Format.int8, 4, 4, False).load(0, Format.f16, np.zeros((1, 8), np.uint8), [1] * 5),
         lambda d: Matrix(d, Format.f16, 4, 4, True).load_bias([0] * 4),
         lambda d: KVStore(1, 0, 1, 4),
         lambda d: KVStore(1, 1, 1, 3),

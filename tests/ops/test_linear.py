@@ -53,11 +53,11 @@ def read_back(backend, matrix, count):
     return backend.compile(lambda ops: [ops.embed(matrix)], backend.kv_store(CacheShape(1, 1, 2), 10))(rows)[0]
 
 
-def multiply(backend, matrix, x):
+def multiply(backend, matrix, x, norm=None):
     rows = Rows(vectors=x)
     rows.add_sequence([0], [0] * len(x))
     store = backend.kv_store(CacheShape(1, 1, 2), 1)
-    return backend.compile(lambda ops: [ops.linear(ops.vectors(x.shape[1]), matrix)], store)(rows)[0]
+    return backend.compile(lambda ops: [ops.linear(ops.vectors(x.shape[1]), matrix, norm=norm)], store)(rows)[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
@@ -134,5 +134,26 @@ def test_quantising_loses_less_than_llama_cpps_rule_and_is_the_same_on_every_cpu
     assert np.array_equal(ours.contents(), portable.contents())
     kind = gguf.GGMLQuantizationType[kind]
     theirs = gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind)
-    errors = [np.square(each - weights.numpy()).sum() for each in (read_back(cpu, ours, 40), theirs)]
+    sizes = weights.square().numpy()  # errors in large weights matter more
+    errors = [(sizes * np.square(each - weights.numpy())).sum() for each in (read_back(cpu, ours, 40), theirs)]
     assert errors[0] < 0.92 * errors[1]
+
+
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_a_matrix_that_follows_its_norm_loses_less_to_the_norms_outliers(cpu, storage):
+    generator = torch.Generator().manual_seed(0)
+    weights, x, gains = (
+        torch.randn(64, 256, generator=generator),
+        torch.randn(9, 256, generator=generator),
+        torch.ones(256),
+    )
+    gains[::32], gains[1] = -12, 0
+    expected = (torch.nn.functional.rms_norm(x, [256], gains, 1e-6) @ weights.T).numpy()
+    errors = []
+    for follows in (False, True):
+        matrix, norm = cpu.matrix(64, 256, storage), Norm(gains, 1e-6)
+        if follows:
+            matrix.follow(norm)
+        matrix.load(0, weights)
+        errors.append(np.square(multiply(cpu, matrix, x.numpy(), norm) - expected).sum())
+    assert errors[1] < 0.75 * errors[0]

@@ -1,6 +1,6 @@
 """A decoder's weights, moved from a checkpoint into a back end's layout a few megabytes at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypedDict
 
@@ -12,8 +12,10 @@ from foredraft.model.checkpoint import Checkpoint
 from foredraft.model.config import ModelConfig
 from foredraft.model.packed import PackedFile, open_packed
 from foredraft.ops.backend import Backend, Matrix, Norm, Quantization, Storage
+from foredraft.ops.cpu import PackedMatrix
 
 EMBEDDING = "model.embed_tokens"
+_FED_BY = {"self_attn.q_proj": "input_layernorm", "mlp.gate_proj": "post_attention_layernorm"}
 _QUANTIZED_BYTES = {"int8": 34 / 32, "int4": 18 / 32}  # a weight, with its share of a scale
 
 
@@ -99,10 +101,12 @@ class Loader:
         read = checkpoint.read_stored if isinstance(storage, str) else checkpoint.read_chunks
         chunks = [read(f"{name}.weight", [size, inputs]) for name, size in names.items()]
         outputs = sum(names.values()) // (1 + gated)
-        if self._packed and self._packed.complete:
-            result: Matrix = self._packed.take(outputs, inputs, storage, gated=gated)
-        else:
-            result, offset = self._backend.matrix(outputs, inputs, storage, gated=gated), 0
+        ready = self._packed if self._packed and self._packed.complete else None
+        result = (ready.take if ready else self._backend.matrix)(outputs, inputs, storage, gated=gated)
+        if isinstance(result, PackedMatrix) and isinstance(storage, str) and (norm := self._norm_before(names)):
+            result.follow(self.norm(norm, inputs))
+        if not ready:
+            offset = 0
             for part, size in zip(chunks, names.values(), strict=True):
                 for first_row, rows in part:
                     result.load(offset + first_row, rows)
@@ -121,6 +125,13 @@ class Loader:
             if begin < end:
                 result.load(begin, rows[chosen[begin:end] - first_row])
         return result
+
+    def _norm_before(self, names: Collection[str]) -> str | None:
+        """The one that always feeds these layers, unless their weights are quantised already."""
+        if any(isinstance(self._checkpoint.storage(f"{name}.weight"), str) for name in names):
+            return None
+        norms = (name.replace(part, norm) for name in names for part, norm in _FED_BY.items() if name.endswith(part))
+        return next((norm for norm in norms if f"{norm}.weight" in self._checkpoint), None)
 
     def _storage(self, names: Iterable[str], exact: bool) -> Storage:
         def of(name: str) -> Storage:

@@ -111,6 +111,16 @@ class PackedMatrix:
         self.packed = packed
         self.nbytes = packed.nbytes
         self._storage = storage
+        self.input_scales: list[float] = []
+
+    def follow(self, norm: Norm) -> None:
+        """Take over the square root of the weights of the norm that feeds it, before floats are quantised into it.
+
+        Inputs that the norm makes large then get finer weights, and crowd out their neighbours less when the inputs
+        are quantised in turn. `linear` takes as much out of the norm, so the layer computes what it did.
+        """
+        sizes = norm.weight.float().abs()
+        self.input_scales = (sizes / sizes.median().clamp_min(1e-12)).clamp(0.05, 20).sqrt().tolist()
 
     def contents(self) -> NDArray[np.uint8]:
         """The weights without the bias, in a layout that is the same for every instruction set."""
@@ -123,7 +133,9 @@ class PackedMatrix:
             return
         if isinstance(self._storage, torch.dtype):
             rows = rows.to(self._storage)
-        self.packed.load(first_row, _FORMATS[rows.dtype], rows.contiguous().view(torch.uint8).numpy())
+        self.packed.load(
+            first_row, _FORMATS[rows.dtype], rows.contiguous().view(torch.uint8).numpy(), self.input_scales
+        )
 
     def load_bias(self, bias: torch.Tensor) -> None:
         self.packed.load_bias(bias.tolist())
@@ -155,7 +167,10 @@ class _Recorder:
         return self._program.silu(x)
 
     def linear(self, x: int, matrix: PackedMatrix, *, norm: Norm | None = None, residual: int | None = None) -> int:
-        return self._program.linear(x, matrix.packed, _weights(norm), norm.eps if norm else 0, residual)
+        weights = _weights(norm)
+        if matrix.input_scales:
+            weights = [weight / scale for weight, scale in zip(weights, matrix.input_scales, strict=True)]
+        return self._program.linear(x, matrix.packed, weights, norm.eps if norm else 0, residual)
 
     def attention(self, qkv: int, rotation: int, layer: int, query_norm: Norm | None, key_norm: Norm | None) -> int:
         eps = query_norm.eps if query_norm else 0
