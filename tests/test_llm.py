@@ -105,7 +105,7 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
         ({"draft": "no-such-folder"}, "no folder"),
         ({"draft_tokens": 0}, "draft_tokens"),
         ({"quantize": "int3"}, "int8"),
-        ({"device": "tpu"}, "auto, cpu or reference"),
+        ({"device": "tpu"}, "auto, cpu, cuda, cuda:N, reference"),
         ({"draft_device": "tpu"}, "no draft_device"),
         ({"method": "lookup", "draft_threads": 1}, "drop draft_threads"),
         ({"threads": 2, "draft_threads": 2}, "leaves the target none"),

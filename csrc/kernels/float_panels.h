@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "prefetch.h"
 #include "tiles.h"
 
 namespace foredraft {
@@ -33,17 +34,6 @@ template <Format format> INLINE Strip load_strip(const char* weights, int column
         return {load(weights + 4 * column), load(weights + 4 * (kHalfPanel + column))};
     }
 }
-
-// Requests weights at an even pace. Bursts would stall the arithmetic, and pauses would idle the memory.
-struct Prefetcher {
-    const char* next;
-    size_t step;
-
-    INLINE void tick() {
-        __builtin_prefetch(next, 0, 2);
-        next += step;
-    }
-};
 
 // Adds one block's products to sums[Rows][kPanel], for some strips from `column` on.
 template <Format format, int Rows, int Strips>

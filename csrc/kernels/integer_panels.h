@@ -5,6 +5,7 @@
 #include "dot.h"
 #include "functions.h"
 #include "kernels.h"
+#include "prefetch.h"
 #include "tiles.h"
 
 namespace foredraft {
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int kQuads = kGroup / 4;
 constexpr int kHeld = kAccumulators / 12 > 1 ? 2 : 1;  // vectors of columns whose group the registers hold
+constexpr int kPasses = kPanel / (kHeld * kLanes);
 constexpr int kRowsAtOnce = 2 * kHeld;                 // enough sums to hide a product's latency
 
 // What the products see added to each weight.
@@ -47,15 +49,16 @@ INLINE void quantize(const Floats* values, Format format, QuantizedGroup& group)
 template <Format format> struct HeldWeights {
     static constexpr bool kSumsInShorts = kShortProducts && format == Format::int4;
     static constexpr int kRuns = value_bytes(format) / (4 * kPanel);  // of four bytes for each column
+    static constexpr int kTicks = (group_bytes(format) / 64 + kPasses - 1) / kPasses;  // so that no line is skipped
 
     Ints quads[kQuads][kHeld];
     Floats scales[kHeld];
 
     INLINE HeldWeights(const char* group, int column) {
         UNROLLED for (int v = 0; v < kHeld; ++v) {
-            scales[v] = widen(read<Halves>(group + value_bytes(format), 2, column + v * kLanes));
+            scales[v] = widen(load<Halves>(group + value_bytes(format) + 2 * (column + v * kLanes)));
             UNROLLED for (int run = 0; run < kRuns; ++run) {
-                Words bytes = read<Words>(group + run * 4 * kPanel, 4, column + v * kLanes);
+                Words bytes = load<Words>(group + 4 * (run * kPanel + column + v * kLanes));
                 if constexpr (format == Format::int8) {
                     quads[run][v] = Ints(bytes ^ kByteOffset * 0x01010101u);
                 } else {
@@ -66,18 +69,15 @@ template <Format format> struct HeldWeights {
         }
     }
 
-    // Each cache line that is read asks for a later one.
-    template <class T> static INLINE T read(const char* columns, int size, int column) {
-        if (size * column % 64 == 0) __builtin_prefetch(columns + size * column + kPrefetchDistance, 0, 2);
-        return load<T>(columns + size * column);
-    }
-
-    template <int Rows> INLINE void apply(const QuantizedGroup* input, float* sums) const {
+    // Ticks kTicks times, in between its products.
+    template <int Rows> INLINE void apply(const QuantizedGroup* input, float* sums, Prefetcher& ahead) const {
         Ints total[Rows][kHeld];
         UNROLLED for (int r = 0; r < Rows; ++r)
             UNROLLED for (int v = 0; v < kHeld; ++v) total[r][v] = kSumsInShorts ? Ints{} : splat(input[r].start);
         UNROLLED for (int quad = 0; quad < kQuads; ++quad)
             UNROLLED for (int r = 0; r < Rows; ++r) {
+                int done = quad * Rows + r;
+                ahead.tick((done + 1) * kTicks / (kQuads * Rows) - done * kTicks / (kQuads * Rows));
                 Ints x = splat(load<int32_t>(input[r].values + 4 * quad));
                 UNROLLED for (int v = 0; v < kHeld; ++v)
                     total[r][v] = kSumsInShorts ? dot2(total[r][v], quads[quad][v], x) : dot4(total[r][v], quads[quad][v], x);
@@ -96,14 +96,18 @@ template <Format format, int Last>
 __attribute__((noinline)) void add_groups(const LinearJob& job, const char* weights, float* sums) {
     auto* input = static_cast<const QuantizedGroup*>(job.staged);
     int rows = job.rows, groups = job.blocks * (kBlock / kGroup);
-    for (int group = 0; group < groups; ++group, weights += group_bytes(format), input += rows)
+    int ticks = ((rows - Last) / kRowsAtOnce + 1) * kPasses * HeldWeights<format>::kTicks;
+    size_t step = (group_bytes(format) + ticks - 1) / ticks;
+    for (int group = 0; group < groups; ++group, weights += group_bytes(format), input += rows) {
+        Prefetcher ahead{weights + kPrefetchDistance, step};
         ROLLED for (int column = 0; column < kPanel; column += kHeld * kLanes) {
             HeldWeights<format> held(weights, column);
             int row = 0;
             ROLLED for (; row < rows - Last; row += kRowsAtOnce)
-                held.template apply<kRowsAtOnce>(input + row, sums + row * kPanel + column);
-            held.template apply<Last>(input + row, sums + row * kPanel + column);
+                held.template apply<kRowsAtOnce>(input + row, sums + row * kPanel + column, ahead);
+            held.template apply<Last>(input + row, sums + row * kPanel + column, ahead);
         }
+    }
 }
 
 template <Format format> void add_integer_panel(const LinearJob& job, const char* panel, float* sums) {

@@ -29,7 +29,7 @@ constexpr int kHalfPanel = kPanel / 2;
 constexpr int kBlock = 64;
 constexpr int kGroup = 32;                               // inputs that share a scale
 constexpr int kMaxLinearRows = 128;                      // of one LinearJob
-constexpr int kPrefetchDistance = 4096;
+constexpr int kPrefetchDistance = 8192;
 constexpr int kPrefetchSlack = 32768;                    // how far past a matrix a prefetch may point
 
 static constexpr bool is_quantized(Format format) { return format == Format::int8 || format == Format::int4; }
