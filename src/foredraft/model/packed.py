@@ -89,7 +89,7 @@ class PackedFile:
 
 
 def open_packed(
-    sources: Sequence[Path], config: ModelConfig, quantization: Quantization, backend: Backend
+    sources: Sequence[Path], config: ModelConfig, quantize: Quantization | None, backend: Backend
 ) -> PackedFile | None:
     """The file for these weights, which need not exist yet, or None if they are not to be kept."""
     folder = _folder()
@@ -98,8 +98,8 @@ def open_packed(
     paths = [source.resolve() for source in sources]
     stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, paths)]
     shape = (config.parameter_count, config.layers, config.hidden_size, config.tied_head)
-    origin = {"format": [_FORMAT, PACKING_VERSION], "source": str(paths[0]), "state": _digest((stamps, shape))}
-    return PackedFile(folder / f"{_digest(list(map(str, paths)))}-{quantization}.packed", {**origin}, backend)
+    origin: dict[str, object] = {"format": [_FORMAT, PACKING_VERSION], "source": str(paths[0]), "state": _digest((stamps, shape))}
+    return PackedFile(folder / f"{_digest(list(map(str, paths)))}-{quantize or 'stored'}.packed", origin, backend)
 
 
 def _folder() -> Path | None:

@@ -164,9 +164,8 @@ def load_weights(
 ) -> Weights:
     """Of all layers, or of some. Matrices are made in the order that a pass reads them."""
     hidden, vocabulary = config.hidden_size, config.vocab_size
-    stored = checkpoint.storage("model.layers.0.mlp.up_proj.weight")
-    quantization = stored if isinstance(stored, str) else quantize
-    packed = open_packed(checkpoint.paths, config, quantization, backend) if quantization and not layers else None
+    quantized = quantize or isinstance(checkpoint.storage("model.layers.0.mlp.up_proj.weight"), str)
+    packed = open_packed(checkpoint.paths, config, quantize, backend) if quantized and not layers else None
     loader = Loader(checkpoint, backend, quantize=quantize, norm_eps=config.norm_eps, packed=packed)
     loaded = [load_layer(loader, config, f"model.layers.{index}") for index in layers or range(config.layers)]
     name = head_name(config, checkpoint)
