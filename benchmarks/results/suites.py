@@ -9,11 +9,12 @@ DRAFT_SIZE = "135M"
 SAMPLED = 0.7
 _SHORT_PROMPT_TOKENS = 192
 
-# For each GGUF format: --spec-draft-n-max and --spec-draft-p-min. `--sweep FORMAT` compares others.
+# For each GGUF format: --spec-draft-n-max and --spec-draft-p-min, the best of seven on the built-in prompts.
+# `--sweep FORMAT` compares others.
 LLAMA_SPECULATION = {
-    "F16": (4, 0.5),
-    "Q8_0": (4, 0.5),
-    "Q4_0": (4, 0.5),
+    "F16": (3, 0.0),
+    "Q8_0": (3, 0.8),
+    "Q4_0": (3, 0.8),
 }
 
 
