@@ -98,7 +98,11 @@ def open_packed(
     paths = [source.resolve() for source in sources]
     stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, paths)]
     shape = (config.parameter_count, config.layers, config.hidden_size, config.tied_head)
-    origin: dict[str, object] = {"format": [_FORMAT, PACKING_VERSION], "source": str(paths[0]), "state": _digest((stamps, shape))}
+    origin: dict[str, object] = {
+        "format": [_FORMAT, PACKING_VERSION],
+        "source": str(paths[0]),
+        "state": _digest((stamps, shape)),
+    }
     return PackedFile(folder / f"{_digest(list(map(str, paths)))}-{quantize or 'stored'}.packed", origin, backend)
 
 
