@@ -42,14 +42,14 @@ def _floors(logits: torch.Tensor, draws: Sequence[Draw], stream: Stream) -> torc
     """Each row's lowest logit that `filters.truncate` would keep."""
     width = logits.shape[1]
     cuts = [(draw.temperature, draw.min_p, draw.top_k if 0 < draw.top_k < width else 0, draw.top_p) for draw in draws]
-    temperature, min_p, top_k, top_p = stream.upload(np.array(cuts, np.float32).T.copy())
+    temperature, min_p, top_k, top_p = stream.upload(np.array(cuts, np.float32).T.copy()).unbind()
     most = max(count or (width if share < 1 else 1) for *_, count, share in cuts)
     ordered = logits.topk(most).values
 
     def at(places: torch.Tensor) -> torch.Tensor:
         return ordered.gather(1, places.long().clamp(0, most - 1)[:, None])[:, 0]
 
-    floors: torch.Tensor = ordered[:, 0] + temperature * min_p.log()
+    floors = ordered[:, 0] + temperature * min_p.log()
     floors = torch.where(top_k > 0, torch.maximum(floors, at(top_k - 1)), floors)
     if all(draw.top_p == 1 for draw in draws):
         return floors
