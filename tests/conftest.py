@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import settings
 from tiny import save_tiny_model
@@ -8,6 +10,12 @@ from foredraft.ops.cpu import CpuBackend
 
 settings.register_profile("foredraft", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("foredraft")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A background job ignores SIGINT, and would pass that on to the processes that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", params=_native.instruction_sets())

@@ -79,7 +79,7 @@ def test_what_is_an_error_on_a_named_gpu_is_a_notice_under_auto(target, gpus, ca
 def test_the_fuller_device_limits_the_cache(target, gpus):
     gpus.free[1] = loading._GPU_WORKING_BYTES + 21 * 10**6
     _, chosen = plan_target(source := ModelSource(target), Wishes(draft_device="cuda:1"), LIMITS, quantize=None)
-    models = [Planned(source, backend, False) for backend in (chosen.target, chosen.drafter)]
+    models = [Planned(source, backend, None) for backend in (chosen.target, chosen.drafter)]
     assert size_cache(models, LIMITS) == (10, 10 * PAGE_SIZE)
     with pytest.raises(ForedraftError, match="no GPU 2; the last is cuda:1"):
         devices(target, device="cuda:2")

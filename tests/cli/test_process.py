@@ -19,10 +19,7 @@ PATIENCE = 60
 @contextmanager
 def started(*arguments, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would pass on SIG_IGN.
-    process = subprocess.Popen([*FOREDRAFT, *map(str, arguments)], bufsize=0, **(pipes | options))
-    signal.signal(signal.SIGINT, inherited)
-    with process:
+    with subprocess.Popen([*FOREDRAFT, *map(str, arguments)], bufsize=0, **(pipes | options)) as process:
         try:
             yield process
         finally:

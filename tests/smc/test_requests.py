@@ -213,7 +213,7 @@ def test_all_particles_are_one_sequence_in_one_pass_a_round(llm, monkeypatch):
     """The kernels read a sequence's cache once for its adjacent rows."""
     target, passes = engine_of(llm).target, []
     monkeypatch.setattr(target, "run_tapped", lambda rows, run=target.run_tapped: (passes.append(rows), run(rows))[1])
-    [result] = llm.generate(PROMPTS[2], sampled(21, {"particles": 8}))
+    [result] = llm.generate(PROMPTS[2], sampled(21, {"particles": 8, "draft_tokens": 4}))
     assert [len(rows.tables) for rows in passes] == [1] * 5 == [1] * (1 + result.stats.steps)
     assert all(5 < len(rows) <= 8 * 5 for rows in passes[1:])
 
@@ -268,7 +268,7 @@ def test_without_its_drafter_it_goes_on_with_the_targets_tokens(target, stranger
     [result] = short.generate(PROMPTS[2], sampled(40))
     assert (len(result.token_ids), 0 < result.stats.accepted < 13) == (40, True)
     assert_idle(short)
-    failing = LLM(target, method="smc", draft=stranger)
+    failing = LLM(target, method="smc", draft=stranger, draft_tokens=4)
     drafter, calls = engine_of(failing).speculation.particles, iter(range(99))
     drafter.propose = lambda *parts, propose=drafter.propose: (propose(*parts), 1 / (next(calls) % 2))
     [result] = failing.generate(PROMPTS[2], sampled(37))
@@ -294,7 +294,7 @@ def test_who_gets_particles(target, stranger, caplog):
 
 
 def test_a_reply_ends_where_the_cache_could_no_longer_hold_its_particles(target, stranger):
-    llm = LLM(target, method="smc", draft=stranger, cache_tokens=128)
+    llm = LLM(target, method="smc", draft=stranger, draft_tokens=4, cache_tokens=128)
     [result] = llm.generate("q", sampled(None, {"max_lag": 10, "threshold": 0}))
     assert (len(result.token_ids), result.finish_reason) == (128 - 4 * 15 - 1, "length")
     with pytest.raises(ForedraftError, match="raise cache_tokens, or lower particles"):
