@@ -1,4 +1,4 @@
-"""What is measured. The sizes make all suites together take about 40 minutes on two cores."""
+"""What is measured. The sizes make all suites together take about 90 minutes on two Ice Lake cores."""
 
 from dataclasses import dataclass, field
 from typing import Literal
