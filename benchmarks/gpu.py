@@ -15,10 +15,11 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from foredraft import LLM, ForedraftError, SamplingParams
-from foredraft.hardware import Wishes, choose_hardware
-from foredraft.model.cache import pages_for
+from foredraft import ForedraftError, SamplingParams
+from foredraft.cache.pages import pages_for
 from foredraft.ops.rows import Rows
+from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.devices import DeviceConfig, choose_hardware
 
 QWEN3_8B = {
     "vocab_size": 151_936,
@@ -78,11 +79,11 @@ def measure(folder, peer, settings, arguments):
         return seconds(lambda: peer.generate(ids, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens).cpu())
 
     room = 2 * (arguments.context + count) + 64
-    with LLM(folder, method="plain", device="cuda", cache_tokens=room, **settings) as llm:
-        target, rounds = llm._driver.engine.target, []
+    with Runtime(RuntimeConfig(model=folder, method="plain", device="cuda", cache_tokens=room, **settings)) as runtime:
+        target, rounds = runtime.engine.target, []
         for _ in range(1 + arguments.rounds):  # the first compiles and captures
-            llm.reset_prefix_cache()
-            step = llm.generate([prompt], params)[0].stats.decode_seconds / count
+            runtime.reset_prefix_cache()
+            step = runtime.generate([prompt], params)[0].stats.decode_seconds / count
             passes = [tree(arguments.context, rows) for rows in (1, 32)]
             one, many = (seconds(lambda rows=rows: target.run(rows)) for rows in passes)
             rounds.append((step, one, many, (generate(1 + count) - generate(1)) / count))
@@ -101,7 +102,7 @@ def main():
     if arguments.write and not TABLE.search(arguments.write.read_text()):
         raise SystemExit(f"{arguments.write} has no table between bench-gpu marks; give docs/gpu.md.")
     try:
-        backend = choose_hardware(Wishes(device="cuda"), quantized=False, check_room=lambda _: None).target
+        backend = choose_hardware(DeviceConfig(device="cuda"), quantized=False, check_room=lambda _: None).target
     except ForedraftError as error:
         raise SystemExit(str(error)) from None
     bandwidth = 1e9 * arguments.bandwidth if arguments.bandwidth else rated_bandwidth(backend.device)

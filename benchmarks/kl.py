@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from foredraft.loading import Planned
+from foredraft.cache.pages import pages_for
 from foredraft.measure.prompts import read_prompts, sample_prompts
-from foredraft.model.cache import pages_for
-from foredraft.model.source import ModelSource
-from foredraft.ops.cpu import CpuBackend
+from foredraft.models.source import ModelSource
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows
+from foredraft.runtime.startup import Planned
 
 RUN = 512
 FAINTEST = -16  # llama.cpp leaves out the tokens below this log-probability

@@ -11,20 +11,21 @@ from collections import defaultdict
 
 import numpy as np
 
-from foredraft import LLM, SamplingParams, SMCParams
+from foredraft import SamplingParams, SMCParams
 from foredraft.engine.costs import measure
 from foredraft.measure.prompts import read_prompts, sample_prompts
+from foredraft.runtime.core import Runtime, RuntimeConfig
 
 
 def count_rows(decoder):
     """A list that gets the number of rows in each of the model's passes."""
-    counts, run = [], decoder.run_tapped
+    counts, run = [], decoder.forward
 
     def counted(rows):
         counts.append(len(rows))
         return run(rows)
 
-    decoder.run_tapped = counted
+    decoder.forward = counted
     return counts
 
 
@@ -46,15 +47,15 @@ def main():
     arguments = parser.parse_args()
 
     sums = defaultdict(lambda: np.zeros(6))
-    with LLM(arguments.model, method="smc", quantize=arguments.quantize) as llm:
-        engine = llm._driver.engine
+    with Runtime(RuntimeConfig(model=arguments.model, method="smc", quantize=arguments.quantize)) as runtime:
+        engine = runtime.engine
         models = engine.target, engine.speculation.particles.model._decoder
         passes = [count_rows(model) for model in models]
         for seed, prompt in enumerate(sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0)):
             curves = [measure(model) for model in models]  # anew for each prompt, since a machine's speed drifts
             for setting in ["plain", *arguments.settings]:
                 params = SamplingParams(temperature=0.7, max_tokens=arguments.max_tokens, seed=seed, **choose(setting))
-                stream = llm.stream(prompt.opening(), params)
+                stream = runtime.stream(prompt.opening(), params)
                 next(stream)  # the prompt has been read
                 for counts in passes:
                     counts.clear()

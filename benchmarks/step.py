@@ -8,11 +8,12 @@ import statistics
 import time
 from collections import Counter
 
-from foredraft import LLM, SamplingParams
+from foredraft import SamplingParams
+from foredraft.cache.pages import pages_for
 from foredraft.measure.prompts import read_prompts, sample_prompts
-from foredraft.model.cache import pages_for
 from foredraft.ops import _native
 from foredraft.ops.rows import Rows
+from foredraft.runtime.core import Runtime, RuntimeConfig
 
 CONTEXT = 100
 ROWS = (1, 4, 6, 8, 12, 16, 24, 128)
@@ -33,7 +34,7 @@ def watch(owner, method, totals, name):
 
 
 def mark_target(decoder, totals, running):
-    inner = decoder.run_tapped
+    inner = decoder.forward
 
     def marked(rows):
         running[0] = "target"
@@ -42,7 +43,7 @@ def mark_target(decoder, totals, running):
         running[0] = "drafter"
         return result
 
-    decoder.run_tapped = marked
+    decoder.forward = marked
 
 
 def pass_costs(decoder):
@@ -73,13 +74,15 @@ def main():
 
     current, totals, running = Counter(), Counter(), ["drafter"]
     watch(_native.Program, "run", current, lambda: running[0])
-    watch(_native.Device, "rank", current, lambda: "sampling")
+    watch(_native.Device, "gumbel_top_k", current, lambda: "sampling")
     watch(_native.KVStore, "copy", current, lambda: "moving")
-    with LLM(arguments.model, method=arguments.method, quantize=arguments.quantize, device="cpu") as llm:
-        target = llm._driver.engine.target
+    with Runtime(
+        RuntimeConfig(model=arguments.model, method=arguments.method, quantize=arguments.quantize, device="cpu")
+    ) as runtime:
+        target = runtime.engine.target
         mark_target(target, current, running)
         for prompt in sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0):
-            stream = llm.stream(prompt.opening(), SamplingParams(temperature=0, max_tokens=arguments.max_tokens))
+            stream = runtime.stream(prompt.opening(), SamplingParams(temperature=0, max_tokens=arguments.max_tokens))
             next(stream)  # the prompt has been read
             current.clear()
             started = time.perf_counter()

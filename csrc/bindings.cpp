@@ -23,8 +23,8 @@ template <class T, size_t Dimensions> using Array = nb::ndarray<T, nb::ndim<Dime
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Copied, so that no other Python thread can change an index after it is checked.
-// The rows' vectors point into `vectors`.
-static Rows copy_rows(nb::handle source, Array<const float, 2>& vectors) {
+// The rows' input_embeds point into `input_embeds`.
+static Rows copy_rows(nb::handle source, Array<const float, 2>& input_embeds) {
     Rows rows;
     if (source.is_none()) return rows;
     auto copy = [&](const char* name, auto& field) {
@@ -35,12 +35,12 @@ static Rows copy_rows(nb::handle source, Array<const float, 2>& vectors) {
     copy("sequences", rows.sequences);
     copy("slots", rows.slots);
     copy("prefixes", rows.prefixes);
-    copy("tails", rows.tails);
+    copy("ancestor_slots", rows.ancestor_slots);
     copy("tables", rows.tables);
     copy("outputs", rows.outputs);
-    if (nb::object given = source.attr("vectors"); !given.is_none()) {
-        check(nb::try_cast(given, vectors, false), "vectors must be one contiguous float32 matrix");
-        rows.vectors = {vectors.data(), vectors.size()};
+    if (nb::object given = source.attr("input_embeds"); !given.is_none()) {
+        check(nb::try_cast(given, input_embeds, false), "input_embeds must be one contiguous float32 matrix");
+        rows.input_embeds = {input_embeds.data(), input_embeds.size()};
     }
     return rows;
 }
@@ -48,13 +48,13 @@ static Rows copy_rows(nb::handle source, Array<const float, 2>& vectors) {
 static void run(Program& program, Device& device, nb::handle source, const std::vector<Array<float, 2>>& results) {
     using Clock = std::chrono::steady_clock;
     constexpr auto interval = std::chrono::milliseconds(250);
-    Array<const float, 2> vectors, late_vectors;
-    Rows rows = copy_rows(source, vectors), late = copy_rows(nb::object(source.attr("late")), late_vectors);
+    Array<const float, 2> input_embeds, aux_embeds;
+    Rows rows = copy_rows(source, input_embeds), aux_rows = copy_rows(nb::object(source.attr("aux_rows")), aux_embeds);
     std::vector<std::span<float>> spans;
     for (const auto& result : results) spans.emplace_back(result.data(), result.size());
     nb::gil_scoped_release release;
     auto due = Clock::now() + interval;
-    program.run(device, rows, late, spans, [&] {
+    program.run(device, rows, aux_rows, spans, [&] {
         if (Clock::now() < due) return;
         nb::gil_scoped_acquire acquire;
         if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -63,12 +63,12 @@ static void run(Program& program, Device& device, nb::handle source, const std::
 }
 
 static auto rank(const Device& device, Array<const float, 1> logits, float temperature, uint64_t key, int count,
-                 float sharpness) {
+                 float inverse_temperature) {
     check(logits.size() <= 1 << 24, "the vocabulary is too large");
     check(count >= 1 && count <= 1024, "count must be between 1 and 1024");
     thread_local Buffer scratch;
     std::pair result{std::vector<int32_t>(count), std::vector<float>(count)};
-    int found = device.kernels.rank({logits.data(), int(logits.size()), temperature, key, sharpness, count,
+    int found = device.kernels.rank({logits.data(), int(logits.size()), temperature, key, inverse_temperature, count,
                                      scratch.reserve(logits.size() + kBlock), result.first.data(), result.second.data()});
     result.first.resize(found);
     result.second.resize(found);
@@ -102,7 +102,7 @@ NB_MODULE(_native, module) {
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, int>())
-        .def("rank", rank, "logits"_a.noconvert(), "temperature"_a, "key"_a, "count"_a, "sharpness"_a);
+        .def("gumbel_top_k", rank, "logits"_a.noconvert(), "temperature"_a, "key"_a, "count"_a, "inverse_temperature"_a);
 
     nb::class_<Matrix>(module, "Matrix")
         .def(nb::init<std::shared_ptr<Device>, Format, int, int, bool>(), WithoutGil())
@@ -131,15 +131,15 @@ NB_MODULE(_native, module) {
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<KVStore>>())
         .def("embed", &Program::embed, WithoutGil())
-        .def("vectors", &Program::vectors, WithoutGil())
-        .def("rotation", &Program::rotation, WithoutGil())
-        .def("normalise", &Program::normalise, WithoutGil())
+        .def("input_embeds", &Program::input_embeds, WithoutGil())
+        .def("rope_table", &Program::rope_table, WithoutGil())
+        .def("rms_norm", &Program::rms_norm, WithoutGil())
         .def("silu", &Program::silu, WithoutGil())
         .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), WithoutGil())
         .def("attention", &Program::attention, WithoutGil())
-        .def("remember", &Program::remember, WithoutGil())
-        .def("select", &Program::select, WithoutGil())
-        .def("join", &Program::join, WithoutGil())
+        .def("write_kv", &Program::write_kv, WithoutGil())
+        .def("gather_output_rows", &Program::gather_output_rows, WithoutGil())
+        .def("concat", &Program::concat, WithoutGil())
         .def("stack", &Program::stack, WithoutGil())
         .def("unstack", &Program::unstack, WithoutGil())
         .def("keep", &Program::keep, WithoutGil())

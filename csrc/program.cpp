@@ -21,12 +21,12 @@ static void run_linear(Device& device, const LinearJob& job, int panels) {
     device.pool.run(panels, [&](int panel, int) { device.kernels.multiply(job, panel); });
 }
 
-static int all_rows(bool late) { return late ? kLateRows : kRows; }
+static int all_rows(bool aux_rows) { return aux_rows ? kAuxRows : kRows; }
 
 int Program::Pass::count(int groups) const {
     auto of = [&](int group, size_t size) { return groups & group ? int(size) : 0; };
-    return of(kRows, first.rows.size()) + of(kOutputs, first.rows.outputs.size()) + of(kLateRows, late.rows.size()) +
-           of(kLateOutputs, late.rows.outputs.size());
+    return of(kRows, first.rows.size()) + of(kOutputs, first.rows.outputs.size()) + of(kAuxRows, aux_rows.rows.size()) +
+           of(kAuxOutputs, aux_rows.rows.outputs.size());
 }
 
 const Program::Value& Program::checked(int id) const {
@@ -42,30 +42,30 @@ int Program::record(Value output, const std::vector<int>& inputs, Operation oper
     return int(values_.size()) - 1;
 }
 
-int Program::embed(std::shared_ptr<Matrix> table, bool late) {
+int Program::embed(std::shared_ptr<Matrix> table, bool aux_rows) {
     std::lock_guard lock(busy_);
-    return record({table->inputs, all_rows(late)}, {}, [table](const Pass& pass, const Value& output) {
+    return record({table->inputs, all_rows(aux_rows)}, {}, [table](const Pass& pass, const Value& output) {
         const std::vector<int>& tokens = pass.set(output.groups).rows.tokens;
         for (int token : tokens) check(token >= 0 && token < table->outputs, "a token lies outside the vocabulary");
         pass.device.pool.run(output.rows(pass), [&](int row, int) { table->read_row(tokens[row], output.row(row)); });
     });
 }
 
-int Program::vectors(int width, bool late) {
+int Program::input_embeds(int width, bool aux_rows) {
     std::lock_guard lock(busy_);
-    check(width >= 1 && width <= kMaxWidth, "the vectors' width is out of range");
-    return record({width, all_rows(late)}, {}, [](const Pass& pass, const Value& output) {
+    check(width >= 1 && width <= kMaxWidth, "the input_embeds' width is out of range");
+    return record({width, all_rows(aux_rows)}, {}, [](const Pass& pass, const Value& output) {
         const Rows& rows = pass.set(output.groups).rows;
-        check(rows.vectors.size() == size_t(rows.size()) * output.width, "every row needs one vector");
+        check(rows.input_embeds.size() == size_t(rows.size()) * output.width, "every row needs one vector");
         for (size_t row = 0; row < size_t(rows.size()); ++row)
-            std::copy_n(rows.vectors.data() + row * output.width, output.width, output.row(row));
+            std::copy_n(rows.input_embeds.data() + row * output.width, output.width, output.row(row));
     });
 }
 
-int Program::rotation(std::vector<float> frequencies, bool late) {
+int Program::rope_table(std::vector<float> frequencies, bool aux_rows) {
     std::lock_guard lock(busy_);
     check(2 * frequencies.size() == size_t(cache_->head_dim), "a head needs head_dim / 2 frequencies");
-    return record({cache_->head_dim, all_rows(late)}, {}, [frequencies](const Pass& pass, const Value& output) {
+    return record({cache_->head_dim, all_rows(aux_rows)}, {}, [frequencies](const Pass& pass, const Value& output) {
         const Rows& rows = pass.set(output.groups).rows;
         for (int row = 0; row < rows.size(); ++row)
             for (size_t i = 0; i < frequencies.size(); ++i) {
@@ -76,7 +76,7 @@ int Program::rotation(std::vector<float> frequencies, bool late) {
     });
 }
 
-int Program::normalise(int input, std::vector<float> norm, float eps) {
+int Program::rms_norm(int input, std::vector<float> norm, float eps) {
     std::lock_guard lock(busy_);
     check(norm.size() == size_t(checked(input).width), "the norm's width is not the input's");
     return record(values_[input], {input}, [=, this](const Pass& pass, const Value& output) {
@@ -97,10 +97,10 @@ int Program::silu(int input) {
     });
 }
 
-int Program::select(int input) {
+int Program::gather_output_rows(int input) {
     std::lock_guard lock(busy_);
     int groups = checked(input).groups;
-    check(groups == kRows || groups == kLateRows, "the value is selected already, or stacked");
+    check(groups == kRows || groups == kAuxRows, "the value is selected already, or stacked");
     return record({values_[input].width, 2 * groups}, {input}, [this, input](const Pass& pass, const Value& output) {
         const std::vector<int>& outputs = pass.set(output.groups).rows.outputs;
         for (int row = 0; row < output.rows(pass); ++row)
@@ -108,7 +108,7 @@ int Program::select(int input) {
     });
 }
 
-int Program::join(std::vector<int> inputs) {
+int Program::concat(std::vector<int> inputs) {
     std::lock_guard lock(busy_);
     check(!inputs.empty(), "there is nothing to join");
     Value result{0, checked(inputs[0]).groups};
@@ -124,23 +124,23 @@ int Program::join(std::vector<int> inputs) {
     });
 }
 
-int Program::stack(int first, int late) {
+int Program::stack(int first, int aux_rows) {
     std::lock_guard lock(busy_);
-    check(checked(first).groups < kLateRows && checked(late).groups % kLateRows == 0, "late rows go below the others");
-    check(values_[first].width == values_[late].width, "the values have different widths");
-    Value result{values_[first].width, values_[first].groups | values_[late].groups};
-    return record(result, {first, late}, [=, this](const Pass& pass, const Value& output) {
+    check(checked(first).groups < kAuxRows && checked(aux_rows).groups % kAuxRows == 0, "auxiliary rows go below the others");
+    check(values_[first].width == values_[aux_rows].width, "the values have different widths");
+    Value result{values_[first].width, values_[first].groups | values_[aux_rows].groups};
+    return record(result, {first, aux_rows}, [=, this](const Pass& pass, const Value& output) {
         float* to = output.data;
-        for (int part : {first, late}) to = std::copy_n(values_[part].data, values_[part].rows(pass) * output.stride(), to);
+        for (int part : {first, aux_rows}) to = std::copy_n(values_[part].data, values_[part].rows(pass) * output.stride(), to);
     });
 }
 
-int Program::unstack(int input, bool late) {
+int Program::unstack(int input, bool aux_rows) {
     std::lock_guard lock(busy_);
-    int above = checked(input).groups % kLateRows, below = values_[input].groups - above;
+    int above = checked(input).groups % kAuxRows, below = values_[input].groups - above;
     check(above && below, "the value is not stacked");
-    return record({values_[input].width, late ? below : above}, {input}, [=, this](const Pass& pass, const Value& output) {
-        std::copy_n(values_[input].row(late ? pass.count(above) : 0), output.rows(pass) * output.stride(), output.data);
+    return record({values_[input].width, aux_rows ? below : above}, {input}, [=, this](const Pass& pass, const Value& output) {
+        std::copy_n(values_[input].row(aux_rows ? pass.count(above) : 0), output.rows(pass) * output.stride(), output.data);
     });
 }
 
@@ -188,30 +188,30 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
     });
 }
 
-int Program::attention(int qkv, int rotation, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
+int Program::attention(int qkv, int rope_table, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
                        float eps) {
     std::lock_guard lock(busy_);
     int kv_heads = cache_->kv_heads, heads = checked(qkv).width / cache_->head_dim - 2 * kv_heads;
     check(heads >= kv_heads && heads % kv_heads == 0 && heads <= 1024, "the queries do not suit the cache's shape");
-    return record_attention(heads, qkv, rotation, layer, query_norm, key_norm, eps);
+    return record_attention(heads, qkv, rope_table, layer, query_norm, key_norm, eps);
 }
 
-void Program::remember(int keys_values, int rotation, int layer, std::vector<float> key_norm, float eps) {
+void Program::write_kv(int keys_values, int rope_table, int layer, std::vector<float> key_norm, float eps) {
     std::lock_guard lock(busy_);
-    record_attention(0, keys_values, rotation, layer, {}, key_norm, eps);
+    record_attention(0, keys_values, rope_table, layer, {}, key_norm, eps);
 }
 
-int Program::record_attention(int heads, int qkv, int rotation, int layer, std::vector<float> query_norm,
+int Program::record_attention(int heads, int qkv, int rope_table, int layer, std::vector<float> query_norm,
                               std::vector<float> key_norm, float eps) {
     int kv_heads = cache_->kv_heads, head_dim = cache_->head_dim;
     check(checked(qkv).width == (heads + 2 * kv_heads) * head_dim, "the input's heads do not suit the cache's shape");
-    check(checked(rotation).width == head_dim, "the rotation's width is not head_dim");
+    check(checked(rope_table).width == head_dim, "the rope_table's width is not head_dim");
     int group = values_[qkv].groups;
-    check((group == kRows || group == kLateRows) && values_[rotation].groups == group, "attention needs every row of one set");
+    check((group == kRows || group == kAuxRows) && values_[rope_table].groups == group, "attention needs every row of one set");
     check(layer >= 0 && layer < cache_->layers, "the cache has no such layer");
     for (size_t size : {query_norm.size(), key_norm.size()})
         check(size == 0 || size == size_t(head_dim), "a head norm's width is not head_dim");
-    return record({heads * head_dim, group}, {qkv, rotation}, [=, this](const Pass& pass, const Value& output) {
+    return record({heads * head_dim, group}, {qkv, rope_table}, [=, this](const Pass& pass, const Value& output) {
         AttentionJob job{.heads = heads,
                          .kv_heads = kv_heads,
                          .head_dim = head_dim,
@@ -219,8 +219,8 @@ int Program::record_attention(int heads, int qkv, int rotation, int layer, std::
                          .rows = pass.set(group).attention.data(),
                          .qkv = values_[qkv].data,
                          .qkv_stride = values_[qkv].stride(),
-                         .rotation = values_[rotation].data,
-                         .rotation_stride = values_[rotation].stride(),
+                         .rope_table = values_[rope_table].data,
+                         .rope_stride = values_[rope_table].stride(),
                          .query_norm = or_null(query_norm),
                          .key_norm = or_null(key_norm),
                          .eps = eps,
@@ -258,11 +258,11 @@ void Program::run_attention(Device& device, int rows, const AttentionJob& job) {
     });
 }
 
-void Program::run(Device& device, const Rows& rows, const Rows& late, const std::vector<std::span<float>>& results,
+void Program::run(Device& device, const Rows& rows, const Rows& aux_rows, const std::vector<std::span<float>>& results,
                   const std::function<void()>& poll) {
     std::scoped_lock lock(busy_, device.busy);
     check(!values_.empty(), "the program is empty");
-    Pass pass{device, {rows, rows.checked(cache_->pages)}, {late, late.checked(cache_->pages)}, results};
+    Pass pass{device, {rows, rows.checked(cache_->pages)}, {aux_rows, aux_rows.checked(cache_->pages)}, results};
     check(results.size() == kept_.size(), "every kept value needs one result");
     for (size_t index = 0; index < kept_.size(); ++index) {
         const Value& value = values_[kept_[index]];

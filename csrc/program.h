@@ -13,8 +13,8 @@
 
 namespace foredraft {
 
-// Which rows a value has: any of these, in this order. Late rows are a pass's second set (see Rows::late in rows.py).
-enum Group { kRows = 1, kOutputs = 2, kLateRows = 4, kLateOutputs = 8 };
+// Which rows a value has: any of these, in this order. Auxiliary rows are a pass's second set (see Rows::aux_rows in rows.py).
+enum Group { kRows = 1, kOutputs = 2, kAuxRows = 4, kAuxOutputs = 8 };
 
 // Recording checks shapes and running checks indices, so the kernels need check nothing.
 // Each operation returns the id of a value: fp32 [rows][width].
@@ -22,30 +22,30 @@ class Program {
 public:
     explicit Program(std::shared_ptr<KVStore> cache) : cache_(std::move(cache)) {}
 
-    int embed(std::shared_ptr<Matrix> table, bool late);
-    int vectors(int width, bool late);
-    int rotation(std::vector<float> frequencies, bool late);
-    int normalise(int input, std::vector<float> norm, float eps);
+    int embed(std::shared_ptr<Matrix> table, bool aux_rows);
+    int input_embeds(int width, bool aux_rows);
+    int rope_table(std::vector<float> frequencies, bool aux_rows);
+    int rms_norm(int input, std::vector<float> norm, float eps);
     int silu(int input);
     // An empty norm means none.
     int linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
                std::optional<int> residual);
-    int attention(int qkv, int rotation, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
+    int attention(int qkv, int rope_table, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
                   float eps);
     // Writes keys and values to the cache as `attention` does, and has no value.
-    void remember(int keys_values, int rotation, int layer, std::vector<float> key_norm, float eps);
+    void write_kv(int keys_values, int rope_table, int layer, std::vector<float> key_norm, float eps);
     // Keeps the rows named in Rows::outputs.
-    int select(int input);
-    int join(std::vector<int> inputs);
-    // A value of ordinary rows above one of late rows, and one of those parts again.
-    int stack(int first, int late);
-    int unstack(int input, bool late);
+    int gather_output_rows(int input);
+    int concat(std::vector<int> inputs);
+    // A value of ordinary rows above one of auxiliary rows, and one of those parts again.
+    int stack(int first, int aux_rows);
+    int unstack(int input, bool aux_rows);
     // Makes a value the next result. Returns its width and its groups.
     std::pair<int, int> keep(int input);
 
     // Fills each result[rows][width] on any device's threads. `poll` is called between operations, and may throw to
     // abandon the pass.
-    void run(Device& device, const Rows& rows, const Rows& late, const std::vector<std::span<float>>& results,
+    void run(Device& device, const Rows& rows, const Rows& aux_rows, const std::vector<std::span<float>>& results,
              const std::function<void()>& poll);
 
 private:
@@ -56,10 +56,10 @@ private:
 
     struct Pass {
         Device& device;
-        RowSet first, late;
+        RowSet first, aux_rows;
         const std::vector<std::span<float>>& results;
 
-        const RowSet& set(int group) const { return group >= kLateRows ? late : first; }
+        const RowSet& set(int group) const { return group >= kAuxRows ? aux_rows : first; }
         int count(int groups) const;
     };
 
@@ -78,7 +78,7 @@ private:
 
     const Value& checked(int id) const;
     int record(Value output, const std::vector<int>& inputs, Operation operation);
-    int record_attention(int heads, int qkv, int rotation, int layer, std::vector<float> query_norm,
+    int record_attention(int heads, int qkv, int rope_table, int layer, std::vector<float> query_norm,
                          std::vector<float> key_norm, float eps);
     void run_attention(Device& device, int rows, const AttentionJob& job);
 

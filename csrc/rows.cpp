@@ -11,7 +11,7 @@ constexpr size_t kMaxTable = 1 << 24;
 
 std::vector<AttentionRow> Rows::checked(int pages) const {
     check(tokens.size() <= kMaxRows && outputs.size() <= kMaxRows, "a pass takes at most 65536 rows");
-    for (size_t count : {positions.size(), sequences.size(), slots.size(), prefixes.size(), tails.size()})
+    for (size_t count : {positions.size(), sequences.size(), slots.size(), prefixes.size(), ancestor_slots.size()})
         check(count == tokens.size(), "every field needs one entry a row");
     for (int row : outputs) check(row >= 0 && row < size(), "an output is not a row of the pass");
     for (const std::vector<int>& table : tables) {
@@ -22,7 +22,7 @@ std::vector<AttentionRow> Rows::checked(int pages) const {
     std::vector<AttentionRow> result;
     for (int row = 0; row < size(); ++row) {
         check(sequences[row] >= 0 && size_t(sequences[row]) < tables.size(), "a row's sequence has no page table");
-        const std::vector<int>&table = tables[sequences[row]], &tail = tails[row];
+        const std::vector<int>&table = tables[sequences[row]], &tail = ancestor_slots[row];
         int capacity = int(table.size()) * kPage, prefix = prefixes[row];
         auto within = [&](int slot) { return slot >= 0 && slot < capacity; };
         check(within(slots[row]) && std::all_of(tail.begin(), tail.end(), within), "a slot has no page");

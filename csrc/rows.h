@@ -10,9 +10,9 @@ namespace foredraft {
 
 struct Rows {
     std::vector<int> tokens, positions, sequences, slots, prefixes;
-    std::vector<std::vector<int>> tails, tables;
+    std::vector<std::vector<int>> ancestor_slots, tables;
     std::vector<int> outputs;
-    std::span<const float> vectors;
+    std::span<const float> input_embeds;
 
     int size() const { return int(tokens.size()); }
 

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
+from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Budget, Context, Drafter
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.hit_rates import Form, HitRate
 
 _WINDOW = 512  # tokens, counted anew at each step
 
@@ -12,11 +12,11 @@ _WINDOW = 512  # tokens, counted anew at each step
 class PairDrafter(Drafter):
     def __init__(self) -> None:
         # How often the commonest follower and the runner-up are right. The engine corrects these first estimates.
-        form = Form()
-        self._rates = HitRate(0.4, form), HitRate(0.1, form)
+        form = RateCorrection()
+        self._rates = AcceptanceRate(0.4, form), AcceptanceRate(0.1, form)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
-        bar = budget.bar(list(drafts.values()))
+        min_path_prob = budget.min_path_prob(list(drafts.values()))
         for context, draft in drafts.items():
             text = context.tokens[-_WINDOW:]
             followers: defaultdict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
@@ -24,10 +24,10 @@ class PairDrafter(Drafter):
                 followers[first, second][third] += 1
 
             node = draft.root
-            while node.score >= bar and len(node.path) < draft.max_depth:
+            while node.path_prob >= min_path_prob and len(node.path) < draft.max_depth:
                 pair = (*text[-2:], *node.path)[-2:]
                 ranked = [token for token, _ in followers[pair].most_common(len(self._rates))]
                 if not ranked:
                     break
-                guesses = [draft.add(node, token, rate) for token, rate in zip(ranked, self._rates, strict=False)]
-                node = guesses[0]
+                draft_nodes = [draft.add(node, token, rate) for token, rate in zip(ranked, self._rates, strict=False)]
+                node = draft_nodes[0]

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from foredraft.ops.backend import CacheShape, Norm
+from foredraft.ops.protocol import CacheShape, Norm
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 PAGES = 24
@@ -24,15 +24,15 @@ class Attention:
         frequencies = (100.0 ** -torch.linspace(0, 1, head_dim // 2)).tolist()
         self.store = backend.kv_store(CacheShape(2, kv_heads, head_dim), PAGES)
         self._run = backend.compile(
-            lambda ops: [ops.attention(ops.embed(table), ops.rotation(frequencies), 1, *pair)], self.store
+            lambda ops: [ops.attention(ops.embed(table), ops.rope_table(frequencies), 1, *pair)], self.store
         )
         self.keys_values = qkv[:, heads * head_dim :].contiguous().numpy()
 
-        def remember(ops):
-            ops.remember(ops.vectors(2 * kv_heads * head_dim), ops.rotation(frequencies), 1, pair[1])
+        def write_kv(ops):
+            ops.write_kv(ops.input_embeds(2 * kv_heads * head_dim), ops.rope_table(frequencies), 1, pair[1])
             return []
 
-        self.remember = backend.compile(remember, self.store)
+        self.write_kv = backend.compile(write_kv, self.store)
         if hasattr(self.store, "entries"):
             self.store.entries.fill_(torch.nan)
             if self.store.entries.is_cuda:

@@ -70,13 +70,13 @@ class Paper:
         self.target = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
         self.target.model.norm = torch.nn.Identity()  # a tap is never normalised
 
-    def taps(self, tokens):
+    def aux_hidden_layers(self, tokens):
         states = self.target.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
         return torch.cat([states[1 + layer][0] for layer in self.config.dflash_config["target_layer_ids"]], dim=1)
 
-    def logits(self, taps, shown):
-        """For the masks of the block that begins with the tokens `shown`, after a context with these `taps`."""
-        context = self.norm("hidden_norm", self.linear("fc", taps))
+    def logits(self, aux_hidden_layers, shown):
+        """For the masks of the block that begins with the tokens `shown`, after a context with these `aux_hidden_layers`."""
+        context = self.norm("hidden_norm", self.linear("fc", aux_hidden_layers))
         masks = [self.config.dflash_config["mask_token_id"]] * (self.config.block_size - len(shown))
         x = self.target.model.embed_tokens(torch.tensor([*shown, *masks]))
         for layer in (f"layers.{index}" for index in range(self.config.num_hidden_layers)):

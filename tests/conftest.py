@@ -6,7 +6,7 @@ from tiny import save_tiny_model
 from training import train
 
 from foredraft.ops import _native
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
 
 settings.register_profile("foredraft", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("foredraft")

@@ -3,8 +3,8 @@
 import pytest
 
 from foredraft import LLM, ForedraftError, SamplingParams
+from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.hit_rates import Form, HitRate
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.step import Engine
 
@@ -22,18 +22,20 @@ class ScriptedDrafter(Drafter):
             for depth in range(draft.max_depth):
                 position = len(context.tokens) + depth
                 token = self.text[position] if position < len(self.text) else 0
-                node = draft.add(node, (token + 1) % 256 if depth in self.wrong else token, HitRate(0.9, Form()))
+                node = draft.add(
+                    node, (token + 1) % 256 if depth in self.wrong else token, AcceptanceRate(0.9, RateCorrection())
+                )
 
 
 def engine_of(llm):
-    return llm._driver.engine
+    return llm._runtime.driver.engine
 
 
 def with_drafter(model, drafter, depth, overlap=False, **settings):
     llm = LLM(model, method="plain", **settings)
     schedule = {"overlapped": Placement(), "always_overlap": True} if overlap else {}
     speculation = Speculation(drafter=drafter, max_depth=depth, max_rows=depth, **schedule)
-    llm._driver._engine = Engine(engine_of(llm).target, engine_of(llm).scheduler, speculation)
+    llm._runtime.driver._engine = Engine(engine_of(llm).target, engine_of(llm).scheduler, speculation)
     return llm
 
 

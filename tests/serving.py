@@ -77,7 +77,7 @@ def serving(llm, **options):
     settings = Settings(**{"names": [NAME], "port": 0} | options)
     with llm, bind(settings) as listener:
         listener.listen()
-        server = Uvicorn(make_app(llm, settings), settings)
+        server = Uvicorn(make_app(llm._runtime, settings), settings)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         served = Server(settings.url(listener.getsockname()[1]), llm)
         thread.start()

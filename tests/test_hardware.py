@@ -8,11 +8,13 @@ import torch
 from engines import engine_of, greedy
 from tiny import VOCAB_SIZE, save_tiny_model
 
-from foredraft import LLM, ForedraftError, hardware, loading
-from foredraft.hardware import Wishes
-from foredraft.loading import Limits, Planned, plan_target, size_cache
-from foredraft.model.source import ModelSource
+from foredraft import LLM, ForedraftError
+from foredraft.models.source import ModelSource
 from foredraft.ops.rows import PAGE_SIZE
+from foredraft.runtime import devices as hardware
+from foredraft.runtime import startup as loading
+from foredraft.runtime.devices import DeviceConfig
+from foredraft.runtime.startup import Limits, Planned, plan_target, size_cache
 
 LIMITS = Limits(max_batch=16, max_context=None, cache_tokens=None)
 
@@ -44,8 +46,8 @@ def gpus(monkeypatch):
     return state
 
 
-def devices(model, quantize=None, **wishes):
-    _, chosen = plan_target(ModelSource(model), Wishes(**wishes), LIMITS, quantize=quantize)
+def devices(model, quantize=None, **device_config):
+    _, chosen = plan_target(ModelSource(model), DeviceConfig(**device_config), LIMITS, quantize=quantize)
     return str(chosen.target.device), str(chosen.drafter.device)
 
 
@@ -78,7 +80,7 @@ def test_what_is_an_error_on_a_named_gpu_is_a_notice_under_auto(target, gpus, ca
 
 def test_the_fuller_device_limits_the_cache(target, gpus):
     gpus.free[1] = loading._GPU_WORKING_BYTES + 21 * 10**6
-    _, chosen = plan_target(source := ModelSource(target), Wishes(draft_device="cuda:1"), LIMITS, quantize=None)
+    _, chosen = plan_target(source := ModelSource(target), DeviceConfig(draft_device="cuda:1"), LIMITS, quantize=None)
     models = [Planned(source, backend, None) for backend in (chosen.target, chosen.drafter)]
     assert size_cache(models, LIMITS) == (10, 10 * PAGE_SIZE)
     with pytest.raises(ForedraftError, match="no GPU 2; the last is cuda:1"):

@@ -10,8 +10,10 @@ from engines import assert_idle, engine_of, greedy
 from tiny import VOCAB_SIZE, save_tiny_model
 
 import foredraft
-from foredraft import LLM, ForedraftError, SamplingParams, TreeSettings, loading, pairing
-from foredraft.model.source import ModelSource
+from foredraft import LLM, ForedraftError, SamplingParams, TreeSettings
+from foredraft.models.source import ModelSource
+from foredraft.runtime import pairing
+from foredraft.runtime import startup as loading
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -35,7 +37,7 @@ def test_every_public_name_imports():
 
 def test_the_forms_of_a_prompt_agree(llm):
     text = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
-    ids = llm._encode(text)
+    ids = llm._runtime.encode(text)
     results = [
         *llm.generate(text, greedy(8)),
         *llm.generate((text, ids, np.array(ids)), greedy(8)),
@@ -186,7 +188,7 @@ def test_a_drafter_without_its_head_is_refused_by_name(target, tmp_path):
 
 def test_a_known_partner_needs_no_flag(target, stranger, monkeypatch):
     monkeypatch.setattr(pairing, "find_partner", lambda _: str(stranger))
-    drafts = {method: LLM(target, method=method)._describe()["draft"] for method in ("auto", "chain", "lookup")}
+    drafts = {method: LLM(target, method=method)._runtime.describe()["draft"] for method in ("auto", "chain", "lookup")}
     assert drafts == {"auto": str(stranger), "chain": str(stranger), "lookup": None}
 
 

@@ -73,7 +73,7 @@ def test_speculation_changes_nothing_but_the_steps(plain, settings, tokens_per_s
 def test_the_bundled_drafters_need_no_flag(settings, tokens_per_step, caplog):
     with LLM(DRAFT, method="plain") as plain, LLM(DRAFT, **settings) as llm:
         expected, results = plain.chat(CHATS, PARAMS), llm.chat(CHATS, PARAMS)
-        assert llm._describe()["draft"].removesuffix("-flexdraft") == "bundled SmolLM2-135M-Instruct"
+        assert llm._runtime.describe()["draft"].removesuffix("-flexdraft") == "bundled SmolLM2-135M-Instruct"
         assert_idle(llm)
     assert "other weights" not in caplog.text
     assert list(map(outcome, results)) == list(map(outcome, expected))

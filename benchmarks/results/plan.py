@@ -10,7 +10,7 @@ from benchmarks.results.suites import DRAFT_SIZE, THREADS, Suite, model_name
 from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import MethodSpec, Settings, parse_method
 from foredraft.methods import METHODS
-from foredraft.model.source import ModelSource
+from foredraft.models.source import ModelSource
 from foredraft.text.tokenizer import Tokenizer
 
 _TEMPLATE_TOKENS = 64  # left free in a long context, for the chat template and the closing request

@@ -17,7 +17,7 @@ from foredraft.errors import ForedraftError
 from foredraft.measure.bench import run_cases, start_contenders
 from foredraft.measure.play import Contender
 from foredraft.measure.store import open_store, results_folder
-from foredraft.model.source import ModelSource
+from foredraft.models.source import ModelSource
 
 
 def run_suite(plan: Plan, source: str | None, folder: Path) -> None:

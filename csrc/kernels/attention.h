@@ -34,7 +34,7 @@ struct HeadCache {
 INLINE void rotate(const AttentionJob& job, int row, int head, const float* norm, float scale, float* out) {
     const float* in = job.qkv + row * job.qkv_stride + head * job.head_dim;
     int half = job.head_dim / 2;
-    const float *cos = job.rotation + row * job.rotation_stride, *sin = cos + half;
+    const float *cos = job.rope_table + row * job.rope_stride, *sin = cos + half;
     if (norm) {
         float factor = inverse_rms(in, job.head_dim, job.eps);
         for (int i = 0; i < job.head_dim; ++i) out[i] = in[i] * factor * norm[i];

@@ -83,8 +83,8 @@ struct AttentionJob {
     const AttentionRow* rows;
     const float* qkv;  // [rows][qkv_stride]: query heads, key heads, value heads
     size_t qkv_stride;
-    const float* rotation;  // [rows][rotation_stride]: head_dim / 2 cosines, then the sines
-    size_t rotation_stride;
+    const float* rope_table;  // [rows][rope_stride]: head_dim / 2 cosines, then the sines
+    size_t rope_stride;
     const float *query_norm, *key_norm;  // [head_dim] each, or null
     float eps;
     uint16_t* cache;  // this layer's [page][kv_head][head_size]
@@ -108,7 +108,7 @@ struct RankJob {
     int vocabulary;
     float temperature;
     uint64_t key;
-    float sharpness;  // shares = softmax(score * sharpness)
+    float inverse_temperature;  // shares = softmax(score * inverse_temperature)
     int count;
     float* scratch;   // [vocabulary + kBlock]
     int32_t* tokens;  // [count], best first, the lowest id winning a tie

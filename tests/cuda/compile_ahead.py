@@ -13,9 +13,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from foredraft.ops.backend import CacheShape, Norm
 from foredraft.ops.cuda.backend import CudaBackend
 from foredraft.ops.cuda.kernels.rank import rank_blocks
+from foredraft.ops.protocol import CacheShape, Norm
 from foredraft.ops.rows import Rows
 
 META = torch.device("meta")
@@ -41,10 +41,10 @@ def layer(hidden, inner, heads, kv_heads, head_dim, dtype, normed, *, row_invari
     norm, head_norm = Norm(torch.ones(hidden), 1e-6), Norm(torch.ones(head_dim), 1e-6) if normed else None
 
     def forward(ops):
-        x, rotation = ops.embed(qkv), ops.rotation([1.0] * (head_dim // 2))
-        ops.remember(ops.linear(x, keys_values), rotation, 0, head_norm)
-        attended = ops.attention(ops.linear(x, qkv, norm=norm), rotation, 1, head_norm, head_norm)
-        return [ops.linear(ops.select(ops.linear(attended, out, residual=x)), gate_up, norm=norm)]
+        x, rope_table = ops.embed(qkv), ops.rope_table([1.0] * (head_dim // 2))
+        ops.write_kv(ops.linear(x, keys_values), rope_table, 0, head_norm)
+        attended = ops.attention(ops.linear(x, qkv, norm=norm), rope_table, 1, head_norm, head_norm)
+        return [ops.linear(ops.gather_output_rows(ops.linear(attended, out, residual=x)), gate_up, norm=norm)]
 
     return backend.compile(forward, backend.kv_store(CacheShape(2, kv_heads, head_dim), 100))
 

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 from triton.runtime.interpreter import InterpretedFunction
 
-from foredraft.hardware import Wishes, choose_hardware
 from foredraft.ops.cuda.stream import Stream
+from foredraft.runtime.devices import DeviceConfig, choose_hardware
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -31,8 +31,8 @@ def quick_interpreter():
 @pytest.fixture(scope="session")
 def cuda():
     def make(**settings):
-        wishes = replace(Wishes(device="cuda"), **settings)
-        return choose_hardware(wishes, quantized=False, check_room=lambda _: None).target
+        device_config = replace(DeviceConfig(device="cuda"), **settings)
+        return choose_hardware(device_config, quantized=False, check_room=lambda _: None).target
 
     return make
 

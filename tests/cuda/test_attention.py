@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from attention import PAGES, SHAPES, TOKENS, Attention, forest
 
-from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 
 FP16 = 4e-3  # queries and weights are rounded too, where the reference rounds only the cache
@@ -24,9 +24,9 @@ def test_a_split_prefix_agrees_with_the_reference(cuda):
 
     def attend(backend):
         attention, long = Attention(backend, 4, 2, 16), list(range(PAGES - 1))[::-1]
-        prompt = Rows(vectors=attention.keys_values[np.arange(350) * 7 % TOKENS])
+        prompt = Rows(input_embeds=attention.keys_values[np.arange(350) * 7 % TOKENS])
         prompt.add_sequence(long, [0] * 350)
-        attention.remember(prompt)
+        attention.write_kv(prompt)
         rows = Rows()
         rows.add_sequence(long, [5], 350)
         for token, path in enumerate([(351,), (352,), (351, 353)]):
@@ -47,9 +47,9 @@ def test_a_row_invariant_node_has_the_bits_of_a_plain_step(cuda, shape):
     together = Attention(cuda(row_invariant=True), *shape)(rows)
     plain, pages = Attention(cuda(row_invariant=True), *shape), list(range(PAGES))
     for actual, text in list(zip(together, texts, strict=True))[5::9]:
-        prompt = Rows(vectors=plain.keys_values[text[:-1]])
+        prompt = Rows(input_embeds=plain.keys_values[text[:-1]])
         prompt.add_sequence(pages, text[:-1])
-        plain.remember(prompt)
+        plain.write_kv(prompt)
         assert np.array_equal(actual, plain.causal(pages, text[-1:], len(text) - 1)[0])
 
 

@@ -26,6 +26,6 @@ def test_every_kernel_compiles_once_for_all_sizes_of_pass(capability, tmp_path):
     assert all(each["bytes"] and each["rows"] == 1 for each in compiled)
     assert max(each["shared"] for each in compiled) <= (SHARED_BYTES if capability == 80 else 227 << 10)
     # Row invariance needs both halves of attention to add up in the same order.
-    prefixes, tails = ([e["tensor_core_layouts"] for e in compiled if e["name"] == name] for name in HALVES)
+    prefixes, ancestor_slots = ([e["tensor_core_layouts"] for e in compiled if e["name"] == name] for name in HALVES)
     assert all(prefixes)
-    assert prefixes == tails[: len(prefixes)]
+    assert prefixes == ancestor_slots[: len(prefixes)]

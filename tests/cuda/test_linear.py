@@ -4,28 +4,28 @@ import numpy as np
 import pytest
 import torch
 
-from foredraft.ops.backend import CacheShape, Norm
-from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.protocol import CacheShape, Norm
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 
 
 def layer(backend, dtype, outputs, inputs, *, gated):
     generator = torch.Generator().manual_seed(0)
-    vectors = torch.randn(70, inputs, generator=generator).numpy()
+    input_embeds = torch.randn(70, inputs, generator=generator).numpy()
     matrix = backend.matrix(outputs, inputs, dtype, gated=gated)
     matrix.load(0, (torch.randn((1 + gated) * outputs, inputs, generator=generator) / inputs**0.5).to(dtype))
     matrix.load_bias(torch.randn((1 + gated) * outputs, generator=generator).to(dtype))
     norm = Norm(1 + torch.randn(inputs, generator=generator) / 4, 1e-2)
 
     def forward(ops):
-        x = ops.vectors(inputs)
+        x = ops.input_embeds(inputs)
         return [ops.linear(x, matrix, norm=norm, residual=ops.linear(x, matrix))]
 
     run = backend.compile(forward, backend.kv_store(CacheShape(1, 1, 2), 5))
 
     def apply(chosen):
-        rows = Rows(vectors=vectors[chosen])
-        rows.add_sequence(range(5), [0] * len(rows.vectors))
+        rows = Rows(input_embeds=input_embeds[chosen])
+        rows.add_sequence(range(5), [0] * len(rows.input_embeds))
         return np.asarray(run(rows)[0])
 
     return apply

@@ -9,7 +9,7 @@ from engines import assert_idle, engine_of, greedy
 
 from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
-from foredraft.drafters.blocks import Filler
+from foredraft.drafters.blocks import BlockProposer
 from foredraft.engine import costs
 from foredraft.ops.cuda.results import CudaResults
 
@@ -67,7 +67,7 @@ def test_small_models_and_lookup_give_the_plain_text(target, settings):
 )
 def test_trained_drafters_have_the_references_logits_and_give_its_text(request, monkeypatch, model, drafter, method):
     model, drafter = map(request.getfixturevalue, (model, drafter))
-    slots, shares, fillers = {}, Filler._shares, defaultdict(dict)
+    slots, shares, fillers = {}, BlockProposer._shares, defaultdict(dict)
 
     def record(self, context, logits, parent, rival):
         ours = self.model.backend.accelerated
@@ -75,7 +75,7 @@ def test_trained_drafters_have_the_references_logits_and_give_its_text(request, 
         slots.setdefault((ours, stage, tuple(context.tokens), parent.path), logits)
         return shares(self, context, logits, parent, rival)
 
-    monkeypatch.setattr(Filler, "_shares", record)
+    monkeypatch.setattr(BlockProposer, "_shares", record)
     settings, chat = {"method": method, "draft": drafter, "draft_tokens": 2}, [{"role": "user", "content": PROMPTS[0]}]
     with on_gpu(model, **settings) as llm, LLM(model, device="reference", **settings) as reference:
         [result], [expected] = (each.chat(chat, greedy(10)) for each in (llm, reference))
@@ -123,9 +123,11 @@ def test_row_invariance_gives_the_very_same_log_probabilities(target):
 
 def test_a_pass_takes_one_draw_for_the_whole_batch_and_no_logits_leave_the_device(target, monkeypatch):
     with on_gpu(target, method="tree", draft=target, draft_tokens=2) as llm:
-        draws, rank = Counter(), CudaResults.rank
+        draws, rank = Counter(), CudaResults.gumbel_top_k
         monkeypatch.delattr(CudaResults, "fetch")
-        monkeypatch.setattr(CudaResults, "rank", lambda self, *rest: (draws.update([self]), rank(self, *rest))[1])
+        monkeypatch.setattr(
+            CudaResults, "gumbel_top_k", lambda self, *rest: (draws.update([self]), rank(self, *rest))[1]
+        )
         assert all(result.stats.accepted for result in llm.generate(PROMPTS, PARAMS))
         assert set(draws.values()) == {1}
         assert_idle(llm)

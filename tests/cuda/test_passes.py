@@ -6,16 +6,16 @@ import torch
 from tiny import save_tiny_model
 
 from foredraft import ForedraftError
-from foredraft.loading import Planned
-from foredraft.model.source import ModelSource
+from foredraft.models.source import ModelSource
 from foredraft.ops.cuda.kernels import pointwise
 from foredraft.ops.cuda.layout import BUCKETS, Field, Tiling, lay_out
-from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
+from foredraft.runtime.startup import Planned
 
 
-def decoder(folder, backend, taps=()):
-    return Planned(ModelSource(folder), backend, quantize=None).decoder(20, taps)
+def decoder(folder, backend, aux_hidden_layers=()):
+    return Planned(ModelSource(folder), backend, quantize=None).decoder(20, aux_hidden_layers)
 
 
 def text(tokens, start=0, outputs=None, pages=(4, 1, 9)):
@@ -32,7 +32,7 @@ def test_logits_and_states_agree_with_the_reference(cuda, tmp_path, family, dtyp
     model = save_tiny_model(tmp_path, family, dtype=dtype)
     ours, reference = decoder(model, cuda(), [0]), decoder(model, ReferenceBackend(), [0])
     for rows in (text(list(range(40, 51)), outputs=[]), text([7, 8, 9], 11, outputs=[2, 0])):
-        for actual, expected in zip(ours.run_tapped(rows), reference.run_tapped(rows), strict=True):
+        for actual, expected in zip(ours.forward(rows), reference.forward(rows), strict=True):
             assert np.asarray(actual).shape == expected.shape
             assert np.allclose(actual, expected, rtol=0, atol=error)
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cuda.results import CudaResults
 from foredraft.ops.cuda.stream import Stream
-from foredraft.ops.reference import gumbel_noise
-from foredraft.ops.results import Draw, OnDevice, with_width
+from foredraft.ops.logits import Draw, OnDevice, with_width
+from foredraft.ops.reference.backend import gumbel_noise
 from foredraft.sampling.filters import truncate
 
 
@@ -26,7 +26,7 @@ def place(cuda):
 def on_host(logits, draw):
     if draw.truncates:
         logits = truncate(logits, draw.temperature, min_p=draw.min_p, top_k=draw.top_k, top_p=draw.top_p)
-    return CpuBackend(1).rank(logits, draw.temperature, draw.key, draw.count, draw.sharpness)
+    return CpuBackend(1).gumbel_top_k(logits, draw.temperature, draw.key, draw.count, draw.inverse_temperature)
 
 
 def assert_agree(place, logits, draws):
@@ -34,7 +34,7 @@ def assert_agree(place, logits, draws):
     for row, draw in zip(rows, draws, strict=True):
         row.expect(draw)
     for row, values, draw in zip(rows, logits, draws, strict=True):
-        (tokens, shares), expected = row.rank(draw), on_host(values, draw)
+        (tokens, shares), expected = row.gumbel_top_k(draw), on_host(values, draw)
         assert tokens == expected[0], draw
         assert shares == pytest.approx(expected[1], abs=1e-4)
 
@@ -49,7 +49,7 @@ def test_draws_what_the_cpu_draws(place, size):
 def test_the_noise_is_the_references(place):
     """With flat logits, the whole order is that of the noise, and the shares give its values."""
     noise = gumbel_noise(2**40 + 7, 300)
-    tokens, shares = place(np.zeros((1, 300), np.float32))[0].rank(Draw(1, 2**40 + 7, 300, 1))
+    tokens, shares = place(np.zeros((1, 300), np.float32))[0].gumbel_top_k(Draw(1, 2**40 + 7, 300, 1))
     assert tokens == np.argsort(-noise).tolist()
     assert np.log(shares) - np.log(shares[0]) == pytest.approx(noise[tokens] - noise.max(), abs=1e-4)
 
@@ -66,17 +66,17 @@ def test_truncates_as_the_host_does(place, top_ks, rounded):
 def test_the_lowest_id_wins_a_tie_across_blocks(place):
     logits = np.zeros((1, 5000), np.float32)
     logits[0, [4500, 70, 2050]] = 1
-    assert place(logits)[0].rank(Draw(0, 0, 5, 1))[0] == [70, 2050, 4500, 0, 1]
+    assert place(logits)[0].gumbel_top_k(Draw(0, 0, 5, 1))[0] == [70, 2050, 4500, 0, 1]
 
 
 @pytest.mark.parametrize("draw", [Draw(0, 1, 3, 1), Draw(1, 1, 3, 1), Draw(1, 1, 3, 1, 0.1, 5, 0.5)], ids=str)
 def test_impossible_tokens_are_never_listed(place, draw):
     logits = np.array([[-np.inf, np.nan] * 1500] * 2, np.float32)
     logits[1, 2077] = -1e30
-    assert [row.rank(draw)[0] for row in place(logits)] == [[], [2077]]
+    assert [row.gumbel_top_k(draw)[0] for row in place(logits)] == [[], [2077]]
 
 
 def test_another_vocabulary_is_cut_or_filled(place):
     logits = place(np.arange(12, dtype=np.float32).reshape(2, 6))
-    assert with_width(logits, 4)[1].rank(Draw(0, 0, 2, 1))[0] == [3, 2]
+    assert with_width(logits, 4)[1].gumbel_top_k(Draw(0, 0, 2, 1))[0] == [3, 2]
     assert np.asarray(with_width(logits, 8)[1:]).tolist() == [[6, 7, 8, 9, 10, 11, -np.inf, -np.inf]]

@@ -11,9 +11,11 @@ from engines import assert_idle, engine_of, greedy, outcome
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft import LLM, D2SDSettings, DFlashSettings, StructuredOutputsParams, assembly, loading
-from foredraft.drafters.d2sd import boundary_posterior, likeliest
+from foredraft import LLM, D2SDSettings, DFlashSettings, StructuredOutputsParams
+from foredraft.drafters.dflash.d2sd import boundary_posterior, likeliest
 from foredraft.engine.costs import CostCurve
+from foredraft.runtime import assembly
+from foredraft.runtime import startup as loading
 
 # The drafter was trained on the first 40 tokens of most such replies.
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(32)]
@@ -32,7 +34,7 @@ def record_passes(filler):
 
     def recorded(blocks, budget):
         logits = fill(blocks, budget)
-        passes.append([(b.context.tokens[:], b.stem.path, each) for b, each in zip(blocks, logits, strict=True)])
+        passes.append([(b.context.tokens[:], b.anchor.path, each) for b, each in zip(blocks, logits, strict=True)])
         return logits
 
     filler.fill = recorded
@@ -82,7 +84,7 @@ def test_every_block_has_the_logits_of_the_paper_rebuilt_from_scratch(target, tr
         whole = [block for blocks in passes for block in blocks if len(block[1]) + len(block[2]) == 5]
         assert len(whole) > 50
         for tokens, shown, logits in whole[:: len(whole) // 40]:
-            expected = paper.logits(paper.taps(tokens)[:-1], [tokens[-1], *shown])
+            expected = paper.logits(paper.aux_hidden_layers(tokens)[:-1], [tokens[-1], *shown])
             assert np.abs(logits - expected.numpy()).max() < 0.05
     assert_idle(llm)
 
@@ -92,7 +94,7 @@ def test_a_published_drafter_with_grouped_queries_runs_in_8_bits(target, tmp_pat
     passes, paper = record_passes(fillers(llm)[0]), Paper(target, tmp_path)
     llm.generate(PROMPTS[0], greedy(20))
     for [(tokens, _, logits)] in passes[:10]:
-        expected = paper.logits(paper.taps(tokens)[:-1], tokens[-1:]).numpy()
+        expected = paper.logits(paper.aux_hidden_layers(tokens)[:-1], tokens[-1:]).numpy()
         assert (logits - expected).std() < 0.05 * expected.std()
 
 
@@ -102,8 +104,8 @@ def test_the_tree_is_the_trie_of_the_first_draft_and_its_rewritten_tails(target,
     llm.generate(PROMPTS[0], greedy(60))
     for [(_, _, logits)], branches, (draft, committed) in list(zip(first, second, drafts, strict=False))[:12]:
         chain = tuple(logits.argmax(1).tolist())
-        nodes = {node.path: node for node in draft.guesses}
-        posterior = boundary_posterior([nodes[chain[:depth]].chance for depth in range(1, 6)])
+        nodes = {node.path: node for node in draft.draft_nodes}
+        posterior = boundary_posterior([nodes[chain[:depth]].accept_prob for depth in range(1, 6)])
         assert [shown for _, shown, _ in branches] == [chain[:kept] for kept in likeliest(posterior, 4)]
         candidates = [chain]
         for _, shown, tail in branches:
@@ -131,7 +133,7 @@ def test_a_pruned_tree_keeps_its_ancestors_and_its_budget(target, trained):
     llm.generate(PROMPTS[0], greedy(60))
     for draft, _ in drafts[:12]:
         best = draft.best()
-        assert len(draft.guesses) > len(best) == 7
+        assert len(draft.draft_nodes) > len(best) == 7
         assert all(node.parent in (draft.root, *best[:place]) for place, node in enumerate(best))
 
 
@@ -164,7 +166,7 @@ def test_a_shortlist_serves_every_sampling_setting(target, trained, tmp_path, fi
     drafts, results = record_drafts(llm), llm.generate(PROMPTS, params)
     assert list(map(outcome, results)) == list(map(outcome, plain))
     assert sum(result.stats.accepted for result in results) > 5
-    assert {node.path[-1] for draft, _ in drafts for node in draft.guesses} <= set(listed)
+    assert {node.path[-1] for draft, _ in drafts for node in draft.draft_nodes} <= set(listed)
 
 
 def test_a_reduced_head_of_its_own_maps_by_offsets(target, tmp_path):
@@ -174,12 +176,12 @@ def test_a_reduced_head_of_its_own_maps_by_offsets(target, tmp_path):
     )
     drafts = record_drafts(llm)
     llm.generate(PROMPTS, greedy(40, temperature=9, seed=0))
-    assert {node.path[-1] for draft, _ in drafts for node in draft.guesses} == {10, 20, 30}
+    assert {node.path[-1] for draft, _ in drafts for node in draft.draft_nodes} == {10, 20, 30}
 
 
 def test_a_failure_to_read_the_states_costs_only_drafts(target, trained, caplog):
     llm = LLM(target, method="dflash", draft=trained, draft_tokens=5)
-    fillers(llm)[0].observe = lambda passages: 1 / 0
+    fillers(llm)[0].observe = lambda all_verified: 1 / 0
     expected = LLM(target, method="plain").generate(PROMPTS, greedy(30))
     assert list(map(outcome, llm.generate(PROMPTS, greedy(30)))) == list(map(outcome, expected))
     assert "ZeroDivisionError" in caplog.text
@@ -197,7 +199,7 @@ class Budgeted:
         llm = LLM(target, max_batch=32, **{"method": "d2sd"} | settings)
         records, drafts = [record_passes(filler) for filler in fillers(llm)], []
         decoder = engine_of(llm).target
-        decoder.run_tapped = lambda rows, run=decoder.run_tapped: (drafts.append(len(rows.outputs)), run(rows))[1]
+        decoder.forward = lambda rows, run=decoder.forward: (drafts.append(len(rows.outputs)), run(rows))[1]
         batches = [QUESTIONS[start : start + requests] for start in range(0, 12, requests)]
         self.steps = sum(max(result.stats.steps for result in llm.generate(batch, greedy(40))) for batch in batches)
         sizes = [[[1 + len(shown) + len(row) for _, shown, row in each] for each in passes] for passes in records]

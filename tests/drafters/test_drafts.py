@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tiny import VOCAB_SIZE
 
 from foredraft import LLM, TreeSettings
+from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.hit_rates import Form, HitRate
 from foredraft.drafters.lookup import NgramIndex
 
 BITS = st.lists(st.integers(0, 2), max_size=30)
@@ -41,23 +41,23 @@ def test_a_longer_match_is_a_stronger_one():
 def test_the_best_guesses_form_a_tree(additions):
     draft = Draft(99, 6)
     for parent, token, chance in additions:
-        nodes = [draft.root, *draft.guesses]
-        draft.add(nodes[parent % len(nodes)], token, HitRate(chance, Form()))
+        nodes = [draft.root, *draft.draft_nodes]
+        draft.add(nodes[parent % len(nodes)], token, AcceptanceRate(chance, RateCorrection()))
     seen = [draft.root]
     for node in draft.best():
         assert node.parent in seen
-        assert node.score == pytest.approx(node.parent.score * node.chance)
+        assert node.path_prob == pytest.approx(node.parent.path_prob * node.accept_prob)
         seen.append(node)
-    assert all(node.score <= seen[-1].score for node in draft.guesses if node not in seen)
+    assert all(node.path_prob <= seen[-1].path_prob for node in draft.draft_nodes if node not in seen)
 
 
 def test_only_guesses_after_a_right_prefix_are_judged():
-    draft, rates = Draft(9, 9), [HitRate(0.5, Form()) for _ in range(4)]
+    draft, rates = Draft(9, 9), [AcceptanceRate(0.5, RateCorrection()) for _ in range(4)]
     right, wrong = draft.add(draft.root, 1, rates[0]), draft.add(draft.root, 2, rates[1])
     draft.add(right, 3, rates[2])
     draft.add(wrong, 4, rates[3])
     draft.learn([1, 4])
-    assert rates[0].chance > rates[3].chance == 0.5 > rates[1].chance == rates[2].chance
+    assert rates[0].accept_prob > rates[3].accept_prob == 0.5 > rates[1].accept_prob == rates[2].accept_prob
 
 
 def test_a_tree_takes_lookups_guesses_where_its_model_is_useless(target, stranger):

@@ -9,12 +9,15 @@ from engines import assert_idle, engine_of, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
 from tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
 
-from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams, assembly, hardware, loading
+from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.engine import step
 from foredraft.engine.costs import CostCurve
-from foredraft.engine.riding import Fares
-from foredraft.ops.reference import ReferenceBackend
+from foredraft.engine.riding import MaskCost
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
+from foredraft.runtime import assembly
+from foredraft.runtime import devices as hardware
+from foredraft.runtime import startup as loading
 
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(16)]
 PROMPTS = [QUESTIONS[0], "q", QUESTIONS[11], "a longer prompt, " * 20]
@@ -27,7 +30,7 @@ def load(monkeypatch):
 
     def make(target, draft, mode, draft_tokens=4, *, rows=None, width=None, threshold=0.0, **settings):
         turns = itertools.cycle([True, True, False, False])
-        monkeypatch.setattr(Fares, "riding_is_faster", lambda *_: next(turns))
+        monkeypatch.setattr(MaskCost, "riding_is_faster", lambda *_: next(turns))
         mode = "auto" if mode == "alternating" else mode
         method = FlexDraftSettings(mode=mode, rows=rows, width=width, threshold=threshold)
         return LLM(target, method=method, draft=draft, draft_tokens=draft_tokens, **settings)
@@ -67,9 +70,9 @@ def record_passes(monkeypatch):
     """Each target pass from now on: how many requests are in it, and how many of them have masks."""
     passes, verify = [], step.verify
 
-    def recorded(run, plan, guesses, masks):
+    def recorded(run, plan, draft_nodes, masks):
         passes.append((len(plan), len(masks)))
-        return verify(run, plan, guesses, masks)
+        return verify(run, plan, draft_nodes, masks)
 
     monkeypatch.setattr(step, "verify", recorded)
     return passes
@@ -160,7 +163,7 @@ def test_then_each_guess_is_the_best_for_its_slot_given_its_parent(deep, chained
     [result] = llm.generate([prompt := list(range(9))], greedy(20))
     text = prompt + result.token_ids[:1]
     for draft, committed in drafts[:4]:
-        parents = [node for node in (draft.root, *draft.guesses) if node.children]
+        parents = [node for node in (draft.root, *draft.draft_nodes) if node.children]
         assert max(len(node.path) for node in parents) > 0
         for node in parents:
             logits = paper.logits(text, 5, [*text, *node.path][-1])[len(node.path)]
@@ -174,14 +177,14 @@ def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, inst
     def two_passes(seed):
         draft = save_flex_drafter(tmp_path / str(seed), deep, seed=seed or 0)
         llm = LLM(deep, method="flexdraft", draft=draft, draft_tokens=4)
-        first, second = Rows(outputs=[3, 19], late=Rows()), Rows(outputs=[0])
+        first, second = Rows(outputs=[3, 19], aux_rows=Rows()), Rows(outputs=[0])
         first.add_sequence([0, 1], range(20))
-        first.late.add_sequence([0, 1])
-        first.late.add_masks(5, 20, 20)
-        first.late.add_masks(5, 7, 25)
+        first.aux_rows.add_sequence([0, 1])
+        first.aux_rows.add_masks(5, 20, 20)
+        first.aux_rows.add_masks(5, 7, 25)
         second.add_sequence([0, 1], [9], 20)
         target = engine_of(llm).target
-        logits, *states = (target.run_tapped if seed is None else filler_of(llm).model.run_with_target)(first)
+        logits, *states = (target.forward if seed is None else filler_of(llm).model.run_with_target)(first)
         return np.concatenate([logits, target.run(second)]), states
 
     (alone, _), (one, masks), (other, other_masks) = map(two_passes, (None, 0, 1))
@@ -208,7 +211,7 @@ def test_the_frozen_weights_are_the_targets_own(deep, flexed):
         assert all(getattr(tuned, name) is getattr(frozen, name) for name in ("gate_up", "down", "mlp_norm"))
         assert tuned.qkv is not frozen.qkv
     assert own.embedding is theirs.embedding
-    assert llm._page_bytes == LLM(deep, method="plain")._page_bytes
+    assert llm._runtime.page_bytes == LLM(deep, method="plain")._runtime.page_bytes
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -218,7 +221,7 @@ def test_the_cache_holds_all_but_the_bonus_up_to_any_stop_or_limit(deep, flexed,
 
     def checked(step=engine.step):
         step()
-        assert all(request.table.filled == len(request.tokens) - 1 for request in engine.scheduler.running)
+        assert all(request.table.num_computed_tokens == len(request.tokens) - 1 for request in engine.scheduler.running)
         engine.scheduler.pool.audit(request.table for request in engine.scheduler.running)
 
     engine.step = checked

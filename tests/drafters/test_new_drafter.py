@@ -12,8 +12,8 @@ from engines import assert_idle, engine_of, greedy, outcome
 from foredraft import LLM, ForedraftError, StructuredOutputsParams, drafters
 from foredraft.cli import run
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.blocks import BlockFiller
-from foredraft.drafters.small_model import SmallModel
+from foredraft.drafters.blocks import DFlashProposer
+from foredraft.drafters.small_model import DraftModelRunner
 from foredraft.methods import METHODS, Method
 
 ROOT = Path(__file__).parents[2]
@@ -86,7 +86,7 @@ class Keeper(Drafter):
 
 
 @pytest.mark.parametrize(
-    ("flag", "draft", "kind"), [("small_model", "target", SmallModel), ("block_model", "trained", BlockFiller)]
+    ("flag", "draft", "kind"), [("small_model", "target", DraftModelRunner), ("block_model", "trained", DFlashProposer)]
 )
 def test_a_row_that_asks_for_a_model_gets_it(target, request, monkeypatch, flag, draft, kind):
     monkeypatch.setattr(drafters, "Keeper", Keeper, raising=False)

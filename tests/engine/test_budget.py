@@ -3,11 +3,12 @@
 import pytest
 from engines import engine_of, greedy
 
-from foredraft import LLM, assembly
+from foredraft import LLM
+from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.hit_rates import Form, HitRate
 from foredraft.engine.budget import MeasuredPlanner
 from foredraft.engine.costs import CostCurve
+from foredraft.runtime import assembly
 
 CPU = {1: 1.0, 5: 1.0, 10: 2.0}
 GPU = {1: 1.0, 100: 1.1}
@@ -17,7 +18,7 @@ def chain(*chances):
     draft = Draft(16, 16)
     node = draft.root
     for chance in chances:
-        node = draft.add(node, 0, HitRate(chance, Form()))
+        node = draft.add(node, 0, AcceptanceRate(chance, RateCorrection()))
     return draft
 
 
@@ -63,7 +64,7 @@ class Metered:
         self.bill = 0
         self.drafter = engine.speculation.drafter._model._decoder
         for decoder, curve in zip((engine.target, self.drafter), curves, strict=True):
-            decoder.run_tapped = self._billed(decoder.run_tapped, curve)
+            decoder.forward = self._billed(decoder.forward, curve)
 
     def _billed(self, run, curve):
         def billed(rows):

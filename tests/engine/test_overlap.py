@@ -8,9 +8,10 @@ from collections import defaultdict
 import pytest
 from engines import ScriptedDrafter, assert_idle, engine_of, greedy, outcome, with_drafter
 
-from foredraft import LLM, assembly
+from foredraft import LLM
 from foredraft.engine import drafting
 from foredraft.engine.costs import CostCurve
+from foredraft.runtime import assembly
 
 PROMPT = list(b"once")
 
@@ -73,13 +74,13 @@ def test_each_model_has_its_own_threads(target, monkeypatch):
 def test_the_batches_stay_even_and_nobody_starves(target, text, seed):
     chance = random.Random(seed)
     llm = with_drafter(target, ScriptedDrafter(text, wrong=(2,)), 4, overlap=True, max_batch=8)
-    engine, spans, streams, waits = engine_of(llm), llm._timeline(), [], defaultdict(int)
+    engine, spans, streams, waits = engine_of(llm), llm._runtime.start_timeline(), [], defaultdict(int)
     calm, earlier = 0, set()
     for _ in range(300):
         event = chance.random()
         for _ in range(chance.randint(1, 4) if event < 0.1 else 0):
             outbox = []
-            streams += llm._requests(PROMPT, greedy(chance.randint(5, 150)), outbox, continues=True)
+            streams += llm._runtime.make_requests(PROMPT, greedy(chance.randint(5, 150)), outbox, continues=True)
             engine.scheduler.waiting.append(streams[-1])
         if event > 0.93 and engine.scheduler.running:
             chance.choice(engine.scheduler.running).done = True
@@ -107,7 +108,7 @@ def test_drafts_hold_no_pages_while_they_wait(target, text):
     for stream in streams * 3:
         next(stream)
     running = engine_of(llm).scheduler.running
-    assert any(request.draft and len(request.draft.guesses) == 40 for request in running)
+    assert any(request.draft and len(request.draft.draft_nodes) == 40 for request in running)
     assert all(request.table.capacity - len(request.tokens) < 16 for request in running)
 
 
@@ -134,7 +135,7 @@ def test_speed_on_a_simulated_clock(target, text):
 
     def milliseconds(requests, scale, **settings):
         llm = with_drafter(target, ScriptedDrafter(text), 2, **settings)
-        spans = llm._timeline()
+        spans = llm._runtime.start_timeline()
         llm.generate([PROMPT] * requests, greedy(1 + 3 * 50))
         return simulated_seconds(spans, lambda size: 30 * scale(size), lambda size: 50 * scale(size))
 
@@ -149,7 +150,7 @@ def test_speed_on_a_simulated_clock(target, text):
 
 
 def overlapped_share(llm, requests=8):
-    spans = llm._timeline()
+    spans = llm._runtime.start_timeline()
     llm.generate([[i] for i in range(requests)], greedy(150, temperature=1, seed=0))
     steps = steps_of(spans)
     return sum(any(not job & verified for job in jobs) for verified, jobs in steps) / len(steps)

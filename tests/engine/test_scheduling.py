@@ -24,7 +24,7 @@ def llm(target):
 
 def spy(monkeypatch, decoder):
     """The sizes of a model's passes from now on."""
-    sizes, run = [], decoder.run_tapped
+    sizes, run = [], decoder.forward
     monkeypatch.setattr(decoder, "run_tapped", lambda rows: (sizes.append(len(rows)), run(rows))[1])
     return sizes
 

@@ -7,9 +7,9 @@ import pytest
 from engines import ScriptedDrafter, assert_idle, engine_of, greedy, outcome, with_drafter
 
 from foredraft import LLM, FlexDraftSettings, ForedraftError, SamplingParams, StructuredOutputsParams
+from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.hit_rates import Form, HitRate
 from foredraft.sampling import grammar
 
 SCHEMA = {
@@ -75,13 +75,13 @@ def test_the_mask_reaches_the_depths_of_a_draft(target, stranger):
 
 def test_each_branch_has_its_own_place_in_the_grammar(target):
     with LLM(target, method="plain") as llm:
-        draft = Draft(4, 16, llm._grammars.start(StructuredOutputsParams(regex="a1[xy]|b22[xy]!")))
-    rate = HitRate(0.5, Form())
+        draft = Draft(4, 16, llm._runtime.grammars.start(StructuredOutputsParams(regex="a1[xy]|b22[xy]!")))
+    rate = AcceptanceRate(0.5, RateCorrection())
     a, b, c = (draft.add(draft.root, token, rate) for token in b"abc")
     draft.add(c, ord("1"), rate)
     draft.add(a, ord("2"), rate)
     assert draft.add(b, ord("2"), rate) is b.forced
-    assert {bytes(node.path): node.score for node in draft.best()} == dict.fromkeys(
+    assert {bytes(node.path): node.path_prob for node in draft.best()} == dict.fromkeys(
         [b"a", b"a1", b"b", b"b2", b"b22"], 0.5
     )
 

@@ -55,7 +55,7 @@ static Rows causal(int begin, int end) {
         for (auto* field : {&rows.tokens, &rows.positions, &rows.slots}) field->push_back(i);
         rows.sequences.push_back(0);
         rows.prefixes.push_back(i + 1);
-        rows.tails.emplace_back();
+        rows.ancestor_slots.emplace_back();
     }
     return rows;
 }
@@ -105,8 +105,8 @@ static Floats check_attention(std::shared_ptr<Device> device) {
     constexpr int length = 70, head_dim = 24, width = 6 * head_dim, qkv = 10 * head_dim;
     Program program(std::make_shared<KVStore>(1, 5, 2, head_dim));
     int input = program.embed(pack(device, Format::f32, random_floats(length * qkv, 4), qkv), false);
-    int rotation = program.rotation(random_floats(head_dim / 2, 5), false);
-    program.keep(program.attention(input, rotation, 0, Floats(head_dim, 2), {}, 0.01f));
+    int rope_table = program.rope_table(random_floats(head_dim / 2, 5), false);
+    program.keep(program.attention(input, rope_table, 0, Floats(head_dim, 2), {}, 0.01f));
     Floats all = run(*device, program, causal(0, length), width);
     for (int row = 0; row < length; ++row)
         expect(run(*device, program, causal(row, row + 1), width) == Floats(&all[row * width], &all[row * width] + width), *device,
@@ -114,7 +114,7 @@ static Floats check_attention(std::shared_ptr<Device> device) {
     Rows tree = causal(length - 3, length);
     tree.slots = {79, 67, 72};
     tree.prefixes = {67, 67, 67};
-    tree.tails = {{79}, {79, 67}, {79, 67, 72}};
+    tree.ancestor_slots = {{79}, {79, 67}, {79, 67, 72}};
     expect(run(*device, program, tree, width) == Floats(all.end() - 3 * width, all.end()), *device, "tree attention");
     return all;
 }

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from attention import PAGES, SHAPES, Attention, forest
 
-from foredraft.ops.cpu import CpuBackend
-from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 
 
@@ -42,9 +42,9 @@ def test_a_block_attends_in_both_directions(cpu):
 def test_remembered_rows_are_seen_as_if_they_had_attended(cpu, shape):
     attention, text = Attention(cpu, *shape), list(range(37))
     expected = attention.causal([3, 9, 1], text)[-1]
-    rows = Rows(vectors=attention.keys_values[:36])
+    rows = Rows(input_embeds=attention.keys_values[:36])
     rows.add_sequence([7, 0, 4], [0] * 36)
-    attention.remember(rows)
+    attention.write_kv(rows)
     assert np.array_equal(attention.causal([7, 0, 4], text[-1:], 36)[0], expected)
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from foredraft import ForedraftError
 from foredraft.ops import _native
 from foredraft.ops._native import Device, Format, KVStore, Matrix, Program
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows
 
 GOOD = Rows([1, 2], [0, 1], [0, 0], [0, 1], [1, 1], [[], [1]], [[0, 1]], [1])
@@ -33,7 +33,9 @@ def record(device):
     table.load(0, Format.f32, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
     program = Program(KVStore(1, 2, 1, 4))
     program.keep(
-        program.select(program.attention(program.embed(table, False), program.rotation([1, 0.1], False), 0, [], [], 0))
+        program.gather_output_rows(
+            program.attention(program.embed(table, False), program.rope_table([1, 0.1], False), 0, [], [], 0)
+        )
     )
     return program
 
@@ -124,24 +126,24 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: run(d, Program(KVStore(1, 2, 1, 4)), GOOD),
         lambda d: record(d).embed(None, False),
         lambda d: run(None, record(d), GOOD),
-        lambda d: record(d).rotation([1], False),
-        lambda d: record(d).select(3),
-        lambda d: record(d).select(5),
+        lambda d: record(d).rope_table([1], False),
+        lambda d: record(d).gather_output_rows(3),
+        lambda d: record(d).gather_output_rows(5),
         lambda d: record(d).keep(5),
-        lambda d: record(d).join([]),
-        lambda d: record(d).join([0, 3]),
-        lambda d: record(d).vectors(0, False),
-        lambda d: record(d).normalise(0, [1], 0),
+        lambda d: record(d).concat([]),
+        lambda d: record(d).concat([0, 3]),
+        lambda d: record(d).input_embeds(0, False),
+        lambda d: record(d).rms_norm(0, [1], 0),
         lambda d: record(d).silu(9),
         lambda d: record(d).stack(0, 0),
         lambda d: record(d).unstack(0, True),
-        lambda d: (p := record(d)).stack(0, p.vectors(15, True)),
-        lambda d: (p := record(d)).stack(p.vectors(16, True), 0),
-        lambda d: (p := record(d)).select(p.stack(0, p.vectors(16, True))),
-        lambda d: (p := record(d)).attention(p.vectors(16, True), 1, 0, [], [], 0),
-        lambda d: run(d, record(d), replace(GOOD, late=replace(GOOD, slots=[0, 99]))),
-        lambda d: record(d).remember(0, 1, 0, [], 0),
-        lambda d: record(d).remember(2, 1, 1, [], 0),
+        lambda d: (p := record(d)).stack(0, p.input_embeds(15, True)),
+        lambda d: (p := record(d)).stack(p.input_embeds(16, True), 0),
+        lambda d: (p := record(d)).gather_output_rows(p.stack(0, p.input_embeds(16, True))),
+        lambda d: (p := record(d)).attention(p.input_embeds(16, True), 1, 0, [], [], 0),
+        lambda d: run(d, record(d), replace(GOOD, aux_rows=replace(GOOD, slots=[0, 99]))),
+        lambda d: record(d).write_kv(0, 1, 0, [], 0),
+        lambda d: record(d).write_kv(2, 1, 1, [], 0),
         lambda d: record(d).run(d, GOOD, []),
         lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 15, False), [], 0, None),
         lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 16, False), [1], 0, None),
@@ -153,8 +155,8 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: record(d).attention(0, 1, 0, [1], [], 0),
         lambda d: record(d).run(d, GOOD, [np.zeros((1, 7), np.float32)]),
         lambda d: record(d).run(d, GOOD, [np.zeros((1, 8), np.float16)]),
-        lambda d: d.rank(np.zeros(4, np.float64), 0, 0, 1, 1),
-        lambda d: d.rank(np.zeros(4, np.float32), 0, 0, 0, 1),
+        lambda d: d.gumbel_top_k(np.zeros(4, np.float64), 0, 0, 1, 1),
+        lambda d: d.gumbel_top_k(np.zeros(4, np.float32), 0, 0, 0, 1),
     ],
 )
 def test_bad_shapes_are_refused(device, call):
@@ -163,15 +165,15 @@ def test_bad_shapes_are_refused(device, call):
 
 
 @pytest.mark.parametrize(
-    "vectors", [None, np.zeros((1, 8), np.float32), np.zeros((2, 7), np.float32), np.zeros((2, 8))]
+    "input_embeds", [None, np.zeros((1, 8), np.float32), np.zeros((2, 7), np.float32), np.zeros((2, 8))]
 )
-def test_vectors_of_another_shape_are_refused(device, vectors):
+def test_vectors_of_another_shape_are_refused(device, input_embeds):
     program = Program(KVStore(1, 2, 1, 4))
-    program.keep(program.select(program.vectors(8, False)))
+    program.keep(program.gather_output_rows(program.input_embeds(8, False)))
     good = np.arange(16, dtype=np.float32).reshape(2, 8)
-    assert np.array_equal(run(device, program, replace(GOOD, vectors=good)), good[1:])
+    assert np.array_equal(run(device, program, replace(GOOD, input_embeds=good)), good[1:])
     with pytest.raises((ValueError, TypeError)):
-        run(device, program, replace(GOOD, vectors=vectors))
+        run(device, program, replace(GOOD, input_embeds=input_embeds))
 
 
 def test_a_program_outlives_the_device_that_loaded_it_and_runs_on_another(device):

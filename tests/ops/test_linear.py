@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from foredraft.ops.backend import CacheShape, Norm, QuantizedRows
-from foredraft.ops.cpu import CpuBackend
-from foredraft.ops.reference import ReferenceBackend
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.protocol import CacheShape, Norm, QuantizedRows
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, "int8", "int4"]
@@ -54,10 +54,10 @@ def read_back(backend, matrix, count):
 
 
 def multiply(backend, matrix, x, norm=None):
-    rows = Rows(vectors=x)
+    rows = Rows(input_embeds=x)
     rows.add_sequence([0], [0] * len(x))
     store = backend.kv_store(CacheShape(1, 1, 2), 1)
-    return backend.compile(lambda ops: [ops.linear(ops.vectors(x.shape[1]), matrix, norm=norm)], store)(rows)[0]
+    return backend.compile(lambda ops: [ops.linear(ops.input_embeds(x.shape[1]), matrix, norm=norm)], store)(rows)[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
@@ -153,7 +153,7 @@ def test_a_matrix_that_follows_its_norm_loses_less_to_the_norms_outliers(cpu, st
     for follows in (False, True):
         matrix, norm = cpu.matrix(64, 256, storage), Norm(gains, 1e-6)
         if follows:
-            matrix.follow(norm)
+            matrix.fold_norm_scales(norm)
         matrix.load(0, weights)
         errors.append(np.square(multiply(cpu, matrix, x.numpy(), norm) - expected).sum())
     assert errors[1] < 0.75 * errors[0]

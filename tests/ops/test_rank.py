@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from foredraft.ops.reference import ReferenceBackend, gumbel_noise
+from foredraft.ops.reference.backend import ReferenceBackend, gumbel_noise
 
 
 @pytest.mark.parametrize("size", [1, 5, 64, 1000, 49_152])
@@ -10,8 +10,8 @@ def test_agrees_with_the_reference(cpu, size, temperature):
     generator = np.random.default_rng(size)
     for key in [0, 2**64 - 1, *generator.integers(2**63, size=3).tolist()]:
         logits = generator.normal(0, 3, size).astype(np.float32)
-        tokens, shares = cpu.rank(logits, temperature, key, 7, 1.5)
-        expected_tokens, expected_shares = ReferenceBackend().rank(logits, temperature, key, 7, 1.5)
+        tokens, shares = cpu.gumbel_top_k(logits, temperature, key, 7, 1.5)
+        expected_tokens, expected_shares = ReferenceBackend().gumbel_top_k(logits, temperature, key, 7, 1.5)
         assert tokens == expected_tokens
         assert shares == pytest.approx(expected_shares, abs=1e-4)
 
@@ -19,15 +19,15 @@ def test_agrees_with_the_reference(cpu, size, temperature):
 def test_the_lowest_id_wins_a_tie(cpu):
     logits = np.zeros(200, np.float32)
     logits[[150, 70, 71]] = 1
-    assert cpu.rank(logits, 0, 0, 5, 1)[0] == [70, 71, 150, 0, 1]
+    assert cpu.gumbel_top_k(logits, 0, 0, 5, 1)[0] == [70, 71, 150, 0, 1]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_impossible_tokens_are_never_listed(cpu, temperature):
     logits = np.array([-np.inf, np.nan] * 50, np.float32)
-    assert cpu.rank(logits, temperature, 1, 3, 1) == ([], [])
+    assert cpu.gumbel_top_k(logits, temperature, 1, 3, 1) == ([], [])
     logits[77] = -1e30
-    assert cpu.rank(logits, temperature, 1, 3, 1)[0] == [77]
+    assert cpu.gumbel_top_k(logits, temperature, 1, 3, 1)[0] == [77]
 
 
 def test_the_noise_is_gumbel_and_unrelated_between_keys_and_neighbours():
@@ -43,5 +43,5 @@ def test_a_long_tail_gets_its_share_of_the_draws(cpu):
     logits = np.zeros(5001, np.float32)
     logits[0] = np.log(5000)
     keys = np.random.default_rng(0).integers(2**64, size=4000, dtype=np.uint64).tolist()
-    share = np.mean([cpu.rank(logits, 1, key, 1, 1)[0] != [0] for key in keys])
+    share = np.mean([cpu.gumbel_top_k(logits, 1, key, 1, 1)[0] != [0] for key in keys])
     assert share == pytest.approx(0.5, abs=4 * 0.5 / len(keys) ** 0.5)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from foredraft import SamplingParams
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.sampling.sampler import Sampler
 
 BACKEND = CpuBackend(1)

@@ -95,7 +95,7 @@ def test_a_client_that_does_not_read_holds_up_no_one_and_is_dropped(small, monke
 def test_a_stream_goes_on_while_a_long_prompt_is_read(small):
     with small.complete(stream=True, extra=ENDLESS | {"speculate": False}) as stream:
         next(stream)
-        spans = small.llm._timeline()
+        spans = small.llm._runtime.start_timeline()
         small.complete("ab" * 1600, max_tokens=1)
     reading = [span for span in spans if span.lane == "target" and span.name == "prompt"]
     assert len(reading) >= 3200 / 64

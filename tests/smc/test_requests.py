@@ -12,10 +12,11 @@ from engines import assert_idle, engine_of, greedy, outcome
 from tiny import save_context_free_model, save_tiny_model
 from transformers import AutoModelForCausalLM
 
-from foredraft import LLM, ForedraftError, SamplingParams, SMCParams, StructuredOutputsParams, loading
+from foredraft import LLM, ForedraftError, SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.cli import run
-from foredraft.engine import swarm
+from foredraft.engine.smc import request as swarm
 from foredraft.ops.rows import PAGE_SIZE
+from foredraft.runtime import startup as loading
 
 PROMPTS = ["q", "a prompt that fills more than one page of the cache", "another, of middling length", "x" * 300]
 LETTERS = dict.fromkeys(b"abcd", 100)
@@ -55,14 +56,14 @@ def test_weights_and_logprobs_are_those_of_fresh_passes_over_the_same_tokens(tar
     """Through resampling, moves in both caches, penalties and truncation."""
     decoder = loading.Planned.decoder
     monkeypatch.setattr(loading.Planned, "decoder", lambda self, *rest: decoder(replace(self, quantize=None), *rest))
-    llm, gains, weigh = LLM(target, method="smc", draft=stranger), [], swarm.Swarm._weigh
+    llm, gains, weigh = LLM(target, method="smc", draft=stranger), [], swarm.SMCRequest._weigh
 
     def recorded(self, start, end):
         end, gain = weigh(self, start, end)
         gains.append((self.tokens + [link.token for link in end.lineage()], len(end.lineage(after=start)), gain))
         return end, gain
 
-    monkeypatch.setattr(swarm.Swarm, "_weigh", recorded)
+    monkeypatch.setattr(swarm.SMCRequest, "_weigh", recorded)
     params = sampled(50, {"threshold": 0.8, "draft_tokens": 3}, frequency_penalty=0.3, top_k=3, logprobs=2)
     [result] = llm.generate([prompt := list(range(20))], params)
     models = [AutoModelForCausalLM.from_pretrained(each).requires_grad_(False) for each in (target, stranger)]
@@ -212,7 +213,7 @@ def test_memory_is_the_prompt_and_the_distinct_tails(llm, watched):
 def test_all_particles_are_one_sequence_in_one_pass_a_round(llm, monkeypatch):
     """The kernels read a sequence's cache once for its adjacent rows."""
     target, passes = engine_of(llm).target, []
-    monkeypatch.setattr(target, "run_tapped", lambda rows, run=target.run_tapped: (passes.append(rows), run(rows))[1])
+    monkeypatch.setattr(target, "run_tapped", lambda rows, run=target.forward: (passes.append(rows), run(rows))[1])
     [result] = llm.generate(PROMPTS[2], sampled(21, {"particles": 8, "draft_tokens": 4}))
     assert [len(rows.tables) for rows in passes] == [1] * 5 == [1] * (1 + result.stats.steps)
     assert all(5 < len(rows) <= 8 * 5 for rows in passes[1:])
@@ -228,7 +229,7 @@ def test_a_round_of_three_drafts_takes_three_passes_of_the_drafter(llm, monkeypa
 
 def test_many_large_requests_take_turns(llm, monkeypatch):
     target, sizes = engine_of(llm).target, []
-    monkeypatch.setattr(target, "run_tapped", lambda r, run=target.run_tapped: (sizes.append(len(r)), run(r))[1])
+    monkeypatch.setattr(target, "run_tapped", lambda r, run=target.forward: (sizes.append(len(r)), run(r))[1])
     params = sampled(10, {"particles": 64, "draft_tokens": 8}, n=4, temperature=99, logit_bias=None, ignore_eos=True)
     assert [len(result.token_ids) for result in llm.generate(PROMPTS[0], params)] == [10] * 4
     assert 400 < max(sizes) <= 1024

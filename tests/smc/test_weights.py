@@ -25,9 +25,9 @@ def test_the_notes_test_vector():
 
 @given(st.lists(st.floats(0, 1) | st.just(0.0), min_size=1, max_size=64).filter(any), st.floats(0, 1, exclude_max=True))
 def test_offspring_are_the_floor_or_ceiling_of_their_share(weights, uniform):
-    shares, size = weighted(weights).weights, len(weights)
-    ancestors = systematic(shares, uniform, size)
-    for particle, share in enumerate(shares):
+    probs, size = weighted(weights).weights, len(weights)
+    ancestors = systematic(probs, uniform, size)
+    for particle, share in enumerate(probs):
         assert math.floor(size * share - 1e-9) <= ancestors.count(particle) <= math.ceil(size * share + 1e-9)
         assert share or particle not in ancestors
 

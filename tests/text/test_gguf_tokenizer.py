@@ -10,8 +10,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.tokenization_utils_base import generate_merges
 from vocabularies import TEMPLATE
 
-from foredraft.model.gguf_file import read_gguf
-from foredraft.model.gguf_vocabulary import read_vocabulary
+from foredraft.checkpoints.gguf.file import read_gguf
+from foredraft.checkpoints.gguf.vocabulary import read_vocabulary
 from foredraft.text.tokenizer import Tokenizer
 
 TEXTS = [

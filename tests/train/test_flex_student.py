@@ -11,12 +11,12 @@ from training import train, train_arguments
 
 from foredraft import LLM
 from foredraft.cli import run
+from foredraft.drafters.identity import identify
+from foredraft.drafters.kinds import open_drafter
 from foredraft.methods import choose_method
-from foredraft.model.drafter_files import open_drafter
-from foredraft.model.identity import identify
-from foredraft.model.source import ModelSource
-from foredraft.ops.cpu import CpuBackend
-from foredraft.ops.torch_ops import Pointwise
+from foredraft.models.source import ModelSource
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.batches import Visit
 from foredraft.train.corpus import Corpus, Sample
 from foredraft.train.export import write_checkpoint
@@ -36,7 +36,7 @@ def entries(flexed):
 
 def teacher_of(model, entries):
     source = ModelSource(model)
-    identity = identify(source, LLM(model, method="plain")._tokenizer.digest)
+    identity = identify(source, LLM(model, method="plain")._runtime.tokenizer.digest)
     return Teacher(source, identity, [0, 1, 2], entries, torch.device("cpu"), Pointwise())
 
 
@@ -69,7 +69,7 @@ def guesses(student, visits, bonuses=None):
 
 
 def write(student, teacher, like, folder, bits=16):
-    settings = {"target": teacher.identity, "shortlist": teacher.shortlist, "training": {}, "bits": bits}
+    settings = {"target": teacher.identity, "shortlist": teacher.draft_vocab, "training": {}, "bits": bits}
     write_checkpoint(folder, open_drafter(like).files.json, student.tensors(), **settings)
     return folder
 

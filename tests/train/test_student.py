@@ -8,13 +8,13 @@ from engines import greedy
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, D2SDSettings
-from foredraft.assembly import make_drafter
+from foredraft.drafters.dflash.weights import load_block_model
+from foredraft.drafters.kinds import open_drafter
 from foredraft.methods import choose_method
-from foredraft.model.block_weights import load_block_model
-from foredraft.model.drafter_files import open_drafter
-from foredraft.model.source import ModelSource
-from foredraft.ops.cpu import CpuBackend
-from foredraft.ops.torch_ops import Pointwise
+from foredraft.models.source import ModelSource
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.reference.ops import Pointwise
+from foredraft.runtime.assembly import make_drafter
 from foredraft.train import dense
 from foredraft.train import teacher as teaching
 from foredraft.train.batches import Batches, Visit
@@ -56,7 +56,7 @@ def test_the_corpus_holds_the_targets_replies_and_its_states(target, trained, en
         sample, tokens = entry.read(), entry.tokens().tolist()
         [result] = llm.generate([tokens[: entry.reply_start]], greedy(entry.reply_length))
         assert tokens[entry.reply_start :] == result.token_ids
-        assert torch.allclose(sample.states.float(), paper.taps(tokens)[:-1], rtol=0.01, atol=0.02)
+        assert torch.allclose(sample.states.float(), paper.aux_hidden_layers(tokens)[:-1], rtol=0.01, atol=0.02)
 
 
 @pytest.mark.parametrize("shown", [[0] * 6, [3, 0, 1, 4, 2, 1]], ids=["dflash", "variable prefix"])
@@ -70,7 +70,7 @@ def test_the_packed_loss_is_that_of_each_block_alone(target, student, entries, t
         if (first := anchor + count) >= len(tokens) - 1:
             continue
         truths = (model(sample.tokens[None, :-1]).logits[0, first:] / teaching._TEMPERATURE).softmax(-1)
-        guesses = paper.logits(paper.taps(tokens)[:anchor], tokens[anchor : first + 1]).log_softmax(-1)
+        guesses = paper.logits(paper.aux_hidden_layers(tokens)[:anchor], tokens[anchor : first + 1]).log_softmax(-1)
         losses = [float(-(truth * guess).sum()) for truth, guess in zip(truths, guesses, strict=False)]
         reached = np.cumprod([0.5 + 0.5 * np.exp(-loss) for loss in losses])
         total += sum(loss * reached[slot:].sum() for slot, loss in enumerate(losses))
@@ -128,7 +128,7 @@ def test_export_and_load(student, teacher, tmp_path, bits, error):
     written = open_drafter(tmp_path / "out")
     for name, tensor in source.tensors().items():
         assert (written.tensors()[name] - tensor).abs().max() <= error * tensor.abs().max(), name
-    assert written.shortlist(9).tolist() == [3, 5]
+    assert written.draft_vocab(9).tolist() == [3, 5]
     assert "auto_map" not in written.files.json
 
 

@@ -106,7 +106,8 @@ def test_a_real_kill_and_then_two_processes(stranger, tmp_path):
     script = f"""
 import os, torch
 from foredraft import cli
-from foredraft.train import block_recipe, pipeline
+from foredraft.train import block_recipe
+from foredraft.train import pipeline
 torch.distributed.init_process_group("gloo", "file://{tmp_path}/meeting", rank=int(os.environ["RANK"]), world_size=2)
 def fit(student, *rest, fit=pipeline.fit):
     history = fit(student, *rest)

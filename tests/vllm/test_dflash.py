@@ -4,9 +4,9 @@ import pytest
 from blocks import Paper
 from vllm_engines import DRAFT, counting, engine, recording, run_backlog
 
-from foredraft.model.block_source import BlockSource
-from foredraft.model.drafter_files import BUNDLED
-from foredraft.model.source import ModelFiles
+from foredraft.drafters.dflash.source import BlockSource
+from foredraft.drafters.kinds import BUNDLED
+from foredraft.models.source import ModelFiles
 from foredraft.train.export import write_checkpoint
 
 TARGET = DRAFT

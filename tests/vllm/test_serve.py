@@ -19,7 +19,7 @@ import psutil
 import pytest
 from vllm_engines import BACKLOG, COMMON, DRAFT, TARGET, conversation, minedraft
 
-from foredraft.model.source import ModelSource
+from foredraft.models.source import ModelSource
 
 
 def flags(arguments):

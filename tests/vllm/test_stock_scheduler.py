@@ -21,11 +21,11 @@ from vllm_engines import (
     scheduler_of,
 )
 
-from foredraft.model.cache import pages_for
-from foredraft.model.decoder import Decoder
-from foredraft.model.source import ModelSource
-from foredraft.model.weights import load_weights
-from foredraft.ops.cpu import CpuBackend
+from foredraft.cache.pages import pages_for
+from foredraft.models.decoder import Decoder
+from foredraft.models.source import ModelSource
+from foredraft.models.weights import load_weights
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows
 
 INTERPRETED = pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="too slow in Triton's interpreter")

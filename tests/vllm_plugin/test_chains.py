@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from foredraft.model.cache import PagePool
-from foredraft.model.decoder import Decoder
-from foredraft.model.source import ModelSource
-from foredraft.model.weights import load_weights
-from foredraft.ops.cpu import CpuBackend
+from foredraft.cache.pages import PagePool
+from foredraft.models.decoder import Decoder
+from foredraft.models.source import ModelSource
+from foredraft.models.weights import load_weights
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE, Rows
 from foredraft.vllm_plugin.chains import MAX_LAG, Chains
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from foredraft.ops.backend import Floats
+from foredraft.ops.protocol import Floats
 
 
 def rejection(

@@ -22,8 +22,8 @@ def chat(*, system: System = None, model: ModelLoader, params: SamplingParams, t
     """Talk with a model, one message a line. /reset starts again and /exit leaves."""
     opening = [{"role": "system", "content": check_decoded("--system", system)}] if system else []
     history, failed = opening, False
-    with model.load() as llm:
-        llm._encode([{"role": "user", "content": "?"}], **template)  # Without a template, fail before anyone types.
+    with model.load() as runtime:
+        runtime.encode([{"role": "user", "content": "?"}], **template)  # Without a template, fail before anyone types.
         stdin = configure_input()
         for line in _messages(stdin):
             if line.strip() == "/reset":
@@ -33,7 +33,7 @@ def chat(*, system: System = None, model: ModelLoader, params: SamplingParams, t
             reply: list[str] = []
             try:
                 asked = [*history, {"role": "user", "content": check_decoded("the message", line)}]
-                show_stream(llm.stream(asked, params, **template), reply)
+                show_stream(runtime.stream(asked, params, **template), reply)
             except ForedraftError as error:
                 notify(f"error: {error} (that message was left out; /reset starts again)")
                 failed = True

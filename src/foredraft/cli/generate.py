@@ -18,7 +18,7 @@ from foredraft.params import SamplingParams
 from foredraft.results import Result
 
 if TYPE_CHECKING:
-    from foredraft.llm import LLM
+    from foredraft.runtime.core import Runtime
 
 
 @option_groups(model=model_options, params=sampling_options, template=template_options)
@@ -51,10 +51,10 @@ def generate(
     if raw:
         _check_raw(batch)
 
-    with model.load() as llm:
-        job = _Job(llm, params, raw, template)
+    with model.load() as runtime:
+        job = _Job(runtime, params, raw, template)
         if prompts is None and n == 1 and not as_json:
-            show_stream(llm.stream(job.input(batch[0]), params, **template), [])
+            show_stream(runtime.stream(job.input(batch[0]), params, **template), [])
         else:
             _answer_all(job, batch, model.arguments["max_batch"], as_json)
 
@@ -63,7 +63,7 @@ def generate(
 class _Job:
     """How every prompt is answered."""
 
-    llm: "LLM"
+    runtime: "Runtime"
     params: SamplingParams
     raw: bool
     template: dict[str, Any]
@@ -73,7 +73,7 @@ class _Job:
 
     def check(self, number: int, prompt: Prompt) -> None:
         try:
-            self.llm._encode(self.input(prompt), **self.template)
+            self.runtime.encode(self.input(prompt), **self.template)
         except ForedraftError as error:
             raise ForedraftError(f"prompt {number + 1}: {error}") from None
 
@@ -84,9 +84,9 @@ class _Job:
             request = self.input(prompt, [samples[0].text for samples in turns])
             try:
                 if isinstance(request, str):
-                    turns.append(self.llm.generate(request, self.params))
+                    turns.append(self.runtime.generate(request, self.params))
                 else:
-                    turns.append(self.llm.chat(request, self.params, **self.template))
+                    turns.append(self.runtime.chat(request, self.params, **self.template))
             except ForedraftError as error:
                 raise ForedraftError(f"prompt {number + 1}, turn {len(turns) + 1}: {error}") from None
         return turns

@@ -16,7 +16,7 @@ from foredraft.methods import METHODS, with_settings
 from foredraft.params import DEFAULT_MAX_BATCH, SamplingParams, SMCParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from foredraft.llm import LLM
+    from foredraft.runtime.core import Runtime
 
 Command = Callable[..., None]
 
@@ -120,11 +120,11 @@ class ModelLoader:
     def __init__(self, **arguments: Any) -> None:
         self.arguments = arguments
 
-    def load(self) -> "LLM":
+    def load(self) -> "Runtime":
         with exit_on_ctrl_c():  # PyTorch's import swallows a KeyboardInterrupt, or turns it into another error.
-            from foredraft.llm import LLM
+            from foredraft.runtime.core import Runtime, RuntimeConfig
 
-        return LLM(**self.arguments)
+        return Runtime(RuntimeConfig(**self.arguments))
 
 
 def sampling_options(

@@ -70,7 +70,7 @@ def serve(
         return cluster.run(model.arguments, settings, replicas or 1, ray_address, announce)
     with exit_on_ctrl_c():
         from foredraft.server import local
-    with local.bind(settings) as listener, model.load() as llm:
+    with local.bind(settings) as listener, model.load() as runtime:
         from foredraft.server.app import make_app
 
-        local.run(make_app(llm, settings), settings, listener, announce)
+        local.run(make_app(runtime, settings), settings, listener, announce)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from foredraft.cache.pages import PageTable
 from foredraft.drafters.draft import Draft
-from foredraft.model.cache import PageTable
-from foredraft.ops.backend import Floats
+from foredraft.ops.protocol import Floats
 from foredraft.sampling.sampler import Sampler
 
 
@@ -30,7 +30,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Passage:
+class VerifiedTokens:
     """Committed tokens of one sequence that the target has just read."""
 
     context: Context
@@ -43,7 +43,7 @@ class Passage:
 class Budget(Protocol):
     """What rows and drafter passes cost in this step, in tokens that the time could otherwise have made."""
 
-    def bar(self, drafts: Sequence[Draft]) -> float:
+    def min_path_prob(self, drafts: Sequence[Draft]) -> float:
         """The score that one more guess would have to beat to be verified."""
 
     def worth(self, drafts: Sequence[Draft]) -> float:
@@ -75,7 +75,7 @@ class Drafter:
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
         """In this step the target reads these prompts up to `table.filled`."""
 
-    def observe(self, passages: Sequence[Passage]) -> None:
+    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
         """Called after each pass of a target that has taps, for every request in it, drafted or not."""
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:

@@ -10,26 +10,26 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from foredraft.drafters.base import Budget, Context, Passage
+from foredraft.drafters.acceptance import RateCorrection
+from foredraft.drafters.base import Budget, Context, VerifiedTokens
+from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.draft import Draft, Node
-from foredraft.drafters.hit_rates import Form
-from foredraft.drafters.judge import Judge
+from foredraft.drafters.estimator import AcceptanceEstimator
+from foredraft.drafters.flexdraft.model import FlexModel
 from foredraft.drafters.lookup import LookupDrafter
-from foredraft.model.block import BlockModel
-from foredraft.model.flex import FlexModel
-from foredraft.ops.results import OnDevice, Results
+from foredraft.ops.logits import Logits, OnDevice
 from foredraft.ops.rows import Rows
 
 
 @dataclass(frozen=True)
 class Block:
-    """A sequence's newest token, then the drafts down to `stem`, then masks down to `depth`."""
+    """A sequence's newest token, then the drafts down to `anchor`, then masks down to `depth`."""
 
     context: Context
     draft: Draft
-    stem: Node
+    anchor: Node
     depth: int
-    rival: Node | None = None
+    excluded: Node | None = None
     """A guess that the block stands in for. The block matters only if that is wrong, so it is not guessed again."""
 
 
@@ -41,7 +41,7 @@ def parts(counts: Sequence[int]) -> list[slice]:
 _Model = TypeVar("_Model", BlockModel, FlexModel)
 
 
-class Filler(ABC, Generic[_Model]):
+class BlockProposer(ABC, Generic[_Model]):
     def __init__(self, model: _Model, vocabulary: int, *, width: int, lookup: LookupDrafter | None) -> None:
         self.model: _Model = model
         self._vocabulary = vocabulary
@@ -49,44 +49,46 @@ class Filler(ABC, Generic[_Model]):
         self._lookup = lookup
         # A slot does not see the guesses before it. It does better than it expects to where those were its
         # model's favourites and proved right, and worse after a runner-up.
-        form = Form()
-        self._first, self._after_favourite, self._after_other = (Judge(lookup, form) for _ in range(3))
+        form = RateCorrection()
+        self._first, self._after_favourite, self._after_other = (AcceptanceEstimator(lookup, form) for _ in range(3))
 
-    def observe(self, passages: Sequence[Passage]) -> None:
+    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
         """See `Drafter.observe`."""
 
     @abstractmethod
-    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Results]:
+    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
         """For each block, logits [masks, shortlist]."""
 
-    def draft(self, blocks: Sequence[Block], bar: float, budget: Budget) -> list[list[Node]]:
+    def draft(self, blocks: Sequence[Block], min_path_prob: float, budget: Budget) -> list[list[Node]]:
         """Fill the blocks and grow their trees. Returns each one's chain of favourites."""
         filled = list(zip(blocks, self.fill(blocks, budget), strict=True))
         for block, logits in filled:
             for slot, row in enumerate(logits if isinstance(logits, OnDevice) else ()):
-                self._expect(block.context, row, len(block.stem.path) + slot, None if slot else block.rival)
-        return [self.grow(block, logits, bar) for block, logits in filled]
+                self._expect(block.context, row, len(block.anchor.path) + slot, None if slot else block.excluded)
+        return [self.grow(block, logits, min_path_prob) for block, logits in filled]
 
-    def grow(self, block: Block, logits: Results, bar: float) -> list[Node]:
+    def grow(self, block: Block, logits: Logits, min_path_prob: float) -> list[Node]:
         """Hang the block's guesses from its stem, and return the chain of each slot's favourite.
 
         Runners-up are followed best first, as in DDTree (arXiv 2604.12989).
         """
-        context, draft, rival = block.context, block.draft, block.rival
+        context, draft, excluded = block.context, block.draft, block.excluded
         slots: list[dict[int, float]] = []
         chain: list[Node] = []
         others: list[Node] = []
         for row in logits:
-            parent = chain[-1] if chain else block.stem
-            if not (shares := self._shares(context, row, parent, None if chain else rival)):
+            parent = chain[-1] if chain else block.anchor
+            if not (probs := self._probs(context, row, parent, None if chain else excluded)):
                 break
-            favourite, *rest = (self._after_favourite if chain else self._first).add(context, draft, parent, shares)
-            slots.append(shares)
-            chain.append(favourite)
-            others += [node for node in rest if node is not rival]
+            top1, *rest = (self._after_favourite if chain else self._first).add(context, draft, parent, probs)
+            slots.append(probs)
+            chain.append(top1)
+            others += [node for node in rest if node is not excluded]
 
-        order, end = count(), len(block.stem.path) + len(slots)
-        heap = [(-node.score, next(order), node) for node in (*others, *chain[-1:]) if node.score > bar]
+        order, end = count(), len(block.anchor.path) + len(slots)
+        heap = [
+            (-node.path_prob, next(order), node) for node in (*others, *chain[-1:]) if node.path_prob > min_path_prob
+        ]
         heapq.heapify(heap)
         for _ in range(draft.max_rows):
             if not heap:
@@ -94,42 +96,42 @@ class Filler(ABC, Generic[_Model]):
             *_, node = heapq.heappop(heap)
             if len(node.path) < end:
                 for child in self._after_other.add(context, draft, node, slots[len(node.path) - end]):
-                    if child.score > bar:
-                        heapq.heappush(heap, (-child.score, next(order), child))
+                    if child.path_prob > min_path_prob:
+                        heapq.heappush(heap, (-child.path_prob, next(order), child))
             elif self._lookup:
-                self._lookup.extend(context, draft, node, bar)
+                self._lookup.extend(context, draft, node, min_path_prob)
         return chain
 
-    def _for_sampler(self, logits: Results) -> Results:
+    def _for_sampler(self, logits: Logits) -> Logits:
         """A shortlist's logits come to the host at once, where they may have to be spread over the vocabulary."""
-        return logits if self.model.shortlist is None else np.asarray(logits)
+        return logits if self.model.draft_vocab is None else np.asarray(logits)
 
-    def _expect(self, context: Context, logits: Results, depth: int, rival: Node | None) -> None:
-        context.sampler.expect(logits, depth, self._width + bool(rival))
+    def _expect(self, context: Context, logits: Logits, depth: int, excluded: Node | None) -> None:
+        context.sampler.expect(logits, depth, self._width + bool(excluded))
 
-    def _shares(self, context: Context, logits: Results, parent: Node, rival: Node | None) -> dict[int, float]:
+    def _probs(self, context: Context, logits: Logits, parent: Node, excluded: Node | None) -> dict[int, float]:
         """The best tokens for one slot, each with the model's estimate of its chance."""
-        sampler, shortlist, wanted = context.sampler, self.model.shortlist, self._width + bool(rival)
-        if shortlist is not None and not sampler.is_argmax:
+        sampler, draft_vocab, wanted = context.sampler, self.model.draft_vocab, self._width + bool(excluded)
+        if draft_vocab is not None and not sampler.is_argmax:
             spread = np.full(self._vocabulary, -np.inf, np.float32)
-            spread[shortlist] = logits
-            logits, shortlist = spread, None
+            spread[draft_vocab] = logits
+            logits, draft_vocab = spread, None
         tokens, values = sampler.guess(logits, parent.path, wanted)
-        shares = dict(zip(tokens if shortlist is None else shortlist[tokens].tolist(), values, strict=True))
-        if rival is None:
-            return shares
-        scale = (1 - rival.chance) / max(1e-6, 1 - shares.pop(rival.path[-1], 0.0))
-        return {token: share * scale for token, share in list(shares.items())[: self._width]}
+        probs = dict(zip(tokens if draft_vocab is None else draft_vocab[tokens].tolist(), values, strict=True))
+        if excluded is None:
+            return probs
+        scale = (1 - excluded.accept_prob) / max(1e-6, 1 - probs.pop(excluded.path[-1], 0.0))
+        return {token: share * scale for token, share in list(probs.items())[: self._width]}
 
 
-class BlockFiller(Filler[BlockModel]):
-    def observe(self, passages: Sequence[Passage]) -> None:
-        rows = Rows(vectors=np.concatenate([passage.states for passage in passages]))
-        for passage in passages:
-            rows.add_sequence(passage.pages, [0] * len(passage.states), passage.start)
-        self.model.remember(rows)
+class DFlashProposer(BlockProposer[BlockModel]):
+    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
+        rows = Rows(input_embeds=np.concatenate([verified.states for verified in all_verified]))
+        for verified in all_verified:
+            rows.add_sequence(verified.pages, [0] * len(verified.states), verified.start)
+        self.model.write_kv(rows)
 
-    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Results]:
+    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
         """Adjacent blocks of a sequence share one reading of its cache."""
         rows, counts = Rows(), []
         context, slot = None, 0
@@ -137,8 +139,8 @@ class BlockFiller(Filler[BlockModel]):
             if block.context is not context:
                 context, slot = block.context, len(block.context.tokens) - 1
                 rows.add_sequence(context.table.pages)
-            masks = block.depth - len(block.stem.path)
-            tokens = [context.tokens[-1], *block.stem.path, *[self.model.config.mask_token] * masks]
+            masks = block.depth - len(block.anchor.path)
+            tokens = [context.tokens[-1], *block.anchor.path, *[self.model.config.mask_token] * masks]
             rows.add_block(tokens, len(context.tokens) - 1, slot)
             rows.outputs += range(len(rows) - masks, len(rows))
             slot += len(tokens)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from foredraft.drafters.hit_rates import HitRate
-from foredraft.ops.backend import Floats
+from foredraft.drafters.acceptance import AcceptanceRate
+from foredraft.ops.protocol import Floats
 from foredraft.sampling.grammar import Grammar
 
 
@@ -14,15 +14,15 @@ class Node:
     """The drafted tokens down to this one. The root, which is the last committed token, has none."""
     parent: "Node | None" = None
     children: dict[int, "Node"] = field(default_factory=dict)
-    chance: float = 1.0
+    accept_prob: float = 1.0
     """Of being kept if its parent is."""
-    score: float = 1.0
+    path_prob: float = 1.0
     """Of being kept: the product of the chances down to it."""
-    rate: HitRate | None = None
+    rate: AcceptanceRate | None = None
     """The record of guesses like this one, which gave the chance and is told the outcome."""
     probs: Floats | None = None
     """The distribution that the token was sampled from, for rejection sampling."""
-    favourite: int | None = None
+    top1: int | None = None
     """A model's first guess at the next token, once it has read this node."""
     forced: "Node | None" = None
     """The only child that the grammar allows."""
@@ -42,27 +42,27 @@ class Draft:
         self.max_rows = max_rows
         """How many guesses may be verified. The tree itself may hold more."""
         self.root = Node()
-        self.guesses: list[Node] = []
+        self.draft_nodes: list[Node] = []
         self._grammar = grammar
         self._add_forced(self.root)
 
-    def add(self, parent: Node, token: int, rate: HitRate) -> Node:
+    def add(self, parent: Node, token: int, rate: AcceptanceRate) -> Node:
         """Add a guess, or judge anew one that is there."""
         place = self._grammar.follow(parent.path) if self._grammar else None
         if parent.forbidden or (place and not place.allowed()[token]):
-            return Node((*parent.path, token), parent, chance=0, score=0, forbidden=True)
+            return Node((*parent.path, token), parent, accept_prob=0, path_prob=0, forbidden=True)
         node = self._child(parent, token)
         if place and place.forced() == token:
-            parent.forced, node.rate, node.chance = node, None, 1.0
+            parent.forced, node.rate, node.accept_prob = node, None, 1.0
         else:
-            node.rate, node.chance = rate, rate.chance
-        _rescore(node, parent.score)
+            node.rate, node.accept_prob = rate, rate.accept_prob
+        _rescore(node, parent.path_prob)
         self._add_forced(node)
         return node
 
     def best(self) -> list[Node]:
         """Up to `max_rows` guesses, best first. No child outscores its parent, so any leading part is a tree."""
-        return sorted(self.guesses, key=lambda node: -node.score)[: self.max_rows]
+        return sorted(self.draft_nodes, key=lambda node: -node.path_prob)[: self.max_rows]
 
     def follow(self, tokens: Sequence[int]) -> Iterator[tuple[Node, int]]:
         """Each token that the target went on to produce, with the node before it, for as long as there is one."""
@@ -82,13 +82,13 @@ class Draft:
 
     def _child(self, parent: Node, token: int) -> Node:
         if token not in parent.children:
-            parent.children[token] = Node((*parent.path, token), parent, score=parent.score)
-            self.guesses.append(parent.children[token])
+            parent.children[token] = Node((*parent.path, token), parent, path_prob=parent.path_prob)
+            self.draft_nodes.append(parent.children[token])
         return parent.children[token]
 
     def _add_forced(self, node: Node) -> None:
         """These need no drafter, and are as sure as the node that they follow."""
-        while self._grammar and node.score >= _WORTH_A_MASK and len(node.path) < self.max_depth and not node.forced:
+        while self._grammar and node.path_prob >= _WORTH_A_MASK and len(node.path) < self.max_depth and not node.forced:
             if not (place := self._grammar.follow(node.path)) or (token := place.forced()) is None:
                 return
             node.forced = self._child(node, token)
@@ -96,6 +96,6 @@ class Draft:
 
 
 def _rescore(node: Node, parent_score: float) -> None:
-    node.score = parent_score * node.chance
+    node.path_prob = parent_score * node.accept_prob
     for child in node.children.values():
-        _rescore(child, node.score)
+        _rescore(child, node.path_prob)

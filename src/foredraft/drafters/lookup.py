@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Budget, Context, Drafter
 from foredraft.drafters.draft import Draft, Node
-from foredraft.drafters.hit_rates import Form, HitRate
 
 _INDEXED_LENGTHS = (8, 4, 3, 2, 1)
 # Matches are told apart by these lengths, and before any is seen the guess is thought to be right this often.
@@ -53,22 +53,22 @@ class LookupDrafter(Drafter):
 
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Context, NgramIndex] = WeakKeyDictionary()
-        form = Form()
-        self._rates = [HitRate(prior, form) for prior in _PRIORS]
+        form = RateCorrection()
+        self._rates = [AcceptanceRate(prior, form) for prior in _PRIORS]
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
-        bar = budget.bar(list(drafts.values()))
+        min_path_prob = budget.min_path_prob(list(drafts.values()))
         for context, draft in drafts.items():
-            self.extend(context, draft, draft.root, bar)
+            self.extend(context, draft, draft.root, min_path_prob)
 
     def find(self, context: Context, node: Node) -> Match | None:
         if context not in self._indexes:
             self._indexes[context] = NgramIndex(context.tokens)
         return self._indexes[context].find(node.path)
 
-    def extend(self, context: Context, draft: Draft, node: Node, bar: float) -> None:
-        """Hang a chain of guesses from a leaf, up to the first that scores below `bar`."""
-        while node.score >= bar and len(node.path) < draft.max_depth:
+    def extend(self, context: Context, draft: Draft, node: Node, min_path_prob: float) -> None:
+        """Hang a chain of guesses from a leaf, up to the first that scores below `min_path_prob`."""
+        while node.path_prob >= min_path_prob and len(node.path) < draft.max_depth:
             if node.forced:
                 node = node.forced
             elif match := self.find(context, node):

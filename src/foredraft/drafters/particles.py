@@ -10,8 +10,8 @@ import numpy as np
 
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.small_model import SmallModel
-from foredraft.ops.backend import Floats
+from foredraft.drafters.small_model import DraftModelRunner
+from foredraft.ops.protocol import Floats
 from foredraft.ops.rows import Rows
 from foredraft.results import FinishReason, TokenLogprobs
 from foredraft.sampling.sampler import Sampler
@@ -19,11 +19,11 @@ from foredraft.text.stream import TextStream
 
 
 @dataclass(eq=False, slots=True)
-class Link:
+class ParticleNode:
     """A token that some particles have, with all that follows from the text up to it."""
 
     token: int
-    parent: "Link | None"
+    parent: "ParticleNode | None"
     slots: tuple[int, ...]
     """Of the uncommitted tokens down to this one. The root, which is the last committed token, has none."""
     sampler: Sampler | None = None
@@ -39,7 +39,7 @@ class Link:
     logprobs: TokenLogprobs | None = None
     finish: FinishReason | None = None
 
-    def lineage(self, after: "Link | None" = None) -> list["Link"]:
+    def lineage(self, after: "ParticleNode | None" = None) -> list["ParticleNode"]:
         """The links down to this one, without the root or `after` and what precedes that."""
         links, link = [], self
         while link is not after and link.parent:
@@ -48,7 +48,9 @@ class Link:
         return links[::-1]
 
 
-def add_links(rows: Rows, links: Sequence[Link], length: int, wanted: Collection[Link]) -> list[Link]:
+def add_links(
+    rows: Rows, links: Sequence[ParticleNode], length: int, wanted: Collection[ParticleNode]
+) -> list[ParticleNode]:
     """Add rows to the latest sequence, which has `length` committed tokens. Returns the links that will get logits."""
     for link in links:
         rows.add_node(link.token, length if link.slots else length - 1, link.slots or (length - 1,))
@@ -57,13 +59,13 @@ def add_links(rows: Rows, links: Sequence[Link], length: int, wanted: Collection
     return [link for link in links if link in wanted]
 
 
-class Proposal(Draft):
+class SMCDraft(Draft):
     """One round's drafts for one request. The drafter only adds links of its own, so it may be given up on."""
 
     def __init__(
         self,
-        ends: Mapping[int, Link],
-        unread: list[Link],
+        ends: Mapping[int, ParticleNode],
+        unread: list[ParticleNode],
         *,
         first_slot: int,
         depth: int,
@@ -75,20 +77,20 @@ class Proposal(Draft):
         super().__init__(depth, 0)
         self.ends = dict(ends)
         """Where each unfinished particle has got to."""
-        self.links: list[Link] = []
+        self.links: list[ParticleNode] = []
         """The new ones, in the order of their slots."""
         self.unread = unread
-        self.read: list[Link] = []
+        self.read: list[ParticleNode] = []
         self._first_slot = first_slot
         self._room = room
         self._stop_tokens = stop_tokens
         self._round = round_number
 
-    def extend(self, logits: Mapping[Link, Floats], depth: int) -> None:
+    def extend(self, logits: Mapping[ParticleNode, Floats], depth: int) -> None:
         """Sample one more token for each particle whose end has logits. The new links are then the unread ones."""
         # Truncating would leave tokens that the target allows with no chance of being drafted.
         chances = {end: end.sampler.distribution(z, truncated=False) for end, z in logits.items() if end.sampler}
-        children: dict[tuple[Link, int], Link] = {}
+        children: dict[tuple[ParticleNode, int], ParticleNode] = {}
         for particle, end in self.ends.items():
             if not end.sampler or (distribution := chances.get(end)) is None:
                 continue
@@ -97,7 +99,7 @@ class Proposal(Draft):
                 slots = (*end.slots, self._first_slot + len(self.links))
                 last = token in self._stop_tokens or len(slots) == self._room
                 sampler = None if last else end.sampler.after(token)
-                children[end, token] = Link(token, end, slots, sampler, depth, distribution.logprob(token))
+                children[end, token] = ParticleNode(token, end, slots, sampler, depth, distribution.logprob(token))
                 self.links.append(children[end, token])
             self.ends[particle] = children[end, token]
         self.read += self.unread
@@ -105,10 +107,10 @@ class Proposal(Draft):
 
 
 class ParticleDrafter:
-    def __init__(self, model: SmallModel) -> None:
+    def __init__(self, model: DraftModelRunner) -> None:
         self.model = model
 
-    def propose(self, proposals: Mapping[Context, Proposal], budget: Budget) -> None:
+    def propose(self, proposals: Mapping[Context, SMCDraft], budget: Budget) -> None:
         """A run's last token is read with the next round's first, so a run of K takes K passes."""
         for depth in range(1, 1 + max(proposal.max_depth for proposal in proposals.values())):
             rows, asked = Rows(), {}
@@ -123,5 +125,5 @@ class ParticleDrafter:
                 return
             logits = iter(np.asarray(self.model.run(rows, budget)))
             for context, links in asked.items():
-                context.table.draft_filled = len(context.tokens) - 1
+                context.table.num_draft_computed_tokens = len(context.tokens) - 1
                 proposals[context].extend({link: next(logits) for link in links}, depth)

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
-from foredraft.model.decoder import Decoder
-from foredraft.ops.results import Results, with_width
+from foredraft.models.decoder import Decoder
+from foredraft.ops.logits import Logits, with_width
 from foredraft.ops.rows import Rows
 
 _CATCH_UP_ROWS = 256
 
 
 @dataclass(eq=False)
-class Reading:
+class DraftState:
     """How much of one draft the small model has read in this step."""
 
     context: Context
@@ -24,7 +24,7 @@ class Reading:
     @property
     def lag(self) -> int:
         """How many committed tokens it has yet to read."""
-        return len(self.context.tokens) - self.context.table.draft_filled
+        return len(self.context.tokens) - self.context.table.num_draft_computed_tokens
 
     @property
     def free_slots(self) -> int:
@@ -32,7 +32,7 @@ class Reading:
         return self.context.free_slots - len(self.slots)
 
 
-class SmallModel:
+class DraftModelRunner:
     def __init__(self, decoder: Decoder, target_vocabulary: int) -> None:
         self._decoder = decoder
         self._target_vocabulary = target_vocabulary
@@ -41,14 +41,14 @@ class SmallModel:
 
     def catch_up(self, context: Context, length: int) -> None:
         """Read committed tokens until `length` of them are in the cache."""
-        while context.table.draft_filled < length:
-            end = min(length, context.table.draft_filled + _CATCH_UP_ROWS)
+        while context.table.num_draft_computed_tokens < length:
+            end = min(length, context.table.num_draft_computed_tokens + _CATCH_UP_ROWS)
             rows = Rows()
             self._add_committed(rows, context, end)
             self._run(rows)
-            context.table.draft_filled = end
+            context.table.num_draft_computed_tokens = end
 
-    def read(self, nodes: dict[Reading, list[Node]], budget: Budget) -> Results:
+    def read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Logits:
         """Read nodes in one pass, and return the logits after each. A parent comes before its children.
 
         Accepted drafts are read again with the next root. That is a few rows, which cost less than moving them.
@@ -66,7 +66,7 @@ class SmallModel:
                 rows.want_logits()
         logits = self.run(rows, budget)
         for reading in nodes:
-            reading.context.table.draft_filled = len(reading.context.tokens)
+            reading.context.table.num_draft_computed_tokens = len(reading.context.tokens)
         return logits
 
     def begin(self, rows: Rows, context: Context, end: int, sequences: int) -> None:
@@ -74,17 +74,17 @@ class SmallModel:
         self.catch_up(context, end - _CATCH_UP_ROWS // sequences - 1)
         self._add_committed(rows, context, end)
 
-    def run(self, rows: Rows, budget: Budget) -> Results:
+    def run(self, rows: Rows, budget: Budget) -> Logits:
         started = time.perf_counter()
         logits = self._run(rows)
         budget.charge(len(rows), time.perf_counter() - started)
         return logits
 
     def _add_committed(self, rows: Rows, context: Context, end: int) -> None:
-        start = context.table.draft_filled
+        start = context.table.num_draft_computed_tokens
         rows.add_sequence(context.table.pages, context.tokens[start:end], start)
 
-    def _run(self, rows: Rows) -> Results:
+    def _run(self, rows: Rows) -> Logits:
         """Runs in the target's vocabulary, which may be padded more or less than this model's."""
         vocabulary = self._decoder.config.vocab_size
         rows.tokens = [token if token < vocabulary else 0 for token in rows.tokens]

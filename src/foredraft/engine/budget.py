@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+from foredraft.drafters.acceptance import Average
 from foredraft.drafters.draft import Draft, Node
-from foredraft.drafters.hit_rates import Average
 from foredraft.engine.costs import CostCurve
 
 _PROBE_SHARE = 0.015  # of the time may go to a drafter that does not pay
@@ -20,11 +20,11 @@ class StepBudget:
     pass_seconds = 0.0
     """How long the target's pass should take, with the guesses that were selected."""
 
-    def bar(self, drafts: Sequence[Draft]) -> float:
+    def min_path_prob(self, drafts: Sequence[Draft]) -> float:
         return 0.0
 
     def worth(self, drafts: Sequence[Draft]) -> float:
-        return sum(node.score for draft in drafts for node in draft.best())
+        return sum(node.path_prob for draft in drafts for node in draft.best())
 
     def pass_price(self, rows: float) -> float:
         return 0.0
@@ -116,14 +116,14 @@ class _MeasuredBudget(StepBudget):
         self._drafting_seconds = 0.0
         self._selected: list[Node] = []
 
-    def bar(self, drafts: Sequence[Draft]) -> float:
+    def min_path_prob(self, drafts: Sequence[Draft]) -> float:
         chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
         next_row = self._rows_price(len(chosen) + 1) - self._rows_price(len(chosen))
-        return max(_FAINTEST, min(next_row, chosen[-1].score) if chosen else next_row)
+        return max(_FAINTEST, min(next_row, chosen[-1].path_prob) if chosen else next_row)
 
     def worth(self, drafts: Sequence[Draft]) -> float:
         chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
-        return sum(node.score for node in chosen) - self._rows_price(len(chosen))
+        return sum(node.path_prob for node in chosen) - self._rows_price(len(chosen))
 
     def pass_price(self, rows: float) -> float:
         seconds = self._planner.drafter(rows) if self._planner.drafter else 0.0
@@ -158,7 +158,7 @@ class _MeasuredBudget(StepBudget):
         return [[node for node in nodes if node in selected] for nodes in best]
 
     def finish(self, seconds: float) -> None:
-        expected = self._replying + sum(node.score for node in self._selected)
+        expected = self._replying + sum(node.path_prob for node in self._selected)
         self._planner.record(self._replying, expected, self.pass_seconds + self._drafting_seconds)
         target, rows = self._planner.target, self._rows + len(self._selected)
         target.observe(rows, seconds * target(rows) / self._pass(rows))
@@ -171,10 +171,10 @@ class _MeasuredBudget(StepBudget):
 
     def _worth_rows(self, nodes: list[Node]) -> list[Node]:
         """The best nodes, as many as leave the most expected tokens after paying for their rows."""
-        nodes = sorted((node for node in nodes if node.score >= _FAINTEST), key=lambda node: -node.score)
+        nodes = sorted((node for node in nodes if node.path_prob >= _FAINTEST), key=lambda node: -node.path_prob)
         count, best_profit, tokens = 0, 0.0, 0.0
         for taken, node in enumerate(nodes, 1):
-            tokens += node.score
+            tokens += node.path_prob
             if (profit := tokens - self._rows_price(taken)) > best_profit:
                 count, best_profit = taken, profit
         return nodes[:count]

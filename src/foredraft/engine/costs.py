@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from foredraft.model.block import BlockModel
-from foredraft.model.cache import pages_for
-from foredraft.model.decoder import Decoder
-from foredraft.model.flex import FlexModel
-from foredraft.ops.backend import Backend
+from foredraft.cache.pages import pages_for
+from foredraft.drafters.dflash.model import BlockModel
+from foredraft.drafters.flexdraft.model import FlexModel
+from foredraft.models.decoder import Decoder
+from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import Rows
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)

@@ -5,15 +5,15 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from foredraft.drafters.base import Budget, Context, Passage
+from foredraft.cache.pages import PagePool, PageTable
+from foredraft.drafters.base import Budget, Context, VerifiedTokens
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.particles import Proposal
-from foredraft.engine.helper import Helper
+from foredraft.drafters.particles import SMCDraft
 from foredraft.engine.request import Request
+from foredraft.engine.smc.request import SMCRequest
 from foredraft.engine.speculation import Placement, Speculation
-from foredraft.engine.swarm import Swarm
 from foredraft.engine.timeline import Timeline
-from foredraft.model.cache import PagePool, PageTable
+from foredraft.engine.worker_thread import WorkerThread
 
 DEADLINE_SECONDS = 10.0
 """The longest that the target waits for a drafter on another thread."""
@@ -39,7 +39,7 @@ class Drafting:
         self._speculation = speculation
         self._timeline = timeline
         self._job: _Job | None = None
-        self._helper = Helper("foredraft-drafter")
+        self._helper = WorkerThread("foredraft-drafter")
         self._warned: set[str] = set()
 
     def is_free(self) -> bool:
@@ -72,7 +72,9 @@ class Drafting:
         for request, table in job.tables.items():
             context = request.context
             context.tokens += request.tokens[len(context.tokens) :]
-            context.table = replace(table, pages=table.pages[:], filled=table.filled + prompts.get(request, 0))
+            context.table = replace(
+                table, pages=table.pages[:], num_computed_tokens=table.num_computed_tokens + prompts.get(request, 0)
+            )
 
         def work() -> None:
             drafter = self._speculation.drafter
@@ -106,15 +108,15 @@ class Drafting:
                 request.draft = draft
         self._retire(job)
 
-    def observe(self, passages: Sequence[Passage]) -> None:
+    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
         """Show the drafter the target's states. This is at once, since nothing else keeps them."""
         try:
-            self._speculation.drafter.observe(passages)
+            self._speculation.drafter.observe(all_verified)
         except Exception as error:
             self._failed(error)
 
     def _propose(self, drafts: Mapping[Context, Draft], budget: Budget) -> None:
-        proposals = {context: draft for context, draft in drafts.items() if isinstance(draft, Proposal)}
+        proposals = {context: draft for context, draft in drafts.items() if isinstance(draft, SMCDraft)}
         if exact := {context: draft for context, draft in drafts.items() if context not in proposals}:
             self._speculation.drafter.propose(exact, budget)
         if proposals and self._speculation.particles:
@@ -122,7 +124,7 @@ class Drafting:
 
     def _make_room(self, request: Request, pool: PagePool) -> Draft | None:
         """Drafts borrow the slots that are free, and never cause a preemption."""
-        if isinstance(request, Swarm):
+        if isinstance(request, SMCRequest):
             return request.proposal()
         limits, length, grammar = self._speculation, len(request.tokens), request.sampler.grammar
         if grammar and grammar.costly:
@@ -140,7 +142,7 @@ class Drafting:
         """Keep what the drafter read of the committed text, which holds however the job ended."""
         self._job = None
         for request, table in job.tables.items():
-            table.draft_filled = request.context.table.draft_filled
+            table.num_draft_computed_tokens = request.context.table.num_draft_computed_tokens
         if job.error:
             self._failed(job.error)
 

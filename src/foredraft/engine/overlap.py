@@ -14,7 +14,7 @@ _MARGIN = 1.1  # by which overlap must promise to win before it starts. It then 
 
 
 @dataclass(frozen=True)
-class Turn:
+class OverlapPlan:
     """What one step does with the requests that want drafts. The others rest."""
 
     verify: Sequence[Request]
@@ -22,14 +22,14 @@ class Turn:
     draft_meanwhile: Sequence[Request] = ()
 
 
-def take_turns(requests: Sequence[Request]) -> Turn:
+def take_turns(requests: Sequence[Request]) -> OverlapPlan:
     """Half are verified and half drafted, longest waiting first. No request is ever verified undrafted."""
     if all(request.draft for request in requests):  # the other batch has emptied; the next step splits this one
-        return Turn(requests)
+        return OverlapPlan(requests)
     half = (len(requests) + 1) // 2
     queue = sorted(requests, key=lambda request: request.last_step)
     verify = [request for request in queue if request.draft][:half] or queue[:half]
-    return Turn(verify, [request for request in queue if not request.draft and request not in verify][:half])
+    return OverlapPlan(verify, [request for request in queue if not request.draft and request not in verify][:half])
 
 
 class Schedule:
@@ -37,9 +37,9 @@ class Schedule:
         self._speculation = speculation
         self._overlapping = False
 
-    def arrange(self, requests: Sequence[Request]) -> Turn:
+    def arrange(self, requests: Sequence[Request]) -> OverlapPlan:
         self._overlapping = len(requests) > 1 and self._should_overlap(len(requests))
-        return take_turns(requests) if self._overlapping else Turn(requests)
+        return take_turns(requests) if self._overlapping else OverlapPlan(requests)
 
     def _should_overlap(self, count: int) -> bool:
         speculation = self._speculation

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from itertools import count, groupby
 from typing import NamedTuple
 
+from foredraft.cache.pages import PageTable
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft
-from foredraft.model.cache import PageTable
-from foredraft.ops.results import Results
+from foredraft.ops.logits import Logits
 from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
 from foredraft.results import FinishReason, Piece, Result, SMCResult, Stats, TokenLogprobs
@@ -67,7 +67,7 @@ class Request:
     @property
     def unread(self) -> int:
         """How many tokens the target has yet to read. While the request decodes, that is only the last."""
-        return len(self.tokens) - self.table.filled
+        return len(self.tokens) - self.table.num_computed_tokens
 
     @property
     def replying(self) -> bool:
@@ -103,17 +103,17 @@ class Request:
         self.table, self.draft = table, None
         if self._started is None:
             self._started = time.perf_counter()
-            self._stats.cached_tokens = table.filled
+            self._stats.cached_tokens = table.num_computed_tokens
 
     def add_rows(self, rows: Rows, count: int) -> None:
         """Have a pass of the target read so many tokens, and give logits after the last of all."""
-        start = self.table.filled
+        start = self.table.num_computed_tokens
         rows.add_sequence(self.table.pages, self.tokens[start : start + count], start)
-        self.table.filled += count
+        self.table.num_computed_tokens += count
         if not self.unread:
             rows.want_logits()
 
-    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Results, drafted: int, depth: int) -> list[int]:
+    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Logits, drafted: int, depth: int) -> list[int]:
         """Append tokens up to the first stop or limit, and return the nodes of the drafts among them.
 
         Text, ids, log-probabilities and figures all follow from this one cut. `logits[node]` is the target's after

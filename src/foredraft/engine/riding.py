@@ -7,17 +7,17 @@ kept, so it carries a branch of masks after each.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from foredraft.cache.pages import PagePool
 from foredraft.drafters.draft import Node
-from foredraft.drafters.flexdraft import FlexDrafter
+from foredraft.drafters.flexdraft.drafter import FlexDrafter
 from foredraft.engine.budget import StepBudget
 from foredraft.engine.costs import CostCurve
 from foredraft.engine.request import Request
-from foredraft.model.cache import PagePool
-from foredraft.ops.backend import Runner
+from foredraft.ops.protocol import Runner
 
 
 @dataclass(frozen=True)
-class Fares:
+class MaskCost:
     alone: CostCurve
     """Of the tuned layers, by the rows that go through them."""
     shared: float
@@ -33,11 +33,11 @@ class Fares:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Riding:
+class ParallelDrafting:
     drafter: FlexDrafter
     run: Runner
     """The target's pass with late rows. It gives the logits, and the states of the late rows that ask."""
-    fares: Fares
+    fares: MaskCost
     max_depth: int
     always: bool
     """Otherwise masks ride only while drafting pays, in steps where that is the faster way."""
@@ -48,11 +48,11 @@ class Riding:
         return 1 + min(self.drafter.best_depth, self.max_depth)
 
     def choose(
-        self, guesses: Mapping[Request, Sequence[Node]], prompts: Mapping[Request, int], budget: StepBudget
+        self, draft_nodes: Mapping[Request, Sequence[Node]], prompts: Mapping[Request, int], budget: StepBudget
     ) -> list[Request]:
         """The requests whose masks are to ride in this step. The budget is told what that costs."""
-        riders, masks = list(guesses), self.masks
-        rows = len(riders) + sum(map(len, guesses.values()))
+        riders, masks = list(draft_nodes), self.masks
+        rows = len(riders) + sum(map(len, draft_nodes.values()))
         if self.always:
             riders += [request for request, count in prompts.items() if count == request.unread]
         elif not (riders and self.drafter.pays and self.fares.riding_is_faster(len(riders), rows, masks)):
@@ -61,12 +61,12 @@ class Riding:
         return riders
 
     def seat(
-        self, riders: Sequence[Request], guesses: Mapping[Request, Sequence[Node]], pool: PagePool
+        self, riders: Sequence[Request], draft_nodes: Mapping[Request, Sequence[Node]], pool: PagePool
     ) -> dict[Request, int]:
         """The masks in a branch, for each rider that gets slots for them. The others get a pass of their own."""
         masks, seated = self.masks, {}
         for request in riders:
-            nodes = len(guesses.get(request, ()))
+            nodes = len(draft_nodes.get(request, ()))
             if pool.grow(request.table, len(request.tokens) + nodes + (1 + nodes) * masks):
                 seated[request] = masks
         return seated

@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from foredraft.cache.pages import PagePool, PageTable
 from foredraft.engine.request import Request
-from foredraft.model.cache import PagePool, PageTable
 from foredraft.ops.rows import PAGE_SIZE
 
 # Prompt rows in one pass. There are fewer while replies are under way, since those wait for the whole pass.
@@ -91,10 +91,13 @@ class Scheduler:
 
     def _next_page_is_coming(self, request: Request, table: PageTable) -> bool:
         """Whether a running request is about to fill a page that this one could share, as its own samples do."""
-        end = table.filled + PAGE_SIZE
+        end = table.num_computed_tokens + PAGE_SIZE
         if not request.reuses_prefix or end >= len(request.tokens):
             return False
-        return any(other.table.filled < end and other.tokens[:end] == request.tokens[:end] for other in self.running)
+        return any(
+            other.table.num_computed_tokens < end and other.tokens[:end] == request.tokens[:end]
+            for other in self.running
+        )
 
     def _evict(self, request: Request) -> None:
         self.pool.shrink(request.table, 0)

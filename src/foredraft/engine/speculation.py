@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.particles import ParticleDrafter
 from foredraft.engine.budget import Planner
-from foredraft.engine.riding import Riding
-from foredraft.ops.backend import Lane
+from foredraft.engine.riding import ParallelDrafting
+from foredraft.ops.protocol import ExecutionContext
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class Placement:
     """Where each model's passes run, and the planner that knows what they cost there."""
 
     planner: Planner = field(default_factory=Planner)
-    target: Lane = nullcontext
-    drafter: Lane = nullcontext
+    target: ExecutionContext = nullcontext
+    drafter: ExecutionContext = nullcontext
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,5 +32,5 @@ class Speculation:
     """Otherwise batches overlap only while the planners expect that to be faster."""
     particles: ParticleDrafter | None = None
     """For requests under SMC-SD, if there is a small model to draft them."""
-    riding: Riding | None = None
+    riding: ParallelDrafting | None = None
     """For a drafter whose masks may ride in the target's pass."""

@@ -3,18 +3,18 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from foredraft.drafters.base import Passage
+from foredraft.drafters.base import VerifiedTokens
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.budget import StepBudget
 from foredraft.engine.drafting import Drafting
-from foredraft.engine.overlap import Schedule, Turn
+from foredraft.engine.overlap import OverlapPlan, Schedule
 from foredraft.engine.request import Request
 from foredraft.engine.scheduler import Scheduler
+from foredraft.engine.smc.request import SMCRequest
 from foredraft.engine.speculation import Placement, Speculation
-from foredraft.engine.swarm import Swarm
 from foredraft.engine.timeline import Timeline
 from foredraft.engine.verify import commit, verify
-from foredraft.model.decoder import Decoder
+from foredraft.models.decoder import Decoder
 
 
 class Engine:
@@ -35,7 +35,7 @@ class Engine:
         drafted = [request for request in plan if request.params.speculate and speculation.max_depth]
         prompts = {request: plan[request] for request in drafted if not request.replying}
         wanting = [request for request in drafted if request.replying]
-        turn = self._schedule.arrange(wanting) if self.drafting.is_free() else Turn(wanting)
+        turn = self._schedule.arrange(wanting) if self.drafting.is_free() else OverlapPlan(wanting)
         plan = {request: count for request, count in plan.items() if request in turn.verify or request not in wanting}
         if not plan:
             return
@@ -50,11 +50,13 @@ class Engine:
         self._start_drafting(undrafted, {} if turn.draft_meanwhile else prompts, placement, budget, beside=False)
         self.drafting.finish()
         drafts = {request: self._take_draft(request) for request in turn.verify}
-        budget.reserve(sum(request.adopt(draft) - 1 for request, draft in drafts.items() if isinstance(request, Swarm)))
-        guesses = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
-        riders = speculation.riding.choose(guesses, prompts, budget) if speculation.riding else []
+        budget.reserve(
+            sum(request.adopt(draft) - 1 for request, draft in drafts.items() if isinstance(request, SMCRequest))
+        )
+        draft_nodes = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
+        riders = speculation.riding.choose(draft_nodes, prompts, budget) if speculation.riding else []
         if riders:  # every row costs more then
-            guesses = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
+            draft_nodes = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
 
         # Verify and commit, while the other batch is drafted.
         if turn.draft_meanwhile:
@@ -64,7 +66,7 @@ class Engine:
         lengths = {request: len(request.tokens) for request in drafts}
         try:
             with placement.target(), self.timeline.span("target", "prompt" if reading else "verify", plan):
-                self._verify(plan, guesses, riders, None if reading else budget)
+                self._verify(plan, draft_nodes, riders, None if reading else budget)
         finally:
             self.drafting.finish()
 
@@ -106,32 +108,36 @@ class Engine:
     def _verify(
         self,
         plan: Mapping[Request, int],
-        guesses: Mapping[Request, list[Node]],
+        draft_nodes: Mapping[Request, list[Node]],
         riders: Sequence[Request],
         budget: StepBudget | None,
     ) -> None:
         speculation = self.speculation
         riding = speculation.riding
-        masks = riding.seat(riders, guesses, self.scheduler.pool) if riding else {}
-        run = riding.run if riding and masks else self.target.run_tapped
+        masks = riding.seat(riders, draft_nodes, self.scheduler.pool) if riding else {}
+        run = riding.run if riding and masks else self.target.forward
         started = time.perf_counter()
-        verdicts = verify(run, plan, guesses, masks)
+        verdicts = verify(run, plan, draft_nodes, masks)
         if budget:
             budget.finish(time.perf_counter() - started)
-        passages = []
+        all_verified = []
         for request, verdict in verdicts.items():
             request.last_step = self.timeline.step
-            if isinstance(request, Swarm):
+            if isinstance(request, SMCRequest):
                 if len(verdict.logits) and speculation.particles:
                     request.advance(verdict.logits, self.target.move, speculation.particles.model.move)
                 continue
             table, read = request.table, plan[request]
-            start = table.filled - read
-            kept = commit(self.target, request, guesses.get(request, []), verdict.logits) if len(verdict.logits) else []
+            start = table.num_computed_tokens - read
+            kept = (
+                commit(self.target, request, draft_nodes.get(request, []), verdict.logits)
+                if len(verdict.logits)
+                else []
+            )
             if riding and verdict.branches is not None:
                 riding.drafter.carry(request.context, len(request.tokens), verdict.branches[kept[-1] if kept else 0])
             if verdict.states is not None:
                 states = verdict.states[[*range(read), *(read - 1 + node for node in kept)]]
-                passages.append(Passage(request.context, table.pages, start, states))
-        if passages:
-            self.drafting.observe(passages)
+                all_verified.append(VerifiedTokens(request.context, table.pages, start, states))
+        if all_verified:
+            self.drafting.observe(all_verified)

@@ -10,17 +10,17 @@ from foredraft.accept.rejection import rejection
 from foredraft.drafters.draft import Node
 from foredraft.engine.request import Request
 from foredraft.errors import ForedraftError
-from foredraft.model.decoder import Decoder
-from foredraft.ops.backend import Floats, Runner
-from foredraft.ops.results import OnDevice, Results
+from foredraft.models.decoder import Decoder
+from foredraft.ops.logits import Logits, OnDevice
+from foredraft.ops.protocol import Floats, Runner
 from foredraft.ops.rows import Rows
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RequestOutputs:
     """One request's share of a pass."""
 
-    logits: Results
+    logits: Logits
     """[1 + guesses, vocabulary], or no rows if the request was not read to its end."""
     states: Floats | None
     """At the target's taps: a row for each token read, and then one for each guess."""
@@ -29,29 +29,29 @@ class Verdict:
 
 
 def verify(
-    run: Runner, plan: Mapping[Request, int], guesses: Mapping[Request, list[Node]], masks: Mapping[Request, int]
-) -> dict[Request, Verdict]:
+    run: Runner, plan: Mapping[Request, int], draft_nodes: Mapping[Request, list[Node]], masks: Mapping[Request, int]
+) -> dict[Request, RequestOutputs]:
     """Read so many tokens of each request, and its guesses. A request in `masks` gets so many after each node."""
-    late = Rows()
-    rows = Rows(late=late if masks else None)
+    aux_rows = Rows()
+    rows = Rows(aux_rows=aux_rows if masks else None)
     spans = {}
     for request, count in plan.items():
         length = len(request.tokens)
-        first_row, first_output, first_mask = len(rows), len(rows.outputs), len(late.outputs)
+        first_row, first_output, first_mask = len(rows), len(rows.outputs), len(aux_rows.outputs)
         request.add_rows(rows, count)
         slots: dict[Node | None, tuple[int, ...]] = {}
-        for slot, node in enumerate(guesses.get(request, ()), length):
+        for slot, node in enumerate(draft_nodes.get(request, ()), length):
             slots[node] = (*slots.get(node.parent, ()), slot)
             rows.add_node(node.path[-1], length, slots[node])
             rows.want_logits()
         if size := masks.get(request):
-            late.add_sequence(request.table.pages)
+            aux_rows.add_sequence(request.table.pages)
             for branch, path in enumerate([(), *slots.values()]):
-                late.add_masks(size, length, length + len(slots) + branch * size, path)
+                aux_rows.add_masks(size, length, length + len(slots) + branch * size, path)
         spans[request] = (
             slice(first_output, len(rows.outputs)),
             slice(first_row, len(rows)),
-            slice(first_mask, len(late.outputs)),
+            slice(first_mask, len(aux_rows.outputs)),
         )
 
     logits, *rest = run(rows)
@@ -62,38 +62,38 @@ def verify(
         branches = None
         if carried is not None and request in masks:
             branches = carried[ridden].reshape(-1, masks[request] - 1, carried.shape[1])
-        verdicts[request] = Verdict(logits[outputs], states[0][own] if states else None, branches)
+        verdicts[request] = RequestOutputs(logits[outputs], states[0][own] if states else None, branches)
         if isinstance(logits, OnDevice):
-            depths = [0, *(len(node.path) for node in guesses.get(request, ()))]
+            depths = [0, *(len(node.path) for node in draft_nodes.get(request, ()))]
             for row, depth in zip(logits[outputs], depths, strict=False):
                 request.sampler.expect(row, depth)
     return verdicts
 
 
-def commit(target: Decoder, request: Request, guesses: list[Node], logits: Results) -> list[int]:
+def commit(target: Decoder, request: Request, draft_nodes: list[Node], logits: Logits) -> list[int]:
     """Keep what the target agrees with, and move its keys and values into line. Returns the nodes that it kept."""
-    length, depth = len(request.tokens), max((len(node.path) for node in guesses), default=0)
+    length, depth = len(request.tokens), max((len(node.path) for node in draft_nodes), default=0)
     try:
-        kept = request.commit(_accept(request, guesses, logits), logits, len(guesses), depth)
+        kept = request.commit(_accept(request, draft_nodes, logits), logits, len(draft_nodes), depth)
     except ForedraftError as error:
         request.fail(error)
         return []
     target.move(request.table.pages, [length + node - 1 for node in kept], length)
-    request.table.filled += len(kept)
+    request.table.num_computed_tokens += len(kept)
     return kept
 
 
-def _accept(request: Request, guesses: list[Node], logits: Results) -> Iterator[tuple[int, int | None]]:
-    """Node 0 is the last committed token, and node i is `guesses[i - 1]`."""
+def _accept(request: Request, draft_nodes: list[Node], logits: Logits) -> Iterator[tuple[int, int | None]]:
+    """Node 0 is the last committed token, and node i is `draft_nodes[i - 1]`."""
     sampler = request.sampler
 
     def draw(node: int) -> int:
         return sampler.draw(logits[node])
 
-    if sampled := [(node.path[-1], node.probs) for node in guesses if node.probs is not None]:
+    if sampled := [(node.path[-1], node.probs) for node in draft_nodes if node.probs is not None]:
         return rejection(sampled, lambda node: sampler.probabilities(logits[node]), sampler.uniform, draw)
-    numbers: dict[Node | None, int] = {node: number for number, node in enumerate(guesses, 1)}
-    children: list[dict[int, int]] = [{} for _ in range(1 + len(guesses))]
-    for node in guesses:
+    numbers: dict[Node | None, int] = {node: number for number, node in enumerate(draft_nodes, 1)}
+    children: list[dict[int, int]] = [{} for _ in range(1 + len(draft_nodes))]
+    for node in draft_nodes:
         children[numbers.get(node.parent, 0)][node.path[-1]] = numbers[node]
     return match(children, draw)

@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
+from foredraft.drafters.kinds import open_drafter, parameter_count
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, RefusedError, Sampling
 from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import MethodSpec
 from foredraft.methods import METHODS
-from foredraft.model.drafter_files import open_drafter, parameter_count
-from foredraft.model.memory import available_bytes
-from foredraft.model.partners import find_partner
-from foredraft.model.source import ModelSource
-from foredraft.model.weights import estimate_bytes
+from foredraft.models.partners import find_partner
+from foredraft.models.source import ModelSource
+from foredraft.models.weights import estimate_bytes
 from foredraft.params import check_quantize
+from foredraft.runtime.memory import available_bytes
 
 _PROCESS_BYTES = 500e6  # Python, PyTorch and a tokenizer
 

@@ -17,6 +17,7 @@ from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Samplin
 from foredraft.measure.prompts import Message, Prompt
 from foredraft.measure.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH
+from foredraft.runtime.core import Runtime, RuntimeConfig
 
 _DESCRIPTION = (
     "model",
@@ -37,10 +38,10 @@ class _Worker:
     def load(self, spec_json: Any, concurrency: int, timeline: bool) -> dict[str, object]:
         spec = from_json(MethodSpec, spec_json)
         options = {"max_batch": min(max(concurrency, DEFAULT_MAX_BATCH), LARGEST_MAX_BATCH), **spec.llm_arguments()}
-        self._llm, self._smc = foredraft.LLM(**options), spec.smc()
+        self._runtime, self._smc = Runtime(RuntimeConfig(**options)), spec.smc()
         self._timeline = timeline
-        facts = options | self._llm._describe()
-        pass_bytes = self._llm._driver.engine.target.weights.pass_bytes
+        facts = options | self._runtime.describe()
+        pass_bytes = self._runtime.engine.target.weights.pass_bytes
         return {key: facts[key] for key in _DESCRIPTION if key in facts} | {"pass_bytes": pass_bytes}
 
     def refusals(self, prompts: Any, max_tokens: int) -> list[tuple[int, str]]:
@@ -48,17 +49,17 @@ class _Worker:
         for index, prompt in enumerate(from_json(list[Prompt], prompts)):
             earlier = len(prompt.turns) - 1
             try:
-                ids = self._llm._encode(prompt.conversation([""] * earlier))
-                self._llm._encode(ids + ids[-1:] * earlier * max_tokens)  # with room for the earlier replies
+                ids = self._runtime.encode(prompt.conversation([""] * earlier))
+                self._runtime.encode(ids + ids[-1:] * earlier * max_tokens)  # with room for the earlier replies
             except ForedraftError as error:
                 refused.append((index, str(error)))
         return refused
 
     def attempt(self, prompts: Any, delays: list[float], sampling: Any) -> Attempt:
-        self._llm.reset_prefix_cache()
-        spans = self._llm._timeline() if self._timeline else []
+        self._runtime.reset_prefix_cache()
+        spans = self._runtime.start_timeline() if self._timeline else []
         replies = play(self._ask, from_json(list[Prompt], prompts), delays, from_json(Sampling, sampling))
-        sizes = self._llm._describe()
+        sizes = self._runtime.describe()
         memory = Memory(peak=_peak_bytes(), weights=sizes["weight_bytes"], cache=sizes["cache_bytes"])
         return Attempt(replies, memory, _from_zero(spans))
 
@@ -67,7 +68,9 @@ class _Worker:
         arrivals: list[float] = []
         sent = clock()
         try:
-            pieces = self._llm._stream(self._llm._encode(messages), params, continues=False, reuses_prefix=continues)
+            pieces = self._runtime.stream_tokens(
+                self._runtime.encode(messages), params, continues=False, reuses_prefix=continues
+            )
         except ForedraftError as error:
             raise RefusedError(str(error)) from None
         for piece in pieces:

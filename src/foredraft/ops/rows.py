@@ -25,14 +25,14 @@ class Rows:
     """Indices into `tables`."""
     slots: list[int] = field(default_factory=list)
     prefixes: list[int] = field(default_factory=list)
-    tails: list[Sequence[int]] = field(default_factory=list)
+    ancestor_slots: list[Sequence[int]] = field(default_factory=list)
     tables: list[Sequence[int]] = field(default_factory=list)
     """The page ids of each sequence."""
     outputs: list[int] = field(default_factory=list)
     """The rows whose logits the pass returns, in this order."""
-    vectors: NDArray[np.float32] | None = None
+    input_embeds: NDArray[np.float32] | None = None
     """[rows, width], for a pass that starts from these and not from the tokens."""
-    late: "Rows | None" = None
+    aux_rows: "Rows | None" = None
     """Rows that join the pass at a later layer. In each layer they attend after these have written."""
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class Rows:
         self.positions += range(start, end)
         self.slots += range(start, end)
         self.prefixes += range(start + 1, end + 1)
-        self.tails += [()] * len(tokens)
+        self.ancestor_slots += [()] * len(tokens)
 
     def add_node(self, token: int, prefix: int, path: Sequence[int]) -> None:
         """Add a tree node to the latest sequence. `path` is the slots of its drafted ancestors, then its own."""
@@ -56,7 +56,7 @@ class Rows:
         self.positions.append(prefix + len(path) - 1)
         self.slots.append(path[-1])
         self.prefixes.append(prefix)
-        self.tails.append(path)
+        self.ancestor_slots.append(path)
 
     def add_block(self, tokens: Sequence[int], prefix: int, first_slot: int, path: Sequence[int] = ()) -> None:
         """Add rows to the latest sequence that all see one another. They follow `prefix` slots and then `path`."""
@@ -66,7 +66,7 @@ class Rows:
         self.positions += range(start, start + len(tokens))
         self.slots += slots
         self.prefixes += [prefix] * len(tokens)
-        self.tails += [[*path, *slots]] * len(tokens)
+        self.ancestor_slots += [[*path, *slots]] * len(tokens)
 
     def add_masks(self, count: int, prefix: int, first_slot: int, path: Sequence[int] = ()) -> None:
         """Add a block whose tokens number its rows. All but the first ask for logits."""

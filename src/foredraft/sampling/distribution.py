@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from foredraft.ops.results import Floats, Ranking
+from foredraft.ops.logits import Floats, Ranking
 
 Rank = Callable[[Floats, float, int, int, float], Ranking]
-"""See `Backend.rank`."""
+"""See `Backend.gumbel_top_k`."""
 
 
 class Distribution:
@@ -15,7 +15,7 @@ class Distribution:
     def __init__(self, logits: Floats, temperature: float, rank: Rank) -> None:
         self._logits = logits
         self._temperature = temperature
-        self._rank = rank
+        self._gumbel_top_k = rank
         self._best, self._best_logprob = self._favourite(1.0)
 
     def logprob(self, token: int) -> float:
@@ -23,7 +23,7 @@ class Distribution:
 
     def draw(self, key: int, power: float) -> int:
         """In proportion to the probabilities to this power."""
-        return self._rank(self._logits, self._temperature / power, key, 1, 1)[0][0]
+        return self._gumbel_top_k(self._logits, self._temperature / power, key, 1, 1)[0][0]
 
     def log_power_sum(self, power: float) -> float:
         """The log of the sum of the probabilities, each to this power."""
@@ -31,5 +31,5 @@ class Distribution:
 
     def _favourite(self, power: float) -> tuple[float, float]:
         """Its logit, and the log of its share of the probabilities to this power."""
-        [token], [share] = self._rank(self._logits, 0, 0, 1, power / self._temperature)
+        [token], [share] = self._gumbel_top_k(self._logits, 0, 0, 1, power / self._temperature)
         return float(self._logits[token]), math.log(share)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from foredraft.ops.backend import Floats
+from foredraft.ops.protocol import Floats
 from foredraft.results import TokenLogprobs
 
 

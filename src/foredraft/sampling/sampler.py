@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.backend import Backend, Floats
-from foredraft.ops.results import Draw, OnDevice, Ranking, Results
+from foredraft.ops.logits import Draw, Logits, OnDevice, Ranking
+from foredraft.ops.protocol import Backend, Floats
 from foredraft.params import SamplingParams
 from foredraft.results import TokenLogprobs
 from foredraft.sampling.distribution import Distribution
@@ -53,7 +53,7 @@ class Sampler:
         self._stop_tokens = list(stop_tokens)
         self.grammar = grammar
         """Its place before the next token."""
-        self._rank = backend.rank
+        self._gumbel_top_k = backend.gumbel_top_k
         self._truncation = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
         self._position = len(prompt)  # of the next token
         self._first_stop = len(prompt) + params.min_tokens
@@ -64,7 +64,7 @@ class Sampler:
         self.is_argmax = not (self.temperature or self._penalised or params.logit_bias or params.min_tokens or grammar)
         """Whether the logits alone decide, so that `guess` can as well be given some of them as all."""
 
-    def draw(self, logits: Results) -> int:
+    def draw(self, logits: Logits) -> int:
         """The next token, given the target's logits."""
         tokens, _ = self.guess(logits, (), 1)
         if not tokens:
@@ -75,26 +75,26 @@ class Sampler:
         """The error for when no token can come next."""
         return (self.grammar and self.grammar.error) or ForedraftError(_NO_TOKEN)
 
-    def expect(self, logits: Results, depth: int, count: int = 1, sharpness: float = 1.0) -> None:
+    def expect(self, logits: Logits, depth: int, count: int = 1, inverse_temperature: float = 1.0) -> None:
         """Announce a `draw` or a `guess` after so many drafts. A GPU then makes all of a pass's in one go."""
-        if isinstance(logits, OnDevice) and (draw := self._device_draw(depth, count, sharpness)):
+        if isinstance(logits, OnDevice) and (draw := self._device_draw(depth, count, inverse_temperature)):
             logits.expect(draw)
 
-    def guess(self, logits: Results, path: Sequence[int], count: int, sharpness: float = 1.0) -> Ranking:
-        """The tokens likeliest to be drawn after the drafts in `path`, and their shares (see `Backend.rank`)."""
-        if isinstance(logits, OnDevice) and (draw := self._device_draw(len(path), count, sharpness)):
-            return logits.rank(draw)
+    def guess(self, logits: Logits, path: Sequence[int], count: int, inverse_temperature: float = 1.0) -> Ranking:
+        """The tokens likeliest to be drawn after the drafts in `path`, with their probabilities."""
+        if isinstance(logits, OnDevice) and (draw := self._device_draw(len(path), count, inverse_temperature)):
+            return logits.gumbel_top_k(draw)
         key = self._key("token", self._position + len(path))
-        return self._rank(self._process(logits, path), self.temperature, key, count, sharpness)
+        return self._gumbel_top_k(self._process(logits, path), self.temperature, key, count, inverse_temperature)
 
-    def probabilities(self, logits: Results, path: Sequence[int] = ()) -> Floats:
+    def probabilities(self, logits: Logits, path: Sequence[int] = ()) -> Floats:
         """The distribution that the first guess follows. Not for greedy requests."""
         return softmax(self._process(logits, path), self.temperature)
 
     def distribution(self, logits: Floats, *, truncated: bool = True) -> Distribution | None:
         """Of the next token, or None if none can come. Not for greedy requests."""
         logits = self._process(logits, (), truncated)
-        return Distribution(logits, self.temperature, self._rank) if np.isfinite(logits.max()) else None
+        return Distribution(logits, self.temperature, self._gumbel_top_k) if np.isfinite(logits.max()) else None
 
     def pick(self, distribution: Distribution, purpose: str, power: float = 1.0) -> int:
         """A token drawn in proportion to its probability to this power, with noise that is the purpose's own."""
@@ -104,9 +104,9 @@ class Sampler:
         """A number in [0, 1) for the next position, independent of its noise and of other purposes."""
         return (self._key(purpose, self._position) >> 11) / 2**53
 
-    def logprobs(self, logits: Results, token: int, count: int) -> TokenLogprobs:
+    def logprobs(self, logits: Logits, token: int, count: int) -> TokenLogprobs:
         logits = np.asarray(logits)
-        return token_logprobs(logits, token, self._rank(logits, 0, 0, count, 1)[0] if count else [])
+        return token_logprobs(logits, token, self._gumbel_top_k(logits, 0, 0, count, 1)[0] if count else [])
 
     def advance(self, token: int) -> None:
         """Move past a committed token."""
@@ -132,14 +132,14 @@ class Sampler:
         hashed.update(f"{purpose} {position}".encode())
         return int.from_bytes(hashed.digest())
 
-    def _device_draw(self, depth: int, count: int, sharpness: float) -> Draw | None:
+    def _device_draw(self, depth: int, count: int, inverse_temperature: float) -> Draw | None:
         """None if a setting changes single logits, which is done on the host."""
         params, position = self._params, self._position + depth
         if self.grammar or params.logit_bias or self._penalised or position < self._first_stop:
             return None
-        return Draw(self.temperature, self._key("token", position), count, sharpness, *self._truncation)
+        return Draw(self.temperature, self._key("token", position), count, inverse_temperature, *self._truncation)
 
-    def _process(self, logits: Results, path: Sequence[int], truncated: bool = True) -> Floats:
+    def _process(self, logits: Logits, path: Sequence[int], truncated: bool = True) -> Floats:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
         params, logits = self._params, np.asarray(logits)
         too_early = self._position + len(path) < self._first_stop

@@ -12,7 +12,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
-from foredraft.llm import LLM
+from foredraft.runtime.core import Runtime
 from foredraft.server.errors import ApiError, ErrorBody, json_response
 from foredraft.server.exchange import Exchange
 from foredraft.server.guard import Guard
@@ -33,8 +33,8 @@ _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "503": 
 _REPLY: dict[int | str, dict[str, Any]] = {"200": {"content": {"text/event-stream": {}}}}
 
 
-def make_app(llm: LLM, settings: Settings, replica: str = "0") -> FastAPI:
-    service = Service(llm, settings, replica)
+def make_app(runtime: Runtime, settings: Settings, replica: str = "0") -> FastAPI:
+    service = Service(runtime, settings, replica)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

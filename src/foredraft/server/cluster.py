@@ -26,12 +26,14 @@ class Replica:
     def __init__(self, arguments: Mapping[str, Any], settings: Settings) -> None:
         from ray import serve, util
 
-        from foredraft.llm import LLM
+        from foredraft.runtime.core import Runtime, RuntimeConfig
         from foredraft.server.app import make_app
 
         if is_loopback(util.get_node_ip_address()):  # the whole cluster is then this machine
             _keep_replica_on_loopback()
-        self._app = make_app(LLM(**arguments), settings, serve.get_replica_context().replica_id.unique_id)
+        self._app = make_app(
+            Runtime(RuntimeConfig(**arguments)), settings, serve.get_replica_context().replica_id.unique_id
+        )
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

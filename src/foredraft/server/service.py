@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.engine.request import Request
-from foredraft.llm import LLM
 from foredraft.params import SamplingParams
+from foredraft.runtime.core import Runtime
 from foredraft.server.chat import Dialect
 from foredraft.server.choices import ChatChoice, Choice, Json, TextChoice
 from foredraft.server.errors import ApiError
@@ -30,14 +30,14 @@ class Prepared:
 
 
 class Service:
-    def __init__(self, llm: LLM, settings: Settings, replica: str) -> None:
+    def __init__(self, runtime: Runtime, settings: Settings, replica: str) -> None:
         self.settings = settings
         self.name = settings.names[0]
-        self.runner = Runner(llm._driver)
-        self.metrics = Metrics(llm._driver.engine, lambda: not self.runner.failure, self.name, replica)
-        self._llm = llm
-        self._dialect = Dialect(llm._tokenizer, settings.chat_template, settings.tool_format)
-        self._capacity = llm._driver.engine.scheduler.max_batch + settings.max_queue
+        self.runner = Runner(runtime.driver)
+        self.metrics = Metrics(runtime.engine, lambda: not self.runner.failure, self.name, replica)
+        self._runtime = runtime
+        self._dialect = Dialect(runtime.tokenizer, settings.chat_template, settings.tool_format)
+        self._capacity = runtime.engine.scheduler.max_batch + settings.max_queue
         self._admitted = 0
         self._started = int(time.time())
         # Apart, so that no ordinary request waits for another's grammar to compile.
@@ -52,9 +52,9 @@ class Service:
             "object": "model",
             "created": self._started,
             "owned_by": "foredraft",
-            "max_model_len": self._llm._max_context,
-            "method": self._llm._method.name,
-            "smc": self._llm._driver.engine.speculation.particles is not None,
+            "max_model_len": self._runtime.max_context,
+            "method": self._runtime.method.name,
+            "smc": self._runtime.engine.speculation.particles is not None,
         }
         return [{"id": name} | facts for name in self.settings.names if name != ANY_NAME]
 
@@ -71,7 +71,11 @@ class Service:
         samples = params.n * (len(body.prompts()) if isinstance(body, CompletionBody) else 1)
         if samples > (most := min(settings.max_samples, self._capacity)):
             raise ApiError(400, f"A request may have {most} samples (--max-samples), not {samples}.", param="n")
-        if (smc := self._llm._method.smc(params.smc)) and params.speculate and smc.particles > settings.max_particles:
+        if (
+            (smc := self._runtime.method.smc(params.smc))
+            and params.speculate
+            and smc.particles > settings.max_particles
+        ):
             raise ApiError(
                 400, f"A request may have {settings.max_particles} particles (--max-particles).", param="smc"
             )
@@ -93,34 +97,34 @@ class Service:
         return await loop.run_in_executor(pool, self._completion, body, params)
 
     def _chat(self, body: ChatBody, params: SamplingParams) -> Prepared:
-        llm, settings, structured = self._llm, self.settings, params.structured_outputs is not None
+        runtime, settings, structured = self._runtime, self.settings, params.structured_outputs is not None
         messages, variables = self._dialect.conversation(body)
-        prompt = llm._encode(messages, settings.chat_template, settings.chat_template_kwargs | variables)
+        prompt = runtime.encode(messages, settings.chat_template, settings.chat_template_kwargs | variables)
         layout = self._dialect.layout(body, prompt, structured=structured)
-        requests = llm._requests(
+        requests = runtime.make_requests(
             prompt,
             params,
             continues=False,
-            frame=frame(layout, structured=structured, special_token=llm._grammars.special_token),
+            frame=frame(layout, structured=structured, special_token=runtime.grammars.special_token),
             spelled=self._dialect.marker_tokens(layout),
             reuses_prefix=body.cache_prompt,
         )
         choices: list[Choice] = [
-            ChatChoice(index, llm._tokenizer, layout=layout, **self._terms(body, request))
+            ChatChoice(index, runtime.tokenizer, layout=layout, **self._terms(body, request))
             for index, request in enumerate(requests)
         ]
         return Prepared(requests, choices, len(prompt))
 
     def _completion(self, body: CompletionBody, params: SamplingParams) -> Prepared:
-        llm, requests, choices, prompt_tokens = self._llm, list[Request](), list[Choice](), 0
+        runtime, requests, choices, prompt_tokens = self._runtime, list[Request](), list[Choice](), 0
         for given in body.prompts():
-            prompt = llm._encode(given)
+            prompt = runtime.encode(given)
             prompt_tokens += len(prompt)
-            echo = "" if not body.echo else given if isinstance(given, str) else llm._tokenizer.decode(prompt)
-            for request in llm._requests(prompt, params, continues=True, reuses_prefix=body.cache_prompt):
-                choices.append(TextChoice(len(requests), llm._tokenizer, echo=echo, **self._terms(body, request)))
+            echo = "" if not body.echo else given if isinstance(given, str) else runtime.tokenizer.decode(prompt)
+            for request in runtime.make_requests(prompt, params, continues=True, reuses_prefix=body.cache_prompt):
+                choices.append(TextChoice(len(requests), runtime.tokenizer, echo=echo, **self._terms(body, request)))
                 requests.append(request)
         return Prepared(requests, choices, prompt_tokens)
 
     def _terms(self, body: ChatBody | CompletionBody, request: Request) -> dict[str, Any]:
-        return {"method": self._llm._method_of(request), "with_ids": body.return_token_ids}
+        return {"method": self._runtime.method_of(request), "with_ids": body.return_token_ids}

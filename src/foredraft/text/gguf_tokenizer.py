@@ -6,8 +6,8 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 from foredraft.errors import ForedraftError
-from foredraft.model.gguf_vocabulary import GgufVocabulary
 
 
 @dataclass(frozen=True)

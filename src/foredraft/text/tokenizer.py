@@ -11,8 +11,8 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 from foredraft.errors import ForedraftError
-from foredraft.model.gguf_vocabulary import GgufVocabulary
 from foredraft.params import check_text
 from foredraft.text.gguf_tokenizer import rebuild_tokenizer
 from foredraft.text.messages import check_messages

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 
-from foredraft.drafters.base import Context, Drafter, Passage
+from foredraft.drafters.base import Context, Drafter, VerifiedTokens
 from foredraft.engine.request import Outbox, Request
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.speculation import Speculation
 from foredraft.engine.step import Engine
-from foredraft.model.decoder import Decoder
-from foredraft.ops.backend import Backend
+from foredraft.models.decoder import Decoder
+from foredraft.ops.protocol import Backend
 from foredraft.params import SamplingParams
 from foredraft.sampling.sampler import Sampler
 from foredraft.text.stream import TextStream
@@ -30,7 +30,7 @@ class _Recorder(Drafter):
     def __init__(self) -> None:
         self.states: dict[Context, list[torch.Tensor]] = {}
 
-    def observe(self, passages: Sequence[Passage]) -> None:
+    def observe(self, passages: Sequence[VerifiedTokens]) -> None:
         for passage in passages:
             if passage.start == 0:  # also after a preemption
                 self.states[passage.context] = []

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
-from foredraft.assembly import make_drafter
+from foredraft.checkpoints.files import SECOND
+from foredraft.drafters.dflash.config import ARCHITECTURE, parse_block_config
+from foredraft.drafters.dflash.source import BlockSource, tensor_shapes
+from foredraft.drafters.dflash.weights import load_block_model
 from foredraft.errors import ForedraftError
-from foredraft.model.block_config import ARCHITECTURE, parse_block_config
-from foredraft.model.block_source import BlockSource, tensor_shapes
-from foredraft.model.block_weights import load_block_model
-from foredraft.model.config import Json, ModelConfig
-from foredraft.model.files import SECOND
-from foredraft.model.source import ModelFiles, ModelSource
-from foredraft.ops.cpu import CpuBackend
+from foredraft.models.config import Json, ModelConfig
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.runtime.assembly import make_drafter
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.block_student import BlockStudent
 from foredraft.train.corpus import Entry
@@ -45,7 +45,7 @@ class BlockRecipe:
             k: v for k, v in self._json.get("dflash_config", {}).items() if k != "block_size"
         }
         block = parse_block_config(self._json)
-        self.layers = sorted({*block.taps, config.layers - 1})
+        self.layers = sorted({*block.aux_hidden_layers, config.layers - 1})
         self.parameters = sum(map(math.prod, tensor_shapes(block).values()))
 
         rate = learning_rate(learning, _RATE, config)
@@ -80,7 +80,9 @@ class BlockRecipe:
         models = [load_block_model(source, teacher.source, None, backend, pages, quantize="int8") for source in sources]
         method = papers_form(stage.method, config.block_size)
         drafter = make_drafter(method, teacher.source.config.vocab_size, models)
-        return total(replay(drafter, method, tapped(entries, teacher, config.taps), backend, pages)).tokens_per_step
+        return total(
+            replay(drafter, method, tapped(entries, teacher, config.aux_hidden_layers), backend, pages)
+        ).tokens_per_step
 
 
 def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
@@ -90,12 +92,12 @@ def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
     says which token is where, and the late ones what the target expects.
     """
     last, heads = target.layers - 1, max(_FEWEST_HEADS, target.heads)
-    taps = sorted({min(1, last), last // 2, last * 4 // 5, last})
+    aux_hidden_layers = sorted({min(1, last), last // 2, last * 4 // 5, last})
     return {
         "architectures": [ARCHITECTURE],
         "model_type": "qwen3",
         "num_target_layers": target.layers,
-        "dflash_config": {"mask_token_id": 0, "target_layer_ids": taps},
+        "dflash_config": {"mask_token_id": 0, "target_layer_ids": aux_hidden_layers},
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
         "intermediate_size": mlp_size or -(-target.hidden_size // 48) * 64,

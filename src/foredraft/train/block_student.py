@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from foredraft.model.block import extend_context, fill_blocks
-from foredraft.model.block_config import BlockConfig
-from foredraft.model.block_source import tensor_shapes
-from foredraft.model.block_weights import block_weights
-from foredraft.ops.torch_ops import TorchMatrix
+from foredraft.drafters.dflash.config import BlockConfig
+from foredraft.drafters.dflash.model import extend_context, fill_blocks
+from foredraft.drafters.dflash.source import tensor_shapes
+from foredraft.drafters.dflash.weights import block_weights
+from foredraft.ops.reference.ops import TorchMatrix
 from foredraft.train.batches import Visit
 from foredraft.train.corpus import Entry
 from foredraft.train.dense import Attention, BlockOps, ContextOps, context_positions
@@ -40,7 +40,7 @@ class BlockStudent(torch.nn.Module):
         self._teacher = teacher
         self._guided = start is None
         self.register_buffer(
-            "whitening", torch.stack(list(map(whitening, reply_states(teacher, config.taps, entries))))
+            "whitening", torch.stack(list(map(whitening, reply_states(teacher, config.aux_hidden_layers, entries))))
         )
         tensors = dict(start or _fresh(config, teacher))
         if start:
@@ -93,13 +93,13 @@ class BlockStudent(torch.nn.Module):
         parts = TensorParts(self.tensors(pointwise.dtype), config.decoder.norm_eps)
         weights = block_weights(parts, config, TorchMatrix(teacher.embedding))
         states = torch.cat([visit.sample.states[: int(visit.anchors[-1])] for visit in visits])
-        vectors = teacher.states_at(states, config.taps).to(teacher.device, pointwise.dtype)
-        context = ContextOps(config.decoder, context_positions(visits, far), vectors, pointwise)
+        input_embeds = teacher.states_at(states, config.aux_hidden_layers).to(teacher.device, pointwise.dtype)
+        context = ContextOps(config.decoder, context_positions(visits, far), input_embeds, pointwise)
         extend_context(context, config, weights)
         outputs = wanted.flatten().nonzero()[:, 0].to(teacher.device)
         anchors = [visit.anchors for visit in visits]
         ops = BlockOps(config.decoder, context, anchors, tokens.to(teacher.device), outputs, keeps_weights=guided)
-        return pointwise.normalise(fill_blocks(ops, config, weights), weights.norm), ops.weights
+        return pointwise.rms_norm(fill_blocks(ops, config, weights), weights.norm), ops.weights
 
 
 def _fresh(config: BlockConfig, teacher: Teacher) -> dict[str, torch.Tensor]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from foredraft.model.config import ModelConfig
-from foredraft.ops.torch_ops import Pointwise, TorchOps
+from foredraft.models.config import ModelConfig
+from foredraft.ops.reference.ops import Pointwise, TorchOps
 from foredraft.train.batches import Visit
 
 _FAR_SHARE, _FARTHEST = 0.3, 6000
@@ -29,11 +29,11 @@ class ContextOps(TorchOps):
     """Rows for the beginnings of several texts, whose keys and values it keeps."""
 
     def __init__(
-        self, config: ModelConfig, texts: Sequence[torch.Tensor], vectors: torch.Tensor, pointwise: Pointwise
+        self, config: ModelConfig, texts: Sequence[torch.Tensor], input_embeds: torch.Tensor, pointwise: Pointwise
     ) -> None:
         """`texts` gives the positions of each."""
-        positions = torch.cat(list(texts)).to(vectors.device)
-        super().__init__(config.kv_heads, config.head_dim, positions, positions, positions, vectors, pointwise)
+        positions = torch.cat(list(texts)).to(input_embeds.device)
+        super().__init__(config.kv_heads, config.head_dim, positions, positions, positions, input_embeds, pointwise)
         self.lengths = [len(text) for text in texts]
         self.written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 

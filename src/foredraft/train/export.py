@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from foredraft.model.checkpoint import pack
-from foredraft.model.config import Json
-from foredraft.model.files import CONFIG, SHORTLIST, WEIGHTS
-from foredraft.model.identity import FORMAT, OWN_SECTION, Identity
+from foredraft.checkpoints.files import CONFIG, SHORTLIST, WEIGHTS
+from foredraft.checkpoints.safetensors import pack
+from foredraft.drafters.identity import FORMAT, OWN_SECTION, Identity
+from foredraft.models.config import Json
 from foredraft.train.files import write_bytes, write_json, write_tensors
 
 
@@ -20,7 +20,7 @@ def write_checkpoint(
     tensors: Mapping[str, torch.Tensor],
     *,
     target: Identity,
-    shortlist: Sequence[int],
+    draft_vocab: Sequence[int],
     training: Json,
     bits: int,
 ) -> None:
@@ -30,7 +30,7 @@ def write_checkpoint(
         packed = bits == 8 and tensor.ndim == 2 and name.endswith(".weight")
         stored |= pack(name, tensor.detach()) if packed else {name: tensor.bfloat16()}
     write_tensors(folder / WEIGHTS, stored, {"format": "pt"})
-    write_bytes(folder / SHORTLIST, json.dumps({"tokens": sorted(shortlist)}, separators=(",", ":")).encode() + b"\n")
+    write_bytes(folder / SHORTLIST, json.dumps({"tokens": sorted(draft_vocab)}, separators=(",", ":")).encode() + b"\n")
     own = {"format": FORMAT, "bits": bits, "target": asdict(target), "training": training}
     kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
     write_json(folder / CONFIG, kept | {"dtype": "bfloat16", OWN_SECTION: own})

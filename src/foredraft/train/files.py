@@ -10,10 +10,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from foredraft.checkpoints.files import read_json
 from foredraft.errors import ForedraftError
 from foredraft.measure.folders import holding, replacing
-from foredraft.model.config import section
-from foredraft.model.files import read_json
+from foredraft.models.config import section
 
 FORMAT = 1
 """Of the training data and of a run's state."""

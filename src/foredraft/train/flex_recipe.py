@@ -8,20 +8,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from foredraft.drafters.base import Passage
-from foredraft.drafters.flexdraft import FlexDrafter, FlexFiller
+from foredraft.checkpoints.files import FLEX_SECTION
+from foredraft.drafters.base import VerifiedTokens
+from foredraft.drafters.flexdraft.config import parse_flex_config
+from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
+from foredraft.drafters.flexdraft.source import FlexSource, tensor_shapes
+from foredraft.drafters.flexdraft.weights import load_flex_model
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
-from foredraft.model.config import Json, ModelConfig
-from foredraft.model.decoder import Decoder
-from foredraft.model.files import FLEX_SECTION
-from foredraft.model.flex_config import parse_flex_config
-from foredraft.model.flex_source import FlexSource, tensor_shapes
-from foredraft.model.flex_weights import load_flex_model
-from foredraft.model.source import ModelFiles, ModelSource
-from foredraft.model.weights import Loader, load_weights
-from foredraft.ops.backend import Backend, Ops, Runner, Value
-from foredraft.ops.cpu import CpuBackend
+from foredraft.models.config import Json, ModelConfig
+from foredraft.models.decoder import Decoder
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.weights import CheckpointLoader, load_weights
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.protocol import Backend, Ops, Runner, Value
 from foredraft.ops.rows import Rows
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.corpus import Entry
@@ -46,7 +46,7 @@ class FlexRecipe:
                 **from_previous,
             }
         self._config = parse_flex_config(self._json)
-        self.layers = [*self._config.taps, target.config.layers - 1]
+        self.layers = [*self._config.aux_hidden_layers, target.config.layers - 1]
         self.parameters = sum(map(math.prod, tensor_shapes(self._config, target.config).values()))
         self.stages = [Stage("flexdraft", out, 1, learning_rate(learning, _RATE, target.config))]
 
@@ -60,9 +60,11 @@ class FlexRecipe:
     def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
         """As in the paper: a chain over the whole branch."""
         backend, pages = CpuBackend(torch.get_num_threads()), pages_needed(max(entry.length for entry in entries))
-        method, taps = papers_form(stage.method, self._config.block_size), self._config.taps
+        method, aux_hidden_layers = papers_form(stage.method, self._config.block_size), self._config.aux_hidden_layers
         drafter = replaying_drafter(FlexSource(ModelFiles(folder)), teacher.source, method, backend, pages)
-        return total(replay(drafter, method, tapped(entries, teacher, taps), backend, pages)).tokens_per_step
+        return total(
+            replay(drafter, method, tapped(entries, teacher, aux_hidden_layers), backend, pages)
+        ).tokens_per_step
 
 
 def replaying_drafter(
@@ -72,7 +74,7 @@ def replaying_drafter(
     return FlexDrafter(_ReplayingFiller(source, target, method, backend, pages), None, threshold=method.threshold)
 
 
-class _ReplayingFiller(FlexFiller):
+class _ReplayingFiller(FlexProposer):
     """No target runs, so it fills the tuned layers' cache itself."""
 
     def __init__(self, source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int) -> None:
@@ -81,27 +83,27 @@ class _ReplayingFiller(FlexFiller):
         decoder = Decoder(replace(config, layers=len(tuned)), weights, backend, pages)
         model = load_flex_model(source, target, decoder, quantize="int8")
         super().__init__(model, config.vocab_size, width=method.width, lookup=None)
-        loader = Loader(target.weights(), backend, quantize=None, norm_eps=config.norm_eps)
+        loader = CheckpointLoader(target.weights(), backend, quantize=None, norm_eps=config.norm_eps)
 
         def writer(index: int) -> Runner:
             layer, keys_values = weights.layers[index], load_keys_values(loader, config, tuned[index])
 
             def write(ops: Ops[Value]) -> list[Value]:
-                projected = ops.linear(ops.vectors(config.hidden_size), keys_values, norm=layer.attention_norm)
-                ops.remember(projected, ops.rotation(config.rope_frequencies), index, layer.key_norm)
+                projected = ops.linear(ops.input_embeds(config.hidden_size), keys_values, norm=layer.attention_norm)
+                ops.write_kv(projected, ops.rope_table(config.rope_frequencies), index, layer.key_norm)
                 return []
 
             return decoder.compile(write)
 
         self._writers = list(map(writer, range(len(tuned))))
 
-    def observe(self, passages: Sequence[Passage]) -> None:
+    def observe(self, passages: Sequence[VerifiedTokens]) -> None:
         rows = Rows()
         for passage in passages:
             rows.add_sequence(passage.pages, [0] * len(passage.states), passage.start)
         states = np.hsplit(np.concatenate([passage.states for passage in passages]), len(self._writers))
         for write, entering in zip(self._writers, states, strict=True):
-            write(replace(rows, vectors=np.ascontiguousarray(entering)))
+            write(replace(rows, input_embeds=np.ascontiguousarray(entering)))
 
 
 def _new_config(target: ModelConfig, learning: Learning) -> Json:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from foredraft.model.config import ModelConfig
-from foredraft.model.flex import FlexWeights, Masks, calibrate
-from foredraft.model.flex_config import FlexConfig
-from foredraft.model.flex_source import CORRECT, MASK, MIX, tensor_shapes
-from foredraft.model.flex_weights import load_calibration, tune_layers
-from foredraft.model.weights import Parts, load_layer
-from foredraft.ops.torch_ops import TorchMatrix, TorchOps
+from foredraft.drafters.flexdraft.config import FlexConfig
+from foredraft.drafters.flexdraft.model import FlexWeights, Masks, calibrate
+from foredraft.drafters.flexdraft.source import CORRECT, MASK, MIX, tensor_shapes
+from foredraft.drafters.flexdraft.weights import load_calibration, tune_layers
+from foredraft.models.config import ModelConfig
+from foredraft.models.weights import WeightLoader, load_layer
+from foredraft.ops.reference.ops import TorchMatrix, TorchOps
 from foredraft.train.batches import Visit
 from foredraft.train.corpus import Entry
 from foredraft.train.dense import BlockOps, ContextOps, context_positions
@@ -25,7 +25,7 @@ _MASK_GAIN, _MASK_NOISE = 4.0, 0.2  # both as multiples of the states' spread
 _CORRECTION_GAIN = 0.15
 
 
-def load_keys_values(parts: Parts, target: ModelConfig, layer: int) -> Any:
+def load_keys_values(parts: WeightLoader, target: ModelConfig, layer: int) -> Any:
     """The target's own, which turn the state that enters a layer into what that layer's cache holds."""
     names = (f"model.layers.{layer}.self_attn.{each}_proj" for each in "kv")
     return parts.matrix(
@@ -111,15 +111,16 @@ class FlexStudent(torch.nn.Module):
     def _context(self, visits: Sequence[Visit], far: bool) -> ContextOps:
         teacher, target = self._teacher, self._target
         states = [
-            teacher.states_at(visit.sample.states[: int(visit.anchors[-1])], self.config.taps) for visit in visits
+            teacher.states_at(visit.sample.states[: int(visit.anchors[-1])], self.config.aux_hidden_layers)
+            for visit in visits
         ]
-        vectors = torch.cat(states).to(teacher.device)
-        ops = ContextOps(target, context_positions(visits, far), vectors, teacher.pointwise)
-        rotation = ops.rotation(target.rope_frequencies)
-        for index, x in enumerate(vectors.chunk(self.config.layers, 1)):
+        input_embeds = torch.cat(states).to(teacher.device)
+        ops = ContextOps(target, context_positions(visits, far), input_embeds, teacher.pointwise)
+        rope_table = ops.rope_table(target.rope_frequencies)
+        for index, x in enumerate(input_embeds.chunk(self.config.layers, 1)):
             layer = self._frozen[index]
             keys_values = ops.linear(x.float(), self._keys_values[index], norm=layer.attention_norm)
-            ops.remember(keys_values, rotation, index, layer.key_norm)
+            ops.write_kv(keys_values, rope_table, index, layer.key_norm)
         return ops
 
     def _fresh(self, entering: torch.Tensor) -> dict[str, torch.Tensor]:

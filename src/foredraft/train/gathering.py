@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from foredraft.checkpoints.files import read_json
+from foredraft.drafters.identity import Identity
 from foredraft.errors import ForedraftError
-from foredraft.hardware import Wishes
-from foredraft.loading import Limits, end_tokens, plan_target, size_cache
-from foredraft.model.config import section
-from foredraft.model.files import read_json
-from foredraft.model.identity import Identity
-from foredraft.model.source import ModelSource
+from foredraft.models.config import section
+from foredraft.models.source import ModelSource
 from foredraft.params import check_quantize
+from foredraft.runtime.devices import DeviceConfig
+from foredraft.runtime.startup import Limits, end_tokens, plan_target, size_cache
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.answering import BATCH, answer, store
 from foredraft.train.corpus import Corpus
@@ -103,9 +103,9 @@ class Gathering:
         if fraction() < 1 or not have:
             limits = Limits(max_batch=BATCH, max_context=self._encode.max_context, cache_tokens=None)
             # Accelerate has made this process's own GPU the current one.
-            wishes = Wishes(device="auto" if team.device.type == "cuda" else "cpu", threads=team.threads)
+            device_config = DeviceConfig(device="auto" if team.device.type == "cuda" else "cpu", threads=team.threads)
             quantize = check_quantize(self._settings.answering.quantize)
-            model, _ = plan_target(self._target, wishes, limits, quantize=quantize)
+            model, _ = plan_target(self._target, device_config, limits, quantize=quantize)
             pages, _ = size_cache([model], limits)
             decoder, tokenizer = model.decoder(pages, layers), self._encode.tokenizer
             stops = end_tokens(self._target.config, tokenizer)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import torch
 
-from foredraft.model.weights import Loader
-from foredraft.ops.backend import Norm
-from foredraft.ops.reference import ReferenceBackend
-from foredraft.ops.torch_ops import TorchMatrix
+from foredraft.models.weights import CheckpointLoader
+from foredraft.ops.protocol import Norm
+from foredraft.ops.reference.backend import ReferenceBackend
+from foredraft.ops.reference.ops import TorchMatrix
 from foredraft.train.teacher import Teacher
 
 
@@ -32,7 +32,9 @@ class TensorParts:
 class FrozenParts:
     def __init__(self, teacher: Teacher) -> None:
         source = teacher.source
-        self._loader = Loader(source.weights(), ReferenceBackend(), quantize=None, norm_eps=source.config.norm_eps)
+        self._loader = CheckpointLoader(
+            source.weights(), ReferenceBackend(), quantize=None, norm_eps=source.config.norm_eps
+        )
         self._device, self._dtype = teacher.device, teacher.pointwise.dtype
 
     def norm(self, name: str, size: int) -> Norm:

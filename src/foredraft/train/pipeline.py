@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from foredraft.checkpoints.files import CONFIG
+from foredraft.drafters.identity import identify
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json
-from foredraft.model.config import Json
-from foredraft.model.files import CONFIG
-from foredraft.model.identity import identify
-from foredraft.model.source import ModelSource
-from foredraft.ops.torch_ops import Pointwise
+from foredraft.models.config import Json
+from foredraft.models.source import ModelSource
+from foredraft.ops.reference.ops import Pointwise
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.batches import Batches
 from foredraft.train.block_recipe import BlockRecipe
@@ -136,7 +136,7 @@ def _train_stage(
             recipe.config(student),
             student.tensors(),
             target=teacher.identity,
-            shortlist=teacher.shortlist,
+            draft_vocab=teacher.draft_vocab,
             training=training,
             bits=learning.bits,
         )

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from foredraft.drafters.dflash.source import BlockSource
+from foredraft.drafters.flexdraft.source import FlexSource
+from foredraft.drafters.kinds import find_bundled, open_drafter
 from foredraft.errors import ForedraftError
-from foredraft.model.block_source import BlockSource
-from foredraft.model.config import Json, ModelConfig
-from foredraft.model.drafter_files import find_bundled, open_drafter
-from foredraft.model.flex_source import FlexSource
-from foredraft.model.source import ModelSource
+from foredraft.models.config import Json, ModelConfig
+from foredraft.models.source import ModelSource
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.corpus import Entry, Sample
 from foredraft.train.settings import Learning
@@ -51,9 +51,12 @@ def open_init(kind: type[_Trained], name: str, target: ModelSource, tokenizer: T
     return source
 
 
-def tapped(entries: Sequence[Entry], teacher: Teacher, taps: Sequence[int]) -> Iterator[Sample]:
+def tapped(entries: Sequence[Entry], teacher: Teacher, aux_hidden_layers: Sequence[int]) -> Iterator[Sample]:
     """The samples, with the states of these layers only."""
-    return (replace(sample, states=teacher.states_at(sample.states, taps)) for sample in map(Entry.read, entries))
+    return (
+        replace(sample, states=teacher.states_at(sample.states, aux_hidden_layers))
+        for sample in map(Entry.read, entries)
+    )
 
 
 class Recipe(Protocol):

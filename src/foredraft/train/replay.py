@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from foredraft.drafters.base import Context, Drafter, Passage
+from foredraft.cache.pages import PagePool, PageTable, pages_for
+from foredraft.drafters.base import Context, Drafter, VerifiedTokens
 from foredraft.drafters.draft import Draft
 from foredraft.engine.budget import StepBudget
 from foredraft.methods import Method, MethodSettings, choose_method
-from foredraft.model.cache import PagePool, PageTable, pages_for
-from foredraft.ops.backend import Backend
+from foredraft.ops.protocol import Backend
 from foredraft.train.answering import sampler_for
 from foredraft.train.corpus import Sample
 
@@ -58,13 +58,13 @@ def replay(
     active: dict[Context, Sample] = {}
     tallies: dict[int, Tally] = {}
 
-    def commit(context: Context, tokens: list[int]) -> Passage:
+    def commit(context: Context, tokens: list[int]) -> VerifiedTokens:
         start, end = len(context.tokens) - 1, len(context.tokens) + len(tokens) - 1
         context.tokens += tokens
-        return Passage(context, context.table.pages, start, active[context].states[start:end].float().numpy())
+        return VerifiedTokens(context, context.table.pages, start, active[context].states[start:end].float().numpy())
 
     while True:
-        passages = []
+        all_verified = []
         for sample in islice(waiting, BATCH - len(active)):
             first, *rest = sample.tokens[: sample.reply_start + 1].tolist()
             sampler = sampler_for(sample.number, [first, *rest[:-1]], temperature, backend)
@@ -72,17 +72,17 @@ def replay(
             context.sampler.advance(rest[-1])
             pool.grow(context.table, len(sample.tokens) + _SCRATCH_SLOTS)
             active[context], tallies[sample.number] = sample, Tally()
-            passages.append(commit(context, rest))
+            all_verified.append(commit(context, rest))
         if not active:
             return tallies
-        if passages:
-            drafter.observe(passages)
+        if all_verified:
+            drafter.observe(all_verified)
 
         left = {context: sample.tokens[len(context.tokens) :].tolist() for context, sample in active.items()}
         drafts = {context: Draft(method.max_depth, method.max_rows) for context in active if left[context]}
         if drafts:
             drafter.propose(drafts, budget)
-        passages = []
+        all_verified = []
         for context, draft in drafts.items():
             verified = {draft.root, *draft.best()}
             tokens = [token for node, token in draft.follow(left[context]) if node in verified]
@@ -90,9 +90,9 @@ def replay(
             tallies[active[context].number] += Tally(len(tokens), 1, len(verified) - 1)
             for token in tokens:
                 context.sampler.advance(token)
-            passages.append(commit(context, tokens))
-        if passages:
-            drafter.observe(passages)
+            all_verified.append(commit(context, tokens))
+        if all_verified:
+            drafter.observe(all_verified)
         for context in [context for context, sample in active.items() if len(context.tokens) == len(sample.tokens)]:
             pool.shrink(context.table, 0)
             del active[context]

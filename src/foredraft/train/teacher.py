@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from foredraft.model.identity import Identity
-from foredraft.model.source import ModelSource
-from foredraft.model.weights import EMBEDDING, head_name
-from foredraft.ops.backend import Norm
-from foredraft.ops.torch_ops import Pointwise
+from foredraft.drafters.identity import Identity
+from foredraft.models.source import ModelSource
+from foredraft.models.weights import EMBEDDING, head_name
+from foredraft.ops.protocol import Norm
+from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.corpus import Entry
 
 _COMMON, _SAMPLED = 2560, 768
@@ -45,7 +45,7 @@ class Teacher:
         counts = _counts(entries, config.vocab_size)
         self.by_frequency = counts.argsort(descending=True, stable=True)
         """Every token, the commonest first. Among unseen ones, a tokenizer's lower ids are the commoner."""
-        self.shortlist: list[int] = self.by_frequency[:_SHORTLIST].tolist()
+        self.draft_vocab: list[int] = self.by_frequency[:_SHORTLIST].tolist()
         self.unseen = (counts == 0).nonzero()[:, 0]
 
     def states_at(self, states: torch.Tensor, layers: Sequence[int]) -> torch.Tensor:
@@ -77,7 +77,7 @@ class Teacher:
         weights[len(head) - len(drawn) :] = torch.tensor(len(rest) / max(1, len(drawn))).log()
 
         with torch.no_grad():
-            states = Pointwise(head.dtype).normalise(truths, self.norm)
+            states = Pointwise(head.dtype).rms_norm(truths, self.norm)
             probabilities = functional.linear(states / _TEMPERATURE, head, weights).softmax(-1)
         logits = functional.linear(guesses, head, weights)
         # Each drawn token has only a part of the mass that it stands for.

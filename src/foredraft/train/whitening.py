@@ -25,10 +25,10 @@ def reply_states(teacher: Teacher, layers: Sequence[int], entries: Sequence[Entr
 def whitening(rows: torch.Tensor) -> torch.Tensor:
     """The symmetric matrix that gives these rows a spread of about 1 in every direction."""
     rows = rows.float().cpu()
-    values, vectors = torch.linalg.eigh(rows.T @ rows / len(rows))
+    values, input_embeds = torch.linalg.eigh(rows.T @ rows / len(rows))
     middle = values.median().maximum(1e-6 * values[-1]).clamp_min(1e-20)
     scales = (values.clamp_min(0) / middle + _DAMPING).rsqrt() / middle.sqrt()
-    return torch.as_tensor(vectors * scales @ vectors.T)
+    return torch.as_tensor(input_embeds * scales @ input_embeds.T)
 
 
 def inverse(whitenings: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from foredraft.model.cache import PagePool, PageTable
-from foredraft.model.decoder import Decoder
+from foredraft.cache.pages import PagePool, PageTable
+from foredraft.models.decoder import Decoder
 from foredraft.ops.rows import Rows
 
 MAX_LAG = 32
@@ -23,7 +23,7 @@ class _Text:
 
     @property
     def lag(self) -> int:
-        return len(self.tokens) - self.table.filled
+        return len(self.tokens) - self.table.num_computed_tokens
 
 
 class Chains:
@@ -45,7 +45,7 @@ class Chains:
         for guess, token in zip(text.guessed, tokens[:-1], strict=False):  # the last is read for its logits
             if guess != token:
                 break
-            text.table.filled += 1
+            text.table.num_computed_tokens += 1
         text.guessed = []
         text.tokens += (token if 0 <= token < vocabulary else 0 for token in tokens)
 
@@ -56,7 +56,7 @@ class Chains:
         """Read a little of the oldest text that is too far behind to draft. Returns False if there is none."""
         for text in self._texts.values():
             if text.lag > MAX_LAG and self._reserve(text, 0):
-                start = text.table.filled
+                start = text.table.num_computed_tokens
                 end = min(start + MAX_LAG, len(text.tokens) - 1)
                 if start < end:
                     rows = Rows()
@@ -76,7 +76,11 @@ class Chains:
             rows = Rows()
             for number in growing:
                 text, draft = self._texts[number], drafts[number]
-                start = len(text.tokens) + len(draft) - 1 if draft else min(text.table.filled, len(text.tokens) - 1)
+                start = (
+                    len(text.tokens) + len(draft) - 1
+                    if draft
+                    else min(text.table.num_computed_tokens, len(text.tokens) - 1)
+                )
                 rows.add_sequence(text.table.pages, draft[-1:] or text.tokens[start:], start)
                 rows.want_logits()
             best = np.asarray(self._decoder.run(rows))[:, : self._target_vocabulary].argmax(axis=1)
@@ -97,6 +101,6 @@ class Chains:
         return self._pool.grow(text.table, slots)
 
     def _mark_read(self, text: _Text, length: int) -> None:
-        text.table.filled = length
+        text.table.num_computed_tokens = length
         if text.shared:
             self._pool.publish(text.table, text.tokens)

@@ -12,15 +12,15 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
+from foredraft.cache.pages import PagePool, pages_for
 from foredraft.errors import ForedraftError
-from foredraft.model.cache import PagePool, pages_for
-from foredraft.model.decoder import Decoder, cache_shape
-from foredraft.model.memory import available_bytes
-from foredraft.model.source import ModelSource
-from foredraft.model.weights import load_weights
+from foredraft.models.decoder import Decoder, cache_shape
+from foredraft.models.source import ModelSource
+from foredraft.models.weights import load_weights
 from foredraft.ops.cores import usable_cores
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE
+from foredraft.runtime.memory import available_bytes
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.vllm_plugin.chains import Chains
 from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Start

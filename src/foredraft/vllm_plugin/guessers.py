@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
-from foredraft.drafters.hit_rates import Average
+from foredraft.drafters.acceptance import Average
 from foredraft.drafters.lookup import STRENGTHS, Match, NgramIndex
 from foredraft.vllm_plugin.drafter import Drafter
 from foredraft.vllm_plugin.messages import Start

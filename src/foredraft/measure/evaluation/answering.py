@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from foredraft.errors import ForedraftError
-from foredraft.llm import LLM
 from foredraft.measure.codec import to_json
 from foredraft.measure.evaluation.replies import Question, Replies, Reply, fingerprint
 from foredraft.measure.evaluation.settings import Settings
@@ -19,8 +18,9 @@ from foredraft.measure.local import check_memory
 from foredraft.measure.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.measure.store import describe_machine
 from foredraft.ops.cores import usable_cores
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import SamplingParams
+from foredraft.runtime.core import Runtime, RuntimeConfig
 
 
 @dataclass(frozen=True)
@@ -89,24 +89,27 @@ class _Models:
         distinct = {self._name(spec): spec for spec in specs}
         check_memory(list(distinct.values()))
         batch: dict[str, Any] = {"max_batch": settings.concurrency}
-        self._llms = {name: stack.enter_context(LLM(**batch | spec.llm_arguments())) for name, spec in distinct.items()}
+        self._runtimes = {
+            name: stack.enter_context(Runtime(RuntimeConfig(**batch | spec.llm_arguments())))
+            for name, spec in distinct.items()
+        }
 
-    def of(self, spec: MethodSpec) -> LLM:
-        return self._llms[self._name(spec)]
+    def of(self, spec: MethodSpec) -> Runtime:
+        return self._runtimes[self._name(spec)]
 
     def keep_only(self, specs: Sequence[MethodSpec]) -> None:
-        for name in self._llms.keys() - set(map(self._name, specs)):
-            self._llms.pop(name).close()
+        for name in self._runtimes.keys() - set(map(self._name, specs)):
+            self._runtimes.pop(name).close()
 
     def encode(self, job: Job) -> list[int]:
         """A model with no chat template continues the bare text."""
-        llm, question = self.of(job.spec), job.question
+        runtime, question = self.of(job.spec), job.question
         try:
-            if llm._tokenizer.has_chat_template:
-                tokens = llm._encode(question.messages, None, self._settings.chat_template_kwargs)
+            if runtime.tokenizer.has_chat_template:
+                tokens = runtime.encode(question.messages, None, self._settings.chat_template_kwargs)
             else:
-                tokens = llm._encode("".join(message["content"] for message in question.messages))
-            return llm._encode(tokens + llm._tokenizer.encode_reply(question.opening))
+                tokens = runtime.encode("".join(message["content"] for message in question.messages))
+            return runtime.encode(tokens + runtime.tokenizer.encode_reply(question.opening))
         except ForedraftError as error:
             raise ForedraftError(f"{job.spec.name}, {job.task} question {job.number + 1}: {error}") from None
 

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.backend import CacheShape, Forward, Lane, Runner, Storage
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cuda.kernels import attention
 from foredraft.ops.cuda.layout import BUCKETS, Sizes, lay_out
 from foredraft.ops.cuda.ops import Constants, CudaOps
 from foredraft.ops.cuda.results import CudaResults
+from foredraft.ops.cuda.shapes import ShapeTracer
 from foredraft.ops.cuda.stream import Stream, Work
-from foredraft.ops.cuda.survey import Survey
-from foredraft.ops.results import Draw, OnDevice
+from foredraft.ops.logits import Draw, OnDevice
+from foredraft.ops.protocol import CacheShape, ExecutionContext, Forward, Runner, Storage
+from foredraft.ops.reference.ops import TorchMatrix
 from foredraft.ops.rows import PAGE_SIZE, Rows
-from foredraft.ops.torch_ops import TorchMatrix
 
 
 class CudaBackend:
@@ -34,14 +34,14 @@ class CudaBackend:
         self.threads = threads
         self.graphs = graphs
         self.row_invariant = row_invariant
-        self.rank = CpuBackend(1).rank  # for logits that have been brought to the host
+        self.gumbel_top_k = CpuBackend(1).gumbel_top_k  # for logits that have been brought to the host
 
     def try_out(self) -> None:
         """Triton builds its launcher when it is first used, and fails then if the machine has no C compiler."""
         try:
             stream = Stream(self.device)
             with stream.use():
-                CudaResults(torch.zeros(1, 16, device=self.device), stream).rank([(0, Draw(1, 0, 1, 1))], 16)
+                CudaResults(torch.zeros(1, 16, device=self.device), stream).gumbel_top_k([(0, Draw(1, 0, 1, 1))], 16)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise ForedraftError(
@@ -69,7 +69,7 @@ class CudaBackend:
             torch.cuda.current_stream(self.device).synchronize()
         return _Passes(self, forward, store)
 
-    def lane(self, threads: int) -> Lane:
+    def execution_context(self, threads: int) -> ExecutionContext:
         return nullcontext  # every store has a stream of its own
 
 
@@ -107,20 +107,20 @@ class _Passes:
         self._forward = forward
         self._store = store
         groups = {1}
-        self._outlines = forward(Survey(store.shape, groups))
+        self._outlines = forward(ShapeTracer(store.shape, groups))
         self._tiling = attention.tiling(max(groups), store.shape.head_dim, split=not backend.row_invariant)
         self._passes: dict[tuple[Sizes, ...], _Pass] = {}
 
     def __call__(self, rows: Rows) -> list[OnDevice]:
-        parts, stream = [rows] if rows.late is None else [rows, rows.late], self._store.stream
+        parts, stream = [rows] if rows.aux_rows is None else [rows, rows.aux_rows], self._store.stream
         sizes, arrays = zip(*(lay_out(part, self._tiling) for part in parts), strict=True)
         with stream.use():
             known = self._passes.get(sizes)
             ready = known or self._prepare(sizes)
             for ops, part, array in zip(ready.buffers, parts, arrays, strict=True):
                 ops.layout[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
-                if part.vectors is not None:
-                    ops.bring(torch.from_numpy(part.vectors))
+                if part.input_embeds is not None:
+                    ops.bring(torch.from_numpy(part.input_embeds))
             if not known and all(each.rows <= BUCKETS[-1] for each in sizes):
                 ready = _Pass(ready.buffers, stream.capture(ready.work)) if self._backend.graphs else ready
                 self._passes[sizes] = ready
@@ -134,5 +134,5 @@ class _Passes:
         buffers = [
             CudaOps(each, store.entries, self._tiling, store.constants, row_invariant=invariant) for each in sizes
         ]
-        buffers[0].late_rows = buffers[1] if buffers[1:] else None
+        buffers[0].aux_ops = buffers[1] if buffers[1:] else None
         return _Pass(buffers, lambda: list(forward(buffers[0])))

@@ -77,8 +77,8 @@ def lay_out(rows: Rows, tiling: Tiling) -> tuple[Sizes, NDArray[np.int32]]:
     count, padded = len(rows), bucket(len(rows))
     lists: list[int] = []
     tables: list[int] = []
-    tails: list[int] = []
-    for starts, parts in ((tables, rows.tables), (tails, rows.tails)):
+    ancestor_slots: list[int] = []
+    for starts, parts in ((tables, rows.tables), (ancestor_slots, rows.ancestor_slots)):
         for part in parts:
             starts.append(len(lists))
             lists += part
@@ -97,9 +97,9 @@ def lay_out(rows: Rows, tiling: Tiling) -> tuple[Sizes, NDArray[np.int32]]:
     field = records[:count].T
     field[Field.TOKEN], field[Field.POSITION] = rows.tokens, rows.positions
     field[Field.WRITTEN] = [locate(rows.tables[of], slot) for of, slot in zip(rows.sequences, rows.slots, strict=True)]
-    field[Field.TABLE], field[Field.TAIL] = [tables[of] for of in rows.sequences], tails
+    field[Field.TABLE], field[Field.TAIL] = [tables[of] for of in rows.sequences], ancestor_slots
     field[Field.PREFIX] = rows.prefixes
-    field[Field.LENGTH] = field[Field.PREFIX] + [len(tail) for tail in rows.tails]
+    field[Field.LENGTH] = field[Field.PREFIX] + [len(tail) for tail in rows.ancestor_slots]
     # A tile that holds any of a tail is the row's own, so that tiles lie where they would in a plain step.
     prefixes = field[Field.PREFIX]
     field[Field.SHARED] = np.where(field[Field.LENGTH] > prefixes, prefixes - prefixes % tiling.keys, prefixes)

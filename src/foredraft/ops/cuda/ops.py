@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from foredraft.ops.backend import Norm
 from foredraft.ops.cuda.kernels import attention, heads, linear, pointwise
 from foredraft.ops.cuda.layout import Field, Sizes, Tiling
-from foredraft.ops.torch_ops import Pointwise, TorchMatrix, TorchOps
+from foredraft.ops.protocol import Norm
+from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
 
 
 class Constants:
@@ -38,7 +38,7 @@ class CudaOps(TorchOps):
     ) -> None:
         outputs, lists = sizes.starts
         self.layout = torch.zeros(lists + sizes.lists, dtype=torch.int32, device=cache.device)
-        self.late_rows: CudaOps | None = None
+        self.aux_ops: CudaOps | None = None
         self._records, self._lists = self.layout[: sizes.rows * len(Field)].view(sizes.rows, -1), self.layout[lists:]
         tokens, positions = self._records[:, Field.TOKEN], self._records[:, Field.POSITION]
         wanted = self.layout[outputs:][: sizes.outputs]
@@ -48,41 +48,43 @@ class CudaOps(TorchOps):
         self._constants = constants
         self._product = linear.linear if row_invariant else functional.linear
 
-    def bring(self, vectors: torch.Tensor) -> None:
+    def bring(self, input_embeds: torch.Tensor) -> None:
         """Give the rows their vectors. Padding keeps earlier ones, or zeros."""
-        if self._vectors is None:
-            self._vectors = self._cache.new_zeros((len(self._records), vectors.shape[1]), dtype=torch.float32)
-        self._vectors[: len(vectors)].copy_(vectors, non_blocking=True)
+        if self._input_embeds is None:
+            self._input_embeds = self._cache.new_zeros((len(self._records), input_embeds.shape[1]), dtype=torch.float32)
+        self._input_embeds[: len(input_embeds)].copy_(input_embeds, non_blocking=True)
 
-    def late(self) -> "CudaOps":
-        assert self.late_rows
-        return self.late_rows
+    def aux_rows(self) -> "CudaOps":
+        assert self.aux_ops
+        return self.aux_ops
 
-    def normalise(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        return pointwise.normalise(x, self._constants.norm(norm), torch.float32)
+    def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return pointwise.rms_norm(x, self._constants.norm(norm), torch.float32)
 
     def linear(
         self, x: torch.Tensor, matrix: TorchMatrix, *, norm: Norm | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         dtype = matrix.weight.dtype
-        x = pointwise.normalise(x, self._constants.norm(norm), dtype) if norm else x.to(dtype)
+        x = pointwise.rms_norm(x, self._constants.norm(norm), dtype) if norm else x.to(dtype)
         y = self._product(x, matrix.weight, None if matrix.bias is None else matrix.bias.to(dtype))
         if matrix.gated:
             y = pointwise.gate(y)
         return y if residual is None else y + residual
 
     def attention(
-        self, qkv: torch.Tensor, rotation: torch.Tensor, layer: int, query_norm: Norm | None, key_norm: Norm | None
+        self, qkv: torch.Tensor, rope_table: torch.Tensor, layer: int, query_norm: Norm | None, key_norm: Norm | None
     ) -> torch.Tensor:
-        queries = self._turn_and_write(qkv, rotation, layer, query_norm, key_norm)
+        queries = self._apply_rope_and_write_kv(qkv, rope_table, layer, query_norm, key_norm)
         return attention.attend(queries, self._cache[layer], self._records, self._lists, self._tiling, qkv.dtype)
 
-    def remember(self, keys_values: torch.Tensor, rotation: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
-        self._turn_and_write(keys_values, rotation, layer, None, key_norm)
+    def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
+        self._apply_rope_and_write_kv(keys_values, rope_table, layer, None, key_norm)
 
-    def _turn_and_write(self, x: torch.Tensor, rotation: torch.Tensor, layer: int, *norms: Norm | None) -> torch.Tensor:
+    def _apply_rope_and_write_kv(
+        self, x: torch.Tensor, rope_table: torch.Tensor, layer: int, *norms: Norm | None
+    ) -> torch.Tensor:
         query_norm, key_norm = (self._constants.norm(norm) if norm else None for norm in norms)
-        return heads.turn_and_write(x, rotation, query_norm, key_norm, self._cache[layer], self._records)
+        return heads.apply_rope_and_write_kv(x, rope_table, query_norm, key_norm, self._cache[layer], self._records)
 
     def _frequencies(self, values: Sequence[float]) -> torch.Tensor:
         return self._constants.frequencies(values)

@@ -7,7 +7,7 @@ import torch
 
 from foredraft.ops.cuda.kernels.rank import rank_blocks
 from foredraft.ops.cuda.stream import Stream
-from foredraft.ops.results import Draw, Floats, Ranking
+from foredraft.ops.logits import Draw, Floats, Ranking
 
 _TRUNCATED_AT_ONCE = 32  # rows, since sorting one takes about 40 bytes a logit
 _MASS_UNIT = 2**40  # masses are added as integers, whose sum has no order
@@ -22,10 +22,10 @@ class CudaResults:
         with self._stream.use():
             return self._values[rows].float().cpu().numpy()
 
-    def rank(self, draws: Sequence[tuple[int, Draw]], width: int) -> list[Ranking]:
+    def gumbel_top_k(self, draws: Sequence[tuple[int, Draw]], width: int) -> list[Ranking]:
         count = max(draw.count for _, draw in draws)
         integers = np.array([(row, draw.key) for row, draw in draws], np.uint64).view(np.int64)
-        numbers = np.array([(draw.temperature, draw.sharpness, -np.inf) for _, draw in draws], np.float32)
+        numbers = np.array([(draw.temperature, draw.inverse_temperature, -np.inf) for _, draw in draws], np.float32)
         cut = [place for place, (_, draw) in enumerate(draws) if draw.truncates]
         with self._stream.use():
             (rows, keys), settings = self._stream.upload(integers.T.copy()), self._stream.upload(numbers)
@@ -68,7 +68,7 @@ def _merge(blocks: Floats, draws: Sequence[Draw], count: int) -> list[Ranking]:
     scores, tokens = (part.reshape(len(draws), -1) for part in np.split(blocks[:, :, 1:], 2, -1))
     order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
     scores, tokens = np.take_along_axis(scores, order, 1), np.take_along_axis(tokens, order, 1).astype(int)
-    sharpness = np.array([[draw.sharpness] for draw in draws])
+    sharpness = np.array([[draw.inverse_temperature] for draw in draws])
     with np.errstate(invalid="ignore"):  # in a row with no token to list
         totals = (blocks[:, :, 0] * np.exp((blocks[:, :, 1] - scores[:, :1]) * sharpness)).sum(1, keepdims=True)
         shares = np.exp((scores - scores[:, :1]) * sharpness) / totals

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
+from foredraft.drafters.dflash.source import BlockSource
+from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.errors import ForedraftError
 from foredraft.measure.prompts import read_prompts, sample_prompts
 from foredraft.methods import METHODS, FlexDraftSettings
-from foredraft.model.block_source import BlockSource
-from foredraft.model.flex_source import FlexSource
-from foredraft.model.source import ModelSource
-from foredraft.pairing import choose_drafters
+from foredraft.models.source import ModelSource
+from foredraft.runtime.pairing import choose_drafters
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.ablation import d2sd, flexdraft
 from foredraft.train.ablation.replies import Replies, Tallies, print_totals
@@ -42,8 +42,10 @@ def compare(
         return found
 
     sources, rivals = trained(draft, method), [trained(name, "tree")[0] for name in rival or ()]
-    taps = sorted({tap for source in (*sources, *rivals) for tap in source.config.taps})
-    replies = Replies(target, tokenizer, chosen, taps=taps, max_tokens=max_tokens, temperature=temperature)
+    aux_hidden_layers = sorted({tap for source in (*sources, *rivals) for tap in source.config.aux_hidden_layers})
+    replies = Replies(
+        target, tokenizer, chosen, aux_hidden_layers=aux_hidden_layers, max_tokens=max_tokens, temperature=temperature
+    )
     match sources:
         case [BlockSource() as first, BlockSource() as second]:
             d2sd.report(replies, first, second, rows or ())

@@ -5,18 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from foredraft.assembly import make_drafter
+from foredraft.drafters.acceptance import RateCorrection
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.blocks import Block, BlockFiller
-from foredraft.drafters.dflash import DFlashDrafter
+from foredraft.drafters.blocks import Block, DFlashProposer
+from foredraft.drafters.dflash.drafter import DFlashDrafter
+from foredraft.drafters.dflash.model import BlockModel
+from foredraft.drafters.dflash.source import BlockSource
+from foredraft.drafters.dflash.weights import load_block_model
 from foredraft.drafters.draft import Node
-from foredraft.drafters.hit_rates import Form
-from foredraft.drafters.judge import Judge
+from foredraft.drafters.estimator import AcceptanceEstimator
 from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
-from foredraft.model.block import BlockModel
-from foredraft.model.block_source import BlockSource
-from foredraft.model.block_weights import load_block_model
-from foredraft.ops.results import Results
+from foredraft.ops.logits import Logits
+from foredraft.runtime.assembly import make_drafter
 from foredraft.sampling.filters import softmax
 from foredraft.train.ablation.replies import Replies, Tallies, print_totals
 from foredraft.train.replay import papers_form
@@ -24,24 +24,24 @@ from foredraft.train.replay import papers_form
 _FEWEST_CHAINS, _MOST_CHAINS = 4, 32
 
 
-class _Resampler(BlockFiller):
+class _Resampler(DFlashProposer):
     """The paper's baseline: chains sampled from the first pass. It draws more than four if their rows fall short."""
 
     def __init__(self, model: BlockModel, vocabulary: int) -> None:
         super().__init__(model, vocabulary, width=1, lookup=None)
-        self._judge = Judge(None, Form())
+        self._judge = AcceptanceEstimator(None, RateCorrection())
         self._random = np.random.default_rng(0)
 
-    def grow(self, block: Block, logits: Results, bar: float) -> list[Node]:
-        chain, draft, shortlist = super().grow(block, logits, bar), block.draft, self.model.shortlist
-        shares = [softmax(row, 1.0) for row in np.asarray(logits)]
-        draws = [np.searchsorted(row.cumsum(), self._random.random(_MOST_CHAINS) * 0.9999) for row in shares]
+    def grow(self, block: Block, logits: Logits, min_path_prob: float) -> list[Node]:
+        chain, draft, draft_vocab = super().grow(block, logits, min_path_prob), block.draft, self.model.draft_vocab
+        probs = [softmax(row, 1.0) for row in np.asarray(logits)]
+        draws = [np.searchsorted(row.cumsum(), self._random.random(_MOST_CHAINS) * 0.9999) for row in probs]
         for drawn, picks in enumerate(zip(*draws, strict=True)):
-            if drawn >= _FEWEST_CHAINS and len(draft.guesses) >= draft.max_rows:
+            if drawn >= _FEWEST_CHAINS and len(draft.draft_nodes) >= draft.max_rows:
                 break
-            node = block.stem
-            for pick, row in zip(picks, shares, strict=True):
-                token = int(pick if shortlist is None else shortlist[pick])
+            node = block.anchor
+            for pick, row in zip(picks, probs, strict=True):
+                token = int(pick if draft_vocab is None else draft_vocab[pick])
                 node = node.children.get(token) or self._judge.add(block.context, draft, node, {token: row[pick]})[0]
         return chain
 
@@ -77,4 +77,4 @@ def _play(
     method = papers_form(settings, source.config.block_size)
     if not isinstance(drafter, Drafter):
         drafter = make_drafter(method, replies.target.config.vocab_size, drafter)
-    return replies.play(drafter, method, source.config.taps)
+    return replies.play(drafter, method, source.config.aux_hidden_layers)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.methods import FlexDraftSettings
-from foredraft.model.flex_source import FlexSource
 from foredraft.train.ablation.replies import Replies, Tallies, print_totals
 from foredraft.train.flex_recipe import replaying_drafter
 from foredraft.train.replay import papers_form
@@ -15,7 +15,7 @@ _WIDTH, _ROWS = 4, 5
 def play(replies: Replies, source: FlexSource, settings: FlexDraftSettings) -> Tallies:
     method = papers_form(settings, source.config.block_size)
     drafter = replaying_drafter(source, replies.target, method, replies.backend, replies.pages)
-    return replies.play(drafter, method, source.config.taps)
+    return replies.play(drafter, method, source.config.aux_hidden_layers)
 
 
 def report(replies: Replies, source: FlexSource, rows: Sequence[int]) -> None:

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from foredraft.drafters.base import Drafter
-from foredraft.loading import Limits, Planned, end_tokens, size_cache
 from foredraft.measure.prompts import Prompt
 from foredraft.methods import Method
-from foredraft.model.source import ModelSource
+from foredraft.models.source import ModelSource
 from foredraft.ops.cores import usable_cores
-from foredraft.ops.cpu import CpuBackend
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.runtime.startup import Limits, Planned, end_tokens, size_cache
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.answering import BATCH, answer
 from foredraft.train.questions import Encoder, Example
@@ -30,18 +30,20 @@ class Replies:
         tokenizer: Tokenizer,
         prompts: Sequence[Prompt],
         *,
-        taps: Sequence[int],
+        aux_hidden_layers: Sequence[int],
         max_tokens: int,
         temperature: float,
     ) -> None:
         self.target, self.backend = target, CpuBackend(usable_cores())
-        self._taps, self._temperature = list(taps), temperature
+        self._taps, self._temperature = list(aux_hidden_layers), temperature
         planned = Planned(target, self.backend, quantize=None)
         pages, context = size_cache([planned], Limits(max_batch=BATCH, max_context=None, cache_tokens=None))
         encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
         questions = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
         stops = end_tokens(target.config, tokenizer)
-        replies = answer(planned.decoder(pages, taps), pages, tokenizer, stops, questions, temperature=temperature)
+        replies = answer(
+            planned.decoder(pages, aux_hidden_layers), pages, tokenizer, stops, questions, temperature=temperature
+        )
         self._samples = sorted((sample for sample in replies if not sample.looped), key=lambda sample: sample.number)
         self.pages = pages_needed(max((len(sample.tokens) for sample in self._samples), default=0))
         self._categories = defaultdict(list)
@@ -49,9 +51,9 @@ class Replies:
             self._categories[prompts[sample.number].category or "other"].append(sample.number)
         print(f"{len(self._samples)} of {len(prompts)} replies do not loop.")
 
-    def play(self, drafter: Drafter, method: Method, taps: Sequence[int]) -> Tallies:
+    def play(self, drafter: Drafter, method: Method, aux_hidden_layers: Sequence[int]) -> Tallies:
         def tapped(states: torch.Tensor) -> torch.Tensor:
-            return torch.cat([states.chunk(len(self._taps), 1)[self._taps.index(tap)] for tap in taps], 1)
+            return torch.cat([states.chunk(len(self._taps), 1)[self._taps.index(tap)] for tap in aux_hidden_layers], 1)
 
         samples = (replace(sample, states=tapped(sample.states)) for sample in self._samples)
         return replay(drafter, method, samples, self.backend, self.pages, self._temperature)

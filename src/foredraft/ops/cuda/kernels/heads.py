@@ -4,16 +4,16 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft.ops.backend import Norm
 from foredraft.ops.cuda.kernels.records import FIELDS, WRITTEN
+from foredraft.ops.protocol import Norm
 
 _HEADS = 16  # in a program
 _LARGEST = tl.constexpr(torch.finfo(torch.float16).max)
 
 
-def turn_and_write(
+def apply_rope_and_write_kv(
     projected: torch.Tensor,
-    rotation: torch.Tensor,
+    rope_table: torch.Tensor,
     query_norm: Norm | None,
     key_norm: Norm | None,
     cache: torch.Tensor,
@@ -23,9 +23,9 @@ def turn_and_write(
     (rows, width), (kv_heads, head_dim) = projected.shape, cache.shape[2:]
     heads = width // head_dim - 2 * kv_heads
     queries = cache.new_empty((rows, max(1, heads), head_dim))
-    _turn_and_write[rows, triton.cdiv(width // head_dim, _HEADS)](
+    _apply_rope_and_write_kv[rows, triton.cdiv(width // head_dim, _HEADS)](
         projected,
-        rotation,
+        rope_table,
         query_norm.weight if query_norm else None,
         key_norm.weight if key_norm else None,
         queries,
@@ -43,8 +43,8 @@ def turn_and_write(
 
 
 @triton.jit
-def _turn_and_write(
-    projected, rotation, query_weight, key_weight, queries, cache, records,
+def _apply_rope_and_write_kv(
+    projected, rope_table, query_weight, key_weight, queries, cache, records,
     QUERY_EPS: tl.constexpr, KEY_EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     HALF: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -56,11 +56,11 @@ def _turn_and_write(
     low = tl.load(source, filled, other=0).to(tl.float32)
     high = tl.load(source + HALF, filled, other=0).to(tl.float32)
     if query_weight is not None:
-        low, high = _normalise(low, high, is_query, query_weight, dims, QUERY_EPS, HALF)
+        low, high = _rms_norm(low, high, is_query, query_weight, dims, QUERY_EPS, HALF)
     if key_weight is not None:
-        low, high = _normalise(low, high, ~(is_query | is_value), key_weight, dims, KEY_EPS, HALF)
+        low, high = _rms_norm(low, high, ~(is_query | is_value), key_weight, dims, KEY_EPS, HALF)
 
-    angles = rotation + row * 2 * HALF + dims
+    angles = rope_table + row * 2 * HALF + dims
     cos, sin = tl.load(angles, dims < HALF, other=0), tl.load(angles + HALF, dims < HALF, other=0)
     first = _saturate(tl.where(is_value, low, low * cos - high * sin))
     second = _saturate(tl.where(is_value, high, high * cos + low * sin))
@@ -75,7 +75,7 @@ def _turn_and_write(
 
 
 @triton.jit
-def _normalise(low, high, chosen, weight, dims, EPS: tl.constexpr, HALF: tl.constexpr):
+def _rms_norm(low, high, chosen, weight, dims, EPS: tl.constexpr, HALF: tl.constexpr):
     scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + EPS)[:, None]
     first, second = tl.load(weight + dims, dims < HALF, other=0), tl.load(weight + HALF + dims, dims < HALF, other=0)
     return tl.where(chosen, low * scale * first, low), tl.where(chosen, high * scale * second, high)

@@ -4,16 +4,16 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft.ops.backend import Norm
+from foredraft.ops.protocol import Norm
 
 _GATE_BLOCK = 1024
 
 
-def normalise(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
+def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
     result = torch.empty_like(x, dtype=dtype)
     block = triton.next_power_of_2(x.shape[1])
     warps = 8 if block >= 2048 else 4
-    _normalise[(len(x),)](x, norm.weight, result, EPS=norm.eps, WIDTH=x.shape[1], BLOCK=block, num_warps=warps)
+    _rms_norm[(len(x),)](x, norm.weight, result, EPS=norm.eps, WIDTH=x.shape[1], BLOCK=block, num_warps=warps)
     return result
 
 
@@ -26,7 +26,7 @@ def gate(both: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def _normalise(source, weight, result, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _rms_norm(source, weight, result, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     at, filled = tl.program_id(0) * WIDTH + columns, columns < WIDTH
     x = tl.load(source + at, filled, other=0).to(tl.float32)

@@ -28,14 +28,14 @@ def _rank(logits, rows, keys, settings, result, count, STRIDE: tl.constexpr, WID
     draw, block = tl.program_id(0), tl.program_id(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     temperature = tl.load(settings + 3 * draw)
-    sharpness, floor = tl.load(settings + 3 * draw + 1), tl.load(settings + 3 * draw + 2)
+    inverse_temperature, floor = tl.load(settings + 3 * draw + 1), tl.load(settings + 3 * draw + 2)
     scores = tl.load(logits + tl.load(rows + draw) * STRIDE + tokens, tokens < WIDTH, other=0).to(tl.float32)
     scores = tl.where((tokens >= WIDTH) | (scores < floor) | (scores != scores), -float("inf"), scores)
     if temperature > 0:
         scores = tl.fma(_gumbel(tl.load(keys + draw), tokens), temperature, scores)
 
     own = result + (draw * tl.num_programs(1) + block) * (1 + 2 * count)
-    tl.store(own, tl.sum(tl.exp((scores - tl.maximum(tl.max(scores), -3e38)) * sharpness)))
+    tl.store(own, tl.sum(tl.exp((scores - tl.maximum(tl.max(scores), -3e38)) * inverse_temperature)))
     for place in range(count):
         best = tl.max(scores)
         token = tl.min(tl.where(scores == best, tokens, WIDTH))

@@ -1,0 +1,1 @@
+"""The KV cache: what each layer stores, and which sequence owns which page."""

@@ -1,0 +1,135 @@
+"""Who owns which page of the KV cache. The target and its drafter keep their keys under the same page ids."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from foredraft.ops.rows import PAGE_SIZE
+
+
+@dataclass
+class PageTable:
+    """One sequence's share of the cache. Slots past the filled lengths are scratch, so a rollback costs nothing."""
+
+    pages: list[int] = field(default_factory=list)
+    num_computed_tokens: int = 0
+    """How many tokens have their keys and values in the target's cache."""
+    num_draft_computed_tokens: int = 0
+    """The same for the drafter, which may lag."""
+    digests: list[bytes] = field(default_factory=list)
+    """For each full page, a hash of all tokens up to its end."""
+
+    @property
+    def capacity(self) -> int:
+        return len(self.pages) * PAGE_SIZE
+
+
+class PagePool:
+    """Reference-counted pages. A full page never changes, so any sequence with the same prefix can share it.
+
+    A full page that nobody holds stays idle, for reuse, until its room is needed.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.touched = 0
+        """Pages from this id up have never been used, and take no memory."""
+        self._holders: Counter[int] = Counter()
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+        self._drafted: set[int] = set()  # shared pages that the drafter has filled too
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def open(self, tokens: Sequence[int]) -> PageTable:
+        """A table that holds the longest cached prefix. The last token is left out: its logits are needed."""
+        table = PageTable()
+        for digest in _digests(tokens, b"", 0, (len(tokens) - 1) // PAGE_SIZE):
+            if (page := self._page_of.get(digest)) is None:
+                break
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+            if page in self._drafted and table.num_draft_computed_tokens == table.num_computed_tokens:
+                table.num_draft_computed_tokens += PAGE_SIZE
+            table.pages.append(page)
+            table.digests.append(digest)
+            table.num_computed_tokens += PAGE_SIZE
+        return table
+
+    def grow(self, table: PageTable, slots: int) -> bool:
+        """Add pages until the table has this many slots. Adds none, and returns False, if there are too few."""
+        missing = pages_for(slots) - len(table.pages)
+        if missing > self.available:
+            return False
+        table.pages += (self._allocate() for _ in range(missing))
+        return True
+
+    def shrink(self, table: PageTable, slots: int) -> None:
+        """Give back the pages beyond this many slots, last first, so that a prefix is evicted from its end."""
+        while len(table.pages) > pages_for(slots):
+            page = table.pages.pop()
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                if page in self._digest_of:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+
+    def publish(self, table: PageTable, tokens: Sequence[int]) -> None:
+        """Offer the table's newly filled pages to other sequences."""
+        known, previous = len(table.digests), table.digests[-1] if table.digests else b""
+        for index, digest in enumerate(
+            _digests(tokens, previous, known, table.num_computed_tokens // PAGE_SIZE), known
+        ):
+            table.digests.append(digest)
+            if digest not in self._page_of:
+                self._page_of[digest], self._digest_of[table.pages[index]] = table.pages[index], digest
+        for page in reversed(
+            table.pages[: min(table.num_computed_tokens, table.num_draft_computed_tokens) // PAGE_SIZE]
+        ):
+            if page in self._drafted:
+                break
+            self._drafted.add(page)
+
+    def forget_prefixes(self) -> None:
+        self._free += self._idle
+        for record in (self._idle, self._page_of, self._digest_of):
+            record.clear()
+
+    def audit(self, tables: Iterable[PageTable]) -> None:
+        """Assert that every page is held by exactly the tables that list it, or is idle, or is free."""
+        assert self._holders == Counter(page for table in tables for page in table.pages)
+        assert sorted([*self._holders, *self._idle, *self._free]) == list(range(self.touched))
+        assert self._page_of == {digest: page for page, digest in self._digest_of.items()}
+        assert self._idle.keys() == self._digest_of.keys() - self._holders.keys()
+
+    def _allocate(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        elif self.touched < self.size:
+            page = self.touched
+            self.touched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._digest_of.pop(page)]
+        self._drafted.discard(page)
+        self._holders[page] = 1
+        return page
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SIZE)
+
+
+def _digests(tokens: Sequence[int], previous: bytes, first_page: int, end_page: int) -> Iterator[bytes]:
+    for page in range(first_page, end_page):
+        content = array("i", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE])
+        previous = hashlib.sha256(previous + content.tobytes()).digest()
+        yield previous

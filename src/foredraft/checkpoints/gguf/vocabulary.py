@@ -1,0 +1,75 @@
+"""What a GGUF file says about its tokenizer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import TokenType
+
+from foredraft.models.config import Json, malformed
+
+# A file has room for few end tokens. These are the ones that generation_config.json lists beside them.
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+_LLAMA3_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufVocabulary:
+    model: str
+    """Byte-level BPE is called gpt2, and SentencePiece llama."""
+    pre_tokenizer: str
+    """llama.cpp's name for the way that byte-level BPE splits a text into words."""
+    tokens: list[str]
+    """Without those that only pad the output head."""
+    types: list[int]
+    scores: list[float]
+    merges: list[str]
+    bos_token: str | None
+    eos_token: str | None
+    end_tokens: list[int]
+    add_bos: bool | None
+    add_space: bool
+    chat_templates: dict[str, str]
+    """By name. The usual one is "default"."""
+
+
+def read_vocabulary(metadata: Json) -> GgufVocabulary:
+    tokens, types = _items(metadata, "tokens", str), _items(metadata, "token_type", int)
+    if not tokens or len(types) != len(tokens):
+        raise malformed("tokenizer.ggml.tokens", len(tokens) or None, f"as long as token_type ({len(types)})")
+    size = len(tokens)
+    while size and (types[size - 1] == TokenType.UNUSED or tokens[size - 1] == f"[PAD{size - 1}]"):
+        size -= 1
+    tokens, types = tokens[:size], types[:size]
+
+    ids = {role: metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos", "eot", "eom")}
+    named = {role: tokens[index] for role, index in ids.items() if type(index) is int and 0 <= index < size}
+    templates = {
+        key.removeprefix("tokenizer.chat_template").lstrip(".") or "default": template
+        for key, template in metadata.items()
+        if key.startswith("tokenizer.chat_template") and isinstance(template, str)
+    }
+    ends = {token for role, token in named.items() if role != "bos"}.union(_ENDS_OF_TEXT)
+    if _LLAMA3_ENDS_OF_TURN[0] in templates.get("default", ""):
+        ends.update(_LLAMA3_ENDS_OF_TURN)
+    return GgufVocabulary(
+        model=str(metadata.get("tokenizer.ggml.model")),
+        pre_tokenizer=str(metadata.get("tokenizer.ggml.pre", "default")),
+        tokens=tokens,
+        types=types,
+        scores=_items(metadata, "scores", float)[:size],
+        merges=_items(metadata, "merges", str),
+        bos_token=named.get("bos"),
+        eos_token=named.get("eos"),
+        end_tokens=[index for index, token in enumerate(tokens) if token in ends],
+        add_bos=metadata.get("tokenizer.ggml.add_bos_token"),
+        add_space=bool(metadata.get("tokenizer.ggml.add_space_prefix", True)),
+        chat_templates=templates,
+    )
+
+
+def _items(metadata: Json, name: str, kind: type) -> list[Any]:
+    """The items of an array all have one type, so the first speaks for them."""
+    items = metadata.get(f"tokenizer.ggml.{name}") or []
+    if not isinstance(items, list) or (items and type(items[0]) is not kind):
+        raise malformed(f"tokenizer.ggml.{name}", "of another type", f"an array of {kind.__name__}")
+    return items

@@ -1,0 +1,126 @@
+"""Quantised weights on disk, in the CPU kernels' own layout, so that a later start only maps them.
+
+A file is a line of JSON padded to `_HEADER_BYTES`, and then the matrices in the order that they are loaded. It is a
+cache: one that does not match in every respect is made again.
+"""
+
+import fcntl
+import hashlib
+import json
+import logging
+import mmap
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.models.config import ModelConfig
+from foredraft.ops.cpu.backend import PACKING_VERSION, CpuBackend, PackedMatrix
+from foredraft.ops.protocol import Backend, Matrix, Quantization, Storage
+
+_FORMAT = 1
+_HEADER_BYTES = 1 << 15
+_FEWEST_PARAMETERS = 50_000_000  # a smaller model is quantised in a moment
+
+
+class PackedFile:
+    """If it is `complete`, `take` each matrix in turn. Otherwise `add` each, and then `save`."""
+
+    def __init__(self, path: Path, origin: dict[str, object], backend: CpuBackend) -> None:
+        self._path = path
+        self._origin = origin
+        self._backend = backend
+        self._added: list[PackedMatrix] = []
+        self._untaken = self._map()
+        self.complete = self._untaken is not None
+
+    def take(self, outputs: int, inputs: int, storage: Storage, *, gated: bool) -> Matrix:
+        assert self._untaken is not None
+        matrix = self._backend.matrix_over(self._untaken, outputs, inputs, storage, gated=gated)
+        self._untaken = self._untaken[matrix.nbytes :]
+        return matrix
+
+    def add(self, matrix: Matrix) -> None:
+        assert isinstance(matrix, PackedMatrix)
+        self._added.append(matrix)
+
+    def save(self) -> None:
+        """The file appears whole or not at all. A failure costs only the next start's time."""
+        folder = self._path.parent
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if self._map() is None:  # or another process has just saved it
+                    _remove_orphans(folder)
+                    self._write(folder / "partial")
+        except OSError as error:
+            logging.getLogger("foredraft").warning(
+                "Cannot keep the quantised weights in %s (%s); set FOREDRAFT_CACHE to another folder, or to off.",
+                folder,
+                error.strerror or error,
+            )
+
+    def _write(self, partial: Path) -> None:
+        header = {"origin": self._origin, "bytes": sum(matrix.nbytes for matrix in self._added)}
+        try:
+            with partial.open("wb") as file:
+                file.write(json.dumps(header).encode().ljust(_HEADER_BYTES))
+                for matrix in self._added:
+                    file.write(matrix.contents().data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self._path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _map(self) -> NDArray[np.uint8] | None:
+        with suppress(OSError, ValueError), self._path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size - _HEADER_BYTES
+            if json.loads(file.read(_HEADER_BYTES)) == {"origin": self._origin, "bytes": size}:
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                with suppress(AttributeError, OSError):
+                    memory.madvise(mmap.MADV_HUGEPAGE)
+                return np.frombuffer(memory, np.uint8, offset=_HEADER_BYTES)
+        return None
+
+
+def open_packed(
+    sources: Sequence[Path], config: ModelConfig, quantize: Quantization | None, backend: Backend
+) -> PackedFile | None:
+    """The file for these weights, which need not exist yet, or None if they are not to be kept."""
+    folder = _folder()
+    if not (folder and isinstance(backend, CpuBackend) and config.parameter_count >= _FEWEST_PARAMETERS):
+        return None
+    paths = [source.resolve() for source in sources]
+    stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, paths)]
+    shape = (config.parameter_count, config.layers, config.hidden_size, config.tied_head)
+    origin: dict[str, object] = {
+        "format": [_FORMAT, PACKING_VERSION],
+        "source": str(paths[0]),
+        "state": _digest((stamps, shape)),
+    }
+    return PackedFile(folder / f"{_digest(list(map(str, paths)))}-{quantize or 'stored'}.packed", origin, backend)
+
+
+def _folder() -> Path | None:
+    chosen = os.environ.get("FOREDRAFT_CACHE")
+    if chosen == "off":
+        return None
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "foredraft")
+    return Path(os.path.expanduser(chosen or default), "packed")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+
+
+def _remove_orphans(folder: Path) -> None:
+    """Files whose model has been deleted."""
+    for path in folder.glob("*.packed"):
+        with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+            if not os.path.exists(json.loads(file.read(_HEADER_BYTES))["origin"]["source"]):
+                path.unlink()

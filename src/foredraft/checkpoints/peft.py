@@ -1,0 +1,127 @@
+"""A LoRA adapter, merged into its base model's weights as their rows are read."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from foredraft.checkpoints.peft_config import MERGE_FIRST, AdapterConfig
+from foredraft.checkpoints.safetensors import Checkpoint, Entry, read_header
+from foredraft.errors import ForedraftError
+from foredraft.models.config import ModelConfig
+
+_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+_TENSOR = re.compile(
+    r"""base_model\.model\.(?P<layer>((?!lora_).)+?)\.(
+        (modules_to_save\.|(?P<frozen>base_layer\.|original_module\.))?(?P<whole>weight|bias)
+        | lora_(?P<factor>(embedding_)?[AB]|magnitude_vector)(\.weight)?
+    )""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class _Update:
+    """A layer's weights become W + scale * B A. DoRA then gives each row the length that it has learnt."""
+
+    a: torch.Tensor
+    """[rank, inputs]"""
+    b: torch.Tensor
+    """[outputs, rank]"""
+    scale: float
+    lengths: torch.Tensor | None
+
+    def apply(self, rows: torch.Tensor, first: int) -> torch.Tensor:
+        chosen = slice(first, first + len(rows))
+        merged = rows.float().addmm_(self.b[chosen], self.a, alpha=self.scale)
+        if self.lengths is not None:
+            merged *= self.lengths[chosen, None] / merged.norm(dim=1, keepdim=True)
+        return merged.to(rows.dtype)
+
+
+class Adapter:
+    def __init__(self, name: str, config: AdapterConfig, path: Path) -> None:
+        self.name, self.path, self._config = name, path, config
+        self._checkpoint = Checkpoint(name, [path])
+        self.originals: dict[str, Entry] = {}
+        """Its copies of the base model's tensors, whose tables may have grown."""
+        self.replacements: dict[str, Entry] = {}
+        """The tensors that were trained whole, such as its modules_to_save. Both go by the base model's names."""
+        self.factors: dict[str, dict[str, str]] = {}
+        """For each layer that it updates, the names of the update's tensors."""
+        for tensor, entry in read_header(path).items():
+            if not (found := _TENSOR.fullmatch(tensor)):
+                raise ForedraftError(f"{name} has the tensor {tensor}, which is no part of plain LoRA; {MERGE_FIRST}.")
+            if found["whole"]:
+                (self.originals if found["frozen"] else self.replacements)[f"{found['layer']}.{found['whole']}"] = entry
+            else:
+                self.factors.setdefault(found["layer"], {})[found["factor"]] = tensor
+        if not self.factors and not self.replacements:
+            raise ForedraftError(f"{path} holds no tensors; save the adapter again.")
+        if config.dora and _EMBEDDING in self.factors:
+            raise ForedraftError(f"{name} uses DoRA on the embedding, for which there is no support; {MERGE_FIRST}.")
+
+    def adapt(self, base: ModelConfig) -> ModelConfig:
+        """It may bring a larger vocabulary, or train a head apart from the embedding that it was tied to."""
+        whole = self.originals | self.replacements
+        tables = [whole[name] for layer in (_EMBEDDING, _HEAD) if (name := f"{layer}.weight") in whole]
+        apart = bool(tables) or _EMBEDDING in self.factors or _HEAD in self.factors
+        vocab_size = tables[0].shape[0] if tables and tables[0].shape else base.vocab_size
+        return replace(base, vocab_size=vocab_size, tied_head=base.tied_head and not apart)
+
+    def update(self, layer: str, shape: Sequence[int]) -> _Update:
+        """For weights of this shape."""
+        tensors, (outputs, inputs) = self.factors[layer], shape
+        a, b = ("embedding_A", "embedding_B") if layer == _EMBEDDING else ("A", "B")
+        if tensors.keys() != (expected := {a, b, "magnitude_vector"} if self._config.dora else {a, b}):
+            odd = min(tensors.keys() ^ expected)
+            raise ForedraftError(f"{self.name} has lora_{odd} missing or astray in {layer}; save the adapter again.")
+        rank = self._checkpoint.shape(tensors[a])[0]
+
+        def read(factor: str, *shape: int) -> torch.Tensor:
+            if self._checkpoint.shape(tensors[factor]) != shape:
+                raise self.misfit(layer)
+            return self._checkpoint.read(tensors[factor], shape).float()
+
+        scale = self._config.scale(layer, rank)
+        if layer == _EMBEDDING:  # whose inputs, to peft, are the tokens
+            return _Update(read(b, inputs, rank).T, read(a, rank, outputs).T, scale, None)
+        lengths = read("magnitude_vector", outputs) if self._config.dora else None
+        return _Update(read(a, rank, inputs), read(b, outputs, rank), scale, lengths)
+
+    def misfit(self, part: str) -> ForedraftError:
+        return ForedraftError(
+            f"{part} of {self.name} does not fit {self._config.base}; set base_model_name_or_path in "
+            "adapter_config.json to the model that the adapter was trained on."
+        )
+
+
+class MergedCheckpoint(Checkpoint):
+    _shape_remedy = "check base_model_name_or_path in adapter_config.json"
+
+    def __init__(self, adapter: Adapter, base: Sequence[Path], settings: Sequence[Path], *, untie: bool) -> None:
+        """With `untie`, the head starts out as a copy of the base model's embedding."""
+        super().__init__(adapter.name, base, settings)
+        self.paths.insert(0, adapter.path)
+        self._adapter = adapter
+        self._latest: dict[str, _Update] = {}
+        if untie:
+            embedding = adapter.originals.get(f"{_EMBEDDING}.weight") or self._entry(f"{_EMBEDDING}.weight")
+            self._entries.setdefault(f"{_HEAD}.weight", embedding)
+        whole = adapter.originals | adapter.replacements
+        if strangers := whole.keys() - self._entries.keys():
+            raise adapter.misfit(min(strangers))
+        self._entries |= whole
+        for layer in adapter.factors:
+            if f"{layer}.weight" not in self or len(self.shape(f"{layer}.weight")) != 2:
+                raise adapter.misfit(layer)
+
+    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+        rows, layer = super()._rows(name, first, count), name.removesuffix(".weight")
+        if layer not in self._adapter.factors:
+            return rows
+        if layer not in self._latest:  # a tensor is read in many chunks, and then not again
+            self._latest = {layer: self._adapter.update(layer, self.shape(name))}
+        return self._latest[layer].apply(rows, first)

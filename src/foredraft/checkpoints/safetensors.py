@@ -1,0 +1,193 @@
+"""Tensors from safetensors files.
+
+The library validates each file, and the bytes are then read plainly. Its own readers either load a whole tensor or map
+the file, and mapped pages would count as resident memory beside the packed copies of the weights.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from foredraft.errors import ForedraftError
+from foredraft.ops.protocol import QuantizedRows, Storage
+
+CHUNK_BYTES = 4 << 20
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_SCALES = (".row_scale", ".column_scale")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where a tensor lies."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Checkpoint:
+    """The tensors of one model, by name. Every tensor that it returns is a new one, which the caller owns."""
+
+    _shape_remedy = "use the config.json that was saved with these weights"
+
+    def __init__(self, model_name: str, weights: Sequence[Path], settings: Sequence[Path] = ()) -> None:
+        self._model_name = model_name
+        self.paths = [*weights, *settings]
+        """Every file that the tensors depend on."""
+        self._entries = {name: entry for path in weights for name, entry in read_header(path).items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def names(self) -> set[str]:
+        return set(self._entries)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entry(name).shape
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The type that the tensor is read in."""
+        stored = self._entry(name).dtype
+        if stored not in FLOATS:
+            raise ForedraftError(f"{self._model_name} stores {name} as {stored}; use weights in BF16, F16 or F32.")
+        return _DTYPES[stored]
+
+    def storage(self, name: str) -> Storage:
+        """The kind of matrix that holds the tensor as it is."""
+        return self.dtype(name)
+
+    def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        """The whole tensor, which must have this shape."""
+        self.check(name, shape)
+        return self._rows(name, 0, shape[0])
+
+    def read_integers(self, name: str, size: int) -> NDArray[np.int64]:
+        if (entry := self._entry(name)).dtype not in ("I32", "I64") or entry.shape != (size,):
+            raise ForedraftError(f"{name} of {self._model_name} is not {size} integers; save the model again.")
+        return _read_rows(entry, 0, size).long().numpy()
+
+    def read_chunks(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        """The tensor as runs of whole rows, each with the index of its first row and about `CHUNK_BYTES` long."""
+        return ((first, self._rows(name, first, count)) for first, count in self._chunks(name, shape))
+
+    def read_stored(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor | QuantizedRows]]:
+        """As `read_chunks`, for a matrix of the tensor's `storage`."""
+        return self.read_chunks(name, shape)
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        self.dtype(name)
+        entry = self._entries[name]
+        if entry.shape != tuple(shape):
+            raise ForedraftError(
+                f"{self._model_name} has {name} of shape {list(entry.shape)} where its config implies {list(shape)}; "
+                f"{self._shape_remedy}."
+            )
+
+    def _chunks(self, name: str, shape: Sequence[int]) -> list[tuple[int, int]]:
+        """The first row and the number of rows of each."""
+        self.check(name, shape)
+        step = max(1, CHUNK_BYTES // (math.prod(shape[1:]) * self.dtype(name).itemsize))
+        return [(first, min(step, shape[0] - first)) for first in range(0, shape[0], step)]
+
+    def _entry(self, name: str) -> Entry:
+        if name not in self:
+            raise ForedraftError(f"{self._model_name} lacks the tensor {name}; download or save the whole model again.")
+        return self._entries[name]
+
+    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+        return _read_rows(self._entries[name], first, count)
+
+
+class PackedCheckpoint(Checkpoint):
+    """Also reads matrices that `pack` stored in 8 bits, as if they were in bf16."""
+
+    def names(self) -> set[str]:
+        return {name for name in self._entries if not name.endswith(_SCALES)}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.bfloat16 if self._entry(name).dtype == "I8" else super().dtype(name)
+
+    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+        values = super()._rows(name, first, count)
+        if values.dtype != torch.int8 or values.ndim != 2:
+            return values
+        sizes = self._entries[name].shape
+        rows, columns = (self.read(name + scale, [size]) for scale, size in zip(_SCALES, sizes, strict=True))
+        return (values * rows[first : first + count, None] * columns).bfloat16()
+
+
+def pack(name: str, matrix: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A matrix as 8-bit integers, with a scale for each row and each column."""
+    columns = matrix.float().square().mean(0).sqrt().clamp_min(1e-12)
+    rows = (matrix / columns).abs().amax(1).clamp_min(1e-12) / 127
+    values = (matrix / columns / rows[:, None]).round().to(torch.int8)
+    return {name: values, name + _SCALES[0]: rows, name + _SCALES[1]: columns}
+
+
+def read_start(path: Path) -> bytes:
+    """The first 8 bytes of a file of weights."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if start == b"version ":
+        raise ForedraftError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull` in its folder.")
+    return start
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    start = read_start(path)
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            file.seek(len(start))
+            header = json.loads(file.read(int.from_bytes(start, "little")))
+            data_start = file.tell()
+    except SafetensorError as error:
+        raise damaged(path) from error
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    return {
+        name: Entry(path, fields["dtype"], tuple(fields["shape"]), data_start + fields["data_offsets"][0])
+        for name, fields in header.items()
+        if name != "__metadata__"
+    }
+
+
+def read_bytes(entry: Entry, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
+    """[count, row_bytes]"""
+    # PyTorch's aligned allocations fragment glibc's heap, by half a gigabyte over the chunks of one model.
+    data = np.empty(count * row_bytes, np.uint8)
+    try:
+        with entry.path.open("rb") as file:
+            file.seek(entry.offset + first * row_bytes)
+            if file.readinto(data.data) != data.nbytes:
+                raise damaged(entry.path)
+    except OSError as error:
+        raise _unreadable(entry.path, error) from error
+    return data.reshape(count, row_bytes)
+
+
+def _read_rows(entry: Entry, first: int, count: int) -> torch.Tensor:
+    dtype = _DTYPES[entry.dtype]
+    data = read_bytes(entry, first, count, math.prod(entry.shape[1:]) * dtype.itemsize)
+    return torch.from_numpy(data).view(dtype).view(count, *entry.shape[1:])
+
+
+def damaged(path: Path) -> ForedraftError:
+    # In the hub's cache the path is a link, and deleting only the link would bring the same bytes back.
+    stored = path.resolve() if path.is_symlink() else "it"
+    return ForedraftError(f"{path} is truncated or damaged; delete {stored} and download it again.")
+
+
+def _unreadable(path: Path, error: OSError) -> ForedraftError:
+    return ForedraftError(f"Cannot read {path}: {error.strerror or error}; check the file and its permissions.")

@@ -1,0 +1,88 @@
+"""A block drafter's files, and whether they suit a target."""
+
+import logging
+import math
+
+import torch
+
+from foredraft.checkpoints.files import CONFIG, SECOND
+from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
+from foredraft.drafters.dflash.config import BlockConfig, parse_block_config
+from foredraft.drafters.trained import TrainedSource
+from foredraft.errors import ForedraftError
+from foredraft.models.source import ModelFiles, ModelSource
+
+_OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
+
+
+class BlockSource(TrainedSource[BlockConfig]):
+    kind = "a block drafter"
+
+    def __init__(self, files: ModelFiles) -> None:
+        super().__init__(files, parse_block_config)
+        if "mask_embedding.pt" in files.names:
+            raise ForedraftError(f"{self.name} has a mask_embedding.pt, which is a pickle; use another drafter.")
+
+    @property
+    def parameter_count(self) -> int:
+        """With a whole head, which is the most that it copies from the target."""
+        decoder = self.config.decoder
+        return sum(map(math.prod, tensor_shapes(self.config).values())) + decoder.vocab_size * decoder.hidden_size
+
+    def second(self) -> "BlockSource | None":
+        """D²SD's variable-prefix drafter, if it was trained with this one."""
+        return BlockSource(self.files.part(SECOND)) if (self.files.folder / SECOND / CONFIG).is_file() else None
+
+    def check_shape(self, target: ModelSource, tokenizer: str) -> None:
+        super().check_shape(target, tokenizer)
+        if self.config.mask_token >= target.config.vocab_size:
+            raise ForedraftError(
+                f"{self.name} has a mask_token_id beyond the vocabulary of {target.name}; use the model that it was "
+                "made for."
+            )
+
+    def check_weights(self, target: ModelSource) -> None:
+        if (made_for := self.config.target) and not made_for.has_weights_of(target):
+            logging.getLogger("foredraft").warning(
+                "%s was trained for %s, and %s has other weights. The text is unaffected, but fewer drafts may be "
+                "kept; `foredraft train --init` adapts a drafter.",
+                *(self.name, made_for.name, target.name),
+            )
+
+    def weights(self) -> Checkpoint:
+        """Every tensor that it needs is there, and none that it would have to ignore."""
+        checkpoint, shapes = PackedCheckpoint(self.name, self.files.weight_paths()), tensor_shapes(self.config)
+        if unknown := sorted(checkpoint.names() - shapes.keys() - set(_OPTIONAL_TENSORS)):
+            raise ForedraftError(
+                f"{self.name} has the tensor {unknown[0]}, which belongs to a variant that is not supported; use a "
+                "plain DFlash drafter."
+            )
+        for name, shape in shapes.items():
+            checkpoint.check(name, shape)
+        return checkpoint
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        checkpoint = self.weights()
+        return {name: checkpoint.read(name, shape) for name, shape in tensor_shapes(self.config).items()}
+
+
+def tensor_shapes(config: BlockConfig) -> dict[str, list[int]]:
+    """The published layout."""
+    decoder = config.decoder
+    hidden, inner, head = decoder.hidden_size, decoder.intermediate_size, decoder.head_dim
+    layer = {
+        "input_layernorm": [hidden],
+        "self_attn.q_proj": [decoder.heads * head, hidden],
+        "self_attn.k_proj": [decoder.kv_heads * head, hidden],
+        "self_attn.v_proj": [decoder.kv_heads * head, hidden],
+        "self_attn.q_norm": [head],
+        "self_attn.k_norm": [head],
+        "self_attn.o_proj": [hidden, decoder.heads * head],
+        "post_attention_layernorm": [hidden],
+        "mlp.gate_proj": [inner, hidden],
+        "mlp.up_proj": [inner, hidden],
+        "mlp.down_proj": [hidden, inner],
+    }
+    shapes = {"fc": [hidden, len(config.aux_hidden_layers) * hidden], "hidden_norm": [hidden], "norm": [hidden]}
+    shapes |= {f"layers.{index}.{name}": shape for index in range(decoder.layers) for name, shape in layer.items()}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}

@@ -1,0 +1,1 @@
+"""SMC-SD, in which particles are reweighted and no draft token is rejected."""

@@ -1,1 +1,0 @@
-"""The decoder definition, checkpoint loading and the paged KV cache."""

@@ -1,0 +1,205 @@
+"""Where a model comes from: a folder, a GGUF file or a name on the hub."""
+
+import copy
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from foredraft.checkpoints import hub
+from foredraft.checkpoints.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    VOCABULARIES,
+    WEIGHTS,
+    check_layout,
+    gguf_models,
+    is_adapter,
+    is_gguf,
+    is_trained_drafter,
+    list_folder,
+    read_json,
+    weight_files,
+)
+from foredraft.checkpoints.gguf.file import read_gguf
+from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
+from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary, read_vocabulary
+from foredraft.checkpoints.peft import Adapter, MergedCheckpoint
+from foredraft.checkpoints.peft_config import parse_adapter_config
+from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.errors import ForedraftError
+from foredraft.models.config import ModelConfig, parse_config
+from foredraft.models.gguf_config import check_architecture, parse_gguf_config, scale_rope
+from foredraft.params import Quantization
+
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+))?", re.ASCII)
+
+
+class ModelFiles:
+    """Only the small files have been fetched; `weight_paths` gets the rest. A GGUF model has no small files."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            raise ForedraftError(f"A model must be a hub name or a folder, or a GGUF file, not {model!r}.")
+        self.name = os.fspath(model)
+        self._repository: tuple[str, Path] | None = None
+        if not (on_hub := _hub_name(model)):
+            self.folder, self.names = _open_local(self.name)
+        elif on_hub["file"]:
+            self.folder, self.names = _only(hub.fetch_gguf(on_hub["repository"], on_hub["file"]))
+        else:
+            self.folder, self.names = hub.fetch_small_files(self.name)
+            self._repository = (self.name, self.folder)
+        self.gguf = next((self.folder / file for file in gguf_models(self.names)), None)
+        self.json = {} if self.gguf or is_adapter(self.names) else read_json(self.folder / CONFIG)
+        """Its config.json."""
+
+    def part(self, subfolder: str) -> "ModelFiles":
+        """A model that is kept inside this one's folder."""
+        if self._repository is None:
+            return ModelFiles(self.folder / subfolder)
+        part = copy.copy(self)
+        part.name, part.folder = f"{self.name}/{subfolder}", self.folder / subfolder
+        part.names, part.json = {CONFIG, WEIGHTS}, read_json(part.folder / CONFIG)
+        return part
+
+    def weight_paths(self) -> list[Path]:
+        paths = [self.folder / file for file in weight_files(self.folder, self.names)]
+        if self._repository:
+            name, root = self._repository
+            hub.fetch_weights(name, root, [path.relative_to(root).as_posix() for path in paths])
+        return paths
+
+
+class ModelSource:
+    """A decoder that is known to be supported, before its weights are downloaded."""
+
+    kind = "a whole model"
+
+    def __init__(self, model: str | os.PathLike[str] | ModelFiles) -> None:
+        files = model if isinstance(model, ModelFiles) else ModelFiles(model)
+        self.name, self.folder = files.name, files.folder
+        self._format = _Gguf(files) if files.gguf else _Adapted(files) if is_adapter(files.names) else _Whole(files)
+        self.config: ModelConfig = self._format.config
+        self.vocabulary: Path | GgufVocabulary = self._format.vocabulary
+        """What its `Tokenizer` is made from."""
+        self.quantization: Quantization | None = self._format.quantization
+        """How most of its layers are stored, if not as floats."""
+        self.converted = files.gguf is not None
+        """Whether its matrices may have been rounded on their way from the original model."""
+
+    @property
+    def parameter_count(self) -> int:
+        return self.config.parameter_count
+
+    def weights(self) -> Checkpoint:
+        """Open the weights, after downloading those that are not in the cache."""
+        return self._format.weights()
+
+
+class _Whole:
+    """As transformers saves it."""
+
+    quantization = None
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files, self.vocabulary = files, files.folder
+        generation = read_json(files.folder / GENERATION_CONFIG) if GENERATION_CONFIG in files.names else {}
+        if is_trained_drafter(files.json):
+            raise ForedraftError(
+                f"{files.name} is a trained drafter, not a whole model; give it as the draft of the model it is for."
+            )
+        with _prefixed(files.name):
+            self.config = parse_config(files.json, generation)
+        weight_files(files.folder, files.names)
+
+    def weights(self) -> Checkpoint:
+        return Checkpoint(self.files.name, self.files.weight_paths(), [self.files.folder / CONFIG])
+
+
+class _Adapted:
+    """A PEFT adapter on its base model. Its own weights are fetched at once, since they can change the shape."""
+
+    quantization = None
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._settings = files.folder / ADAPTER_CONFIG
+        fields = read_json(self._settings)
+        with _prefixed(files.name):
+            config = parse_adapter_config(fields)
+        with _prefixed(f"The base model of {files.name} (base_model_name_or_path in its {ADAPTER_CONFIG})"):
+            base = ModelFiles(config.base)
+            if base.gguf or is_adapter(base.names):
+                raise ForedraftError(f"{base.name} is not a whole model in safetensors; name the original model.")
+            self._base = _Whole(base)
+        self._adapter = Adapter(files.name, config, *files.weight_paths())
+        self.config = self._adapter.adapt(self._base.config)
+        self.vocabulary = files.folder if files.names.intersection(VOCABULARIES) else base.folder
+
+    def weights(self) -> Checkpoint:
+        base, untie = self._base.files, self._base.config.tied_head and not self.config.tied_head
+        return MergedCheckpoint(self._adapter, base.weight_paths(), [self._settings, base.folder / CONFIG], untie=untie)
+
+
+class _Gguf:
+    def __init__(self, files: ModelFiles) -> None:
+        assert files.gguf
+        file = read_gguf(files.gguf)
+        with _prefixed(files.name):
+            check_architecture(file.metadata)
+            self.vocabulary = read_vocabulary(file.metadata)
+            config = parse_gguf_config(file, self.vocabulary.end_tokens)
+            self._checkpoint = GgufCheckpoint(files.name, file, config)
+        self.config = scale_rope(config, self._checkpoint)
+        self.quantization = self._checkpoint.quantization
+        self._name, self._unannounced = files.name, self._checkpoint.widened
+
+    def weights(self) -> Checkpoint:
+        if self._unannounced:
+            logging.getLogger("foredraft").warning(
+                "The %s weights of %s are widened to int8, so they take more memory than in the file. Only Q8_0 and "
+                "Q4_0 run as they are.",
+                *(", ".join(self._unannounced), self._name),
+            )
+            self._unannounced = []
+        return self._checkpoint
+
+
+@contextmanager
+def _prefixed(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ForedraftError as error:
+        raise ForedraftError(f"{subject}: {error}") from error
+
+
+def _hub_name(model: str | os.PathLike[str]) -> re.Match[str] | None:
+    """OWNER/NAME or OWNER/NAME/FILE.gguf, unless that is a path here."""
+    if not isinstance(model, str) or os.path.exists(model) or not (found := _HUB_NAME.fullmatch(model)):
+        return None
+    if is_gguf(model):
+        return found if found["file"] and not os.path.exists(found["repository"]) else None
+    return None if found["file"] else found
+
+
+def _open_local(name: str) -> tuple[Path, set[str]]:
+    path = Path(os.path.expanduser(name)).absolute()
+    if os.path.isdir(path):
+        files = list_folder(path)
+        if len(gguf_models(files)) != 1:
+            check_layout(name, files)
+        return path, files
+    if is_gguf(name):
+        if not os.path.isfile(path):
+            raise ForedraftError(f"There is no file {name!r}; give a GGUF file's path, or OWNER/NAME/FILE.gguf.")
+        return _only(path)
+    if os.path.isfile(path):
+        raise ForedraftError(f"{name} is a file; give the folder that holds {CONFIG} and the weights, or a .gguf file.")
+    raise ForedraftError(f"There is no folder {name!r}; give a model's folder, or its hub name as OWNER/NAME.")
+
+
+def _only(file: Path) -> tuple[Path, set[str]]:
+    return file.parent, {file.name}

@@ -1,0 +1,1 @@
+"""The CPU back end, which runs the C++ kernels and needs no PyTorch."""

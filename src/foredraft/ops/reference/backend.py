@@ -1,0 +1,107 @@
+"""The back end in plain PyTorch: the specification of each operation, and the oracle for the others."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from foredraft.ops.logits import Ranking
+from foredraft.ops.protocol import CacheShape, ExecutionContext, Floats, Forward, Runner, Storage
+from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
+from foredraft.ops.rows import PAGE_SIZE, Rows, locate
+
+
+class ReferenceBackend:
+    """Computes in fp32. It is not row-invariant, and it runs on PyTorch's own threads."""
+
+    quantizes = False
+
+    def __init__(self, cache_dtype: torch.dtype = torch.float16, device: torch.device | None = None) -> None:
+        self.name = f"reference ({device})" if device else "reference"
+        self.device = device or torch.device("cpu")
+        self.accelerated = False  # it attends row by row
+        self.threads = torch.get_num_threads()
+        self._cache_dtype = cache_dtype
+
+    def matrix(self, outputs: int, inputs: int, storage: Storage, *, gated: bool = False) -> TorchMatrix:
+        assert isinstance(storage, torch.dtype)
+        return TorchMatrix(torch.zeros((1 + gated) * outputs, inputs, dtype=storage, device=self.device), gated)
+
+    def page_bytes(self, shape: CacheShape) -> int:
+        return 2 * PAGE_SIZE * shape.layers * shape.kv_heads * shape.head_dim * self._cache_dtype.itemsize
+
+    def kv_store(self, shape: CacheShape, pages: int) -> "_KVStore":
+        size = (shape.layers, pages * PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
+        return _KVStore(torch.empty(size, dtype=self._cache_dtype, device=self.device))
+
+    def compile(self, forward: Forward, store: "_KVStore") -> Runner:
+        return lambda rows: [value.cpu().numpy() for value in forward(_PagedOps(rows, store.entries))]
+
+    def execution_context(self, threads: int) -> ExecutionContext:
+        return nullcontext
+
+    def gumbel_top_k(
+        self, logits: Floats, temperature: float, key: int, count: int, inverse_temperature: float
+    ) -> Ranking:
+        scores = logits + temperature * gumbel_noise(key, len(logits))
+        best = [token for token in np.argsort(-scores, kind="stable")[:count].tolist() if scores[token] > -np.inf]
+        return best, torch.from_numpy(scores * inverse_temperature).softmax(0)[best].tolist()
+
+
+def gumbel_noise(key: int, size: int) -> NDArray[np.float64]:
+    """The noise of token ids below `size`. Every back end draws these values, up to rounding."""
+    hashed = _scramble(_scramble(np.arange(size, dtype=np.uint32) ^ np.uint32(key % 2**32)) + np.uint32(key >> 32))
+    uniform = np.minimum(((hashed >> 1) + 0.5) / 2**31, 1 - 2**-24)
+    return np.asarray(-np.log(-np.log1p(-uniform)), np.float64)
+
+
+def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """Wellons' "lowbias32" integer hash."""
+    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+    return (x ^ x >> 16).astype(np.uint32)
+
+
+class _KVStore:
+    def __init__(self, entries: torch.Tensor) -> None:
+        self.entries = entries  # [layer, slot, key or value, kv head, head_dim]
+
+    def copy(self, sources: Sequence[int], destinations: Sequence[int], /) -> None:
+        for source, destination in zip(sources, destinations, strict=True):
+            self.entries[:, destination] = self.entries[:, source]
+
+
+class _PagedOps(TorchOps):
+    def __init__(self, rows: Rows, cache: torch.Tensor) -> None:
+        def indices(values: Sequence[int]) -> torch.Tensor:
+            return torch.tensor(values, dtype=torch.long).to(cache.device)
+
+        input_embeds = None if rows.input_embeds is None else torch.from_numpy(rows.input_embeds).to(cache.device)
+        tokens, positions, outputs = map(indices, (rows.tokens, rows.positions, rows.outputs))
+        super().__init__(cache.shape[-2], cache.shape[-1], tokens, positions, outputs, input_embeds, Pointwise())
+        self._cache = cache
+        self._aux_rows = rows.aux_rows
+        tables = [rows.tables[sequence] for sequence in rows.sequences]
+        self._written = indices([locate(pages, slot) for pages, slot in zip(tables, rows.slots, strict=True)])
+        self._seen = [
+            indices([locate(pages, slot) for slot in (*range(prefix), *tail)])
+            for pages, prefix, tail in zip(tables, rows.prefixes, rows.ancestor_slots, strict=True)
+        ]
+
+    def aux_rows(self) -> "_PagedOps":
+        assert self._aux_rows is not None
+        return _PagedOps(self._aux_rows, self._cache)
+
+    def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        largest = torch.finfo(self._cache.dtype).max
+        self._cache[layer, self._written] = torch.stack([keys, values], 1).clamp(-largest, largest).to(self._cache)
+
+    def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        def attend(query: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+            keys, values = self._cache[layer, seen].float().unbind(1)  # each [slot, kv head, head_dim]
+            weights = (torch.einsum("hgd,shd->hgs", query, keys) / query.shape[-1] ** 0.5).softmax(-1)
+            return torch.einsum("hgs,shd->hgd", weights, values).flatten()
+
+        return torch.stack([attend(query, seen) for query, seen in zip(queries, self._seen, strict=True)])

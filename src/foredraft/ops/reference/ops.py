@@ -1,0 +1,148 @@
+"""The operations in plain, differentiable PyTorch, over any view of the keys and values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from foredraft.ops.protocol import Norm, QuantizedRows
+
+
+class TorchMatrix:
+    def __init__(self, weight: torch.Tensor, gated: bool = False, bias: torch.Tensor | None = None) -> None:
+        self.weight = weight
+        self.gated = gated
+        self.bias = bias
+        self.nbytes = weight.nbytes
+
+    def load(self, first_row: int, rows: torch.Tensor | QuantizedRows) -> None:
+        assert isinstance(rows, torch.Tensor)
+        self.weight[first_row : first_row + len(rows)] = rows.to(self.weight.device)
+
+    def load_bias(self, bias: torch.Tensor) -> None:
+        self.bias = bias.to(self.weight.device, torch.float32)
+
+
+class Pointwise:
+    """What lies between matrix products. It computes in fp32, and gives its results in the products' type."""
+
+    def __init__(self, dtype: torch.dtype = torch.float32, *, fused: bool = False) -> None:
+        """Fusing needs a compiler, and takes about half a minute when each function is first used."""
+        self.dtype = dtype
+        self._rms_norm, self._apply_rope, self.gate = _rms_norm, _apply_rope, _gate
+        if fused:
+            self._rms_norm = torch.compile(_rms_norm, dynamic=True)
+            self._apply_rope = torch.compile(_apply_rope, dynamic=True)
+            self.gate = torch.compile(_gate, dynamic=True)
+
+    def rms_norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        return x if norm is None else self._rms_norm(x, norm.weight, norm.eps, self.dtype)
+
+    def apply_rope(self, heads: torch.Tensor, norm: Norm | None, rope_table: torch.Tensor) -> torch.Tensor:
+        """Normalise heads and apply RoPE."""
+        return self._apply_rope(heads, norm.weight if norm else None, norm.eps if norm else 0, rope_table, self.dtype)
+
+
+class TorchOps:
+    """For rows that attend, a subclass says where keys and values go, and which of them each row sees."""
+
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        outputs: torch.Tensor,
+        input_embeds: torch.Tensor | None,
+        pointwise: Pointwise,
+    ) -> None:
+        self.pointwise = pointwise
+        self._kv_heads = kv_heads
+        self._head_dim = head_dim
+        self._tokens = tokens
+        self._positions = positions
+        self._outputs = outputs
+        self._input_embeds = input_embeds
+
+    def aux_rows(self) -> "TorchOps":
+        raise NotImplementedError
+
+    def embed(self, table: TorchMatrix) -> torch.Tensor:
+        return table.weight[self._tokens].float()
+
+    def input_embeds(self, width: int) -> torch.Tensor:
+        assert self._input_embeds is not None
+        return self._input_embeds.view(len(self._positions), width)
+
+    def rope_table(self, frequencies: Sequence[float]) -> torch.Tensor:
+        angles = torch.outer(self._positions.float(), self._frequencies(frequencies))
+        return torch.cat([angles.cos(), angles.sin()], -1)
+
+    def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        return self.pointwise.rms_norm(x, norm)
+
+    def silu(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.silu(x)
+
+    def linear(
+        self, x: torch.Tensor, matrix: TorchMatrix, *, norm: Norm | None = None, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        dtype = self.pointwise.dtype
+        bias = None if matrix.bias is None else matrix.bias.to(dtype)
+        y = functional.linear(self.pointwise.rms_norm(x, norm).to(dtype), matrix.weight.to(dtype), bias)
+        if matrix.gated:
+            y = self.pointwise.gate(y)
+        return y if residual is None else y + residual
+
+    def attention(
+        self, qkv: torch.Tensor, rope_table: torch.Tensor, layer: int, query_norm: Norm | None, key_norm: Norm | None
+    ) -> torch.Tensor:
+        width = 2 * self._kv_heads * self._head_dim
+        queries, keys_values = qkv.split([qkv.shape[1] - width, width], 1)
+        self.write_kv(keys_values, rope_table, layer, key_norm)
+        queries = self.pointwise.apply_rope(queries.unflatten(1, (-1, self._head_dim)), query_norm, rope_table)
+        return self._attend(layer, queries.unflatten(1, (self._kv_heads, -1)))
+
+    def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
+        keys, values = keys_values.unflatten(1, (2, self._kv_heads, self._head_dim)).unbind(1)
+        self._write(layer, self.pointwise.apply_rope(keys, key_norm, rope_table), values)
+
+    def concat(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(parts), 1)
+
+    def stack(self, x: torch.Tensor, aux_rows: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, aux_rows])
+
+    def unstack(self, both: torch.Tensor, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return both[: len(like)], both[len(like) :]
+
+    def gather_output_rows(self, x: torch.Tensor) -> torch.Tensor:
+        return x.index_select(0, self._outputs)
+
+    def _frequencies(self, values: Sequence[float]) -> torch.Tensor:
+        return torch.tensor(values, device=self._positions.device)
+
+    def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Each is [rows, kv heads, head_dim]."""
+        raise NotImplementedError
+
+    def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        """From [rows, kv heads, group, head_dim] to [rows, heads * head_dim]."""
+        raise NotImplementedError
+
+
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, dtype: torch.dtype) -> torch.Tensor:
+    return functional.rms_norm(x.float(), weight.shape, weight.to(x.device, torch.float32), eps).to(dtype)
+
+
+def _apply_rope(
+    heads: torch.Tensor, weight: torch.Tensor | None, eps: float, rope_table: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    cos, sin = rope_table[:, None].chunk(2, -1)
+    first, second = (heads if weight is None else _rms_norm(heads, weight, eps, torch.float32)).chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(dtype)
+
+
+def _gate(both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, -1)
+    return functional.silu(gate) * up

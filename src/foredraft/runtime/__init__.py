@@ -1,0 +1,1 @@
+"""Start-up, devices, the memory plan, and the `Runtime` that every front end drives."""

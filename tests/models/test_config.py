@@ -1,0 +1,157 @@
+import copy
+import json
+
+import pytest
+import torch
+from tiny import FAMILIES, save_tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from foredraft import ForedraftError
+from foredraft.models.config import parse_config
+from foredraft.models.source import ModelSource
+
+SHAPE = {
+    "model_type": "llama",
+    "vocab_size": 100,
+    "hidden_size": 256,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def parse(generation=None, **fields):
+    return parse_config(SHAPE | fields, generation or {})
+
+
+def assert_agrees(config, fields):
+    """Compare with the layers that transformers builds from the same config.json."""
+    theirs = AutoConfig.for_model(**copy.deepcopy(fields))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(theirs)
+    layer = model.model.layers[0]
+    assert config.rope_frequencies == tuple(type(model.model.rotary_emb)(theirs).inv_freq.tolist())
+    assert config.parameter_count == model.num_parameters()
+    assert (config.kv_heads, config.head_dim) == (theirs.num_key_value_heads, layer.self_attn.head_dim)
+    assert (config.norm_eps, config.max_positions) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
+    assert config.qkv_bias == (layer.self_attn.q_proj.bias is not None)
+    assert config.out_bias == (layer.self_attn.o_proj.bias is not None)
+    assert config.mlp_bias == (layer.mlp.up_proj.bias is not None)
+    assert config.qk_norm == hasattr(layer.self_attn, "q_norm")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_saved_models_agree_with_transformers(tmp_path, family):
+    config = ModelSource(save_tiny_model(tmp_path, family)).config
+    assert_agrees(config, json.loads((tmp_path / "config.json").read_text()))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        {"rope_theta": 1_000_000, "rope_scaling": None, "head_dim": 96},
+        {"rope_theta": 500_000.0, "rope_scaling": LLAMA3_ROPE, "head_dim": 128, "max_position_embeddings": 131_072},
+        {"rope_theta": 7.0, "rope_parameters": {"rope_type": "default", "rope_theta": 130_000.0}},
+    ],
+    ids=["defaults", "biases", "old layout", "old llama3 layout", "new layout wins"],
+)
+def test_written_configs_agree_with_transformers(model_type, fields):
+    fields = SHAPE | fields | {"model_type": model_type}
+    assert_agrees(parse_config(fields, {}), fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "window"),
+    [
+        ({"model_type": "llama", "sliding_window": 8}, None),
+        ({"model_type": "mistral"}, 4096),
+        ({"model_type": "mistral", "sliding_window": None}, None),
+        ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0}, None),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, 8),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}, None),
+        ({"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}, 4096),
+        ({"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["full_attention"] * 2}, None),
+    ],
+)
+def test_sliding_window(fields, window):
+    assert parse(**fields).sliding_window == window
+
+
+def test_context_limit():
+    windowed = parse(model_type="mistral", sliding_window=8, max_position_embeddings=64)
+    assert [windowed.context_limit(requested) for requested in (None, 5, 8)] == [8, 5, 8]
+    with pytest.raises(ForedraftError, match="sliding window; use at most 8"):
+        windowed.context_limit(9)
+    with pytest.raises(ForedraftError, match="context length; use at most 64"):
+        parse(max_position_embeddings=64).context_limit(65)
+    with pytest.raises(ForedraftError, match="max_context"):
+        windowed.context_limit(0)
+
+
+def test_end_of_text_ids_come_from_both_files_and_lie_in_the_vocabulary():
+    assert parse({"eos_token_id": [0, 7, 100, -1]}, eos_token_id=2).eos_token_ids == {0, 2, 7}
+
+
+@pytest.mark.parametrize(
+    ("generation", "defaults"),
+    [
+        ({"max_new_tokens": 5, "top_k": None}, {}),
+        ({"temperature": 0.6}, {"temperature": 0.6}),
+        ({"do_sample": True, "top_k": 20, "top_p": 0.8}, {"top_k": 20, "top_p": 0.8}),
+        ({"do_sample": False, "temperature": 1, "repetition_penalty": 2}, {"temperature": 0, "repetition_penalty": 2}),
+    ],
+)
+def test_sampling_defaults(generation, defaults):
+    assert parse(generation).sampling_defaults == defaults
+
+
+def test_dtype_in_either_layout():
+    assert [parse(**fields).dtype_bytes for fields in ({"dtype": "float32"}, {"torch_dtype": "float32"})] == [4, 4]
+    assert parse(dtype="float16").dtype_bytes == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": None}, "model_type"),
+        ({"model_type": ["llama"]}, "model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "its own code"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization": {"bits": 4}}, "quantised"),
+        ({"torch_dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "by layer type"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
+        ({"rope_scaling": LLAMA3_ROPE | {"high_freq_factor": 0.5}}, "high_freq_factor"),
+        ({"rope_scaling": "llama3"}, "rope_scaling"),
+        ({"rope_theta": float("nan")}, "rope_theta"),
+        ({"num_hidden_layers": None}, "num_hidden_layers .* missing"),
+        ({"hidden_size": "256"}, "hidden_size"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads"),
+        ({"head_dim": 7}, "head_dim"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"generation": {"temperature": -1}}, "generation_config.json, temperature"),
+    ],
+)
+def test_refusals_name_their_cause(fields, named):
+    with pytest.raises(ForedraftError, match=named):
+        parse(**fields)

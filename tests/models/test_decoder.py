@@ -1,0 +1,88 @@
+"""Logits against transformers in fp32. The tolerances are those stated in docs/architecture.md."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from foredraft.models.decoder import Decoder
+from foredraft.models.source import ModelSource
+from foredraft.models.weights import load_weights
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.reference.backend import ReferenceBackend
+from foredraft.ops.rows import Rows
+
+TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=90).tolist()
+FP32_CACHE, FP16_CACHE = 1e-3, 0.1
+
+
+def theirs(model, tokens):
+    with torch.no_grad():
+        network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        return network(torch.tensor([tokens])).logits[0].numpy()
+
+
+def ours(model, tokens, backend, quantize=None):
+    """Reads most of the text at once, and the rest a token at a time."""
+    source = ModelSource(model)
+    decoder = Decoder(
+        source.config, load_weights(source.config, source.weights(), backend, quantize=quantize), backend, 8
+    )
+    logits = []
+    for start, end in [(0, len(tokens) - 3), *((i, i + 1) for i in range(len(tokens) - 3, len(tokens)))]:
+        rows = Rows(outputs=list(range(end - start)))
+        rows.add_sequence([4, 1, 7, 0, 2, 6], tokens[start:end], start)
+        logits.append(decoder.run(rows))
+    return np.concatenate(logits)
+
+
+def assert_agree(model, tokens=TOKENS):
+    expected = theirs(model, tokens)
+    assert expected.std() > 10 * FP16_CACHE
+    assert np.abs(ours(model, tokens, ReferenceBackend(torch.float32)) - expected).max() < FP32_CACHE
+    assert np.abs(ours(model, tokens, CpuBackend(2)) - expected).max() < FP16_CACHE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_each_family(tmp_path, family, dtype):
+    assert_agree(save_tiny_model(tmp_path, family, dtype=dtype, shards=dtype == "bfloat16"))
+
+
+def test_biases_and_odd_sizes(tmp_path):
+    sizes = {"hidden_size": 60, "intermediate_size": 77, "num_attention_heads": 3, "num_key_value_heads": 1}
+    assert_agree(save_tiny_model(tmp_path, attention_bias=True, mlp_bias=True, **sizes))
+
+
+def test_a_context_that_just_fits_the_sliding_window(tmp_path):
+    assert_agree(save_tiny_model(tmp_path, "mistral", sliding_window=len(TOKENS)))
+
+
+@pytest.mark.parametrize("change", ["mixed precision", "own head", "copied head"])
+def test_untidy_checkpoints(tmp_path, change):
+    path = save_tiny_model(tmp_path, "llama3") / "model.safetensors"
+    tensors = load_file(path)
+    table, keys = tensors["model.embed_tokens.weight"], "model.layers.0.self_attn.k_proj.weight"
+    changes = {
+        "mixed precision": {keys: tensors[keys].bfloat16()},
+        "own head": {"lm_head.weight": table.flip(0)},
+        "copied head": {"lm_head.weight": table.clone()},
+    }
+    save_file(tensors | changes[change], path, {"format": "pt"})
+    assert_agree(tmp_path)
+
+
+def test_every_instruction_set(target, cpu):
+    assert np.abs(ours(target, TOKENS, cpu) - theirs(target, TOKENS)).max() < FP16_CACHE
+
+
+def test_smollm2():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = "The capital of France is Paris. def add(a, b):\n    return a + b\n\nOnce upon a time there lived 3 bears."
+    tokens = AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+    assert_agree(name, tokens)
+    assert (
+        ours(name, tokens, CpuBackend(2), quantize="int8").argmax(1) == theirs(name, tokens).argmax(1)
+    ).mean() > 0.85

@@ -1,0 +1,275 @@
+"""GGUF files against the models that they were converted from."""
+
+import dataclasses
+import json
+import os
+
+import gguf
+import numpy as np
+import psutil
+import pytest
+import torch
+from engines import greedy, outcome, refusal
+from gguf import GGMLQuantizationType
+from gguf_files import convert, save_tiny_gguf
+from safetensors.torch import load_file, save_file
+from tiny import EOS_TOKEN_ID, FAMILIES, SPECIAL_TOKENS, VOCAB_SIZE, save_tiny_model
+from transformers import AutoModelForCausalLM
+
+from foredraft import LLM, ForedraftError, SamplingParams, StructuredOutputsParams
+from foredraft.checkpoints import safetensors as checkpoint
+from foredraft.drafters.identity import identify
+from foredraft.models.source import ModelSource
+from foredraft.text.tokenizer import Tokenizer
+
+PROMPT = "The quick brown fox"
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("original"), intermediate_size=256)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+def rounded(tensor, kind):
+    """As the gguf library stores and restores it."""
+    kind = GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.numpy(), kind), kind))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [*((family, {}) for family in FAMILIES), ("llama", {"attention_bias": True, "mlp_bias": True})],
+)
+def test_each_family_has_the_config_and_text_of_its_original(tmp_path, family, config):
+    path = save_tiny_gguf(tmp_path, family, **config)
+    ours, theirs = (dataclasses.asdict(ModelSource(model).config) for model in (path, tmp_path))
+    assert ours.pop("rope_frequencies") == pytest.approx(theirs.pop("rope_frequencies"), rel=1e-6)
+    differences = {"architecture": family.replace("mistral", "llama").replace("llama3", "llama")}
+    assert ours == theirs | differences | {"eos_token_ids": {256, EOS_TOKEN_ID}}
+
+    prompt = list(PROMPT.encode())
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = reference.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=None)
+    [result] = LLM(path, method="plain").generate(PROMPT, greedy(12))
+    assert list(result.token_ids) == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "storage"),
+    [("F16", torch.float16), ("BF16", torch.bfloat16), ("Q8_0", "int8"), ("Q4_0", "int4"), ("Q5_0", "int8")],
+)
+def test_weights_are_unchanged_in_chunks_that_cut_through_heads(original, path, monkeypatch, caplog, kind, storage):
+    monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 5 * 64 * 4)
+    source = ModelSource(convert(original, path, kind))
+    weights = source.weights()
+    assert (weights.storage(DOWN), weights.paths) == (storage, [path])
+    assert source.quantization == (storage if isinstance(storage, str) else None)
+    assert bool(caplog.messages) == (kind == "Q5_0")
+    for name, tensor in load_file(original / "model.safetensors").items():
+        expected = rounded(tensor, kind)
+        assert torch.equal(weights.read(name, tensor.shape).float(), expected)
+        assert torch.equal(torch.cat([rows for _, rows in weights.read_chunks(name, tensor.shape)]).float(), expected)
+        if kind in ("Q8_0", "Q4_0") and tensor.ndim == 2:
+            restored = np.full(tensor.shape, np.nan, np.float32)
+            for first, rows in weights.read_stored(name, tensor.shape):
+                restored[first : first + len(rows.values)] = rows.values * rows.scales.astype("f4").repeat(32, axis=1)
+            assert np.array_equal(restored, expected)
+
+
+@torch.no_grad()
+def test_a_q4_0_file_runs_as_the_model_with_its_rounded_weights(original, path):
+    """Activations are rounded too, but to 8 bits, so that error is far smaller than the one that 4 bits make."""
+    [result] = LLM(convert(original, path, "Q4_0"), method="plain").generate(PROMPT, greedy(60, logprobs=0))
+    tokens, reference = (
+        torch.tensor([*PROMPT.encode(), *result.token_ids]),
+        AutoModelForCausalLM.from_pretrained(original),
+    )
+
+    def error():
+        expected = reference(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[-60:, 0]
+        return (torch.tensor([entry.logprob for entry in result.logprobs]) - expected).abs().mean()
+
+    from_original = error()
+    for parameter in reference.parameters():
+        parameter.copy_(rounded(parameter, "Q4_0"))
+    assert error() < from_original / 8
+
+
+def test_k_quants_are_widened_with_one_notice(original, path, caplog):
+    blocks = np.random.default_rng(0).integers(256, size=(64, 144), dtype=np.uint8)
+    blocks[:, :4] = np.array([0.001, 0.002], np.float16).view(np.uint8)
+    convert(original, path, "Q4_0", tensors={"blk.1.ffn_down.weight": (blocks, GGMLQuantizationType.Q4_K)})
+    assert len(LLM(path, method="plain").generate(PROMPT, greedy(3))[0].token_ids) == 3
+    [notice] = caplog.messages
+    assert notice.startswith(f"The Q4_K weights of {path} are widened to int8")
+    source = ModelSource(path)
+    assert (source.quantization, source.weights().storage(DOWN)) == ("int4", "int8")
+    [(_, rows)] = source.weights().read_stored(DOWN, [64, 256])
+    assert np.array_equal(rows, gguf.dequantize(blocks, GGMLQuantizationType.Q4_K))
+
+
+def test_resident_memory_does_not_grow_with_the_file(original, path):
+    shape = (1 << 19, 64)
+    convert(original, path, tensors={"output.weight": np.zeros(shape, np.float32)})
+    process = psutil.Process()
+    before = process.memory_info().rss
+    peak = max(process.memory_info().rss for _ in ModelSource(path).weights().read_chunks("lm_head.weight", shape))
+    assert peak - before < path.stat().st_size / 2
+    path.unlink()
+
+
+def test_either_format_drafts_for_the_other(original, path):
+    convert(original, path, "Q8_0")
+    for model, draft in [(path, original), (original, path)]:
+        [plain] = LLM(model, method="plain").generate(PROMPT, greedy(30))
+        [drafted] = LLM(model, method="chain", draft=draft, draft_tokens=3).generate(PROMPT, greedy(30))
+        assert outcome(drafted) == outcome(plain)
+        assert drafted.stats.accepted > 15
+
+
+def test_chat_with_structured_output(original, path):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    params = SamplingParams(
+        temperature=0, structured_outputs=StructuredOutputsParams(json=schema | {"additionalProperties": False})
+    )
+    [result] = LLM(convert(original, path, "Q8_0"), method="plain").chat([{"role": "user", "content": "Hi"}], params)
+    assert json.loads(result.text).keys() == {"ok"}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_quantised_copy_keeps_its_identity_and_another_model_has_its_own(tmp_path, family):
+    copy = ModelSource(save_tiny_gguf(tmp_path / "one", family, "Q4_0", vocab_size=VOCAB_SIZE + 5))
+    other = ModelSource(save_tiny_gguf(tmp_path / "other", family, "Q4_0", seed=1))
+    original = ModelSource(tmp_path / "one")
+    for made_for, target in [(original, copy), (copy, original)]:
+        identity = identify(made_for, Tokenizer(made_for.vocabulary, "made for").digest)
+        identity.check_shape("a drafter", target, Tokenizer(target.vocabulary, "target").digest)
+        assert identity.has_weights_of(target)
+        assert not identity.has_weights_of(other)
+
+
+def test_a_fine_tune_that_leaves_the_norms_is_still_told_apart_in_safetensors(original, tmp_path):
+    path = save_tiny_model(tmp_path, intermediate_size=256) / "model.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {DOWN: tensors[DOWN] * 1.1}, path)
+    assert not identify(ModelSource(original), "").has_weights_of(ModelSource(tmp_path))
+
+
+def test_a_folder_with_one_model_in_several_parts(original, tmp_path, path):
+    convert(original, path, split_max_tensors=8)
+    first, second, third = sorted(tmp_path.glob("*.gguf"))
+    for model in (tmp_path, second):
+        weights = ModelSource(model).weights()
+        assert weights.paths == [first, second, third]
+        assert all(
+            weights.read(name, t.shape).equal(t) for name, t in load_file(original / "model.safetensors").items()
+        )
+    third.unlink()
+    with pytest.raises(ForedraftError, match=f"{third.name} is missing"):
+        ModelSource(first)
+    assert "is one of 3 parts" in refusal(first.rename(path))
+    assert f"give one as {tmp_path}/FILE, from {first.name}, model.gguf" in refusal(tmp_path)
+
+
+def test_sampling_defaults(original, path):
+    convert(original, path, metadata={"general.sampling.temp": 0.7, "general.sampling.top_k": 20})
+    assert ModelSource(path).config.sampling_defaults == {"temperature": 0.7, "top_k": 20}
+
+
+@pytest.mark.parametrize(("template", "ends"), [("{{ '<|eot_id|>' }}", {256, 257, 258}), (None, {256})])
+def test_llama_3_ends_its_turn_only_if_it_has_turns(original, path, template, ends):
+    tokens = Tokenizer(original, "original")._loaded.convert_ids_to_tokens(range(256))
+    metadata = {
+        "tokenizer.ggml.tokens": [*tokens, "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"],
+        "tokenizer.ggml.eos_token_id": 256,
+        "tokenizer.chat_template": template,
+    }
+    assert ModelSource(convert(original, path, metadata=metadata)).config.eos_token_ids == ends
+
+
+@pytest.mark.parametrize(
+    ("metadata", "named"),
+    [
+        ({"general.architecture": "qwen3moe"}, "architecture 'qwen3moe'"),
+        ({"general.type": "adapter"}, "type 'adapter'"),
+        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.pooling_type": 3}, "embedding or ranking"),
+        ({"llama.attention.causal": False}, "bidirectional"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}, "'yarn'"),
+        ({"llama.rope.scale_linear": 4.0}, "'linear'"),
+        ({"llama.rope.dimension_count": 8}, "rope.dimension_count 8"),
+        ({"llama.block_count": None}, "block_count in the model's config is missing"),
+        ({"llama.block_count": 1}, "tensor blk.1."),
+        ({"llama.attention.head_count": [4, 2]}, "attention.head_count"),
+        ({"llama.feed_forward_length": 32}, "where its config implies [32, 64]; convert or download"),
+        ({"tokenizer.ggml.tokens": None}, "tokenizer.ggml.tokens"),
+        ({"tokenizer.ggml.merges": [1]}, "tokenizer.ggml.merges"),
+        ({"tokenizer.ggml.merges": ["no such"]}, "cannot load the tokenizer"),
+        ({"tokenizer.ggml.tokens": [*map(str, range(257)), *SPECIAL_TOKENS[:1] * 2]}, "a token twice"),
+        ({"tokenizer.ggml.pre": "deepseek-coder"}, "'deepseek-coder'"),
+        ({"tokenizer.ggml.pre": None}, "'default'"),
+        ({"tokenizer.ggml.model": "t5"}, "'t5'"),
+    ],
+)
+def test_metadata_that_is_refused_by_name(original, path, metadata, named):
+    assert named in refusal(convert(original, path, metadata=metadata))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "named"),
+    [
+        ({"blk.0.attn_q_norm.weight": np.ones(16, np.float32)}, "blk.0.attn_q_norm.weight is no part"),
+        ({"blk.0.attn_norm.bias": np.ones(64, np.float32)}, "blk.0.attn_norm.bias is no part"),
+        ({"blk.0.attn_v.weight": np.ones((32, 64), np.int8)}, "blk.0.attn_v.weight is in I8"),
+        ({"blk.1.ffn_down.weight": None}, f"lacks the tensor {DOWN}"),
+        ({"token_embd.weight": None}, "no matrix token_embd.weight"),
+    ],
+)
+def test_tensors_that_are_refused_by_name(original, path, tensors, named):
+    assert named in refusal(convert(original, path, tensors=tensors))
+
+
+def test_a_file_cut_anywhere_is_refused(original, path):
+    size = convert(original, path).stat().st_size
+    for length in [size - 40, size // 2, *range(6000, 3, -97)]:
+        os.truncate(path, length)
+        assert "truncated or damaged" in refusal(path)
+
+
+def test_a_damaged_header_opens_or_is_refused(original, path):
+    data = convert(original, path, "Q4_0").read_bytes()
+    refused = 0
+    for offset in [*range(0, 700, 5), *range(700, gguf.GGUFReader(path).data_offset, 23)]:
+        path.write_bytes(data[:offset] + b"\xff\xff" + data[offset + 2 :])
+        try:
+            ModelSource(path)
+        except ForedraftError:
+            refused += 1
+    assert refused > 200
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [(b"", "not in the GGUF format"), (b"<html>", "not in the GGUF format"), (b"version https://", "Git LFS pointer")],
+)
+def test_what_is_not_a_gguf_file(path, content, named):
+    path.write_bytes(content)
+    assert named in refusal(path)
+
+
+def test_big_endian(original, path):
+    assert "big-endian" in refusal(convert(original, path, endianess=gguf.GGUFEndian.BIG))
+
+
+def test_a_type_that_the_library_does_not_know(original, path):
+    data = bytearray(convert(original, path).read_bytes())
+    name = b"output_norm.weight"
+    data[data.index(name) + len(name) + 4 + 8] = 200  # after the number of dimensions, and the one dimension
+    path.write_bytes(data)
+    assert "tensors of type 200" in refusal(path)

@@ -1,0 +1,271 @@
+"""Downloads, from an imitation of the hub on the loopback interface."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from blocks import save_block_drafter
+from engines import greedy
+from gguf_files import convert
+from huggingface_hub import constants
+from safetensors.torch import save_file
+from tiny import save_tiny_model
+
+from foredraft import LLM, ForedraftError
+from foredraft.models.source import ModelSource
+
+NAME = "owner/model"
+NORM = ("model.norm.weight", (64,))
+
+
+class FakeHub(HTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions = {}
+        self.requests = []
+        self.gated = self.failing = False
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, folder, *extra_files):
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+        files |= {name: name.encode() for name in extra_files}
+        self.latest = f"{len(self.revisions):040x}"
+        self.revisions[self.latest] = files
+
+    def weights_requested(self):
+        names = {path.rpartition("/")[2] for path, _ in self.requests}
+        return {name for name in names if name.endswith((".safetensors", ".bin", ".onnx", ".gguf"))}
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append((path, self.headers["User-Agent"]))
+        commit = next((commit for commit in hub.revisions if commit in path), hub.latest)
+        files = hub.revisions[commit]
+        if hub.failing:
+            self.reply(503)
+        elif NAME not in path:
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            self.reply(200, body=json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            self.reply(200, body=json.dumps(info).encode())
+        elif hub.gated:
+            self.reply(401, {"X-Error-Code": "GatedRepo"})
+        else:
+            data = files[path.partition(f"{commit}/")[2]]
+            self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}, data)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = FakeHub()
+    hub.publish(save_tiny_model(tmp_path / "first"))
+    # The client has read HF_ENDPOINT and the like at import.
+    settings = {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    yield hub
+    hub.stop()
+
+
+def refusal(call, *arguments):
+    with pytest.raises(ForedraftError) as caught:
+        call(*arguments)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_only_the_indexed_weights_are_fetched_and_only_when_asked_for(hub, tmp_path):
+    folder = save_tiny_model(tmp_path / "sharded", shards=True)
+    hub.publish(folder, "consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx")
+    source = ModelSource(NAME)
+    assert (source.folder / "chat_template.jinja").exists()
+    assert not hub.weights_requested()
+    assert "lm_head.weight" in source.weights()
+    assert hub.weights_requested() == {path.name for path in folder.glob("*.safetensors")}
+
+
+def test_a_cached_model_makes_no_request_and_no_noise(hub, capsys, caplog):
+    source = ModelSource(NAME)
+    assert (capsys.readouterr().err, caplog.messages) == ("", [])
+    expected = source.weights().read(*NORM)
+    assert caplog.messages == [f"Downloading {NAME} (0.00 GB)."]
+    hub.requests.clear()
+    assert ModelSource(NAME).weights().read(*NORM).equal(expected)
+    assert not hub.requests
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer.json", "model.safetensors"])
+def test_a_partly_cached_model_is_completed(hub, file):
+    source = ModelSource(NAME)
+    source.weights()
+    (source.folder / file).unlink()
+    ModelSource(NAME).weights()
+    assert (source.folder / file).exists()
+
+
+def test_weights_come_from_the_revision_of_the_config(hub, tmp_path):
+    source = ModelSource(NAME)
+    hub.publish(save_tiny_model(tmp_path / "second", seed=1))
+    assert source.weights().read(*NORM).equal(ModelSource(tmp_path / "first").weights().read(*NORM))
+
+
+def test_telemetry_is_off_for_our_calls_only(hub):
+    ModelSource(NAME).weights()
+    assert all(NAME in path and "torch" not in agent for path, agent in hub.requests)
+    assert not constants.HF_HUB_DISABLE_TELEMETRY
+
+
+def test_an_unsupported_config_is_refused_before_the_weights(hub, tmp_path):
+    hub.publish(save_tiny_model(tmp_path / "gelu", hidden_act="gelu"))
+    assert "gelu" in refusal(ModelSource, NAME)
+    assert not hub.weights_requested()
+
+
+@pytest.mark.parametrize(
+    ("file", "named"), [("model.gguf", f"as {NAME}/FILE, from model.gguf"), ("pytorch_model.bin", "pickled")]
+)
+def test_other_formats_are_refused_from_the_listing(hub, file, named):
+    hub.revisions[hub.latest] = {file: b""}
+    assert named in refusal(ModelSource, NAME)
+    assert len(hub.requests) == 1
+
+
+def test_one_gguf_model_of_a_repository_is_fetched_in_all_its_parts_and_only_once(hub, tmp_path):
+    (folder := tmp_path / "converted" / "f32").mkdir(parents=True)
+    convert(tmp_path / "first", folder / "a.gguf", split_max_tensors=12)
+    hub.publish(folder.parent, "other.gguf")
+    assert "has no file typo.gguf; choose among" in refusal(ModelSource, f"{NAME}/typo.gguf")
+    name, expected = f"{NAME}/f32/a-00001-of-00002.gguf", ModelSource(tmp_path / "first").weights().read(*NORM)
+    assert ModelSource(name).weights().read(*NORM).equal(expected)
+    assert hub.weights_requested() == {"a-00001-of-00002.gguf", "a-00002-of-00002.gguf"}
+    hub.requests.clear()
+    assert ModelSource(name).weights().read(*NORM).equal(expected)
+    assert not hub.requests
+
+
+def test_an_adapter_is_fetched_once(hub, target, tmp_path):
+    (folder := tmp_path / "adapter").mkdir()
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(target)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file({"base_model.model.model.norm.weight": torch.ones(64)}, folder / "adapter_model.safetensors")
+    hub.publish(folder, "training_args.bin")
+    assert ModelSource(NAME).weights().read(*NORM).equal(torch.ones(64))
+    assert hub.weights_requested() == {"adapter_model.safetensors"}
+    hub.requests.clear()
+    assert ModelSource(NAME).weights().read(*NORM).equal(torch.ones(64))
+    assert not hub.requests
+
+
+def test_unknown_model(hub):
+    assert "No folder or hub model is named owner/other" in refusal(ModelSource, "owner/other")
+
+
+def test_gated_model(hub):
+    hub.gated = True
+    assert "is gated; accept its terms" in refusal(ModelSource, NAME)
+
+
+def test_a_failing_hub_is_asked_once(hub):
+    source = ModelSource(NAME)
+    hub.failing = True
+    hub.requests.clear()
+    assert "HTTP 503" in refusal(ModelSource, NAME)
+    assert "HTTP 503" in refusal(source.weights)
+    assert len(hub.requests) == 2
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "unset HF_HUB_OFFLINE" in refusal(ModelSource, NAME)
+
+
+def test_no_network_prints_one_line(hub, tmp_path):
+    hub.stop()
+    script = f"""
+import sys, foredraft.checkpoints.hub
+try:
+    foredraft.checkpoints.hub.fetch_small_files({NAME!r})
+except foredraft.ForedraftError as error:
+    sys.exit(error)
+"""
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+    run = subprocess.run([sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True)
+    [line] = run.stderr.splitlines()
+    assert f"{hub.url} cannot be reached" in line
+
+
+def test_too_little_disk_is_noticed_before_the_download(hub, monkeypatch):
+    source = ModelSource(NAME)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "No room for" in refusal(source.weights)
+    assert not hub.weights_requested()
+
+
+@pytest.mark.parametrize(("code", "message"), [(errno.ENOSPC, "the disk is full"), (errno.EROFS, "writable folder")])
+def test_a_write_that_fails(hub, monkeypatch, code, message):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    source = ModelSource(NAME)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    assert message in refusal(source.weights)
+
+
+def test_the_remedy_for_a_damaged_cache_works(hub):
+    expected = ModelSource(NAME).weights().read(*NORM)
+    blob = (ModelSource(NAME).folder / "model.safetensors").resolve()
+    os.truncate(blob, 1000)
+    assert f"delete {blob} and" in refusal(ModelSource(NAME).weights)
+    blob.unlink()
+    assert ModelSource(NAME).weights().read(*NORM).equal(expected)
+
+
+def test_both_block_drafters_come_from_one_repository_and_then_need_no_request(hub, target, tmp_path):
+    hub.publish(save_block_drafter(tmp_path / "drafters", second=True))
+    LLM(target, method="d2sd", draft=NAME)
+    assert any(path.endswith("second/model.safetensors") for path, _ in hub.requests)
+    hub.requests.clear()
+    assert LLM(target, method="d2sd", draft=NAME, draft_tokens=2).generate("a", greedy(9))[0].stats.drafted
+    assert not hub.requests

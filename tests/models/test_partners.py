@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import pytest
+from gguf_files import write
+
+from foredraft.models.partners import find_partner
+from foredraft.models.source import ModelSource
+
+FIELDS = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SHAPES = {
+    "smollm2-360m": ("llama", 49152, 960, 2560, 32, 15, 5),
+    "smollm2-1.7b": ("llama", 49152, 2048, 8192, 24, 32, 32),
+    "same-vocabulary-size": ("llama", 49152, 4096, 14336, 36, 32, 8),
+    "llama2-7b": ("llama", 32000, 4096, 11008, 32, 32, 32),
+    "llama3-3b": ("llama", 128256, 3072, 8192, 28, 24, 8),
+    "llama3-8b": ("llama", 128256, 4096, 14336, 32, 32, 8),
+    "mistral-7b": ("mistral", 32768, 4096, 14336, 32, 32, 8),
+    "qwen2-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
+    "qwen2-7b": ("qwen2", 152064, 3584, 18944, 28, 28, 4),
+    "qwen3-1.7b": ("qwen3", 151936, 2048, 6144, 28, 16, 8),
+    "qwen3-4b": ("qwen3", 151936, 2560, 9728, 36, 32, 8),
+}
+
+
+def partner_of(folder, shape, eos, added_token="<|im_end|>"):
+    config = dict(zip(FIELDS.split(), SHAPES[shape], strict=True), eos_token_id=eos, tie_word_embeddings=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"content": added_token}]}))
+    (folder / "model.safetensors").touch()
+    return find_partner(ModelSource(folder))
+
+
+@pytest.mark.parametrize(
+    ("shape", "eos", "partner"),
+    [
+        ("smollm2-1.7b", 2, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("smollm2-1.7b", 0, "HuggingFaceTB/SmolLM2-135M"),
+        ("llama3-8b", [128001, 128009], "meta-llama/Llama-3.2-1B-Instruct"),
+        ("llama3-8b", 128001, "meta-llama/Llama-3.2-1B"),
+        ("qwen2-7b", 151645, "Qwen/Qwen2-0.5B-Instruct"),
+        ("qwen3-4b", 151645, "Qwen/Qwen3-0.6B"),
+        ("qwen3-4b", 151643, "Qwen/Qwen3-0.6B-Base"),
+    ],
+)
+def test_a_family_is_recognised_without_its_name(tmp_path, shape, eos, partner):
+    assert partner_of(tmp_path, shape, eos) == partner
+
+
+@pytest.mark.parametrize(
+    ("path", "partner"),
+    [("coder/tuned", "Qwen/Qwen2.5-0.5B"), ("Qwen2.5-Coder-7B", "Qwen/Qwen2.5-Coder-0.5B")],
+)
+def test_later_qwen2_models_are_told_by_tokenizer_and_name(tmp_path, path, partner):
+    assert partner_of(tmp_path / path, "qwen2-7b", 151643, "<tool_call>") == partner
+
+
+@pytest.mark.parametrize("shape", ["smollm2-360m", "llama3-3b", "qwen2-1.5b", "qwen3-1.7b"])
+def test_a_small_target_gets_no_partner(tmp_path, shape):
+    assert partner_of(tmp_path, shape, 2) is None
+
+
+@pytest.mark.parametrize("shape", ["llama2-7b", "mistral-7b", "same-vocabulary-size"])
+def test_other_families_get_no_partner(tmp_path, shape):
+    assert partner_of(tmp_path, shape, 2) is None
+
+
+@pytest.mark.parametrize(
+    ("file", "token", "eos", "partner"),
+    [
+        ("model.gguf", "<tool_call>", 151645, "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("Qwen2.5-Coder-7B-Q4_0.gguf", "<tool_call>", 151643, "Qwen/Qwen2.5-Coder-0.5B"),
+        ("model.gguf", "other", 151645, "Qwen/Qwen2-0.5B-Instruct"),
+    ],
+)
+def test_a_gguf_file_finds_the_partner_of_its_original(tmp_path, file, token, eos, partner):
+    _, size, *shape = SHAPES["qwen2-7b"]
+    keys = ["embedding_length", "feed_forward_length", "block_count", "attention.head_count", "attention.head_count_kv"]
+    metadata = {f"qwen2.{key}": value for key, value in zip(keys, shape, strict=True)} | {
+        "general.architecture": "qwen2",
+        "qwen2.context_length": 512,
+        "qwen2.attention.layer_norm_rms_epsilon": 1e-6,
+        "tokenizer.ggml.tokens": [*map(str, range(151_646)), token],
+        "tokenizer.ggml.token_type": [1] * 151_647,
+        "tokenizer.ggml.eos_token_id": eos,
+    }
+    path = write(tmp_path / file, metadata, {"token_embd.weight": np.zeros((size, 1), np.float16)})
+    assert find_partner(ModelSource(path)) == partner
