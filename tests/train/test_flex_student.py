@@ -17,14 +17,14 @@ from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
-from foredraft.train.batches import Visit
-from foredraft.train.corpus import Corpus, Sample
+from foredraft.train.data.batches import AnchoredSample
+from foredraft.train.data.corpus import Corpus, Sample
 from foredraft.train.export import write_checkpoint
-from foredraft.train.flex_recipe import replaying_drafter
-from foredraft.train.flex_student import FlexStudent
+from foredraft.train.recipes.flexdraft import replaying_drafter
+from foredraft.train.recipes.flexdraft_student import FlexStudent
+from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.replay import pages_needed, replay
-from foredraft.train.soap import Soap
-from foredraft.train.teacher import Teacher
+from foredraft.train.trainer.soap import Soap
 
 WHOLE = torch.arange(5) > 0
 
@@ -63,13 +63,13 @@ def exact_sample(paper, entry):
     return Sample(entry.number, tokens, entry.reply_start, torch.cat(states, 1))
 
 
-def guesses(student, visits, bonuses=None):
-    bonuses = torch.cat([visit.sample.tokens[visit.anchors] for visit in visits]) if bonuses is None else bonuses
-    return student.states(visits, bonuses, WHOLE.expand(len(bonuses), -1)).unflatten(0, (-1, 4)).detach()
+def draft_states(student, batch, bonuses=None):
+    bonuses = torch.cat([item.sample.tokens[item.anchors] for item in batch]) if bonuses is None else bonuses
+    return student.states(batch, bonuses, WHOLE.expand(len(bonuses), -1)).unflatten(0, (-1, 4)).detach()
 
 
 def write(student, teacher, like, folder, bits=16):
-    settings = {"target": teacher.identity, "shortlist": teacher.draft_vocab, "training": {}, "bits": bits}
+    settings = {"target": teacher.identity, "draft_vocab": teacher.draft_vocab, "training": {}, "bits": bits}
     write_checkpoint(folder, open_drafter(like).files.json, student.tensors(), **settings)
     return folder
 
@@ -81,32 +81,34 @@ def test_each_packed_branch_is_the_papers_at_its_anchor(entries, tmp_path, famil
     folder = save_flex_drafter(tmp_path, model, tensors=through_head, flex={"anchor_bias_through_head": True})
     paper, source, teacher = FlexPaper(model, folder), open_drafter(folder), teacher_of(model, entries)
     student = FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
-    visits = [Visit(exact_sample(paper, e), torch.tensor([0, 3, 20]) + e.reply_start) for e in entries[:2]]
-    expected = [paper.logits(v.sample.tokens[: anchor + 1].tolist(), 5) for v in visits for anchor in v.anchors]
-    assert (paper.target.lm_head(guesses(student, visits)) - torch.stack(expected)).abs().max() < 1e-4
+    batch = [AnchoredSample(exact_sample(paper, e), torch.tensor([0, 3, 20]) + e.reply_start) for e in entries[:2]]
+    expected = [paper.logits(v.sample.tokens[: anchor + 1].tolist(), 5) for v in batch for anchor in v.anchors]
+    assert (paper.target.lm_head(draft_states(student, batch)) - torch.stack(expected)).abs().max() < 1e-4
 
 
 def test_a_branch_sees_nothing_from_its_bonus_on_but_through_the_calibration(student, entries):
     sample = entries[0].read()
-    visits = [Visit(sample, torch.tensor([0, 2, 9]) + sample.reply_start)]
+    batch = [AnchoredSample(sample, torch.tensor([0, 2, 9]) + sample.reply_start)]
 
     def changed(before, after):
         return (before != after).flatten(1).any(1).tolist()
 
-    before = guesses(student, visits, torch.tensor([1, 2, 3]))
-    assert changed(before, guesses(student, visits, torch.tensor([1, 7, 3]))) == [False, True, False]
-    sample.states[visits[0].anchors[1] :] += 1
-    assert changed(before, guesses(student, visits, torch.tensor([1, 2, 3]))) == [False, False, True]
+    before = draft_states(student, batch, torch.tensor([1, 2, 3]))
+    assert changed(before, draft_states(student, batch, torch.tensor([1, 7, 3]))) == [False, True, False]
+    sample.states[batch[0].anchors[1] :] += 1
+    assert changed(before, draft_states(student, batch, torch.tensor([1, 2, 3]))) == [False, False, True]
     student.weights[-2].data.zero_()  # the calibration's last matrix
-    assert not any(changed(*(guesses(student, visits, torch.full((3,), bonus)) for bonus in (1, 2))))
+    assert not any(changed(*(draft_states(student, batch, torch.full((3,), bonus)) for bonus in (1, 2))))
 
 
 @pytest.mark.parametrize(("bits", "error"), [(16, 0.01), (8, 0.05)])
 def test_saving_and_loading_keep_the_drafts(student, teacher, entries, flexed, tmp_path, bits, error):
     source = open_drafter(write(student, teacher, flexed, tmp_path, bits))
     loaded = FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
-    visits = [Visit(entries[0].read(), torch.arange(20) + entries[0].reply_start)]
-    assert (guesses(loaded, visits) - guesses(student, visits)).std() < error * guesses(student, visits).std()
+    batch = [AnchoredSample(entries[0].read(), torch.arange(20) + entries[0].reply_start)]
+    assert (draft_states(loaded, batch) - draft_states(student, batch)).std() < error * draft_states(
+        student, batch
+    ).std()
 
 
 def clearest(model, entries):
@@ -124,7 +126,7 @@ def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, teacher, ent
     student, sample = FlexStudent(open_drafter(flexed).config, teacher, entries), clearest(deep, entries)
     optimiser, steps = Soap(student.named_parameters(), torch.float32), 700
     for step in range(1, steps):
-        student([Visit(sample, torch.arange(6) * 5 + sample.reply_start)], 0)[0].backward()
+        student([AnchoredSample(sample, torch.arange(6) * 5 + sample.reply_start)], 0)[0].backward()
         optimiser.step(step, 0.01 * (1 - step / steps))
     llm = LLM(deep, method="flexdraft", draft=write(student, teacher, flexed, tmp_path), draft_tokens=4)
     [result] = llm.generate([sample.tokens[: sample.reply_start].tolist()], greedy(31))
@@ -136,7 +138,7 @@ def test_a_replay_takes_the_engines_steps(deep, flexed, teacher, entries):
     drafter = replaying_drafter(open_drafter(flexed), teacher.source, method, backend, pages_needed(99))
     samples = [entry.read() for entry in entries[:16]]
     tapped = [Sample(s.number, s.tokens, s.reply_start, teacher.states_at(s.states, [0, 1])) for s in samples]
-    played = sum(tally.steps for tally in replay(drafter, method, tapped, backend, pages_needed(99)).values())
+    played = sum(count.steps for count in replay(drafter, method, tapped, backend, pages_needed(99)).values())
     prompts = [sample.tokens[: sample.reply_start].tolist() for sample in samples]
     llm = LLM(deep, method="flexdraft", draft=flexed, draft_tokens=4)
     results = llm.generate(prompts, [greedy(entry.reply_length) for entry in entries[:16]])

@@ -15,15 +15,15 @@ from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.runtime.assembly import make_drafter
-from foredraft.train import dense
-from foredraft.train import teacher as teaching
-from foredraft.train.batches import Batches, Visit
-from foredraft.train.block_student import BlockStudent
-from foredraft.train.corpus import Corpus
+from foredraft.train.data.batches import AnchoredSample, Batches
+from foredraft.train.data.corpus import Corpus
+from foredraft.train.data.repetition import loop_start
 from foredraft.train.export import write_checkpoint
-from foredraft.train.loops import loop_start
+from foredraft.train.recipes import dense
+from foredraft.train.recipes import teacher as teaching
+from foredraft.train.recipes.dflash_student import BlockStudent
 from foredraft.train.replay import pages_needed, replay
-from foredraft.train.soap import Soap
+from foredraft.train.trainer.soap import Soap
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def student(teacher, entries, tmp_path):
 
 def visits_to(entries):
     return [
-        Visit(entry.read(), torch.tensor([entry.reply_start, entry.reply_start + 2, entry.length - 3]))
+        AnchoredSample(entry.read(), torch.tensor([entry.reply_start, entry.reply_start + 2, entry.length - 3]))
         for entry in entries[:2]
     ]
 
@@ -63,19 +63,19 @@ def test_the_corpus_holds_the_targets_replies_and_its_states(target, trained, en
 def test_the_packed_loss_is_that_of_each_block_alone(target, student, entries, tmp_path, shown):
     """The oracle gives a block only the states before its anchor, and has no term for a slot that is shown."""
     paper, model = Paper(target, tmp_path), AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
-    visits, total, weight = visits_to(entries), 0, 0
-    blocks = [(visit.sample, anchor) for visit in visits for anchor in visit.anchors.tolist()]
+    batch, total, weight = visits_to(entries), 0, 0
+    blocks = [(item.sample, anchor) for item in batch for anchor in item.anchors.tolist()]
     for (sample, anchor), count in zip(blocks, shown, strict=True):
         tokens = sample.tokens.tolist()
         if (first := anchor + count) >= len(tokens) - 1:
             continue
-        truths = (model(sample.tokens[None, :-1]).logits[0, first:] / teaching._TEMPERATURE).softmax(-1)
-        guesses = paper.logits(paper.aux_hidden_layers(tokens)[:anchor], tokens[anchor : first + 1]).log_softmax(-1)
-        losses = [float(-(truth * guess).sum()) for truth, guess in zip(truths, guesses, strict=False)]
+        target_probs = (model(sample.tokens[None, :-1]).logits[0, first:] / teaching._TEMPERATURE).softmax(-1)
+        log_probs = paper.logits(paper.aux_hidden_layers(tokens)[:anchor], tokens[anchor : first + 1]).log_softmax(-1)
+        losses = [float(-(p * log_q).sum()) for p, log_q in zip(target_probs, log_probs, strict=False)]
         reached = np.cumprod([0.5 + 0.5 * np.exp(-loss) for loss in losses])
         total += sum(loss * reached[slot:].sum() for slot, loss in enumerate(losses))
         weight += sum(reached[slot:].sum() for slot in range(len(losses)))
-    assert student.loss(visits, torch.tensor(shown))[0].item() == pytest.approx(total / weight, rel=2e-3)
+    assert student.loss(batch, torch.tensor(shown))[0].item() == pytest.approx(total / weight, rel=2e-3)
 
 
 def test_the_fused_attention_of_a_gpu_gives_the_same_loss_and_gradients(student, entries, monkeypatch):
@@ -88,20 +88,20 @@ def test_the_fused_attention_of_a_gpu_gives_the_same_loss_and_gradients(student,
     actual, attention = descend()
     assert attention == []
     assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(actual, expected, strict=True))
-    assert len(descend(guided=True)[1]) == 2  # the guide needs each layer's weights
+    assert len(descend(with_prior=True)[1]) == 2  # the guide needs each layer's weights
 
 
 def test_a_block_sees_neither_later_states_nor_other_blocks(student, entries):
-    visits, tokens = visits_to(entries), torch.arange(36).view(6, 6)
+    batch, tokens = visits_to(entries), torch.arange(36).view(6, 6)
 
     def changed():
         return (states() != before).any(-1).any(-1).tolist()
 
     def states():
-        return student.states(visits, tokens, torch.ones(6, 6).bool())[0].view(6, 6, -1)
+        return student.states(batch, tokens, torch.ones(6, 6).bool())[0].view(6, 6, -1)
 
     before = states()
-    visits[0].sample.states[visits[0].anchors[1] :] += 1
+    batch[0].sample.states[batch[0].anchors[1] :] += 1
     tokens[4] += 1
     assert changed() == [False, False, True, False, True, False]
 
@@ -121,7 +121,7 @@ def test_a_sampled_softmax_estimates_the_whole_one(teacher, monkeypatch):
 @pytest.mark.parametrize(("bits", "error"), [(16, 1e-4), (8, 0.02)])
 def test_export_and_load(student, teacher, tmp_path, bits, error):
     source = open_drafter(tmp_path)
-    extras = {"training": {}, "shortlist": [5, 3]}
+    extras = {"training": {}, "draft_vocab": [5, 3]}
     write_checkpoint(
         tmp_path / "out", source.files.json, student.tensors(), target=teacher.identity, bits=bits, **extras
     )
@@ -146,13 +146,13 @@ def test_a_replay_takes_the_engines_steps(target, trained, entries, method):
     ]
     played = run = 0
     for entry in entries[:8]:
-        tally = replay(make_drafter(chosen, 259, models), chosen, [entry.read()], backend, pages_needed(99))[
+        count = replay(make_drafter(chosen, 259, models), chosen, [entry.read()], backend, pages_needed(99))[
             entry.number
         ]
         llm = LLM(target, method=method, draft=trained, draft_tokens=5)
         [result] = llm.generate([entry.tokens()[: entry.reply_start].tolist()], greedy(entry.reply_length))
-        assert tally.tokens == len(result.token_ids) - 1
-        played, run = played + tally.steps, run + result.stats.steps
+        assert count.tokens == len(result.token_ids) - 1
+        played, run = played + count.steps, run + result.stats.steps
     assert played == pytest.approx(run, rel=0.02)  # the stored states are rounded, and the engine's last blocks shrink
     assert played < 0.9 * sum(entry.reply_length for entry in entries[:8])
 
@@ -161,7 +161,7 @@ def test_an_epoch_has_every_anchor_once_however_many_processes_share_it(entries)
     batches, cursor, seen = Batches(entries, "seed"), 0, []
     while len(seen) < batches.epoch_anchors:
         parts = [batches.take(cursor, 50, 3, process) for process in range(3)]
-        taken = [(v.sample.number, anchor) for visits, _, _ in parts for v in visits for anchor in v.anchors.tolist()]
+        taken = [(v.sample.number, anchor) for batch, _, _ in parts for v in batch for anchor in v.anchors.tolist()]
         [(cursor, total)] = {part[1:] for part in parts}
         assert total == len(taken)
         seen += taken

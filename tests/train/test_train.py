@@ -17,11 +17,12 @@ from training import train, train_arguments
 from foredraft import LLM, ForedraftError
 from foredraft.cli import run
 from foredraft.measure.prompts import read_examples
-from foredraft.train import fitting, gathering
 from foredraft.train.ablation.__main__ import compare
-from foredraft.train.corpus import Corpus
+from foredraft.train.data import build_corpus
+from foredraft.train.data.corpus import Corpus
 from foredraft.train.files import locked
 from foredraft.train.settings import parse_duration
+from foredraft.train.trainer import loop
 
 SHORT = ("--method", "d2sd", "--epochs", 0.8)
 
@@ -70,8 +71,8 @@ def test_one_reply_can_be_learnt_by_heart(target, tmp_path):
 
 def test_a_kill_at_any_write_resumes_to_the_same_weights(stranger, unbroken, tmp_path, monkeypatch, capsys):
     """Every run gets one more file onto the disk, and dies with the next half written."""
-    monkeypatch.setattr(fitting, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(fitting, "_MARKS", ())
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "_EVALUATION_POINTS", ())
     replace, deaths = os.replace, 0
 
     def dying(partial, path):
@@ -106,7 +107,6 @@ def test_a_real_kill_and_then_two_processes(stranger, tmp_path):
     script = f"""
 import os, torch
 from foredraft import cli
-from foredraft.train import block_recipe
 from foredraft.train import pipeline
 torch.distributed.init_process_group("gloo", "file://{tmp_path}/meeting", rank=int(os.environ["RANK"]), world_size=2)
 def fit(student, *rest, fit=pipeline.fit):
@@ -144,7 +144,7 @@ cli.main()
 
 
 def test_init_carries_on_and_shares_the_data(target, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(gathering, "answer", None)
+    monkeypatch.setattr(build_corpus, "generate_replies", None)
     extra = ("--init", trained, "--data", trained / "work/data", "--epochs", 0.1, "--bits", 8, "--method", "d2sd")
     out = train(target, tmp_path / "out", *extra, prompts=80)
     for part in (".", "second"):

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from foredraft.cli import options
 from foredraft.cli.terminal import exit_on_ctrl_c, notify, printable
-from foredraft.train.settings import TRAINABLE, Answering, Learning, Settings, parse_duration
+from foredraft.train.settings import TRAINABLE, GenerationSettings, LearningSettings, TrainSettings, parse_duration
 
 _LINE_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 
@@ -47,19 +47,19 @@ def train(
 ) -> None:
     """Train a drafter for a model, on the model's own answers."""
     template: dict[str, Any] = options.template_options(chat_template_kwargs=chat_template_kwargs)
-    settings = Settings(
+    settings = TrainSettings(
         model=model,
         prompts=prompts,
         out=out.expanduser(),
         data=data and data.expanduser(),
-        answering=Answering(
+        generation=GenerationSettings(
             max_tokens=max_tokens,
             max_context=max_context,
             quantize=quantize,
             chat_template_kwargs=template.get("chat_template_kwargs"),
             regenerate=regenerate,
         ),
-        learning=Learning(
+        learning=LearningSettings(
             method=method,
             init=init,
             layers=layers,

@@ -19,88 +19,88 @@ from foredraft.models.config import Json
 from foredraft.models.source import ModelSource
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.text.tokenizer import Tokenizer
-from foredraft.train.batches import Batches
-from foredraft.train.block_recipe import BlockRecipe
-from foredraft.train.corpus import Corpus, Entry
-from foredraft.train.curves import plot_curves
+from foredraft.train.data.batches import Batches
+from foredraft.train.data.build_corpus import CorpusBuilder
+from foredraft.train.data.corpus import Corpus, Entry
+from foredraft.train.data.examples import Examples
 from foredraft.train.export import write_checkpoint
 from foredraft.train.files import FORMAT, agree, check_format, locked, write_bytes
-from foredraft.train.fitting import History, Plan, fit
-from foredraft.train.flex_recipe import FlexRecipe
-from foredraft.train.gathering import Gathering
-from foredraft.train.questions import Examples
-from foredraft.train.recipe import Recipe, Stage
-from foredraft.train.settings import Learning, Settings
-from foredraft.train.teacher import Teacher
-from foredraft.train.team import Display, Team
+from foredraft.train.recipes.base import Recipe, Stage
+from foredraft.train.recipes.dflash import BlockRecipe
+from foredraft.train.recipes.flexdraft import FlexRecipe
+from foredraft.train.recipes.teacher import Teacher
+from foredraft.train.settings import LearningSettings, TrainSettings
+from foredraft.train.trainer.curves import plot_curves
+from foredraft.train.trainer.distributed import Display, Processes
+from foredraft.train.trainer.loop import History, Plan, fit
 
 WORK, CURVES, HISTORY = "work", "curves.png", "history.json"
-_ANSWERING_SHARE = 0.25  # of the time, at most
+_GENERATION_SHARE = 0.25  # of the time, at most
 _STATE_BYTES = 40  # for each weight: the optimiser's state twice while it is replaced, and the checkpoints
 _FUSING_SECONDS = 600  # a shorter run would not win back the compiler's time
-_RECIPES: dict[str, Callable[[Learning, Path, ModelSource, Tokenizer], Recipe]] = {
+_RECIPES: dict[str, Callable[[LearningSettings, Path, ModelSource, Tokenizer], Recipe]] = {
     "dflash": BlockRecipe,
     "d2sd": BlockRecipe,
     "flexdraft": FlexRecipe,
 }
 
 
-def train(settings: Settings, display: Display) -> dict[str, History] | None:
+def train(settings: TrainSettings, display: Display) -> dict[str, History] | None:
     """Returns each stage's history, in the leading process."""
     out, work = settings.out, settings.out / WORK
     data = settings.data or work / "data"
     if out.is_dir() and not work.is_dir() and any(path != data for path in out.iterdir()):
         raise ForedraftError(f"{out} is not empty, and holds no run to resume; choose a new folder for --out.")
-    examples = Examples(settings.prompts, own_replies=not settings.answering.regenerate)
+    examples = Examples(settings.prompts, own_replies=not settings.generation.regenerate)
     target = ModelSource(settings.model)
     tokenizer = Tokenizer(target.vocabulary, target.name)
     recipe = _RECIPES[settings.learning.method](settings.learning, out, target, tokenizer)
-    team = Team(settings.device, settings.threads, display)
-    gathering = Gathering(settings, data, target, tokenizer, examples)
+    processes = Processes(settings.device, settings.threads, display)
+    builder = CorpusBuilder(settings, data, target, tokenizer, examples)
 
-    answering, layers = not gathering.complete, gathering.layers(recipe.layers)
+    generating, layers = not builder.complete, builder.layers(recipe.layers)
     reserve = _STATE_BYTES * recipe.parameters
-    data_bytes = min(gathering.most_bytes(layers), limit := gathering.disk_limit(reserve)) if answering else 0
+    data_bytes = min(builder.most_bytes(layers), limit := builder.disk_limit(reserve)) if generating else 0
     own = sum(example.reply is not None for example in examples.items)
-    team.display.note(
+    processes.display.note(
         f"{len(examples.items)} prompts, {own} with replies of their own; a drafter of {recipe.parameters / 1e6:.1f}M "
-        f"weights, on {team.size} x {team.device.type}. Disk needed: at most {(data_bytes + reserve) / 1e9:.2f} GB."
+        f"weights, on {processes.size} x {processes.device.type}. Disk needed: at most {(data_bytes + reserve) / 1e9:.2f} GB."
     )
     identity = identify(target, tokenizer.digest)
 
     def open_run() -> dict[str, Any]:
-        gathering.open(identity, layers)
+        builder.open(identity, layers)
         begun = asdict(settings.learning) | {"prompts": examples.digest, "the model's weights": identity.weights}
-        return agree(work / "run.json", begun, "choose another --out, or go back to that", answers=answering)
+        return agree(work / "run.json", begun, "choose another --out, or go back to that", answers=generating)
 
     with ExitStack() as locks:
-        if team.leads:
-            for folder in (work, data) if answering else (work,):
+        if processes.is_main:
+            for folder in (work, data) if generating else (work,):
                 locks.enter_context(locked(folder))
             open_run()
-        team.meet()
+        processes.barrier()
         run = open_run()
-        if answering:
-            gathering.fill(team, layers, _ANSWERING_SHARE * settings.seconds, limit)
+        if generating:
+            builder.fill(processes, layers, _GENERATION_SHARE * settings.seconds, limit)
         corpus = Corpus(data)
         entries, held_out = corpus.split()
         if not entries:
             raise ForedraftError("There are no replies to train on; give more --prompts, --time or --disk.")
-        seconds = max(settings.seconds - run["answers"] * corpus.seconds / team.size, settings.seconds / 2)
+        seconds = max(settings.seconds - run["answers"] * corpus.seconds / processes.size, settings.seconds / 2)
 
         if stages := [stage for stage in recipe.stages if not (stage.folder / CONFIG).exists()]:
-            dtype = team.product_dtype()
-            pointwise = Pointwise(dtype, fused=seconds >= _FUSING_SECONDS and _can_compile(team.device))
+            dtype = processes.product_dtype()
+            pointwise = Pointwise(dtype, fused=seconds >= _FUSING_SECONDS and _can_compile(processes.device))
             try:
-                teacher = Teacher(target, identity, layers, entries, team.device, pointwise)
+                teacher = Teacher(target, identity, layers, entries, processes.device, pointwise)
                 for stage in stages:
-                    _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, team)
+                    _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, processes)
             except torch.cuda.OutOfMemoryError:
                 raise ForedraftError(
-                    f"{team.device} ran out of memory; lower --batch with a new --out, where --data {data} keeps the "
+                    f"{processes.device} ran out of memory; lower --batch with a new --out, where --data {data} keeps the "
                     "replies, or use --device cpu."
                 ) from None
-        if not team.leads:
+        if not processes.is_main:
             return None
         histories = {stage.method: _history(stage.folder) for stage in recipe.stages}
         write_bytes(out / CURVES, plot_curves(target.name, histories))
@@ -114,8 +114,8 @@ def _train_stage(
     teacher: Teacher,
     entries: Sequence[Entry],
     held_out: Sequence[Entry],
-    settings: Settings,
-    team: Team,
+    settings: TrainSettings,
+    processes: Processes,
 ) -> None:
     learning, work = settings.learning, settings.out / WORK
     torch.manual_seed(learning.seed)
@@ -145,19 +145,19 @@ def _train_stage(
         write(work / "trial", {})
         return recipe.measure(stage, teacher, work / "trial", held_out)
 
-    history = fit(student, batches, measure, plan, team, teacher.pointwise.dtype)
-    if team.leads:
+    history = fit(student, batches, measure, plan, processes, teacher.pointwise.dtype)
+    if processes.is_main:
         training = {
             "foredraft": version("foredraft"),
-            **asdict(settings.answering),
+            **asdict(settings.generation),
             **asdict(learning),
             "learning_rate": stage.rate,
             "prompts": [path.name for path in settings.prompts],
             "replies": len(entries),
             "reply_tokens": sum(entry.reply_length for entry in entries),
             "held_out": len(held_out),
-            "processes": team.size,
-            "device": team.device.type,
+            "processes": processes.size,
+            "device": processes.device.type,
             "steps": history.steps,
             "blocks": history.anchors,
             "seconds": round(history.seconds),
@@ -167,7 +167,7 @@ def _train_stage(
         write(stage.folder, training)
         plan.state.unlink(missing_ok=True)
         shutil.rmtree(work / "trial")
-    team.meet()
+    processes.barrier()
 
 
 def _history(folder: Path) -> History:

@@ -14,30 +14,30 @@ from foredraft.drafters.draft import Draft
 from foredraft.engine.budget import StepBudget
 from foredraft.methods import Method, MethodSettings, choose_method
 from foredraft.ops.protocol import Backend
-from foredraft.train.answering import sampler_for
-from foredraft.train.corpus import Sample
+from foredraft.train.data.corpus import Sample
+from foredraft.train.data.generate import sampler_for
 
 BATCH = 8
 _SCRATCH_SLOTS = 1088  # for the most branches of the largest block
 
 
 @dataclass(frozen=True)
-class Tally:
+class StepCounts:
     tokens: int = 0
     """Without the first of each reply, which the prompt's pass makes."""
     steps: int = 0
     drafted: int = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.tokens + other.tokens, self.steps + other.steps, self.drafted + other.drafted)
+    def __add__(self, other: "StepCounts") -> "StepCounts":
+        return StepCounts(self.tokens + other.tokens, self.steps + other.steps, self.drafted + other.drafted)
 
     @property
     def tokens_per_step(self) -> float:
         return self.tokens / self.steps if self.steps else 1.0
 
 
-def total(tallies: Mapping[int, Tally]) -> Tally:
-    return sum(tallies.values(), Tally())
+def total(counts: Mapping[int, StepCounts]) -> StepCounts:
+    return sum(counts.values(), StepCounts())
 
 
 def papers_form(method: str | MethodSettings, block_size: int) -> Method:
@@ -52,11 +52,11 @@ def pages_needed(longest: int) -> int:
 
 def replay(
     drafter: Drafter, method: Method, samples: Iterable[Sample], backend: Backend, pages: int, temperature: float = 0
-) -> dict[int, Tally]:
+) -> dict[int, StepCounts]:
     """By the samples' numbers. Their states must be those of the drafter's taps."""
     pool, budget, waiting = PagePool(pages), StepBudget(), iter(samples)
     active: dict[Context, Sample] = {}
-    tallies: dict[int, Tally] = {}
+    counts: dict[int, StepCounts] = {}
 
     def commit(context: Context, tokens: list[int]) -> VerifiedTokens:
         start, end = len(context.tokens) - 1, len(context.tokens) + len(tokens) - 1
@@ -71,10 +71,10 @@ def replay(
             context = Context([first], PageTable(), sampler)
             context.sampler.advance(rest[-1])
             pool.grow(context.table, len(sample.tokens) + _SCRATCH_SLOTS)
-            active[context], tallies[sample.number] = sample, Tally()
+            active[context], counts[sample.number] = sample, StepCounts()
             all_verified.append(commit(context, rest))
         if not active:
-            return tallies
+            return counts
         if all_verified:
             drafter.observe(all_verified)
 
@@ -87,7 +87,7 @@ def replay(
             verified = {draft.root, *draft.best()}
             tokens = [token for node, token in draft.follow(left[context]) if node in verified]
             drafter.learn(draft, tokens)
-            tallies[active[context].number] += Tally(len(tokens), 1, len(verified) - 1)
+            counts[active[context].number] += StepCounts(len(tokens), 1, len(verified) - 1)
             for token in tokens:
                 context.sampler.advance(token)
             all_verified.append(commit(context, tokens))

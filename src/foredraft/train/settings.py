@@ -15,7 +15,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answering:
+class GenerationSettings:
     """With the prompts and the target, these decide the training data."""
 
     max_tokens: int
@@ -31,7 +31,7 @@ class Answering:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Learning:
+class LearningSettings:
     """With the data, these decide the drafter. None is the method's default, or what `init` has."""
 
     method: str
@@ -70,15 +70,15 @@ class Learning:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TrainSettings:
     """Only `answering` and `learning` must stay the same when a run is resumed."""
 
     model: str
     prompts: Sequence[Path]
     out: Path
     data: Path | None
-    answering: Answering
-    learning: Learning
+    generation: GenerationSettings
+    learning: LearningSettings
     seconds: float
     epochs: float
     disk_bytes: float | None

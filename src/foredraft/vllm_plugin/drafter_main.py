@@ -22,7 +22,7 @@ from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.runtime.memory import available_bytes
 from foredraft.text.tokenizer import Tokenizer
-from foredraft.vllm_plugin.chains import Chains
+from foredraft.vllm_plugin.draft_model import DraftModel
 from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Start
 
 _CACHE_SHARE = 0.25  # of free memory
@@ -31,26 +31,26 @@ _log = logging.getLogger("foredraft")
 
 
 def serve(pipe: Connection) -> None:
-    chains = _load(pipe.recv())
+    draft_model = _load(pipe.recv())
     pipe.send(Drafts({}, 0.0))
     while True:
-        while not pipe.poll() and chains.read_ahead():
+        while not pipe.poll() and draft_model.prefill_chunk():
             pass
         match pipe.recv():
             case Changes(closed, opened, extended):
                 for number in closed:
-                    chains.close(number)
+                    draft_model.close(number)
                 for number, shared in opened.items():
-                    chains.open(number, shared=shared)
+                    draft_model.open(number, shared=shared)
                 for number, tokens in extended.items():
-                    chains.extend(number, tokens)
+                    draft_model.extend(number, tokens)
             case Job(lengths):
                 started = time.perf_counter()
-                drafts = chains.draft(lengths)
+                drafts = draft_model.draft(lengths)
                 pipe.send(Drafts(drafts, time.perf_counter() - started))
 
 
-def _load(start: Start) -> Chains:
+def _load(start: Start) -> DraftModel:
     settings = start.settings
     if settings.cores:
         _pin(set(settings.cores))
@@ -63,7 +63,7 @@ def _load(start: Start) -> Chains:
     if settings.cache_tokens and pages_for(settings.cache_tokens) > fitting:
         raise ForedraftError(f"Free memory holds a cache of {fitting * PAGE_SIZE} tokens; lower cache_tokens to that.")
     pages = pages_for(settings.cache_tokens or 0) or min(pages_for(start.most_tokens), int(fitting * _CACHE_SHARE))
-    return Chains(Decoder(source.config, weights, backend, pages), PagePool(pages), start.vocabulary)
+    return DraftModel(Decoder(source.config, weights, backend, pages), PagePool(pages), start.vocabulary)
 
 
 def _pin(cores: set[int]) -> None:

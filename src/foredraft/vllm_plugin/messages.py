@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from foredraft.vllm_plugin.settings import Settings
+from foredraft.vllm_plugin.settings import PluginSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
     """The first message. Its answer is `Drafts` with none in it, once the model has loaded."""
 
-    settings: Settings
+    settings: PluginSettings
     tokenizer: str
     """The target's, as a folder or a hub name."""
     tokenizer_revision: str | None

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
 
-from foredraft.vllm_plugin.drafter import describe_target
-from foredraft.vllm_plugin.guessers import Guesser, LookupGuesser, SmallModelGuesser
+from foredraft.vllm_plugin.drafter_client import describe_target
+from foredraft.vllm_plugin.proposer_core import LookupCore, ProposerCore, SmallModelCore
+from foredraft.vllm_plugin.request_tracker import RequestTracker
 from foredraft.vllm_plugin.sampling_repair import repair_cpu_sampling
 from foredraft.vllm_plugin.settings import read_settings
 from foredraft.vllm_plugin.support import check_engine, check_minedraft
-from foredraft.vllm_plugin.texts import TextsByContent
 
 Ints = NDArray[np.int32]
 
@@ -25,24 +25,24 @@ class _Proposer:
         self._settings = read_settings(config.additional_config, needs_draft=self._needs_draft)
         if config.device_config.device_type == "cpu":
             repair_cpu_sampling()
-        self._texts = TextsByContent()
-        self._guesser = None
+        self._tracker = RequestTracker()
+        self._core = None
         if get_tensor_model_parallel_rank() == 0:  # vLLM takes drafts from this worker alone
-            self._guesser = self._make_guesser(config)
-        if self._guesser:  # vLLM tells no proposer of a shutdown, but drops its groups
-            finalize(get_tp_group(), self._guesser.close)
+            self._core = self._make_core(config)
+        if self._core:  # vLLM tells no proposer of a shutdown, but drops its groups
+            finalize(get_tp_group(), self._core.close)
 
     def load_model(self, *args: object, **kwargs: object) -> None:
         """vLLM's CPU runner calls this on any proposer."""
 
     def propose(self, sampled: list[list[int]], lengths: Ints, tokens: Ints, **kwargs: object) -> list[list[int]]:
         """A draft for each row, whose text is `tokens[row, : lengths[row]]` and ends with `sampled[row]`."""
-        if not self._guesser:
+        if not self._core:
             return [[] for _ in sampled]
-        texts = self._texts.identify([tokens[row, : lengths[row]] for row in range(len(sampled))], sampled)
-        return self._guesser.propose(dict(zip(texts, sampled, strict=True)))
+        requests = self._tracker.identify([tokens[row, : lengths[row]] for row in range(len(sampled))], sampled)
+        return self._core.propose(dict(zip(requests, sampled, strict=True)))
 
-    def _make_guesser(self, config: VllmConfig) -> Guesser | None:
+    def _make_core(self, config: VllmConfig) -> ProposerCore | None:
         return None
 
 
@@ -59,13 +59,13 @@ class LookupProposer(_Proposer):
 
     _needs_draft = False
 
-    def _make_guesser(self, config: VllmConfig) -> Guesser:
-        return LookupGuesser(config.speculative_config.num_speculative_tokens, adaptive=self._settings.adaptive)
+    def _make_core(self, config: VllmConfig) -> ProposerCore:
+        return LookupCore(config.speculative_config.num_speculative_tokens, adaptive=self._settings.adaptive)
 
 
 class SmallModelProposer(_Proposer):
     """Drafts with a small model while the target waits."""
 
-    def _make_guesser(self, config: VllmConfig) -> Guesser:
+    def _make_core(self, config: VllmConfig) -> ProposerCore:
         start = describe_target(config, self._settings)
-        return SmallModelGuesser(config.speculative_config.num_speculative_tokens, start)
+        return SmallModelCore(config.speculative_config.num_speculative_tokens, start)

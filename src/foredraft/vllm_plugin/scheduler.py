@@ -9,9 +9,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 
-from foredraft.vllm_plugin.drafter import Drafter, describe_target
-from foredraft.vllm_plugin.halves import split
-from foredraft.vllm_plugin.pace import PLAIN, Pace
+from foredraft.vllm_plugin.batch_split import split
+from foredraft.vllm_plugin.drafter_client import DrafterClient, describe_target
+from foredraft.vllm_plugin.planner import PLAIN, Planner
 from foredraft.vllm_plugin.settings import read_settings
 from foredraft.vllm_plugin.support import NO_TOKEN, check_minedraft
 
@@ -23,11 +23,11 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         check_minedraft(self.vllm_config)
         settings = read_settings(self.vllm_config.additional_config, needs_draft=True)
-        self._pace = Pace(self.num_spec_tokens, adaptive=settings.adaptive, may_overlap=True)
+        self._planner = Planner(self.num_spec_tokens, adaptive=settings.adaptive, may_overlap=True)
         caching = self.cache_config.enable_prefix_caching
-        self.drafter: Drafter[Request] = Drafter(
+        self.drafter: DrafterClient[Request] = DrafterClient(
             describe_target(self.vllm_config, settings),
-            self._pace,
+            self._planner,
             may_share=lambda request: caching and request.cache_salt is None,
         )
         self._rested: set[Request] = set()
@@ -38,10 +38,10 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         _log.info("Drafting with %s in process %d.", settings.draft, self.drafter.pid)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self._follow_running()
+        self._sync_running()
         self._take_drafts()
         decoding = [request for request in self.running if not request.is_prefill_chunk]
-        plan = self._pace.plan(len(decoding)) if self.drafter.ready else PLAIN
+        plan = self._planner.plan(len(decoding)) if self.drafter.ready else PLAIN
         overlapped = False
         if plan.overlap:
             _, resting = split(decoding, self._rested)
@@ -53,7 +53,7 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
 
         self._step_started = time.perf_counter()
         output = super().schedule(*args, **kwargs)
-        self._follow_running()  # so that new prompts are read during the target's prefill
+        self._sync_running()  # so that new prompts are read during the target's prefill
         self._rested = {request for request in decoding if request.request_id not in output.num_scheduled_tokens}
         if output.total_num_scheduled_tokens:
             self.steps += 1
@@ -62,15 +62,15 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
 
     def update_from_output(self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput) -> Any:
         sampled = dict(zip(model_runner_output.req_ids, model_runner_output.sampled_token_ids or (), strict=False))
-        verdicts = [
+        outcomes = [
             (len(draft), len(sampled[request_id]) - 1)
             for request_id, draft in scheduler_output.scheduled_spec_decode_tokens.items()
             if draft[0] != NO_TOKEN
         ]
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if rows := scheduler_output.total_num_scheduled_tokens:
-            self._pace.record_step(rows, time.perf_counter() - self._step_started)
-            self._pace.record_verdicts(verdicts)
+            self._planner.record_step(rows, time.perf_counter() - self._step_started)
+            self._planner.record_acceptance(outcomes)
         return outputs
 
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
@@ -81,8 +81,8 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         self.drafter.close()
         super().shutdown()
 
-    def _follow_running(self) -> None:
-        self.drafter.follow({request: request.all_token_ids for request in self.running})
+    def _sync_running(self) -> None:
+        self.drafter.sync({request: request.all_token_ids for request in self.running})
 
     def _ask_for_drafts(self, requests: list[Request], length: int) -> bool:
         """No draft reaches a request's last token, which the target makes anyway."""

@@ -9,7 +9,7 @@ from foredraft.params import check_int, check_text
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class PluginSettings:
     draft: str = ""
     device: str = "cpu"
     cores: Sequence[int] | None = None
@@ -39,9 +39,9 @@ class Settings:
             raise ForedraftError(f"adaptive must be true or false, not {self.adaptive!r}.")
 
 
-def read_settings(additional_config: object, *, needs_draft: bool) -> Settings:
+def read_settings(additional_config: object, *, needs_draft: bool) -> PluginSettings:
     given = additional_config.get("foredraft", {}) if isinstance(additional_config, Mapping) else {}
-    names = [field.name for field in fields(Settings)]
+    names = [field.name for field in fields(PluginSettings)]
     if not isinstance(given, Mapping):
         raise ForedraftError(f"additional_config['foredraft'] must be a dict with any of {', '.join(names)}.")
     for name in given:
@@ -49,4 +49,4 @@ def read_settings(additional_config: object, *, needs_draft: bool) -> Settings:
             raise ForedraftError(f"additional_config['foredraft'] has no setting {name!r}; use {', '.join(names)}.")
     if needs_draft and not given.get("draft"):
         raise ForedraftError('No drafter is named; set additional_config to {"foredraft": {"draft": "MODEL"}}.')
-    return Settings(**given)
+    return PluginSettings(**given)

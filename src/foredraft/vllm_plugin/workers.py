@@ -11,11 +11,11 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from foredraft.errors import ForedraftError
-from foredraft.vllm_plugin.drafter import describe_target
-from foredraft.vllm_plugin.guessers import Guesser, LookupGuesser, SmallModelGuesser
+from foredraft.vllm_plugin.drafter_client import describe_target
+from foredraft.vllm_plugin.proposer_core import LookupCore, ProposerCore, SmallModelCore
+from foredraft.vllm_plugin.request_tracker import TrackedRequest
 from foredraft.vllm_plugin.settings import read_settings
 from foredraft.vllm_plugin.support import NO_TOKEN, check_engine, check_minedraft
-from foredraft.vllm_plugin.texts import Text
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -77,56 +77,56 @@ class MineDraftWorker(_VerifyingWorker):
 class _DraftingWorker(_VerifyingWorker):
     """Hands drafts to vLLM's own scheduler, which trims them and sends them to every worker with the next step."""
 
-    _guesser: Guesser | None = None
+    _core: ProposerCore | None = None
 
     def init_device(self) -> None:
         super().init_device()
-        self._texts: dict[str, Text] = {}
+        self._requests: dict[str, TrackedRequest] = {}
         self._sampled: dict[str, list[int]] = {}
         if self.rank == 0:  # vLLM takes drafts from this worker alone
-            self._guesser = self._make_guesser(self.vllm_config.speculative_config.num_speculative_tokens)
+            self._core = self._make_core(self.vllm_config.speculative_config.num_speculative_tokens)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        if self._guesser:
-            self._follow(scheduler_output)
+        if self._core:
+            self._track(scheduler_output)
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         output = super().sample_tokens(*args, **kwargs)
-        if self._guesser and output is not None:
+        if self._core and output is not None:
             if isinstance(output, AsyncModelRunnerOutput):  # the executor would wait for it next
                 output = output.get_output()
             # Copies, since the scheduler cuts these lists at a stop.
             self._sampled = dict(zip(output.req_ids, map(list, output.sampled_token_ids), strict=True))
             for request_id, new in self._sampled.items():
-                self._texts[request_id].tokens += new
+                self._requests[request_id].tokens += new
         return output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         """vLLM calls this after each real step, and not after those of its warm-up."""
-        if not self._guesser:
+        if not self._core:
             return None
         sampled, self._sampled = self._sampled, {}
-        drafts = self._guesser.propose({self._texts[request_id]: new for request_id, new in sampled.items()})
+        drafts = self._core.propose({self._requests[request_id]: new for request_id, new in sampled.items()})
         return DraftTokenIds(list(sampled), drafts)
 
     def shutdown(self) -> None:
-        if self._guesser:
-            self._guesser.close()
+        if self._core:
+            self._core.close()
         super().shutdown()
 
-    def _follow(self, step: SchedulerOutput) -> None:
+    def _track(self, step: SchedulerOutput) -> None:
         """A preempted request comes back as a new one, with all of its tokens."""
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
-            self._texts.pop(request_id, None)
+            self._requests.pop(request_id, None)
         for request in step.scheduled_new_reqs:
-            self._texts[request.req_id] = Text(list(request.prefill_token_ids))
+            self._requests[request.req_id] = TrackedRequest(list(request.prefill_token_ids))
         drafts = _real_drafts(step)
         for request_id in step.scheduled_cached_reqs.req_ids:
-            text = self._texts[request_id]
-            text.draft, text.continued = drafts.get(request_id, []), True
+            tracked = self._requests[request_id]
+            tracked.draft, tracked.continued = drafts.get(request_id, []), True
 
-    def _make_guesser(self, max_length: int) -> Guesser:
+    def _make_core(self, max_length: int) -> ProposerCore:
         raise NotImplementedError
 
 
@@ -135,15 +135,15 @@ class LookupWorker(_DraftingWorker):
 
     _needs_draft = False
 
-    def _make_guesser(self, max_length: int) -> Guesser:
-        return LookupGuesser(max_length, adaptive=self._settings.adaptive)
+    def _make_core(self, max_length: int) -> ProposerCore:
+        return LookupCore(max_length, adaptive=self._settings.adaptive)
 
 
 class SmallModelWorker(_DraftingWorker):
     """Drafts with a small model while the target waits."""
 
-    def _make_guesser(self, max_length: int) -> Guesser:
-        return SmallModelGuesser(max_length, describe_target(self.vllm_config, self._settings))
+    def _make_core(self, max_length: int) -> ProposerCore:
+        return SmallModelCore(max_length, describe_target(self.vllm_config, self._settings))
 
 
 def _real_drafts(step: SchedulerOutput) -> dict[str, list[int]]:

@@ -15,7 +15,7 @@ from foredraft.models.source import ModelSource
 from foredraft.runtime.pairing import choose_drafters
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.ablation import d2sd, flexdraft
-from foredraft.train.ablation.replies import Replies, Tallies, print_totals
+from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
 
 
 def compare(
@@ -42,7 +42,7 @@ def compare(
         return found
 
     sources, rivals = trained(draft, method), [trained(name, "tree")[0] for name in rival or ()]
-    aux_hidden_layers = sorted({tap for source in (*sources, *rivals) for tap in source.config.aux_hidden_layers})
+    aux_hidden_layers = sorted({layer for source in (*sources, *rivals) for layer in source.config.aux_hidden_layers})
     replies = Replies(
         target, tokenizer, chosen, aux_hidden_layers=aux_hidden_layers, max_tokens=max_tokens, temperature=temperature
     )
@@ -55,7 +55,7 @@ def compare(
         print_totals("Rival", {f"{source.name!r}"[1:-1]: _chain(replies, source) for source in rivals})
 
 
-def _chain(replies: Replies, source: BlockSource | FlexSource) -> Tallies:
+def _chain(replies: Replies, source: BlockSource | FlexSource) -> CountsBySample:
     if isinstance(source, FlexSource):
         return flexdraft.play(replies, source, FlexDraftSettings())
     return d2sd.play_chain(replies, source)

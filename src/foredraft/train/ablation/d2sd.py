@@ -18,7 +18,7 @@ from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
 from foredraft.ops.logits import Logits
 from foredraft.runtime.assembly import make_drafter
 from foredraft.sampling.filters import softmax
-from foredraft.train.ablation.replies import Replies, Tallies, print_totals
+from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
 from foredraft.train.replay import papers_form
 
 _FEWEST_CHAINS, _MOST_CHAINS = 4, 32
@@ -29,7 +29,7 @@ class _Resampler(DFlashProposer):
 
     def __init__(self, model: BlockModel, vocabulary: int) -> None:
         super().__init__(model, vocabulary, width=1, lookup=None)
-        self._judge = AcceptanceEstimator(None, RateCorrection())
+        self._estimator = AcceptanceEstimator(None, RateCorrection())
         self._random = np.random.default_rng(0)
 
     def grow(self, block: Block, logits: Logits, min_path_prob: float) -> list[Node]:
@@ -42,11 +42,13 @@ class _Resampler(DFlashProposer):
             node = block.anchor
             for pick, row in zip(picks, probs, strict=True):
                 token = int(pick if draft_vocab is None else draft_vocab[pick])
-                node = node.children.get(token) or self._judge.add(block.context, draft, node, {token: row[pick]})[0]
+                node = (
+                    node.children.get(token) or self._estimator.add(block.context, draft, node, {token: row[pick]})[0]
+                )
         return chain
 
 
-def play_chain(replies: Replies, source: BlockSource) -> Tallies:
+def play_chain(replies: Replies, source: BlockSource) -> CountsBySample:
     return _play(replies, source, DFlashSettings(), [_load(replies, source)])
 
 
@@ -73,7 +75,7 @@ def _load(replies: Replies, source: BlockSource) -> BlockModel:
 
 def _play(
     replies: Replies, source: BlockSource, settings: MethodSettings, drafter: Drafter | Sequence[BlockModel]
-) -> Tallies:
+) -> CountsBySample:
     method = papers_form(settings, source.config.block_size)
     if not isinstance(drafter, Drafter):
         drafter = make_drafter(method, replies.target.config.vocab_size, drafter)

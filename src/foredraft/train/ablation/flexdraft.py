@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.methods import FlexDraftSettings
-from foredraft.train.ablation.replies import Replies, Tallies, print_totals
-from foredraft.train.flex_recipe import replaying_drafter
+from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
+from foredraft.train.recipes.flexdraft import replaying_drafter
 from foredraft.train.replay import papers_form
 
 _THRESHOLDS = (0.01, 0.1)  # the first is the authors'
 _WIDTH, _ROWS = 4, 5
 
 
-def play(replies: Replies, source: FlexSource, settings: FlexDraftSettings) -> Tallies:
+def play(replies: Replies, source: FlexSource, settings: FlexDraftSettings) -> CountsBySample:
     method = papers_form(settings, source.config.block_size)
     drafter = replaying_drafter(source, replies.target, method, replies.backend, replies.pages)
     return replies.play(drafter, method, source.config.aux_hidden_layers)

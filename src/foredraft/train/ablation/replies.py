@@ -14,11 +14,11 @@ from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.runtime.startup import Limits, Planned, end_tokens, size_cache
 from foredraft.text.tokenizer import Tokenizer
-from foredraft.train.answering import BATCH, answer
-from foredraft.train.questions import Encoder, Example
-from foredraft.train.replay import Tally, pages_needed, replay, total
+from foredraft.train.data.examples import Encoder, Example
+from foredraft.train.data.generate import BATCH, generate_replies
+from foredraft.train.replay import StepCounts, pages_needed, replay, total
 
-Tallies = dict[int, Tally]
+CountsBySample = dict[int, StepCounts]
 
 
 class Replies:
@@ -35,14 +35,14 @@ class Replies:
         temperature: float,
     ) -> None:
         self.target, self.backend = target, CpuBackend(usable_cores())
-        self._taps, self._temperature = list(aux_hidden_layers), temperature
+        self._layers, self._temperature = list(aux_hidden_layers), temperature
         planned = Planned(target, self.backend, quantize=None)
         pages, context = size_cache([planned], Limits(max_batch=BATCH, max_context=None, cache_tokens=None))
         encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
-        questions = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
+        encoded = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
         stops = end_tokens(target.config, tokenizer)
-        replies = answer(
-            planned.decoder(pages, aux_hidden_layers), pages, tokenizer, stops, questions, temperature=temperature
+        replies = generate_replies(
+            planned.decoder(pages, aux_hidden_layers), pages, tokenizer, stops, encoded, temperature=temperature
         )
         self._samples = sorted((sample for sample in replies if not sample.looped), key=lambda sample: sample.number)
         self.pages = pages_needed(max((len(sample.tokens) for sample in self._samples), default=0))
@@ -51,22 +51,24 @@ class Replies:
             self._categories[prompts[sample.number].category or "other"].append(sample.number)
         print(f"{len(self._samples)} of {len(prompts)} replies do not loop.")
 
-    def play(self, drafter: Drafter, method: Method, aux_hidden_layers: Sequence[int]) -> Tallies:
+    def play(self, drafter: Drafter, method: Method, aux_hidden_layers: Sequence[int]) -> CountsBySample:
         def tapped(states: torch.Tensor) -> torch.Tensor:
-            return torch.cat([states.chunk(len(self._taps), 1)[self._taps.index(tap)] for tap in aux_hidden_layers], 1)
+            return torch.cat(
+                [states.chunk(len(self._layers), 1)[self._layers.index(layer)] for layer in aux_hidden_layers], 1
+            )
 
         samples = (replace(sample, states=tapped(sample.states)) for sample in self._samples)
         return replay(drafter, method, samples, self.backend, self.pages, self._temperature)
 
-    def print_categories(self, names: tuple[str, str], both: tuple[Tallies, Tallies]) -> None:
+    def print_categories(self, names: tuple[str, str], both: tuple[CountsBySample, CountsBySample]) -> None:
         print(f"\n| Category | Replies | {' | '.join(names)} | Ratio |\n|---|---|---|---|---|")
         for name, numbers in (*sorted(self._categories.items()), ("All", list(both[0]))):
-            one, two = (sum((tallies[number] for number in numbers), Tally()).tokens_per_step for tallies in both)
+            one, two = (sum((counts[number] for number in numbers), StepCounts()).tokens_per_step for counts in both)
             print(f"| {name!r:.40} | {len(numbers)} | {one:.2f} | {two:.2f} | {two / one:.2f}x |".replace("'", ""))
 
 
-def print_totals(title: str, variants: dict[str, Tallies]) -> None:
+def print_totals(title: str, variants: dict[str, CountsBySample]) -> None:
     print(f"\n| {title} | Tokens a step | Guesses a step |\n|---|---|---|")
-    for name, tallies in variants.items():
-        tally = total(tallies)
-        print(f"| {name} | {tally.tokens_per_step:.2f} | {tally.drafted / max(1, tally.steps):.1f} |")
+    for name, counts in variants.items():
+        count = total(counts)
+        print(f"| {name} | {count.tokens_per_step:.2f} | {count.drafted / max(1, count.steps):.1f} |")

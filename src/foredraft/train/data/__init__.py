@@ -1,0 +1,1 @@
+"""The training data: the target's replies to the prompts, with its hidden states at every token."""

@@ -1,0 +1,106 @@
+"""The training data on disk: prompts with their replies, and the target's states at every token.
+
+It is a folder of shards, each written whole. Only a few numbers for each sample are held in memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from foredraft.errors import ForedraftError
+from foredraft.train.data.examples import is_held_out
+from foredraft.train.files import write_tensors
+
+_SHARD_PREFIX = "shard-"
+
+
+@dataclass(frozen=True)
+class Sample:
+    number: int
+    """Its place among the examples."""
+    tokens: torch.Tensor
+    reply_start: int
+    states: torch.Tensor
+    """bf16 [tokens - 1, layers * hidden]. The target never reads a reply's last token."""
+    looped: bool = False
+    """Whether the reply was cut where it fell into a loop. This is not stored."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Where a sample lies."""
+
+    shard: Path
+    number: int
+    reply_start: int
+    length: int
+    first_token: int
+    first_state: int
+
+    @property
+    def reply_length(self) -> int:
+        return self.length - self.reply_start
+
+    def tokens(self) -> torch.Tensor:
+        with _open(self.shard) as shard:
+            return self._tokens(shard)
+
+    def read(self) -> Sample:
+        with _open(self.shard) as shard:
+            states = shard.get_slice("states")[self.first_state : self.first_state + self.length - 1].clone()
+            return Sample(self.number, self._tokens(shard), self.reply_start, states)
+
+    def _tokens(self, shard: Any) -> torch.Tensor:
+        return torch.as_tensor(shard.get_slice("tokens")[self.first_token : self.first_token + self.length]).long()
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.entries: list[Entry] = []
+        self.seconds = 0.0
+        """The time that went into it, summed over processes."""
+        self.nbytes = 0
+        for path in folder.glob(f"{_SHARD_PREFIX}*.safetensors"):
+            self._index(path)
+        self.entries.sort(key=lambda entry: entry.number)
+
+    def split(self) -> tuple[list[Entry], list[Entry]]:
+        """The samples to train on, and those held out. Both are empty if either would be."""
+        useful = [entry for entry in self.entries if entry.reply_length > 1]
+        trained, held_out = ([e for e in useful if is_held_out(e.number) == held] for held in (False, True))
+        return (trained, held_out) if trained and held_out else ([], [])
+
+    def add(self, samples: Sequence[Sample], seconds: float) -> None:
+        path = self.folder / f"{_SHARD_PREFIX}{samples[0].number:08}.safetensors"
+        tensors = {
+            "samples": torch.tensor([(sample.number, sample.reply_start, len(sample.tokens)) for sample in samples]),
+            "tokens": torch.cat([sample.tokens for sample in samples]).int(),
+            "states": torch.cat([sample.states for sample in samples]),
+        }
+        write_tensors(path, tensors, {"seconds": str(seconds)})
+        self._index(path)
+
+    def _index(self, path: Path) -> None:
+        with _open(path) as shard:
+            self.seconds += float(shard.metadata()["seconds"])
+            self.nbytes += path.stat().st_size
+            first = 0
+            for before, (number, reply_start, length) in enumerate(shard.get_tensor("samples").tolist()):
+                self.entries.append(Entry(path, number, reply_start, length, first, first - before))
+                first += length
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    """For one read only, since what is read through an open file stays resident."""
+    try:
+        with safe_open(path, framework="pt") as shard:
+            yield shard
+    except (SafetensorError, OSError) as error:
+        raise ForedraftError(f"{path} is damaged or missing; delete it and run the same command again.") from error

@@ -1,0 +1,132 @@
+"""How `dflash` and `d2sd` are trained: the first drafter, and then a copy of it that learns to see a prefix."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from foredraft.checkpoints.files import SECOND
+from foredraft.drafters.dflash.config import ARCHITECTURE, parse_block_config
+from foredraft.drafters.dflash.source import BlockSource, tensor_shapes
+from foredraft.drafters.dflash.weights import load_block_model
+from foredraft.errors import ForedraftError
+from foredraft.models.config import Json, ModelConfig
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.runtime.assembly import make_drafter
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.data.corpus import Entry
+from foredraft.train.recipes.base import TUNING_RATE, Stage, learning_rate, open_init, read_samples
+from foredraft.train.recipes.dflash_student import BlockStudent
+from foredraft.train.recipes.teacher import Teacher
+from foredraft.train.replay import pages_needed, papers_form, replay, total
+from foredraft.train.settings import LearningSettings
+
+_LAYERS, _BLOCK_SIZE = 2, 6
+_SECOND_SHARE = 0.12
+_PREFIX_BASE = 0.7  # a weak first draft fails early, so short prefixes matter most
+_RATE = 1.2e-3
+_ROPE_THETA = 1e5
+_FEWEST_HEADS = 12
+
+
+class BlockRecipe:
+    def __init__(self, learning: LearningSettings, out: Path, target: ModelSource, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._init = None if learning.init is None else _open_init(learning.init, target, tokenizer)
+        config = target.config
+        self._json = dict(
+            self._init.files.json if self._init else _new_config(config, learning.layers or _LAYERS, learning.mlp_size)
+        )
+        self._json["block_size"] = learning.block_size or (self._init.config.block_size if self._init else _BLOCK_SIZE)
+        self._json["dflash_config"] = {
+            k: v for k, v in self._json.get("dflash_config", {}).items() if k != "block_size"
+        }
+        block = parse_block_config(self._json)
+        self.layers = sorted({*block.aux_hidden_layers, config.layers - 1})
+        self.parameters = sum(map(math.prod, tensor_shapes(block).values()))
+
+        rate = learning_rate(learning, _RATE, config)
+        self.stages = [Stage("dflash", out, 1, rate)]
+        if learning.method == "d2sd":
+            second = Stage("d2sd", out / SECOND, _SECOND_SHARE, rate * (1 if self._init else TUNING_RATE))
+            self.stages = [replace(self.stages[0], share=1 - second.share), second]
+
+    def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> BlockStudent:
+        first = stage is self.stages[0]
+        start = self._init if first else (self._init and self._init.second()) or _open(self.stages[0].folder)
+        if start:
+            mask_token = start.config.mask_token
+        else:  # a special token if the text never has one, since its embedding must tell masks from words
+            rare = teacher.unseen.tolist() or teacher.by_frequency[-1:].tolist()
+            special = (token for token in rare if token < self._tokenizer.size and not self._tokenizer.is_text(token))
+            mask_token = max(special, default=rare[-1])
+        self._json["dflash_config"]["mask_token_id"] = mask_token
+        tensors = start.tensors() if start else None
+        return BlockStudent(parse_block_config(self._json), teacher, entries, tensors, 0 if first else _PREFIX_BASE)
+
+    def config(self, student: BlockStudent) -> Json:
+        marks = {"training_mode": "vp_drafter", "prefix_weight_base": student.prefix_base}
+        dflash = {key: value for key, value in self._json["dflash_config"].items() if key not in marks}
+        return self._json | {"dflash_config": dflash | marks if student.prefix_base else dflash}
+
+    def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
+        """As in the papers: a chain over the whole block, and for `d2sd` four branches."""
+        sources = [_open(each) for each in ([folder] if stage is self.stages[0] else [self.stages[0].folder, folder])]
+        config, backend = sources[0].config, CpuBackend(torch.get_num_threads())
+        pages = pages_needed(max(entry.length for entry in entries))
+        models = [load_block_model(source, teacher.source, None, backend, pages, quantize="int8") for source in sources]
+        method = papers_form(stage.method, config.block_size)
+        drafter = make_drafter(method, teacher.source.config.vocab_size, models)
+        return total(
+            replay(drafter, method, read_samples(entries, teacher, config.aux_hidden_layers), backend, pages)
+        ).tokens_per_step
+
+
+def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
+    """All but the block's size and the mask token.
+
+    Heads are a mask's only view of the text, so there are many, each with keys and values of its own. An early tap
+    says which token is where, and the late ones what the target expects.
+    """
+    last, heads = target.layers - 1, max(_FEWEST_HEADS, target.heads)
+    aux_hidden_layers = sorted({min(1, last), last // 2, last * 4 // 5, last})
+    return {
+        "architectures": [ARCHITECTURE],
+        "model_type": "qwen3",
+        "num_target_layers": target.layers,
+        "dflash_config": {"mask_token_id": 0, "target_layer_ids": aux_hidden_layers},
+        "vocab_size": target.vocab_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": mlp_size or -(-target.hidden_size // 48) * 64,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "head_dim": target.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": _ROPE_THETA,
+        "rope_scaling": None,
+        "attention_bias": False,
+        "layer_types": ["full_attention"] * layers,
+        "sliding_window": None,
+        "use_sliding_window": False,
+        "max_position_embeddings": target.max_positions,
+        "tie_word_embeddings": False,
+    }
+
+
+def _open(folder: Path) -> BlockSource:
+    return BlockSource(ModelFiles(folder))
+
+
+def _open_init(name: str, target: ModelSource, tokenizer: Tokenizer) -> BlockSource:
+    source = open_init(BlockSource, name, target, tokenizer)
+    if second := source.second():
+        second.check_shape(target, tokenizer.digest)
+    for each in filter(None, (source, second)):
+        if own := {"embed_tokens.weight", "lm_head.weight"} & each.weights().names():
+            raise ForedraftError(f"{each.name} has its own {min(own)}, which training cannot keep; leave --init out.")
+    return source

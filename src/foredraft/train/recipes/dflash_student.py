@@ -1,0 +1,116 @@
+"""A block drafter in training: DFlash's, or with `prefix_base` D²SD's variable-prefix one."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from foredraft.drafters.dflash.config import BlockConfig
+from foredraft.drafters.dflash.model import extend_context, fill_blocks
+from foredraft.drafters.dflash.source import tensor_shapes
+from foredraft.drafters.dflash.weights import block_weights
+from foredraft.ops.reference.ops import TorchMatrix
+from foredraft.train.data.batches import AnchoredSample
+from foredraft.train.data.corpus import Entry
+from foredraft.train.recipes.attention_prior import attention_prior_loss
+from foredraft.train.recipes.dense import Attention, BlockOps, ContextOps, context_positions
+from foredraft.train.recipes.labels import Labels
+from foredraft.train.recipes.loaders import TrainableLoader
+from foredraft.train.recipes.teacher import Teacher
+from foredraft.train.recipes.whitening import fold, inverse, reply_states, whitening
+
+_PRIOR_WEIGHT, _PRIOR_SHARE = 3.0, 0.3
+
+
+class BlockStudent(torch.nn.Module):
+    whitening: torch.Tensor
+    """[taps, hidden, hidden]. `fc` is learnt as a matrix on whitened states, and stored with this folded in."""
+
+    def __init__(
+        self,
+        config: BlockConfig,
+        teacher: Teacher,
+        entries: Sequence[Entry],
+        start: Mapping[str, torch.Tensor] | None = None,
+        prefix_base: float = 0.0,
+    ) -> None:
+        """A block shows j true tokens after its anchor with a chance that is proportional to `prefix_base` ** j."""
+        super().__init__()
+        self.config = config
+        self.prefix_base = prefix_base
+        self._teacher = teacher
+        self._uses_prior = start is None
+        self.register_buffer(
+            "whitening", torch.stack(list(map(whitening, reply_states(teacher, config.aux_hidden_layers, entries))))
+        )
+        tensors = dict(start or _fresh(config, teacher))
+        if start:
+            tensors["fc.weight"] = fold(tensors["fc.weight"].float(), inverse(self.whitening))
+        self._names = list(tensor_shapes(config))
+        self.weights = torch.nn.ParameterList(tensors[name].float().clone() for name in self._names)
+        for name, weight in zip(self._names, self.weights, strict=True):
+            # vLLM on a CPU uses the first layer's in every layer. The queries' norm can learn nearly the same.
+            weight.requires_grad_("k_norm" not in name)
+
+    def tensors(self, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
+        """In the published layout."""
+        tensors: dict[str, torch.Tensor] = dict(zip(self._names, self.weights, strict=True))
+        return tensors | {"fc.weight": fold(tensors["fc.weight"].to(dtype), self.whitening.to(dtype))}
+
+    def forward(self, batch: Sequence[AnchoredSample], progress: float) -> tuple[torch.Tensor, torch.Tensor]:
+        blocks = sum(len(item.anchors) for item in batch)
+        probs = self.prefix_base ** torch.arange(self.config.block_size - 1.0)
+        shown, with_prior = (
+            torch.multinomial(probs, blocks, replacement=True),
+            self._uses_prior and progress < _PRIOR_SHARE,
+        )
+        loss, attention = self.loss(batch, shown, far=True, with_prior=with_prior)
+        if with_prior:
+            weight = _PRIOR_WEIGHT * (1 - progress / _PRIOR_SHARE)
+            return loss + weight * attention_prior_loss(attention, batch, self.config.block_size), loss.detach()
+        return loss, loss.detach()
+
+    def loss(
+        self, batch: Sequence[AnchoredSample], shown: torch.Tensor, *, far: bool = False, with_prior: bool = False
+    ) -> tuple[torch.Tensor, Attention]:
+        """Each block shows so many true tokens after its anchor. Only masks within the reply count."""
+        size = self.config.block_size
+        masks = torch.arange(size) - shown[:, None]  # 1 at the first mask
+
+        labels = Labels(batch, size, self._teacher)
+        counted = (masks > 0) & labels.within
+        tokens = torch.where(masks > 0, self.config.mask_token, labels.tokens)
+        draft_states, attention = self.states(batch, tokens, counted, far=far, with_prior=with_prior)
+        return labels.loss(draft_states, counted), attention
+
+    def states(
+        self,
+        batch: Sequence[AnchoredSample],
+        tokens: torch.Tensor,
+        wanted: torch.Tensor,
+        *,
+        far: bool = False,
+        with_prior: bool = False,
+    ) -> tuple[torch.Tensor, Attention]:
+        """What the head is given at the `wanted` slots of the blocks in `tokens`. Both are [anchors, block size]."""
+        config, teacher, pointwise = self.config, self._teacher, self._teacher.pointwise
+        loader = TrainableLoader(self.tensors(pointwise.dtype), config.decoder.norm_eps)
+        weights = block_weights(loader, config, TorchMatrix(teacher.embedding))
+        states = torch.cat([item.sample.states[: int(item.anchors[-1])] for item in batch])
+        input_embeds = teacher.states_at(states, config.aux_hidden_layers).to(teacher.device, pointwise.dtype)
+        context = ContextOps(config.decoder, context_positions(batch, far), input_embeds, pointwise)
+        extend_context(context, config, weights)
+        outputs = wanted.flatten().nonzero()[:, 0].to(teacher.device)
+        anchors = [item.anchors for item in batch]
+        ops = BlockOps(config.decoder, context, anchors, tokens.to(teacher.device), outputs, keeps_weights=with_prior)
+        return pointwise.rms_norm(fill_blocks(ops, config, weights), weights.norm), ops.weights
+
+
+def _fresh(config: BlockConfig, teacher: Teacher) -> dict[str, torch.Tensor]:
+    """Random layers learn faster than copies of the target's. They must drown the mask's embedding from the start."""
+    tensors = {}
+    for name, shape in tensor_shapes(config).items():
+        gain = 1.0 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.7
+        tensors[name] = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * gain / shape[1] ** 0.5
+        if "q_norm" in name:
+            tensors[name] *= 2  # so that a head can pick out one row
+    return tensors | {"norm.weight": teacher.gentle_norm().cpu()}

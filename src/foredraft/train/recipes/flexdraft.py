@@ -1,0 +1,136 @@
+"""How `flexdraft` is trained: its projectors, masks and calibration together, in one stage."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from foredraft.checkpoints.files import FLEX_SECTION
+from foredraft.drafters.base import VerifiedTokens
+from foredraft.drafters.flexdraft.config import parse_flex_config
+from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
+from foredraft.drafters.flexdraft.source import FlexSource, tensor_shapes
+from foredraft.drafters.flexdraft.weights import load_flex_model
+from foredraft.errors import ForedraftError
+from foredraft.methods import Method
+from foredraft.models.config import Json, ModelConfig
+from foredraft.models.decoder import Decoder
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.weights import CheckpointLoader, load_weights
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.protocol import Backend, Ops, Runner, Value
+from foredraft.ops.rows import Rows
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.train.data.corpus import Entry
+from foredraft.train.recipes.base import Stage, learning_rate, open_init, read_samples
+from foredraft.train.recipes.flexdraft_student import FlexStudent, load_keys_values
+from foredraft.train.recipes.teacher import Teacher
+from foredraft.train.replay import pages_needed, papers_form, replay, total
+from foredraft.train.settings import LearningSettings
+
+_LAYERS, _BLOCK_SIZE, _RANK = 4, 6, 512
+_RATE = 1.5e-3
+
+
+class FlexRecipe:
+    def __init__(self, learning: LearningSettings, out: Path, target: ModelSource, tokenizer: Tokenizer) -> None:
+        self._init = None if learning.init is None else _open_init(learning, target, tokenizer)
+        self._json = dict(self._init.files.json if self._init else _new_config(target.config, learning))
+        if learning.calibration or not self._init:
+            from_previous = {"anchor_bias_from_previous": learning.calibration != "bonus"}
+            self._json[FLEX_SECTION] = {
+                **self._json.get(FLEX_SECTION, self._json.get("dflash_config", {})),
+                **from_previous,
+            }
+        self._config = parse_flex_config(self._json)
+        self.layers = [*self._config.aux_hidden_layers, target.config.layers - 1]
+        self.parameters = sum(map(math.prod, tensor_shapes(self._config, target.config).values()))
+        self.stages = [Stage("flexdraft", out, 1, learning_rate(learning, _RATE, target.config))]
+
+    def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> FlexStudent:
+        start = self._init.tensors(teacher.source.config) if self._init else None
+        return FlexStudent(self._config, teacher, entries, start)
+
+    def config(self, student: FlexStudent) -> Json:
+        return self._json
+
+    def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
+        """As in the paper: a chain over the whole branch."""
+        backend, pages = CpuBackend(torch.get_num_threads()), pages_needed(max(entry.length for entry in entries))
+        method, aux_hidden_layers = papers_form(stage.method, self._config.block_size), self._config.aux_hidden_layers
+        drafter = replaying_drafter(FlexSource(ModelFiles(folder)), teacher.source, method, backend, pages)
+        return total(
+            replay(drafter, method, read_samples(entries, teacher, aux_hidden_layers), backend, pages)
+        ).tokens_per_step
+
+
+def replaying_drafter(
+    source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int
+) -> FlexDrafter:
+    """For `replay`, which must give it the states that enter the tuned layers."""
+    return FlexDrafter(_ReplayingProposer(source, target, method, backend, pages), None, threshold=method.threshold)
+
+
+class _ReplayingProposer(FlexProposer):
+    """No target runs, so it fills the tuned layers' cache itself."""
+
+    def __init__(self, source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int) -> None:
+        config, tuned = target.config, range(source.config.first_layer, target.config.layers)
+        weights = load_weights(config, target.weights(), backend, quantize=None, layers=tuned)
+        decoder = Decoder(replace(config, layers=len(tuned)), weights, backend, pages)
+        model = load_flex_model(source, target, decoder, quantize="int8")
+        super().__init__(model, config.vocab_size, width=method.width, lookup=None)
+        loader = CheckpointLoader(target.weights(), backend, quantize=None, norm_eps=config.norm_eps)
+
+        def writer(index: int) -> Runner:
+            layer, keys_values = weights.layers[index], load_keys_values(loader, config, tuned[index])
+
+            def write(ops: Ops[Value]) -> list[Value]:
+                projected = ops.linear(ops.input_embeds(config.hidden_size), keys_values, norm=layer.attention_norm)
+                ops.write_kv(projected, ops.rope_table(config.rope_frequencies), index, layer.key_norm)
+                return []
+
+            return decoder.compile(write)
+
+        self._writers = list(map(writer, range(len(tuned))))
+
+    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
+        rows = Rows()
+        for span in verified:
+            rows.add_sequence(span.pages, [0] * len(span.states), span.start)
+        states = np.hsplit(np.concatenate([span.states for span in verified]), len(self._writers))
+        for write, entering in zip(self._writers, states, strict=True):
+            write(replace(rows, input_embeds=np.ascontiguousarray(entering)))
+
+
+def _new_config(target: ModelConfig, learning: LearningSettings) -> Json:
+    layers = learning.layers or min(_LAYERS, target.layers - 1)
+    if not 0 < layers < target.layers:
+        raise ForedraftError(f"--layers must be below the model's {target.layers}, since the first cannot be tuned.")
+    rank = _RANK if learning.mlp_size is None else learning.mlp_size
+    return {
+        "architectures": ["FlexDraftBiasModel"],
+        "num_hidden_layers": layers,
+        "num_target_layers": target.layers,
+        "hidden_size": target.hidden_size,
+        "block_size": learning.block_size or _BLOCK_SIZE,
+        FLEX_SECTION: {
+            "target_layer_ids": list(range(target.layers - layers, target.layers)),
+            "enable_anchor_bias_logits": rank > 0,
+            "anchor_bias_rank": rank,
+            "anchor_bias_through_head": True,
+            "mask_per_slot": True,
+        },
+    }
+
+
+def _open_init(learning: LearningSettings, target: ModelSource, tokenizer: Tokenizer) -> FlexSource:
+    source = open_init(FlexSource, str(learning.init), target, tokenizer)
+    if (source.config.rank and not source.config.through_head) or not source.config.first_layer:
+        raise ForedraftError(f"{source.name} has a form that training cannot keep; leave --init out.")
+    if learning.block_size not in (None, source.config.block_size):
+        raise ForedraftError("A FlexDraft drafter keeps the block size of its --init; drop --block-size.")
+    return source

@@ -1,0 +1,159 @@
+"""FlexDraft's projectors, masks and calibration in training. Only the masks run, against stored states."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from foredraft.drafters.flexdraft.config import FlexConfig
+from foredraft.drafters.flexdraft.model import FlexWeights, Masks, calibrate
+from foredraft.drafters.flexdraft.source import CORRECT, MASK, MIX, tensor_shapes
+from foredraft.drafters.flexdraft.weights import load_calibration, tune_layers
+from foredraft.models.config import ModelConfig
+from foredraft.models.weights import WeightLoader, load_layer
+from foredraft.ops.reference.ops import TorchMatrix, TorchOps
+from foredraft.train.data.batches import AnchoredSample
+from foredraft.train.data.corpus import Entry
+from foredraft.train.recipes.dense import BlockOps, ContextOps, context_positions
+from foredraft.train.recipes.labels import Labels
+from foredraft.train.recipes.loaders import FrozenLoader, TrainableLoader
+from foredraft.train.recipes.teacher import Teacher
+from foredraft.train.recipes.whitening import fold, inverse, reply_states, whitening
+
+_COMMON_TOKENS = 8192
+_MASK_GAIN, _MASK_NOISE = 4.0, 0.2  # both as multiples of the states' spread
+_CORRECTION_GAIN = 0.15
+
+
+def load_keys_values(loader: WeightLoader, target: ModelConfig, layer: int) -> Any:
+    """The target's own, which turn the state that enters a layer into what that layer's cache holds."""
+    names = (f"model.layers.{layer}.self_attn.{each}_proj" for each in "kv")
+    return loader.matrix(
+        dict.fromkeys(names, target.kv_heads * target.head_dim), target.hidden_size, bias=target.qkv_bias
+    )
+
+
+class FlexStudent(torch.nn.Module):
+    """Each tensor is learnt in units in which one learning rate suits them all, and stored with the units folded in."""
+
+    scales: torch.Tensor
+    """For each tensor."""
+    whitenings: torch.Tensor
+    """[3, hidden, hidden]: of the embeddings, of the final states, and of the head's rows."""
+
+    def __init__(
+        self,
+        config: FlexConfig,
+        teacher: Teacher,
+        entries: Sequence[Entry],
+        start: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.config, self._teacher, self._target = config, teacher, teacher.source.config
+        frozen, tuned = FrozenLoader(teacher), range(config.first_layer, config.target_layers)
+        self._frozen = [load_layer(frozen, self._target, f"model.layers.{index}") for index in tuned]
+        self._keys_values = [load_keys_values(frozen, self._target, index) for index in tuned]
+
+        entering, final = reply_states(teacher, [tuned[0] - 1, tuned[-1]], entries).float()
+        common = teacher.by_frequency[:_COMMON_TOKENS]
+        final = torch.nn.functional.rms_norm(final, final.shape[1:], teacher.norm.weight.cpu(), teacher.norm.eps)
+        spaces = teacher.embedding[common], final, teacher.head[common]
+        self.register_buffer("whitenings", torch.stack(list(map(whitening, spaces))))
+
+        tensors = {name: tensor.float() for name, tensor in (start or self._fresh(entering)).items()}
+        self._names = list(tensors)
+        self.register_buffer("scales", torch.tensor([_scale(name, tensors[name], entering) for name in self._names]))
+        if config.rank:
+            tensors |= self._calibration(tensors, inverse(self.whitenings))
+        self.weights = torch.nn.ParameterList(
+            tensors[name] / scale for name, scale in zip(self._names, self.scales, strict=True)
+        )
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """In the checkpoint's layout."""
+        tensors = {name: w * scale for name, w, scale in zip(self._names, self.weights, self.scales, strict=True)}
+        return tensors | self._calibration(tensors, self.whitenings) if self.config.rank else tensors
+
+    def forward(self, batch: Sequence[AnchoredSample], progress: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """The engine shortens branches where rows are dear, so their length varies here too."""
+        longest = self.config.block_size
+        labels = Labels(batch, int(torch.randint(max(2, (longest + 1) // 2), longest + 1, ())), self._teacher)
+        counted = labels.within & (torch.arange(labels.within.shape[1]) > 0)
+        calibration_tokens = labels.tokens.roll(1, 1) if self.config.from_previous else labels.tokens[:, 0]
+        loss = labels.loss(self.states(batch, calibration_tokens, counted, far=True), counted)
+        return loss, loss.detach()
+
+    def states(
+        self,
+        batch: Sequence[AnchoredSample],
+        calibration_tokens: torch.Tensor,
+        wanted: torch.Tensor,
+        *,
+        far: bool = False,
+    ) -> torch.Tensor:
+        """What the head is given at the `wanted` slots [anchors, size]. A branch's first slot lies on its anchor.
+
+        `guides` are the tokens for the calibration: one for each anchor, or one for each slot.
+        """
+        config, teacher, target, tensors = self.config, self._teacher, self._target, self.tensors()
+        loader, device = TrainableLoader(tensors, target.norm_eps), teacher.device
+        weights = FlexWeights(
+            masks=TorchMatrix(tensors[MASK].expand(config.block_size, -1)),
+            layers=tune_layers(loader, target, self._frozen),
+            calibration=load_calibration(loader, config, target.vocab_size),
+            norm=teacher.norm,
+            embedding=TorchMatrix(teacher.embedding),
+        )
+        slots = torch.arange(wanted.shape[1], device=device).expand_as(wanted)
+        outputs = wanted.flatten().nonzero()[:, 0].to(device)
+        ops = BlockOps(target, self._context(batch, far), [item.anchors for item in batch], slots, outputs)
+        states = Masks(ops, weights, target.rope_frequencies, 0).run_alone()
+        calibration_tokens = calibration_tokens.view(len(wanted), -1).expand_as(wanted)[wanted].to(device)
+        rows = TorchOps(target.kv_heads, target.head_dim, calibration_tokens, outputs, outputs, None, teacher.pointwise)
+        return calibrate(rows, weights, states, None)
+
+    @torch.no_grad()
+    def _context(self, batch: Sequence[AnchoredSample], far: bool) -> ContextOps:
+        teacher, target = self._teacher, self._target
+        states = [
+            teacher.states_at(item.sample.states[: int(item.anchors[-1])], self.config.aux_hidden_layers)
+            for item in batch
+        ]
+        input_embeds = torch.cat(states).to(teacher.device)
+        ops = ContextOps(target, context_positions(batch, far), input_embeds, teacher.pointwise)
+        rope_table = ops.rope_table(target.rope_frequencies)
+        for index, x in enumerate(input_embeds.chunk(self.config.layers, 1)):
+            layer = self._frozen[index]
+            keys_values = ops.linear(x.float(), self._keys_values[index], norm=layer.attention_norm)
+            ops.write_kv(keys_values, rope_table, index, layer.key_norm)
+        return ops
+
+    def _fresh(self, entering: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Copies of the target's projectors, masks near the mean state, and a calibration that changes nothing."""
+        checkpoint, tensors = self._teacher.source.weights(), {}
+        for name, shape in tensor_shapes(self.config, self._target).items():
+            if name.startswith("layers."):
+                _, index, part = name.split(".", 2)
+                tensors[name] = checkpoint.read(f"model.layers.{self.config.first_layer + int(index)}.{part}", shape)
+            else:
+                tensors[name] = torch.zeros(shape)
+        tensors[MASK] += entering.mean(0) + _MASK_NOISE * entering.std(0).mean() * torch.randn(tensors[MASK].shape)
+        if self.config.rank:
+            mix = torch.randn(tensors[f"{MIX}.weight"].shape)
+            tensors[f"{MIX}.weight"] = fold(mix / mix.shape[1] ** 0.5, self.whitenings[:2])
+        return tensors
+
+    @staticmethod
+    def _calibration(tensors: Mapping[str, torch.Tensor], transforms: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {
+            f"{MIX}.weight": fold(tensors[f"{MIX}.weight"], transforms[:2]),
+            **{name: transforms[2] @ tensors[name] for name in (f"{CORRECT}.weight", f"{CORRECT}.bias")},
+        }
+
+
+def _scale(name: str, tensor: torch.Tensor, entering: torch.Tensor) -> float:
+    if name == MASK:
+        return _MASK_GAIN * float(entering.std(0).mean())
+    if name.endswith("_proj.weight"):
+        return max(1e-6, float(tensor.std()) * tensor.shape[1] ** 0.5)
+    return _CORRECTION_GAIN if name.startswith(CORRECT) else 1.0

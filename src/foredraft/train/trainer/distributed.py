@@ -1,0 +1,71 @@
+"""The processes that take part in a run, and how the first of them reports."""
+
+import os
+import time
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+
+from foredraft.errors import ForedraftError
+from foredraft.ops.cores import usable_cores
+
+_PATIENCE = timedelta(hours=6)  # of a process that waits for the others
+
+
+class Display(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def progress(self, title: str, fraction: float, detail: str) -> None: ...
+
+
+class _Silent:
+    def note(self, text: str) -> None:
+        pass
+
+    def progress(self, title: str, fraction: float, detail: str) -> None:
+        pass
+
+
+class Processes:
+    """One process, or those of `accelerate launch`. They must all see the same folders."""
+
+    def __init__(self, device: str, threads: int | None, display: Display) -> None:
+        try:
+            from accelerate import Accelerator, InitProcessGroupKwargs
+        except ImportError:
+            raise ForedraftError("Training needs Accelerate; run `pip install 'foredraft[train]'`.") from None
+        cpu = device == "cpu" or not torch.cuda.is_available()
+        group = InitProcessGroupKwargs(backend=None, timeout=_PATIENCE)
+        self.accelerator: Any = Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[group])
+        self.size: int = self.accelerator.num_processes
+        self.index: int = self.accelerator.process_index
+        self.is_main = self.index == 0
+        self.device: torch.device = self.accelerator.device
+        self.display: Display = display if self.is_main else _Silent()
+        self.threads = threads or max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        torch.set_num_threads(self.threads)
+
+    def barrier(self) -> None:
+        self.accelerator.wait_for_everyone()
+
+    def mean(self, *values: float) -> list[float]:
+        """Over the processes, so that all of them decide alike."""
+        total = self.accelerator.reduce(torch.tensor(values, dtype=torch.float64, device=self.device), "sum")
+        return [value / self.size for value in total.tolist()]
+
+    def product_dtype(self) -> torch.dtype:
+        """bf16 where the hardware has it. A CPU that lacks it is many times slower at it, which a trial shows."""
+        if self.device.type != "cpu":
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+        narrow, wide = self.mean(_product_seconds(torch.bfloat16), _product_seconds(torch.float32))
+        return torch.bfloat16 if narrow < wide else torch.float32
+
+
+def _product_seconds(dtype: torch.dtype) -> float:
+    matrix, times = torch.ones(384, 384, dtype=dtype), []
+    for _ in range(5):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix.T)
+        times.append(time.perf_counter() - started)
+    return min(times)

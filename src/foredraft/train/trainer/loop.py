@@ -1,0 +1,127 @@
+"""The training loop, which is the same for every method."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from foredraft.errors import ForedraftError
+from foredraft.measure.codec import from_json
+from foredraft.train.data.batches import Batches
+from foredraft.train.files import write_tensors
+from foredraft.train.trainer.distributed import Processes
+from foredraft.train.trainer.soap import Soap
+
+SAVE_SECONDS = 60.0
+_WARM_UP_STEPS = 20
+_DECAY_SHARE = 0.7  # of a run, at its end, over which the rate falls to nothing
+_EVALUATION_POINTS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # where the drafter is measured, besides at the end
+_MEASURING_SHARE = 0.04  # of the time, beyond which marks are passed over
+_MOST_LOSSES = 400
+
+
+class Point(NamedTuple):
+    anchors: int
+    seconds: float
+    value: float
+
+
+@dataclass
+class History:
+    """How far a stage has come. With the weights and the optimiser's tensors, it is all that resuming needs."""
+
+    steps: int = 0
+    cursor: int = 0
+    anchors: int = 0
+    seconds: float = 0.0
+    measuring_seconds: float = 0.0
+    loss: float = 0.0
+    losses: list[Point] = field(default_factory=list)
+    tokens_per_step: list[Point] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A stage ends when either the seconds or the epochs are used up."""
+
+    title: str
+    seconds: float
+    epochs: float
+    rate: float
+    batch: int
+    seed: int
+    state: Path
+
+
+def fit(
+    student: torch.nn.Module,
+    batches: Batches,
+    measure: Callable[[], float],
+    plan: Plan,
+    processes: Processes,
+    dtype: torch.dtype,
+) -> History:
+    """`student(visits, progress)` gives the loss to descend and the loss to report. Only the leader measures."""
+    optimiser = Soap(student.to(processes.device).named_parameters(), dtype)
+    tensors = student.state_dict() | optimiser.state
+    history = _restore(plan.state, tensors) if plan.state.exists() else History()
+    model = processes.accelerator.prepare_model(student)
+    saved, clock, batch_size = history.seconds, time.monotonic(), min(plan.batch, batches.epoch_anchors)
+
+    def progress() -> float:
+        by_time = history.seconds / plan.seconds if history.steps else 0
+        return max(by_time, history.anchors / (plan.epochs * batches.epoch_anchors))
+
+    def record_speed() -> None:
+        started = time.monotonic()
+        history.tokens_per_step.append(Point(history.anchors, history.seconds, measure()))
+        history.measuring_seconds += time.monotonic() - started
+
+    while (before := progress()) < 1:
+        history.steps += 1
+        torch.manual_seed(hash((plan.seed, history.steps, processes.index)) % 2**32)
+        batch, history.cursor, anchors = batches.take(history.cursor, batch_size, processes.size, processes.index)
+        objective, reported = model(batch, before)
+        processes.accelerator.backward(objective)
+        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        loss, seconds = processes.mean(float(reported), time.monotonic() - clock)
+        clock = time.monotonic()
+        if not math.isfinite(loss):
+            raise ForedraftError("The loss is no longer a number; start in a new folder with a lower --learning-rate.")
+        optimiser.step(history.steps, plan.rate * min(1, history.steps / _WARM_UP_STEPS, (1 - before) / _DECAY_SHARE))
+
+        history.anchors += anchors
+        history.seconds += seconds
+        history.loss += (loss - history.loss) / min(history.steps, 32)
+        if progress() * _MOST_LOSSES > len(history.losses):
+            history.losses.append(Point(history.anchors, history.seconds, history.loss))
+        detail = f"step {history.steps}, loss {history.loss:.2f}"
+        detail += "".join(f", {point.value:.2f} tokens/step" for point in history.tokens_per_step[-1:])
+        processes.display.progress(plan.title, progress(), detail)
+        if not processes.is_main:
+            continue
+        due = any(before < mark <= progress() < 1 for mark in _EVALUATION_POINTS)
+        if due and history.measuring_seconds <= _MEASURING_SHARE * history.seconds:
+            record_speed()
+        if history.seconds - saved >= SAVE_SECONDS:
+            write_tensors(plan.state, tensors, {"history": json.dumps(asdict(history))})
+            saved = history.seconds
+    if processes.is_main:
+        record_speed()
+    return history
+
+
+def _restore(path: Path, tensors: dict[str, torch.Tensor]) -> History:
+    try:
+        with safe_open(path, framework="pt") as state:
+            for name, tensor in tensors.items():
+                tensor.copy_(state.get_tensor(name))
+            return from_json(History, json.loads(state.metadata()["history"]))
+    except (SafetensorError, OSError, RuntimeError, TypeError, KeyError, ValueError) as error:
+        raise ForedraftError(f"{path} is damaged; delete it to train this stage from its start.") from error

@@ -1,0 +1,179 @@
+"""vLLM's handle on the drafter's process. Whatever happens to that process costs only drafts."""
+
+import contextlib
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from foredraft.errors import ForedraftError
+from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Start
+from foredraft.vllm_plugin.planner import Planner
+from foredraft.vllm_plugin.settings import PluginSettings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+Key = TypeVar("Key", bound=Hashable)
+
+_COMMAND = (sys.executable, "-P", "-m", "foredraft.vllm_plugin.drafter_main")
+_VLLM_THREAD_SETTINGS = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
+_STUCK_SECONDS = 60.0
+
+_log = logging.getLogger("vllm.foredraft")  # under vLLM's logger, to appear in its log
+
+
+@dataclass(frozen=True)
+class _Known:
+    """A text as the drafter knows it. Numbers are never reused, so a draft cannot reach the wrong request."""
+
+    number: int
+    length: int
+
+
+class DrafterClient(Generic[Key]):
+    """Works on one job at a time, and tells `pace` how long each took. Only `collect` waits."""
+
+    def __init__(self, start: Start, planner: Planner, may_share: Callable[[Key], bool]) -> None:
+        self._deadline = start.settings.deadline
+        self._planner = planner
+        self._may_share = may_share
+        self._numbers = itertools.count()
+        self._known: dict[Key, _Known] = {}
+        self._job: dict[Key, _Known] = {}
+        self._late_since: float | None = None
+        self._misses = 0
+
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*_COMMAND, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=_environment(),
+            )
+        self._outbox: SimpleQueue[Start | Changes | Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Drafts | Failure] = SimpleQueue()
+        self.close = weakref.finalize(self, _stop, self._process, self._outbox)
+        for carry, queue in ((_send_all, self._outbox), (_receive_all, self._inbox)):
+            threading.Thread(target=carry, args=(ours, queue), name="foredraft-pipe", daemon=True).start()
+
+        self._outbox.put(start)
+        if isinstance(answer := self._inbox.get(), Failure):
+            self.close()
+            raise ForedraftError(f"The drafter did not start: {answer.reason}")
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def ready(self) -> bool:
+        """Whether it takes a job, as of the last `collect`."""
+        return self.close.alive and not self._job
+
+    def sync(self, sequences: Mapping[Key, Sequence[int]]) -> None:
+        """Bring the drafter up to date. A text may only grow, unless it is left out of one call."""
+        if not self.close.alive:
+            return
+        changes = Changes([self._known.pop(key).number for key in self._known.keys() - sequences.keys()], {}, {})
+        for key, tokens in sequences.items():
+            if (known := self._known.get(key)) is None:
+                known = _Known(next(self._numbers), 0)
+                changes.opened[known.number] = self._may_share(key)
+            if len(tokens) > known.length:
+                changes.extended[known.number] = list(tokens[known.length :])
+                self._known[key] = _Known(known.number, len(tokens))
+        if changes.closed or changes.extended:
+            self._outbox.put(changes)
+
+    def submit(self, lengths: Mapping[Key, int]) -> bool:
+        """Ask for drafts of these lengths. Returns whether any is now under way."""
+        wanted = {key: length for key, length in lengths.items() if length > 0}
+        if not (wanted and self.ready):
+            return False
+        self._job = {key: self._known[key] for key in wanted}
+        self._outbox.put(Job({self._known[key].number: length for key, length in wanted.items()}))
+        return True
+
+    def collect(self) -> dict[Key, list[int]]:
+        """The job's drafts, for the texts that have not changed since. A late job is waited for only once."""
+        try:
+            answer = self._inbox.get(block=bool(self._job) and self._late_since is None, timeout=self._deadline)
+        except Empty:
+            if self._job:
+                self._note_lateness()
+            return {}
+        if isinstance(answer, Failure):
+            self._give_up(answer.reason)
+            return {}
+        job, self._job, self._late_since = self._job, {}, None
+        if answer.tokens:
+            self._planner.record_pass(len(answer.tokens), answer.seconds / max(map(len, answer.tokens.values())))
+        current = {key: known.number for key, known in job.items() if self._known.get(key) == known}
+        return {key: answer.tokens[number] for key, number in current.items() if number in answer.tokens}
+
+    def _note_lateness(self) -> None:
+        if self._late_since is None:
+            self._late_since = time.monotonic()
+            self._misses += 1
+            if self._misses.bit_count() == 1:
+                _log.warning(
+                    "The drafter missed its deadline of %g s (miss %d); decoding without drafts until it answers.",
+                    self._deadline,
+                    self._misses,
+                )
+        elif time.monotonic() - self._late_since > _STUCK_SECONDS:
+            self._give_up(f"it has not answered for {_STUCK_SECONDS:g} s")
+
+    def _give_up(self, reason: str) -> None:
+        if self.close.alive:
+            _log.warning("The drafter failed (%s); decoding without drafts until vLLM is restarted.", reason)
+        self.close()
+        self._known, self._job = {}, {}
+
+
+def describe_target(config: "VllmConfig", settings: PluginSettings) -> Start:
+    model = config.model_config
+    return Start(
+        settings=settings,
+        tokenizer=model.tokenizer,
+        tokenizer_revision=model.tokenizer_revision,
+        vocabulary=model.get_vocab_size(),
+        most_tokens=config.scheduler_config.max_num_seqs * model.max_model_len,
+    )
+
+
+def _environment() -> dict[str, str]:
+    """vLLM's OpenMP settings would bind the drafter to the target's cores."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_VLLM_THREAD_SETTINGS)}
+    return inherited | {"OMP_NUM_THREADS": "1"}
+
+
+def _send_all(pipe: Connection, outbox: SimpleQueue[object]) -> None:
+    """On a thread, since a stuck drafter would let the pipe fill."""
+    with contextlib.suppress(OSError):
+        for message in iter(outbox.get, None):
+            pipe.send(message)
+
+
+def _receive_all(pipe: Connection, inbox: SimpleQueue[object]) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            inbox.put(pipe.recv())
+    inbox.put(Failure("its process ended"))
+
+
+def _stop(process: subprocess.Popen[bytes], outbox: SimpleQueue[Start | Changes | Job | None]) -> None:
+    outbox.put(None)
+    process.kill()
+    process.wait()
