@@ -1,4 +1,4 @@
-"""A drafter with no model: it guesses what has most often followed the last two tokens of this text."""
+"""A drafter with no model. It drafts the tokens that have most often followed the last two tokens of the text."""
 
 from collections import Counter, defaultdict
 
@@ -6,14 +6,14 @@ from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Budget, Context, Drafter
 from foredraft.drafters.draft import Draft
 
-_WINDOW = 512  # tokens, counted anew at each step
+_WINDOW = 512  # Pairs are counted afresh at each step, over this many of the latest tokens.
 
 
 class PairDrafter(Drafter):
     def __init__(self) -> None:
-        # How often the commonest follower and the runner-up are right. The engine corrects these first estimates.
-        form = RateCorrection()
-        self._rates = AcceptanceRate(0.4, form), AcceptanceRate(0.1, form)
+        # First estimates of how often the two commonest followers are accepted. The engine corrects them as it runs.
+        correction = RateCorrection()
+        self._rates = AcceptanceRate(0.4, correction), AcceptanceRate(0.1, correction)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         min_path_prob = budget.min_path_prob(list(drafts.values()))
@@ -29,5 +29,5 @@ class PairDrafter(Drafter):
                 ranked = [token for token, _ in followers[pair].most_common(len(self._rates))]
                 if not ranked:
                     break
-                draft_nodes = [draft.add(node, token, rate) for token, rate in zip(ranked, self._rates, strict=False)]
-                node = draft_nodes[0]
+                children = [draft.add(node, token, rate) for token, rate in zip(ranked, self._rates, strict=False)]
+                node = children[0]

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
-from foredraft.methods import MethodSettings
+from foredraft.methods import MethodChoice
 from foredraft.params import DEFAULT_MAX_BATCH, SamplingParams
 from foredraft.results import Piece, Result
 from foredraft.runtime.core import Conversation, Params, Prompt, Runtime, RuntimeConfig
@@ -36,7 +36,7 @@ class LLM:
         self,
         model: ModelName,
         *,
-        method: str | MethodSettings = "auto",
+        method: MethodChoice = "auto",
         draft: ModelName | None = None,
         draft_tokens: int | None = None,
         acceptance: str = "match",

@@ -1,11 +1,14 @@
 """The table of methods. Each is a preset of the engine's choices, and nothing else branches on a method's name."""
 
 import os
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, get_args
+from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from foredraft.errors import ForedraftError
 from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int
+
+if TYPE_CHECKING:
+    from foredraft.drafters.base import Drafter
 
 MAX_TREE_ROWS = 256
 _ADAPTIVE_DEPTH = 16
@@ -81,6 +84,7 @@ class FlexDraftSettings:
 
 
 MethodSettings = TreeSettings | DFlashSettings | D2SDSettings | FlexDraftSettings
+MethodChoice: TypeAlias = "str | MethodSettings | type[Drafter] | Drafter"
 _SETTINGS: dict[str, type[MethodSettings]] = {
     "tree": TreeSettings,
     "dflash": DFlashSettings,
@@ -100,7 +104,7 @@ def _check_tree(rows: int | None, width: int | None) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Method:
     name: str
-    drafter: str | None = None
+    drafter: "str | type[Drafter] | Drafter | None" = None
     """A `Drafter`'s class, as "module:Class", so that the table needs no PyTorch. None goes by the draft model."""
     small_model: bool = False
     block_model: bool = False
@@ -166,6 +170,27 @@ METHODS = {
 }
 
 
+def find_method(spec: object) -> Method:
+    """The method that `spec` names.
+
+    `spec` is a key of `METHODS`, a settings object, or a drafter of the caller's own: a `Drafter` subclass, an
+    instance of one, "module:Class" or "file.py:Class". The last two import the caller's code.
+    """
+    spec = next((name for name, settings in _SETTINGS.items() if isinstance(spec, settings)), spec)
+    if isinstance(spec, str) and spec in METHODS:
+        return METHODS[spec]
+    if spec is None or (isinstance(spec, str) and ":" not in spec):
+        raise ForedraftError(
+            f"There is no method {spec!r}; use one of {', '.join(METHODS)}, or a drafter of your own as module:Class."
+        )
+    from foredraft.drafters.custom import find_drafter  # The commands' help must not wait for the engine to import.
+
+    drafter = find_drafter(spec)
+    name = drafter.__name__ if isinstance(drafter, type) else type(drafter).__name__
+    kind = drafter.draft_kind if isinstance(drafter, type) else None
+    return Method(name=name, drafter=drafter, small_model=kind == "small_model", block_model=kind == "dflash")
+
+
 def with_settings(name: str, **settings: Any) -> str | MethodSettings:
     """For commands: what to pass as `method=`, given a name and those of `SETTING_NAMES` that are not None."""
     given = {key: value for key, value in settings.items() if value is not None}
@@ -185,12 +210,9 @@ def choose_method(
 
     `placement` holds the arguments that say which draft model runs where.
     """
-    name = next((name for name, kind in _SETTINGS.items() if isinstance(choice, kind)), choice)
-    if not isinstance(name, str) or name not in METHODS:
-        raise ForedraftError(f"There is no method {choice!r}; use one of {', '.join(METHODS)}.")
-    own = {key: getattr(choice, key) for key in SETTING_NAMES if hasattr(choice, key)}
+    own = asdict(choice) if isinstance(choice, MethodSettings) else {}
     rows, width, branches = (own.pop(key, None) for key in ("rows", "width", "branches"))
-    method = replace(METHODS[name], **own)
+    method = replace(find_method(choice), **own)
     if draft_tokens is not None and not method.small_model:  # the block methods then draft as their papers do
         method = replace(method, width=1, always_branch=True)
     if width is not None:

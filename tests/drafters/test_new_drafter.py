@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -9,10 +10,10 @@ from pathlib import Path
 import pytest
 from engines import assert_idle, engine_of, greedy, outcome
 
-from foredraft import LLM, ForedraftError, StructuredOutputsParams, drafters
+from foredraft import LLM, ForedraftError, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.blocks import DFlashProposer
+from foredraft.drafters.dflash.drafter import DFlashProposer
 from foredraft.drafters.small_model import DraftModelRunner
 from foredraft.methods import METHODS, Method
 
@@ -30,15 +31,19 @@ SETTINGS = [
 CASES = [prompt for prompt in PROMPTS for _ in SETTINGS], SETTINGS * len(PROMPTS)
 
 
-@pytest.fixture
-def pairs(tmp_path, monkeypatch):
-    """The file among the drafters, and the page's row in the table."""
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    """A current folder that holds the example and is not on Python's path."""
     shutil.copy(EXAMPLE, tmp_path)
-    monkeypatch.setattr(drafters, "__path__", [*drafters.__path__, str(tmp_path)])
-    row = eval(ROW, {"Method": Method})
-    monkeypatch.setitem(METHODS, row.name, row)
-    yield row.name
-    sys.modules.pop(row.drafter.partition(":")[0], None)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    yield
+    sys.modules.pop("pairs", None)
+
+
+@pytest.fixture
+def pairs():
+    return f"{EXAMPLE}:PairDrafter"
 
 
 @pytest.fixture(scope="module")
@@ -80,19 +85,55 @@ def test_it_refuses_a_model_that_it_would_not_use(target, pairs):
         LLM(target, method=pairs, draft=target)
 
 
-class Keeper(Drafter):
-    def __init__(self, model):
-        self.model = model
+@pytest.mark.parametrize("form", ["module", "file", "class", "instance", "row"])
+def test_every_way_to_name_it(target, plain, monkeypatch, form):
+    own = runpy.run_path(str(EXAMPLE))["PairDrafter"]
+    monkeypatch.setitem(METHODS, "pairs", eval(ROW, {"Method": Method}))
+    ways = {"module": "pairs:PairDrafter", "file": "pairs.py:PairDrafter", "class": own, "instance": own()}
+    with LLM(target, method=ways.get(form, "pairs"), draft_tokens=4) as llm:
+        [result] = llm.generate(PROMPTS[0], SETTINGS[0])
+        assert (engine_of(llm).speculation.drafter is ways["instance"]) == (form == "instance")
+    assert outcome(result) == plain[0]
+    assert result.stats.accepted > 5
+
+
+HEADER = "from foredraft.drafters.base import Drafter\n"
 
 
 @pytest.mark.parametrize(
-    ("flag", "draft", "kind"), [("small_model", "target", DraftModelRunner), ("block_model", "trained", DFlashProposer)]
+    ("method", "code", "cause"),
+    [
+        ("pairs", "", "or a drafter of your own as module:Class"),
+        ("pairs:", "", "module:Class or file.py:Class"),
+        ("nowhere:Own", "", "no module 'nowhere'"),
+        ("nowhere.py:Own", "", "no file nowhere.py"),
+        ("pairs:Own", "", "pairs defines no Own"),
+        ("pairs:Counter", "", "not a drafter"),
+        (3, "", "not a drafter"),
+        ("own.py:Own", "\nimport nowhere", "ModuleNotFoundError at .*own.py:2: No module named 'nowhere'"),
+        ("own.py:Own", "class (", "SyntaxError.*own.py, line 1"),
+        ("own.py:Own", HEADER + "class Own(Drafter):\n def __init__(self, size): ...", "Constructing Own.*'size'"),
+    ],
 )
-def test_a_row_that_asks_for_a_model_gets_it(target, request, monkeypatch, flag, draft, kind):
-    monkeypatch.setattr(drafters, "Keeper", Keeper, raising=False)
-    monkeypatch.setitem(METHODS, "own", Method(name="own", drafter="foredraft.drafters:Keeper", **{flag: True}))
-    with LLM(target, method="own", draft=request.getfixturevalue(draft)) as llm:
+def test_a_mistake_is_named_in_one_line(target, method, code, cause):
+    Path("own.py").write_text(code)
+    with pytest.raises(ForedraftError, match=cause) as caught:
+        LLM(target, method=method)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "draft", "runner"), [("small_model", "target", DraftModelRunner), ("dflash", "trained", DFlashProposer)]
+)
+def test_a_class_that_asks_for_a_model_gets_it(target, request, kind, draft, runner):
+    class Keeper(Drafter):
+        draft_kind = kind
+
+        def __init__(self, model):
+            self.model = model
+
+    with LLM(target, method=Keeper, draft=request.getfixturevalue(draft)) as llm:
         drafter = engine_of(llm).speculation.drafter
-    assert (type(drafter), type(drafter.model)) == (Keeper, kind)
+    assert (type(drafter), type(drafter.model)) == (Keeper, runner)
     with pytest.raises(ForedraftError, match="needs a sampled chain"):
-        LLM(target, method="own", acceptance="rejection")
+        LLM(target, method=Keeper, acceptance="rejection")

@@ -25,6 +25,8 @@ class PageTable:
     def capacity(self) -> int:
         return len(self.pages) * PAGE_SIZE
 
+    filled = property(lambda self: self.num_computed_tokens)  # Released name.
+
 
 class PagePool:
     """Reference-counted pages. A full page never changes, so any sequence with the same prefix can share it.

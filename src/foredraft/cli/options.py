@@ -71,7 +71,7 @@ System = Annotated[str | None, _template("A system message.")]
 def model_options(
     *,
     model: Model,
-    method: Annotated[str, _model(f"One of {', '.join(METHODS)}.")] = "auto",
+    method: Annotated[str, _model(f"One of {', '.join(METHODS)}, or module:Class.")] = "auto",
     draft: Annotated[str | None, _model("The drafter, named as --model is. Default: a known one.")] = None,
     draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
     tree_rows: Annotated[int | None, _model("Most guesses in a draft of tree, dflash, d2sd or flexdraft.")] = None,

@@ -1,8 +1,8 @@
-"""How often each kind of guess turns out right. These make the scores of different drafters comparable."""
+"""Running acceptance rates. They put the draft tokens of every drafter on one scale: the probability of acceptance."""
 
 
 class Average:
-    """A running mean that starts from a prior worth `weight` samples, and remembers about `window` of them."""
+    """A running mean that starts from a prior worth `weight` samples, and remembers about the last `window`."""
 
     def __init__(self, prior: float, *, weight: float, window: float) -> None:
         self.value = prior
@@ -15,9 +15,10 @@ class Average:
 
 
 class RateCorrection:
-    """How a source of guesses has lately done against its hit rates.
+    """A factor of at most 1 that is shared by all the acceptance rates of one drafter: recent hits / expected hits.
 
-    Each rate sees few samples and moves slowly. This sees them all, so a poor drafter is found out in a few steps.
+    Each rate sees few samples and so moves slowly. This factor sees them all, so it exposes a poor drafter within a
+    few steps.
     """
 
     def __init__(self) -> None:
@@ -33,16 +34,20 @@ class RateCorrection:
 
 
 class AcceptanceRate:
-    """The record of one kind of guess."""
+    """How often one class of draft tokens is accepted, given that the token before it was. It starts at `prior`."""
 
     def __init__(self, prior: float, form: RateCorrection) -> None:
+        if not 0 <= prior <= 1:  # A child would then rank above its parent, and be verified without it.
+            raise ValueError(f"an acceptance rate must be from 0 to 1, not {prior}")
         self._average = Average(prior, weight=16, window=256)
-        self._form = form
+        self._correction = form
 
     @property
     def accept_prob(self) -> float:
-        return self._average.value * self._form.factor
+        return self._average.value * self._correction.factor
 
     def record(self, hit: bool) -> None:
-        self._form.record(hit, self._average.value)
+        self._correction.record(hit, self._average.value)
         self._average.add(hit)
+
+    chance = accept_prob  # Released name.

@@ -62,6 +62,8 @@ class Budget(Protocol):
 class Drafter:
     """Guesses nothing, which is plain decoding. Other drafters override what they need."""
 
+    draft_kind: str | None = None
+    """The kind of draft model that the constructor takes, if any."""
     scratch_slots = 0
     """How many slots it would like beyond a sequence's end, if that is more than twice its draft's rows."""
     takes_forced = True
@@ -84,3 +86,6 @@ class Drafter:
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
         """The step committed these tokens after the draft's root."""
         draft.learn(tokens)
+
+
+Passage = VerifiedTokens  # Released name.

@@ -1,24 +1,21 @@
 """A block-diffusion model at work: many blocks in one pass, and the tree that grows from each."""
 
 import heapq
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.drafters.acceptance import RateCorrection
 from foredraft.drafters.base import Budget, Context, VerifiedTokens
-from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.estimator import AcceptanceEstimator
-from foredraft.drafters.flexdraft.model import FlexModel
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.ops.logits import Logits, OnDevice
-from foredraft.ops.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,12 @@ def parts(counts: Sequence[int]) -> list[slice]:
     return [slice(end - rows, end) for rows, end in zip(counts, accumulate(counts), strict=True)]
 
 
-_Model = TypeVar("_Model", BlockModel, FlexModel)
+class _BlockModel(Protocol):
+    draft_vocab: NDArray[np.int64] | None
+    """The token id of each logit, or None if the model's head covers the whole vocabulary."""
+
+
+_Model = TypeVar("_Model", bound=_BlockModel)
 
 
 class BlockProposer(ABC, Generic[_Model]):
@@ -124,28 +126,12 @@ class BlockProposer(ABC, Generic[_Model]):
         return {token: share * scale for token, share in list(probs.items())[: self._width]}
 
 
-class DFlashProposer(BlockProposer[BlockModel]):
-    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
-        rows = Rows(input_embeds=np.concatenate([verified.states for verified in all_verified]))
-        for verified in all_verified:
-            rows.add_sequence(verified.pages, [0] * len(verified.states), verified.start)
-        self.model.write_kv(rows)
+if not TYPE_CHECKING:
 
-    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
-        """Adjacent blocks of a sequence share one reading of its cache."""
-        rows, counts = Rows(), []
-        context, slot = None, 0
-        for block in blocks:
-            if block.context is not context:
-                context, slot = block.context, len(block.context.tokens) - 1
-                rows.add_sequence(context.table.pages)
-            masks = block.depth - len(block.anchor.path)
-            tokens = [context.tokens[-1], *block.anchor.path, *[self.model.config.mask_token] * masks]
-            rows.add_block(tokens, len(context.tokens) - 1, slot)
-            rows.outputs += range(len(rows) - masks, len(rows))
-            slot += len(tokens)
-            counts.append(masks)
-        started = time.perf_counter()
-        logits = self._for_sampler(self.model.run(rows))
-        budget.charge(len(rows), time.perf_counter() - started)
-        return [logits[part] for part in parts(counts)]
+    def __getattr__(name: str) -> object:
+        """Released name: `BlockFiller`. It is looked up late, since the module that defines it imports this one."""
+        if name == "BlockFiller":
+            from foredraft.drafters.dflash.drafter import DFlashProposer
+
+            return DFlashProposer
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

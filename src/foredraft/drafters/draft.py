@@ -1,5 +1,6 @@
-"""A draft: a tree of guesses, each with its chance of being kept."""
+"""A draft: a tree of draft tokens, each with its probability of being accepted. A chain is a tree with no branches."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,65 +8,77 @@ from foredraft.drafters.acceptance import AcceptanceRate
 from foredraft.ops.protocol import Floats
 from foredraft.sampling.grammar import Grammar
 
+# A grammar's token mask takes time to compute, so forced tokens are sought only after nodes at least this likely.
+_MIN_PATH_PROB_FOR_MASK = 0.2
+
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One draft token, or the root of a draft, which stands for the last committed token."""
+
     path: tuple[int, ...] = ()
-    """The drafted tokens down to this one. The root, which is the last committed token, has none."""
+    """The draft tokens from the root down to and including this one. The root's path is empty."""
     parent: "Node | None" = None
     children: dict[int, "Node"] = field(default_factory=dict)
     accept_prob: float = 1.0
-    """Of being kept if its parent is."""
+    """The probability that this token is accepted, given that its parent is."""
     path_prob: float = 1.0
-    """Of being kept: the product of the chances down to it."""
+    """The probability that this token is accepted: the product of `accept_prob` along its path."""
     rate: AcceptanceRate | None = None
-    """The record of guesses like this one, which gave the chance and is told the outcome."""
+    """The acceptance rate that gave `accept_prob`. It is updated when the outcome is known."""
     probs: Floats | None = None
-    """The distribution that the token was sampled from, for rejection sampling."""
+    """[vocabulary]: the distribution that the token was sampled from. Only rejection sampling sets it."""
     top1: int | None = None
-    """A model's first guess at the next token, once it has read this node."""
+    """The draft model's first choice for the next token, once the model has been run on this node."""
     forced: "Node | None" = None
-    """The only child that the grammar allows."""
+    """The only child that the grammar allows, if it allows only one."""
     forbidden: bool = False
-    """By the grammar. Such a node is in no draft."""
+    """True if the grammar forbids this token. Forbidden nodes are never verified."""
 
-
-_WORTH_A_MASK = 0.2  # the score from which the grammar is asked what follows a guess
+    # Released names.
+    score = property(lambda self: self.path_prob)
+    chance = property(lambda self: self.accept_prob)
+    favourite = property(lambda self: self.top1, lambda self, token: setattr(self, "top1", token))
 
 
 class Draft:
-    """The guesses for one sequence. The expected number of drafts kept is the sum of the verified nodes' scores."""
+    """The draft tokens of one sequence in one step.
+
+    The expected number of accepted tokens is the sum of `path_prob` over the verified nodes. If `grammar` is given,
+    it is the grammar's state at the root: tokens that it forces are added, and tokens that it forbids are left out.
+    """
 
     def __init__(self, max_depth: int, max_rows: int, grammar: Grammar | None = None) -> None:
-        """With the root's place in a `grammar`, what that forces is added unasked and what it forbids is left out."""
         self.max_depth = max_depth
         self.max_rows = max_rows
-        """How many guesses may be verified. The tree itself may hold more."""
+        """The most draft tokens that may be verified. The tree itself may hold more."""
         self.root = Node()
         self.draft_nodes: list[Node] = []
+        """Every node but the root, in the order in which they were added."""
         self._grammar = grammar
         self._add_forced(self.root)
 
     def add(self, parent: Node, token: int, rate: AcceptanceRate) -> Node:
-        """Add a guess, or judge anew one that is there."""
-        place = self._grammar.follow(parent.path) if self._grammar else None
-        if parent.forbidden or (place and not place.allowed()[token]):
+        """Add a draft token after `parent`. If it is there already, its probability is replaced by `rate`'s."""
+        token = operator.index(token)
+        state = self._grammar.follow(parent.path) if self._grammar else None
+        if parent.forbidden or (state and not state.allowed()[token]):
             return Node((*parent.path, token), parent, accept_prob=0, path_prob=0, forbidden=True)
         node = self._child(parent, token)
-        if place and place.forced() == token:
+        if state and state.forced() == token:
             parent.forced, node.rate, node.accept_prob = node, None, 1.0
         else:
             node.rate, node.accept_prob = rate, rate.accept_prob
-        _rescore(node, parent.path_prob)
+        _update_path_probs(node, parent.path_prob)
         self._add_forced(node)
         return node
 
     def best(self) -> list[Node]:
-        """Up to `max_rows` guesses, best first. No child outscores its parent, so any leading part is a tree."""
+        """Up to `max_rows` nodes, likeliest first. No child is likelier than its parent, so every prefix is a tree."""
         return sorted(self.draft_nodes, key=lambda node: -node.path_prob)[: self.max_rows]
 
     def follow(self, tokens: Sequence[int]) -> Iterator[tuple[Node, int]]:
-        """Each token that the target went on to produce, with the node before it, for as long as there is one."""
+        """Walk down the tree along `tokens`, yielding each token with the node before it, until the tree ends."""
         node: Node | None = self.root
         for token in tokens:
             if node is None:
@@ -74,11 +87,11 @@ class Draft:
             node = node.children.get(token)
 
     def learn(self, tokens: Sequence[int]) -> None:
-        """Record which guesses were right. That is known even of those that the target did not verify."""
+        """Update the acceptance rates from the committed `tokens`. Nodes that were not verified count too."""
         for node, token in self.follow(tokens):
-            for guess, child in node.children.items():
+            for drafted, child in node.children.items():
                 if child.rate:
-                    child.rate.record(guess == token)
+                    child.rate.record(drafted == token)
 
     def _child(self, parent: Node, token: int) -> Node:
         if token not in parent.children:
@@ -87,15 +100,19 @@ class Draft:
         return parent.children[token]
 
     def _add_forced(self, node: Node) -> None:
-        """These need no drafter, and are as sure as the node that they follow."""
-        while self._grammar and node.path_prob >= _WORTH_A_MASK and len(node.path) < self.max_depth and not node.forced:
-            if not (place := self._grammar.follow(node.path)) or (token := place.forced()) is None:
+        """Add the tokens that the grammar forces after `node`. They are accepted whenever `node` is."""
+        while self._grammar and not node.forced:
+            if node.path_prob < _MIN_PATH_PROB_FOR_MASK or len(node.path) >= self.max_depth:
+                return
+            if not (state := self._grammar.follow(node.path)) or (token := state.forced()) is None:
                 return
             node.forced = self._child(node, token)
             node = node.forced
 
+    guesses = property(lambda self: self.draft_nodes)  # Released name.
 
-def _rescore(node: Node, parent_score: float) -> None:
-    node.path_prob = parent_score * node.accept_prob
+
+def _update_path_probs(node: Node, parent_prob: float) -> None:
+    node.path_prob = parent_prob * node.accept_prob
     for child in node.children.values():
-        _rescore(child, node.path_prob)
+        _update_path_probs(child, node.path_prob)

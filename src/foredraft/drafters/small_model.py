@@ -89,3 +89,6 @@ class DraftModelRunner:
         vocabulary = self._decoder.config.vocab_size
         rows.tokens = [token if token < vocabulary else 0 for token in rows.tokens]
         return with_width(self._decoder.run(rows), self._target_vocabulary)
+
+
+SmallModel, Reading = DraftModelRunner, DraftState  # Released names.

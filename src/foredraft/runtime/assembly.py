@@ -1,13 +1,12 @@
 """Puts a method's choices together: its drafter, its row budget, and each model's share of the hardware."""
 
-import pkgutil
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.blocks import DFlashProposer
+from foredraft.drafters.custom import build_drafter
 from foredraft.drafters.dflash.d2sd import D2SDDrafter
-from foredraft.drafters.dflash.drafter import DFlashDrafter
+from foredraft.drafters.dflash.drafter import DFlashDrafter, DFlashProposer
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
 from foredraft.drafters.flexdraft.model import FlexModel
@@ -104,8 +103,7 @@ def make_drafter(method: Method, vocabulary: int, models: Sequence[DraftModel]) 
 
     guessers = list(map(at_work, models))
     if method.drafter:
-        named: type[Drafter] = pkgutil.resolve_name(method.drafter)
-        return named(*guessers)
+        return build_drafter(method.drafter, guessers)
     match guessers:
         case [DraftModelRunner() as small] if method.rejection:
             return SampledChainDrafter(small)

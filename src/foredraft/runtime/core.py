@@ -13,7 +13,7 @@ from foredraft.engine.smc.request import SMCRequest
 from foredraft.engine.step import Engine
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
-from foredraft.methods import MethodSettings, choose_method
+from foredraft.methods import MethodChoice, choose_method
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import (
     DEFAULT_MAX_BATCH,
@@ -43,7 +43,7 @@ class RuntimeConfig:
     """What to load and how to run it. The fields are the arguments of `LLM`, which describes them."""
 
     model: ModelName
-    method: str | MethodSettings = "auto"
+    method: MethodChoice = "auto"
     draft: ModelName | None = None
     draft_tokens: int | None = None
     acceptance: str = "match"

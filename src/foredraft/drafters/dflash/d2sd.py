@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from foredraft.drafters.acceptance import Average
 from foredraft.drafters.base import Budget, Context, VerifiedTokens
-from foredraft.drafters.blocks import Block, DFlashProposer
-from foredraft.drafters.dflash.drafter import DFlashDrafter
+from foredraft.drafters.blocks import Block
+from foredraft.drafters.dflash.drafter import DFlashDrafter, DFlashProposer
 from foredraft.drafters.draft import Draft, Node
 
 _HOPED_YIELD = 0.3

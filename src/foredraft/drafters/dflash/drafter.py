@@ -1,5 +1,6 @@
 """DFlash (Chen, Liang and Liu, arXiv 2602.06036): one pass of a small model guesses a whole block."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.drafters.base import Budget, Context, Drafter, VerifiedTokens
-from foredraft.drafters.blocks import Block, BlockProposer
+from foredraft.drafters.blocks import Block, BlockProposer, parts
+from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import LookupDrafter
+from foredraft.ops.logits import Logits
+from foredraft.ops.rows import Rows
 
 _REMEMBERED_BLOCKS = 64
+
+
+class DFlashProposer(BlockProposer[BlockModel]):
+    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
+        rows = Rows(input_embeds=np.concatenate([verified.states for verified in all_verified]))
+        for verified in all_verified:
+            rows.add_sequence(verified.pages, [0] * len(verified.states), verified.start)
+        self.model.write_kv(rows)
+
+    def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
+        """Adjacent blocks of a sequence share one reading of its cache."""
+        rows, counts = Rows(), []
+        context, slot = None, 0
+        for block in blocks:
+            if block.context is not context:
+                context, slot = block.context, len(block.context.tokens) - 1
+                rows.add_sequence(context.table.pages)
+            masks = block.depth - len(block.anchor.path)
+            tokens = [context.tokens[-1], *block.anchor.path, *[self.model.config.mask_token] * masks]
+            rows.add_block(tokens, len(context.tokens) - 1, slot)
+            rows.outputs += range(len(rows) - masks, len(rows))
+            slot += len(tokens)
+            counts.append(masks)
+        started = time.perf_counter()
+        logits = self._for_sampler(self.model.run(rows))
+        budget.charge(len(rows), time.perf_counter() - started)
+        return [logits[part] for part in parts(counts)]
 
 
 class DFlashDrafter(Drafter):

@@ -7,8 +7,8 @@ import numpy as np
 
 from foredraft.drafters.acceptance import RateCorrection
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.blocks import Block, DFlashProposer
-from foredraft.drafters.dflash.drafter import DFlashDrafter
+from foredraft.drafters.blocks import Block
+from foredraft.drafters.dflash.drafter import DFlashDrafter, DFlashProposer
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.dflash.weights import load_block_model
