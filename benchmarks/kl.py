@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from foredraft.cache.pages import pages_for
-from foredraft.measure.prompts import read_prompts, sample_prompts
+from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows

@@ -12,8 +12,8 @@ from collections import defaultdict
 import numpy as np
 
 from foredraft import SamplingParams, SMCParams
+from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.engine.costs import measure
-from foredraft.measure.prompts import read_prompts, sample_prompts
 from foredraft.runtime.core import Runtime, RuntimeConfig
 
 

@@ -17,7 +17,7 @@ import httpx
 import psutil
 
 from foredraft import LLM, SamplingParams
-from foredraft.measure.prompts import BUILT_IN, read_prompts
+from foredraft.data.prompts import BUILT_IN, read_prompts
 
 CASES = 96
 MOST_GROWTH = 20e6  # bytes, over the second half

@@ -10,7 +10,7 @@ from collections import Counter
 
 from foredraft import SamplingParams
 from foredraft.cache.pages import pages_for
-from foredraft.measure.prompts import read_prompts, sample_prompts
+from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.ops import _native
 from foredraft.ops.rows import Rows
 from foredraft.runtime.core import Runtime, RuntimeConfig

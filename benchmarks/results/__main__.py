@@ -16,8 +16,8 @@ from benchmarks.results.run import run_suite
 from benchmarks.results.samples import TooLittleTextError, first_turns
 from benchmarks.results.suites import LLAMA_SPECULATION, SIZES, SUITES, Suite
 from benchmarks.results.sweep import sweep_suite, sweep_table
+from foredraft.data.prompts import BUILT_IN, read_prompts
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import BUILT_IN, read_prompts
 
 
 def parse(words: list[str] | None) -> argparse.Namespace:

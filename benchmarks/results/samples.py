@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
-from foredraft.measure.prompts import Prompt, sample_prompts
+from foredraft.data.prompts import Prompt, sample_prompts
 from foredraft.text.tokenizer import Tokenizer
 
 SHORT_CHARACTERS = 500

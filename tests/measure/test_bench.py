@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
+from foredraft.data.prompts import Prompt
 from foredraft.measure.play import arrival_delays, play
-from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import Settings, parse_peer
 from foredraft.measure.store import open_store
 
@@ -157,7 +157,7 @@ def test_a_damaged_folder_is_refused(serve, bench, name, edit, message):
 def test_a_folder_in_use_or_with_other_results_is_refused(serve, bench):
     server = serve()
     with open_store(bench.folder, Settings(peers=[parse_peer(server.url)], prompts=[Prompt(("a",))], max_tokens=1)):
-        assert "another benchmark is using" in bench.error(*peers(a=server))
+        assert "Another run is using" in bench.error(*peers(a=server))
     (bench.folder / "results.json").write_text("mine")
     assert "already has a results.json" in bench.error(*peers(a=server))
 

@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
+from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
 from foredraft.measure.peer import Peer
 from foredraft.measure.play import Sampling
-from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import parse_peer
 
 

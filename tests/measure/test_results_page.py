@@ -10,8 +10,8 @@ import psutil
 import pytest
 from tiny import save_tiny_model
 
+from foredraft.data.prompts import Prompt
 from foredraft.measure.play import Attempt, Reply
-from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import Settings, parse_method, parse_peer
 from foredraft.measure.store import Case, open_store
 from foredraft.text.tokenizer import Tokenizer

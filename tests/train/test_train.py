@@ -16,11 +16,11 @@ from training import train, train_arguments
 
 from foredraft import LLM, ForedraftError
 from foredraft.cli import run
-from foredraft.measure.prompts import read_examples
+from foredraft.data.files import locked
+from foredraft.data.prompts import read_examples
 from foredraft.train.ablation.__main__ import compare
 from foredraft.train.data import build_corpus
 from foredraft.train.data.corpus import Corpus
-from foredraft.train.files import locked
 from foredraft.train.settings import parse_duration
 from foredraft.train.trainer import loop
 

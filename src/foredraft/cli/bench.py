@@ -10,9 +10,9 @@ import typer
 from foredraft.cli import options
 from foredraft.cli.progress import show_progress
 from foredraft.cli.terminal import notify
+from foredraft.data.prompts import BUILT_IN, read_prompts, sample_prompts
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import to_json
-from foredraft.measure.prompts import BUILT_IN, read_prompts, sample_prompts
 from foredraft.measure.settings import MAX_CONCURRENCY, Settings, parse_concurrencies, parse_method, parse_peer
 from foredraft.params import check_int
 

@@ -12,8 +12,8 @@ import typer
 from foredraft.cli.options import ModelLoader, System, model_options, option_groups, sampling_options, template_options
 from foredraft.cli.replies import figures, show_stream
 from foredraft.cli.terminal import check_decoded, configure_input, notify, write
+from foredraft.data.prompts import Message, Prompt, read_prompts
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import Message, Prompt, read_prompts
 from foredraft.params import SamplingParams
 from foredraft.results import Result
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
+from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
 from foredraft.params import DEFAULT_MAX_BATCH, SamplingParams, SMCParams, StructuredOutputsParams
@@ -159,12 +160,12 @@ def sampling_options(
     structure = None
     if json_object or choice or any(form is not None for form in (json_schema, regex, grammar)):
         if json_schema and not json_schema.lstrip().startswith("{"):
-            json_schema = _read("--json-schema", Path(json_schema))
+            json_schema = read_text(Path(json_schema))
         structure = StructuredOutputsParams(
             json=json_schema and check_decoded("--json-schema", json_schema),
             regex=regex and check_decoded("--regex", regex),
             choice=[check_decoded("--choice", string) for string in choice] if choice else None,
-            grammar=_read("--grammar", grammar) if grammar else None,
+            grammar=read_text(grammar) if grammar else None,
             json_object=json_object,
         )
     smc: dict[str, Any] = {
@@ -203,7 +204,7 @@ def template_options(
     """The keyword arguments that `LLM.chat` and `LLM.stream` take for the template."""
     arguments: dict[str, Any] = {}
     if chat_template is not None:
-        arguments["chat_template"] = _read("--chat-template", chat_template)
+        arguments["chat_template"] = read_text(chat_template)
     if chat_template_kwargs is not None:
         arguments["chat_template_kwargs"] = _parse_variables(chat_template_kwargs)
     return arguments
@@ -222,12 +223,3 @@ def _parse_variables(text: str) -> dict[str, Any]:
         if isinstance(variables := json.loads(text), dict):
             return variables
     raise ForedraftError('--chat-template-kwargs takes a JSON object, such as {"enable_thinking": false}')
-
-
-def _read(option: str, path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ForedraftError(f"cannot read {path} ({error.strerror}); give {option} the path of a file") from None
-    except UnicodeDecodeError:
-        raise ForedraftError(f"{path} is not UTF-8 text; save it as UTF-8 for {option}") from None

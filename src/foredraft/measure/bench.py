@@ -5,11 +5,11 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
 from foredraft.measure.local import LocalMethod, check_memory
 from foredraft.measure.peer import Peer
 from foredraft.measure.play import Contender, RefusedError, Sampling, arrival_delays
-from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import Settings
 from foredraft.measure.store import Case, Store
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from foredraft.data.prompts import Prompt
 from foredraft.drafters.kinds import open_drafter, parameter_count
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, RefusedError, Sampling
-from foredraft.measure.prompts import Prompt
 from foredraft.measure.settings import MethodSpec
 from foredraft.methods import METHODS
 from foredraft.models.partners import find_partner

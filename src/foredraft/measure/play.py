@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Protocol
 
+from foredraft.data.prompts import Message, Prompt
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import Message, Prompt
 
 clock = time.perf_counter
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import Prompt
 from foredraft.methods import METHODS, SETTING_NAMES, with_settings
 from foredraft.params import SamplingParams, SMCParams, check_int
 

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -13,9 +13,9 @@ from typing import Any, Generic
 
 import psutil
 
+from foredraft.data.files import locked, write_bytes
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import T, from_json, to_json
-from foredraft.measure.folders import holding, replacing
 from foredraft.measure.play import Attempt
 from foredraft.measure.settings import Settings
 
@@ -137,9 +137,7 @@ class Store:
 @contextmanager
 def results_folder(folder: Path) -> Iterator[None]:
     """Makes or reopens the folder, and keeps other runs out of it meanwhile."""
-    with ExitStack() as held:
-        with _writing(folder):
-            held.enter_context(holding(folder, f"another benchmark is using {folder}; wait, or choose another --out"))
+    with locked(folder):
         yield
 
 
@@ -152,8 +150,7 @@ def open_store(folder: Path, settings: Settings) -> Iterator[Store]:
 
 
 def write_result(path: Path, content: bytes) -> None:
-    with _writing(path.parent), replacing(path) as partial:
-        partial.write_bytes(content)
+    write_bytes(path, content)
 
 
 def describe_machine() -> dict[str, object]:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import foredraft
+from foredraft.data.prompts import Message, Prompt
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json, to_json
 from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
-from foredraft.measure.prompts import Message, Prompt
 from foredraft.measure.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH
 from foredraft.runtime.core import Runtime, RuntimeConfig

@@ -9,9 +9,10 @@ import torch
 
 from foredraft.checkpoints.files import CONFIG, SHORTLIST, WEIGHTS
 from foredraft.checkpoints.safetensors import pack
+from foredraft.data.files import write_bytes
 from foredraft.drafters.identity import FORMAT, OWN_SECTION, Identity
 from foredraft.models.config import Json
-from foredraft.train.files import write_bytes, write_json, write_tensors
+from foredraft.train.files import write_json, write_tensors
 
 
 def write_checkpoint(

@@ -1,8 +1,7 @@
 """A run's files. A kill at any moment leaves each of them as it was or as it was to be."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +10,22 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from foredraft.checkpoints.files import read_json
+from foredraft.data.files import replacing, write_bytes, write_error
 from foredraft.errors import ForedraftError
-from foredraft.measure.folders import holding, replacing
 from foredraft.models.config import section
 
 FORMAT = 1
 """Of the training data and of a run's state."""
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[Path]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            yield partial
-    except (OSError, SafetensorError) as error:
-        raise ForedraftError(
-            f"Cannot write {path} ({getattr(error, 'strerror', None) or error}); make room or check the folder's "
-            "permissions, and run the same command to resume."
-        ) from error
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with _writing(path) as partial:
-        partial.write_bytes(content)
-
-
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    with _writing(path) as partial:
+    with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # as the umask has it. The library would leave the file to its owner alone.
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
+        try:
+            save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
+        except SafetensorError as error:
+            raise write_error(path, error) from error
         partial.chmod(mode)
 
 
@@ -65,16 +49,3 @@ def agree(path: Path, settings: Mapping[str, Any], remedy: str, **first: Any) ->
         if (earlier := section(record, "settings").get(key)) != value:
             raise ForedraftError(f"{path.parent} was begun with {key} = {earlier!r}, not {value!r}; {remedy}.")
     return record
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other runs out of it."""
-    with ExitStack() as held:
-        try:
-            held.enter_context(
-                holding(folder, f"Another run is using {folder}; wait for it, or choose another folder.")
-            )
-        except OSError as error:
-            raise ForedraftError(f"Cannot make the folder {folder} ({error.strerror}); choose another.") from error
-        yield

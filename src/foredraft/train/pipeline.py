@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from foredraft.checkpoints.files import CONFIG
+from foredraft.data.files import locked, write_bytes
 from foredraft.drafters.identity import identify
 from foredraft.errors import ForedraftError
 from foredraft.measure.codec import from_json
@@ -24,7 +25,7 @@ from foredraft.train.data.build_corpus import CorpusBuilder
 from foredraft.train.data.corpus import Corpus, Entry
 from foredraft.train.data.examples import Examples
 from foredraft.train.export import write_checkpoint
-from foredraft.train.files import FORMAT, agree, check_format, locked, write_bytes
+from foredraft.train.files import FORMAT, agree, check_format
 from foredraft.train.recipes.base import Recipe, Stage
 from foredraft.train.recipes.dflash import BlockRecipe
 from foredraft.train.recipes.flexdraft import FlexRecipe

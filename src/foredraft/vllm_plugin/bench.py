@@ -13,8 +13,8 @@ from typing import Annotated, Any
 
 import typer
 
+from foredraft.data.prompts import BUILT_IN, Message, read_prompts, sample_prompts
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import BUILT_IN, Message, read_prompts, sample_prompts
 from foredraft.vllm_plugin.support import drafter_arguments
 
 # One process for each engine, so that its threads and cores are exactly those given. Nothing leaves the machine.

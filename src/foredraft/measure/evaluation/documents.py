@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from foredraft.data.prompts import list_in_cell
+from foredraft.data.records import field_name, read_records
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import list_in_cell
-from foredraft.measure.records import field_name, read_records
 from foredraft.params import check_text
 
 

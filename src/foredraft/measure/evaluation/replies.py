@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from foredraft.data.prompts import Message
 from foredraft.measure.codec import to_json
-from foredraft.measure.prompts import Message
 from foredraft.measure.store import Journal, results_folder
 
 FORMAT = 1

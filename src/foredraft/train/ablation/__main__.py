@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import read_prompts, sample_prompts
 from foredraft.methods import METHODS, FlexDraftSettings
 from foredraft.models.source import ModelSource
 from foredraft.runtime.pairing import choose_drafters

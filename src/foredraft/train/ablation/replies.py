@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
+from foredraft.data.prompts import Prompt
 from foredraft.drafters.base import Drafter
-from foredraft.measure.prompts import Prompt
 from foredraft.methods import Method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cores import usable_cores

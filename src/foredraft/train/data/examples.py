@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from foredraft.data.prompts import Message, read_examples
 from foredraft.errors import ForedraftError
-from foredraft.measure.prompts import Message, read_examples
 from foredraft.text.tokenizer import Tokenizer
 
 _MOST_HELD_OUT = 96

@@ -1,21 +1,18 @@
-"""Splits a user's file into records, telling its encoding and its format from what is in it."""
+"""Splits a text, JSON, JSON Lines or CSV file into records. The content decides the format, not the extension."""
 
-import codecs
 import csv
 import io
 import json
-import logging
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
+from foredraft.data.text import MAX_BYTES, read_text
 from foredraft.errors import ForedraftError
 
-MAX_BYTES = 10**9
-
 Record = tuple[str, object]
-"""Where a record is, such as "line 3", and its value: a string, a list, or a mapping of field names."""
+"""A record's place in its file, such as "line 3", and its value: a string, a list or a mapping of fields."""
 
 _HEADER_SEARCH_ROWS = 20
 _DELIMITERS = ",\t;|"
@@ -24,31 +21,16 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = re.compile(r"""\s*(\[\s*)*(\{\s*(["'}]|\w+\s*:)|\[\s*["\]])""")
 _JSON_GAP = re.compile(r"(?:[\s,\ufeff]|(?://|#).*)*")
 _CODE_FENCE = re.compile(r"\s*```\w*(?=\n)(.*)\n```\s*", re.DOTALL)
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_BINARY_FORMATS = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive; export it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office document; export it as CSV",
-    b"PAR1": "a Parquet file; export it as JSON Lines",
-    b"\x1f\x8b": "compressed; unpack it with gunzip",
-    b"%PDF": "a PDF; save the prompts as text",
-    b"{\\rtf": "rich text; save it as plain text",
-}
 
 
 def field_name(label: str) -> str:
-    """The spelling under which a column or key is looked up."""
+    """Normalise a column's or key's name for look-up, so that "Prompt text" matches "prompt_text"."""
     return re.sub(r"[\s_-]+", "_", label.strip().casefold())
 
 
 def read_records(path: Path, fields: Collection[str]) -> Iterator[Record]:
-    """Yields the file's records. A table's header, or a JSON record, is known by naming one of `fields`."""
-    text = _decode(path, _read(path)).replace("\r\n", "\n").replace("\r", "\n")
+    """Yield the file's records. A table's header or a JSON record is recognised because it names one of `fields`."""
+    text = read_text(path).rstrip("\x1a")  # DOS ends a file with this character.
     if fenced := _CODE_FENCE.fullmatch(text):  # pasted from a chat or a README
         text = fenced[1]
     suffix = path.suffix.lower()
@@ -68,41 +50,8 @@ def read_records(path: Path, fields: Collection[str]) -> Iterator[Record]:
         yield from ((f"line {number}", line) for number, line in lines)
 
 
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            too_large = path.stat().st_size > MAX_BYTES
-            data = b"" if too_large else file.read(MAX_BYTES + 1)  # A pipe has no size until it is read.
-    except OSError as error:
-        raise ForedraftError(f"cannot read {path}: {error.strerror}; give the path of a file of prompts") from None
-    if too_large or len(data) > MAX_BYTES:
-        raise ForedraftError(f"{path} is over the limit of {MAX_BYTES / 1e9:g} GB; save a sample of it")
-    for magic, advice in _BINARY_FORMATS.items():
-        if data.startswith(magic):
-            raise ForedraftError(f"{path} is {advice}")
-    return data
-
-
-def _decode(path: Path, data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
-        # Windows-1252 text has no well-formed UTF-8 sequences to speak of; a file with some is damaged UTF-8.
-        text = data.decode("cp1252", "replace")
-        if encoding != "utf-8" or "\ufffd" in text or not data.decode("utf-8", "ignore").isascii():
-            raise ForedraftError(f"{path}, line {line}: the text is not valid Unicode; save it as UTF-8") from None
-        logging.getLogger("foredraft").warning("%s, line %d is not UTF-8: reading it as Windows-1252", path, line)
-    if "\0" in text:
-        raise ForedraftError(f"{path} is not a text file; save the prompts as text, JSON Lines, JSON or CSV")
-    return text.rstrip("\x1a")  # DOS's end-of-file mark
-
-
 def _json_values(path: Path, text: str) -> Iterator[tuple[int, object]]:
-    """Yields each top-level value with its line, be there one in the file, one a line, or several pretty-printed."""
+    """Yield each top-level JSON value with the number of its first line. A value may span several lines."""
     decoder = json.JSONDecoder(strict=False)
     line, start, end = 1, 0, 0
     while (gap := _JSON_GAP.match(text, end)) and gap.end() < len(text):
@@ -143,7 +92,7 @@ def _json_records(path: Path, text: str, fields: Collection[str]) -> Iterator[Re
 
 
 def _find_header(text: str, fields: Collection[str], *, named_as_table: bool) -> tuple[int, str] | None:
-    """The number of lines above a table's header, and its delimiter."""
+    """Return the number of lines above a table's header and the table's delimiter, or None if there is no header."""
     lines = [line.rstrip("\n") for line in islice(io.StringIO(text), _HEADER_SEARCH_ROWS)]
     lone = None
     for above, line in enumerate(lines):

@@ -1,4 +1,4 @@
-"""Prompts, from the layouts that data sets and people give them."""
+"""Reads prompts from the record layouts of common data sets, such as Spec-Bench, ShareGPT and Alpaca."""
 
 import ast
 import json
@@ -12,8 +12,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
+from foredraft.data.records import field_name, read_records
 from foredraft.errors import ForedraftError
-from foredraft.measure.records import field_name, read_records
 from foredraft.params import check_text
 
 BUILT_IN = Path(__file__).with_name("built_in_prompts.jsonl")
@@ -41,7 +41,7 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a user says, turn by turn. The model's reply to each turn goes before the next."""
+    """The user's turns of one conversation. The model replies to each turn before it sees the next."""
 
     turns: tuple[str, ...]
     system: str | None = None
@@ -50,11 +50,11 @@ class Prompt:
     """Messages that the file puts before the first turn."""
 
     def opening(self) -> list[Message]:
-        """The conversation for the first turn."""
+        """Return the messages to send for the first turn."""
         return self.conversation([])
 
     def conversation(self, replies: Sequence[str]) -> list[Message]:
-        """The conversation for the turn that follows these replies."""
+        """Return the messages to send for the next turn, given the model's replies to the earlier turns."""
         messages = [{"role": "system", "content": self.system}] if self.system else []
         messages += [*self.history, {"role": "user", "content": self.turns[0]}]
         for reply, turn in zip(replies, self.turns[1:], strict=False):
@@ -63,7 +63,7 @@ class Prompt:
 
 
 def read_prompts(path: str | PathLike[str]) -> list[Prompt]:
-    """Reads a text, JSON Lines, JSON or CSV file. `docs/bench.md` lists the layouts."""
+    """Read a text, JSON Lines, JSON or CSV file. `docs/bench.md` lists the layouts."""
     return _read(path, lambda _, prompt: prompt)
 
 
@@ -87,12 +87,12 @@ def _read(path: str | PathLike[str], make: Callable[[object, Prompt], _Item]) ->
 
 
 def read_examples(path: str | PathLike[str]) -> list[tuple[list[Message], str | None]]:
-    """The same files, as one conversation a record, each with the reply that the file gives to it, if any."""
+    """Read a prompt file as training examples: each record's messages, and the reply that it records, if any."""
     return _read(path, _example)
 
 
 def sample_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
-    """Draws from each category in turn, so that a small sample covers as many as it can."""
+    """Draw prompts from each category in turn, so that a small sample covers as many categories as it can."""
     categories = defaultdict(list)
     for prompt in random.Random(seed).sample(prompts, len(prompts)):
         categories[prompt.category].append(prompt)
@@ -150,7 +150,7 @@ def _prompt_field(fields: Mapping[str, object]) -> str:
 
 
 def _material(fields: Mapping[str, object], name: str) -> list[str]:
-    """The texts that an instruction or a question is about."""
+    """Return the texts that an instruction or a question refers to, which are appended to it."""
     values = [fields.get(other) for other in ("context", "input") if other != name]
     match fields.get("instances"):
         case [{"input": value}, *_]:  # Self-Instruct
@@ -169,7 +169,7 @@ def _from_value(name: str, value: object) -> Prompt:
     system = "\n\n".join(message["content"] for message in messages if message["role"] == "system") or None
     spoken = [message for message in messages if message["role"] != "system"]
     roles = [message["role"] for message in spoken]
-    # A request, which waits for an answer, keeps its earlier replies. A transcript's are made afresh.
+    # If the user speaks last, the recorded replies are history. In a transcript the model generates them again.
     if name not in _TRANSCRIPT_FIELDS and "assistant" in roles and roles[-1] == "user":
         return Prompt((_turn(spoken[-1]["content"]),), system, history=tuple(spoken[:-1]))
     turns = [message["content"] for message in spoken if message["role"] == "user"]
@@ -177,7 +177,7 @@ def _from_value(name: str, value: object) -> Prompt:
 
 
 def list_in_cell(cell: str) -> object:
-    """A list as a CSV export spells it: in JSON, or as Python prints it."""
+    """Parse a list that a CSV export has written into one cell, as JSON or as a Python literal."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell)

@@ -3,9 +3,8 @@ from collections import Counter
 
 import pytest
 
+from foredraft.data.prompts import BUILT_IN, Prompt, read_prompts, sample_prompts
 from foredraft.errors import ForedraftError
-from foredraft.measure import records
-from foredraft.measure.prompts import BUILT_IN, Prompt, read_prompts, sample_prompts
 
 FIRST, SECOND = "Why is the café's sky blue, really?", 'Print "hi"; then stop.'
 ROWS = [{"id": 1, "prompt": FIRST}, {"id": 2, "prompt": SECOND}]
@@ -53,7 +52,7 @@ def test_formats_are_told_from_the_content(read, name, content):
     assert read(content, name) == [Prompt((FIRST,)), Prompt((SECOND,))]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_encodings_and_line_ends(read, caplog, encoding, newline):
     assert read(CSV.replace("\n", newline).encode(encoding), "a.csv") == [Prompt((FIRST,)), Prompt((SECOND,))]
@@ -127,7 +126,8 @@ def test_conversations_without_a_user_are_left_out_with_a_notice(read, caplog):
         ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("a.csv", 'Title\nid,prompt\n1,"a\nb"\n2,c, d\n', "line 5: 3 cells"),
         ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: broken quoting"),
-        ("a.txt", "é\n".encode() + b"\xe9\n", "line 2: .*save it as UTF-8"),
+        ("a.txt", b"caf\xe9 \x81\n", "save it as UTF-8"),
+        ("a.txt", "no byte order mark".encode("utf-16-le"), "save it as UTF-8"),
         ("a.csv", b"PK\x03\x04", "spreadsheet"),
         ("a.txt", b"abc\0", "not a text file"),
     ],
@@ -141,7 +141,7 @@ def test_a_bad_file_is_refused_in_one_line(read, name, content, message):
 def test_a_missing_or_huge_file_is_refused(read, tmp_path, monkeypatch):
     with pytest.raises(ForedraftError, match="No such file"):
         read_prompts(tmp_path / "absent")
-    monkeypatch.setattr(records, "MAX_BYTES", 10)
+    monkeypatch.setattr("foredraft.data.text.MAX_BYTES", 10)
     with pytest.raises(ForedraftError, match="over the limit"):
         read(JSON_LINES)
 
