@@ -43,7 +43,7 @@ def student(teacher, entries, tmp_path):
     return BlockStudent(source.config, teacher, entries, source.tensors())
 
 
-def visits_to(entries):
+def batch_of(entries):
     return [
         AnchoredSample(entry.read(), torch.tensor([entry.reply_start, entry.reply_start + 2, entry.length - 3]))
         for entry in entries[:2]
@@ -63,7 +63,7 @@ def test_the_corpus_holds_the_targets_replies_and_its_states(target, trained, en
 def test_the_packed_loss_is_that_of_each_block_alone(target, student, entries, tmp_path, shown):
     """The oracle gives a block only the states before its anchor, and has no term for a slot that is shown."""
     paper, model = Paper(target, tmp_path), AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
-    batch, total, weight = visits_to(entries), 0, 0
+    batch, total, weight = batch_of(entries), 0, 0
     blocks = [(item.sample, anchor) for item in batch for anchor in item.anchors.tolist()]
     for (sample, anchor), count in zip(blocks, shown, strict=True):
         tokens = sample.tokens.tolist()
@@ -80,7 +80,7 @@ def test_the_packed_loss_is_that_of_each_block_alone(target, student, entries, t
 
 def test_the_fused_attention_of_a_gpu_gives_the_same_loss_and_gradients(student, entries, monkeypatch):
     def descend(**options):
-        loss, attention = student.loss(visits_to(entries), torch.tensor([3, 0, 1, 4, 2, 1]), **options)
+        loss, attention = student.loss(batch_of(entries), torch.tensor([3, 0, 1, 4, 2, 1]), **options)
         return [loss, *torch.autograd.grad(loss, [each for each in student.weights if each.requires_grad])], attention
 
     expected, _ = descend()
@@ -88,11 +88,11 @@ def test_the_fused_attention_of_a_gpu_gives_the_same_loss_and_gradients(student,
     actual, attention = descend()
     assert attention == []
     assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(actual, expected, strict=True))
-    assert len(descend(with_prior=True)[1]) == 2  # the guide needs each layer's weights
+    assert len(descend(with_prior=True)[1]) == 2  # the attention prior needs each layer's weights
 
 
 def test_a_block_sees_neither_later_states_nor_other_blocks(student, entries):
-    batch, tokens = visits_to(entries), torch.arange(36).view(6, 6)
+    batch, tokens = batch_of(entries), torch.arange(36).view(6, 6)
 
     def changed():
         return (states() != before).any(-1).any(-1).tolist()

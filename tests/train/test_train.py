@@ -189,7 +189,7 @@ def test_where_replies_are_found(tmp_path, record, expected):
 
 
 @pytest.mark.parametrize("limit", [("--disk", 0.0003), ("--time", "0.001s")], ids=str)
-def test_a_limit_ends_the_answering_early(target, tmp_path, limit):
+def test_a_limit_ends_generation_early(target, tmp_path, limit):
     out = train(target, tmp_path / "out", "--epochs", 0.2, *limit, prompts=600)
     assert 1 < record(out)["training"]["replies"] < 150
 

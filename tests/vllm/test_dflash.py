@@ -48,7 +48,7 @@ def test_vllm_drafts_what_the_paper_would_and_keeps_the_text(llm, plain, exporte
             assert drafted == pytest.approx(logits.amax(1).tolist(), abs=1e-3)
 
 
-def test_drafts_are_kept(llm):
+def test_draft_tokens_are_accepted(llm):
     with counting(llm) as counts:
         run_backlog(llm, REQUESTS)
     assert counts["spec_decode_num_accepted_tokens"] / counts["spec_decode_num_drafts"] > 0.3

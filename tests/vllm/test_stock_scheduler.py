@@ -60,27 +60,27 @@ def search(tokens, known, position):
     return None
 
 
-def guessing(draft):
-    """The small model's guess at each token, from one pass over the whole text."""
+def top_1_of(draft):
+    """The small model's top-1 prediction at each token, from one pass over the whole text."""
     source, backend, pages = ModelSource(draft), CpuBackend(1), pages_for(COMMON["max_model_len"])
     decoder = Decoder(
         source.config, load_weights(source.config, source.weights(), backend, quantize="int8"), backend, pages
     )
 
     @cache
-    def guesses(tokens):
+    def top_1(tokens):
         rows = Rows()
         rows.add_sequence(list(range(pages)), tokens)
         rows.outputs += range(len(tokens))
         return decoder.run(rows).argmax(axis=1).tolist()
 
-    return lambda tokens, known, position: guesses(tokens)[position - 1]
+    return lambda tokens, known, position: top_1(tokens)[position - 1]
 
 
-def replay(tokens, start, guess):
+def replay(tokens, start, propose):
     """How many tokens a step from `start` gains, of a text that is already known."""
     position, end = start, min(start + LENGTH, len(tokens) - 1)
-    while position < end and guess(tokens, start, position) == tokens[position]:
+    while position < end and propose(tokens, start, position) == tokens[position]:
         position += 1
     return position - start + 1
 
@@ -89,11 +89,11 @@ def test_the_text_is_kept_and_each_step_gains_what_a_replay_does(llm, case, draf
     with counting(llm) as counts, recording(llm) as runs:
         assert run_backlog(llm, len(case.plain)) == case.plain
     assert counts["spec_decode_num_accepted_tokens"] > 10
-    guess = search if drafter == "Lookup" else guessing(case.draft)
+    propose = search if drafter == "Lookup" else top_1_of(case.draft)
     for tokens, steps in runs:
-        if drafter == "SmallModel":  # it drafts once it has read the prompt
+        if drafter == "SmallModel":  # it drafts once it has prefilled the prompt
             steps = list(dropwhile(lambda step: not step.draft, steps))
-        assert [step.gained for step in steps] == [replay(tokens, step.start, guess) for step in steps]
+        assert [step.gained for step in steps] == [replay(tokens, step.start, propose) for step in steps]
 
 
 def test_preemption_and_chunked_prefill_keep_the_text(llm, case, monkeypatch):

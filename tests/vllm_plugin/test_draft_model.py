@@ -14,7 +14,7 @@ PAGES = 64
 
 
 class Model(Decoder):
-    """Counts the rows that it reads, and can continue a text from scratch."""
+    """Counts the rows that it runs, and can continue a text from scratch."""
 
     rows_read = 0
 
@@ -47,7 +47,7 @@ def begin(draft_model, number, tokens, shared=False):
         pass
 
 
-def test_drafts_are_the_greedy_continuation_whatever_was_kept(model):
+def test_drafts_are_the_greedy_continuation_whatever_was_accepted(model):
     dice, pool = random.Random(0), PagePool(PAGES)
     draft_model = DraftModel(model, pool, model.config.vocab_size)
     opening = dice.choices(range(256), k=40)
@@ -68,7 +68,7 @@ def test_drafts_are_the_greedy_continuation_whatever_was_kept(model):
     pool.audit([])
 
 
-def test_kept_drafts_are_not_read_again(model):
+def test_accepted_draft_tokens_are_not_computed_again(model):
     draft_model = DraftModel(model, PagePool(PAGES), 256)
     begin(draft_model, 0, list(range(100)))
     draft = draft_model.draft({0: 4})[0]
@@ -78,7 +78,7 @@ def test_kept_drafts_are_not_read_again(model):
     assert model.rows_read == 4
 
 
-def test_an_unread_prompt_holds_up_nobody(model):
+def test_a_prompt_in_prefill_holds_up_nobody(model):
     draft_model = DraftModel(model, PagePool(PAGES), 256)
     for number, length in enumerate([MAX_PENDING_TOKENS + 1, MAX_PENDING_TOKENS]):
         draft_model.open(number, shared=False)

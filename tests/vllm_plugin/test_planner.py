@@ -1,4 +1,4 @@
-"""The pace on a simulated clock."""
+"""The planner, on a simulated clock."""
 
 import random
 from collections import Counter
@@ -66,14 +66,14 @@ def test_a_slow_first_step_does_not_mislead():
     assert simulate(planner, 8, by_rows, lambda n: 0.001, 0.5, steps=100)[PLAIN] > 0.8
 
 
-def test_a_fixed_pace_ignores_the_times_but_never_halves_one_request():
+def test_a_fixed_plan_ignores_the_times_but_never_halves_one_request():
     planner = Planner(3, adaptive=False, may_overlap=True)
     assert list(simulate(planner, 8, by_rows, lambda n: 1.0, 0.1)) == [Plan(3, True)]
     assert planner.plan(1) == Plan(3, False)
 
 
-@pytest.mark.parametrize(("verify", "bar"), [(flat, 0.0), (by_rows, 32 / 37)])
-def test_the_bar_is_the_price_of_a_row_in_tokens(verify, min_path_prob):
+@pytest.mark.parametrize(("verify", "min_path_prob"), [(flat, 0.0), (by_rows, 32 / 37)])
+def test_min_path_prob_is_the_price_of_a_row_in_tokens(verify, min_path_prob):
     planner = Planner(4, adaptive=True, may_overlap=False)
     for rows in (8, 8, 40, 40):
         planner.record_step(rows, verify(rows))

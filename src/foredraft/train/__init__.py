@@ -1,1 +1,1 @@
-"""Training drafters: the data, the loop, and the part that belongs to each method."""
+"""Trains drafters: `data` makes the training data, `trainer` runs the loop, and `recipes` has each method's part."""

@@ -1,4 +1,4 @@
-"""Writes a drafter in its method's published layout, with what foredraft adds kept where other engines ignore it."""
+"""Writes a drafter in its method's published layout. What foredraft adds goes where other engines ignore it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,11 @@ def write_checkpoint(
     training: Json,
     bits: int,
 ) -> None:
-    """config.json goes last, so that a folder which has one is whole."""
+    """Writes the weights, the draft vocabulary and config.json, which records the target and the training settings.
+
+    With `bits` = 8 the matrices are quantised, and everything else is stored in bf16. config.json is written last, so a
+    folder that has one is complete.
+    """
     stored: dict[str, torch.Tensor] = {}
     for name, tensor in tensors.items():
         packed = bits == 8 and tensor.ndim == 2 and name.endswith(".weight")

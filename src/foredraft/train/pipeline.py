@@ -1,4 +1,7 @@
-"""`foredraft train` from start to end. Whatever is finished stays so, and a rerun does the rest."""
+"""`foredraft train` from start to end: generate the training data, then train and export each stage's drafter.
+
+Every finished part stays on disk, so running the same command again does only the rest.
+"""
 
 import json
 import shutil
@@ -36,9 +39,10 @@ from foredraft.train.trainer.distributed import Display, Processes
 from foredraft.train.trainer.loop import History, Plan, fit
 
 WORK, CURVES, HISTORY = "work", "curves.png", "history.json"
-_GENERATION_SHARE = 0.25  # of the time, at most
-_STATE_BYTES = 40  # for each weight: the optimiser's state twice while it is replaced, and the checkpoints
-_FUSING_SECONDS = 600  # a shorter run would not win back the compiler's time
+_GENERATION_SHARE = 0.25  # Generating replies may take at most this share of --time.
+# Disk for each drafter weight: the checkpoints, and the optimiser's state twice over while its file is replaced.
+_STATE_BYTES = 40
+_FUSING_SECONDS = 600  # A shorter run would not win back the time that torch.compile takes.
 _RECIPES: dict[str, Callable[[LearningSettings, Path, ModelSource, Tokenizer], Recipe]] = {
     "dflash": BlockRecipe,
     "d2sd": BlockRecipe,
@@ -47,7 +51,7 @@ _RECIPES: dict[str, Callable[[LearningSettings, Path, ModelSource, Tokenizer], R
 
 
 def train(settings: TrainSettings, display: Display) -> dict[str, History] | None:
-    """Returns each stage's history, in the leading process."""
+    """Runs or resumes training. The main process returns each stage's history by method, and the others None."""
     out, work = settings.out, settings.out / WORK
     data = settings.data or work / "data"
     if out.is_dir() and not work.is_dir() and any(path != data for path in out.iterdir()):
@@ -65,7 +69,8 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
     own = sum(example.reply is not None for example in examples.items)
     processes.display.note(
         f"{len(examples.items)} prompts, {own} with replies of their own; a drafter of {recipe.parameters / 1e6:.1f}M "
-        f"weights, on {processes.size} x {processes.device.type}. Disk needed: at most {(data_bytes + reserve) / 1e9:.2f} GB."
+        f"weights, on {processes.size} x {processes.device.type}. "
+        f"Disk needed: at most {(data_bytes + reserve) / 1e9:.2f} GB."
     )
     identity = identify(target, tokenizer.digest)
 
@@ -98,8 +103,8 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
                     _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, processes)
             except torch.cuda.OutOfMemoryError:
                 raise ForedraftError(
-                    f"{processes.device} ran out of memory; lower --batch with a new --out, where --data {data} keeps the "
-                    "replies, or use --device cpu."
+                    f"{processes.device} ran out of memory; lower --batch with a new --out, where --data {data} keeps "
+                    "the replies, or use --device cpu."
                 ) from None
         if not processes.is_main:
             return None
@@ -118,6 +123,7 @@ def _train_stage(
     settings: TrainSettings,
     processes: Processes,
 ) -> None:
+    """Trains one drafter for its share of the `seconds`, and writes its checkpoint and history to its folder."""
     learning, work = settings.learning, settings.out / WORK
     torch.manual_seed(learning.seed)
     student, batches = recipe.student(stage, teacher, entries), Batches(entries, f"{learning.seed} {stage.method}")
@@ -172,6 +178,7 @@ def _train_stage(
 
 
 def _history(folder: Path) -> History:
+    """Reads the history that a finished stage stored beside its checkpoint."""
     try:
         return from_json(History, {k: v for k, v in check_format(folder / HISTORY).items() if k != "format"})
     except (TypeError, ValueError):
@@ -179,8 +186,9 @@ def _history(folder: Path) -> History:
 
 
 def _can_compile(device: torch.device) -> bool:
+    """Returns True if `torch.compile` works on this device."""
     try:
         torch.compile(torch.neg)(torch.ones(2, device=device))
-    except Exception:  # for want of a compiler or of Triton, which surfaces in many ways
+    except Exception:  # A missing C++ compiler or Triton raises many different types.
         return False
     return True

@@ -1,7 +1,7 @@
-"""Tokens per step without running the target.
+"""Measures a drafter's tokens per step without running the target.
 
-A reply does not depend on the drafter, so a recorded one can be played to any drafter, with its states, just as the
-engine would play it.
+The target's reply does not depend on the drafter. A recorded reply and its hidden states can therefore be replayed to
+any drafter, step by step, as the engine would present them.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,13 +18,15 @@ from foredraft.train.data.corpus import Sample
 from foredraft.train.data.generate import sampler_for
 
 BATCH = 8
-_SCRATCH_SLOTS = 1088  # for the most branches of the largest block
+_SCRATCH_SLOTS = 1088  # KV slots beyond a sequence's end: enough for the most branches of the largest block.
 
 
 @dataclass(frozen=True)
 class StepCounts:
+    """The tokens, verification steps and verified draft tokens of one or more replies."""
+
     tokens: int = 0
-    """Without the first of each reply, which the prompt's pass makes."""
+    """The number of tokens generated, without the first of each reply, which prefill produces."""
     steps: int = 0
     drafted: int = 0
 
@@ -41,19 +43,22 @@ def total(counts: Mapping[int, StepCounts]) -> StepCounts:
 
 
 def papers_form(method: str | MethodSettings, block_size: int) -> Method:
-    """Drafts as long as the block allows, whatever they cost."""
+    """Returns the method as its paper runs it: every draft fills the block, whatever that costs."""
     return choose_method(method, draft_tokens=block_size - 1, acceptance="match", overlap=False)
 
 
 def pages_needed(longest: int) -> int:
-    """In the drafter's cache, for samples of up to this many tokens."""
+    """Returns how many KV cache pages the drafter needs to replay samples of up to `longest` tokens."""
     return BATCH * pages_for(longest + _SCRATCH_SLOTS)
 
 
 def replay(
     drafter: Drafter, method: Method, samples: Iterable[Sample], backend: Backend, pages: int, temperature: float = 0
 ) -> dict[int, StepCounts]:
-    """By the samples' numbers. Their states must be those of the drafter's taps."""
+    """Replays the samples to the drafter, `BATCH` at a time, and returns the counts by sample number.
+
+    The samples must hold the hidden states of exactly the layers that the drafter reads.
+    """
     pool, budget, waiting = PagePool(pages), StepBudget(), iter(samples)
     active: dict[Context, Sample] = {}
     counts: dict[int, StepCounts] = {}

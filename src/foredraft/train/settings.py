@@ -1,4 +1,4 @@
-"""What a training run is asked to do."""
+"""The settings of a training run, which are checked before anything is loaded or written."""
 
 import math
 import re
@@ -16,7 +16,10 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings:
-    """With the prompts and the target, these decide the training data."""
+    """How the target generates its replies. With the prompts and the target, these decide the training data.
+
+    The field names are stored in corpus.json and in a drafter's config.json.
+    """
 
     max_tokens: int
     max_context: int
@@ -32,7 +35,11 @@ class GenerationSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class LearningSettings:
-    """With the data, these decide the drafter. None is the method's default, or what `init` has."""
+    """What is trained and how. With the training data, these decide the drafter.
+
+    None stands for the method's default, or for the value in the drafter that `init` names. The field names are stored
+    in run.json and in a drafter's config.json.
+    """
 
     method: str
     init: str | None
@@ -48,7 +55,7 @@ class LearningSettings:
     def __post_init__(self) -> None:
         if self.method not in TRAINABLE:
             raise ForedraftError(f"The method {self.method!r} has nothing to train; use {', '.join(TRAINABLE)}.")
-        least_mlp = int(self.method != "flexdraft")  # which can do without its calibration
+        least_mlp = int(self.method != "flexdraft")  # FlexDraft can do without its calibration MLP.
         for name, size, *limits in (("--layers", self.layers, 1, 64), ("--mlp-size", self.mlp_size, least_mlp, 2**17)):
             if size is None:
                 continue
@@ -71,7 +78,11 @@ class LearningSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    """Only `answering` and `learning` must stay the same when a run is resumed."""
+    """All the options of `foredraft train`.
+
+    A resumed run must keep its model, prompts, `generation` and `learning`. The limits on time, epochs and disk may
+    change.
+    """
 
     model: str
     prompts: Sequence[Path]
@@ -96,7 +107,7 @@ class TrainSettings:
 
 
 def parse_duration(text: str) -> float:
-    """Reads "90s", "45m", "1.5h" or "1h30m" as seconds."""
+    """Converts a duration such as "90s", "45m", "1.5h" or "1h30m" to seconds."""
     part = r"(\d+\.?\d*|\.\d+)\s*(s|m|h|d)(?:ec(?:ond)?|in(?:ute)?|(?:ou)?r|ay)?s?\s*"
     spelt = text.strip().lower()
     seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, spelt))

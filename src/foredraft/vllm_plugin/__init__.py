@@ -1,6 +1,6 @@
-"""Classes for vLLM to load by their dotted paths. docs/vllm.md gives the flags.
+"""The classes that vLLM loads by their dotted paths. docs/vllm.md gives the flags.
 
-There is no entry point, so none of this runs in a vLLM that does not name one of them.
+The package has no vLLM entry point, so none of it runs unless a flag names one of these classes.
 """
 
 from importlib import import_module
@@ -17,7 +17,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    """Imports on demand: the drafter's process has no use for vLLM, and a wrong version must be refused first."""
+    """Imports a class on demand, after checking vLLM's version. The drafter's process never imports vLLM."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import_module(f"{__name__}.support").check_version(import_module("vllm").__version__, name)

@@ -1,4 +1,4 @@
-"""MineDraft's two batches (arXiv 2603.18016): one is verified while the other is drafted."""
+"""MineDraft's two batches (arXiv 2603.18016): the target verifies one while the drafter drafts for the other."""
 
 from collections.abc import Container, Sequence
 from typing import TypeVar
@@ -7,10 +7,11 @@ Request = TypeVar("Request")
 
 
 def split(decoding: Sequence[Request], rested: Container[Request]) -> tuple[list[Request], list[Request]]:
-    """The requests to verify in this step, and those to draft meanwhile.
+    """Returns the requests to verify in this step, and those to draft for meanwhile.
 
-    Whoever sat out the last step goes now, so nobody waits twice. The others hold no drafts and can change sides
-    freely: when they are the larger half by two or more, the newest go again at once, without drafts.
+    The `rested` requests sat out the last step and are verified now, so none waits twice. The others hold no drafts and
+    can change batches freely. If they outnumber the rested by two or more, the newest of them run again at once,
+    without drafts.
     """
     due = [request for request in decoding if request in rested]
     others = [request for request in decoding if request not in rested]

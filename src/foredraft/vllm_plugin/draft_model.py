@@ -1,4 +1,7 @@
-"""Greedy drafts from a small model, for texts that grow. vLLM verifies only chains, and takes no probabilities."""
+"""Drafts greedy chains with a small model, inside the drafter's process.
+
+vLLM verifies only chains, and takes no draft probabilities from a plugin.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,16 +13,19 @@ from foredraft.models.decoder import Decoder
 from foredraft.ops.rows import Rows
 
 MAX_PENDING_TOKENS = 32
-"""A text with more unread tokens gets no draft, so that a long prompt cannot hold up the drafts of other texts."""
+"""A sequence with more tokens left to prefill gets no draft, so a long prompt cannot delay other drafts."""
 
 
 @dataclass
 class _Sequence:
+    """A request's tokens and its pages in the draft model's KV cache."""
+
     shared: bool
+    """True if it may share its prefix through the prefix cache."""
     tokens: list[int] = field(default_factory=list)
     table: PageTable = field(default_factory=PageTable)
     cached_draft: list[int] = field(default_factory=list)
-    """The drafts whose keys and values follow the tokens' in the cache."""
+    """The draft tokens whose keys and values follow those of `tokens` in the KV cache."""
 
     @property
     def num_pending_tokens(self) -> int:
@@ -27,7 +33,10 @@ class _Sequence:
 
 
 class DraftModel:
-    """Texts are known by number. One that outgrows the cache or the model's context gets no drafts."""
+    """The draft model and the sequences that it drafts for, which are identified by number.
+
+    A sequence that outgrows the KV cache or the model's context gets no drafts.
+    """
 
     def __init__(self, decoder: Decoder, pool: PagePool, target_vocabulary: int) -> None:
         self._decoder = decoder
@@ -37,12 +46,14 @@ class DraftModel:
         self._sequences: dict[int, _Sequence] = {}
 
     def open(self, number: int, *, shared: bool) -> None:
-        """Begin a text. Those that are `shared` reuse one another's prefixes."""
+        """Starts an empty sequence. Those that are `shared` reuse one another's prefixes."""
         self._sequences[number] = _Sequence(shared)
 
     def extend(self, number: int, tokens: Sequence[int]) -> None:
+        """Appends committed tokens, and keeps the keys and values of the draft tokens that were accepted."""
         sequence, vocabulary = self._sequences[number], self._decoder.config.vocab_size
-        for drafted, token in zip(sequence.cached_draft, tokens[:-1], strict=False):  # the last is read for its logits
+        # The last token always runs again, because its logits are needed.
+        for drafted, token in zip(sequence.cached_draft, tokens[:-1], strict=False):
             if drafted != token:
                 break
             sequence.table.num_computed_tokens += 1
@@ -53,7 +64,7 @@ class DraftModel:
         self._pool.shrink(self._sequences.pop(number).table, 0)
 
     def prefill_chunk(self) -> bool:
-        """Read a little of the oldest text that is too far behind to draft. Returns False if there is none."""
+        """Prefills one chunk of the oldest sequence that is too far behind to draft. Returns False if none is."""
         for sequence in self._sequences.values():
             if sequence.num_pending_tokens > MAX_PENDING_TOKENS and self._reserve(sequence, 0):
                 start = sequence.table.num_computed_tokens
@@ -67,6 +78,7 @@ class DraftModel:
         return False
 
     def draft(self, lengths: Mapping[int, int]) -> dict[int, list[int]]:
+        """Returns a greedy draft of the given length for each sequence that can have one, by sequence number."""
         drafts: dict[int, list[int]] = {
             number: []
             for number, length in lengths.items()
@@ -94,6 +106,7 @@ class DraftModel:
         return drafts
 
     def _reserve(self, sequence: _Sequence, drafts: int) -> bool:
+        """Allocates KV cache pages for the sequence and `drafts` more tokens. Returns False if they do not fit."""
         slots = len(sequence.tokens) + drafts
         if slots > self._context_limit:
             return False

@@ -1,4 +1,4 @@
-"""vLLM's handle on the drafter's process. Whatever happens to that process costs only drafts."""
+"""The client, inside vLLM, of the drafter's process. If that process fails, vLLM goes on decoding without drafts."""
 
 import contextlib
 import itertools
@@ -29,19 +29,23 @@ _COMMAND = (sys.executable, "-P", "-m", "foredraft.vllm_plugin.drafter_main")
 _VLLM_THREAD_SETTINGS = ("LD_PRELOAD", "OMP_", "GOMP_", "KMP_")
 _STUCK_SECONDS = 60.0
 
-_log = logging.getLogger("vllm.foredraft")  # under vLLM's logger, to appear in its log
+_log = logging.getLogger("vllm.foredraft")  # A child of vLLM's logger, so that it appears in vLLM's log.
 
 
 @dataclass(frozen=True)
 class _Known:
-    """A text as the drafter knows it. Numbers are never reused, so a draft cannot reach the wrong request."""
+    """What the drafter knows of a sequence. Numbers are never reused, so a draft cannot reach the wrong request."""
 
     number: int
     length: int
 
 
 class DrafterClient(Generic[Key]):
-    """Works on one job at a time, and tells `pace` how long each took. Only `collect` waits."""
+    """Starts the drafter's process and sends it one job at a time. After start-up, only `collect` blocks.
+
+    The time that each job took is reported to the planner. `may_share(key)` says whether a sequence may use the prefix
+    cache.
+    """
 
     def __init__(self, start: Start, planner: Planner, may_share: Callable[[Key], bool]) -> None:
         self._deadline = start.settings.deadline
@@ -78,11 +82,14 @@ class DrafterClient(Generic[Key]):
 
     @property
     def ready(self) -> bool:
-        """Whether it takes a job, as of the last `collect`."""
+        """True if the drafter is alive and had no unfinished job at the last `collect`."""
         return self.close.alive and not self._job
 
     def sync(self, sequences: Mapping[Key, Sequence[int]]) -> None:
-        """Bring the drafter up to date. A text may only grow, unless it is left out of one call."""
+        """Sends the drafter what has changed in the running sequences since the last call.
+
+        A sequence may only grow. One that is left out of a call is closed, and starts anew if it returns.
+        """
         if not self.close.alive:
             return
         changes = Changes([self._known.pop(key).number for key in self._known.keys() - sequences.keys()], {}, {})
@@ -97,7 +104,7 @@ class DrafterClient(Generic[Key]):
             self._outbox.put(changes)
 
     def submit(self, lengths: Mapping[Key, int]) -> bool:
-        """Ask for drafts of these lengths. Returns whether any is now under way."""
+        """Asks for drafts of these lengths without waiting. Returns True if a job was sent."""
         wanted = {key: length for key, length in lengths.items() if length > 0}
         if not (wanted and self.ready):
             return False
@@ -106,7 +113,10 @@ class DrafterClient(Generic[Key]):
         return True
 
     def collect(self) -> dict[Key, list[int]]:
-        """The job's drafts, for the texts that have not changed since. A late job is waited for only once."""
+        """Waits until the deadline for the job's drafts, and returns those whose sequences have not changed since.
+
+        Once a job has missed its deadline, later calls only check for it and do not wait.
+        """
         try:
             answer = self._inbox.get(block=bool(self._job) and self._late_since is None, timeout=self._deadline)
         except Empty:
@@ -143,6 +153,7 @@ class DrafterClient(Generic[Key]):
 
 
 def describe_target(config: "VllmConfig", settings: PluginSettings) -> Start:
+    """Builds the first message to the drafter's process from vLLM's config."""
     model = config.model_config
     return Start(
         settings=settings,
@@ -154,13 +165,13 @@ def describe_target(config: "VllmConfig", settings: PluginSettings) -> Start:
 
 
 def _environment() -> dict[str, str]:
-    """vLLM's OpenMP settings would bind the drafter to the target's cores."""
+    """Returns the environment without vLLM's OpenMP settings, which would bind the drafter to the target's cores."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_VLLM_THREAD_SETTINGS)}
     return inherited | {"OMP_NUM_THREADS": "1"}
 
 
 def _send_all(pipe: Connection, outbox: SimpleQueue[object]) -> None:
-    """On a thread, since a stuck drafter would let the pipe fill."""
+    """Sends the queued messages. It runs on its own thread, since a stuck drafter would fill the pipe and block it."""
     with contextlib.suppress(OSError):
         for message in iter(outbox.get, None):
             pipe.send(message)

@@ -1,4 +1,4 @@
-"""The drafter's process. Its argument is its end of a pipe, and it exits when the other end closes."""
+"""The drafter's process. Its argument is the file descriptor of a pipe, and it exits when the other end closes."""
 
 import contextlib
 import logging
@@ -25,12 +25,13 @@ from foredraft.text.tokenizer import Tokenizer
 from foredraft.vllm_plugin.draft_model import DraftModel
 from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Start
 
-_CACHE_SHARE = 0.25  # of free memory
+_CACHE_SHARE = 0.25  # By default the KV cache takes at most this share of the free memory.
 
 _log = logging.getLogger("foredraft")
 
 
 def serve(pipe: Connection) -> None:
+    """Loads the draft model and then answers messages. Between messages it prefills prompts."""
     draft_model = _load(pipe.recv())
     pipe.send(Drafts({}, 0.0))
     while True:
@@ -67,7 +68,7 @@ def _load(start: Start) -> DraftModel:
 
 
 def _pin(cores: set[int]) -> None:
-    """Threads that start after this keep to the same cores."""
+    """Pins this thread, and every thread that it starts afterwards, to the given cores."""
     if not hasattr(os, "sched_setaffinity"):
         raise ForedraftError("This system cannot pin a process to cores; set threads instead.")
     with contextlib.suppress(OSError):
@@ -77,7 +78,11 @@ def _pin(cores: set[int]) -> None:
 
 
 def _compare_tokenizers(start: Start, drafter: Tokenizer) -> None:
-    """vLLM reads more kinds of tokenizer than can be compared here. A mismatch would cost only speed."""
+    """Refuses a draft model whose tokenizer differs from the target's.
+
+    vLLM reads more kinds of tokenizer than foredraft does. Those get only a warning, since a mismatch costs speed and
+    never changes the text.
+    """
     try:
         target = Tokenizer(_tokenizer_folder(start), start.tokenizer)
     except (ForedraftError, ValueError):
@@ -96,7 +101,7 @@ def _tokenizer_folder(start: Start) -> Path:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for vLLM to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # vLLM handles Ctrl-C, and then ends this process.
     with Connection(int(sys.argv[1])) as pipe, contextlib.suppress(EOFError, ConnectionError):
         try:
             serve(pipe)

@@ -1,4 +1,4 @@
-"""What crosses the pipe between vLLM and the drafter's process."""
+"""The messages that cross the pipe between vLLM and the drafter's process."""
 
 from dataclasses import dataclass
 
@@ -7,40 +7,45 @@ from foredraft.vllm_plugin.settings import PluginSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    """The first message. Its answer is `Drafts` with none in it, once the model has loaded."""
+    """The first message. The drafter answers with an empty `Drafts` once its model has loaded."""
 
     settings: PluginSettings
     tokenizer: str
-    """The target's, as a folder or a hub name."""
+    """The target's tokenizer, as a folder or a hub name."""
     tokenizer_revision: str | None
     vocabulary: int
+    """The size of the target's vocabulary."""
     most_tokens: int
-    """How many tokens vLLM's running requests can hold together."""
+    """The most tokens that vLLM's running requests can hold together."""
 
 
 @dataclass(frozen=True)
 class Changes:
-    """What has happened to the texts, by their numbers. It gets no answer."""
+    """The sequences that have ended, started or grown, by number. The drafter does not answer this message."""
 
     closed: list[int]
     opened: dict[int, bool]
-    """Whether each may share its prefix with others."""
+    """For each new sequence, True if it may share its prefix with others."""
     extended: dict[int, list[int]]
 
 
 @dataclass(frozen=True)
 class Job:
+    """Asks for a draft of the given length for each of these sequence numbers."""
+
     lengths: dict[int, int]
 
 
 @dataclass(frozen=True)
 class Drafts:
+    """The answer to a `Job`: the draft tokens by sequence number, and the time that drafting took."""
+
     tokens: dict[int, list[int]]
     seconds: float
 
 
 @dataclass(frozen=True)
 class Failure:
-    """The drafter's last message."""
+    """The drafter's last message, which says why it is exiting."""
 
     reason: str

@@ -1,7 +1,7 @@
-"""How long drafts should be and whether to alternate, judged by the latest steps.
+"""Chooses the draft length, and whether to overlap drafting with verification, from the times of recent steps.
 
-vLLM's model cannot be timed on made-up input, so every figure comes from real steps. Whatever has not been seen
-lately is assumed to be cheap, which gets it tried, and so measured.
+vLLM's model cannot be timed on made-up input, so every figure comes from real steps. A size that has not been seen
+recently is assumed to be cheap, so that it is tried and thereby measured.
 """
 
 import math
@@ -13,22 +13,27 @@ from typing import NamedTuple
 import numpy as np
 
 MEMORY_STEPS = 256
-_PLAN_STEPS = 4  # a plan stands this long, since it takes a few steps to time it
+_PLAN_STEPS = 4  # A plan is kept for this many steps, since it takes a few to time it.
 _SIZES_PER_DOUBLING = 3
-_PRIOR_ACCEPTED, _PRIOR_TESTED = 6, 8
+_PRIOR_ACCEPTED, _PRIOR_TESTED = 6, 8  # The acceptance rate starts as if 6 of 8 draft tokens had been accepted.
 
 
 class Plan(NamedTuple):
     length: int
-    """Of each draft."""
+    """The number of tokens in each draft."""
     overlap: bool
+    """True if half of the requests are drafted for while the other half are verified."""
 
 
 PLAIN = Plan(0, overlap=False)
 
 
 class _Curve:
-    """Seconds by rows, through the medians of similar sizes. It is flat above them and proportional below."""
+    """The seconds that a pass takes, as a function of its rows.
+
+    It interpolates between the median times of similar sizes. It is constant above the largest size seen, and
+    proportional to the rows below the smallest.
+    """
 
     def __init__(self, samples: list[tuple[int, float]]) -> None:
         groups = defaultdict(list)
@@ -36,7 +41,7 @@ class _Curve:
             groups[round(_SIZES_PER_DOUBLING * math.log2(rows))].append((seconds, rows))
         points = [median_low(groups[size]) for size in sorted(groups, reverse=True) if len(groups[size]) > 1]
         self.known = bool(points)
-        falling = accumulate((seconds for seconds, _ in points), min)  # fewer rows never truly cost more
+        falling = accumulate((seconds for seconds, _ in points), min)  # Fewer rows never really cost more.
         self._seconds = [*falling, 0.0][::-1]
         self._rows = [*(rows for _, rows in points), 0][::-1]
 
@@ -45,7 +50,7 @@ class _Curve:
 
 
 class _Recent:
-    """Pairs of figures from the latest steps."""
+    """The (count, value) samples of the last `MEMORY_STEPS` steps."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[int, int, float]] = deque()
@@ -64,6 +69,8 @@ class _Recent:
 
 
 class Planner:
+    """Collects times and acceptance counts, and picks the plan with the most expected tokens a second."""
+
     def __init__(self, max_length: int, *, adaptive: bool, may_overlap: bool) -> None:
         self.max_length = max_length
         self._adaptive = adaptive
@@ -73,21 +80,21 @@ class Planner:
         self._plan, self._plan_ends = PLAIN, 0
 
     def record_step(self, rows: int, seconds: float) -> None:
-        """The target ran this many rows."""
+        """Records that the target took `seconds` for a step of this many rows."""
         self._step += 1
         self._steps.add(self._step, rows, seconds)
 
     def record_pass(self, requests: int, seconds: float) -> None:
-        """The drafter took this long to add one token to each of so many drafts."""
+        """Records that the drafter took `seconds` to add one token to the drafts of this many requests."""
         self._passes.add(self._step, requests, seconds)
 
     def record_acceptance(self, outcomes: list[tuple[int, int]]) -> None:
-        """For each of a step's drafts, its length and how much of it was kept."""
+        """Records the (drafted, accepted) token counts of each draft in a step."""
         tested = sum(min(length, accepted + 1) for length, accepted in outcomes)
         self._acceptance.add(self._step, tested, sum(accepted for _, accepted in outcomes))
 
     def plan(self, requests: int) -> Plan:
-        """The fastest way to decode this many requests."""
+        """Returns the plan that is expected to decode this many requests fastest."""
         may_overlap = self._may_overlap and requests > 1
         if not requests:
             return PLAIN
@@ -96,13 +103,21 @@ class Planner:
         return self._plan if self._adaptive else Plan(self.max_length, may_overlap)
 
     def min_path_prob(self, requests: int) -> float:
-        """The chance of being kept at which a guess that was free to make pays for its row."""
+        """Returns the acceptance probability above which a draft token that was free to make pays for its row.
+
+        For N requests, drafts of at most k tokens and verification time V(rows), it is (V(N (1 + k)) / V(N) - 1) / k.
+        """
         verify = _Curve(self._steps.at(self._step))
         if not (self._adaptive and verify.known and requests):
             return 0.0
         return (verify(requests * (1 + self.max_length)) / verify(requests) - 1) / self.max_length
 
     def _choose(self, requests: int, may_overlap: bool) -> Plan:
+        """Maximises B (1 + a + ... + a^k) / T over the draft length k and the schedule, at acceptance rate a.
+
+        With drafting time t and verification time V, a sequential step has B = requests and T = t + V. An overlapped
+        step has B = requests / 2 and T = max(t, V).
+        """
         verify, draft = _Curve(self._steps.at(self._step)), _Curve(self._passes.at(self._step))
         if not verify.known:
             return Plan(self.max_length, may_overlap)

@@ -1,4 +1,4 @@
-"""Drafting between the steps of vLLM's own scheduler. A proposer or a worker says which texts each step held."""
+"""Drafting between the steps of vLLM's own scheduler. The proposer and worker classes both delegate to this."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -12,22 +12,22 @@ from foredraft.vllm_plugin.planner import Planner
 from foredraft.vllm_plugin.request_tracker import TrackedRequest
 
 Step = Mapping[TrackedRequest, list[int]]
-"""The texts in a step, each with the tokens that it has just gained: none in the middle of a prefill."""
+"""The requests in a step, each with the tokens just sampled for it. A request still in prefill has none."""
 
 
 class ProposerCore:
-    """Times the target's steps, and drafts while it waits."""
+    """Times the target's steps, and drafts between them while the target waits."""
 
     def __init__(self, max_length: int, *, adaptive: bool) -> None:
         self._planner = Planner(max_length, adaptive=adaptive, may_overlap=False)
         self._step_started = 0.0
 
     def propose(self, step: Step) -> list[list[int]]:
-        """A draft for each text, in order."""
-        if step and all(request.continued and new for request, new in step.items()):  # no prefill, and no idle time
-            self._planner.record_step(
-                sum(1 + len(request.draft) for request in step), time.perf_counter() - self._step_started
-            )
+        """Returns a draft for each request of the step, in order."""
+        # Only pure decoding steps are timed. A step with a new request would include prefill or idle time.
+        if step and all(request.continued and new for request, new in step.items()):
+            rows = sum(1 + len(request.draft) for request in step)
+            self._planner.record_step(rows, time.perf_counter() - self._step_started)
         drafts = self._draft(step, {request: new for request, new in step.items() if new})
         for request in step:
             request.draft = drafts.get(request, [])
@@ -35,22 +35,20 @@ class ProposerCore:
         return [list(request.draft) for request in step]
 
     def close(self) -> None:
-        """Ends any process that it started."""
+        """Ends the drafter's process, if there is one."""
 
     def _draft(self, step: Step, decoding: Step) -> dict[TrackedRequest, list[int]]:
-        """`decoding` is the part of the step that has just grown."""
+        """Returns the drafts by request. `decoding` is the part of `step` that has just gained tokens."""
         raise NotImplementedError
 
 
 class SmallModelCore(ProposerCore):
-    """Asks a small model in another process."""
+    """Drafts with a small model that runs in another process."""
 
     def __init__(self, max_length: int, start: Start) -> None:
         super().__init__(max_length, adaptive=start.settings.adaptive)
-        # Only vLLM's scheduler is told a request's cache_salt, so no prefix is shared.
-        self._drafter: DrafterClient[TrackedRequest] = DrafterClient(
-            start, self._planner, may_share=lambda request: False
-        )
+        # Only vLLM's scheduler knows a request's cache_salt, so it is not safe to share any prefix here.
+        self._drafter: DrafterClient[TrackedRequest] = DrafterClient(start, self._planner, may_share=lambda _: False)
 
     def close(self) -> None:
         self._drafter.close()
@@ -65,7 +63,10 @@ class SmallModelCore(ProposerCore):
 
 
 class LookupCore(ProposerCore):
-    """Guesses that a text goes on as it did when it last read like this, for as long as the guesses pay."""
+    """Drafts by n-gram lookup in the request's own tokens.
+
+    A chain ends where the probability that all its tokens are accepted falls below the cost of verifying one more.
+    """
 
     def __init__(self, max_length: int, *, adaptive: bool) -> None:
         super().__init__(max_length, adaptive=adaptive)
@@ -77,8 +78,8 @@ class LookupCore(ProposerCore):
 
     def _draft(self, step: Step, decoding: Step) -> dict[TrackedRequest, list[int]]:
         for request, new in decoding.items():
-            if drafted := self._first_matches.get(request):  # whether or not it was verified
-                self._acceptance_rates[drafted.strength].add(drafted.token == new[0])
+            if match := self._first_matches.get(request):  # The outcome is known even if it was not verified.
+                self._acceptance_rates[match.strength].add(match.token == new[0])
         self._first_matches = {request: self._find(request, ()) for request in decoding}
         min_path_prob = self._planner.min_path_prob(len(decoding))
         return {request: self._chain(request, min_path_prob) for request in decoding}

@@ -1,4 +1,4 @@
-"""Custom proposers, for vLLM up to 0.33. Each of its workers builds one, and calls it after sampling."""
+"""Custom proposers for vLLM up to 0.33. Each vLLM worker builds one, and calls it after sampling."""
 
 from weakref import finalize
 
@@ -27,16 +27,16 @@ class _Proposer:
             repair_cpu_sampling()
         self._tracker = RequestTracker()
         self._core = None
-        if get_tensor_model_parallel_rank() == 0:  # vLLM takes drafts from this worker alone
+        if get_tensor_model_parallel_rank() == 0:  # vLLM takes drafts from this worker alone.
             self._core = self._make_core(config)
-        if self._core:  # vLLM tells no proposer of a shutdown, but drops its groups
+        if self._core:  # vLLM does not tell a proposer of a shutdown, but it does drop its process groups.
             finalize(get_tp_group(), self._core.close)
 
     def load_model(self, *args: object, **kwargs: object) -> None:
-        """vLLM's CPU runner calls this on any proposer."""
+        """Does nothing. vLLM's CPU model runner calls this on every proposer."""
 
     def propose(self, sampled: list[list[int]], lengths: Ints, tokens: Ints, **kwargs: object) -> list[list[int]]:
-        """A draft for each row, whose text is `tokens[row, : lengths[row]]` and ends with `sampled[row]`."""
+        """Returns a draft for each row. A row's tokens are `tokens[row, : lengths[row]]`, ending in `sampled[row]`."""
         if not self._core:
             return [[] for _ in sampled]
         requests = self._tracker.identify([tokens[row, : lengths[row]] for row in range(len(sampled))], sampled)
@@ -47,15 +47,15 @@ class _Proposer:
 
 
 class NullProposer(_Proposer):
-    """Makes vLLM verify the drafts of MineDraftScheduler, with the model runner that takes them from a scheduler."""
+    """Drafts nothing, but makes vLLM verify the drafts that `MineDraftScheduler` supplies."""
 
     def __init__(self, config: VllmConfig) -> None:
-        check_minedraft(config)  # the scheduler would check only after the target has loaded
+        check_minedraft(config)  # The scheduler's own check would come only after the target has loaded.
         super().__init__(config)
 
 
 class LookupProposer(_Proposer):
-    """Drafts from the text itself."""
+    """Drafts by n-gram lookup in the request's own tokens."""
 
     _needs_draft = False
 

@@ -1,4 +1,4 @@
-"""Follows the tokens of vLLM's requests from step to step, inside a worker."""
+"""Tracks the tokens of vLLM's requests from step to step, inside a worker."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,21 +10,23 @@ from numpy.typing import NDArray
 
 @dataclass(eq=False)
 class TrackedRequest:
+    """The prompt and output tokens of one request, as a worker has seen them."""
+
     tokens: list[int]
     draft: list[int] = field(default_factory=list)
-    """What the target was last given to verify, as far as that is known."""
+    """The draft that the target was last given to verify, as far as the worker knows."""
     continued: bool = False
-    """Whether it was in an earlier step too."""
+    """True if the request was also in an earlier step."""
 
 
 class RequestTracker:
-    """vLLM gives a proposer rows without request ids, and moves them between steps."""
+    """Recognises requests by their tokens. vLLM gives a proposer rows without request ids, and reorders them."""
 
     def __init__(self) -> None:
         self._by_content: defaultdict[bytes, list[TrackedRequest]] = defaultdict(list)
 
     def identify(self, rows: Sequence[NDArray[np.int32]], sampled: Sequence[Sequence[int]]) -> list[TrackedRequest]:
-        """The text in each row. A row ends with the tokens just sampled. Texts that are in no row are forgotten."""
+        """Returns the request in each row, and forgets those in no row. Row i ends with the new tokens `sampled[i]`."""
         previous, self._by_content = self._by_content, defaultdict(list)
         requests = []
         for row, new in zip(rows, sampled, strict=True):

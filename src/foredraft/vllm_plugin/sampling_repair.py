@@ -1,7 +1,7 @@
 """Repairs for vLLM on CPUs without Triton, where any speculation breaks sampling in two ways.
 
-The stand-in for one kernel writes each draft's temperature, top-k and top-p into a temporary copy, which gives garbage.
-And a step without drafts stops the engine if a request sets top-k.
+First, the fallback for one kernel writes each draft token's temperature, top-k and top-p into a temporary copy, so the
+output is garbage. Second, a step without drafts stops the engine if a request sets top-k.
 """
 
 import logging
@@ -14,7 +14,7 @@ _log = logging.getLogger("vllm.foredraft")
 
 
 def repair_cpu_sampling() -> None:
-    """Replaces a function only if it is seen to be wrong."""
+    """Probes vLLM for each fault, and replaces a function only if its probe fails."""
     probe = torch.tensor([0.37, 0.81]), torch.tensor([1, 3], dtype=torch.int32), 3
     if not torch.equal(rejection_sampler.expand_batch_to_tokens(*probe), _expand_batch_to_tokens(*probe)):
         rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
@@ -33,6 +33,9 @@ def _apply_top_k_top_p(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Te
 def _expand_batch_to_tokens(
     x: torch.Tensor, cu_num_tokens: torch.Tensor, num_tokens: int, replace_from: int = 0, replace_to: int = 0
 ) -> torch.Tensor:
-    """Repeat each request's value for each of its drafts, whose running totals are `cu_num_tokens`."""
+    """Repeats each request's value in `x` [requests] for each of its draft tokens, and returns [num_tokens].
+
+    `cu_num_tokens` [requests] holds the cumulative numbers of draft tokens.
+    """
     counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
     return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)

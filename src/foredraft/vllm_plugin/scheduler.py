@@ -1,4 +1,4 @@
-"""vLLM's scheduler, made to verify one half of its requests while another process drafts for the other half."""
+"""A vLLM scheduler that verifies one half of its requests while another process drafts for the other half."""
 
 import logging
 import time
@@ -34,7 +34,7 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         self._step_started = 0.0
         self.steps = 0
         self.overlapped_steps = 0
-        """Those in which a draft was under way."""
+        """The number of steps during which the drafter was working on a job."""
         _log.info("Drafting with %s in process %d.", settings.draft, self.drafter.pid)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -45,7 +45,8 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         overlapped = False
         if plan.overlap:
             _, resting = split(decoding, self._rested)
-            for request in resting:  # the base method counts this step first, and then skips them
+            # The base method increments current_step, and then skips requests that are not yet eligible.
+            for request in resting:
                 request.next_decode_eligible_step = self.current_step + 2
             overlapped = self._ask_for_drafts(resting, plan.length)
         elif self._ask_for_drafts(decoding, plan.length):
@@ -53,7 +54,7 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
 
         self._step_started = time.perf_counter()
         output = super().schedule(*args, **kwargs)
-        self._sync_running()  # so that new prompts are read during the target's prefill
+        self._sync_running()  # The drafter can now prefill new prompts while the target does.
         self._rested = {request for request in decoding if request.request_id not in output.num_scheduled_tokens}
         if output.total_num_scheduled_tokens:
             self.steps += 1
@@ -74,7 +75,7 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         return outputs
 
     def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
-        """Ignores what the worker proposes, which would replace the drafter's."""
+        """Ignores the worker's proposals, which would overwrite the drafter's."""
 
     def shutdown(self) -> None:
         _log.info("A draft was under way in %d of %d steps.", self.overlapped_steps, self.steps)
@@ -85,7 +86,7 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         self.drafter.sync({request: request.all_token_ids for request in self.running})
 
     def _ask_for_drafts(self, requests: list[Request], length: int) -> bool:
-        """No draft reaches a request's last token, which the target makes anyway."""
+        """Submits a job. Drafts stop short of a request's last token, which the target produces anyway."""
         return self.drafter.submit(
             {
                 request: min(length, request.max_tokens - request.num_output_tokens - 1)
@@ -95,6 +96,6 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         )
 
     def _take_drafts(self) -> None:
-        """The base method cuts each to what the request's grammar allows."""
+        """Hands finished drafts to vLLM, whose base method trims each to what the request's grammar allows."""
         drafts = self.drafter.collect()
         super().update_draft_token_ids(DraftTokenIds([each.request_id for each in drafts], list(drafts.values())))

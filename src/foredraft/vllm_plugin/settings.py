@@ -1,4 +1,4 @@
-"""The plugin's own settings, which travel in vLLM's `additional_config` under "foredraft"."""
+"""The plugin's settings, which users give in vLLM's `additional_config` under the key "foredraft"."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -10,15 +10,17 @@ from foredraft.params import check_int, check_text
 
 @dataclass(frozen=True, kw_only=True)
 class PluginSettings:
+    """The field names are the keys that users write. docs/vllm.md describes each."""
+
     draft: str = ""
     device: str = "cpu"
     cores: Sequence[int] | None = None
     threads: int | None = None
     cache_tokens: int | None = None
     deadline: float = 1.0
-    """How many seconds a step waits for drafts."""
+    """The most seconds that a step waits for drafts."""
     adaptive: bool = True
-    """Whether measured times decide the draft length and the schedule."""
+    """True if measured times decide the draft length and whether to overlap."""
 
     def __post_init__(self) -> None:
         check_text("draft", self.draft)

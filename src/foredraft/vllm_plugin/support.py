@@ -17,14 +17,14 @@ SCHEDULER = "foredraft.vllm_plugin.MineDraftScheduler"
 WORKER = "foredraft.vllm_plugin.MineDraftWorker"
 NULL_PROPOSER = "foredraft.vllm_plugin.NullProposer"
 NO_TOKEN = -1
-"""Fills vLLM's unused draft slots. It gives some new requests whole drafts of these, to keep its batch uniform."""
+"""The filler in vLLM's unused draft slots. Some new requests get a whole draft of it, to keep the batch uniform."""
 
-_OLDEST, _NEWEST = (0, 32), (0, 35)  # as in the `vllm` extra
+_OLDEST, _NEWEST = (0, 32), (0, 35)  # These match the `vllm` extra in pyproject.toml.
 _LAST_WITH_PROPOSERS = (0, 33)
 
 
 def check_version(version: str, class_name: str) -> None:
-    """vLLM's scheduler, worker and proposer interfaces are not public, and any release may change them."""
+    """Refuses an unsupported vLLM. Its scheduler, worker and proposer interfaces are private and may change."""
     oldest = (0, 34) if class_name.endswith("Worker") else _OLDEST
     newest = _LAST_WITH_PROPOSERS if class_name.endswith("Proposer") else _NEWEST
     if not oldest <= _release(version) <= newest:
@@ -33,11 +33,12 @@ def check_version(version: str, class_name: str) -> None:
 
 
 def has_proposers() -> bool:
+    """Returns True if the installed vLLM still loads custom proposers."""
     return _release(import_module("vllm").__version__) <= _LAST_WITH_PROPOSERS
 
 
 def drafter_arguments(drafter: str, length: int) -> dict[str, Any]:
-    """The arguments of `vllm.LLM` that choose "MineDraft", "Lookup" or "SmallModel" in the installed vLLM."""
+    """Returns the `vllm.LLM` arguments that select "MineDraft", "Lookup" or "SmallModel" in the installed vLLM."""
     minedraft = drafter == "MineDraft"
     arguments: dict[str, Any] = {"scheduler_cls": SCHEDULER} if minedraft else {}
     if has_proposers():
@@ -52,7 +53,7 @@ def drafter_arguments(drafter: str, length: int) -> dict[str, Any]:
 
 
 def check_engine(config: "VllmConfig") -> None:
-    """What all of the plugin's classes need."""
+    """Refuses the vLLM settings that none of the plugin's classes can work with."""
     parallel, speculation = config.parallel_config, config.speculative_config
     if has_proposers():
         _refuse_any(
@@ -91,7 +92,7 @@ def check_engine(config: "VllmConfig") -> None:
 
 
 def check_minedraft(config: "VllmConfig") -> None:
-    """The scheduler works only together with the null proposer or its worker, and they only with it."""
+    """Refuses a config that has only one of MineDraft's two parts: the scheduler, and its worker or proposer."""
     speculation = config.speculative_config
     _refuse_any(
         {
@@ -109,7 +110,10 @@ def check_minedraft(config: "VllmConfig") -> None:
 
 
 def _refuse_recurrent_layers(config: "VllmConfig") -> None:
-    """They need to know how many drafts a request kept, which vLLM can forget in a step that verifies none for it."""
+    """Refuses a target with recurrent layers.
+
+    Such layers need a request's count of accepted tokens, which vLLM can lose in a step that verifies no draft for it.
+    """
     model = config.model_config
     if model.is_hybrid or model.is_attention_free:
         raise ForedraftError(f"The plugin does not support the recurrent layers of {model.model}; run it without.")

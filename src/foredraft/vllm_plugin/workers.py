@@ -1,4 +1,4 @@
-"""Workers for vLLM 0.34 and later, whose model runner takes only the number of drafts from the scheduler."""
+"""Workers for vLLM 0.34 and later, whose model runner takes only the number of draft tokens from the scheduler."""
 
 from typing import Any
 
@@ -26,21 +26,23 @@ else:
 
 
 class _NullSpeculator(BaseSpeculator):  # type: ignore[misc]
+    """Stands in for vLLM's own speculator, and proposes nothing."""
+
     def __init__(self, drafts: torch.Tensor) -> None:
         self._nothing = torch.full_like(drafts, NO_TOKEN)
 
     def init_cudagraph_manager(self, cudagraph_mode: object) -> None:
-        """It has no graphs."""
+        """Does nothing, since there is no draft model to capture in a CUDA graph."""
 
     def capture(self) -> None:
-        """It has no graphs."""
+        """Does nothing, since there is no draft model to capture in a CUDA graph."""
 
     def propose(self, input_batch: Any, *args: object, **kwargs: object) -> torch.Tensor:
         return self._nothing[: input_batch.num_reqs]
 
 
 class _VerifyingWorker(Worker):  # type: ignore[misc]
-    """Puts the scheduler's drafts where the model runner looks for its own."""
+    """Copies the scheduler's draft tokens into the buffer from which the model runner verifies its own."""
 
     _needs_draft = True
 
@@ -50,7 +52,7 @@ class _VerifyingWorker(Worker):  # type: ignore[misc]
         super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
-        """vLLM's n-gram method is configured only to switch verification on, so its search is taken out."""
+        """Removes vLLM's n-gram search. That method is configured only to switch verification on."""
         super().init_device()
         self.model_runner.speculator = _NullSpeculator(self.model_runner.req_states.draft_tokens)
 
@@ -70,7 +72,7 @@ class MineDraftWorker(_VerifyingWorker):
     """Verifies the drafts of MineDraftScheduler."""
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-        check_minedraft(vllm_config)  # the scheduler would check only after the target has loaded
+        check_minedraft(vllm_config)  # The scheduler's own check would come only after the target has loaded.
         super().__init__(vllm_config, *args, **kwargs)
 
 
@@ -83,7 +85,7 @@ class _DraftingWorker(_VerifyingWorker):
         super().init_device()
         self._requests: dict[str, TrackedRequest] = {}
         self._sampled: dict[str, list[int]] = {}
-        if self.rank == 0:  # vLLM takes drafts from this worker alone
+        if self.rank == 0:  # vLLM takes drafts from this worker alone.
             self._core = self._make_core(self.vllm_config.speculative_config.num_speculative_tokens)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
@@ -94,16 +96,16 @@ class _DraftingWorker(_VerifyingWorker):
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         output = super().sample_tokens(*args, **kwargs)
         if self._core and output is not None:
-            if isinstance(output, AsyncModelRunnerOutput):  # the executor would wait for it next
+            if isinstance(output, AsyncModelRunnerOutput):  # The executor would wait for it next anyway.
                 output = output.get_output()
-            # Copies, since the scheduler cuts these lists at a stop.
+            # The lists are copied, because the scheduler truncates them in place at a stop token.
             self._sampled = dict(zip(output.req_ids, map(list, output.sampled_token_ids), strict=True))
             for request_id, new in self._sampled.items():
                 self._requests[request_id].tokens += new
         return output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        """vLLM calls this after each real step, and not after those of its warm-up."""
+        """Drafts for the last step's requests. vLLM calls this after each step, except during its warm-up."""
         if not self._core:
             return None
         sampled, self._sampled = self._sampled, {}
@@ -116,7 +118,7 @@ class _DraftingWorker(_VerifyingWorker):
         super().shutdown()
 
     def _track(self, step: SchedulerOutput) -> None:
-        """A preempted request comes back as a new one, with all of its tokens."""
+        """Updates the tracked requests. A preempted request comes back as a new one, with all of its tokens."""
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self._requests.pop(request_id, None)
         for request in step.scheduled_new_reqs:
@@ -131,7 +133,7 @@ class _DraftingWorker(_VerifyingWorker):
 
 
 class LookupWorker(_DraftingWorker):
-    """Drafts from the text itself."""
+    """Drafts by n-gram lookup in the request's own tokens."""
 
     _needs_draft = False
 
@@ -147,5 +149,6 @@ class SmallModelWorker(_DraftingWorker):
 
 
 def _real_drafts(step: SchedulerOutput) -> dict[str, list[int]]:
+    """Returns the step's drafts by request id, without those that are only vLLM's filler."""
     scheduled = step.scheduled_spec_decode_tokens
     return {request_id: draft for request_id, draft in scheduled.items() if draft[0] != NO_TOKEN}

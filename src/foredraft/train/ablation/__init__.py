@@ -1,1 +1,1 @@
-"""Tokens per step of trained drafters, by category and in their papers' ablations."""
+"""Measures trained drafters' tokens per step, by prompt category and in their papers' ablations."""

@@ -1,4 +1,4 @@
-"""`python -m foredraft.train.ablation`."""
+"""The command `python -m foredraft.train.ablation`."""
 
 import sys
 from pathlib import Path
@@ -25,11 +25,11 @@ def compare(
     limit: Annotated[int, typer.Option(min=1, help="A sample of this many prompts, across categories.")] = 200,
     max_tokens: Annotated[int, typer.Option(min=2)] = 192,
     temperature: Annotated[float, typer.Option(min=0)] = 0.0,
-    rows: Annotated[list[int] | None, typer.Option(help="Compare ablations at so many guesses. Repeatable.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(help="Compare ablations at N draft tokens. Repeatable.")] = None,
     method: Annotated[str, typer.Option(help="d2sd or flexdraft.")] = "d2sd",
     rival: Annotated[list[str] | None, typer.Option(help="Another drafter, to run as a chain. Repeatable.")] = None,
 ) -> None:
-    """The target answers once, and each drafter is played the replies that did not fall into a loop."""
+    """Generate the target's replies once, and replay those that do not loop to each drafter."""
     if method not in ("d2sd", "flexdraft"):
         raise ForedraftError(f"There are no ablations of {method!r}; use d2sd or flexdraft.")
     chosen, target = sample_prompts(read_prompts(prompts), limit, 0), ModelSource(model)

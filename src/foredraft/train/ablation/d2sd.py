@@ -1,4 +1,4 @@
-"""D²SD's ablations: other ways to spend the same rows."""
+"""D²SD's ablations, which compare other ways to spend the same number of verified draft tokens."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -25,7 +25,7 @@ _FEWEST_CHAINS, _MOST_CHAINS = 4, 32
 
 
 class _Resampler(DFlashProposer):
-    """The paper's baseline: chains sampled from the first pass. It draws more than four if their rows fall short."""
+    """The paper's baseline, which samples four chains from the first pass, or more if the draft still has room."""
 
     def __init__(self, model: BlockModel, vocabulary: int) -> None:
         super().__init__(model, vocabulary, width=1, lookup=None)
@@ -61,12 +61,12 @@ def report(replies: Replies, source: BlockSource, second_source: BlockSource, ro
         variants = {
             "One chain": both[0],
             "Resampled chains": run(DFlashSettings(rows=count), resampler),
-            "Runners-up, no second pass": run(DFlashSettings(rows=count, width=4), [first]),
+            "Siblings, no second pass": run(DFlashSettings(rows=count, width=4), [first]),
             "First drafter as the second": run(D2SDSettings(rows=count), [first, first]),
             "D²SD": run(D2SDSettings(rows=count), [first, second]),
-            "D²SD with runners-up": run(D2SDSettings(rows=count, width=4), [first, second]),
+            "D²SD with siblings": run(D2SDSettings(rows=count, width=4), [first, second]),
         }
-        print_totals(f"Up to {count} guesses", variants)
+        print_totals(f"Up to {count} draft tokens", variants)
 
 
 def _load(replies: Replies, source: BlockSource) -> BlockModel:

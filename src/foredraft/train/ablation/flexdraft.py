@@ -1,4 +1,4 @@
-"""FlexDraft's ablations: what selective verification and runners-up keep, and for how many rows."""
+"""FlexDraft's ablations: how selective verification and sibling tokens trade verified rows for accepted tokens."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from foredraft.train.ablation.replies import CountsBySample, Replies, print_tota
 from foredraft.train.recipes.flexdraft import replaying_drafter
 from foredraft.train.replay import papers_form
 
-_THRESHOLDS = (0.01, 0.1)  # the first is the authors'
+_THRESHOLDS = (0.01, 0.1)  # The paper's authors use the first.
 _WIDTH, _ROWS = 4, 5
 
 

@@ -1,4 +1,4 @@
-"""The target's replies to a sample of prompts, made once and then played to each drafter."""
+"""The target's replies to a sample of prompts, which are generated once and then replayed to each drafter."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ CountsBySample = dict[int, StepCounts]
 
 
 class Replies:
-    """Those that fell into a loop are left out."""
+    """Holds the replies and their hidden states in memory. Replies that fell into a loop are left out."""
 
     def __init__(
         self,
@@ -52,12 +52,14 @@ class Replies:
         print(f"{len(self._samples)} of {len(prompts)} replies do not loop.")
 
     def play(self, drafter: Drafter, method: Method, aux_hidden_layers: Sequence[int]) -> CountsBySample:
-        def tapped(states: torch.Tensor) -> torch.Tensor:
+        """Replays every reply to a drafter that reads the hidden states of `aux_hidden_layers`."""
+
+        def select_layers(states: torch.Tensor) -> torch.Tensor:
             return torch.cat(
                 [states.chunk(len(self._layers), 1)[self._layers.index(layer)] for layer in aux_hidden_layers], 1
             )
 
-        samples = (replace(sample, states=tapped(sample.states)) for sample in self._samples)
+        samples = (replace(sample, states=select_layers(sample.states)) for sample in self._samples)
         return replay(drafter, method, samples, self.backend, self.pages, self._temperature)
 
     def print_categories(self, names: tuple[str, str], both: tuple[CountsBySample, CountsBySample]) -> None:
@@ -68,7 +70,7 @@ class Replies:
 
 
 def print_totals(title: str, variants: dict[str, CountsBySample]) -> None:
-    print(f"\n| {title} | Tokens a step | Guesses a step |\n|---|---|---|")
+    print(f"\n| {title} | Tokens a step | Draft tokens a step |\n|---|---|---|")
     for name, counts in variants.items():
         count = total(counts)
         print(f"| {name} | {count.tokens_per_step:.2f} | {count.drafted / max(1, count.steps):.1f} |")

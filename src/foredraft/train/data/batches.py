@@ -1,4 +1,8 @@
-"""Which places in which replies each step trains on. The order follows from the seed, so a number resumes it."""
+"""Chooses the samples and anchors of each training step.
+
+An anchor is the position of a reply's token from which a draft starts. The order depends only on the seed, so one
+integer, the cursor, is enough to resume it.
+"""
 
 import math
 import random
@@ -9,18 +13,21 @@ import torch
 
 from foredraft.train.data.corpus import Entry, Sample
 
-_ANCHORS_PER_GROUP = 96  # more share the cost of their context, and fewer make a batch more varied
+# Anchors of one sample share the cost of computing its context, but fewer of them make a batch more varied.
+_ANCHORS_PER_GROUP = 96
 
 
 @dataclass(frozen=True)
 class AnchoredSample:
+    """One item of a batch: a sample, and the anchors in it to train on."""
+
     sample: Sample
     anchors: torch.Tensor
-    """Positions in the reply, in rising order, that drafts start from. Each has a token after it."""
+    """[anchors]: ascending positions in `sample.tokens`. Each lies in the reply and has a token after it."""
 
 
 class Batches:
-    """An epoch has each token of each reply as an anchor once."""
+    """An endless sequence of shuffled epochs. In each, every reply token but the last is an anchor exactly once."""
 
     def __init__(self, entries: Sequence[Entry], seed: str) -> None:
         self.epoch_anchors = sum(max(0, entry.reply_length - 1) for entry in entries)
@@ -29,7 +36,10 @@ class Batches:
         self._epoch, self._order = -1, self._groups
 
     def take(self, cursor: int, anchors: int, processes: int, process: int) -> tuple[list[AnchoredSample], int, int]:
-        """This process's visits from `cursor` on, the next cursor, and the anchors of all processes together."""
+        """Deals at least `anchors` anchors to each of the processes, starting at `cursor`.
+
+        Returns this process's batch, the next cursor, and the number of anchors dealt to all processes together.
+        """
         mine, total = [], 0
         for taker in range(processes):
             taken = 0
@@ -51,4 +61,5 @@ class Batches:
 
 
 def _parts(entry: Entry) -> int:
+    """Returns the number of interleaved groups into which a reply's anchors are split."""
     return math.ceil((entry.reply_length - 1) / _ANCHORS_PER_GROUP)

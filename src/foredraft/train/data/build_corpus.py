@@ -1,4 +1,4 @@
-"""The first phase of a run: fill the corpus until the prompts, the time or the disk run out."""
+"""The first phase of a run: fills the corpus until the prompts, the time or the disk space run out."""
 
 import shutil
 import time
@@ -23,11 +23,13 @@ from foredraft.train.settings import TrainSettings
 from foredraft.train.trainer.distributed import Processes
 
 MANIFEST = "corpus.json"
-_DISK_SHARE = 0.8  # of what is free, unless a limit is given
-_ESTIMATED_FROM = 256
+_DISK_SHARE = 0.8  # Without --disk, the corpus may take this share of the free space.
+_ESTIMATED_FROM = 256  # The corpus's size is estimated from this many prompts.
 
 
 class CorpusBuilder:
+    """Starts or resumes the corpus in `folder`. Its manifest records the settings that made it."""
+
     def __init__(
         self, settings: TrainSettings, folder: Path, target: ModelSource, tokenizer: Tokenizer, examples: Examples
     ) -> None:
@@ -45,18 +47,18 @@ class CorpusBuilder:
 
     @property
     def complete(self) -> bool:
-        """Whether answering has ended, and none of its samples has been deleted since."""
+        """True if generation has finished and no sample has been deleted since."""
         manifest = self._folder / MANIFEST
         return manifest.is_file() and read_json(manifest).get("samples") == len(Corpus(self._folder).entries)
 
     def layers(self, needed: list[int]) -> list[int]:
-        """Whose states the corpus is to hold. One that was begun with more than are needed goes on so."""
+        """Returns the layers whose hidden states to store. An existing corpus keeps any superset of `needed`."""
         manifest = self._folder / MANIFEST
         stored = section(read_json(manifest), "settings").get("layers") if manifest.is_file() else None
         return stored if isinstance(stored, list) and all(layer in stored for layer in needed) else needed
 
     def most_bytes(self, layers: Sequence[int]) -> float:
-        """If every reply were as long as it may be. It goes by a sample of the prompts."""
+        """Estimates the size of the corpus if every reply reached its length limit."""
         items = self._examples.items
         encoded = [self._encode(*numbered) for numbered in enumerate(items[:_ESTIMATED_FROM])]
         if not any(encoded):
@@ -67,7 +69,7 @@ class CorpusBuilder:
         return tokens * (4 + 2 * len(layers) * self._target.config.hidden_size)
 
     def disk_limit(self, reserve: float) -> float:
-        """For the corpus, when `reserve` bytes must be left for the rest."""
+        """Returns the most bytes that the corpus may take, leaving `reserve` bytes free for training."""
         disk = next(folder for folder in (self._folder, *self._folder.absolute().parents) if folder.exists())
         free = shutil.disk_usage(disk).free + Corpus(self._folder).nbytes
         if (self._settings.disk_bytes or 0) + reserve > free:
@@ -78,14 +80,14 @@ class CorpusBuilder:
         return self._settings.disk_bytes or _DISK_SHARE * (free - reserve)
 
     def open(self, identity: Identity, layers: Sequence[int]) -> None:
-        """Begin the corpus, or check that the one in the folder was made in the same way."""
+        """Writes the manifest of a new corpus, or checks that the existing one was made with the same settings."""
         made = asdict(self._settings.generation) | {"prompts": self._examples.digest, "layers": list(layers)}
         model = ("architecture", "hidden_size", "num_hidden_layers", "tokenizer", "weights")
         made |= {f"the model's {key}": getattr(identity, key) for key in model}
         agree(self._folder / MANIFEST, made, "choose another folder, or go back to the earlier settings")
 
     def fill(self, processes: Processes, layers: Sequence[int], seconds: float, most_bytes: float) -> None:
-        """Each process answers its share of the prompts that have no sample yet."""
+        """Generates the missing samples, within the limits on time and size. Each process takes its share."""
         corpus, examples = Corpus(self._folder), self._examples.items
         processes.barrier()
         have = {entry.number for entry in corpus.entries}

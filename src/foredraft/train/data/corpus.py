@@ -1,6 +1,7 @@
-"""The training data on disk: prompts with their replies, and the target's states at every token.
+"""The training data on disk: prompts with their replies, and the target's hidden states at every token.
 
-It is a folder of shards, each written whole. Only a few numbers for each sample are held in memory.
+The corpus is a folder of safetensors shards, each written atomically. Memory holds only a small `Entry` for each
+sample.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,19 +22,22 @@ _SHARD_PREFIX = "shard-"
 
 @dataclass(frozen=True)
 class Sample:
+    """One prompt with its reply and the target's hidden states."""
+
     number: int
-    """Its place among the examples."""
+    """The index of its example in `Examples.items`."""
     tokens: torch.Tensor
+    """[tokens]: the prompt, and from `reply_start` on the reply."""
     reply_start: int
     states: torch.Tensor
-    """bf16 [tokens - 1, layers * hidden]. The target never reads a reply's last token."""
+    """The hidden states, as bf16 [tokens - 1, layers * hidden]. The target never runs on a reply's last token."""
     looped: bool = False
-    """Whether the reply was cut where it fell into a loop. This is not stored."""
+    """True if the reply was cut where it fell into a loop. This field is not stored."""
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Where a sample lies."""
+    """The location of a sample. `first_token` and `first_state` are its offsets in the tensors of its shard."""
 
     shard: Path
     number: int
@@ -60,23 +64,26 @@ class Entry:
 
 
 class Corpus:
+    """An index of the shards in a folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.entries: list[Entry] = []
         self.seconds = 0.0
-        """The time that went into it, summed over processes."""
+        """The time spent generating the corpus, summed over all processes."""
         self.nbytes = 0
         for path in folder.glob(f"{_SHARD_PREFIX}*.safetensors"):
             self._index(path)
         self.entries.sort(key=lambda entry: entry.number)
 
     def split(self) -> tuple[list[Entry], list[Entry]]:
-        """The samples to train on, and those held out. Both are empty if either would be."""
+        """Returns the entries to train on and those held out. If either list would be empty, both are."""
         useful = [entry for entry in self.entries if entry.reply_length > 1]
         trained, held_out = ([e for e in useful if is_held_out(e.number) == held] for held in (False, True))
         return (trained, held_out) if trained and held_out else ([], [])
 
     def add(self, samples: Sequence[Sample], seconds: float) -> None:
+        """Writes the samples, which took `seconds` to generate, as a new shard."""
         path = self.folder / f"{_SHARD_PREFIX}{samples[0].number:08}.safetensors"
         tensors = {
             "samples": torch.tensor([(sample.number, sample.reply_start, len(sample.tokens)) for sample in samples]),
@@ -98,7 +105,7 @@ class Corpus:
 
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
-    """For one read only, since what is read through an open file stays resident."""
+    """Opens a shard for a single read. Pages read through an open file would stay in memory until it is closed."""
     try:
         with safe_open(path, framework="pt") as shard:
             yield shard

@@ -1,4 +1,4 @@
-"""From prompt files to the questions that the target answers, in an order that the files alone decide."""
+"""Reads prompt files into tokenized examples, in an order that depends only on the files' contents."""
 
 import hashlib
 import json
@@ -16,27 +16,35 @@ _HELD_OUT_EVERY = 10
 
 
 def is_held_out(number: int) -> bool:
-    """Such an example is only measured on, and always with the target's own reply."""
+    """Returns True if this example is kept for evaluation. Such an example always gets the target's own reply."""
     return number % _HELD_OUT_EVERY == 0 and number < _HELD_OUT_EVERY * _MOST_HELD_OUT
 
 
 @dataclass(frozen=True)
 class Example:
+    """A conversation from a prompt file, with the reply that the file gives for it, if any."""
+
     conversation: list[Message]
     reply: str | None
 
 
 @dataclass(frozen=True)
 class EncodedExample:
+    """An example as token ids. `max_length` limits the prompt and the reply together."""
+
     number: int
     prompt: list[int]
     max_length: int
     reply: list[int] | None = None
-    """If the file brought one. The target then only reads it."""
+    """The reply from the prompt file, which the target only prefills. None if the target must generate one."""
 
 
 class Examples:
-    """Shuffled, and each prompt once, so that those held out for measuring are never trained on."""
+    """The distinct prompts of the files, shuffled by their hashes.
+
+    Duplicates are dropped so that a held-out prompt is never trained on. `digest` identifies the set when a run
+    resumes.
+    """
 
     def __init__(self, paths: Sequence[Path], *, own_replies: bool) -> None:
         by_hash = {
@@ -57,13 +65,15 @@ class Examples:
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
+    """Tokenizes examples. A model without a chat template continues the bare text."""
+
     tokenizer: Tokenizer
     max_tokens: int
     max_context: int
     template_kwargs: Mapping[str, Any] | None = None
 
     def __call__(self, number: int, example: Example) -> EncodedExample | None:
-        """None if the prompt leaves the reply no room. A model with no chat template continues the bare text."""
+        """Returns the example as token ids, or None if its prompt leaves no room for a reply."""
         tokenizer = self.tokenizer
         if tokenizer.has_chat_template:
             prompt = tokenizer.encode_chat(example.conversation, None, self.template_kwargs)

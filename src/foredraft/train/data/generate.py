@@ -1,4 +1,4 @@
-"""The target answers the prompts in the engine's own loop, while a drafter that guesses nothing records its states."""
+"""Generates the target's replies with the ordinary engine, and records its hidden states on the way."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -22,17 +22,19 @@ from foredraft.train.data.repetition import loop_start
 
 BATCH = 64
 _SHARD_BYTES = 128 << 20
-_SHARD_SECONDS = 30.0  # the most work that a kill can lose, besides the replies under way
+_SHARD_SECONDS = 30.0  # A killed run loses at most this much work, besides its unfinished replies.
 _LOOP_CHECK_TOKENS = 16
 
 
 class _Recorder(Drafter):
+    """A drafter that proposes nothing, and keeps the hidden states that the engine shows it for each sequence."""
+
     def __init__(self) -> None:
         self.states: dict[Context, list[torch.Tensor]] = {}
 
     def observe(self, verified: Sequence[VerifiedTokens]) -> None:
         for span in verified:
-            if span.start == 0:  # also after a preemption
+            if span.start == 0:  # This is a new sequence, or one that is recomputed after preemption.
                 self.states[span.context] = []
             self.states[span.context].append(torch.from_numpy(span.states).bfloat16())
 
@@ -46,7 +48,11 @@ def generate_replies(
     enough: Callable[[], bool] = lambda: False,
     temperature: float = 0,
 ) -> Iterator[Sample]:
-    """Replies in the order that they end. A loop is cut off, and so is each reply under way once there is `enough`."""
+    """Yields a sample for each example, in the order in which their replies finish.
+
+    An example that brings its own reply is only prefilled. A reply that falls into a loop is cut where the loop starts.
+    Once `enough()` returns True, the unfinished replies are yielded as they stand and generation stops.
+    """
     recorder, scheduler = _Recorder(), Scheduler(pages, BATCH)
     engine = Engine(target, scheduler, Speculation(drafter=recorder, max_depth=0, max_rows=0))
     params, waiting = SamplingParams(), iter(encoded)
@@ -74,8 +80,8 @@ def generate_replies(
         if not active:
             return
         engine.step()
-        scheduler.pool.forget_prefixes()  # the states of a reused prefix would go unrecorded
-        # Without one finished reply or a long one, there would be nothing to show for the time.
+        scheduler.pool.forget_prefixes()  # A prefix cache hit would skip tokens whose hidden states are needed.
+        # Stop early only once some reply has finished or is long enough, so that there is always data to train on.
         longest = max(longest, *(_LOOP_CHECK_TOKENS if request.done else request.generated for request in active))
         ending = longest >= _LOOP_CHECK_TOKENS and enough()
         for request, example in list(active.items()):
@@ -93,12 +99,13 @@ def generate_replies(
 
 
 def sampler_for(number: int, prompt: Sequence[int], temperature: float, backend: Backend) -> Sampler:
+    """Returns a sampler seeded with the example's number, so that a replay draws the same noise as generation did."""
     params = SamplingParams(temperature=temperature)
     return Sampler(params, prompt, seed=number, index=0, stop_tokens=(), grammar=None, backend=backend)
 
 
 def store(samples: Iterable[Sample], corpus: Corpus) -> Iterator[Sample]:
-    """Pass the samples on, and gather them into shards."""
+    """Yields the samples unchanged, and meanwhile writes them to the corpus in shards."""
     shard: list[Sample] = []
     size, started = 0, time.monotonic()
     for sample in samples:
@@ -113,7 +120,7 @@ def store(samples: Iterable[Sample], corpus: Corpus) -> Iterator[Sample]:
 
 
 def _reply(request: Request, example: EncodedExample, ending: bool) -> list[int] | None:
-    """None while the request is to go on."""
+    """Returns the tokens of the reply if the request should end now, and None if it should keep decoding."""
     if example.reply is not None:
         return example.reply if request.done else None
     if not (request.done or ending) and request.generated % _LOOP_CHECK_TOKENS:

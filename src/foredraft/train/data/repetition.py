@@ -1,13 +1,13 @@
-"""Replies that fall into a loop. They teach a drafter nothing, and they flatter its figures."""
+"""Detects replies that fall into a loop. They teach a drafter nothing, and they inflate its acceptance rate."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-_REPEATS = ((16, 3), (48, 2))  # a run of so many tokens, so many times
+_REPEATS = ((16, 3), (48, 2))  # A reply loops if the same 16 tokens occur 3 times, or the same 48 twice.
 
 
 def loop_start(reply: Sequence[int]) -> int | None:
-    """Where a looping reply begins to repeat itself, or None if it does not loop."""
+    """Returns the index at which a looping reply starts to repeat itself, or None if it does not loop."""
     starts = []
     for length, times in _REPEATS:
         places: dict[tuple[int, ...], list[int]] = defaultdict(list)

@@ -1,7 +1,7 @@
-"""Shows a new drafter's heads where to look.
+"""An auxiliary loss that tells a new drafter's attention heads where to look.
 
-All masks are alike, so a fresh drafter knows nothing until its heads have found the anchor, the end of the context,
-and earlier text that is being repeated. From the tokens' loss alone that takes a large part of a short run.
+All mask tokens are alike, so a new drafter knows nothing until its heads have found the anchor, the end of the context,
+and earlier text that is being repeated. With the token loss alone, that takes a large part of a short run.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,18 @@ import torch
 from foredraft.train.data.batches import AnchoredSample
 from foredraft.train.recipes.dense import Attention
 
-# A letter for each head, repeated if there are more: the anchor, the latest context, 1 or 2 rows back, where the
-# answer occurs after the same token as here, or free.
+# Each head is assigned one letter, and the pattern repeats if there are more heads. The head should attend to:
+#   a     the anchor
+#   l     the last token of the context
+#   1, 2  the position one or two before its own
+#   c     earlier occurrences of the correct token that follow the same token as it does here
+#   .     anything
 _FIRST_LAYER = "al1al2alala."
 _LATER_LAYERS = "caclc.cacla."
 
 
 def attention_prior_loss(attention: Attention, batch: Sequence[AnchoredSample], size: int) -> torch.Tensor:
+    """Returns the mean over heads and rows of -log(the attention weight on the head's assigned keys)."""
     losses = []
     for index, item in enumerate(batch):
         places = _places(item, size)
@@ -30,7 +35,7 @@ def attention_prior_loss(attention: Attention, batch: Sequence[AnchoredSample], 
 
 
 def _places(item: AnchoredSample, size: int) -> dict[str, torch.Tensor]:
-    """For each letter, [rows, context + size]: the keys that such a head should choose among."""
+    """Returns, for each letter, a boolean mask [blocks * size, context + size] of the keys assigned to such a head."""
     tokens, length = item.sample.tokens, int(item.anchors[-1])
     anchors = item.anchors.repeat_interleave(size)[:, None]
     own = anchors + torch.arange(size).repeat(len(item.anchors))[:, None]

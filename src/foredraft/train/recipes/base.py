@@ -1,4 +1,4 @@
-"""What a method brings to a run. Gathering, the loop, resuming and reporting are shared."""
+"""The interface that a method implements to be trained, and the helpers that the recipes share."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,31 +18,33 @@ from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.settings import LearningSettings
 
 TUNING_RATE = 0.4
-"""Of a fresh drafter's learning rate, for one that has been trained before."""
-_RATE_WIDTH = 576  # wider models get less
+"""A drafter that starts from trained weights gets this fraction of a new drafter's learning rate."""
+_RATE_WIDTH = 576  # For a wider target, the learning rate is scaled by sqrt(576 / hidden size).
 
 _Trained = TypeVar("_Trained", BlockSource, FlexSource)
 
 
 @dataclass(frozen=True)
 class Stage:
-    """The training of one drafter."""
+    """The training of one drafter. D²SD has two stages, and the other methods have one."""
 
     method: str
-    """The method that can run once it is done."""
+    """The method that can run once this stage is finished."""
     folder: Path
     share: float
-    """Of the training time."""
+    """The stage's share of the training time and of the epochs."""
     rate: float
+    """The peak learning rate."""
 
 
 def learning_rate(learning: LearningSettings, usual: float, target: ModelConfig) -> float:
+    """Returns --learning-rate if it was given, and otherwise the method's `usual` rate scaled for this run."""
     fresh = usual * min(1, math.sqrt(_RATE_WIDTH / target.hidden_size))
     return learning.learning_rate or fresh * (TUNING_RATE if learning.init else 1)
 
 
 def open_init(kind: type[_Trained], name: str, target: ModelSource, tokenizer: Tokenizer) -> _Trained:
-    """The drafter that `--init` names."""
+    """Opens the drafter that `--init` names, and checks that it is of this kind and fits the target."""
     source = find_bundled(kind, target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(name)
     if not isinstance(source, kind):
         found = f"{name} is {source.kind}" if source else f"none is bundled for {target.name}"
@@ -52,7 +54,7 @@ def open_init(kind: type[_Trained], name: str, target: ModelSource, tokenizer: T
 
 
 def read_samples(entries: Sequence[Entry], teacher: Teacher, aux_hidden_layers: Sequence[int]) -> Iterator[Sample]:
-    """The samples, with the states of these layers only."""
+    """Reads the entries' samples from disk, keeping only the hidden states of the given layers."""
     return (
         replace(sample, states=teacher.states_at(sample.states, aux_hidden_layers))
         for sample in map(Entry.read, entries)
@@ -60,16 +62,19 @@ def read_samples(entries: Sequence[Entry], teacher: Teacher, aux_hidden_layers: 
 
 
 class Recipe(Protocol):
+    """The part of training that differs between methods."""
+
     stages: list[Stage]
     layers: list[int]
-    """Of the target, whose states are stored. The last layer is among them."""
+    """The target's layers whose hidden states the corpus must hold. They include the last layer, for the loss."""
     parameters: int
+    """The number of weights in one drafter."""
 
     def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> Any:
-        """A module for `fitting.fit`, whose `tensors()` are in the checkpoint's layout."""
+        """Builds the module that `trainer.loop.fit` trains. Its `tensors()` returns the checkpoint's tensors."""
 
     def config(self, student: Any) -> Json:
-        """What is written to config.json."""
+        """Returns the contents of the drafter's config.json."""
 
     def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
-        """Tokens per step, with the stage's drafter as it is written in `folder`."""
+        """Returns the tokens per step on `entries` of the stage's drafter, as it has been exported to `folder`."""

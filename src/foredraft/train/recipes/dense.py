@@ -1,4 +1,4 @@
-"""The view of keys and values for training a drafter: no cache, and many blocks against each context."""
+"""Attention for training a drafter. There is no KV cache, and many blocks attend to each context at once."""
 
 from collections.abc import Sequence
 
@@ -13,11 +13,15 @@ _FAR_SHARE, _FARTHEST = 0.3, 6000
 _FUSING_DEVICES = ("cuda",)
 
 Attention = list[list[torch.Tensor]]
-"""For each layer and text, the weights [heads, rows of its blocks, context + block size]."""
+"""Attention weights by layer and then by sample, each [heads, blocks * block size, context + block size]."""
 
 
 def context_positions(batch: Sequence[AnchoredSample], far: bool) -> list[torch.Tensor]:
-    """If `far`, part of a prompt may be moved back, to where it would be in a longer one."""
+    """Returns the RoPE positions of each sample's context, which is every token before its last anchor.
+
+    With `far`, in 30% of the samples the start of the prompt is moved up to 6,000 positions back. That prepares the
+    drafter for contexts longer than any in the corpus.
+    """
     contexts = [torch.arange(int(item.anchors[-1])) for item in batch]
     for positions, item in zip(contexts, batch, strict=True):
         if far and torch.rand(()) < _FAR_SHARE:
@@ -26,12 +30,12 @@ def context_positions(batch: Sequence[AnchoredSample], far: bool) -> list[torch.
 
 
 class ContextOps(TorchOps):
-    """Rows for the beginnings of several texts, whose keys and values it keeps."""
+    """Runs the contexts of several samples, and keeps each layer's keys and values in `written`."""
 
     def __init__(
         self, config: ModelConfig, texts: Sequence[torch.Tensor], input_embeds: torch.Tensor, pointwise: Pointwise
     ) -> None:
-        """`texts` gives the positions of each."""
+        """`texts` holds each context's positions, and `input_embeds` has one row for each of those positions."""
         positions = torch.cat(list(texts)).to(input_embeds.device)
         super().__init__(config.kv_heads, config.head_dim, positions, positions, positions, input_embeds, pointwise)
         self.lengths = [len(text) for text in texts]
@@ -42,7 +46,7 @@ class ContextOps(TorchOps):
 
 
 class BlockOps(TorchOps):
-    """Rows for `tokens` [blocks, size]. A block sees itself, and its own text strictly before its anchor."""
+    """Runs the blocks in `tokens` [blocks, size]. A block attends to itself and to its context before its anchor."""
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class BlockOps(TorchOps):
         return (self._attend_fused if self._fused else self._attend_in_parts)(layer, queries)
 
     def _attend_fused(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
-        """A kernel for each text, which stores no weights. Blocks are masked from one another."""
+        """Calls PyTorch's fused attention once for each sample. It does not expose the attention weights."""
         counts, group, attended = [len(mask) for mask in self._masks], queries.shape[2], []
         contexts = zip(*(part.split(self._context.lengths) for part in self._context.written[layer]), strict=True)
         blocks = zip(*(part.split(counts) for part in self._own), strict=True)
@@ -89,7 +93,7 @@ class BlockOps(TorchOps):
         return torch.cat(attended)
 
     def _attend_in_parts(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
-        """One softmax over a dense product with the context and a small one within each block."""
+        """Takes one softmax over the scores against the context and those within the block, and keeps the weights."""
         dtype, group, counts = self.pointwise.dtype, queries.shape[2], [len(mask) for mask in self._masks]
 
         def by_head(x: torch.Tensor) -> torch.Tensor:

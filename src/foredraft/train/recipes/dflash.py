@@ -1,4 +1,7 @@
-"""How `dflash` and `d2sd` are trained: the first drafter, and then a copy of it that learns to see a prefix."""
+"""The recipe for `dflash` and `d2sd`.
+
+Both train a block drafter. `d2sd` then trains a copy of it to continue blocks whose first tokens are already known.
+"""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +29,9 @@ from foredraft.train.settings import LearningSettings
 
 _LAYERS, _BLOCK_SIZE = 2, 6
 _SECOND_SHARE = 0.12
-_PREFIX_BASE = 0.7  # a weak first draft fails early, so short prefixes matter most
+# The second drafter sees j known tokens with probability proportional to 0.7^j. A weak first draft fails early, so
+# short prefixes matter most.
+_PREFIX_BASE = 0.7
 _RATE = 1.2e-3
 _ROPE_THETA = 1e5
 _FEWEST_HEADS = 12
@@ -59,7 +64,7 @@ class BlockRecipe:
         start = self._init if first else (self._init and self._init.second()) or _open(self.stages[0].folder)
         if start:
             mask_token = start.config.mask_token
-        else:  # a special token if the text never has one, since its embedding must tell masks from words
+        else:  # The mask's embedding must differ from those of real text, so prefer a special token that is unused.
             rare = teacher.unseen.tolist() or teacher.by_frequency[-1:].tolist()
             special = (token for token in rare if token < self._tokenizer.size and not self._tokenizer.is_text(token))
             mask_token = max(special, default=rare[-1])
@@ -73,7 +78,7 @@ class BlockRecipe:
         return self._json | {"dflash_config": dflash | marks if student.prefix_base else dflash}
 
     def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
-        """As in the papers: a chain over the whole block, and for `d2sd` four branches."""
+        """Measures as the papers do: one chain over the whole block, and for `d2sd` four branches as well."""
         sources = [_open(each) for each in ([folder] if stage is self.stages[0] else [self.stages[0].folder, folder])]
         config, backend = sources[0].config, CpuBackend(torch.get_num_threads())
         pages = pages_needed(max(entry.length for entry in entries))
@@ -86,10 +91,11 @@ class BlockRecipe:
 
 
 def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
-    """All but the block's size and the mask token.
+    """Returns the config.json of a new drafter, without its block size and with a placeholder for its mask token.
 
-    Heads are a mask's only view of the text, so there are many, each with keys and values of its own. An early tap
-    says which token is where, and the late ones what the target expects.
+    A mask token sees the text only through attention, so there are many heads, each with its own keys and values. The
+    hidden states of an early target layer say which token is where, and those of the late layers say what the target
+    expects next.
     """
     last, heads = target.layers - 1, max(_FEWEST_HEADS, target.heads)
     aux_hidden_layers = sorted({min(1, last), last // 2, last * 4 // 5, last})

@@ -1,4 +1,4 @@
-"""A block drafter in training: DFlash's, or with `prefix_base` D²SD's variable-prefix one."""
+"""The trainable form of a block drafter: DFlash's, or with `prefix_base` D²SD's variable-prefix drafter."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,12 +18,13 @@ from foredraft.train.recipes.loaders import TrainableLoader
 from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.recipes.whitening import fold, inverse, reply_states, whitening
 
+# The attention prior's weight falls linearly from 3 to 0 over the first 30% of a new drafter's training.
 _PRIOR_WEIGHT, _PRIOR_SHARE = 3.0, 0.3
 
 
 class BlockStudent(torch.nn.Module):
     whitening: torch.Tensor
-    """[taps, hidden, hidden]. `fc` is learnt as a matrix on whitened states, and stored with this folded in."""
+    """[target layers, hidden, hidden]. `fc` is learnt on whitened hidden states, and exported with this folded in."""
 
     def __init__(
         self,
@@ -33,7 +34,10 @@ class BlockStudent(torch.nn.Module):
         start: Mapping[str, torch.Tensor] | None = None,
         prefix_base: float = 0.0,
     ) -> None:
-        """A block shows j true tokens after its anchor with a chance that is proportional to `prefix_base` ** j."""
+        """Starts from the checkpoint tensors in `start`, or else from random weights.
+
+        In training, a block shows j true tokens after its anchor with probability proportional to `prefix_base` ** j.
+        """
         super().__init__()
         self.config = config
         self.prefix_base = prefix_base
@@ -48,15 +52,17 @@ class BlockStudent(torch.nn.Module):
         self._names = list(tensor_shapes(config))
         self.weights = torch.nn.ParameterList(tensors[name].float().clone() for name in self._names)
         for name, weight in zip(self._names, self.weights, strict=True):
-            # vLLM on a CPU uses the first layer's in every layer. The queries' norm can learn nearly the same.
+            # k_norm stays frozen, since vLLM on a CPU uses the first layer's in every layer. q_norm can learn nearly
+            # the same scaling.
             weight.requires_grad_("k_norm" not in name)
 
     def tensors(self, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
-        """In the published layout."""
+        """Returns the weights under the names and in the layout of a published DFlash checkpoint."""
         tensors: dict[str, torch.Tensor] = dict(zip(self._names, self.weights, strict=True))
         return tensors | {"fc.weight": fold(tensors["fc.weight"].to(dtype), self.whitening.to(dtype))}
 
     def forward(self, batch: Sequence[AnchoredSample], progress: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the loss to minimise, and the token loss alone for reporting."""
         blocks = sum(len(item.anchors) for item in batch)
         probs = self.prefix_base ** torch.arange(self.config.block_size - 1.0)
         shown, with_prior = (
@@ -72,9 +78,12 @@ class BlockStudent(torch.nn.Module):
     def loss(
         self, batch: Sequence[AnchoredSample], shown: torch.Tensor, *, far: bool = False, with_prior: bool = False
     ) -> tuple[torch.Tensor, Attention]:
-        """Each block shows so many true tokens after its anchor. Only masks within the reply count."""
+        """Returns the loss over the mask tokens that lie within their reply, and the attention weights.
+
+        `shown` [anchors] is the number of true tokens that each block shows after its anchor.
+        """
         size = self.config.block_size
-        masks = torch.arange(size) - shown[:, None]  # 1 at the first mask
+        masks = torch.arange(size) - shown[:, None]  # This is 1 at a block's first mask token.
 
         labels = Labels(batch, size, self._teacher)
         counted = (masks > 0) & labels.within
@@ -91,7 +100,12 @@ class BlockStudent(torch.nn.Module):
         far: bool = False,
         with_prior: bool = False,
     ) -> tuple[torch.Tensor, Attention]:
-        """What the head is given at the `wanted` slots of the blocks in `tokens`. Both are [anchors, block size]."""
+        """Runs the blocks in `tokens` [anchors, block size], and returns the LM head's input and the attention weights.
+
+        The head's input is [selected, hidden], for the slots that the boolean `wanted` [anchors, block size] selects.
+        `far` is explained at `context_positions`. `with_prior` keeps the attention weights even where a fused kernel
+        would not.
+        """
         config, teacher, pointwise = self.config, self._teacher, self._teacher.pointwise
         loader = TrainableLoader(self.tensors(pointwise.dtype), config.decoder.norm_eps)
         weights = block_weights(loader, config, TorchMatrix(teacher.embedding))
@@ -106,11 +120,14 @@ class BlockStudent(torch.nn.Module):
 
 
 def _fresh(config: BlockConfig, teacher: Teacher) -> dict[str, torch.Tensor]:
-    """Random layers learn faster than copies of the target's. They must drown the mask's embedding from the start."""
+    """Returns random initial weights, which learn faster than copies of the target's layers.
+
+    They are large enough that the layers' outputs outweigh the mask token's embedding from the first step.
+    """
     tensors = {}
     for name, shape in tensor_shapes(config).items():
         gain = 1.0 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.7
         tensors[name] = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * gain / shape[1] ** 0.5
         if "q_norm" in name:
-            tensors[name] *= 2  # so that a head can pick out one row
+            tensors[name] *= 2  # Sharper attention lets a head single out one position.
     return tensors | {"norm.weight": teacher.gentle_norm().cpu()}

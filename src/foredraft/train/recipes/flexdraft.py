@@ -1,4 +1,4 @@
-"""How `flexdraft` is trained: its projectors, masks and calibration together, in one stage."""
+"""The recipe for `flexdraft`, which trains the projectors, mask embeddings and calibration together in one stage."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class FlexRecipe:
         return self._json
 
     def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
-        """As in the paper: a chain over the whole branch."""
+        """Measures as the paper does, with one chain over the whole branch."""
         backend, pages = CpuBackend(torch.get_num_threads()), pages_needed(max(entry.length for entry in entries))
         method, aux_hidden_layers = papers_form(stage.method, self._config.block_size), self._config.aux_hidden_layers
         drafter = replaying_drafter(FlexSource(ModelFiles(folder)), teacher.source, method, backend, pages)
@@ -70,12 +70,12 @@ class FlexRecipe:
 def replaying_drafter(
     source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int
 ) -> FlexDrafter:
-    """For `replay`, which must give it the states that enter the tuned layers."""
+    """Builds a FlexDraft drafter for `replay`, whose samples must hold the inputs of the tuned layers."""
     return FlexDrafter(_ReplayingProposer(source, target, method, backend, pages), None, threshold=method.threshold)
 
 
 class _ReplayingProposer(FlexProposer):
-    """No target runs, so it fills the tuned layers' cache itself."""
+    """Fills the tuned layers' KV cache from recorded hidden states, since no target runs during a replay."""
 
     def __init__(self, source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int) -> None:
         config, tuned = target.config, range(source.config.first_layer, target.config.layers)
@@ -107,6 +107,7 @@ class _ReplayingProposer(FlexProposer):
 
 
 def _new_config(target: ModelConfig, learning: LearningSettings) -> Json:
+    """Returns the config.json of a new drafter."""
     layers = learning.layers or min(_LAYERS, target.layers - 1)
     if not 0 < layers < target.layers:
         raise ForedraftError(f"--layers must be below the model's {target.layers}, since the first cannot be tuned.")

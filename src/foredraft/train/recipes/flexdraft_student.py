@@ -1,4 +1,4 @@
-"""FlexDraft's projectors, masks and calibration in training. Only the masks run, against stored states."""
+"""The trainable form of a FlexDraft drafter. Only mask tokens run, against keys and values made from stored states."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,12 +21,12 @@ from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.recipes.whitening import fold, inverse, reply_states, whitening
 
 _COMMON_TOKENS = 8192
-_MASK_GAIN, _MASK_NOISE = 4.0, 0.2  # both as multiples of the states' spread
+_MASK_GAIN, _MASK_NOISE = 4.0, 0.2  # Both are multiples of the hidden states' standard deviation.
 _CORRECTION_GAIN = 0.15
 
 
 def load_keys_values(loader: WeightLoader, target: ModelConfig, layer: int) -> Any:
-    """The target's own, which turn the state that enters a layer into what that layer's cache holds."""
+    """Loads the target's own key and value projections of a layer, as one fused matrix."""
     names = (f"model.layers.{layer}.self_attn.{each}_proj" for each in "kv")
     return loader.matrix(
         dict.fromkeys(names, target.kv_heads * target.head_dim), target.hidden_size, bias=target.qkv_bias
@@ -34,12 +34,16 @@ def load_keys_values(loader: WeightLoader, target: ModelConfig, layer: int) -> A
 
 
 class FlexStudent(torch.nn.Module):
-    """Each tensor is learnt in units in which one learning rate suits them all, and stored with the units folded in."""
+    """FlexDraft's projectors, mask embeddings and calibration MLP.
+
+    Each tensor is learnt in rescaled units, so that one learning rate suits them all. `tensors()` folds the scales back
+    in.
+    """
 
     scales: torch.Tensor
-    """For each tensor."""
+    """[tensors]: the factor from each parameter to its checkpoint tensor."""
     whitenings: torch.Tensor
-    """[3, hidden, hidden]: of the embeddings, of the final states, and of the head's rows."""
+    """[3, hidden, hidden]: the whitenings of the embeddings, the final hidden states and the LM head's rows."""
 
     def __init__(
         self,
@@ -70,12 +74,15 @@ class FlexStudent(torch.nn.Module):
         )
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """In the checkpoint's layout."""
+        """Returns the weights under the names and in the layout of the checkpoint."""
         tensors = {name: w * scale for name, w, scale in zip(self._names, self.weights, self.scales, strict=True)}
         return tensors | self._calibration(tensors, self.whitenings) if self.config.rank else tensors
 
     def forward(self, batch: Sequence[AnchoredSample], progress: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """The engine shortens branches where rows are dear, so their length varies here too."""
+        """Returns the loss, once to minimise and once to report.
+
+        Each step draws a random branch length, because the engine also shortens branches when rows are expensive.
+        """
         longest = self.config.block_size
         labels = Labels(batch, int(torch.randint(max(2, (longest + 1) // 2), longest + 1, ())), self._teacher)
         counted = labels.within & (torch.arange(labels.within.shape[1]) > 0)
@@ -91,9 +98,10 @@ class FlexStudent(torch.nn.Module):
         *,
         far: bool = False,
     ) -> torch.Tensor:
-        """What the head is given at the `wanted` slots [anchors, size]. A branch's first slot lies on its anchor.
+        """Returns the LM head's input [selected, hidden] at the slots that `wanted` [anchors, size] selects.
 
-        `guides` are the tokens for the calibration: one for each anchor, or one for each slot.
+        A branch's first slot is its anchor. `calibration_tokens` condition the calibration MLP, and are either
+        [anchors] or [anchors, size].
         """
         config, teacher, target, tensors = self.config, self._teacher, self._target, self.tensors()
         loader, device = TrainableLoader(tensors, target.norm_eps), teacher.device
@@ -114,6 +122,7 @@ class FlexStudent(torch.nn.Module):
 
     @torch.no_grad()
     def _context(self, batch: Sequence[AnchoredSample], far: bool) -> ContextOps:
+        """Computes the tuned layers' keys and values for each sample's context from its stored hidden states."""
         teacher, target = self._teacher, self._target
         states = [
             teacher.states_at(item.sample.states[: int(item.anchors[-1])], self.config.aux_hidden_layers)
@@ -129,7 +138,10 @@ class FlexStudent(torch.nn.Module):
         return ops
 
     def _fresh(self, entering: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Copies of the target's projectors, masks near the mean state, and a calibration that changes nothing."""
+        """Returns the initial weights.
+
+        The projectors copy the target's, the masks lie near the mean hidden state, and the calibration changes nothing.
+        """
         checkpoint, tensors = self._teacher.source.weights(), {}
         for name, shape in tensor_shapes(self.config, self._target).items():
             if name.startswith("layers."):
@@ -145,6 +157,7 @@ class FlexStudent(torch.nn.Module):
 
     @staticmethod
     def _calibration(tensors: Mapping[str, torch.Tensor], transforms: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Folds `transforms`, the whitenings or their inverses, into the calibration MLP's tensors."""
         return {
             f"{MIX}.weight": fold(tensors[f"{MIX}.weight"], transforms[:2]),
             **{name: transforms[2] @ tensors[name] for name in (f"{CORRECT}.weight", f"{CORRECT}.bias")},
@@ -152,6 +165,7 @@ class FlexStudent(torch.nn.Module):
 
 
 def _scale(name: str, tensor: torch.Tensor, entering: torch.Tensor) -> float:
+    """Returns the unit in which a tensor is learnt."""
     if name == MASK:
         return _MASK_GAIN * float(entering.std(0).mean())
     if name.endswith("_proj.weight"):

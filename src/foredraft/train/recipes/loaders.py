@@ -1,4 +1,4 @@
-"""A model's parts for training: from the tensors that are being learnt, or frozen, from the target's checkpoint."""
+"""Two `WeightLoader`s that let training run the same model code as inference."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,8 @@ from foredraft.train.recipes.teacher import Teacher
 
 
 class TrainableLoader:
+    """Builds a model's weights from the tensors that are being learnt, so that gradients reach them."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor], norm_eps: float) -> None:
         self._tensors = tensors
         self._norm_eps = norm_eps
@@ -30,6 +32,8 @@ class TrainableLoader:
 
 
 class FrozenLoader:
+    """Reads weights from the target's checkpoint onto the training device. They get no gradients."""
+
     def __init__(self, teacher: Teacher) -> None:
         source = teacher.source
         self._loader = CheckpointLoader(

@@ -1,4 +1,8 @@
-"""A few directions of a model's states dwarf the others. Matrices learn faster once those are evened out."""
+"""Whitening of hidden states.
+
+A few directions of a model's hidden states are far larger than the others. A matrix learns faster on whitened states,
+and the whitening is folded into it on export, so inference never sees it.
+"""
 
 from collections.abc import Sequence
 
@@ -12,7 +16,7 @@ _ROWS_FOR_EACH_DIMENSION = 16
 
 
 def reply_states(teacher: Teacher, layers: Sequence[int], entries: Sequence[Entry]) -> torch.Tensor:
-    """[layers, rows, hidden], with enough rows to go by."""
+    """Returns hidden states [layers, rows, hidden] from the first replies, enough to estimate their covariance."""
     states, wanted = [], _ROWS_FOR_EACH_DIMENSION * teacher.source.config.hidden_size
     for entry in entries:
         sample = entry.read()
@@ -23,7 +27,10 @@ def reply_states(teacher: Teacher, layers: Sequence[int], entries: Sequence[Entr
 
 
 def whitening(rows: torch.Tensor) -> torch.Tensor:
-    """The symmetric matrix that gives these rows a spread of about 1 in every direction."""
+    """Returns the symmetric matrix [hidden, hidden] that scales `rows` to about unit variance in every direction.
+
+    It is (C + 0.1 m I)^(-1/2), where C = rowsᵀ rows / len(rows) and m is the median eigenvalue of C.
+    """
     rows = rows.float().cpu()
     values, eigenvectors = torch.linalg.eigh(rows.T @ rows / len(rows))
     middle = values.median().maximum(1e-6 * values[-1]).clamp_min(1e-20)
@@ -32,10 +39,13 @@ def whitening(rows: torch.Tensor) -> torch.Tensor:
 
 
 def inverse(whitenings: torch.Tensor) -> torch.Tensor:
-    # Not `inv`: MKL's batched LU fails on large matrices once the number of threads has been set.
+    # `inv` is avoided because MKL's batched LU fails on large matrices once the number of threads has been set.
     return torch.as_tensor(torch.linalg.pinv(whitenings, rtol=0, hermitian=True))
 
 
 def fold(matrix: torch.Tensor, whitenings: torch.Tensor) -> torch.Tensor:
-    """From a matrix on several whitened inputs, side by side, to one on the inputs themselves."""
+    """Converts a `matrix` [outputs, n * hidden] on n whitened inputs into the same map on the raw inputs.
+
+    `whitenings` is [n, hidden, hidden]. Passing their inverses converts the other way.
+    """
     return (torch.stack(matrix.chunk(len(whitenings), 1)) @ whitenings).transpose(0, 1).flatten(1)

@@ -1,4 +1,4 @@
-"""A run's curves, from what its checkpoints record."""
+"""Plots a run's training loss and tokens per step."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from foredraft.train.trainer.loop import History
 
 
 def plot_curves(model: str, stages: Mapping[str, History]) -> bytes:
-    """Each stage carries on where the one before it ended."""
+    """Returns a PNG image of the curves. Each stage continues on the x axis where the one before it ended."""
 
     def paint(figure: Figure) -> None:
         loss, speed = figure.subplots(1, 2)

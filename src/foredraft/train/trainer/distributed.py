@@ -1,4 +1,4 @@
-"""The processes that take part in a run, and how the first of them reports."""
+"""The processes of a data-parallel run, and the display on which the main process reports progress."""
 
 import os
 import time
@@ -10,7 +10,7 @@ import torch
 from foredraft.errors import ForedraftError
 from foredraft.ops.cores import usable_cores
 
-_PATIENCE = timedelta(hours=6)  # of a process that waits for the others
+_PATIENCE = timedelta(hours=6)  # A process waits this long at a barrier for the others.
 
 
 class Display(Protocol):
@@ -28,7 +28,10 @@ class _Silent:
 
 
 class Processes:
-    """One process, or those of `accelerate launch`. They must all see the same folders."""
+    """This process's view of a run: either it is alone, or `accelerate launch` started several.
+
+    All the processes must see the same folders.
+    """
 
     def __init__(self, device: str, threads: int | None, display: Display) -> None:
         try:
@@ -50,12 +53,15 @@ class Processes:
         self.accelerator.wait_for_everyone()
 
     def mean(self, *values: float) -> list[float]:
-        """Over the processes, so that all of them decide alike."""
+        """Averages each value over all processes, so that they all take the same decisions."""
         total = self.accelerator.reduce(torch.tensor(values, dtype=torch.float64, device=self.device), "sum")
         return [value / self.size for value in total.tolist()]
 
     def product_dtype(self) -> torch.dtype:
-        """bf16 where the hardware has it. A CPU that lacks it is many times slower at it, which a trial shows."""
+        """Returns the type for matrix products: bf16 if the hardware supports it, and otherwise float32.
+
+        A CPU without bf16 instructions emulates them many times more slowly, so on a CPU both types are timed.
+        """
         if self.device.type != "cpu":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
         narrow, wide = self.mean(_product_seconds(torch.bfloat16), _product_seconds(torch.float32))

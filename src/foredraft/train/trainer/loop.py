@@ -20,13 +20,16 @@ from foredraft.train.trainer.soap import Soap
 
 SAVE_SECONDS = 60.0
 _WARM_UP_STEPS = 20
-_DECAY_SHARE = 0.7  # of a run, at its end, over which the rate falls to nothing
-_EVALUATION_POINTS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)  # where the drafter is measured, besides at the end
-_MEASURING_SHARE = 0.04  # of the time, beyond which marks are passed over
-_MOST_LOSSES = 400
+_DECAY_SHARE = 0.7  # The learning rate falls linearly to zero over this last share of a stage.
+# The drafter is evaluated at these fractions of a stage, and at its end.
+_EVALUATION_POINTS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4)
+_MEASURING_SHARE = 0.04  # Evaluations are skipped while they have taken more than this share of the time.
+_MOST_LOSSES = 400  # The loss curve has at most this many points.
 
 
 class Point(NamedTuple):
+    """A point on a training curve: its value after this many anchors and seconds of training."""
+
     anchors: int
     seconds: float
     value: float
@@ -34,7 +37,10 @@ class Point(NamedTuple):
 
 @dataclass
 class History:
-    """How far a stage has come. With the weights and the optimiser's tensors, it is all that resuming needs."""
+    """The progress of a stage. With the weights and the optimiser's state, it is all that resuming needs.
+
+    The field names are stored in history.json and in the saved state.
+    """
 
     steps: int = 0
     cursor: int = 0
@@ -48,15 +54,18 @@ class History:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A stage ends when either the seconds or the epochs are used up."""
+    """The limits and hyperparameters of a stage, which ends when its seconds or its epochs are used up."""
 
     title: str
     seconds: float
     epochs: float
     rate: float
+    """The peak learning rate."""
     batch: int
+    """The number of anchors in a step, for each process."""
     seed: int
     state: Path
+    """The file in which the weights, the optimiser's state and the history are saved for resuming."""
 
 
 def fit(
@@ -67,7 +76,11 @@ def fit(
     processes: Processes,
     dtype: torch.dtype,
 ) -> History:
-    """`student(visits, progress)` gives the loss to descend and the loss to report. Only the leader measures."""
+    """Trains `student` until the plan is used up, resuming from the saved state if there is one.
+
+    `student(batch, progress)` returns the loss to minimise and the loss to report, where `progress` runs from 0 to 1.
+    `measure()` returns the tokens per step on held-out prompts, and only the main process calls it.
+    """
     optimiser = Soap(student.to(processes.device).named_parameters(), dtype)
     tensors = student.state_dict() | optimiser.state
     history = _restore(plan.state, tensors) if plan.state.exists() else History()
@@ -118,6 +131,7 @@ def fit(
 
 
 def _restore(path: Path, tensors: dict[str, torch.Tensor]) -> History:
+    """Loads a saved state into `tensors` in place, and returns its history."""
     try:
         with safe_open(path, framework="pt") as state:
             for name, tensor in tensors.items():

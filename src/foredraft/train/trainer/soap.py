@@ -1,6 +1,7 @@
 """The optimiser: Adam in the eigenbasis of each matrix's gradients (SOAP; Vyas et al., arXiv 2409.11321).
 
-This is the one-sided form, which turns only a matrix's shorter side and so adds about a tenth to a step.
+This is the one-sided form, which rotates only a matrix's shorter side and so adds about a tenth to a step's time. For a
+gradient G [long, short], the basis Q holds the eigenvectors of a running mean of GᵀG, and the update is Adam(G Q) Qᵀ.
 """
 
 from collections.abc import Iterable
@@ -10,11 +11,11 @@ import torch
 _MOMENTUM, _SECOND_MOMENTUM, _BASIS_MOMENTUM = 0.9, 0.98, 0.95
 _REFRESH_STEPS = 24
 _WEIGHT_DECAY = 0.05
-_VECTOR_RATE = 4.0  # norms' weights are far larger than matrices'
+_VECTOR_RATE = 4.0  # Vectors get a higher learning rate, since norm weights are far larger than matrix entries.
 
 
 class Soap:
-    """Its whole state is the tensors in `state` and the number of the step. Vectors get plain Adam."""
+    """SOAP for matrices and plain Adam for vectors. The tensors in `state` and the step number are its whole state."""
 
     def __init__(self, parameters: Iterable[tuple[str, torch.nn.Parameter]], product_dtype: torch.dtype) -> None:
         self._parameters = {name: parameter for name, parameter in parameters if parameter.requires_grad}
@@ -29,7 +30,7 @@ class Soap:
 
     @torch.no_grad()
     def step(self, step: int, rate: float) -> None:
-        """Steps count from 1."""
+        """Updates the parameters at learning rate `rate`, and clears their gradients. `step` counts from 1."""
         size = rate * (1 - _SECOND_MOMENTUM**step) ** 0.5 / (1 - _MOMENTUM**step)
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None
@@ -52,7 +53,7 @@ class Soap:
             parameter.add_(change, alpha=-size * (1 if change.ndim == 2 else _VECTOR_RATE))
 
     def _refresh(self, name: str) -> None:
-        """Move to the latest eigenbasis, and take the moments along."""
+        """Recomputes a matrix's eigenbasis, and rotates Adam's moments into the new one."""
         mean, square, basis, covariance = (
             self.state[f"{name}.{part}"] for part in ("mean", "square", "basis", "covariance")
         )
