@@ -1,8 +1,8 @@
 """A rough forecast of how long a suite takes on two cores. Nothing here reaches the page."""
 
 from benchmarks.results.plan import Plan
-from foredraft.measure.bench import WARM_UP_TOKENS
-from foredraft.measure.settings import Settings
+from foredraft.bench.runner import WARM_UP_TOKENS
+from foredraft.bench.settings import Settings
 
 # Guessed tokens a second with the 1.7B model and one request: reading prompts, and decoding plainly.
 _OURS = {None: (110, 12), "int8": (300, 23), "int4": (300, 42)}

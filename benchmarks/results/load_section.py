@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.results.markdown import contender, listing, number, paragraph, ratio, sampling, speed, table
 from benchmarks.results.record import Finished, Measured
-from foredraft.measure.summary import Speed
+from foredraft.bench.summary import Speed
 
 
 def load_section(suite: Finished, picture: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from foredraft.measure.summary import Speed
+from foredraft.bench.summary import Speed
 from foredraft.methods import METHODS
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.results.suites import DRAFT_SIZE, THREADS, Rival, Suite, model_name
-from foredraft.measure.settings import PeerSpec
+from foredraft.bench.settings import PeerSpec
 
 HOST = "127.0.0.1"
 _VLLM_CACHE_GIB = 1

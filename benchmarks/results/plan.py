@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from benchmarks.results import samples
 from benchmarks.results.peers import Installed, Launch, MissingPeerError, prepare
 from benchmarks.results.suites import DRAFT_SIZE, THREADS, Suite, model_name
+from foredraft.bench.settings import MethodSpec, Settings, parse_method
 from foredraft.data.prompts import Prompt
-from foredraft.measure.settings import MethodSpec, Settings, parse_method
 from foredraft.methods import METHODS
 from foredraft.models.source import ModelSource
 from foredraft.text.tokenizer import Tokenizer

@@ -8,8 +8,8 @@ from matplotlib.lines import Line2D
 
 from benchmarks.results.markdown import number, sampling
 from benchmarks.results.record import Finished
-from foredraft.measure.canvas import render
-from foredraft.measure.summary import Speed
+from foredraft.bench.canvas import render
+from foredraft.bench.summary import Speed
 
 _METHOD_COLOURS = {
     "plain": "#9ecae1",

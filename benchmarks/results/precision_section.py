@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.results.markdown import bullets, contender, listing, number, paragraph, ratio, speed, table
 from benchmarks.results.record import Finished, Measured
-from foredraft.measure.summary import Row
+from foredraft.bench.summary import Row
 
 _HEADER = (
     "Weights",

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from foredraft.measure.codec import from_json, to_json
-from foredraft.measure.store import CASES, RUN, Case, Journal, Run, write_result
-from foredraft.measure.summary import Row, Speed, Summary, summarise
+from foredraft.bench.codec import from_json, to_json
+from foredraft.bench.store import CASES, RUN, Case, Journal, Run, write_result
+from foredraft.bench.summary import Row, Speed, Summary, summarise
 
 _RECORD = "suite.json"
 

@@ -12,11 +12,11 @@ from benchmarks.results.plan import Plan
 from benchmarks.results.record import PeerRecord, Record, Terms, read_record, write_record
 from benchmarks.results.servers import serving
 from benchmarks.results.suites import model_name
+from foredraft.bench.contender import Contender
+from foredraft.bench.runner import run_cases, start_contenders
+from foredraft.bench.store import open_store, results_folder
 from foredraft.cli.progress import show_progress
 from foredraft.errors import ForedraftError
-from foredraft.measure.bench import run_cases, start_contenders
-from foredraft.measure.play import Contender
-from foredraft.measure.store import open_store, results_folder
 from foredraft.models.source import ModelSource
 
 

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
+from foredraft.bench.codec import to_json
+from foredraft.bench.settings import MAX_CONCURRENCY, Settings, parse_concurrencies, parse_method, parse_peer
 from foredraft.cli import options
 from foredraft.cli.progress import show_progress
 from foredraft.cli.terminal import notify
 from foredraft.data.prompts import BUILT_IN, read_prompts, sample_prompts
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import to_json
-from foredraft.measure.settings import MAX_CONCURRENCY, Settings, parse_concurrencies, parse_method, parse_peer
 from foredraft.params import check_int
 
 _DEFAULT_METHODS = ("plain", "auto")
@@ -97,11 +97,11 @@ def bench(
     if baseline not in settings.names:
         raise ForedraftError(f"--baseline {baseline!r} is not a contender; choose from {settings.names}")
 
+    from foredraft.bench.report import report_files
+    from foredraft.bench.runner import run_cases
+    from foredraft.bench.store import open_store
+    from foredraft.bench.summary import summarise
     from foredraft.cli.tables import show_summary
-    from foredraft.measure.bench import run_cases
-    from foredraft.measure.report import report_files
-    from foredraft.measure.store import open_store
-    from foredraft.measure.summary import summarise
 
     with tempfile.TemporaryDirectory() as scratch, open_store(out or Path(scratch), settings) as store:
         if store.cases:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from foredraft.bench.codec import to_json
+from foredraft.bench.settings import parse_method
 from foredraft.cli import options
 from foredraft.cli.progress import show_progress
 from foredraft.cli.terminal import exit_on_ctrl_c, notify, printable
-from foredraft.measure.codec import to_json
-from foredraft.measure.evaluation.settings import TASKS, Settings, parse_tasks
-from foredraft.measure.settings import parse_method
+from foredraft.evaluation.settings import TASKS, Settings, parse_tasks
 
 if TYPE_CHECKING:
-    from foredraft.measure.evaluation.scores import Estimate, Score, Scores
+    from foredraft.evaluation.scores import Estimate, Score, Scores
 
 _DEFAULT_METHODS = ("plain", "smc")
 _METHOD_HELP = "A method with any settings of its own: smc,particles=8,name=smc8. Repeatable. Default: plain, smc."
@@ -73,7 +73,7 @@ def evaluate(
         run_code=run_code,
     )
     with exit_on_ctrl_c():
-        from foredraft.measure.evaluation import run
+        from foredraft.evaluation import run
 
     with tempfile.TemporaryDirectory() as scratch:
         scores = run.evaluate(settings, out or Path(scratch), partial(show_progress, title="Answering", unit="reply"))

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from foredraft.bench.summary import Latency, Row, Speed, Summary
 from foredraft.cli.terminal import printable
-from foredraft.measure.summary import Latency, Row, Speed, Summary
 
 _PIPE_WIDTH = 120
 _POSITIONS_SHOWN = 8

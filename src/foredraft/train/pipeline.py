@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
+from foredraft.bench.codec import from_json
 from foredraft.checkpoints.files import CONFIG
 from foredraft.data.files import locked, write_bytes
 from foredraft.drafters.identity import identify
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import from_json
 from foredraft.models.config import Json
 from foredraft.models.source import ModelSource
 from foredraft.ops.reference.ops import Pointwise

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from foredraft.measure.canvas import label, render
+from foredraft.bench.canvas import label, render
 from foredraft.train.trainer.loop import History
 
 

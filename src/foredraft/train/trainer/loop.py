@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
+from foredraft.bench.codec import from_json
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import from_json
 from foredraft.train.data.batches import Batches
 from foredraft.train.files import write_tensors
 from foredraft.train.trainer.distributed import Processes

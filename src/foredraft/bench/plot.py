@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from foredraft.measure.canvas import label, render
-from foredraft.measure.summary import Latency, Row, Speed, Summary
+from foredraft.bench.canvas import label, render
+from foredraft.bench.summary import Latency, Row, Speed, Summary
 
 _CROWDED = 12  # bars in a panel, beyond which their values are not written on them
 _WHISKERS = "Whiskers: for speeds, one standard deviation over cases; for latencies, from p50 to p99."

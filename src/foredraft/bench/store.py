@@ -13,11 +13,11 @@ from typing import Any, Generic
 
 import psutil
 
+from foredraft.bench.codec import T, from_json, to_json
+from foredraft.bench.contender import Attempt
+from foredraft.bench.settings import Settings
 from foredraft.data.files import locked, write_bytes
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import T, from_json, to_json
-from foredraft.measure.play import Attempt
-from foredraft.measure.settings import Settings
 
 FORMAT = 1
 RUN, CASES, RESULTS, PLOT, LANES = "run.json", "cases.jsonl", "results.json", "results.png", "timeline.png"

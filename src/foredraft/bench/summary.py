@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from foredraft.bench.contender import Memory, Reply
+from foredraft.bench.store import Case, Run
+from foredraft.bench.timeline import Pace, pace
 from foredraft.errors import ForedraftError
-from foredraft.measure.play import Memory, Reply
-from foredraft.measure.steps import Pace, pace
-from foredraft.measure.store import Case, Run
 
 _Interval = tuple[float, float]
 _Work = tuple[float, float]

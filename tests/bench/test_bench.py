@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
+from foredraft.bench.contender import arrival_delays, play
+from foredraft.bench.settings import Settings, parse_peer
+from foredraft.bench.store import open_store
 from foredraft.data.prompts import Prompt
-from foredraft.measure.play import arrival_delays, play
-from foredraft.measure.settings import Settings, parse_peer
-from foredraft.measure.store import open_store
 
 
 def peers(**servers):
@@ -59,7 +59,7 @@ def test_every_contender_gets_the_same_arrivals(serve, bench, monkeypatch):
         heard.append(delays)
         return play(ask, prompts, delays, sampling)
 
-    monkeypatch.setattr("foredraft.measure.peer.play", listen)
+    monkeypatch.setattr("foredraft.bench.peer.play", listen)
     lines = bench(*peers(a=serve(), b=serve()), "--rate", 500, "--seed", 7).out.splitlines()
     assert heard == [[0, 0, 0]] * 2 + [arrival_delays(3, 500, 7)] * 2  # the warm-up, and one case of all the prompts
     assert "Concurrency 3, arriving at 500 a second (cases: 1)" in lines

@@ -2,7 +2,7 @@ import json
 from contextlib import ExitStack
 
 import pytest
-from measure.mock_peer import serving
+from bench.mock_peer import serving
 
 from foredraft.cli import run
 
@@ -54,5 +54,5 @@ class Bench:
 
 @pytest.fixture
 def bench(prompt_file, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("foredraft.measure.report.draw", lambda summary: b"")  # a second each; test_plot.py draws
+    monkeypatch.setattr("foredraft.bench.report.draw", lambda summary: b"")  # a second each; test_plot.py draws
     return Bench(prompt_file, tmp_path / "results", capsys)

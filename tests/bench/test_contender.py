@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from foredraft.bench.contender import RefusedError, Reply, Sampling, arrival_delays, clock, play
 from foredraft.data.prompts import Prompt
-from foredraft.measure.play import RefusedError, Reply, Sampling, arrival_delays, clock, play
 
 PROMPTS = [Prompt(("a",)), Prompt(("b",))]
 SAMPLING = Sampling(max_tokens=1, temperature=0, seed=0)

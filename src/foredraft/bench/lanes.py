@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from foredraft.measure.canvas import label, render
-from foredraft.measure.steps import Step, batches_of, pace, steps_of
-from foredraft.measure.store import Case
+from foredraft.bench.canvas import label, render
+from foredraft.bench.store import Case
+from foredraft.bench.timeline import Step, batches_of, pace, steps_of
 
 _STEPS_SHOWN = 8
 _LANES = ("drafter", "target")  # from the bottom

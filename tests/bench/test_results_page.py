@@ -10,10 +10,10 @@ import psutil
 import pytest
 from tiny import save_tiny_model
 
+from foredraft.bench.contender import Attempt, Reply
+from foredraft.bench.settings import Settings, parse_method, parse_peer
+from foredraft.bench.store import Case, open_store
 from foredraft.data.prompts import Prompt
-from foredraft.measure.play import Attempt, Reply
-from foredraft.measure.settings import Settings, parse_method, parse_peer
-from foredraft.measure.store import Case, open_store
 from foredraft.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,7 @@ if "--version" in sys.argv:
     print("version: 7 (imitation)")
     sys.exit()
 sys.path.insert(0, {str(ROOT / "tests")!r})
-from measure.mock_peer import MockPeer
+from bench.mock_peer import MockPeer
 MockPeer(int(sys.argv[sys.argv.index("--port") + 1])).serve_forever()
 """
 

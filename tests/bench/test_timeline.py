@@ -7,12 +7,12 @@ from dataclasses import asdict
 import pytest
 from matplotlib.image import imread
 
+from foredraft.bench.contender import Attempt
+from foredraft.bench.lanes import draw_lanes, fullest_window
+from foredraft.bench.store import Case
+from foredraft.bench.timeline import batches_of, pace, steps_of
+from foredraft.bench.trace import chrome_trace
 from foredraft.engine.timeline import Span
-from foredraft.measure.lanes import draw_lanes, fullest_window
-from foredraft.measure.play import Attempt
-from foredraft.measure.steps import batches_of, pace, steps_of
-from foredraft.measure.store import Case
-from foredraft.measure.trace import chrome_trace
 
 A, B = (0, 1, 2), (3, 4, 5)
 

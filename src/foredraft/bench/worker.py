@@ -1,4 +1,4 @@
-"""The process that holds one local contender. `foredraft.measure.local` is the other end."""
+"""The process that holds one local contender. `foredraft.bench.local` is the other end."""
 
 import json
 import os
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import foredraft
+from foredraft.bench.codec import from_json, to_json
+from foredraft.bench.contender import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
+from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.data.prompts import Message, Prompt
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import from_json, to_json
-from foredraft.measure.play import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
-from foredraft.measure.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH
 from foredraft.runtime.core import Runtime, RuntimeConfig
 

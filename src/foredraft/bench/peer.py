@@ -10,10 +10,10 @@ from typing import Any
 import httpx
 import numpy as np
 
+from foredraft.bench.contender import Attempt, RefusedError, Reply, Sampling, clock, play
+from foredraft.bench.settings import PeerSpec
 from foredraft.data.prompts import Message, Prompt
 from foredraft.errors import ForedraftError
-from foredraft.measure.play import Attempt, RefusedError, Reply, Sampling, clock, play
-from foredraft.measure.settings import PeerSpec
 
 # A request may wait for many others' prompts before its first token; a list of models should come at once.
 _REPLY_TIMEOUT = httpx.Timeout(1800, connect=10)

@@ -15,10 +15,10 @@ from tiny import save_context_free_model
 
 from foredraft import LLM, ForedraftError
 from foredraft.cli import run
-from foredraft.measure.evaluation.documents import read_documents
-from foredraft.measure.evaluation.sandbox import runs_to_its_end
-from foredraft.measure.evaluation.scores import paired_difference, proportion
-from foredraft.measure.evaluation.settings import TASKS
+from foredraft.evaluation.documents import read_documents
+from foredraft.evaluation.sandbox import runs_to_its_end
+from foredraft.evaluation.scores import paired_difference, proportion
+from foredraft.evaluation.settings import TASKS
 
 SUMS = [{"question": f"What is {number} + 1?", "answer": f"Count on.\n#### {number + 1}"} for number in range(4, 16)]
 RULES = [
@@ -63,7 +63,7 @@ def digits(tmp_path_factory):
 
 
 def exam(name, file, shots=0):
-    from foredraft.measure.evaluation.harness import Exam
+    from foredraft.evaluation.harness import Exam
 
     return Exam(name, file, None, shots)
 

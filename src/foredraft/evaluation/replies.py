@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from foredraft.bench.codec import to_json
+from foredraft.bench.store import Journal, results_folder
 from foredraft.data.prompts import Message
-from foredraft.measure.codec import to_json
-from foredraft.measure.store import Journal, results_folder
 
 FORMAT = 1
 REPLIES = "replies.jsonl"

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from foredraft.bench.codec import to_json
+from foredraft.bench.local import check_memory
+from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
+from foredraft.bench.store import describe_machine
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import to_json
-from foredraft.measure.evaluation.replies import Question, Replies, Reply, fingerprint
-from foredraft.measure.evaluation.settings import Settings
-from foredraft.measure.local import check_memory
-from foredraft.measure.settings import NEUTRAL_SAMPLING, MethodSpec
-from foredraft.measure.store import describe_machine
+from foredraft.evaluation.replies import Question, Replies, Reply, fingerprint
+from foredraft.evaluation.settings import Settings
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import SamplingParams

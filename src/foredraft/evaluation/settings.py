@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from foredraft.bench.settings import MAX_SEED, MethodSpec, check_names
 from foredraft.errors import ForedraftError
-from foredraft.measure.settings import MAX_SEED, MethodSpec, check_names
 from foredraft.params import LARGEST_MAX_BATCH, SamplingParams, check_int
 
 

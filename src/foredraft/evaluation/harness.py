@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.errors import ForedraftError
-from foredraft.measure.evaluation.documents import read_documents
-from foredraft.measure.evaluation.replies import Question
-from foredraft.measure.evaluation.sandbox import runs_to_its_end
-from foredraft.measure.evaluation.settings import TASKS
+from foredraft.evaluation.documents import read_documents
+from foredraft.evaluation.replies import Question
+from foredraft.evaluation.sandbox import runs_to_its_end
+from foredraft.evaluation.settings import TASKS
 
 _INSTALL = "run `pip install 'foredraft[eval]'`"
 

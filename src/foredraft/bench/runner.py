@@ -5,13 +5,13 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from foredraft.bench.contender import Contender, RefusedError, Sampling, arrival_delays
+from foredraft.bench.local import LocalMethod, check_memory
+from foredraft.bench.peer import Peer
+from foredraft.bench.settings import Settings
+from foredraft.bench.store import Case, Store
 from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
-from foredraft.measure.local import LocalMethod, check_memory
-from foredraft.measure.peer import Peer
-from foredraft.measure.play import Contender, RefusedError, Sampling, arrival_delays
-from foredraft.measure.settings import Settings
-from foredraft.measure.store import Case, Store
 
 WARM_UP_TOKENS = 32
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from foredraft.bench.codec import from_json, to_json
+from foredraft.bench.contender import Attempt, RefusedError, Sampling
+from foredraft.bench.settings import MethodSpec
 from foredraft.data.prompts import Prompt
 from foredraft.drafters.kinds import open_drafter, parameter_count
 from foredraft.errors import ForedraftError
-from foredraft.measure.codec import from_json, to_json
-from foredraft.measure.play import Attempt, RefusedError, Sampling
-from foredraft.measure.settings import MethodSpec
 from foredraft.methods import METHODS
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelSource
@@ -26,7 +26,7 @@ _PROCESS_BYTES = 500e6  # Python, PyTorch and a tokenizer
 
 
 class LocalMethod:
-    """Drives `foredraft.measure.worker`, with a line of JSON each way for each call."""
+    """Drives `foredraft.bench.worker`, with a line of JSON each way for each call."""
 
     def __init__(self, spec: MethodSpec) -> None:
         self.name = spec.name
@@ -34,7 +34,7 @@ class LocalMethod:
         self._spec = spec
         # In a group of its own, the worker is spared the terminal's Ctrl-C. It ends when its input closes.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "foredraft.measure.worker"],
+            [sys.executable, "-P", "-m", "foredraft.bench.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             process_group=0,

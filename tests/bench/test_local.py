@@ -10,7 +10,7 @@ import psutil
 import pytest
 from tiny import save_tiny_model
 
-from foredraft.measure.settings import parse_method
+from foredraft.bench.settings import parse_method
 from foredraft.ops.rows import PAGE_SIZE
 
 
@@ -94,7 +94,7 @@ def test_first_turns_share_no_prefix_and_a_later_turn_reuses_its_own(bench, mode
 
 
 def test_methods_that_do_not_fit_together_are_refused(bench, model, monkeypatch):
-    monkeypatch.setattr("foredraft.measure.local.available_bytes", lambda: 700e6)
+    monkeypatch.setattr("foredraft.bench.local.available_bytes", lambda: 700e6)
     assert "2 need about 1.0 GB where 0.7 GB are free" in bench.error("--model", model)
 
 

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 
+from foredraft.bench.store import Case
+from foredraft.bench.timeline import batches_of, steps_of
 from foredraft.engine.timeline import Span
-from foredraft.measure.steps import batches_of, steps_of
-from foredraft.measure.store import Case
 
 _THREADS = {"target": 1, "drafter": 2}
 _PROCESS_STRIDE = 10  # Perfetto takes thread ids to be unique across processes.

@@ -2,11 +2,11 @@ from contextlib import closing
 
 import pytest
 
+from foredraft.bench.contender import Sampling
+from foredraft.bench.peer import Peer
+from foredraft.bench.settings import parse_peer
 from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
-from foredraft.measure.peer import Peer
-from foredraft.measure.play import Sampling
-from foredraft.measure.settings import parse_peer
 
 
 def ask(address, *turns):

@@ -4,9 +4,9 @@ from dataclasses import astuple, replace
 
 import pytest
 
-from foredraft.measure.play import Attempt, Memory, Reply
-from foredraft.measure.store import Case, Run
-from foredraft.measure.summary import summarise
+from foredraft.bench.contender import Attempt, Memory, Reply
+from foredraft.bench.store import Case, Run
+from foredraft.bench.summary import summarise
 
 RUN = Run(
     format=1,

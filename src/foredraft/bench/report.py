@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from foredraft.measure.codec import to_json
-from foredraft.measure.lanes import draw_lanes
-from foredraft.measure.plot import draw
-from foredraft.measure.settings import Settings
-from foredraft.measure.store import LANES, PLOT, RESULTS, Case
-from foredraft.measure.summary import Summary
-from foredraft.measure.trace import chrome_trace
+from foredraft.bench.codec import to_json
+from foredraft.bench.lanes import draw_lanes
+from foredraft.bench.plot import draw
+from foredraft.bench.settings import Settings
+from foredraft.bench.store import LANES, PLOT, RESULTS, Case
+from foredraft.bench.summary import Summary
+from foredraft.bench.trace import chrome_trace
 
 
 def report_files(settings: Settings, cases: Sequence[Case], summary: Summary) -> Iterator[tuple[str, bytes]]:

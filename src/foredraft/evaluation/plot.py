@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from foredraft.measure.canvas import label, render
-from foredraft.measure.evaluation.scores import Estimate, Scores
+from foredraft.bench.canvas import label, render
+from foredraft.evaluation.scores import Estimate, Scores
 
 
 def draw(scores: Scores) -> bytes:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from foredraft.measure.codec import to_json
-from foredraft.measure.evaluation.answering import answer_all, plan, this_machine
-from foredraft.measure.evaluation.harness import Exam
-from foredraft.measure.evaluation.plot import draw
-from foredraft.measure.evaluation.replies import open_replies
-from foredraft.measure.evaluation.scores import Marked, Scores, score
-from foredraft.measure.evaluation.settings import Settings
-from foredraft.measure.store import write_result
+from foredraft.bench.codec import to_json
+from foredraft.bench.store import write_result
+from foredraft.evaluation.answering import answer_all, plan, this_machine
+from foredraft.evaluation.harness import Exam
+from foredraft.evaluation.plot import draw
+from foredraft.evaluation.replies import open_replies
+from foredraft.evaluation.scores import Marked, Scores, score
+from foredraft.evaluation.settings import Settings
 
 SCORES, PLOT = "scores.json", "scores.png"
 

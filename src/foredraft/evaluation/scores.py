@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from foredraft.measure.evaluation.replies import Reply
+from foredraft.evaluation.replies import Reply
 
 FORMAT = 1
 _Z = 1.959964  # for 95%
