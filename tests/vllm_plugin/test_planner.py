@@ -38,7 +38,7 @@ def simulate(planner, requests, verify, draft, accept_prob, steps=2 * MEMORY_STE
 
 
 @pytest.mark.parametrize(
-    ("requests", "verify", "draft", "chance", "best"),
+    ("requests", "verify", "draft", "accept_prob", "best"),
     [
         pytest.param(8, flat, lambda n: 0.001, 0.8, Plan(4, False), id="cheap drafts need no halves"),
         pytest.param(32, mixed, lambda n: 0.0016 * n, 0.9, Plan(4, True), id="dear drafts are hidden"),
