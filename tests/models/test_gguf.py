@@ -184,7 +184,7 @@ def test_sampling_defaults(original, path):
 
 @pytest.mark.parametrize(("template", "ends"), [("{{ '<|eot_id|>' }}", {256, 257, 258}), (None, {256})])
 def test_llama_3_ends_its_turn_only_if_it_has_turns(original, path, template, ends):
-    tokens = Tokenizer(original, "original")._loaded.convert_ids_to_tokens(range(256))
+    tokens = list(map(Tokenizer(original, "original")._backend.id_to_token, range(256)))
     metadata = {
         "tokenizer.ggml.tokens": [*tokens, "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"],
         "tokenizer.ggml.eos_token_id": 256,

@@ -47,12 +47,14 @@ def original_steps(name):
     return {
         "gpt-2": (None, words),
         "smollm": (None, pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), words])),
+        "refact": (None, pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), words])),
+        "smaug-bpe": (None, pre_tokenizers.Sequence([llama3, whole])),
         "qwen2": (qwen.normalizer, qwen.pre_tokenizer),
         "llama-bpe": (None, pre_tokenizers.Sequence([llama3, whole])),
     }[name]
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "qwen2", "llama-bpe"])
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "refact", "qwen2", "llama-bpe", "smaug-bpe"])
 def test_byte_level(tmp_path, name):
     """The merges are learnt without splitting, so they run across any cut that is missed."""
     backend = tokenizers.Tokenizer(models.BPE())
@@ -63,8 +65,8 @@ def test_byte_level(tmp_path, name):
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "</s>"])
     backend.add_tokens(["<think>"])
+    backend.model.ignore_merges = name in ("llama-bpe", "smaug-bpe")
     if name == "llama-bpe":
-        backend.model.ignore_merges = True
         start = ("<s>", backend.token_to_id("<s>"))
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[start])
     wrapped = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")

@@ -129,3 +129,13 @@ def test_a_swapped_entry_is_named(tmp_path):
     drafter = byte_level(tmp_path / "small", words=[b"cat", b"fox"])
     with pytest.raises(ForedraftError, match="small cannot draft for big: token 257 is 'fox' in the drafter and 'dog'"):
         target.check_drafter(drafter)
+
+
+def test_a_drafters_tokenizer_is_loaded_only_if_its_files_differ(tmp_path):
+    target = byte_level(tmp_path / "big", words=[b"cat"])
+    byte_level(tmp_path / "same", words=[b"cat"], template="another")
+    byte_level(tmp_path / "other", words=[b"dog"])
+    (tmp_path / "same" / "chat_template.jinja").write_bytes(b"\xff")  # Loading would fail on this.
+    target.check_drafter_files(tmp_path / "same", "same")
+    with pytest.raises(ForedraftError, match="other cannot draft for big"):
+        target.check_drafter_files(tmp_path / "other", "other")

@@ -6,10 +6,12 @@ from typing import Any
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
 
+Message = dict[str, Any]
+
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def check_messages(messages: object) -> list[dict[str, Any]]:
+def check_messages(messages: object) -> list[Message]:
     """Copy a conversation, with each message's content as one string. Other keys pass through to the template."""
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise ForedraftError("a conversation must be a list of messages such as {'role': 'user', 'content': 'Hello'}")
@@ -19,7 +21,7 @@ def check_messages(messages: object) -> list[dict[str, Any]]:
     return checked
 
 
-def _check_message(name: str, message: object) -> dict[str, Any]:
+def _check_message(name: str, message: object) -> Message:
     if not isinstance(message, Mapping):
         raise ForedraftError(f"give {name} as a dict with a role and content, not as {type(message).__name__}")
     role, content = message.get("role"), message.get("content")

@@ -6,16 +6,17 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
-from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
-from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
-from foredraft.text.gguf_tokenizer import rebuild_tokenizer
+from foredraft.text.chat_template import render_template, select_template
+from foredraft.text.definition import TokenizerDefinition
+from foredraft.text.folder_tokenizer import have_same_tokenizer, read_tokenizer
 from foredraft.text.messages import check_messages
+
+if TYPE_CHECKING:
+    from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 
 # How vocabularies spell raw bytes. SentencePiece has one token for each byte. Byte-level BPE writes a visible Latin-1
 # byte as itself and numbers the others from U+0100.
@@ -24,11 +25,12 @@ _INVISIBLE_BYTES = [*range(0x00, 0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = dict(enumerate(_INVISIBLE_BYTES, 0x100))
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
-# Arguments of `apply_chat_template` that would change what it returns rather than reach the template.
+# In transformers these are arguments of `apply_chat_template`, and no template can be given them as variables.
 _RESERVED_KWARGS = frozenset({"conversation", "messages", "chat_template", "tokenize"})
 
-_SLICE = 1 << 15  # characters. A longer text is counted in slices first, so that one far too long is refused at once.
-_SEAM = 64  # more tokens than a cut between two slices can add
+# A text of more characters is first counted in slices, so that one that is far too long is refused at once.
+_SLICE_CHARACTERS = 1 << 15
+_TOKENS_ADDED_BY_CUT = 64  # Cutting a text between two slices adds fewer tokens than this.
 
 
 class TooLongError(ForedraftError):
@@ -38,24 +40,34 @@ class TooLongError(ForedraftError):
 class Tokenizer:
     """Turns text into token ids and tokens into bytes. Nothing changes after loading, so threads can share one."""
 
-    def __init__(self, vocabulary: Path | GgufVocabulary, name: str) -> None:
-        """From a model's folder, or from what its GGUF file says."""
+    def __init__(self, vocabulary: "Path | GgufVocabulary", name: str) -> None:
+        """Load from a model's folder, or from the metadata of its GGUF file. `name` appears in error messages."""
         self.name = name
+        self._source = vocabulary
         try:
-            self._loaded: Any = _load(vocabulary, name)
-            self._backend = self._loaded.backend_tokenizer
+            definition = _load(vocabulary, name)
         except ForedraftError:
             raise
         except Exception as error:  # The Rust library raises plain `Exception` for a damaged file.
             remedy = "it needs a complete tokenizer.json" if isinstance(vocabulary, Path) else "download it again"
             raise ForedraftError(f"cannot load the tokenizer of {name} ({_first_line(error)}); {remedy}") from error
+        self._backend = definition.backend
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._special_tokens = definition.special_tokens
+        self.chat_templates = definition.chat_templates
+        """The Jinja source of each of the model's chat templates, by name."""
         self._added = self._backend.get_added_tokens_decoder()
-        if self._backend.get_vocab_size() <= len(self._added):  # With no files, transformers makes an empty tokenizer.
+        # Given no files, transformers makes a tokenizer that has nothing but special tokens.
+        if all(token_id in self._added for token_id in range(self._backend.get_vocab_size(with_added_tokens=False))):
             raise ForedraftError(f"{name} has no vocabulary; add its tokenizer.json")
-        self.size: int = max(self._backend.get_vocab().values()) + 1
-        self.eos_token_id: int | None = self._loaded.eos_token_id
+        eos_token = self._special_tokens.get("eos_token")
+        self.eos_token_id = None if eos_token is None else self.token_id(eos_token)
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the highest token id. A model's output head may be padded beyond this."""
+        return int(max(self._backend.get_vocab().values())) + 1
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Encode a raw prompt, with the start token if the model uses one and the text does not spell it out.
@@ -64,8 +76,8 @@ class Tokenizer:
         """
         if not check_text("the prompt", text):
             raise ForedraftError("the prompt is empty; give it some text")
-        start = self._loaded.bos_token
-        return self._ids(text, limit, framed=not (start and text.startswith(start)))
+        start = self._special_tokens.get("bos_token")
+        return self._ids(text, limit, add_special_tokens=not (start and text.startswith(start)))
 
     def encode_chat(
         self,
@@ -83,9 +95,9 @@ class Tokenizer:
             raise ForedraftError(
                 f"{self.name} has no chat template; continue raw text with generate (--raw), or pass a chat_template"
             )
-        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         try:
-            text = self._loaded.apply_chat_template(conversation, chat_template=template, tokenize=False, **variables)
+            source = select_template(self.chat_templates, template, with_tools=variables.get("tools") is not None)
+            text = render_template(source, conversation, self._special_tokens | variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ForedraftError(
                 f"the chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
@@ -98,30 +110,32 @@ class Tokenizer:
         return self._ids(check_text("the reply", text), None)
 
     def decode(self, token_ids: Sequence[int]) -> str:
+        """Return the text of some tokens, with the names of special tokens included."""
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._loaded.chat_template)
+        return bool(self.chat_templates)
 
     def template_mentions(self, text: str) -> bool:
         """In any of its forms, since some models have another for tools."""
-        return text in str(self._loaded.chat_template)
+        return text in str(self.chat_templates)
 
     def token_id(self, name: str) -> int | None:
         token: int | None = self._backend.token_to_id(name)
         return token
 
     def is_text(self, token_id: int) -> bool:
-        """False for special tokens, and for the ids that only pad a model's output head."""
+        """Return False for special tokens, and for the ids that only pad a model's output head."""
         if token_id in self._added:
             return not self._added[token_id].special
         return self._backend.id_to_token(token_id) is not None
 
     def token_bytes(self, token_id: int, *, opening: bool = False) -> bytes:
-        """What a token adds to a text, in UTF-8. It may begin or end inside a character.
+        """Return the UTF-8 bytes that a token adds to a text. They may begin or end inside a character.
 
-        SentencePiece writes a space before a text's first word, which an `opening` token leaves out.
+        SentencePiece writes a space before a text's first word. With `opening`, the token starts a text, and that space
+        is left out.
         """
         if not self.is_text(token_id):
             return b""
@@ -136,19 +150,25 @@ class Tokenizer:
         return twice[len(alone) :].encode()
 
     def spelling(self, token_id: int, *, opening: bool = False) -> bytes:
-        """As `token_bytes`, with a special token's name in place of nothing."""
+        """Return what `token_bytes` does, except that a special token gives its name."""
         added = self._added.get(token_id)
         return str(added.content).encode() if added and added.special else self.token_bytes(token_id, opening=opening)
 
     def to_json(self) -> str:
-        """The whole definition, in the format of tokenizer.json."""
+        """Return the whole definition, in the format of tokenizer.json."""
         return str(self._backend.to_str())
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the vocabulary. Tokens that a fine-tune adds to it do not count."""
+        """A hash of the vocabulary without its added tokens. Trained drafters store it, so it must never change."""
         vocabulary = sorted(self._backend.get_vocab(with_added_tokens=False).items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+
+    def check_drafter_files(self, vocabulary: "Path | GgufVocabulary", name: str) -> None:
+        """Run `check_drafter` on a draft model's tokenizer, which is not loaded if its files equal this one's."""
+        own = self._source
+        if not (isinstance(own, Path) and isinstance(vocabulary, Path) and have_same_tokenizer(own, vocabulary)):
+            self.check_drafter(Tokenizer(vocabulary, name))
 
     def check_drafter(self, other: "Tokenizer") -> None:
         """Refuse a drafter whose ids mean something else. Either side may have more added tokens at the end."""
@@ -162,31 +182,25 @@ class Tokenizer:
                     f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer"
                 )
 
-    def _ids(self, text: str, limit: int | None, *, framed: bool = False) -> list[int]:
-        if len(text) <= _SLICE or limit is None:
-            return list(self._backend.encode(text, add_special_tokens=framed).ids)
+    def _ids(self, text: str, limit: int | None, *, add_special_tokens: bool = False) -> list[int]:
+        if len(text) <= _SLICE_CHARACTERS or limit is None:
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
         count = 0
-        for start in range(0, len(text), _SLICE):  # unlike `encode`, `encode_batch` lets other threads run
-            count += len(self._backend.encode_batch([text[start : start + _SLICE]])[0]) - _SEAM
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            # Unlike `encode`, `encode_batch` releases the GIL, so the engine keeps running.
+            [encoding] = self._backend.encode_batch([text[start : start + _SLICE_CHARACTERS]])
+            count += len(encoding) - _TOKENS_ADDED_BY_CUT
             if count > limit:
                 raise TooLongError(f"The prompt has more than the {limit} tokens that the context holds; shorten it.")
-        return list(self._backend.encode_batch([text], add_special_tokens=framed)[0].ids)
+        return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
-def _load(vocabulary: Path | GgufVocabulary, name: str) -> Any:
-    return _load_folder(vocabulary) if isinstance(vocabulary, Path) else rebuild_tokenizer(vocabulary, name)
+def _load(vocabulary: "Path | GgufVocabulary", name: str) -> TokenizerDefinition:
+    if isinstance(vocabulary, Path):
+        return read_tokenizer(vocabulary, name)
+    from foredraft.text.gguf_tokenizer import rebuild_tokenizer
 
-
-def _load_folder(folder: Path) -> Any:
-    # Many models borrow GPT-2's class, which rebuilds GPT-2's pipeline and loses their own steps, such as SmolLM2's
-    # splitting of digits. A reply would encode to other tokens than the model wrote, and the next turn miss the cache.
-    named = str(get_tokenizer_config(folder, local_files_only=True).get("tokenizer_class"))
-    if named.startswith("GPT2Tokenizer") and (folder / "tokenizer.json").is_file():
-        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
-    # Left to load the model's own config class, transformers imports 60 MB of modelling code that is never used.
-    settings, _ = PreTrainedConfig.get_config_dict(folder, local_files_only=True)
-    config = PreTrainedConfig(**{key: settings[key] for key in ("model_type", "tokenizer_class") if key in settings})
-    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+    return rebuild_tokenizer(vocabulary, name)
 
 
 def _check_template_kwargs(kwargs: object) -> dict[str, Any]:

@@ -1,0 +1,154 @@
+"""Renders a model's Jinja chat template, with the same variables, filters and tags as transformers provides."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import numpy as np
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+from foredraft.text.messages import Message
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+# This marks the end of a message that is to be continued. Its last space shows whether the template trims messages.
+_END_MARK = "FOREDRAFT_END_OF_FINAL_MESSAGE "
+
+
+def select_template(templates: Mapping[str, str], requested: str | None, *, with_tools: bool) -> str:
+    """Choose among a model's named templates. `requested` is one of their names, or the source of another template."""
+    if requested is not None:
+        return templates.get(requested, requested)
+    name = "tool_use" if with_tools and "tool_use" in templates else "default"
+    if name not in templates:
+        raise TemplateError(f"none of the templates {', '.join(sorted(templates))} is the default")
+    return templates[name]
+
+
+def render_template(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """Return the prompt for a conversation. A template is a program, so this can raise any exception.
+
+    If the variable `continue_final_message` is true, the prompt ends inside the last message, so that the model
+    continues it. The variable may also name the field to continue, which is otherwise `content`.
+    """
+    variables = {"tools": None, "documents": None, **variables}
+    if variables["tools"] is not None:
+        variables["tools"] = [_describe_function(tool) if callable(tool) else tool for tool in variables["tools"]]
+    variables = _plain_data(variables)
+    messages = [_with_reasoning_aliases(_plain_data(message)) for message in messages]
+    continued = variables.pop("continue_final_message", False)
+    variables.setdefault("add_generation_prompt", not continued)
+    if not continued:
+        return _compile(source).render(variables, messages=messages)
+
+    if variables["add_generation_prompt"]:
+        raise TemplateError("continue_final_message and add_generation_prompt exclude each other")
+    key, final = continued if isinstance(continued, str) else "content", messages[-1]
+    if not isinstance(text := final.get(key), str):
+        raise TemplateError(f"the final message has no {key} to continue")
+    final |= dict.fromkeys(_REASONING_KEYS if key in _REASONING_KEYS else [key], text + _END_MARK)
+    prompt, found, rest = _compile(source).render(variables, messages=messages).rpartition(_END_MARK.strip())
+    if not found or text.strip() not in prompt:
+        raise TemplateError("it leaves out the final message, which therefore cannot be continued")
+    return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def _describe_function(function: Any) -> dict[str, Any]:
+    """Derive a tool's JSON schema from a Python function's type hints and docstring."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    return get_json_schema(function)
+
+
+def _plain_data(value: Any) -> Any:
+    """Copy a value using only built-in types, so that a template cannot call the methods of the caller's objects."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return _plain_data(value.item())
+    if isinstance(value, str | int | float):  # A member of an enumeration, for example.
+        return json.loads(json.dumps(value))
+    if isinstance(value, Mapping):
+        return {_plain_data(key): _plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_data(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain_data(dataclasses.asdict(value))
+    if hasattr(value, "model_dump"):  # OpenAI's client returns tool calls as pydantic models.
+        return _plain_data(value.model_dump())
+    return f"<{type(value).__name__}>"
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """Drop the fields that are None, and offer any reasoning under both of the names that templates read."""
+    message = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in message:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for trainers. For inference its body is simply rendered."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _PublicNamespace(Namespace):
+    """Jinja's `namespace`, without attributes such as `__html__`, which Python code outside the sandbox would call."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot have the attribute {name}")
+        Namespace.__setitem__(self, name, value)
+
+
+class _DictFactory:
+    """Stands for `dict` in templates. The class itself would offer unbound methods that change any dictionary."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        dict=_DictFactory(),
+        namespace=_PublicNamespace,
+        raise_exception=_raise_exception,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+    )
+    return sandbox.from_string(source)
