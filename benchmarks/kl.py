@@ -20,7 +20,7 @@ from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows
-from foredraft.runtime.startup import Planned
+from foredraft.runtime.plan import Planned
 
 RUN = 512
 FAINTEST = -16  # llama.cpp leaves out the tokens below this log-probability

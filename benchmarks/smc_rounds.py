@@ -13,7 +13,8 @@ import numpy as np
 
 from foredraft import SamplingParams, SMCParams
 from foredraft.data.prompts import read_prompts, sample_prompts
-from foredraft.engine.costs import measure
+from foredraft.engine.costs import CostCurve, time_pass
+from foredraft.drafters.timing import decoder_pass
 from foredraft.runtime.core import Runtime, RuntimeConfig
 
 
@@ -49,10 +50,10 @@ def main():
     sums = defaultdict(lambda: np.zeros(6))
     with Runtime(RuntimeConfig(model=arguments.model, method="smc", quantize=arguments.quantize)) as runtime:
         engine = runtime.engine
-        models = engine.target, engine.speculation.particles.model._decoder
+        models = engine.target, runtime.particle_drafter.model.decoder
         passes = [count_rows(model) for model in models]
         for seed, prompt in enumerate(sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0)):
-            curves = [measure(model) for model in models]  # anew for each prompt, since a machine's speed drifts
+            curves = [CostCurve(time_pass(decoder_pass(model))) for model in models]  # A machine's speed drifts.
             for setting in ["plain", *arguments.settings]:
                 params = SamplingParams(temperature=0.7, max_tokens=arguments.max_tokens, seed=seed, **choose(setting))
                 stream = runtime.stream(prompt.opening(), params)

@@ -5,12 +5,14 @@ import pytest
 from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Drafter
+from foredraft.engine.costs import CostCurve
+from foredraft.runtime.cost_cache import CostCache
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.step import Engine
 
 
 class ScriptedDrafter(Drafter):
-    """Drafts chains along a known text, prompt included, and spoils the guesses at the depths in `wrong`."""
+    """Drafts chains along a known text, prompt included, and spoils the draft tokens at the depths in `wrong`."""
 
     def __init__(self, text, wrong=()):
         self.text = text
@@ -37,6 +39,13 @@ def with_drafter(model, drafter, depth, overlap=False, **settings):
     speculation = Speculation(drafter=drafter, max_depth=depth, max_rows=depth, **schedule)
     llm._runtime.driver._engine = Engine(engine_of(llm).target, engine_of(llm).scheduler, speculation)
     return llm
+
+
+def fix_costs(monkeypatch, *curves):
+    """Give the next LLM these cost curves, the target's first, and keep real passes from changing them."""
+    unused = iter(curves)
+    monkeypatch.setattr(CostCache, "curve", lambda *_: next(unused))
+    monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
 
 
 def scripted(model, text, depth, wrong=(), **settings):

@@ -12,9 +12,9 @@ from foredraft import LLM, ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.runtime import devices as hardware
-from foredraft.runtime import startup as loading
+from foredraft.runtime import plan, torch_devices
 from foredraft.runtime.devices import DeviceConfig
-from foredraft.runtime.startup import Limits, Planned, plan_target, size_cache
+from foredraft.runtime.plan import Footprint, Limits, plan_memory, plan_target
 
 LIMITS = Limits(max_batch=16, max_context=None, cache_tokens=None)
 
@@ -42,7 +42,8 @@ def gpus(monkeypatch):
     for name, value in {"is_available": True, "device_count": 2, "current_device": 0}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: state.capability)
-    monkeypatch.setattr(loading, "gpu_bytes", lambda device: state.free[device.index])
+    monkeypatch.setattr(hardware, "has_nvidia_driver", lambda: True)
+    monkeypatch.setattr(torch_devices, "free_bytes", lambda device: state.free[torch.device(device).index])
     return state
 
 
@@ -79,10 +80,10 @@ def test_what_is_an_error_on_a_named_gpu_is_a_notice_under_auto(target, gpus, ca
 
 
 def test_the_fuller_device_limits_the_cache(target, gpus):
-    gpus.free[1] = loading._GPU_WORKING_BYTES + 21 * 10**6
-    _, chosen = plan_target(source := ModelSource(target), DeviceConfig(draft_device="cuda:1"), LIMITS, quantize=None)
-    models = [Planned(source, backend, None) for backend in (chosen.target, chosen.drafter)]
-    assert size_cache(models, LIMITS) == (10, 10 * PAGE_SIZE)
+    gpus.free[1] = plan._GPU_WORKING_BYTES + 21 * 10**6
+    planned, chosen = plan_target(ModelSource(target), DeviceConfig(draft_device="cuda:1"), LIMITS, quantize=None)
+    memory = plan_memory(planned, LIMITS, Footprint("drafter", chosen.drafter, planned.footprint.needs))
+    assert (memory.pages, memory.max_context) == (10, 10 * PAGE_SIZE)
     with pytest.raises(ForedraftError, match="no GPU 2; the last is cuda:1"):
         devices(target, device="cuda:2")
 

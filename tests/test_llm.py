@@ -12,8 +12,8 @@ from tiny import VOCAB_SIZE, save_tiny_model
 import foredraft
 from foredraft import LLM, ForedraftError, SamplingParams, TreeSettings
 from foredraft.models.source import ModelSource
-from foredraft.runtime import pairing
-from foredraft.runtime import startup as loading
+from foredraft.drafters.small_model import kind as small_model
+from foredraft.runtime import plan
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -123,7 +123,7 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
 )
 def test_bad_settings_are_refused_before_the_weights(target, monkeypatch, settings, cause):
     monkeypatch.delattr(ModelSource, "weights")
-    monkeypatch.setattr(loading, "available_bytes", lambda: 10**10)
+    monkeypatch.setattr(plan, "available_bytes", lambda: 10**10)
     assert cause in refusal(LLM, target, **settings)
 
 
@@ -141,7 +141,7 @@ def test_a_model_larger_than_memory_is_refused_before_the_weights(target, tmp_pa
 
 
 def test_the_cache_and_the_context_are_sized_from_free_memory(target, monkeypatch):
-    monkeypatch.setattr(loading, "available_bytes", lambda: loading._WORKING_BYTES + 700_000)
+    monkeypatch.setattr(plan, "available_bytes", lambda: plan._WORKING_BYTES + 700_000)
     llm = LLM(target, method="plain")
     [result] = llm.generate("a", greedy(None))
     assert 32 < 1 + len(result.token_ids) == engine_of(llm).scheduler.pool.size * 16 < 512
@@ -187,14 +187,14 @@ def test_a_drafter_without_its_head_is_refused_by_name(target, tmp_path):
 
 
 def test_a_known_partner_needs_no_flag(target, stranger, monkeypatch):
-    monkeypatch.setattr(pairing, "find_partner", lambda _: str(stranger))
+    monkeypatch.setattr(small_model, "find_partner", lambda _: str(stranger))
     drafts = {method: LLM(target, method=method)._runtime.describe()["draft"] for method in ("auto", "chain", "lookup")}
     assert drafts == {"auto": str(stranger), "chain": str(stranger), "lookup": None}
 
 
 @pytest.mark.parametrize("has_partner", [False, True])
 def test_without_a_usable_partner_auto_drafts_by_lookup(target, swapped, monkeypatch, caplog, has_partner):
-    monkeypatch.setattr(pairing, "find_partner", lambda _: str(swapped) if has_partner else None)
+    monkeypatch.setattr(small_model, "find_partner", lambda _: str(swapped) if has_partner else None)
     [result] = LLM(target, draft_tokens=4).generate("a", greedy(30, logit_bias={97: 100}))
     assert result.stats.tokens_per_step > 4
     assert ("lookup alone" in caplog.text) == has_partner

@@ -65,7 +65,7 @@ def make_plan(
 def _method(name: str, suite: Suite) -> MethodSpec:
     method = METHODS[name]
     options = {"model": model_name(suite.size), "quantize": suite.quantize, "threads": THREADS, "device": "cpu"}
-    if method.small_model and not method.block_model:  # tree and auto choose their own drafter
+    if method.kinds == ("small_model",):  # tree and auto choose their own drafter
         options["draft"] = model_name(DRAFT_SIZE)
     return parse_method(name, options)
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 from foredraft.methods import MethodChoice
 from foredraft.params import DEFAULT_MAX_BATCH, SamplingParams
 from foredraft.results import Piece, Result
-from foredraft.runtime.core import Conversation, Params, Prompt, Runtime, RuntimeConfig
-from foredraft.runtime.pairing import ModelName
+from foredraft.runtime.config import ModelName, RuntimeConfig
+from foredraft.runtime.core import Conversation, Params, Prompt, Runtime
 
 
 class LLM:
@@ -15,16 +15,17 @@ class LLM:
 
     Args:
         model: A hub name, a folder or a GGUF file.
-        method: plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft or auto; or a settings object.
-        draft: A small model or a trained drafter, named in the same ways. None picks a known one.
+        method: plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft or auto; a settings object;
+            or a drafter of your own, as a `Drafter` subclass, an instance, "module:Class" or "file.py:Class".
+        draft: A small model or a trained drafter, named as `model` is. None picks a known one for the model.
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
         acceptance: match, which gives plain decoding's text, or rejection.
         overlap: Keep two batches, and draft one while the other is verified.
-        quantize: "int8" or "int4" to hold the model in so many bits.
+        quantize: "int8" or "int4" to hold the model's weights in that format.
         max_batch: The most requests that run at once. The others wait.
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
-        cache_tokens: The size of the KV cache. None sizes it from free memory.
-        threads: None is one for each core that the process may use.
+        cache_tokens: The size of the KV cache, in tokens. None sizes it from free memory.
+        threads: How many threads compute. None is one for each core that the process may use.
         device: auto, cpu, cuda, cuda:N, reference, or another of PyTorch's devices for the reference back end.
         draft_device: The same for the drafter. None is the target's.
         draft_threads: How many of `threads` are the drafter's alone. None splits them only while two batches overlap.
@@ -103,7 +104,7 @@ class LLM:
         )
 
     def reset_prefix_cache(self) -> None:
-        """Forget the cached prefixes, so that the next prompts are read from their start."""
+        """Forget the cached prefixes, so that the next prompts are prefilled from their start."""
         self._runtime.reset_prefix_cache()
 
     def close(self) -> None:

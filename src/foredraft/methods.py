@@ -1,23 +1,24 @@
 """The table of methods. Each is a preset of the engine's choices, and nothing else branches on a method's name."""
 
 import os
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import InitVar, asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
+from foredraft.drafters.settings import DraftSettings, Mode
 from foredraft.errors import ForedraftError
 from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int
 
 if TYPE_CHECKING:
     from foredraft.drafters.base import Drafter
+    from foredraft.drafters.source import DraftSource
 
 MAX_TREE_ROWS = 256
-_ADAPTIVE_DEPTH = 16
-_ADAPTIVE_ROWS = 24
+ANY_KIND = ("*",)
+"""As `Method.kinds`, this stands for every entry of `KINDS`."""
 _BLOCK_WIDTH = 4
 _PAPERS_BRANCHES = 4
 _SMC_DRAFT_TOKENS = 2
-
-Mode = Literal["auto", "parallel", "sequential"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +26,9 @@ class TreeSettings:
     """The `tree` method with settings of your own. Pass it as `method=`."""
 
     rows: int | None = None
-    """The most guesses that the target verifies for one request in a step."""
+    """The most draft tokens that the target verifies for one request in a step."""
     width: int = 3
-    """How many guesses the small model offers after each node."""
+    """How many alternative tokens the small model offers after each node."""
 
     def __post_init__(self) -> None:
         _check_tree(self.rows, check_int("width", self.width, 1))
@@ -38,9 +39,9 @@ class DFlashSettings:
     """The `dflash` method with settings of your own. Pass it as `method=`."""
 
     rows: int | None = None
-    """The most guesses that the target verifies for one request in a step."""
+    """The most draft tokens that the target verifies for one request in a step."""
     width: int | None = None
-    """How many guesses each slot of a block offers. None is 4, or with `draft_tokens` the paper's 1."""
+    """How many alternative tokens each position of a block offers. None is 4, or the paper's 1 with `draft_tokens`."""
 
     def __post_init__(self) -> None:
         _check_tree(self.rows, self.width)
@@ -51,10 +52,11 @@ class D2SDSettings:
     """The `d2sd` method with settings of your own. Pass it as `method=`."""
 
     rows: int | None = None
-    """As in `DFlashSettings`, and so is `width`."""
+    """The most draft tokens that the target verifies for one request in a step."""
     width: int | None = None
+    """How many alternative tokens each position of a block offers, as in `DFlashSettings`."""
     branches: int | None = None
-    """The paper's K. None lets the engine choose from 0 to 4, or with `draft_tokens` is 4."""
+    """How many endings of a block are drafted again, the paper's K. None adapts from 0 to 4, or is 4 at fixed depth."""
     second: str | os.PathLike[str] | None = None
     """The second drafter, as a hub name or a folder. None is the one that was trained with the first."""
 
@@ -69,12 +71,13 @@ class FlexDraftSettings:
     """The `flexdraft` method with settings of your own. Pass it as `method=`."""
 
     rows: int | None = None
-    """As in `DFlashSettings`, and so is `width`."""
+    """The most draft tokens that the target verifies for one request in a step."""
     width: int | None = None
+    """How many alternative tokens each position of a block offers, as in `DFlashSettings`."""
     mode: Mode = "auto"
     """parallel drafts inside the target's pass, and sequential after it. auto takes the faster, step by step."""
     threshold: float = 0.0
-    """A guess whose chance of being kept is below this is not verified, even where the engine has a row for it."""
+    """A draft token that is less likely than this to be accepted is not verified, even if there is a row for it."""
 
     def __post_init__(self) -> None:
         _check_tree(self.rows, self.width)
@@ -102,70 +105,78 @@ def _check_tree(rows: int | None, width: int | None) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method:
-    name: str
+class Method(DraftSettings):
+    """A preset of the engine's choices: what drafts, how draft tokens are accepted, and how the two are scheduled."""
+
     drafter: "str | type[Drafter] | Drafter | None" = None
-    """A `Drafter`'s class, as "module:Class", so that the table needs no PyTorch. None goes by the draft model."""
-    small_model: bool = False
-    block_model: bool = False
-    tuned_layers: bool = False
-    """The kinds of draft model that it can use. With `lookup` it can also do without."""
-    lookup: bool = False
-    """Whether lookup's guesses are merged with the draft model's."""
-    width: int = 1
-    max_depth: int = _ADAPTIVE_DEPTH
-    max_rows: int = _ADAPTIVE_ROWS
+    """The drafter, in any form that `find_method` takes. With None, the kind of draft model supplies its own."""
+    kinds: tuple[str, ...] = ()
+    """The keys in `KINDS` of the draft models that it can use, or `ANY_KIND`."""
+    max_rows: int = 24
+    """The most draft tokens that are verified for one request in a step."""
     open_rows: bool = True
-    """Whether `max_rows` is only the default, which hardware with cheap rows may raise."""
-    adaptive: bool = True
-    """Whether measured costs decide how much is drafted, within the limits above."""
-    rejection: bool = False
+    """Whether `max_rows` is only a default, which is raised on hardware where rows are cheap."""
     particles: bool = False
-    """Whether a sampled request gets SMC-SD without asking. The other fields are then for the greedy ones."""
+    """Whether sampled requests use SMC-SD without asking for it. The other fields then apply to greedy requests."""
     overlap: Literal["never", "if faster", "always"] = "never"
-    branches: int = 0
-    """The most tails of a block that a second drafter rewrites."""
-    always_branch: bool = False
-    second: str | os.PathLike[str] | None = None
-    mode: Mode = "auto"
-    threshold: float = 0.0
+    """When one batch is drafted while another is verified."""
+
+    # Released names: each adds a key to `kinds`.
+    small_model: InitVar[bool] = False
+    block_model: InitVar[bool] = False
+
+    def __post_init__(self, small_model: bool, block_model: bool) -> None:
+        object.__setattr__(self, "kinds", (*self.kinds, *["small_model"] * small_model, *["dflash"] * block_model))
+
+    def uses(self, kind: str) -> bool:
+        """Whether it can use the draft models that have this key in `KINDS`."""
+        return self.kinds == ANY_KIND or kind in self.kinds
+
+    def draft_kinds(self) -> "list[type[DraftSource]]":
+        """The kinds of draft model that it can use, in order of preference."""
+        from foredraft.drafters.kinds import KINDS  # The commands' help must not wait for the engine to import.
+
+        if unknown := set(self.kinds) - {*KINDS, *ANY_KIND}:
+            raise ForedraftError(f"There is no kind of draft model {unknown.pop()!r}; use one of {', '.join(KINDS)}.")
+        return [kind for key, kind in KINDS.items() if self.uses(key)]
 
     def takes(self, argument: str) -> bool:
         """Whether this argument of `LLM` means anything to the method."""
-        apart = self.small_model or self.block_model  # a model that can run away from the target
-        return {
-            "draft": apart or self.tuned_layers,
-            "draft_device": apart,
-            "draft_threads": apart,
-            "overlap": apart or bool(self.drafter),
-            "draft_tokens": self.max_depth > 0,
-            "acceptance": self.small_model and self.width == 1 and not (self.lookup or self.particles or self.drafter),
-        }.get(argument, True)
+        match argument:
+            case "draft":
+                return bool(self.kinds)
+            case "draft_device" | "draft_threads":
+                return any(kind.runs_apart for kind in self.draft_kinds())
+            case "overlap":
+                return self.drafter is not None or self.takes("draft_device")
+            case "draft_tokens":
+                return self.max_depth > 0
+            case "acceptance":  # Rejection sampling needs a plain chain from a small model.
+                is_chain = self.width == 1 and self.drafter is None and not (self.lookup or self.particles)
+                return is_chain and self.uses("small_model")
+        return True
 
     def smc(self, asked: SMCParams | None) -> SMCParams | None:
-        """What a sampled request gets, with its number of drafts filled in."""
+        """The SMC-SD settings of a sampled request that asked for these, with `draft_tokens` filled in, or None."""
         smc = asked or (SMCParams() if self.particles else None)
         if smc is None or smc.draft_tokens:
             return smc
         return replace(smc, draft_tokens=self.max_depth if self.max_depth and not self.adaptive else _SMC_DRAFT_TOKENS)
 
 
-_TREE = Method(
-    name="tree", small_model=True, block_model=True, tuned_layers=True, lookup=True, width=TreeSettings.width
-)
 METHODS = {
     method.name: method
     for method in (
         Method(name="plain", max_depth=0, max_rows=0, open_rows=False, adaptive=False),
         Method(name="lookup", drafter="foredraft.drafters.lookup:LookupDrafter"),
-        Method(name="chain", small_model=True),
-        _TREE,
-        Method(name="minedraft", small_model=True, overlap="always"),
-        Method(name="smc", small_model=True, particles=True),
-        Method(name="dflash", block_model=True, width=_BLOCK_WIDTH),
-        Method(name="d2sd", block_model=True, width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),
-        Method(name="flexdraft", tuned_layers=True, width=_BLOCK_WIDTH),
-        replace(_TREE, name="auto", overlap="if faster"),
+        Method(name="chain", kinds=("small_model",)),
+        Method(name="tree", kinds=ANY_KIND, lookup=True, width=TreeSettings.width),
+        Method(name="minedraft", kinds=("small_model",), overlap="always"),
+        Method(name="smc", kinds=("small_model",), particles=True),
+        Method(name="dflash", kinds=("dflash",), width=_BLOCK_WIDTH),
+        Method(name="d2sd", kinds=("dflash",), width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),
+        Method(name="flexdraft", kinds=("flexdraft",), width=_BLOCK_WIDTH),
+        Method(name="auto", kinds=ANY_KIND, lookup=True, width=TreeSettings.width, overlap="if faster"),
     )
 }
 
@@ -188,11 +199,11 @@ def find_method(spec: object) -> Method:
     drafter = find_drafter(spec)
     name = drafter.__name__ if isinstance(drafter, type) else type(drafter).__name__
     kind = drafter.draft_kind if isinstance(drafter, type) else None
-    return Method(name=name, drafter=drafter, small_model=kind == "small_model", block_model=kind == "dflash")
+    return Method(name=name, drafter=drafter, kinds=(kind,) if kind else ())
 
 
 def with_settings(name: str, **settings: Any) -> str | MethodSettings:
-    """For commands: what to pass as `method=`, given a name and those of `SETTING_NAMES` that are not None."""
+    """Turn a command's options into a `method=`: a settings object if any setting is not None, or else the name."""
     given = {key: value for key, value in settings.items() if value is not None}
     for key in given:
         if name not in (owners := [owner for owner, kind in _SETTINGS.items() if hasattr(kind, key)]):
@@ -206,41 +217,24 @@ def with_settings(name: str, **settings: Any) -> str | MethodSettings:
 def choose_method(
     choice: object, *, draft_tokens: int | None, acceptance: str, overlap: bool, **placement: object
 ) -> Method:
-    """Apply `LLM`'s arguments to a preset, and refuse those that do not go together.
+    """Apply the arguments of `LLM` to the method that `choice` names, and refuse those that do not go together.
 
-    `placement` holds the arguments that say which draft model runs where.
+    `placement` holds `draft`, `draft_device` and `draft_threads`, which say which draft model runs where.
     """
     own = asdict(choice) if isinstance(choice, MethodSettings) else {}
     rows, width, branches = (own.pop(key, None) for key in ("rows", "width", "branches"))
     method = replace(find_method(choice), **own)
-    if draft_tokens is not None and not method.small_model:  # the block methods then draft as their papers do
+    if draft_tokens is not None and not method.uses("small_model"):  # Block methods then draft as their papers do.
         method = replace(method, width=1, always_branch=True)
     if width is not None:
         method = replace(method, width=width)
     if branches is not None:
         method = replace(method, branches=branches, always_branch=True)
 
-    for argument, value in (*placement.items(), ("overlap", overlap is True or None)):
-        if value is not None and not method.takes(argument) and method.tuned_layers:
-            raise ForedraftError(f"The {method.name} method drafts in the target's own layers; drop {argument}.")
-    for argument, value in placement.items():
-        if value is not None and not method.takes(argument):
-            raise ForedraftError(
-                f"The {method.name} method uses no draft model; drop {argument}, or use chain, tree or auto."
-            )
-    if not isinstance(overlap, bool):
-        raise ForedraftError(f"overlap must be True or False, not {overlap!r}.")
+    _check_arguments(method, acceptance, overlap, placement)
     if overlap:
-        if not method.takes("overlap"):
-            raise ForedraftError(
-                f"The {method.name} method has no drafting to overlap; drop overlap, or use minedraft."
-            )
         method = replace(method, overlap="always")
-    if acceptance not in ("match", "rejection"):
-        raise ForedraftError(f"There is no acceptance rule {acceptance!r}; use match or rejection.")
     if acceptance == "rejection":
-        if not method.takes("acceptance"):
-            raise ForedraftError(f"Rejection sampling needs a sampled chain, not {method.name}; use the chain method.")
         method = replace(method, rejection=True)
     if draft_tokens is not None:
         depth = check_int("draft_tokens", draft_tokens, 1, MAX_DRAFT_TOKENS)
@@ -249,3 +243,22 @@ def choose_method(
         most_rows = min(MAX_TREE_ROWS, depth * (min(method.width, 2) + method.branches))
         method = replace(method, max_depth=depth, max_rows=most_rows, open_rows=False, adaptive=False)
     return replace(method, max_rows=rows, open_rows=False) if rows else method
+
+
+def _check_arguments(method: Method, acceptance: str, overlap: object, placement: Mapping[str, object]) -> None:
+    if not isinstance(overlap, bool):
+        raise ForedraftError(f"overlap must be True or False, not {overlap!r}.")
+    for argument, value in {**placement, "overlap": overlap or None}.items():
+        if value is None or method.takes(argument):
+            continue
+        if method.kinds:
+            cause = f"drafts in the target's own layers; drop {argument}"
+        elif argument == "overlap":
+            cause = "has no drafting to overlap; drop overlap, or use minedraft"
+        else:
+            cause = f"uses no draft model; drop {argument}, or use chain, tree or auto"
+        raise ForedraftError(f"The {method.name} method {cause}.")
+    if acceptance not in ("match", "rejection"):
+        raise ForedraftError(f"There is no acceptance rule {acceptance!r}; use match or rejection.")
+    if acceptance == "rejection" and not method.takes("acceptance"):
+        raise ForedraftError(f"Rejection sampling needs a sampled chain, not {method.name}; use the chain method.")

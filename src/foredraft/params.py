@@ -32,13 +32,13 @@ class StructuredOutputsParams:
     """The form that a reply must take. Set exactly one field."""
 
     json: str | Mapping[str, Any] | None = None
-    """A JSON schema, as a dict or as text. Kept as text."""
+    """A JSON schema, as a dict or as text. It is stored as text."""
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
     """A context-free grammar in Lark or GBNF syntax."""
     json_object: bool = False
-    """Any JSON object."""
+    """If True, the reply may be any JSON object."""
 
     def __post_init__(self) -> None:
         _check_flag("json_object", self.json_object)
@@ -61,9 +61,9 @@ class SMCParams:
 
     particles: int = 4
     draft_tokens: int | None = None
-    """Drafted for each particle in a round. None is the `LLM`'s `draft_tokens`, or else 2."""
+    """How many tokens are drafted for each particle in a round. None is the `LLM`'s `draft_tokens`, or else 2."""
     threshold: float = 0.5
-    """Resample when the effective sample size falls below this share of the particles. 0 is never."""
+    """Resample when the effective sample size falls below this share of the particles. With 0, it never does."""
     power: float = 1.0
     """Sample in proportion to the whole reply's probability to this power."""
     max_lag: int = 64
@@ -92,23 +92,23 @@ class SamplingParams:
     """
 
     n: int = 1
-    """Independent samples of each prompt."""
+    """The number of independent samples of each prompt."""
     max_tokens: int | None = None
-    """None runs until the model stops or the context is full."""
+    """The most tokens in the reply. With None, it runs until the model stops or the context is full."""
     min_tokens: int = 0
     """Nothing stops the reply before it has this many tokens."""
     temperature: float | None = None
-    """0 is greedy."""
+    """The logits are divided by this before sampling. 0 is greedy decoding."""
     top_p: float | None = None
     top_k: int | None = None
-    """0 or -1 keeps every token."""
+    """Sample only from this many of the likeliest tokens. 0 or -1 keeps every token."""
     min_p: float | None = None
     presence_penalty: float = 0.0
-    """Subtracted from the logit of each token that the reply already has."""
+    """This is subtracted from the logit of each token that the reply already has."""
     frequency_penalty: float = 0.0
-    """Subtracted from a token's logit once for each time that the reply has it."""
+    """This is subtracted from a token's logit once for each time that the reply has it."""
     repetition_penalty: float | None = None
-    """Scales the logits of tokens in the prompt or the reply; above 1 discourages them."""
+    """This scales the logits of tokens in the prompt or the reply; above 1 discourages them."""
     logit_bias: Mapping[int, float] | None = None
     stop: Sequence[str] = ()
     """One string or several. The text ends before the first to appear."""
@@ -121,7 +121,7 @@ class SamplingParams:
     speculate: bool = True
     """False decodes this request without drafts."""
     smc: SMCParams | None = None
-    """For an `LLM` with a small model. Under the smc method, None is `SMCParams()`. A greedy request ignores it."""
+    """Asks for SMC-SD, which needs a small model and sampling. The smc method's default is `SMCParams()`."""
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:

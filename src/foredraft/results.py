@@ -13,7 +13,7 @@ class TokenLogprobs:
     token_id: int
     logprob: float
     top: dict[int, float]
-    """The likeliest token ids, best first."""
+    """The log-probabilities of the likeliest token ids, best first."""
 
 
 @dataclass(kw_only=True)
@@ -22,23 +22,23 @@ class Stats:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    """Prompt tokens that the prefix cache supplied."""
+    """The number of prompt tokens that the prefix cache supplied."""
     steps: int = 0
-    """Target passes after the prompt."""
+    """The number of the target's passes after the prefill."""
     drafted: int = 0
-    """Draft tokens that the target checked."""
+    """The number of draft tokens that the target verified."""
     accepted: int = 0
-    """Draft tokens that reached the output."""
+    """The number of draft tokens that were accepted and reached the output."""
     tokens_per_step: float = 0.0
-    """Without the prompt pass's token; 0 when that was the only one."""
+    """(output tokens - 1) / steps, which leaves out the prefill's token. It is 0 if that was the only token."""
     drafted_by_position: list[int] = field(default_factory=list)
     """Entry i counts the steps whose draft was more than i tokens deep."""
     accepted_by_position: list[int] = field(default_factory=list)
-    """Entry i counts the steps that kept more than i draft tokens. As long as `drafted_by_position`."""
+    """Entry i counts the steps that accepted more than i draft tokens. It is as long as `drafted_by_position`."""
     prefill_seconds: float = 0.0
-    """From the request's first pass to its first token. Time in the queue is left out."""
+    """The time from the request's first pass to its first token. Time in the queue is left out."""
     decode_seconds: float = 0.0
-    """From the first token to the last."""
+    """The time from the first token to the last."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Particle:
     token_ids: list[int]
     finish_reason: FinishReason
     weight: float
-    """Its chance of being the result. The weights add up to 1."""
+    """The probability with which it was drawn as the result. The weights add up to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,17 +57,17 @@ class SMCResult:
     """The population that a result was drawn from, and how well that stood for the target."""
 
     particles: list[Particle]
-    """Without those that the request's settings rule out."""
+    """The final particles, without those that the request's settings rule out."""
     log_normaliser: float
     """Estimates the log of the sum, over all replies, of their probability to the `power`. At power 1 that is 0."""
     effective_sample_size: float
-    """From 1 to the number of particles: the mean over the rounds, before resampling."""
+    """The mean over the rounds, before resampling. It lies between 1 and the number of particles."""
     resampling_rate: float
     """The share of the rounds that ended by resampling."""
     collapses: int
     """How often one particle replaced all, to keep within `max_lag`."""
     fallbacks: int
-    """Rounds in which the settings ruled out every particle's drafts, so that each took one token from the target."""
+    """The rounds in which the settings ruled out every particle's draft, so each took one token from the target."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,14 +78,14 @@ class Result:
     """Which of the prompt's `n` samples this is."""
     text: str
     token_ids: list[int]
-    """Includes the token that ended the reply, which `text` does not show."""
+    """The output's token ids. They include the token that ended the reply, which `text` does not show."""
     finish_reason: FinishReason
     logprobs: list[TokenLogprobs] | None
     exact: bool
     """Whether the text follows the target's distribution exactly."""
     stats: Stats
     smc: SMCResult | None = None
-    """Set if the request was decoded by SMC-SD."""
+    """The particles and their statistics, if the request was decoded by SMC-SD."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +94,11 @@ class Piece:
 
     index: int
     text: str
-    """May be empty, or lag the tokens, while a character or a possible stop string is incomplete."""
+    """The new text. It may be empty, or lag the tokens, while a character or a possible stop string is incomplete."""
     token_ids: list[int]
     from_draft: bool
-    """True if these tokens are accepted drafts, false if the target supplied them."""
+    """True if these tokens are accepted draft tokens, false if the target supplied them."""
     logprobs: list[TokenLogprobs] | None = None
-    """One for each token, if they were asked for."""
+    """The log-probabilities of each token, if they were asked for."""
     result: Result | None = None
-    """Set on a sample's last piece."""
+    """The whole result. Only a sample's last piece has it."""

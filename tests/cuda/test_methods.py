@@ -136,7 +136,7 @@ def test_a_pass_takes_one_draw_for_the_whole_batch_and_no_logits_leave_the_devic
 def test_each_model_has_its_own_stream_and_drafts_may_be_larger(target):
     with on_gpu(target, method="minedraft", draft=target) as llm:
         engine = engine_of(llm)
-        assert engine.target._store.stream is not engine.speculation.particles.model._decoder._store.stream
+        assert engine.target._store.stream is not engine.speculation.drafter._model.decoder._store.stream
         assert engine.speculation.max_rows == 64
 
 

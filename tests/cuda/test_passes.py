@@ -11,7 +11,7 @@ from foredraft.ops.cuda.kernels import pointwise
 from foredraft.ops.cuda.layout import BUCKETS, Field, Tiling, lay_out
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
-from foredraft.runtime.startup import Planned
+from foredraft.runtime.plan import Planned
 
 
 def decoder(folder, backend, aux_hidden_layers=()):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from blocks import Paper, save_block_drafter
-from engines import assert_idle, engine_of, greedy, outcome
+from engines import fix_costs, assert_idle, engine_of, greedy, outcome
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +15,7 @@ from foredraft import LLM, D2SDSettings, DFlashSettings, StructuredOutputsParams
 from foredraft.drafters.dflash.d2sd import boundary_posterior, likeliest
 from foredraft.engine.costs import CostCurve
 from foredraft.runtime import assembly
-from foredraft.runtime import startup as loading
+from foredraft.drafters.dflash import kind as loading
 
 # The drafter was trained on the first 40 tokens of most such replies.
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(32)]
@@ -23,21 +23,20 @@ PROMPTS = [*QUESTIONS[:2], "q"]
 CPU, GPU = {1: 1.0, 4: 1.0, 8: 2.0}, {1: 1.0, 100: 1.1}
 
 
-def fillers(llm):
-    drafter = engine_of(llm).speculation.drafter
-    return [getattr(drafter, name) for name in ("_filler", "_second") if hasattr(drafter, name)]
+def proposers(llm):
+    return engine_of(llm).speculation.drafter.proposers
 
 
-def record_passes(filler):
+def record_passes(proposer):
     """Each pass from now on, as a list of (committed tokens, tokens shown after them, logits)."""
-    passes, fill = [], filler.fill
+    passes, fill = [], proposer.fill
 
     def recorded(blocks, budget):
         logits = fill(blocks, budget)
         passes.append([(b.context.tokens[:], b.anchor.path, each) for b, each in zip(blocks, logits, strict=True)])
         return logits
 
-    filler.fill = recorded
+    proposer.fill = recorded
     return passes
 
 
@@ -73,7 +72,7 @@ def test_every_block_has_the_logits_of_the_paper_rebuilt_from_scratch(target, tr
     load = loading.load_block_model
     monkeypatch.setattr(loading, "load_block_model", lambda *parts, quantize: load(*parts, quantize=None))
     llm = LLM(target, method="d2sd", draft=trained, draft_tokens=5, **settings)
-    records = [record_passes(filler) for filler in fillers(llm)]
+    records = [record_passes(proposer) for proposer in proposers(llm)]
     for _ in ("cold", "warm"):
         results = llm.generate(PROMPTS, greedy(60))
     assert sum(result.stats.accepted for result in results) > 10
@@ -91,7 +90,7 @@ def test_every_block_has_the_logits_of_the_paper_rebuilt_from_scratch(target, tr
 
 def test_a_published_drafter_with_grouped_queries_runs_in_8_bits(target, tmp_path):
     llm = LLM(target, method="dflash", draft=save_block_drafter(tmp_path), draft_tokens=5)
-    passes, paper = record_passes(fillers(llm)[0]), Paper(target, tmp_path)
+    passes, paper = record_passes(proposers(llm)[0]), Paper(target, tmp_path)
     llm.generate(PROMPTS[0], greedy(20))
     for [(tokens, _, logits)] in passes[:10]:
         expected = paper.logits(paper.aux_hidden_layers(tokens)[:-1], tokens[-1:]).numpy()
@@ -100,7 +99,7 @@ def test_a_published_drafter_with_grouped_queries_runs_in_8_bits(target, tmp_pat
 
 def test_the_tree_is_the_trie_of_the_first_draft_and_its_rewritten_tails(target, trained):
     llm = LLM(target, method="d2sd", draft=trained, draft_tokens=5)
-    (first, second), drafts = map(record_passes, fillers(llm)), record_drafts(llm)
+    (first, second), drafts = map(record_passes, proposers(llm)), record_drafts(llm)
     llm.generate(PROMPTS[0], greedy(60))
     for [(_, _, logits)], branches, (draft, committed) in list(zip(first, second, drafts, strict=False))[:12]:
         chain = tuple(logits.argmax(1).tolist())
@@ -181,7 +180,7 @@ def test_a_reduced_head_of_its_own_maps_by_offsets(target, tmp_path):
 
 def test_a_failure_to_read_the_states_costs_only_drafts(target, trained, caplog):
     llm = LLM(target, method="dflash", draft=trained, draft_tokens=5)
-    fillers(llm)[0].observe = lambda all_verified: 1 / 0
+    proposers(llm)[0].observe = lambda all_verified: 1 / 0
     expected = LLM(target, method="plain").generate(PROMPTS, greedy(30))
     assert list(map(outcome, llm.generate(PROMPTS, greedy(30)))) == list(map(outcome, expected))
     assert "ZeroDivisionError" in caplog.text
@@ -193,11 +192,9 @@ class Budgeted:
 
     def __init__(self, monkeypatch, target, verifying, drafting, *, requests=1, **settings):
         verify, draft = CostCurve(verifying), CostCurve(drafting)
-        curves = iter([verify, draft])
-        monkeypatch.setattr(assembly, "measure", lambda _: next(curves))
-        monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
+        fix_costs(monkeypatch, verify, draft)
         llm = LLM(target, max_batch=32, **{"method": "d2sd"} | settings)
-        records, drafts = [record_passes(filler) for filler in fillers(llm)], []
+        records, drafts = [record_passes(proposer) for proposer in proposers(llm)], []
         decoder = engine_of(llm).target
         decoder.forward = lambda rows, run=decoder.forward: (drafts.append(len(rows.outputs)), run(rows))[1]
         batches = [QUESTIONS[start : start + requests] for start in range(0, 12, requests)]

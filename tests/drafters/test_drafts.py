@@ -65,7 +65,7 @@ def test_a_tree_takes_lookups_guesses_where_its_model_is_useless(target, strange
     chain, tree = (LLM(target, method=method, draft=stranger, draft_tokens=4) for method in ("chain", "tree"))
     never_right = np.float32([1e4 * (chr(token) in "abc") for token in range(VOCAB_SIZE)])
     for llm in (chain, tree):
-        decoder = engine_of(llm).speculation.drafter._model._decoder
+        decoder = engine_of(llm).speculation.drafter._model.decoder
         decoder.run = lambda rows, run=decoder.run: run(rows) - never_right
     assert chain.generate("a", params)[0].stats.accepted == 0
     assert tree.generate("a", params)[0].stats.tokens_per_step > 3
@@ -74,7 +74,7 @@ def test_a_tree_takes_lookups_guesses_where_its_model_is_useless(target, strange
 def test_more_rows_keep_more_tokens(target):
     def stats(rows, width):
         llm = LLM(target, method=TreeSettings(rows=rows, width=width), draft=target, draft_tokens=1)
-        decoder = engine_of(llm).speculation.drafter._model._decoder
+        decoder = engine_of(llm).speculation.drafter._model.decoder
         decoder.run = lambda rows, run=decoder.run: run(rows) / 4  # a drafter that is too unsure
         return llm.generate("a", greedy(300, temperature=1, seed=0))[0].stats
 

@@ -1,23 +1,23 @@
-"""FlexDraft in the engine: what its masks compute, that they disturb nothing, and when they ride."""
+"""FlexDraft in the engine: what its masks compute, that they disturb nothing, and which mode runs them."""
 
 import itertools
 
 import numpy as np
 import pytest
 import torch
-from engines import assert_idle, engine_of, greedy, outcome
+from engines import fix_costs, assert_idle, engine_of, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
 from tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
-from foredraft.engine import step
+from foredraft.engine.verify import TargetPass
 from foredraft.engine.costs import CostCurve
-from foredraft.engine.riding import MaskCost
+from foredraft.drafters.flexdraft.parallel import MaskBranches, MaskCost
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 from foredraft.runtime import assembly
-from foredraft.runtime import devices as hardware
-from foredraft.runtime import startup as loading
+from foredraft.runtime import torch_devices as hardware
+from foredraft.drafters.flexdraft import kind as loading
 
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(16)]
 PROMPTS = [QUESTIONS[0], "q", QUESTIONS[11], "a longer prompt, " * 20]
@@ -30,7 +30,7 @@ def load(monkeypatch):
 
     def make(target, draft, mode, draft_tokens=4, *, rows=None, width=None, threshold=0.0, **settings):
         turns = itertools.cycle([True, True, False, False])
-        monkeypatch.setattr(MaskCost, "riding_is_faster", lambda *_: next(turns))
+        monkeypatch.setattr(MaskCost, "parallel_is_faster", lambda *_: next(turns))
         mode = "auto" if mode == "alternating" else mode
         method = FlexDraftSettings(mode=mode, rows=rows, width=width, threshold=threshold)
         return LLM(target, method=method, draft=draft, draft_tokens=draft_tokens, **settings)
@@ -46,35 +46,40 @@ def exactly(monkeypatch):
     monkeypatch.setattr(hardware, "ReferenceBackend", lambda: ReferenceBackend(torch.float32))
 
 
-def filler_of(llm):
+def proposer_of(llm):
     return engine_of(llm).speculation.drafter._flex
 
 
 def record_blocks(llm):
-    """Each block from now on: the committed tokens, whether its masks rode, and its logits."""
-    filler, blocks = filler_of(llm), []
-    fill = filler.fill
+    """Each block from now on: the committed tokens, whether its masks ran in the target's pass, and its logits."""
+    proposer, blocks = proposer_of(llm), []
+    fill = proposer.fill
 
     def recorded(asked, budget):
         logits = fill(asked, budget)
         blocks.extend(
-            (b.context.tokens[:], filler.has_branch(b.context), z) for b, z in zip(asked, logits, strict=True)
+            (b.context.tokens[:], proposer.cached_mask_states(b.context) is not None, z) for b, z in zip(asked, logits, strict=True)
         )
         return logits
 
-    filler.fill = recorded
+    proposer.fill = recorded
     return blocks
 
 
 def record_passes(monkeypatch):
     """Each target pass from now on: how many requests are in it, and how many of them have masks."""
-    passes, verify = [], step.verify
+    passes, start, run = [], TargetPass.__init__, MaskBranches.run
 
-    def recorded(run, plan, draft_nodes, masks):
-        passes.append((len(plan), len(masks)))
-        return verify(run, plan, draft_nodes, masks)
+    def started(self, num_tokens, draft_nodes):
+        passes.append((len(num_tokens), 0))
+        start(self, num_tokens, draft_nodes)
 
-    monkeypatch.setattr(step, "verify", recorded)
+    def extended(self, rows, sequences):
+        passes[-1] = passes[-1][0], len(sequences)
+        return run(self, rows, sequences)
+
+    monkeypatch.setattr(TargetPass, "__init__", started)
+    monkeypatch.setattr(MaskBranches, "run", extended)
     return passes
 
 
@@ -98,8 +103,8 @@ def test_a_ragged_batch_has_the_text_of_plain_decoding(deep, flexed, load, mode,
         assert list(map(outcome, results)) == expected
         if not settings:
             assert sum(result.stats.accepted for result in results) > 3
-            rode = {rode for tokens, rode, _ in blocks if len(tokens) > 2}
-            assert rode == {"parallel": {True}, "sequential": {False}, "alternating": {True, False}}[mode]
+            in_pass = {cached for tokens, cached, _ in blocks if len(tokens) > 2}
+            assert in_pass == {"parallel": {True}, "sequential": {False}, "alternating": {True, False}}[mode]
         assert_idle(llm)
 
 
@@ -123,7 +128,7 @@ def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, fa
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("settings", [{"device": "reference"}, {"cache_tokens": 176}], ids=str)
 def test_every_branch_is_the_one_rebuilt_from_the_committed_text(deep, flexed, load, exactly, mode, settings):
-    """So a branch sees neither the guesses after its own, nor other branches, nor what a preemption left."""
+    """So a branch sees neither the draft tokens after its own, nor other branches, nor what a preemption left."""
     llm, paper = load(deep, flexed, mode, width=2, rows=30, **settings), FlexPaper(deep, flexed)
     blocks = record_blocks(llm)
     few = dict.fromkeys(b"abc", 100)  # so that whole blocks are kept too
@@ -156,7 +161,7 @@ def test_calibrating_by_the_previous_token_keeps_the_text_and_more_drafts(deep, 
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-def test_then_each_guess_is_the_best_for_its_slot_given_its_parent(deep, chained, load, exactly, mode):
+def test_then_each_draft_token_is_the_best_for_its_slot_given_its_parent(deep, chained, load, exactly, mode):
     llm, paper = load(deep, chained, mode, width=2, rows=12, device="reference"), FlexPaper(deep, chained)
     drafter, drafts = engine_of(llm).speculation.drafter, []
     drafter.learn = lambda draft, tokens: drafts.append((draft, tokens))
@@ -184,7 +189,7 @@ def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, inst
         first.aux_rows.add_masks(5, 7, 25)
         second.add_sequence([0, 1], [9], 20)
         target = engine_of(llm).target
-        logits, *states = (target.forward if seed is None else filler_of(llm).model.run_with_target)(first)
+        logits, *states = (target.forward if seed is None else proposer_of(llm).model.run_with_target)(first)
         return np.concatenate([logits, target.run(second)]), states
 
     (alone, _), (one, masks), (other, other_masks) = map(two_passes, (None, 0, 1))
@@ -206,7 +211,7 @@ def test_both_modes_draft_the_same_bits(deep, flexed, load, draft_tokens):
 
 def test_the_frozen_weights_are_the_targets_own(deep, flexed):
     llm = LLM(deep, method="flexdraft", draft=flexed)
-    own, theirs = filler_of(llm).model.weights, engine_of(llm).target.weights
+    own, theirs = proposer_of(llm).model.weights, engine_of(llm).target.weights
     for tuned, frozen in zip(own.layers, theirs.layers[1:], strict=True):
         assert all(getattr(tuned, name) is getattr(frozen, name) for name in ("gate_up", "down", "mlp_norm"))
         assert tuned.qkv is not frozen.qkv
@@ -278,10 +283,8 @@ def with_costs(monkeypatch, deep, flexed, free_rows, mode="auto", **settings):
     def curve(seconds):
         return CostCurve({1: seconds, free_rows: 1.05 * seconds})
 
-    curves = iter([curve(1.0), curve(0.2)])
-    monkeypatch.setattr(assembly, "measure", lambda _: next(curves))
-    monkeypatch.setattr(assembly, "measure_masks", lambda *_: curve(0.15))
-    monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
+    models = [] if settings.get("draft_tokens") else [curve(1.0), curve(0.2)]  # A fixed depth times only the masks.
+    fix_costs(monkeypatch, *models, curve(0.15))
     return LLM(deep, method=FlexDraftSettings(mode=mode), draft=flexed, **settings)
 
 
@@ -303,20 +306,20 @@ def test_on_a_gpu_it_switches_both_ways_as_the_batch_grows_and_shrinks(deep, fle
     assert tokens == LLM(deep, method="plain").generate(PROMPTS[0], greedy(400, **easy))[0].token_ids
 
 
-def test_where_rows_are_dear_masks_ride_only_when_forced_and_then_with_fewer_guesses(deep, flexed, monkeypatch):
-    passes, drafted, rode = record_passes(monkeypatch), {}, {}
+def test_where_rows_are_dear_parallel_mode_must_be_forced_and_verifies_fewer_tokens(deep, flexed, monkeypatch):
+    passes, drafted, parallel_share = record_passes(monkeypatch), {}, {}
     for mode in ("auto", "parallel"):
         passes.clear()
         llm = with_costs(monkeypatch, deep, flexed, 6, mode)
         stats = [llm.generate(question, greedy(40))[0].stats for question in QUESTIONS[:6]]
         drafted[mode] = sum(each.drafted for each in stats) / sum(each.steps for each in stats)
-        rode[mode] = np.mean([masks for _, masks in passes])
-    assert rode["auto"] < 0.2
-    assert rode["parallel"] == 1
+        parallel_share[mode] = np.mean([masks for _, masks in passes])
+    assert parallel_share["auto"] < 0.2
+    assert parallel_share["parallel"] == 1
     assert drafted["parallel"] < 0.8 * drafted["auto"]
 
 
-def test_a_useless_drafter_stops_riding(deep, tmp_path, monkeypatch):
+def test_a_useless_drafter_leaves_the_targets_pass(deep, tmp_path, monkeypatch):
     llm, passes = with_costs(monkeypatch, deep, save_flex_drafter(tmp_path, deep), 6), record_passes(monkeypatch)
     llm.generate(PROMPTS[0], greedy(400))
     assert np.mean([masks for _, masks in passes[200:]]) < 0.1

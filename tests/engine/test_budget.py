@@ -1,7 +1,7 @@
 """The row budget against given costs. No test here reads a clock."""
 
 import pytest
-from engines import engine_of, greedy
+from engines import fix_costs, engine_of, greedy
 
 from foredraft import LLM
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
@@ -56,13 +56,11 @@ class Metered:
 
     def __init__(self, monkeypatch, target, draft):
         curves = [CostCurve(CPU), CostCurve({rows: cost / 20 for rows, cost in {1: 1, 10: 1, 20: 2}.items()})]
-        monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
-        unused = iter(curves)
-        monkeypatch.setattr(assembly, "measure", lambda _: next(unused))
+        fix_costs(monkeypatch, *curves)
         self.llm = LLM(target, method="chain", draft=draft, max_batch=32)
         engine = engine_of(self.llm)
         self.bill = 0
-        self.drafter = engine.speculation.drafter._model._decoder
+        self.drafter = engine.speculation.drafter._model.decoder
         for decoder, curve in zip((engine.target, self.drafter), curves, strict=True):
             decoder.forward = self._billed(decoder.forward, curve)
 

@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 
 import pytest
-from engines import ScriptedDrafter, assert_idle, engine_of, greedy, outcome, with_drafter
+from engines import fix_costs, ScriptedDrafter, assert_idle, engine_of, greedy, outcome, with_drafter
 
 from foredraft import LLM
 from foredraft.engine import drafting
@@ -59,7 +59,7 @@ def test_each_model_has_its_own_threads(target, monkeypatch):
     llm = LLM(target, method="minedraft", draft=target, draft_tokens=2, threads=2)
     engine, devices = engine_of(llm), defaultdict(set)
     current = engine.target.backend._current
-    for name, decoder in (("target", engine.target), ("drafter", engine.speculation.drafter._model._decoder)):
+    for name, decoder in (("target", engine.target), ("drafter", engine.speculation.drafter._model.decoder)):
         monkeypatch.setattr(
             decoder, "_run", lambda rows, n=name, run=decoder._run: (devices[n].add(current.device), run(rows))[1]
         )
@@ -84,7 +84,7 @@ def test_the_batches_stay_even_and_nobody_starves(target, text, seed):
             engine.scheduler.waiting.append(streams[-1])
         if event > 0.93 and engine.scheduler.running:
             chance.choice(engine.scheduler.running).done = True
-        before = {request.serial for request in engine.scheduler.running if request.replying and not request.done}
+        before = {request.serial for request in engine.scheduler.running if request.is_decoding and not request.done}
         spans.clear()
         engine.step()
         calm, earlier = calm + 1 if before == earlier else 0, before
@@ -157,9 +157,7 @@ def overlapped_share(llm, requests=8):
 
 
 def auto_with_costs(monkeypatch, target, verifying, drafting, **settings):
-    curves = iter([CostCurve(verifying), CostCurve(drafting)])
-    monkeypatch.setattr(assembly, "measure", lambda _: next(curves))
-    monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
+    fix_costs(monkeypatch, CostCurve(verifying), CostCurve(drafting))
     return LLM(target, draft=target, threads=2, **settings)
 
 
@@ -184,7 +182,7 @@ def test_the_drafter_can_have_its_own_device_or_threads(target, text, settings):
     for result in llm.generate([PROMPT] * 3, greedy(40)):
         assert result.token_ids == text[4:44]
         assert result.stats.tokens_per_step > 2
-    backend = engine_of(llm).speculation.drafter._model._decoder.backend
+    backend = engine_of(llm).speculation.drafter._model.decoder.backend
     assert (backend.name == "reference") == ("draft_device" in settings)
 
 

@@ -10,7 +10,7 @@ from engines import assert_idle, engine_of, greedy, outcome
 from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
-from foredraft.engine.scheduler import PROMPT_ROWS_BESIDE_REPLIES
+from foredraft.engine.scheduler import PREFILL_ROWS_WHILE_DECODING
 
 LONG = list(range(200))
 
@@ -49,7 +49,7 @@ def test_a_drafter_with_a_short_context_drops_out(target, tmp_path, length, draf
 
 def test_both_models_reuse_a_prefix(llm, monkeypatch):
     [cold] = llm.generate([LONG], greedy(40))
-    drafter_passes = spy(monkeypatch, engine_of(llm).speculation.drafter._model._decoder)
+    drafter_passes = spy(monkeypatch, engine_of(llm).speculation.drafter._model.decoder)
     [warm] = llm.generate([LONG], greedy(40))
     [follow_up] = llm.generate([LONG + cold.token_ids + [1, 2, 3]], greedy(5))
     assert [result.stats.cached_tokens for result in (cold, warm, follow_up)] == [0, 192, 224]
@@ -83,7 +83,7 @@ def test_a_long_prompt_does_not_hold_up_a_running_reply(target, monkeypatch):
     next(running)
     passes = spy(monkeypatch, engine_of(llm).target)
     llm.generate([LONG], greedy(1))
-    assert passes == [1 + PROMPT_ROWS_BESIDE_REPLIES] * 3 + [1 + 200 % PROMPT_ROWS_BESIDE_REPLIES]
+    assert passes == [1 + PREFILL_ROWS_WHILE_DECODING] * 3 + [1 + 200 % PREFILL_ROWS_WHILE_DECODING]
 
 
 def test_many_rejections_leak_no_pages(target, stranger):

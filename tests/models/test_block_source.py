@@ -11,7 +11,8 @@ from tiny import save_tiny_model
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, ForedraftError
 from foredraft.drafters.dflash.config import default_aux_hidden_layers
-from foredraft.drafters.kinds import BUNDLED, open_drafter
+from foredraft.drafters.kinds import open_drafter
+from foredraft.drafters.trained import BUNDLED
 
 
 def edit(path, change):

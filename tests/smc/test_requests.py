@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.cli import run
-from foredraft.engine.smc import request as swarm
+from foredraft.engine.smc import request as smc_request
 from foredraft.ops.rows import PAGE_SIZE
-from foredraft.runtime import startup as loading
+from foredraft.drafters.small_model import kind
 
 PROMPTS = ["q", "a prompt that fills more than one page of the cache", "another, of middling length", "x" * 300]
 LETTERS = dict.fromkeys(b"abcd", 100)
@@ -54,16 +54,15 @@ def watched(llm):
 
 def test_weights_and_logprobs_are_those_of_fresh_passes_over_the_same_tokens(target, stranger, monkeypatch):
     """Through resampling, moves in both caches, penalties and truncation."""
-    decoder = loading.Planned.decoder
-    monkeypatch.setattr(loading.Planned, "decoder", lambda self, *rest: decoder(replace(self, quantize=None), *rest))
-    llm, gains, weigh = LLM(target, method="smc", draft=stranger), [], swarm.SMCRequest._weigh
+    monkeypatch.setattr(kind, "draft_quantization", lambda _: None)
+    llm, gains, weigh = LLM(target, method="smc", draft=stranger), [], smc_request.SMCRequest._weigh
 
     def recorded(self, start, end):
         end, gain = weigh(self, start, end)
-        gains.append((self.tokens + [link.token for link in end.lineage()], len(end.lineage(after=start)), gain))
+        gains.append((self.tokens + [node.token for node in end.lineage()], len(end.lineage(after=start)), gain))
         return end, gain
 
-    monkeypatch.setattr(swarm.SMCRequest, "_weigh", recorded)
+    monkeypatch.setattr(smc_request.SMCRequest, "_weigh", recorded)
     params = sampled(50, {"threshold": 0.8, "draft_tokens": 3}, frequency_penalty=0.3, top_k=3, logprobs=2)
     [result] = llm.generate([prompt := list(range(20))], params)
     models = [AutoModelForCausalLM.from_pretrained(each).requires_grad_(False) for each in (target, stranger)]
@@ -109,7 +108,7 @@ def test_a_seed_repeats_in_any_batch_beside_exact_requests(llm, target, stranger
     alone = [whole(*llm.generate(*pair)) for pair in zip(PROMPTS, params, strict=True)]
     alone += map(whole, LLM(target, method="plain").generate(PROMPTS[:2], exact))
     other = LLM(target, method="smc", draft=stranger, **settings)
-    timeline = other._timeline()
+    timeline = other._runtime.start_timeline()
     for _ in ("cold", "warm"):
         results = other.generate([*PROMPTS, *PROMPTS[:2]], [*params, *exact])
         assert list(map(whole, results)) == alone
@@ -194,14 +193,14 @@ def test_memory_is_the_prompt_and_the_distinct_tails(llm, watched):
     held = []
 
     def watch(request):
-        paths = [tuple(link.token for link in end.lineage()) for end in request.particles]
+        paths = [tuple(node.token for node in end.lineage()) for end in request.particles]
         distinct = {path[:length] for path in paths for length in range(1, len(path) + 1)}
-        counts = request.tails.holders(request.particles)
+        counts = request.trie.holders(request.particles)
         assert all(
-            counts[link] == sum(link in end.lineage() for end in request.particles) for link in counts if link.slots
+            counts[node] == sum(node in end.lineage() for end in request.particles) for node in counts if node.slots
         )
         first = len(request.tokens)
-        assert [link.slots[-1] for link in request.tails.links] == list(range(first, first + len(distinct)))
+        assert [node.slots[-1] for node in request.trie.nodes] == list(range(first, first + len(distinct)))
         held.append(request.table.capacity - len(request.tokens) - len(distinct))
 
     watched.append(watch)
@@ -213,7 +212,7 @@ def test_memory_is_the_prompt_and_the_distinct_tails(llm, watched):
 def test_all_particles_are_one_sequence_in_one_pass_a_round(llm, monkeypatch):
     """The kernels read a sequence's cache once for its adjacent rows."""
     target, passes = engine_of(llm).target, []
-    monkeypatch.setattr(target, "run_tapped", lambda rows, run=target.forward: (passes.append(rows), run(rows))[1])
+    monkeypatch.setattr(target, "forward", lambda rows, run=target.forward: (passes.append(rows), run(rows))[1])
     [result] = llm.generate(PROMPTS[2], sampled(21, {"particles": 8, "draft_tokens": 4}))
     assert [len(rows.tables) for rows in passes] == [1] * 5 == [1] * (1 + result.stats.steps)
     assert all(5 < len(rows) <= 8 * 5 for rows in passes[1:])
@@ -221,7 +220,7 @@ def test_all_particles_are_one_sequence_in_one_pass_a_round(llm, monkeypatch):
 
 @pytest.mark.parametrize("particles", [1, 4])
 def test_a_round_of_three_drafts_takes_three_passes_of_the_drafter(llm, monkeypatch, particles):
-    decoder, passes = engine_of(llm).speculation.particles.model._decoder, []
+    decoder, passes = llm._runtime.particle_drafter.model.decoder, []
     monkeypatch.setattr(decoder, "run", lambda rows, run=decoder.run: (passes.append(rows), run(rows))[1])
     [result] = llm.generate(PROMPTS[0], sampled(41, {"particles": particles, "draft_tokens": 3, "max_lag": 0}))
     assert len(passes) == 3 * result.stats.steps == 30
@@ -229,7 +228,7 @@ def test_a_round_of_three_drafts_takes_three_passes_of_the_drafter(llm, monkeypa
 
 def test_many_large_requests_take_turns(llm, monkeypatch):
     target, sizes = engine_of(llm).target, []
-    monkeypatch.setattr(target, "run_tapped", lambda r, run=target.forward: (sizes.append(len(r)), run(r))[1])
+    monkeypatch.setattr(target, "forward", lambda r, run=target.forward: (sizes.append(len(r)), run(r))[1])
     params = sampled(10, {"particles": 64, "draft_tokens": 8}, n=4, temperature=99, logit_bias=None, ignore_eos=True)
     assert [len(result.token_ids) for result in llm.generate(PROMPTS[0], params)] == [10] * 4
     assert 400 < max(sizes) <= 1024
@@ -250,7 +249,7 @@ def test_a_stream_survives_an_interrupt_in_its_round_in_a_full_cache(target, str
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine_of(llm).target, "run_tapped", interrupt)
+        patch.setattr(engine_of(llm).target, "forward", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate("another", greedy(1))
     assert tokens + [token for piece in stream for token in piece.token_ids] == expected.token_ids
@@ -270,7 +269,7 @@ def test_without_its_drafter_it_goes_on_with_the_targets_tokens(target, stranger
     assert (len(result.token_ids), 0 < result.stats.accepted < 13) == (40, True)
     assert_idle(short)
     failing = LLM(target, method="smc", draft=stranger, draft_tokens=4)
-    drafter, calls = engine_of(failing).speculation.particles, iter(range(99))
+    drafter, calls = failing._runtime.particle_drafter, iter(range(99))
     drafter.propose = lambda *parts, propose=drafter.propose: (propose(*parts), 1 / (next(calls) % 2))
     [result] = failing.generate(PROMPTS[2], sampled(37))
     assert (len(result.token_ids), result.stats.steps) == (37, 12)

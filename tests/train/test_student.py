@@ -14,7 +14,7 @@ from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
-from foredraft.runtime.assembly import make_drafter
+from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.train.data.batches import AnchoredSample, Batches
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.data.repetition import loop_start

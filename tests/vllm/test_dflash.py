@@ -5,7 +5,7 @@ from blocks import Paper
 from vllm_engines import DRAFT, counting, engine, recording, run_backlog
 
 from foredraft.drafters.dflash.source import BlockSource
-from foredraft.drafters.kinds import BUNDLED
+from foredraft.drafters.trained import BUNDLED
 from foredraft.models.source import ModelFiles
 from foredraft.train.export import write_checkpoint
 

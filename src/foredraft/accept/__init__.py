@@ -1,1 +1,1 @@
-"""What to keep of a draft: pure functions, with no model and no cache."""
+"""The rules that decide which draft tokens are accepted. They are pure functions, with no model and no cache."""

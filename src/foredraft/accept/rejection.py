@@ -18,14 +18,15 @@ def rejection(
 ) -> Iterator[tuple[int, int | None]]:
     """Yield tokens as `match` does, for a chain whose node i + 1 is `drafts[i]`.
 
-    Each draft comes with the distribution that it was sampled from. `target_probs(node)` is the target's
-    distribution after a node and `draw(node)` a sample of it. `uniform(purpose)` is fresh at each position.
+    Each draft token x comes with the distribution q that it was sampled from, and is accepted with probability
+    min(1, p(x) / q(x)), where p is `target_probs(node)`. After a rejection, the token is sampled in proportion to
+    max(0, p - q). `draw(node)` samples p, and `uniform(purpose)` gives a fresh number in [0, 1) at each position.
     """
     for node, (token, draft_probs) in enumerate(drafts):
         probs = target_probs(node)
         if not uniform("accept") * float(draft_probs[token]) < probs[token]:
             residual = np.maximum(probs - draft_probs, 0).cumsum(dtype=np.float64)
-            if not residual[-1] > 0:  # the two differ only by rounding, or one is NaN
+            if not residual[-1] > 0:  # The two differ only by rounding, or one holds NaN.
                 yield draw(node), None
             else:
                 yield int(residual.searchsorted(uniform("residual") * residual[-1], side="right")), None

@@ -14,21 +14,23 @@ class Population:
 
     def __init__(self, size: int) -> None:
         self.log_weights = [0.0] * size
-        self._banked = 0.0  # the log of the mean weights that resampling has reset
+        self._banked = 0.0  # The sum of the logs of the mean weights that resampling has reset.
 
     @property
     def weights(self) -> list[float]:
-        """They add up to 1."""
+        """The normalised weights, which add up to 1."""
         total = sum(relative := self._relative())
         return [weight / total for weight in relative]
 
     @property
     def effective_size(self) -> float:
+        """The effective sample size: sum(w) ** 2 / sum(w ** 2)."""
         relative = self._relative()
         return sum(relative) ** 2 / sum(weight * weight for weight in relative)
 
     @property
     def log_normaliser(self) -> float:
+        """The log of the product of the mean weights at each resampling and now."""
         return self._banked + max(self.log_weights) + math.log(sum(self._relative()) / len(self.log_weights))
 
     def reweigh(self, increments: Sequence[float]) -> bool:
@@ -40,15 +42,15 @@ class Population:
         return True
 
     def draw(self, uniform: float) -> int:
-        """One particle, by weight."""
+        """Draw one particle in proportion to its weight, given a number in [0, 1)."""
         return systematic(self.weights, uniform, 1)[0]
 
     def resample(self, uniform: float) -> list[int]:
-        """Each new particle's ancestor. The weights are equal afterwards."""
+        """Resample, and return the index of each new particle's ancestor. The weights are equal afterwards."""
         return self._reset(systematic(self.weights, uniform, len(self.log_weights)))
 
     def collapse(self, uniform: float) -> list[int]:
-        """As `resample`, with one ancestor for all."""
+        """Resample with a single drawn particle as the ancestor of all."""
         return self._reset([self.draw(uniform)] * len(self.log_weights))
 
     def _reset(self, ancestors: list[int]) -> list[int]:
@@ -61,7 +63,7 @@ class Population:
 
 
 def systematic(weights: Sequence[float], uniform: float, count: int) -> list[int]:
-    """The particles under `count` evenly spaced points. Rounding can never choose one that has no weight."""
+    """Systematic resampling: the particles under `count` evenly spaced points. None of them has zero weight."""
     ends = list(accumulate(weights))
     last = max(index for index, weight in enumerate(weights) if weight > 0)
     return [min(last, bisect_right(ends, (uniform + point) / count)) for point in range(count)]

@@ -13,9 +13,11 @@ from foredraft.bench.codec import from_json, to_json
 from foredraft.bench.contender import Attempt, RefusedError, Sampling
 from foredraft.bench.settings import MethodSpec
 from foredraft.data.prompts import Prompt
-from foredraft.drafters.kinds import open_drafter, parameter_count
+from foredraft.drafters.kinds import open_drafter
+from foredraft.drafters.source import Target
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.errors import ForedraftError
-from foredraft.methods import METHODS
+from foredraft.methods import METHODS, find_method
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import estimate_bytes
@@ -86,6 +88,7 @@ def _bytes_needed(spec: MethodSpec) -> float:
     if torch.cuda.is_available() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
         return _PROCESS_BYTES  # the GPU's room is checked as each method loads
     quantize = target.quantization or check_quantize(spec.options.get("quantize"))
-    draft = spec.options.get("draft") or (find_partner(target) if METHODS[spec.method].small_model else None)
-    drafter_bytes = parameter_count(open_drafter(draft), target.config) if draft else 0  # Drafters run in 8 bits.
+    method = find_method(spec.method)
+    draft = spec.options.get("draft") or (find_partner(target) if method.uses("small_model") else None)
+    drafter_bytes = open_drafter(draft).needs(Target(target), CpuBackend(1), METHODS["auto"]).weight_bytes if draft else 0
     return _PROCESS_BYTES + estimate_bytes(target.parameter_count, target.config, quantize) + drafter_bytes

@@ -92,7 +92,7 @@ def open_packed(
     sources: Sequence[Path], config: ModelConfig, quantize: Quantization | None, backend: Backend
 ) -> PackedFile | None:
     """The file for these weights, which need not exist yet, or None if they are not to be kept."""
-    folder = _folder()
+    folder = cache_folder("packed")
     if not (folder and isinstance(backend, CpuBackend) and config.parameter_count >= _FEWEST_PARAMETERS):
         return None
     paths = [source.resolve() for source in sources]
@@ -106,12 +106,13 @@ def open_packed(
     return PackedFile(folder / f"{_digest(list(map(str, paths)))}-{quantize or 'stored'}.packed", origin, backend)
 
 
-def _folder() -> Path | None:
+def cache_folder(name: str) -> Path | None:
+    """The named folder inside foredraft's cache, or None if the cache is switched off."""
     chosen = os.environ.get("FOREDRAFT_CACHE")
     if chosen == "off":
         return None
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "foredraft")
-    return Path(os.path.expanduser(chosen or default), "packed")
+    return Path(os.path.expanduser(chosen or default), name)
 
 
 def _digest(value: object) -> str:

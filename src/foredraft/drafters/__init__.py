@@ -1,1 +1,1 @@
-"""What to guess. Each drafter implements `base.Drafter`."""
+"""Drafters, which propose tokens for the target to verify, and the kinds of draft model that they run."""

@@ -1,91 +1,148 @@
-"""What a drafter is given, and what it must do."""
+"""The interface between the engine and a drafter: what a drafter is given, and the hooks that it may override."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from foredraft.cache.pages import PageTable
 from foredraft.drafters.draft import Draft
+from foredraft.drafters.timing import Measure
+from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats
+from foredraft.ops.rows import Rows
 from foredraft.sampling.sampler import Sampler
 
 
 @dataclass(eq=False)
 class Context:
-    """A sequence, as drafters see it. They may keep state for it under a weak reference.
+    """One sequence, as a drafter sees it. A drafter may keep state for it in a `WeakKeyDictionary`.
 
-    The tokens and the table are copies, so a drafter that overruns its time cannot disturb the engine.
+    The tokens and the page table are copies, so a drafter that overruns its time cannot disturb the engine.
     """
 
     tokens: list[int]
-    """The prompt and the committed reply. It only ever grows."""
+    """The prompt and the committed output. The list only ever grows."""
     table: PageTable
-    """Slots from the newest token's up to the capacity are the drafter's to use during the call."""
+    """The sequence's KV cache pages. During a call, the drafter may use every slot from the last token's onwards."""
     sampler: Sampler
 
     @property
     def free_slots(self) -> int:
-        """For the drafter's own rows, from the newest token's slot on."""
+        """How many cache slots the drafter may write to, counting the last committed token's."""
         return self.table.capacity - len(self.tokens) + 1
 
 
 @dataclass(frozen=True)
 class VerifiedTokens:
-    """Committed tokens of one sequence that the target has just read."""
+    """The target's hidden states for consecutive committed tokens of one sequence."""
 
     context: Context
     pages: Sequence[int]
     start: int
+    """The position of the first of the tokens."""
     states: Floats
-    """[tokens, taps * hidden]: the target's, at the drafter's taps."""
+    """[tokens, aux_hidden_layers * hidden]: the residual stream after each layer that the drafter asked for."""
+
+
+Passage = VerifiedTokens  # Released name.
 
 
 class Budget(Protocol):
-    """What rows and drafter passes cost in this step, in tokens that the time could otherwise have made."""
+    """The prices of rows and of drafter passes in this step.
+
+    A price is in tokens: those that the engine would generate, on average, in the time that the work takes.
+    """
 
     def min_path_prob(self, drafts: Sequence[Draft]) -> float:
-        """The score that one more guess would have to beat to be verified."""
+        """The `path_prob` that a token added to these drafts would need in order to be verified."""
 
     def worth(self, drafts: Sequence[Draft]) -> float:
-        """The tokens that the guesses should bring, less the price of the rows that they would get."""
+        """The expected number of accepted tokens in these drafts, less the price of the rows that verify them."""
 
     def pass_price(self, rows: float) -> float:
-        """The price of one drafter pass."""
+        """The price of one pass of the draft model over this many rows."""
 
     def may_probe(self, rows: int) -> bool:
-        """Whether to spend a pass that does not pay, to learn if the drafter has become useful. True spends it."""
+        """Whether an unprofitable pass may run, to learn if the drafter has become useful. True uses the allowance."""
 
     def charge(self, rows: int, seconds: float) -> None:
-        """Report a drafter pass."""
+        """Report a pass of the draft model and how long it took."""
+
+
+@dataclass(frozen=True)
+class PassSequence:
+    """Where one sequence and its draft tokens lie in the KV cache during a pass of the target."""
+
+    context: Context
+    pages: Sequence[int]
+    length: int
+    """The number of committed tokens. The draft tokens take the next slots, and the extension's rows follow them."""
+    paths: Sequence[tuple[int, ...]]
+    """For the root (entry 0, empty) and each verified node, the slots of the draft tokens down to it."""
+
+
+class PassExtension(ABC):
+    """Rows of a drafter's own that run inside one pass of the target. They must not change the target's results."""
+
+    contexts: Collection[Context]
+    """The sequences that want extra rows. One for which the cache has no room is left out of `run`."""
+
+    @abstractmethod
+    def extra_seconds(self, rows: int) -> float:
+        """How much longer a pass of this many target rows will take."""
+
+    @abstractmethod
+    def extra_slots(self, draft_tokens: int) -> int:
+        """How many cache slots the extra rows of one sequence need."""
+
+    @abstractmethod
+    def run(self, rows: Rows, sequences: Sequence[PassSequence]) -> Sequence[Logits]:
+        """Run the target's `rows` together with the extra rows, and return what `Decoder.forward` would."""
+
+    @abstractmethod
+    def commit(self, context: Context, length: int, node: int) -> None:
+        """The sequence now has `length` tokens, and `node` is the index in `paths` of its last accepted node."""
 
 
 class Drafter:
-    """Guesses nothing, which is plain decoding. Other drafters override what they need."""
+    """The base class of all drafters. It drafts nothing, which is plain decoding.
+
+    If a hook that runs during a step raises an exception, the engine logs it and goes on without the drafts.
+    """
 
     draft_kind: str | None = None
-    """The kind of draft model that the constructor takes, if any."""
+    """The key in `KINDS` of the draft model whose runner the constructor takes, for a class given as `method=`."""
     scratch_slots = 0
-    """How many slots it would like beyond a sequence's end, if that is more than twice its draft's rows."""
+    """How many cache slots it wants beyond a sequence's end, if that is more than twice a draft's `max_rows`."""
     takes_forced = True
     """Whether its drafts may hold the tokens that a grammar forces."""
 
     @property
     def accuracy(self) -> float:
-        """How often the first guess of a pass has lately been right."""
+        """The recent acceptance rate of its first draft token. The engine uses it to decide whether to overlap."""
         return 0.0
 
-    def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
-        """In this step the target reads these prompts up to `table.filled`."""
+    def time_passes(self, measure: Measure) -> None:
+        """Called once at start-up, for a drafter that needs the cost of passes other than its model's usual one."""
 
-    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
-        """Called after each pass of a target that has taps, for every request in it, drafted or not."""
+    def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
+        """In this step, the target prefills each of these sequences up to `table.num_computed_tokens`."""
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
-        """Add guesses to each sequence's empty draft. The engine then chooses which of them to verify."""
+        """Add draft tokens to each sequence's empty draft. The engine then chooses which of them to verify."""
+
+    def extend_pass(self, decoding: Mapping[Context, int], prefilled: Sequence[Context]) -> PassExtension | None:
+        """Ask for extra rows in the target's coming pass, or return None.
+
+        `decoding` gives the number of draft tokens that the pass verifies for each sequence, and `prefilled` lists
+        the sequences whose prefill it completes.
+        """
+        return None
+
+    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
+        """Receive the target's hidden states after each pass, for every request in it, if the kind asked for any."""
 
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
-        """The step committed these tokens after the draft's root."""
+        """The step committed `tokens` after the draft's root. By default this updates the draft's acceptance rates."""
         draft.learn(tokens)
-
-
-Passage = VerifiedTokens  # Released name.

@@ -1,4 +1,4 @@
-"""A block-diffusion model at work: many blocks in one pass, and the tree that grows from each."""
+"""Shared by drafters that predict a block of positions in one pass: grows a draft tree from each block's logits."""
 
 import heapq
 from abc import ABC, abstractmethod
@@ -20,18 +20,18 @@ from foredraft.ops.logits import Logits, OnDevice
 
 @dataclass(frozen=True)
 class Block:
-    """A sequence's newest token, then the drafts down to `anchor`, then masks down to `depth`."""
+    """One input of the model: the last committed token, the draft tokens down to `anchor`, and masks up to `depth`."""
 
     context: Context
     draft: Draft
     anchor: Node
     depth: int
     excluded: Node | None = None
-    """A guess that the block stands in for. The block matters only if that is wrong, so it is not guessed again."""
+    """A child of `anchor` that is not drafted again, because this block matters only if that child is rejected."""
 
 
 def parts(counts: Sequence[int]) -> list[slice]:
-    """Where each of several runs of rows lies, once they are put end to end."""
+    """The slices that cut a concatenation back into runs of these lengths."""
     return [slice(end - rows, end) for rows, end in zip(counts, accumulate(counts), strict=True)]
 
 
@@ -44,52 +44,55 @@ _Model = TypeVar("_Model", bound=_BlockModel)
 
 
 class BlockProposer(ABC, Generic[_Model]):
+    """Runs a block model and grows the trees. Each position offers its `width` best tokens."""
+
     def __init__(self, model: _Model, vocabulary: int, *, width: int, lookup: LookupDrafter | None) -> None:
         self.model: _Model = model
         self._vocabulary = vocabulary
         self._width = width
         self._lookup = lookup
-        # A slot does not see the guesses before it. It does better than it expects to where those were its
-        # model's favourites and proved right, and worse after a runner-up.
-        form = RateCorrection()
-        self._first, self._after_favourite, self._after_other = (AcceptanceEstimator(lookup, form) for _ in range(3))
+        # A position is predicted without seeing the draft tokens before it. Its tokens are accepted more often than
+        # the model expects after a chain of top-1 tokens, and less often after a sibling, so each case has its rates.
+        correction = RateCorrection()
+        estimators = (AcceptanceEstimator(lookup, correction) for _ in range(3))
+        self._first, self._after_top1, self._after_sibling = estimators
 
-    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
-        """See `Drafter.observe`."""
+    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
+        """Receive the target's hidden states, as `Drafter.observe` does."""
 
     @abstractmethod
     def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
-        """For each block, logits [masks, shortlist]."""
+        """Run the model once, and return logits [masks, draft vocabulary] for each block."""
 
     def draft(self, blocks: Sequence[Block], min_path_prob: float, budget: Budget) -> list[list[Node]]:
-        """Fill the blocks and grow their trees. Returns each one's chain of favourites."""
+        """Run the model and grow each block's tree. Returns each block's chain of top-1 tokens."""
         filled = list(zip(blocks, self.fill(blocks, budget), strict=True))
         for block, logits in filled:
-            for slot, row in enumerate(logits if isinstance(logits, OnDevice) else ()):
-                self._expect(block.context, row, len(block.anchor.path) + slot, None if slot else block.excluded)
+            for offset, row in enumerate(logits if isinstance(logits, OnDevice) else ()):
+                self._expect(block.context, row, len(block.anchor.path) + offset, None if offset else block.excluded)
         return [self.grow(block, logits, min_path_prob) for block, logits in filled]
 
     def grow(self, block: Block, logits: Logits, min_path_prob: float) -> list[Node]:
-        """Hang the block's guesses from its stem, and return the chain of each slot's favourite.
+        """Add a block's tokens after its anchor, and return the chain of each position's top-1 token.
 
-        Runners-up are followed best first, as in DDTree (arXiv 2604.12989).
+        The siblings of those tokens are expanded best first, as in DDTree (arXiv 2604.12989).
         """
         context, draft, excluded = block.context, block.draft, block.excluded
-        slots: list[dict[int, float]] = []
+        positions: list[dict[int, float]] = []
         chain: list[Node] = []
-        others: list[Node] = []
+        siblings: list[Node] = []
         for row in logits:
             parent = chain[-1] if chain else block.anchor
             if not (probs := self._probs(context, row, parent, None if chain else excluded)):
                 break
-            top1, *rest = (self._after_favourite if chain else self._first).add(context, draft, parent, probs)
-            slots.append(probs)
+            top1, *rest = (self._after_top1 if chain else self._first).add(context, draft, parent, probs)
+            positions.append(probs)
             chain.append(top1)
-            others += [node for node in rest if node is not excluded]
+            siblings += [node for node in rest if node is not excluded]
 
-        order, end = count(), len(block.anchor.path) + len(slots)
+        order, end = count(), len(block.anchor.path) + len(positions)
         heap = [
-            (-node.path_prob, next(order), node) for node in (*others, *chain[-1:]) if node.path_prob > min_path_prob
+            (-node.path_prob, next(order), node) for node in (*siblings, *chain[-1:]) if node.path_prob > min_path_prob
         ]
         heapq.heapify(heap)
         for _ in range(draft.max_rows):
@@ -97,7 +100,7 @@ class BlockProposer(ABC, Generic[_Model]):
                 break
             *_, node = heapq.heappop(heap)
             if len(node.path) < end:
-                for child in self._after_other.add(context, draft, node, slots[len(node.path) - end]):
+                for child in self._after_sibling.add(context, draft, node, positions[len(node.path) - end]):
                     if child.path_prob > min_path_prob:
                         heapq.heappush(heap, (-child.path_prob, next(order), child))
             elif self._lookup:
@@ -105,14 +108,14 @@ class BlockProposer(ABC, Generic[_Model]):
         return chain
 
     def _for_sampler(self, logits: Logits) -> Logits:
-        """A shortlist's logits come to the host at once, where they may have to be spread over the vocabulary."""
+        """Logits over a draft vocabulary move to the host, where they may be scattered over the whole vocabulary."""
         return logits if self.model.draft_vocab is None else np.asarray(logits)
 
     def _expect(self, context: Context, logits: Logits, depth: int, excluded: Node | None) -> None:
         context.sampler.expect(logits, depth, self._width + bool(excluded))
 
     def _probs(self, context: Context, logits: Logits, parent: Node, excluded: Node | None) -> dict[int, float]:
-        """The best tokens for one slot, each with the model's estimate of its chance."""
+        """The best tokens for one position, each with its probability under the model, from that position's logits."""
         sampler, draft_vocab, wanted = context.sampler, self.model.draft_vocab, self._width + bool(excluded)
         if draft_vocab is not None and not sampler.is_argmax:
             spread = np.full(self._vocabulary, -np.inf, np.float32)
@@ -123,7 +126,7 @@ class BlockProposer(ABC, Generic[_Model]):
         if excluded is None:
             return probs
         scale = (1 - excluded.accept_prob) / max(1e-6, 1 - probs.pop(excluded.path[-1], 0.0))
-        return {token: share * scale for token, share in list(probs.items())[: self._width]}
+        return {token: prob * scale for token, prob in list(probs.items())[: self._width]}
 
 
 if not TYPE_CHECKING:

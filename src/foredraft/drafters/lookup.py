@@ -1,4 +1,4 @@
-"""Prompt lookup (Saxena, 2023): guess that the text goes on as it did when it last read like this."""
+"""Prompt lookup (Saxena, 2023): draft the tokens that followed the last occurrence of the text's ending."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from foredraft.drafters.base import Budget, Context, Drafter
 from foredraft.drafters.draft import Draft, Node
 
 _INDEXED_LENGTHS = (8, 4, 3, 2, 1)
-# Matches are told apart by these lengths, and before any is seen the guess is thought to be right this often.
+# Matches are sorted into bins that start at these lengths. Each bin has its own acceptance rate, with this prior.
 _LENGTHS = (1, 2, 3, 4, 6, 9, 16)
 _PRIORS = (0.15, 0.33, 0.5, 0.6, 0.7, 0.8, 0.9)
 STRENGTHS = len(_LENGTHS)
@@ -19,11 +19,11 @@ STRENGTHS = len(_LENGTHS)
 class Match(NamedTuple):
     token: int
     strength: int
-    """From 0 to STRENGTHS - 1, rising with the length of the matching text."""
+    """The match's bin, from 0 to STRENGTHS - 1. A longer match has a higher one."""
 
 
 class NgramIndex:
-    """Where each short run of a growing list of tokens last occurred."""
+    """Records where each short n-gram last occurred in a list of tokens, which may grow between calls."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
@@ -31,7 +31,7 @@ class NgramIndex:
         self._indexed = 0
 
     def find(self, path: Sequence[int]) -> Match | None:
-        """What followed the longest earlier match of the text, with `path` appended to it."""
+        """The token that followed the longest earlier match of the ending of the tokens with `path` appended."""
         tokens = self._tokens
         for position in range(self._indexed, len(tokens)):
             for length in _INDEXED_LENGTHS:
@@ -49,12 +49,12 @@ class NgramIndex:
 
 
 class LookupDrafter(Drafter):
-    """Each sequence has its own index, so one request's text never shows in another's speed."""
+    """Drafts by prompt lookup. Each sequence has its own index, so its speed reveals nothing of another's text."""
 
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Context, NgramIndex] = WeakKeyDictionary()
-        form = RateCorrection()
-        self._rates = [AcceptanceRate(prior, form) for prior in _PRIORS]
+        correction = RateCorrection()
+        self._rates = [AcceptanceRate(prior, correction) for prior in _PRIORS]
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         min_path_prob = budget.min_path_prob(list(drafts.values()))
@@ -62,12 +62,13 @@ class LookupDrafter(Drafter):
             self.extend(context, draft, draft.root, min_path_prob)
 
     def find(self, context: Context, node: Node) -> Match | None:
+        """The token that lookup would draft after `node`, if any."""
         if context not in self._indexes:
             self._indexes[context] = NgramIndex(context.tokens)
         return self._indexes[context].find(node.path)
 
     def extend(self, context: Context, draft: Draft, node: Node, min_path_prob: float) -> None:
-        """Hang a chain of guesses from a leaf, up to the first that scores below `min_path_prob`."""
+        """Add a chain of draft tokens after a leaf. It ends with the first that is less likely than `min_path_prob`."""
         while node.path_prob >= min_path_prob and len(node.path) < draft.max_depth:
             if node.forced:
                 node = node.forced

@@ -1,17 +1,22 @@
-"""What the files of all drafters that were made for one target have in common."""
+"""What the checkpoints of all drafters that were trained for one particular target have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.checkpoints.files import SHORTLIST, read_json
+from foredraft.checkpoints.files import CONFIG, SHORTLIST, read_json
 from foredraft.drafters.identity import Identity
+from foredraft.drafters.settings import DraftSettings
+from foredraft.drafters.source import Target
 from foredraft.errors import ForedraftError
 from foredraft.models.config import Json
 from foredraft.models.source import ModelFiles, ModelSource
+
+BUNDLED = Path(__file__).parent.parent / "bundled"
 
 
 class TrainedConfig(Protocol):
@@ -29,7 +34,7 @@ _Config = TypeVar("_Config", bound=TrainedConfig, covariant=True)
 
 
 class TrainedSource(ABC, Generic[_Config]):
-    """A drafter of a variant that is known to be supported. As with `ModelSource`, its weights come later."""
+    """A trained drafter whose config has been read and found to be supported. Its weights are downloaded later."""
 
     def __init__(self, files: ModelFiles, parse: Callable[[Json], _Config]) -> None:
         self.name = files.name
@@ -39,11 +44,39 @@ class TrainedSource(ABC, Generic[_Config]):
         except ForedraftError as error:
             raise ForedraftError(f"{self.name}: {error}") from error
 
+    @classmethod
+    @abstractmethod
+    def open(cls, files: ModelFiles) -> Self | None:
+        """The drafter in these files, or None if they hold another kind of model."""
+
+    @classmethod
+    def default_for(cls, target: Target) -> Self | None:
+        """The drafter bundled with the package that was made for a model of this shape and tokenizer, if any."""
+        for path in sorted(BUNDLED.glob(f"*/{CONFIG}")):
+            source = cls.open(ModelFiles(path.parent))
+            # Comparing widths first spares most targets the time to hash their tokenizer.
+            if source is None or source.config.hidden_size != target.source.config.hidden_size:
+                continue
+            try:
+                source.check_shape(target.source, target.tokenizer.digest)
+            except ForedraftError:
+                continue
+            source.name = f"bundled {path.parent.name}"
+            return source
+        return None
+
+    def check_depth(self, settings: DraftSettings) -> None:
+        """Refuse a fixed draft depth that its blocks cannot reach. Prompt lookup can extend a shorter draft."""
+        size = self.config.block_size
+        if not (settings.adaptive or settings.lookup) and settings.max_depth >= size:
+            raise ForedraftError(f"{self.name} was trained for blocks of {size}; lower draft_tokens to {size - 1}.")
+
     @abstractmethod
     def check_weights(self, target: ModelSource) -> None:
-        """Whether the target has the weights that it was trained for."""
+        """Warn or raise if the target's weights are not those that the drafter was trained for."""
 
     def check_shape(self, target: ModelSource, tokenizer: str) -> None:
+        """Refuse a target of another shape or vocabulary. `tokenizer` is the digest of the target's."""
         if self.config.target:
             self.config.target.check_shape(self.name, target, tokenizer)
         for field, ours, theirs in (
@@ -57,7 +90,7 @@ class TrainedSource(ABC, Generic[_Config]):
                 )
 
     def draft_vocab(self, vocabulary: int) -> NDArray[np.int64] | None:
-        """The tokens worth guessing, if the checkpoint lists them. The target's head is cut down to these."""
+        """The token ids that may be drafted, if the checkpoint lists them. Only their rows of the head are loaded."""
         if not (path := self.files.folder / SHORTLIST).is_file():
             return None
         tokens = read_json(path).get("tokens")

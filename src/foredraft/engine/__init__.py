@@ -1,1 +1,1 @@
-"""The one loop: schedule, draft, verify, commit."""
+"""The engine: one loop that schedules, drafts, verifies and commits, for every method."""

@@ -1,4 +1,12 @@
-"""How many drafts to verify, and how much time to spend making them."""
+"""The row budget: how many draft tokens to verify in a step, and how much time to spend on drafting them.
+
+With the batch's draft tokens sorted by their probability of acceptance, p[1] >= p[2] >= ..., a step verifies the first
+
+    k = argmax over k of  p[1] + ... + p[k] - rate * (T(rows + k) - T(rows))
+
+where T is the target's cost curve, `rows` is the size of the pass without drafts, and `rate` is the tokens a second
+that the engine has recently generated at this load.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,17 +16,20 @@ from foredraft.drafters.acceptance import Average
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.costs import CostCurve
 
-_PROBE_SHARE = 0.015  # of the time may go to a drafter that does not pay
-_FAINTEST = 0.02  # a guess below this is not worth its bookkeeping, even in a free row
-_HIDDEN_PRICE = 0.25  # of its usual price is what drafting costs behind the target, with which it shares the memory
+_PROBE_SHARE = 0.015  # This fraction of the time may go to trying a drafter that does not pay.
+_MIN_PATH_PROB = 0.02  # A less likely draft token is not worth its bookkeeping, even if its row is free.
+_HIDDEN_PRICE = 0.25  # Overlapped drafting costs this fraction of its time, as it takes bandwidth from the target.
 _FORECAST_DEPTH = 8
 
 
 class StepBudget:
-    """Everything is free, so each draft grows to its own limits and is verified whole."""
+    """The budget under a fixed `draft_tokens`: everything is free, so each draft grows to its limits and is verified.
+
+    It implements `drafters.base.Budget`, and adds the methods that only the engine calls.
+    """
 
     pass_seconds = 0.0
-    """How long the target's pass should take, with the guesses that were selected."""
+    """The predicted duration of the target's pass, with the draft tokens that were selected."""
 
     def min_path_prob(self, drafts: Sequence[Draft]) -> float:
         return 0.0
@@ -40,26 +51,26 @@ class StepBudget:
         pass
 
     def reserve(self, rows: int) -> None:
-        """The target's pass will have this many more rows, whatever is selected."""
+        """Note that the target's pass will have this many more rows, whatever is selected."""
 
     def surcharge(self, seconds: Callable[[int], float]) -> None:
-        """The target's pass will take this much longer, by its number of rows."""
+        """Note that a pass of the target over n rows will take `seconds(n)` longer than usual."""
 
     def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
-        """The guesses to verify from each draft, parents first."""
+        """Choose the nodes of each draft to verify. A parent comes before its children."""
         return [draft.best() for draft in drafts]
 
     def finish(self, seconds: float) -> None:
-        """The target's pass took this long. Not for one that read prompts, which says little about the others."""
+        """Report how long the target's pass took. Passes with a prefill are not reported, as they are not typical."""
 
 
 class Planner:
-    """Gives each step its budget. This one measures nothing."""
+    """Gives each step its budget. This base class knows no costs, and its budgets price nothing."""
 
-    def begin(self, replying: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
-        """For a pass that has `rows` rows before drafts, with time priced as for `replying` sequences.
+    def begin(self, sequences: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
+        """The budget of a pass that has `rows` rows without drafts, with time priced at a load of `sequences`.
 
-        The first `hidden_seconds` of drafting for it run behind another pass.
+        The first `hidden_seconds` of its drafting overlap with an earlier pass of the target.
         """
         return StepBudget()
 
@@ -69,17 +80,19 @@ class Planner:
 
 
 class MeasuredPlanner(Planner):
+    """Prices rows and drafter passes from the two models' cost curves and the engine's recent throughput."""
+
     def __init__(self, target: CostCurve, drafter: CostCurve | None) -> None:
         self.target = target
         self.drafter = drafter
         self.probe_seconds = 0.0
-        # By the rough size of the batch: recent steps' expected tokens and time, as multiples of a plain step's.
+        # For each power of two of the batch size: recent steps' expected tokens and time, relative to a plain step's.
         self._recent: dict[int, tuple[Average, Average]] = defaultdict(
             lambda: (Average(1, weight=1, window=32), Average(1, weight=1, window=32))
         )
 
-    def begin(self, replying: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
-        return _MeasuredBudget(self, replying, rows, hidden_seconds)
+    def begin(self, sequences: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
+        return _MeasuredBudget(self, sequences, rows, hidden_seconds)
 
     def best_rate(self, requests: float, accuracy: float, *, overlapped: bool) -> float:
         def seconds(depth: int) -> float:
@@ -87,18 +100,19 @@ class MeasuredPlanner(Planner):
             verifying = self.target(requests * (1 + depth))
             return max(drafting, verifying) if overlapped else drafting + verifying
 
-        kept = accumulate(accuracy**depth for depth in range(_FORECAST_DEPTH + 1))
-        return max(requests * tokens / seconds(depth) for depth, tokens in enumerate(kept))
+        accepted = accumulate(accuracy**depth for depth in range(_FORECAST_DEPTH + 1))
+        return max(requests * tokens / seconds(depth) for depth, tokens in enumerate(accepted))
 
-    def rate(self, replying: int) -> float:
+    def rate(self, sequences: int) -> float:
         """The tokens a second that the engine has lately been making with about this many sequences."""
-        tokens, time = self._recent[replying.bit_length()]
-        return max(1, tokens.value / time.value) * replying / self.target(replying)
+        tokens, time = self._recent[sequences.bit_length()]
+        return max(1, tokens.value / time.value) * sequences / self.target(sequences)
 
-    def record(self, replying: int, expected_tokens: float, seconds: float) -> None:
-        tokens, time = self._recent[replying.bit_length()]
-        tokens.add(expected_tokens / replying)
-        time.add(seconds / self.target(replying))
+    def record(self, sequences: int, expected_tokens: float, seconds: float) -> None:
+        """Add a step to the recent throughput, and a share of its time to the allowance for probes."""
+        tokens, time = self._recent[sequences.bit_length()]
+        tokens.add(expected_tokens / sequences)
+        time.add(seconds / self.target(sequences))
         self.probe_seconds += _PROBE_SHARE * seconds
 
 
@@ -109,12 +123,12 @@ class _MeasuredBudget(StepBudget):
     rows on hard text and spare them on easy text.
     """
 
-    def __init__(self, planner: MeasuredPlanner, replying: int, rows: int, hidden_seconds: float) -> None:
+    def __init__(self, planner: MeasuredPlanner, sequences: int, rows: int, hidden_seconds: float) -> None:
         self._planner = planner
-        self._replying = replying
+        self._sequences = sequences
         self._rows = rows
         self._hidden_seconds = hidden_seconds
-        self._rate = planner.rate(replying)
+        self._rate = planner.rate(sequences)
         self._pass: Callable[[int], float] = planner.target
         self._row_prices = [0.0]
         self._drafting_seconds = 0.0
@@ -123,7 +137,7 @@ class _MeasuredBudget(StepBudget):
     def min_path_prob(self, drafts: Sequence[Draft]) -> float:
         chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
         next_row = self._rows_price(len(chosen) + 1) - self._rows_price(len(chosen))
-        return max(_FAINTEST, min(next_row, chosen[-1].path_prob) if chosen else next_row)
+        return max(_MIN_PATH_PROB, min(next_row, chosen[-1].path_prob) if chosen else next_row)
 
     def worth(self, drafts: Sequence[Draft]) -> float:
         chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
@@ -162,20 +176,21 @@ class _MeasuredBudget(StepBudget):
         return [[node for node in nodes if node in selected] for nodes in best]
 
     def finish(self, seconds: float) -> None:
-        expected = self._replying + sum(node.path_prob for node in self._selected)
-        self._planner.record(self._replying, expected, self.pass_seconds + self._drafting_seconds)
+        expected = self._sequences + sum(node.path_prob for node in self._selected)
+        self._planner.record(self._sequences, expected, self.pass_seconds + self._drafting_seconds)
         target, rows = self._planner.target, self._rows + len(self._selected)
         target.observe(rows, seconds * target(rows) / self._pass(rows))
 
     def _rows_price(self, count: int) -> float:
+        """The price of `count` more rows: rate * (T(rows + count) - T(rows))."""
         target = self._pass
         while len(self._row_prices) <= count:
             self._row_prices.append(self._rate * (target(self._rows + len(self._row_prices)) - target(self._rows)))
         return self._row_prices[count]
 
     def _worth_rows(self, nodes: list[Node]) -> list[Node]:
-        """The best nodes, as many as leave the most expected tokens after paying for their rows."""
-        nodes = sorted((node for node in nodes if node.path_prob >= _FAINTEST), key=lambda node: -node.path_prob)
+        """The likeliest nodes, as many as maximise their expected accepted tokens less the price of their rows."""
+        nodes = sorted((node for node in nodes if node.path_prob >= _MIN_PATH_PROB), key=lambda node: -node.path_prob)
         count, best_profit, tokens = 0, 0.0, 0.0
         for taken, node in enumerate(nodes, 1):
             tokens += node.path_prob

@@ -1,16 +1,17 @@
-"""Runs the drafter, on the engine's thread or beside it. A drafter that fails or is late costs only its drafts."""
+"""Calls the drafter's hooks, on the engine's thread or beside it. A failing or late drafter costs only its drafts."""
 
-import logging
 import threading
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from foredraft.cache.pages import PagePool, PageTable
-from foredraft.drafters.base import Budget, Context, VerifiedTokens
-from foredraft.drafters.draft import Draft
-from foredraft.drafters.particles import SMCDraft
+from foredraft.cache.pages import PageTable
+from foredraft.drafters.base import Budget, Context, Drafter, VerifiedTokens
+from foredraft.drafters.draft import Draft, Node
+from foredraft.engine.extension import GuardedExtension
+from foredraft.engine.guard import Guard
 from foredraft.engine.request import Request
-from foredraft.engine.smc.request import SMCRequest
+from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
 from foredraft.engine.worker_thread import WorkerThread
@@ -18,29 +19,35 @@ from foredraft.engine.worker_thread import WorkerThread
 DEADLINE_SECONDS = 10.0
 """The longest that the target waits for a drafter on another thread."""
 
-_log = logging.getLogger("foredraft")
-
 
 @dataclass
 class _Job:
+    """One round of drafting for a batch, with the drafter's share of any prefills."""
+
     drafts: dict[Request, Draft]
     tables: dict[Request, PageTable]
-    """The table of each request involved. A request that is preempted later will have another."""
+    """The page table of each request when the job started. A request that is preempted later gets a new one."""
     error: Exception | None = None
     awaited: bool = False
     finished: threading.Event = field(default_factory=threading.Event)
 
 
 class Drafting:
-    """One job at a time. A late job writes only to the drafter's own cache, which nothing reads until it ends."""
+    """Runs one job at a time. A late job writes only to the drafter's KV cache, which nothing reads until it ends."""
 
-    def __init__(self, speculation: Speculation, timeline: Timeline) -> None:
-        self.failures = 0
+    def __init__(self, speculation: Speculation, scheduler: Scheduler, timeline: Timeline, vocab_size: int) -> None:
         self._speculation = speculation
+        self._scheduler = scheduler
         self._timeline = timeline
+        self._vocab_size = vocab_size
+        self._guard = Guard()
         self._job: _Job | None = None
-        self._helper = WorkerThread("foredraft-drafter")
-        self._warned: set[str] = set()
+        self._worker = WorkerThread("foredraft-drafter")
+
+    @property
+    def failures(self) -> int:
+        """How many calls of the drafter have raised an exception or missed their deadline."""
+        return self._guard.failures
 
     def is_free(self) -> bool:
         """False while a job that missed its deadline is still running."""
@@ -51,86 +58,103 @@ class Drafting:
     def start(
         self,
         requests: Sequence[Request],
-        prompts: Mapping[Request, int],
-        *,
-        pool: PagePool,
+        prefills: Mapping[Request, int],
         placement: Placement,
         budget: Budget,
-        load: int,
-        threaded: bool,
+        *,
+        in_background: bool = False,
     ) -> None:
-        """Draft for `requests`, and follow the target through `prompts` by so many tokens each.
-
-        `load` is how many requests will be replying by the time that those prompts are read.
-        """
+        """Start drafting for `requests`. `prefills` gives the prompt tokens that the target computes in this step."""
         for request in requests:
-            request.draft = Draft(0, 0)  # what it is left with if the job fails
-        drafts = {request: draft for request in requests if (draft := self._make_room(request, pool))}
-        if not (drafts or prompts) or not self.is_free():
+            request.draft = Draft(0, 0)  # The request keeps this empty draft if the job fails.
+        drafts = {r: draft for r in requests if (draft := r.new_draft() or self._guard.call(self._new_draft, r))}
+        if not (drafts or prefills) or not self.is_free():
             return
-        job = _Job(drafts, {request: request.table for request in (*drafts, *prompts)})
+        job = _Job(drafts, {request: request.table for request in (*drafts, *prefills)})
         for request, table in job.tables.items():
-            context = request.context
+            context, computed = request.context, table.num_computed_tokens + prefills.get(request, 0)
             context.tokens += request.tokens[len(context.tokens) :]
-            context.table = replace(
-                table, pages=table.pages[:], num_computed_tokens=table.num_computed_tokens + prompts.get(request, 0)
-            )
+            context.table = replace(table, pages=table.pages[:], num_computed_tokens=computed)
+        load = self._scheduler.load
 
         def work() -> None:
-            drafter = self._speculation.drafter
             try:
-                with placement.drafter(), self._timeline.span("drafter", "prompt" if prompts else "draft", job.tables):
-                    if prompts:
-                        later = placement.planner.begin(load, load)
-                        drafter.read_prompts([request.context for request in prompts], later)
-                    self._propose({request.context: draft for request, draft in drafts.items()}, budget)
+                with placement.drafter(), self._timeline.span("drafter", "prompt" if prefills else "draft", job.tables):
+                    if prefills:
+                        contexts = [request.context for request in prefills]
+                        self._speculation.drafter.read_prompts(contexts, placement.planner.begin(load, load))
+                    self._propose(drafts, budget)
             except Exception as error:
                 job.error = error
             job.finished.set()
 
-        if threaded:
-            self._helper.run(work)
+        if in_background or self._speculation.always_overlap:  # Only a job on another thread can be abandoned.
+            self._worker.run(work)
         else:
             work()
         self._job = job
 
     def finish(self) -> None:
-        """Wait for the job that was just started, and hand each request its draft."""
+        """Wait for the job that was last started, and hand each of its requests its draft."""
         job = self._job
         if job is None or job.awaited:
             return
         job.awaited = True
         if not job.finished.wait(DEADLINE_SECONDS):
-            self._warn("late", f"The drafter is more than {DEADLINE_SECONDS:g} s late; decoding without it meanwhile.")
+            message = f"The drafter is more than {DEADLINE_SECONDS:g} s late; decoding without it meanwhile."
+            self._guard.report("late", message)
             return
         if not job.error:
             for request, draft in job.drafts.items():
                 request.draft = draft
         self._retire(job)
 
-    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
-        """Show the drafter the target's states. This is at once, since nothing else keeps them."""
-        try:
-            self._speculation.drafter.observe(all_verified)
-        except Exception as error:
-            self._failed(error)
+    def accuracy(self) -> float:
+        return self._guard.call(lambda: float(self._speculation.drafter.accuracy)) or 0.0
 
-    def _propose(self, drafts: Mapping[Context, Draft], budget: Budget) -> None:
-        proposals = {context: draft for context, draft in drafts.items() if isinstance(draft, SMCDraft)}
-        if exact := {context: draft for context, draft in drafts.items() if context not in proposals}:
-            self._speculation.drafter.propose(exact, budget)
-        if proposals and self._speculation.particles:
-            self._speculation.particles.propose(proposals, budget)
+    def extend_pass(
+        self, draft_nodes: Mapping[Request, Sequence[Node]], prefills: Mapping[Request, int]
+    ) -> GuardedExtension | None:
+        """Ask the drafter whether it wants rows of its own in the target's pass."""
+        if not (draft_nodes or prefills):
+            return None
+        decoding = {request.context: len(nodes) for request, nodes in draft_nodes.items()}
+        prefilled = [request.context for request, count in prefills.items() if count == request.num_pending_tokens]
+        extension = self._guard.call(self._speculation.drafter.extend_pass, decoding, prefilled)
+        return GuardedExtension(extension, self._guard) if extension else None
 
-    def _make_room(self, request: Request, pool: PagePool) -> Draft | None:
-        """Drafts borrow the slots that are free, and never cause a preemption."""
-        if isinstance(request, SMCRequest):
-            return request.proposal()
-        limits, length, grammar = self._speculation, len(request.tokens), request.sampler.grammar
+    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
+        """Show the drafter the target's hidden states. This cannot wait for the next job, as nothing stores them."""
+        self._guard.call(self._speculation.drafter.observe, verified)
+
+    def learn(self, drafts: Mapping[Request, Draft], new_tokens: Mapping[Request, Sequence[int]]) -> None:
+        """Tell each draft's drafter which tokens were committed after the draft's root."""
+        for request, draft in drafts.items():
+            self._guard.call(self._drafter_of(request).learn, draft, new_tokens[request])
+
+    def _drafter_of(self, request: Request) -> Drafter:
+        return request.drafter or self._speculation.drafter
+
+    def _propose(self, drafts: Mapping[Request, Draft], budget: Budget) -> None:
+        groups: dict[int, list[Request]] = defaultdict(list)  # By id, since a drafter need not be hashable.
+        for request in drafts:
+            groups[id(self._drafter_of(request))].append(request)
+        for requests in groups.values():
+            own: dict[Context, Draft] = {request.context: drafts[request] for request in requests}
+            self._drafter_of(requests[0]).propose(own, budget)
+        for draft in drafts.values():
+            for node in draft.draft_nodes:
+                if not 0 <= node.path[-1] < self._vocab_size:
+                    raise ValueError(f"the draft token {node.path[-1]} is not in the target's vocabulary")
+
+    def _new_draft(self, request: Request) -> Draft | None:
+        """An empty draft, as large as the free cache slots allow. A draft never causes a preemption."""
+        limits, pool = self._speculation, self._scheduler.pool
+        length, grammar = len(request.tokens), request.sampler.grammar
         if grammar and grammar.costly:
             return None
         depth = min(limits.max_depth, request.remaining - 1)
-        scratch = max(2 * limits.max_rows, limits.drafter.scratch_slots)  # it may read more rows than are verified
+        scratch = max(2 * limits.max_rows, limits.drafter.scratch_slots)  # It may expand more nodes than are verified.
         if not pool.grow(request.table, length + scratch):
             pool.grow(request.table, length + limits.max_rows)
         rows = min(limits.max_rows, request.table.capacity - length)
@@ -139,18 +163,9 @@ class Drafting:
         return Draft(min(depth, rows), rows, grammar if limits.drafter.takes_forced else None)
 
     def _retire(self, job: _Job) -> None:
-        """Keep what the drafter read of the committed text, which holds however the job ended."""
+        """Record how far the drafter's KV cache has got. That much is valid even if the job failed later."""
         self._job = None
         for request, table in job.tables.items():
             table.num_draft_computed_tokens = request.context.table.num_draft_computed_tokens
         if job.error:
-            self._failed(job.error)
-
-    def _failed(self, error: Exception) -> None:
-        self._warn(type(error).__name__, f"The drafter failed, and its drafts are dropped: {error!r}")
-
-    def _warn(self, kind: str, message: str) -> None:
-        self.failures += 1
-        if kind not in self._warned:
-            self._warned.add(kind)
-            _log.warning("%s", message)
+            self._guard.report_error(job.error)

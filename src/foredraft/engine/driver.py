@@ -12,11 +12,13 @@ CLOSED = "This LLM is closed; make a new one."
 
 
 class Driver:
+    """Makes an engine safe to share between threads, with no thread of its own."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._changed = threading.Condition()
-        self._busy = False  # a thread has the engine
-        self._queued = 0  # threads waiting in `between_steps`, which go before the next step
+        self._busy = False  # True while a thread is using the engine.
+        self._queued = 0  # The threads waiting in `between_steps`. They go before the next step.
 
     @property
     def engine(self) -> Engine:
@@ -37,16 +39,17 @@ class Driver:
         return item
 
     def step(self) -> None:
-        """For a thread that steps on behalf of others, and reads their outboxes itself."""
+        """Take one step. This is for a thread that steps on behalf of others and reads their outboxes itself."""
         self._with_engine(self._step, patient=True)
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        """Never waits, since the garbage collector may call it in the middle of a step."""
+        """Cancel the requests. This never waits, since the garbage collector may call it in the middle of a step."""
         for request in requests:
             request.done = True
         self._with_engine(lambda: None, unless=lambda: self._busy)
 
     def between_steps(self, action: Callable[[], None]) -> None:
+        """Run `action` as soon as the current step has ended, while no other thread uses the engine."""
         with self._changed:
             self._queued += 1
         try:
@@ -64,13 +67,14 @@ class Driver:
         engine = self.engine
         try:
             engine.step()
-        except BaseException:  # Ctrl-C, most likely. Other callers' requests read their tokens again and go on.
+        except BaseException:  # This is usually Ctrl-C. Other callers' requests recompute their KV cache and go on.
             engine.scheduler.restart()
             raise
 
     def _with_engine(
         self, action: Callable[[], None], *, unless: Callable[[], bool] = lambda: False, patient: bool = False
     ) -> None:
+        """Wait for the engine and run `action`, but give up once `unless` holds. A `patient` caller goes last."""
         mine = False
         try:
             with self._changed:
@@ -83,6 +87,6 @@ class Driver:
             if mine:
                 with self._changed:
                     if self._engine:
-                        self._engine.scheduler.sweep()  # of what was cancelled meanwhile
+                        self._engine.scheduler.sweep()  # This frees the requests that were cancelled meanwhile.
                     self._busy = False
                     self._changed.notify_all()

@@ -4,27 +4,28 @@ The batches are not stored. A request that holds a draft is due to be verified, 
 be drafted, so arrivals, finishes, aborts and preemptions need no bookkeeping and the halves even out by themselves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from foredraft.engine.request import Request
 from foredraft.engine.speculation import Speculation
 
-_MARGIN = 1.1  # by which overlap must promise to win before it starts. It then goes on while it wins at all.
+_MARGIN = 1.1  # Overlap starts once it is predicted to be this much faster, and goes on while it is faster at all.
 
 
 @dataclass(frozen=True)
 class OverlapPlan:
-    """What one step does with the requests that want drafts. The others rest."""
+    """What one step does with the decoding requests that want drafts. Those in neither list wait for a step."""
 
     verify: Sequence[Request]
-    """Those among them that hold no draft get one first, while the target waits."""
+    """The requests in the target's pass. Any that holds no draft is drafted first, while the target waits."""
     draft_meanwhile: Sequence[Request] = ()
+    """The requests that are drafted while the target runs."""
 
 
 def take_turns(requests: Sequence[Request]) -> OverlapPlan:
-    """Half are verified and half drafted, longest waiting first. No request is ever verified undrafted."""
-    if all(request.draft for request in requests):  # the other batch has emptied; the next step splits this one
+    """Verify half of the requests and draft the other half. Those that have waited longest go first."""
+    if all(request.draft for request in requests):  # The other batch has emptied, and the next step splits this one.
         return OverlapPlan(requests)
     half = (len(requests) + 1) // 2
     queue = sorted(requests, key=lambda request: request.last_step)
@@ -32,8 +33,11 @@ def take_turns(requests: Sequence[Request]) -> OverlapPlan:
     return OverlapPlan(verify, [request for request in queue if not request.draft and request not in verify][:half])
 
 
-class Schedule:
-    def __init__(self, speculation: Speculation) -> None:
+class Overlap:
+    """Decides at each step whether to overlap. `accuracy` gives the drafter's recent acceptance rate."""
+
+    def __init__(self, speculation: Speculation, accuracy: Callable[[], float]) -> None:
+        self._accuracy = accuracy
         self._speculation = speculation
         self._overlapping = False
 
@@ -45,7 +49,7 @@ class Schedule:
         speculation = self._speculation
         if speculation.overlapped is None or speculation.always_overlap:
             return speculation.always_overlap
-        accuracy = speculation.drafter.accuracy
+        accuracy = self._accuracy()
         in_turn = speculation.in_turn.planner.best_rate(count, accuracy, overlapped=False)
         overlapped = speculation.overlapped.planner.best_rate(count / 2, accuracy, overlapped=True)
         return overlapped > in_turn * (1 if self._overlapping else _MARGIN)

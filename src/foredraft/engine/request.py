@@ -7,8 +7,11 @@ from itertools import count, groupby
 from typing import NamedTuple
 
 from foredraft.cache.pages import PageTable
-from foredraft.drafters.base import Context
-from foredraft.drafters.draft import Draft
+from foredraft.drafters.base import Context, Drafter
+from foredraft.drafters.draft import Draft, Node
+from foredraft.engine.acceptance import accepted_tokens
+from foredraft.errors import ForedraftError
+from foredraft.models.decoder import Decoder
 from foredraft.ops.logits import Logits
 from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
@@ -17,11 +20,14 @@ from foredraft.sampling.sampler import Sampler
 from foredraft.text.stream import TextStream
 
 Outbox = deque[Piece | BaseException]
+"""The queue in which the engine leaves a request's output for its caller."""
 
 _serials = count()
 
 
 class Emitted(NamedTuple):
+    """One committed token, on its way to the outbox."""
+
     from_draft: bool
     token: int
     text: str
@@ -29,6 +35,15 @@ class Emitted(NamedTuple):
 
 
 class Request:
+    """A sequence that is decoded exactly, by verifying drafts.
+
+    The engine knows requests only through this interface. A subclass can decode in another way, by overriding
+    `drafter`, `new_draft`, `adopt`, `add_rows` and `accept`.
+    """
+
+    drafter: Drafter | None = None
+    """A drafter that this request uses in place of the engine's."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -51,11 +66,11 @@ class Request:
         self.serial = next(_serials)
         self.context = Context([], PageTable(), sampler)
         self.draft: Draft | None = None
-        """Guesses at what follows `tokens`, from when they are made until they are verified."""
+        """The draft of what follows `tokens`. It is held from when it is made until it is verified."""
         self.last_step = 0
-        """The step in which the target last ran it."""
+        """The number of the last step in which the target ran this request."""
         self.done = False
-        """Finished, failed or cancelled. Any thread may set it, and the scheduler then frees the pages."""
+        """True once it has finished, failed or been cancelled. Any thread may set it; the scheduler frees the pages."""
         self._index = index
         self._max_length = max_length
         self._stop_tokens = stop_tokens
@@ -65,28 +80,28 @@ class Request:
         self._started: float | None = None
 
     @property
-    def unread(self) -> int:
-        """How many tokens the target has yet to read. While the request decodes, that is only the last."""
+    def num_pending_tokens(self) -> int:
+        """How many committed tokens are not in the target's KV cache. During decoding, that is only the last one."""
         return len(self.tokens) - self.table.num_computed_tokens
 
     @property
-    def replying(self) -> bool:
-        """Past its prompt, and not reading its own reply again after a preemption."""
-        return self.generated > 0 and self.unread == 1
+    def is_decoding(self) -> bool:
+        """False during the prefill, and while the KV cache is being recomputed after a preemption."""
+        return self.generated > 0 and self.num_pending_tokens == 1
 
     @property
     def ready(self) -> bool:
-        """False while a costly grammar's next mask is being made."""
+        """False while the next token mask of a costly grammar is still being computed on another thread."""
         return not self.sampler.grammar or self.sampler.grammar.ready
 
     @property
     def slots(self) -> int:
-        """How many it must have in order to run."""
+        """How many KV cache slots the request must hold in order to run."""
         return len(self.tokens)
 
     @property
-    def round_rows(self) -> int:
-        """The most rows that its particles, if it has any, take in its next pass."""
+    def fixed_draft_rows(self) -> int:
+        """The most rows that its next pass takes whatever the budget says. Ordinary drafts have no such rows."""
         return 0
 
     @property
@@ -99,43 +114,66 @@ class Request:
         return len(self.tokens) - self._stats.prompt_tokens
 
     def start(self, table: PageTable) -> None:
-        """Begin to run, or run again after a preemption."""
+        """Begin running with these cache pages, for the first time or after a preemption."""
         self.table, self.draft = table, None
         if self._started is None:
             self._started = time.perf_counter()
             self._stats.cached_tokens = table.num_computed_tokens
 
+    def new_draft(self) -> Draft | None:
+        """An empty draft for the request's own `drafter` to fill, or None to get an ordinary one from the engine."""
+        return None
+
+    def adopt(self, draft: Draft) -> int:
+        """Take a finished draft, and return how many rows `add_rows` will add for it outside the budget's choice."""
+        return 0
+
     def add_rows(self, rows: Rows, count: int) -> None:
-        """Have a pass of the target read so many tokens, and give logits after the last of all."""
+        """Add the next `count` pending tokens to the target's pass, with logits if they reach the end of the text."""
         start = self.table.num_computed_tokens
         rows.add_sequence(self.table.pages, self.tokens[start : start + count], start)
         self.table.num_computed_tokens += count
-        if not self.unread:
+        if not self.num_pending_tokens:
             rows.want_logits()
 
-    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Logits, drafted: int, depth: int) -> list[int]:
-        """Append tokens up to the first stop or limit, and return the nodes of the drafts among them.
+    def accept(self, target: Decoder, draft_nodes: list[Node], logits: Logits) -> list[int]:
+        """Commit the draft tokens that the target accepts and its own next token, and update its KV cache to match.
 
-        Text, ids, log-probabilities and figures all follow from this one cut. `logits[node]` is the target's after
-        a node, and `drafted` and `depth` describe the verified tree.
+        `logits` is [1 + draft_nodes, vocabulary]. Returns the accepted nodes' numbers, which count from 1.
         """
-        kept: list[int] = []
+        length, depth = len(self.tokens), max((len(node.path) for node in draft_nodes), default=0)
+        try:
+            accepted = self.commit(accepted_tokens(self.sampler, draft_nodes, logits), logits, len(draft_nodes), depth)
+        except ForedraftError as error:
+            self.fail(error)
+            return []
+        target.move(self.table.pages, [length + node - 1 for node in accepted], length)
+        self.table.num_computed_tokens += len(accepted)
+        return accepted
+
+    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Logits, drafted: int, depth: int) -> list[int]:
+        """Append the tokens of `walk` up to the first stop or limit, and return the nodes of those that were drafted.
+
+        The text, ids, log-probabilities and statistics all follow from this one cut. `logits[node]` is the target's
+        after a node. `drafted` and `depth` are the size and the depth of the verified tree.
+        """
+        accepted: list[int] = []
         emitted: list[Emitted] = []
         reason: FinishReason | None = None
         for token, node in walk:
             logprobs = None
             if self.params.logprobs is not None:
-                logprobs = self.sampler.logprobs(logits[kept[-1] if kept else 0], token, self.params.logprobs)
+                logprobs = self.sampler.logprobs(logits[accepted[-1] if accepted else 0], token, self.params.logprobs)
             reason = self._append(token)
             emitted.append(Emitted(node is not None, token, self._text.take(), logprobs))
             if node is not None:
-                kept.append(node)
+                accepted.append(node)
             if reason:
                 break
-        self._count(drafted, depth, len(kept))
+        self._count(drafted, depth, len(accepted))
         self._send(emitted, reason)
         self.done |= reason is not None
-        return kept
+        return accepted
 
     def fail(self, error: BaseException) -> None:
         self.outbox.append(error)
@@ -157,6 +195,7 @@ class Request:
         return "stop" if stopped else "length"
 
     def _count(self, drafted: int, depth: int, accepted: int) -> None:
+        """Add one step to the statistics. The first call ends the prefill, and is not counted as a step."""
         assert self._started is not None
         stats, elapsed = self._stats, time.perf_counter() - self._started
         if not stats.prefill_seconds:
@@ -173,7 +212,7 @@ class Request:
                 counts[position] += 1
 
     def _send(self, emitted: list[Emitted], reason: FinishReason | None, smc: SMCResult | None = None) -> None:
-        """One piece for the accepted drafts, and one for the target's own token."""
+        """Put one piece in the outbox for each run of draft tokens, and one for each run of the target's own."""
         runs = [list(run) for _, run in groupby(emitted, key=lambda entry: entry.from_draft)]
         for run in runs:
             logprobs = [entry.logprobs for entry in run if entry.logprobs]

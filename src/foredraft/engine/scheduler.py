@@ -1,4 +1,4 @@
-"""Which requests run in a step, how much of each is read, and who gives way when the cache is full."""
+"""Continuous batching with chunked prefill: which requests run in a step, and which are preempted for lack of cache."""
 
 from collections import deque
 
@@ -6,47 +6,55 @@ from foredraft.cache.pages import PagePool, PageTable
 from foredraft.engine.request import Request
 from foredraft.ops.rows import PAGE_SIZE
 
-# Prompt rows in one pass. There are fewer while replies are under way, since those wait for the whole pass.
-PROMPT_ROWS = 256
-PROMPT_ROWS_BESIDE_REPLIES = 64
-PARTICLE_ROWS = 1024  # each has logits. Requests beyond these wait for the earlier ones, unless they are first.
+# The most prompt tokens in one pass. There are fewer while other requests decode, since those wait for the whole pass.
+PREFILL_ROWS = 256
+PREFILL_ROWS_WHILE_DECODING = 64
+# The most `Request.fixed_draft_rows` in one pass, which bounds the memory for logits. The first request may exceed it.
+FIXED_DRAFT_ROWS = 1024
 
 
 class Scheduler:
-    """First come, first served. The newest request is preempted first, and later reads its tokens again."""
+    """First come, first served. The newest request is preempted first, and recomputes its KV cache later."""
 
     def __init__(self, pages: int, max_batch: int) -> None:
         self.pool = PagePool(pages)
         self.waiting: deque[Request] = deque()
-        """Any thread may append to this."""
+        """The requests that hold no pages yet. Any thread may append to it."""
         self.running: list[Request] = []
         self.preemptions = 0
         self.max_batch = max_batch
 
     @property
     def load(self) -> int:
-        """How many requests will be replying once the prompts that are in hand have been read."""
+        """How many requests will be decoding once the prompts that have arrived are prefilled."""
         return min(self.max_batch, len(self.running) + len(self.waiting))
 
     def schedule(self) -> dict[Request, int]:
-        """How many tokens of each request the target is to read. All of them have their slots."""
+        """The requests that can run now, each with how many of its tokens to compute. Their slots are reserved."""
         self.sweep()
         preempted = self._reserve()
-        replying = any(request.unread == 1 for request in self.running)
-        room = PROMPT_ROWS_BESIDE_REPLIES if replying else PROMPT_ROWS
-        plan, particle_rows = {}, 0
+        decoding = any(request.num_pending_tokens == 1 for request in self.running)
+        room = PREFILL_ROWS_WHILE_DECODING if decoding else PREFILL_ROWS
+        plan, fixed_rows = {}, 0
         for request in self.running:
-            if request.unread == 1:
-                rows = request.round_rows
-                if not (rows and particle_rows) or particle_rows + rows <= PARTICLE_ROWS:
-                    plan[request], particle_rows = 1, particle_rows + rows
+            if request.num_pending_tokens == 1:
+                rows = request.fixed_draft_rows
+                if not (rows and fixed_rows) or fixed_rows + rows <= FIXED_DRAFT_ROWS:
+                    plan[request], fixed_rows = 1, fixed_rows + rows
             elif room:
-                plan[request] = min(request.unread, room)
+                plan[request] = min(request.num_pending_tokens, room)
                 room -= plan[request]
         while room and not preempted and (admitted := self._admit()):
-            plan[admitted] = min(admitted.unread, room)
+            plan[admitted] = min(admitted.num_pending_tokens, room)
             room -= plan[admitted]
-        return {request: count for request, count in plan.items() if request.ready or not request.replying} or plan
+        return {request: count for request, count in plan.items() if request.ready or not request.is_decoding} or plan
+
+    def end_step(self) -> None:
+        """Return the pages that drafts borrowed, offer full pages to the prefix cache, and free finished requests."""
+        for request in self.running:
+            self.pool.shrink(request.table, request.slots)
+            self.pool.publish(request.table, request.tokens)
+        self.sweep()
 
     def sweep(self) -> None:
         """Free the pages of requests that are done."""
@@ -54,7 +62,7 @@ class Scheduler:
             self._evict(request)
 
     def restart(self) -> None:
-        """Start afresh after a step was broken off, when the page counts cannot be trusted."""
+        """Requeue every request with an empty cache. After an interrupted step, the page counts cannot be trusted."""
         self.pool = PagePool(self.pool.size)
         survivors = [request for request in self.running if not request.done and request not in tuple(self.waiting)]
         self.running = []
@@ -75,6 +83,7 @@ class Scheduler:
         return self.preemptions > before
 
     def _admit(self) -> Request | None:
+        """Start the first waiting request, if the batch and the cache have room for it."""
         while self.waiting and self.waiting[0].done:
             self.waiting.popleft()
         if not self.waiting or len(self.running) == self.max_batch:
@@ -90,7 +99,7 @@ class Scheduler:
         return request
 
     def _next_page_is_coming(self, request: Request, table: PageTable) -> bool:
-        """Whether a running request is about to fill a page that this one could share, as its own samples do."""
+        """Whether a running request, such as a sample of the same prompt, will soon fill a page that this can use."""
         end = table.num_computed_tokens + PAGE_SIZE
         if not request.reuses_prefix or end >= len(request.tokens):
             return False

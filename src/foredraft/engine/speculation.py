@@ -1,18 +1,16 @@
-"""The choices that make an engine one method rather than another."""
+"""The choices that make an engine run one method and not another."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.particles import ParticleDrafter
 from foredraft.engine.budget import Planner
-from foredraft.engine.riding import ParallelDrafting
 from foredraft.ops.protocol import ExecutionContext
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where each model's passes run, and the planner that knows what they cost there."""
+    """The threads or streams on which each model runs, and the planner that knows what passes cost there."""
 
     planner: Planner = field(default_factory=Planner)
     target: ExecutionContext = nullcontext
@@ -23,14 +21,12 @@ class Placement:
 class Speculation:
     drafter: Drafter
     max_depth: int
+    """The most draft tokens on one path of a draft. With 0, the drafter is never asked for drafts."""
     max_rows: int
-    """Of one request's draft."""
+    """The most draft tokens that are verified for one request in a step."""
     in_turn: Placement = field(default_factory=Placement)
+    """The placement for steps in which the drafter and the target run one after the other."""
     overlapped: Placement | None = None
-    """For steps in which both models run at once, if there may be any."""
+    """The placement for steps in which both models run at once, or None if they never do."""
     always_overlap: bool = False
-    """Otherwise batches overlap only while the planners expect that to be faster."""
-    particles: ParticleDrafter | None = None
-    """For requests under SMC-SD, if there is a small model to draft them."""
-    riding: ParallelDrafting | None = None
-    """For a drafter whose masks may ride in the target's pass."""
+    """If False, batches overlap only while the planners expect that to be faster."""

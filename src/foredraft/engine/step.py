@@ -1,103 +1,110 @@
-"""The one step: schedule, draft, verify, commit. Plain decoding is this step with empty drafts."""
+"""The engine's one step: schedule, draft, verify, commit. Plain decoding is this step with empty drafts."""
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from foredraft.drafters.base import VerifiedTokens
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.budget import StepBudget
 from foredraft.engine.drafting import Drafting
-from foredraft.engine.overlap import OverlapPlan, Schedule
+from foredraft.engine.extension import GuardedExtension
+from foredraft.engine.overlap import Overlap, OverlapPlan
 from foredraft.engine.request import Request
 from foredraft.engine.scheduler import Scheduler
-from foredraft.engine.smc.request import SMCRequest
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
-from foredraft.engine.verify import commit, verify
+from foredraft.engine.verify import RequestOutputs, TargetPass
 from foredraft.models.decoder import Decoder
 
 
+@dataclass(kw_only=True)
+class Batch:
+    """The work of one step. Scheduling makes it, and drafting fills in the last three fields."""
+
+    num_tokens: Mapping[Request, int]
+    """Every request in the target's pass, with how many of its committed tokens the pass computes."""
+    prefills: Mapping[Request, int]
+    """The part of `num_tokens` that is prefilling and will want drafts afterwards."""
+    has_prefill: bool
+    overlap: OverlapPlan
+    placement: Placement
+    budget: StepBudget
+    drafts: dict[Request, Draft] = field(default_factory=dict)
+    draft_nodes: dict[Request, list[Node]] = field(default_factory=dict)
+    """The nodes of each draft that the pass verifies, parents first."""
+    extension: GuardedExtension | None = None
+
+
 class Engine:
+    """Advances all running requests together, with continuous batching. Only one thread may step it at a time."""
+
     def __init__(self, target: Decoder, scheduler: Scheduler, speculation: Speculation) -> None:
         self.target = target
         self.scheduler = scheduler
         self.speculation = speculation
         self.timeline = Timeline()
-        self.drafting = Drafting(speculation, self.timeline)
-        self._schedule = Schedule(speculation)
+        self.drafting = Drafting(speculation, scheduler, self.timeline, target.config.vocab_size)
+        self._overlap = Overlap(speculation, self.drafting.accuracy)
 
     def step(self) -> None:
-        speculation, pool = self.speculation, self.scheduler.pool
         self.timeline.step += 1
-
-        # Schedule. Under overlap, half of the requests that want drafts sit out the target's pass.
-        plan = self.scheduler.schedule()
-        drafted = [request for request in plan if request.params.speculate and speculation.max_depth]
-        prompts = {request: plan[request] for request in drafted if not request.replying}
-        wanting = [request for request in drafted if request.replying]
-        turn = self._schedule.arrange(wanting) if self.drafting.is_free() else OverlapPlan(wanting)
-        plan = {request: count for request, count in plan.items() if request in turn.verify or request not in wanting}
-        if not plan:
+        if not (batch := self._schedule()):
             return
-        placement = (turn.draft_meanwhile and speculation.overlapped) or speculation.in_turn
-        reading = not all(request.replying for request in plan)
-        # A pass that reads prompts is priced at the load to come: a token drafted now saves only a row then.
-        load = max(1, self.scheduler.load // (2 if turn.draft_meanwhile else 1)) if reading else len(plan)
-        budget = placement.planner.begin(load, sum(plan.values()))
-
-        # Draft what is to be verified now, unless that was done during the last step.
-        undrafted = [request for request in turn.verify if not request.draft]
-        self._start_drafting(undrafted, {} if turn.draft_meanwhile else prompts, placement, budget, beside=False)
-        self.drafting.finish()
-        drafts = {request: self._take_draft(request) for request in turn.verify}
-        budget.reserve(
-            sum(request.adopt(draft) - 1 for request, draft in drafts.items() if isinstance(request, SMCRequest))
-        )
-        draft_nodes = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
-        riders = speculation.riding.choose(draft_nodes, prompts, budget) if speculation.riding else []
-        if riders:  # every row costs more then
-            draft_nodes = dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
-
-        # Verify and commit, while the other batch is drafted.
-        if turn.draft_meanwhile:
-            count = len(turn.draft_meanwhile)
-            later = placement.planner.begin(count, count, hidden_seconds=budget.pass_seconds)
-            self._start_drafting(turn.draft_meanwhile, prompts, placement, later, beside=True)
-        lengths = {request: len(request.tokens) for request in drafts}
+        self._draft(batch)
+        work = self.timeline.span("target", "prompt" if batch.has_prefill else "verify", batch.num_tokens)
         try:
-            with placement.target(), self.timeline.span("target", "prompt" if reading else "verify", plan):
-                self._verify(plan, draft_nodes, riders, None if reading else budget)
+            with batch.placement.target(), work:
+                outputs = self._verify(batch)
+                new_tokens = self._commit(batch, outputs)
         finally:
-            self.drafting.finish()
+            self.drafting.finish()  # Under overlap, the other batch was being drafted meanwhile.
+        self.drafting.learn(batch.drafts, new_tokens)
+        self.scheduler.end_step()
 
-        for request, draft in drafts.items():
-            speculation.drafter.learn(draft, request.tokens[lengths[request] :])
-        for request in self.scheduler.running:
-            pool.shrink(request.table, request.slots)
-            pool.publish(request.table, request.tokens)
-        self.scheduler.sweep()
-
-    def _start_drafting(
-        self,
-        requests: Sequence[Request],
-        prompts: Mapping[Request, int],
-        placement: Placement,
-        budget: StepBudget,
-        *,
-        beside: bool,
-    ) -> None:
-        self.drafting.start(
-            requests,
-            prompts,
-            pool=self.scheduler.pool,
+    def _schedule(self) -> Batch | None:
+        """Choose the requests of the target's pass. Under overlap, half of those that want drafts sit it out."""
+        speculation, scheduled = self.speculation, self.scheduler.schedule()
+        speculating = [request for request in scheduled if request.params.speculate and speculation.max_depth]
+        decoding = [request for request in speculating if request.is_decoding]
+        overlap = self._overlap.arrange(decoding) if self.drafting.is_free() else OverlapPlan(decoding)
+        left_out = set(decoding).difference(overlap.verify)
+        if not (num_tokens := {request: count for request, count in scheduled.items() if request not in left_out}):
+            return None
+        placement = (overlap.draft_meanwhile and speculation.overlapped) or speculation.in_turn
+        has_prefill = not all(request.is_decoding for request in num_tokens)
+        # A pass with a prefill is priced at the load to come: a token accepted now saves only one row of that load.
+        load = max(1, self.scheduler.load // (2 if overlap.draft_meanwhile else 1)) if has_prefill else len(num_tokens)
+        return Batch(
+            num_tokens=num_tokens,
+            prefills={request: scheduled[request] for request in speculating if not request.is_decoding},
+            has_prefill=has_prefill,
+            overlap=overlap,
             placement=placement,
-            budget=budget,
-            load=self.scheduler.load,
-            threaded=beside or self.speculation.always_overlap,  # only a drafter on a thread can be given up on
+            budget=placement.planner.begin(load, sum(num_tokens.values())),
         )
+
+    def _draft(self, batch: Batch) -> None:
+        """Draft for the requests that hold no draft yet, and select the draft tokens that are worth verifying."""
+        verify, meanwhile, budget = batch.overlap.verify, batch.overlap.draft_meanwhile, batch.budget
+        undrafted = [request for request in verify if not request.draft]
+        self.drafting.start(undrafted, {} if meanwhile else batch.prefills, batch.placement, budget)
+        self.drafting.finish()
+
+        batch.drafts = {request: self._take_draft(request) for request in verify}
+        budget.reserve(sum(request.adopt(draft) for request, draft in batch.drafts.items()))
+        batch.draft_nodes = _select(batch.drafts, budget)
+        batch.extension = self.drafting.extend_pass(batch.draft_nodes, batch.prefills)
+        if batch.extension:  # Every row now costs more, so fewer draft tokens may be worth one.
+            budget.surcharge(batch.extension.extra_seconds)
+            batch.draft_nodes = _select(batch.drafts, budget)
+
+        if meanwhile:
+            later = batch.placement.planner.begin(len(meanwhile), len(meanwhile), hidden_seconds=budget.pass_seconds)
+            self.drafting.start(meanwhile, batch.prefills, batch.placement, later, in_background=True)
 
     def _take_draft(self, request: Request) -> Draft:
-        """A draft is used once. The target's slots for it are reserved only now, and it is cut to those there are."""
+        """Take a request's draft, reserve the target's cache slots for it, and cut it to the slots that there are."""
         draft, request.draft = request.draft, None
         assert draft
         length = len(request.tokens)
@@ -105,39 +112,35 @@ class Engine:
         draft.max_rows = min(draft.max_rows, request.table.capacity - length)
         return draft
 
-    def _verify(
-        self,
-        plan: Mapping[Request, int],
-        draft_nodes: Mapping[Request, list[Node]],
-        riders: Sequence[Request],
-        budget: StepBudget | None,
-    ) -> None:
-        speculation = self.speculation
-        riding = speculation.riding
-        masks = riding.seat(riders, draft_nodes, self.scheduler.pool) if riding else {}
-        run = riding.run if riding and masks else self.target.forward
+    def _verify(self, batch: Batch) -> dict[Request, RequestOutputs]:
+        """Run the target once, over the prompt chunks, the last token of each decoding request, and the drafts."""
         started = time.perf_counter()
-        verdicts = verify(run, plan, draft_nodes, masks)
-        if budget:
-            budget.finish(time.perf_counter() - started)
-        all_verified = []
-        for request, verdict in verdicts.items():
+        target_pass = TargetPass(batch.num_tokens, batch.draft_nodes)
+        results = batch.extension.run(target_pass, self.scheduler.pool) if batch.extension else None
+        outputs = target_pass.split(results or self.target.forward(target_pass.rows))
+        if not batch.has_prefill:
+            batch.budget.finish(time.perf_counter() - started)
+        return outputs
+
+    def _commit(self, batch: Batch, outputs: Mapping[Request, RequestOutputs]) -> dict[Request, Sequence[int]]:
+        """Append the accepted tokens to each request and show the drafter their hidden states. Returns the tokens."""
+        new_tokens: dict[Request, Sequence[int]] = {}
+        verified = []
+        for request, (logits, states) in outputs.items():
             request.last_step = self.timeline.step
-            if isinstance(request, SMCRequest):
-                if len(verdict.logits) and speculation.particles:
-                    request.advance(verdict.logits, self.target.move, speculation.particles.model.move)
-                continue
-            table, read = request.table, plan[request]
-            start = table.num_computed_tokens - read
-            kept = (
-                commit(self.target, request, draft_nodes.get(request, []), verdict.logits)
-                if len(verdict.logits)
-                else []
-            )
-            if riding and verdict.branches is not None:
-                riding.drafter.carry(request.context, len(request.tokens), verdict.branches[kept[-1] if kept else 0])
-            if verdict.states is not None:
-                states = verdict.states[[*range(read), *(read - 1 + node for node in kept)]]
-                all_verified.append(VerifiedTokens(request.context, table.pages, start, states))
-        if all_verified:
-            self.drafting.observe(all_verified)
+            length, computed = len(request.tokens), batch.num_tokens[request]
+            start = request.table.num_computed_tokens - computed
+            accepted = request.accept(self.target, batch.draft_nodes.get(request, []), logits) if len(logits) else []
+            new_tokens[request] = request.tokens[length:]
+            if batch.extension:
+                batch.extension.commit(request, accepted)
+            if states is not None:
+                rows = [*range(computed), *(computed - 1 + node for node in accepted)]
+                verified.append(VerifiedTokens(request.context, request.table.pages, start, states[rows]))
+        if verified:
+            self.drafting.observe(verified)
+        return new_tokens
+
+
+def _select(drafts: Mapping[Request, Draft], budget: StepBudget) -> dict[Request, list[Node]]:
+    return dict(zip(drafts, budget.select(list(drafts.values())), strict=True))

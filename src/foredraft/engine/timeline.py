@@ -1,4 +1,4 @@
-"""When the target and the drafter were at work."""
+"""Records when the target and the drafter were running, for the benchmark's timelines."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -7,23 +7,26 @@ from typing import Literal, NamedTuple
 
 from foredraft.engine.request import Request
 
-LaneName = Literal["target", "drafter"]
+ModelRole = Literal["target", "drafter"]
 SpanName = Literal["verify", "prompt", "draft"]
 
 
 class Span(NamedTuple):
-    lane: LaneName
+    """One stretch of work by one model. Benchmark folders store these fields."""
+
+    lane: ModelRole
+    """The model that did the work."""
     name: SpanName
-    """Work that read any part of a prompt is named for that."""
+    """Work that includes any prefill is named "prompt"."""
     step: int
     requests: tuple[int, ...]
-    """Their serial numbers."""
+    """The serial numbers of the requests that took part."""
     start: float
     end: float
 
 
 class Timeline:
-    """Keeps nothing until it is started."""
+    """Counts the steps. It records spans only after `start` has been called."""
 
     def __init__(self) -> None:
         self.step = 0
@@ -34,7 +37,7 @@ class Timeline:
         return self._spans
 
     @contextmanager
-    def span(self, lane: LaneName, name: SpanName, requests: Iterable[Request]) -> Iterator[None]:
+    def span(self, lane: ModelRole, name: SpanName, requests: Iterable[Request]) -> Iterator[None]:
         step, start = self.step, time.perf_counter()
         yield
         if self._spans is not None:

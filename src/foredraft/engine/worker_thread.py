@@ -7,7 +7,7 @@ _IDLE_SECONDS = 0.5
 
 
 class WorkerThread:
-    """A fresh thread for each job would start on its parent's core, and hold the parent up until it had moved."""
+    """The thread is reused, because a new one starts on its parent's core and stalls the parent until it migrates."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -16,7 +16,7 @@ class WorkerThread:
         self._alive = False
 
     def run(self, job: Callable[[], None]) -> None:
-        """Returns at once. The job before must have been begun, and none may raise."""
+        """Start `job` and return at once. The previous job must have begun, and no job may raise an exception."""
         with self._changed:
             self._job = job
             if self._alive:
@@ -28,7 +28,7 @@ class WorkerThread:
     def _serve(self) -> None:
         while job := self._take():
             job()
-            del job  # it holds the models
+            del job  # An idle thread must not keep the models alive.
 
     def _take(self) -> Callable[[], None] | None:
         with self._changed:

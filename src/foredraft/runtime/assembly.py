@@ -1,118 +1,88 @@
-"""Puts a method's choices together: its drafter, its row budget, and each model's share of the hardware."""
+"""Puts a method's choices together: its drafter, its planners, and each model's share of the hardware."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.custom import build_drafter
-from foredraft.drafters.dflash.d2sd import D2SDDrafter
-from foredraft.drafters.dflash.drafter import DFlashDrafter, DFlashProposer
-from foredraft.drafters.dflash.model import BlockModel
-from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
-from foredraft.drafters.flexdraft.model import FlexModel
 from foredraft.drafters.lookup import LookupDrafter
-from foredraft.drafters.particles import ParticleDrafter
-from foredraft.drafters.small_model import DraftModelRunner
-from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
+from foredraft.drafters.source import LoadedDrafter
+from foredraft.drafters.timing import TimedPass, decoder_pass
 from foredraft.engine.budget import MeasuredPlanner, Planner
-from foredraft.engine.costs import CostCurve, measure, measure_masks
-from foredraft.engine.riding import MaskCost, ParallelDrafting
+from foredraft.engine.costs import CostCurve
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.methods import Method
 from foredraft.models.decoder import Decoder
 from foredraft.ops.protocol import ExecutionContext
+from foredraft.runtime.cost_cache import CostCache
 from foredraft.runtime.devices import Hardware
 
-DraftModel = Decoder | BlockModel | FlexModel
-
-_DRAFTERS_SHARE = 0.25  # of the threads, while both models run
-_ACCELERATED_ROWS = 64  # in a draft. More would cost the GPU little, but Python much.
+_DRAFTERS_SHARE = 0.25  # The drafter gets this fraction of the threads while both models run.
+_ACCELERATED_ROWS = 64  # The most draft tokens for a request on a GPU. More would cost it little, but Python much.
 
 
-def assemble(method: Method, hardware: Hardware, target: Decoder, models: Sequence[DraftModel]) -> Speculation:
-    """`models` are the drafter's: none, a small model, one or two block drafters, or FlexDraft's."""
-    small = models[0] if models else None
-    threads = hardware.target.threads
-    draft_threads = hardware.draft_threads or max(1, int(threads * _DRAFTERS_SHARE))
-    target_threads = max(1, threads - draft_threads) if small else threads
-    if not (hardware.shares_cores or hardware.draft_threads):
-        target_threads = draft_threads = threads
-    always_split = small is not None and hardware.draft_threads is not None
-    runs_apart = small is not None and not isinstance(small, FlexModel)
-    has_room = threads > 1 or not hardware.shares_cores
-    may_overlap = method.overlap == "always" or (method.overlap == "if faster" and runs_apart and has_room)
+class _Share(NamedTuple):
+    """The threads on which one model runs, and the context that moves its passes onto them."""
 
-    whole: tuple[ExecutionContext, ExecutionContext] = (nullcontext, nullcontext)
-    split = whole
-    if small and (always_split or may_overlap):
-        split = hardware.target.execution_context(target_threads), hardware.drafter.execution_context(draft_threads)
-    in_turn = split if always_split else whole
+    threads: int
+    context: ExecutionContext = nullcontext
 
-    planners, drafting = (Planner(), Planner()), None
+
+def assemble(
+    method: Method, hardware: Hardware, target: Decoder, draft: LoadedDrafter | None, *, runs_apart: bool
+) -> Speculation:
+    """`runs_apart` says whether the draft model can run at the same time as the target."""
+    drafter, threads = _drafter(method, draft), hardware.target.threads
+    can_overlap = runs_apart and (threads > 1 or not hardware.shares_cores)
+    may_overlap = method.overlap == "always" or (method.overlap == "if faster" and can_overlap)
+
+    # Each pair is the target's share and then the drafter's.
+    whole = _Share(threads), _Share(threads)
+    split = _split(hardware) if draft and (may_overlap or hardware.draft_threads) else whole
+    in_turn = split if hardware.draft_threads else whole
+
+    costs = CostCache()
+
+    def measure(timed: TimedPass, share: _Share, parent: CostCurve | None = None) -> CostCurve:
+        with share.context():
+            return costs.curve(timed, share.threads, parent)
+
+    planner, overlap_planner, drafting = Planner(), Planner(), None
     if method.adaptive:
-        verifying, drafting = _measure(target, in_turn[0]), _measure(small, in_turn[1]) if small else None
-        shares = (1.0, 1.0) if always_split else (target_threads / threads, draft_threads / threads)
-        planners = (
-            MeasuredPlanner(verifying, drafting),
-            MeasuredPlanner(verifying.on_share(shares[0]), drafting.on_share(shares[1]) if drafting else None),
+        verifying = measure(decoder_pass(target), in_turn[0])
+        drafting = measure(draft.timed_pass, in_turn[1]) if draft else None
+        planner = MeasuredPlanner(verifying, drafting)
+        overlap_planner = MeasuredPlanner(
+            verifying.on_share(split[0].threads / in_turn[0].threads),
+            drafting.on_share(split[1].threads / in_turn[1].threads) if drafting else None,
         )
-    drafter = make_drafter(method, target.config.vocab_size, models)
+    drafter.time_passes(lambda timed: measure(timed, in_turn[1], drafting))
     return Speculation(
         drafter=drafter,
         max_depth=method.max_depth,
         max_rows=_ACCELERATED_ROWS if hardware.target.accelerated and method.open_rows else method.max_rows,
-        in_turn=Placement(planners[0], *in_turn),
-        overlapped=Placement(planners[1], *split) if may_overlap else None,
+        in_turn=Placement(planner, in_turn[0].context, in_turn[1].context),
+        overlapped=Placement(overlap_planner, split[0].context, split[1].context) if may_overlap else None,
         always_overlap=method.overlap == "always",
-        particles=ParticleDrafter(DraftModelRunner(small, target.config.vocab_size))
-        if isinstance(small, Decoder)
-        else None,
-        riding=_riding(method, small, drafter, drafting) if isinstance(small, FlexModel) else None,
     )
 
 
-def _riding(method: Method, model: FlexModel, drafter: Drafter, drafting: CostCurve | None) -> ParallelDrafting | None:
-    if method.mode == "sequential":
-        return None
-    fares = MaskCost(measure_masks(model, drafting), model.weights.shared_part)
-    assert isinstance(drafter, FlexDrafter)
-    return ParallelDrafting(
-        drafter=drafter,
-        run=model.run_with_target,
-        fares=fares,
-        max_depth=method.max_depth,
-        always=method.mode == "parallel",
+def _drafter(method: Method, draft: LoadedDrafter | None) -> Drafter:
+    """The drafter that the method names, or else the draft model's own, or else one that needs no model."""
+    if method.drafter is not None:
+        return build_drafter(method.drafter, draft.runners if draft else ())
+    if draft:
+        return draft.drafter
+    return LookupDrafter() if method.lookup else Drafter()
+
+
+def _split(hardware: Hardware) -> tuple[_Share, _Share]:
+    """The shares of the target and the drafter when both run at once. Beside a GPU, a model keeps every thread."""
+    target = drafter = threads = hardware.target.threads
+    if hardware.shares_cores or hardware.draft_threads:
+        drafter = hardware.draft_threads or max(1, int(threads * _DRAFTERS_SHARE))
+        target = max(1, threads - drafter)
+    return (
+        _Share(target, hardware.target.execution_context(target)),
+        _Share(drafter, hardware.drafter.execution_context(drafter)),
     )
-
-
-def _measure(model: DraftModel, lane: ExecutionContext) -> CostCurve:
-    with lane():
-        return measure(model)
-
-
-def make_drafter(method: Method, vocabulary: int, models: Sequence[DraftModel]) -> Drafter:
-    """The class that the method names, or else the one that suits its models."""
-    lookup = LookupDrafter() if method.lookup else None
-
-    def at_work(model: DraftModel) -> DraftModelRunner | DFlashProposer | FlexProposer:
-        if isinstance(model, Decoder):
-            return DraftModelRunner(model, vocabulary)
-        if isinstance(model, BlockModel):
-            return DFlashProposer(model, vocabulary, width=method.width, lookup=lookup)
-        return FlexProposer(model, vocabulary, width=method.width, lookup=lookup)
-
-    guessers = list(map(at_work, models))
-    if method.drafter:
-        return build_drafter(method.drafter, guessers)
-    match guessers:
-        case [DraftModelRunner() as small] if method.rejection:
-            return SampledChainDrafter(small)
-        case [DraftModelRunner() as small]:
-            return TreeDrafter(small, width=method.width, lookup=lookup)
-        case [DFlashProposer() as first]:
-            return DFlashDrafter(first, lookup)
-        case [DFlashProposer() as first, DFlashProposer() as second]:
-            return D2SDDrafter(first, second, branches=method.branches, fixed=method.always_branch)
-        case [FlexProposer() as tuned]:
-            return FlexDrafter(tuned, lookup, threshold=method.threshold)
-    return lookup or Drafter()

@@ -2,14 +2,15 @@
 
 import logging
 import secrets
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
-from foredraft.engine.smc.request import SMCRequest
+from foredraft.engine.smc.request import SMCRequest, max_length_with_particles
 from foredraft.engine.step import Engine
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
@@ -25,8 +26,7 @@ from foredraft.params import (
     with_defaults,
 )
 from foredraft.results import Piece, Result
-from foredraft.runtime.devices import DeviceConfig
-from foredraft.runtime.pairing import ModelName
+from foredraft.runtime.config import RuntimeConfig as RuntimeConfig
 from foredraft.runtime.startup import Limits, end_tokens, load
 from foredraft.sampling.grammar import Grammars
 from foredraft.sampling.sampler import Sampler, is_greedy
@@ -38,71 +38,25 @@ Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class RuntimeConfig:
-    """What to load and how to run it. The fields are the arguments of `LLM`, which describes them."""
-
-    model: ModelName
-    method: MethodChoice = "auto"
-    draft: ModelName | None = None
-    draft_tokens: int | None = None
-    acceptance: str = "match"
-    overlap: bool = False
-    quantize: str | None = None
-    max_batch: int = DEFAULT_MAX_BATCH
-    max_context: int | None = None
-    cache_tokens: int | None = None
-    threads: int | None = None
-    device: str = "auto"
-    draft_device: str | None = None
-    draft_threads: int | None = None
-    cuda_graphs: bool = False
-    row_invariant: bool = False
-
-
 class Runtime:
     """Turns prompts into requests, submits them to the engine, and hands back what it makes."""
 
     def __init__(self, config: RuntimeConfig) -> None:
-        chosen = choose_method(
-            config.method,
-            draft_tokens=config.draft_tokens,
-            acceptance=config.acceptance,
-            overlap=config.overlap,
-            draft=config.draft,
-            draft_device=config.draft_device,
-            draft_threads=config.draft_threads,
-        )
-        limits = Limits(
-            max_batch=check_int("max_batch", config.max_batch, 1, LARGEST_MAX_BATCH),
-            max_context=None if config.max_context is None else check_int("max_context", config.max_context, 2),
-            cache_tokens=None
-            if config.cache_tokens is None
-            else check_int("cache_tokens", config.cache_tokens, 2, 2**28),
-        )
-        device_config = DeviceConfig(
-            device=config.device,
-            draft_device=config.draft_device,
-            threads=config.threads,
-            draft_threads=config.draft_threads,
-            cuda_graphs=config.cuda_graphs,
-            row_invariant=config.row_invariant,
-        )
-        loaded = load(
-            config.model, config.draft, chosen, device_config, limits, quantize=check_quantize(config.quantize)
-        )
+        loaded = load(config)
         self.driver = Driver(loaded.engine)
-        self.method = chosen
+        self.method = loaded.method
+        self.particle_drafter = loaded.particle_drafter
+        """The drafter for SMC-SD requests, or None if this runtime cannot serve them."""
         self._on_gpu = loaded.on_gpu
         self._told_of_greedy = False
         self.model_config = loaded.engine.target.config
         self.tokenizer = loaded.tokenizer
-        self.max_context = loaded.max_context
-        self.page_bytes = loaded.page_bytes
+        self.max_context = loaded.memory.max_context
+        self.page_bytes = loaded.memory.page_bytes
         self._eos_tokens = end_tokens(self.model_config, self.tokenizer)
         self.grammars = Grammars(self.tokenizer, self.model_config.vocab_size, self._eos_tokens)
         self._facts = {
-            "method": chosen.name,
+            "method": self.method.name,
             "draft": loaded.draft_name,
             "backend": loaded.engine.target.backend.name,
             "threads": loaded.engine.target.backend.threads,
@@ -150,12 +104,13 @@ class Runtime:
         return self.stream_tokens(tokens, params, continues=not _is_conversation(prompt))
 
     def reset_prefix_cache(self) -> None:
-        """Forget the cached prefixes, so that the next prompts are read from their start."""
+        """Forget the cached prefixes, so that the next prompts are prefilled from their start."""
         self.driver.between_steps(lambda: self.engine.scheduler.pool.forget_prefixes())
 
     def close(self) -> None:
         """Free the models and the cache."""
         self.driver.close()
+        self.particle_drafter = None
         if self._on_gpu:
             from foredraft.ops.cuda.stream import release_memory
 
@@ -168,10 +123,11 @@ class Runtime:
         self.close()
 
     def describe(self) -> dict[str, Any]:
+        """What was loaded and how much memory it takes. `cache_bytes` counts only pages that have been used."""
         return self._facts | {"cache_bytes": self.engine.scheduler.pool.touched * self.page_bytes}
 
     def start_timeline(self) -> list[Span]:
-        """A list to which the engine adds its spans from now on."""
+        """Start recording the engine's work, and return the list to which its spans will be added."""
         return self.engine.timeline.start()
 
     def encode(
@@ -180,6 +136,7 @@ class Runtime:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
+        """The token ids of a text, a list of ids or a conversation, checked to leave room for a reply."""
         if _is_conversation(prompt):
             tokens = self.tokenizer.encode_chat(prompt, chat_template, chat_template_kwargs, self.max_context)
         elif chat_template is not None or chat_template_kwargs:
@@ -212,9 +169,11 @@ class Runtime:
         spelled: Collection[int] = (),
         reuses_prefix: bool = True,
     ) -> list[Request]:
-        """One request for each sample. `continues` says that the reply carries on the prompt's own text.
+        """Make one request for each of the `params.n` samples of a prompt, without submitting them.
 
-        Without an `outbox` each has its own. `frame` is for `Grammars.start`, and `spelled` for `TextStream`.
+        `continues` says that the output carries on the prompt's own text, as a completion does and a chat reply does
+        not. Without an `outbox`, each request gets its own. `frame` is passed to `Grammars.start`, and `spelled` to
+        `TextStream`.
         """
         if not isinstance(params, SamplingParams | None):
             raise ForedraftError(f"params must be a SamplingParams, not {type(params).__name__}.")
@@ -226,17 +185,16 @@ class Runtime:
             stop_tokens |= self._eos_tokens
         seed = secrets.randbits(64) if params.seed is None else params.seed
         max_length = min(self.max_context, len(prompt) + (params.max_tokens or self.max_context))
-        smc = self.method.smc(params.smc) if params.speculate else None
-        if smc and is_greedy(params):
-            smc = None
-            if not self._told_of_greedy:
-                self._told_of_greedy = True
-                logging.getLogger("foredraft").warning("A greedy request is decoded exactly, without SMC-SD.")
-        if smc:
-            params, max_length = replace(params, smc=smc), self._room_for_particles(smc, len(prompt), max_length)
+        make: Callable[..., Request] = Request
+        if smc := self._smc_for(params):
+            if self.particle_drafter is None:
+                raise ForedraftError("SMC-SD needs a small model to draft with; use method='smc', or drop smc.")
+            make, params = partial(SMCRequest, self.particle_drafter), replace(params, smc=smc)
+            cache_tokens = self.engine.scheduler.pool.size * PAGE_SIZE
+            max_length = max_length_with_particles(smc, len(prompt), max_length, cache_tokens)
         grammar = self.grammars.start(params.structured_outputs, frame) if params.structured_outputs or frame else None
         return [
-            (SMCRequest if smc else Request)(
+            make(
                 prompt,
                 params,
                 index=index,
@@ -258,29 +216,26 @@ class Runtime:
             for index in range(params.n)
         ]
 
+    def _smc_for(self, params: SamplingParams) -> SMCParams | None:
+        """The request's SMC-SD settings, or None if it is decoded exactly, as every greedy request is."""
+        smc = self.method.smc(params.smc) if params.speculate else None
+        if not (smc and is_greedy(params)):
+            return smc
+        if not self._told_of_greedy:
+            self._told_of_greedy = True
+            logging.getLogger("foredraft").warning("A greedy request is decoded exactly, without SMC-SD.")
+        return None
+
     def method_of(self, request: Request) -> str:
-        """The name of what decodes this request, which may have asked for something else than the rest."""
+        """The name of the method that decodes this request. Its own settings may make that differ from the runtime's."""
         if isinstance(request, SMCRequest):
             return "smc"
         return "plain" if not request.params.speculate else "chain" if self.method.particles else self.method.name
 
-    def _room_for_particles(self, smc: SMCParams, prompt_length: int, max_length: int) -> int:
-        """The length up to which the cache holds a reply with all of its particles' tails."""
-        engine = self.engine
-        if engine.speculation.particles is None:
-            raise ForedraftError("SMC-SD needs a small model to draft with; use method='smc', or drop smc.")
-        tails = smc.particles * (min(smc.max_lag, max_length - prompt_length) + (smc.draft_tokens or 0) + 1)
-        if (room := engine.scheduler.pool.size * PAGE_SIZE - tails) <= prompt_length:
-            raise ForedraftError(
-                f"The particles may need {tails} tokens of cache beside the prompt, which it does not hold; raise "
-                "cache_tokens, or lower particles or max_lag."
-            )
-        return min(max_length, room)
-
     def stream_tokens(
         self, prompt: list[int], params: SamplingParams | None, *, continues: bool, reuses_prefix: bool = True
     ) -> Generator[Piece, None, None]:
-        """Checks the request at once, and submits it when the first piece is asked for."""
+        """Stream the output for token ids. The request is checked at once, and submitted at the first `next`."""
         outbox = Outbox()
         requests = self.make_requests(prompt, params, outbox, continues=continues, reuses_prefix=reuses_prefix)
 
@@ -321,7 +276,7 @@ def _is_conversation(value: object) -> bool:
 
 
 def _as_list(name: str, value: Any) -> list[Any]:
-    """Takes tuples, arrays, tensors and iterators too."""
+    """Convert a list, tuple, array, tensor or iterator to a list. `name` is for the error message."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
         raise ForedraftError(f"{name} cannot be a {type(value).__name__}; give a list.")

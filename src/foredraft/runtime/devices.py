@@ -1,28 +1,30 @@
-"""From the names of devices to back ends. `auto` takes a GPU only where it can run the model, and says why if not."""
+"""Turns the names of devices into back ends. `auto` takes a GPU only if it can run the model, and says why if not.
 
+PyTorch takes about a second to import, so everything that needs it is in `torch_devices`, which is imported on demand.
+"""
+
+import ctypes
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.protocol import Backend
-from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.params import check_int
-
-_LEAST_CAPABILITY = (8, 0)  # for bf16 on the tensor cores
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The back ends of the two models. They are the same object if the models share a device."""
+
     target: Backend
     drafter: Backend
     draft_threads: int | None
-    """The threads that are the drafter's alone. None lets each model have them all while the other rests."""
+    """The threads that only the drafter uses. With None, each model has all the threads while the other is idle."""
 
     @property
     def shares_cores(self) -> bool:
@@ -31,7 +33,7 @@ class Hardware:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceConfig:
-    """`LLM`'s arguments about hardware."""
+    """The arguments of `LLM` that concern hardware. They are checked, and `threads` is filled in, on construction."""
 
     device: str = "auto"
     draft_device: str | None = None
@@ -50,95 +52,85 @@ class DeviceConfig:
         for name in ("cuda_graphs", "row_invariant"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ForedraftError(f"{name} must be True or False, not {value!r}.")
-        _check("device", self.device)
+        _check_name("device", self.device)
         if self.draft_device is not None:
-            _check("draft_device", self.draft_device)
-        if self.row_invariant and _kind(self.device) not in ("auto", "cpu", "cuda"):
+            _check_name("draft_device", self.draft_device)
+        if self.row_invariant and _type(self.device) not in ("auto", "cpu", "cuda"):
             raise ForedraftError("The reference back end is not row-invariant; drop row_invariant or device.")
 
 
-def choose_hardware(
-    device_config: DeviceConfig, *, quantized: bool, check_room: Callable[[Hardware], object]
-) -> Hardware:
-    """`check_room` raises the error for a target that does not fit."""
-    if quantized and _kind(device_config.device) not in ("auto", "cpu"):
+def choose_hardware(config: DeviceConfig, *, quantized: bool, check_room: Callable[[Hardware], object]) -> Hardware:
+    """Make the back ends. `check_room` raises a `ForedraftError` if the target does not fit on them."""
+    if quantized and _type(config.device) not in ("auto", "cpu"):
         raise ForedraftError(
-            f"device={device_config.device!r} has no quantised layers; use device='cpu', or a 16-bit model without quantize."
+            f"device={config.device!r} has no quantised layers; use device='cpu', or a 16-bit model without quantize."
         )
-    if device_config.device == "auto" and torch.cuda.is_available():
+    if config.device == "auto":
         try:
-            if quantized:
-                raise ForedraftError("Only the CPU runs quantised models; a GPU takes 16 bits, without quantize.")
-            check_room(hardware := _place(replace(device_config, device="cuda")))
-            return hardware
+            if has_nvidia_driver() and (hardware := _on_gpu(config, quantized=quantized)):
+                check_room(hardware)
+                return hardware
         except ForedraftError as error:
             logging.getLogger("foredraft").warning("Running on the CPU. %s", error)
-    check_room(
-        hardware := _place(replace(device_config, device="cpu") if device_config.device == "auto" else device_config)
-    )
+        config = replace(config, device="cpu")
+    check_room(hardware := _place(config))
     return hardware
 
 
-def _place(device_config: DeviceConfig) -> Hardware:
-    names = [
-        device_config.device,
-        device_config.device if device_config.draft_device in (None, "auto") else str(device_config.draft_device),
-    ]
-    backends = {name: _backend(name, device_config) for name in dict.fromkeys(names)}
-    return Hardware(backends[names[0]], backends[names[1]], device_config.draft_threads)
-
-
-def _backend(name: str, device_config: DeviceConfig) -> Backend:
-    assert device_config.threads
-    match _kind(name):
-        case "cpu":
-            return CpuBackend(device_config.threads)
-        case "reference":
-            return ReferenceBackend()
-        case "cuda":
-            return _cuda(torch.device(name), device_config.threads, device_config)
+def has_nvidia_driver() -> bool:
+    """Whether an NVIDIA GPU may be usable. Without the driver's library, which PyTorch also loads, none is."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
     try:
-        torch.ones(1, device=name).cpu()
-    except Exception:  # each kind of device fails in its own way
-        raise ForedraftError(f"This PyTorch cannot use the device {name!r}; use device='auto'.") from None
-    return ReferenceBackend(device=torch.device(name))
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
-def _cuda(device: torch.device, threads: int, device_config: DeviceConfig) -> Backend:
-    device = torch.device("cpu") if os.environ.get("TRITON_INTERPRET") == "1" else _usable_gpu(device)
-    try:
-        from foredraft.ops.cuda.backend import CudaBackend
-    except ImportError as error:
-        raise ForedraftError(f"The CUDA back end needs Triton ({error}); install PyTorch's CUDA build.") from None
-    backend = CudaBackend(device, threads, graphs=device_config.cuda_graphs, row_invariant=device_config.row_invariant)
-    backend.try_out()
-    return backend
+def is_cuda(backend: Backend) -> bool:
+    return _type(str(backend.device)) == "cuda"
 
 
-def _usable_gpu(device: torch.device) -> torch.device:
-    if not torch.cuda.is_available() or torch.version.hip:
-        raise ForedraftError("PyTorch finds no NVIDIA GPU; install its CUDA build and a driver, or use device='cpu'.")
-    index = torch.cuda.current_device() if device.index is None else device.index
-    if index >= (count := torch.cuda.device_count()):
-        raise ForedraftError(f"There is no GPU {index}; the last is cuda:{count - 1}.")
-    if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
-        raise ForedraftError(
-            f"The CUDA back end needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}; use "
-            "device='cpu'."
+def _on_gpu(config: DeviceConfig, *, quantized: bool) -> Hardware | None:
+    if quantized:
+        raise ForedraftError("Only the CPU runs quantised models; a GPU takes 16 bits, without quantize.")
+    from foredraft.runtime import torch_devices
+
+    return _place(replace(config, device="cuda")) if torch_devices.has_gpu() else None
+
+
+def _place(config: DeviceConfig) -> Hardware:
+    target = _backend(config.device, config)
+    if config.draft_device is None or config.draft_device in ("auto", config.device):
+        return Hardware(target, target, config.draft_threads)
+    return Hardware(target, _backend(config.draft_device, config), config.draft_threads)
+
+
+def _backend(name: str, config: DeviceConfig) -> Backend:
+    assert config.threads
+    if _type(name) == "cpu":
+        return CpuBackend(config.threads)
+    from foredraft.runtime import torch_devices
+
+    if _type(name) == "cuda":
+        return torch_devices.cuda_backend(
+            name, config.threads, graphs=config.cuda_graphs, row_invariant=config.row_invariant
         )
-    return torch.device("cuda", index)
+    return torch_devices.reference_backend(name)
 
 
-def _kind(name: str) -> str:
-    return name if name in ("auto", "reference") else torch.device(name).type
+def _type(name: str) -> str:
+    """The name without its index: "cuda" for "cuda:1"."""
+    return name.partition(":")[0]
 
 
-def _check(argument: str, name: object) -> None:
-    try:
-        known = isinstance(name, str) and _kind(name)
-    except RuntimeError:
-        known = False
-    if not known:
+def _check_name(argument: str, name: object) -> None:
+    if name in ("auto", "cpu", "reference"):
+        return
+    from foredraft.runtime import torch_devices
+
+    if not (isinstance(name, str) and torch_devices.is_device_name(name)):
         raise ForedraftError(
             f"There is no {argument} {name!r}; use auto, cpu, cuda, cuda:N, reference or another of PyTorch's devices."
         )

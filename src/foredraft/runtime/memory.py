@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import torch
-
-from foredraft.ops.cuda.stream import release_memory
 
 
 @dataclass(frozen=True)
@@ -35,12 +32,6 @@ def available_bytes(root: Path = Path("/")) -> int:
     return min([int(psutil.virtual_memory().available), *(room for room in headrooms if room is not None)])
 
 
-def gpu_bytes(device: torch.device) -> int:
-    """What PyTorch holds from models that have been closed counts as free."""
-    release_memory()
-    return torch.cuda.mem_get_info(device)[0]
-
-
 def _groups(root: Path) -> Iterator[tuple[Path, _Controller]]:
     """This process's memory groups and their ancestors, whose limits bind it too."""
     try:
@@ -56,13 +47,13 @@ def _groups(root: Path) -> Iterator[tuple[Path, _Controller]]:
 
 
 def _headroom(group: Path, controller: _Controller) -> int | None:
-    """None if the group has no limit ("max"), or is hidden, as the host's groups are from a container."""
+    """The bytes left under a group's limit, or None if it has no limit or is hidden, as a container's host's are."""
     try:
         limit, usage = (int((group / name).read_text()) for name in (controller.limit, controller.usage))
     except (OSError, ValueError):
         return None
     try:
         stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    except OSError:  # some sandboxes give only the totals
+    except OSError:  # Some sandboxes give only the totals.
         stats = {}
     return max(0, limit - usage + sum(int(stats.get(name, 0)) for name in controller.page_cache))

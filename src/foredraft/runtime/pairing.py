@@ -1,99 +1,74 @@
-"""Which models draft for a target under a method, and why others cannot."""
+"""Chooses the draft model for a target and a method, and explains why another cannot be used."""
 
 import logging
 import os
 from collections.abc import Callable, Sequence
 
-from foredraft.drafters.dflash.source import BlockSource
-from foredraft.drafters.flexdraft.source import FlexSource
-from foredraft.drafters.kinds import Source, find_bundled, open_drafter
+from foredraft.drafters.kinds import open_drafters
+from foredraft.drafters.source import DraftSource, Target
 from foredraft.errors import ForedraftError
-from foredraft.methods import Method
-from foredraft.models.partners import find_partner
-from foredraft.models.source import ModelSource
-from foredraft.text.tokenizer import Tokenizer
-
-ModelName = str | os.PathLike[str]
+from foredraft.methods import METHODS, Method
+from foredraft.runtime.devices import Hardware
 
 
-def choose_drafters(
-    target: ModelSource,
-    tokenizer: Tokenizer,
-    draft: ModelName | None,
+def choose_drafter(
+    target: Target,
+    draft: str | os.PathLike[str] | None,
     method: Method,
-    check_room: Callable[[Sequence[Source]], object],
-) -> Sequence[Source]:
-    """None, one, or D²SD's two. Their weights are downloaded once `check_room` has passed."""
+    check_room: Callable[[DraftSource], object] = lambda source: None,
+) -> DraftSource | None:
+    """The draft model that `draft` names, or else the target's default, or None if the method can do without.
 
-    def pair(drafter: Source) -> Sequence[Source]:
-        sources = _check(drafter, target, tokenizer, method)
-        check_room(sources)
-        for source in sources:
-            if not isinstance(source, FlexSource):
-                source.weights()
-        if not isinstance(drafter, ModelSource):
-            drafter.check_weights(target)
-        return sources
+    Its weights are downloaded only after `check_room` has returned without raising an error.
+    """
+
+    def fetched(candidates: Sequence[DraftSource]) -> DraftSource:
+        source = _first_suitable(candidates, target, method)
+        check_room(source)
+        source.fetch(target, method)
+        return source
 
     if draft is not None:
-        return pair(open_drafter(draft))
-    bundled: Source | None = None
-    if method.block_model:
-        bundled = find_bundled(BlockSource, target, lambda: tokenizer.digest)
-    elif method.tuned_layers:
-        bundled = find_bundled(FlexSource, target, lambda: tokenizer.digest)
-    if known := bundled or (find_partner(target) if method.small_model else None):
-        try:
-            return pair(ModelSource(known) if isinstance(known, str) else known)
-        except ForedraftError as error:
-            if not method.lookup:
-                raise
-            name = known if isinstance(known, str) else known.name
-            logging.getLogger("foredraft").warning("Drafting by lookup alone, without %s: %s", name, error)
-    elif method.takes("draft") and not method.lookup:
-        remedy = "name one with draft" if method.small_model else "make one with `foredraft train`"
-        raise ForedraftError(f"No drafter is known for {target.name}; {remedy}, or use the lookup or auto method.")
-    return []
-
-
-def _check(drafter: Source, target: ModelSource, tokenizer: Tokenizer, method: Method) -> Sequence[Source]:
-    if isinstance(drafter, ModelSource):
-        if not method.small_model:
-            raise ForedraftError(
-                f"The {method.name} method needs a trained drafter, and {drafter.name} is a whole model; use the tree "
-                "method, or make a drafter with `foredraft train`."
-            )
-        tokenizer.check_drafter(Tokenizer(drafter.vocabulary, drafter.name))
-        return [drafter]
-    sources: list[BlockSource | FlexSource] = [drafter]
-    if isinstance(drafter, FlexSource):
-        if not method.tuned_layers:
-            raise ForedraftError(
-                f"{drafter.name} is a FlexDraft drafter, which {method.name} cannot use; use flexdraft."
-            )
-    elif not method.block_model:
-        raise ForedraftError(f"{drafter.name} is a block drafter, which {method.name} cannot use; use dflash or auto.")
-    elif method.branches:
-        sources.append(_second(drafter, method))
-    for source in sources:
-        source.check_shape(target, tokenizer.digest)
-        size = source.config.block_size
-        if not (method.adaptive or method.lookup) and method.max_depth >= size:
-            raise ForedraftError(f"{source.name} was trained for blocks of {size}; lower draft_tokens to {size - 1}.")
-    return sources
-
-
-def _second(first: BlockSource, method: Method) -> BlockSource:
-    second = first.second() if method.second is None else open_drafter(method.second)
-    if not isinstance(second, BlockSource):
-        found = f"{second.name} is {second.kind}" if second else f"{first.name} has none"
+        return fetched(open_drafters(draft))
+    default = None
+    try:
+        if default := next(filter(None, (kind.default_for(target) for kind in method.draft_kinds())), None):
+            return fetched([default])
+    except ForedraftError as error:
+        if not method.lookup:
+            raise
+        without = f", without {default.name}" if default else ""
+        logging.getLogger("foredraft").warning("Drafting by lookup alone%s: %s", without, error)
+    if method.kinds and not method.lookup:
+        wanted = " or ".join(kind.kind for kind in method.draft_kinds())
         raise ForedraftError(
-            f"{method.name} needs a second block drafter, and {found}; use the dflash method, or make one with "
-            f"`foredraft train --method {method.name} --init`."
+            f"No drafter is known for {target.source.name}; name {wanted} with draft, or use the lookup or auto "
+            "method. `foredraft train` makes drafters for dflash, d2sd and flexdraft."
         )
-    if second.config.aux_hidden_layers != first.config.aux_hidden_layers:
+    return None
+
+
+def check_placement(source: DraftSource, method: Method, hardware: Hardware) -> None:
+    """Refuse to separate the target from a drafter that runs inside it."""
+    apart = method.overlap == "always" or hardware.draft_threads or hardware.drafter is not hardware.target
+    if apart and not source.runs_apart:
         raise ForedraftError(
-            f"The target_layer_ids of {second.name} differ from those of {first.name}; use drafters that were trained "
-            "together."
+            f"{source.name} drafts in the target's own layers; drop overlap, draft_threads and draft_device."
         )
-    return second
+
+
+def _first_suitable(candidates: Sequence[DraftSource], target: Target, method: Method) -> DraftSource:
+    """The first candidate that the method can use and that suits the target. Otherwise the first one's error."""
+    errors = []
+    for source in candidates:
+        if type(source) in method.draft_kinds():
+            try:
+                source.check(target, method)
+                return source
+            except ForedraftError as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+    found = candidates[0]
+    methods = ", ".join(name for name, other in METHODS.items() if type(found) in other.draft_kinds())
+    raise ForedraftError(f"{found.name} is {found.kind}, which {method.name} cannot use; use one of {methods}.")

@@ -54,7 +54,7 @@ class Service:
             "owned_by": "foredraft",
             "max_model_len": self._runtime.max_context,
             "method": self._runtime.method.name,
-            "smc": self._runtime.engine.speculation.particles is not None,
+            "smc": self._runtime.particle_drafter is not None,
         }
         return [{"id": name} | facts for name in self.settings.names if name != ANY_NAME]
 

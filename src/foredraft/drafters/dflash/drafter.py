@@ -1,4 +1,4 @@
-"""DFlash (Chen, Liang and Liu, arXiv 2602.06036): one pass of a small model guesses a whole block."""
+"""DFlash (Chen, Liang and Liu, arXiv 2602.06036): one pass of a small model drafts a whole block of tokens."""
 
 import time
 from collections.abc import Sequence
@@ -19,14 +19,16 @@ _REMEMBERED_BLOCKS = 64
 
 
 class DFlashProposer(BlockProposer[BlockModel]):
-    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
-        rows = Rows(input_embeds=np.concatenate([verified.states for verified in all_verified]))
-        for verified in all_verified:
-            rows.add_sequence(verified.pages, [0] * len(verified.states), verified.start)
+    """Runs DFlash's model, whose KV cache is computed from the target's hidden states."""
+
+    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
+        rows = Rows(input_embeds=np.concatenate([each.states for each in verified]))
+        for each in verified:
+            rows.add_sequence(each.pages, [0] * len(each.states), each.start)
         self.model.write_kv(rows)
 
     def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
-        """Adjacent blocks of a sequence share one reading of its cache."""
+        """Adjacent blocks of one sequence are one sequence of the pass, so attention reads its KV cache once."""
         rows, counts = Rows(), []
         context, slot = None, 0
         for block in blocks:
@@ -46,53 +48,58 @@ class DFlashProposer(BlockProposer[BlockModel]):
 
 
 class DFlashDrafter(Drafter):
-    def __init__(self, filler: BlockProposer[Any], lookup: LookupDrafter | None = None) -> None:
-        self._filler = filler
+    """Chooses a block depth from the step's prices, and drafts one block for each sequence."""
+
+    draft_kind = "dflash"
+
+    def __init__(self, proposer: BlockProposer[Any], lookup: LookupDrafter | None = None) -> None:
+        self.proposers = [proposer]
+        self._proposer = proposer
         self._lookup = lookup
-        # What the favourite at each depth scored in recent blocks. They begin as a spread from poor to sure.
-        depths = np.arange(1, filler.model.config.block_size)
-        self._scores = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
+        # [blocks, depth]: the path_prob of the top-1 chain in recent blocks. The priors range from poor to sure.
+        depths = np.arange(1, proposer.model.config.block_size)
+        self._path_probs = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
         self._blocks = 0
         self.best_depth, self.pays = len(depths), True
-        """What the last step's prices said: how deep a block should be, and whether it was worth its pass."""
+        """The most profitable block depth at the last step's prices, and whether such a block was worth its pass."""
 
     @property
     def accuracy(self) -> float:
-        return float(self._scores[:, 0].mean())
+        return float(self._path_probs[:, 0].mean())
 
-    def observe(self, all_verified: Sequence[VerifiedTokens]) -> None:
-        self._filler.observe(all_verified)
+    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
+        self._proposer.observe(verified)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         self._draft(drafts, budget)
 
     def _draft(self, drafts: dict[Context, Draft], budget: Budget) -> list[tuple[Block, list[Node]]]:
-        """Returns each block that was filled, with its chain of favourites."""
+        """Draft the blocks that pay, and return each with its chain of top-1 tokens."""
         if self._lookup:
             self._lookup.propose(drafts, budget)
         min_path_prob = budget.min_path_prob(list(drafts.values()))
         if not (blocks := self._choose(drafts, min_path_prob, budget)):
             return []
-        chains = list(zip(blocks, self._filler.draft(blocks, min_path_prob, budget), strict=True))
+        chains = list(zip(blocks, self._proposer.draft(blocks, min_path_prob, budget), strict=True))
         for block, chain in chains:
-            scores = self._scores[self._blocks % _REMEMBERED_BLOCKS]
-            scores[: block.depth] = 0
-            scores[: len(chain)] = [node.path_prob for node in chain]
+            path_probs = self._path_probs[self._blocks % _REMEMBERED_BLOCKS]
+            path_probs[: block.depth] = 0
+            path_probs[: len(chain)] = [node.path_prob for node in chain]
             self._blocks += 1
         return chains
 
     def _gains(self, sequences: int, min_path_prob: float) -> NDArray[np.float64]:
-        """The tokens that blocks of each depth should bring, beyond what their rows otherwise would."""
-        return np.asarray(sequences * np.maximum(self._scores - min_path_prob, 0).mean(0).cumsum())
+        """[depth]: the accepted tokens to expect from blocks of each depth, less the price of verifying them."""
+        return np.asarray(sequences * np.maximum(self._path_probs - min_path_prob, 0).mean(0).cumsum())
 
     def _choose(self, drafts: dict[Context, Draft], min_path_prob: float, budget: Budget) -> list[Block]:
-        """Blocks of the size that should leave the most tokens after paying for the pass, or none."""
+        """Blocks of the depth that gains most after paying for the drafter's pass, or none if no depth pays."""
         gains = self._gains(len(drafts), min_path_prob)
         profits = [gain - budget.pass_price(len(drafts) * rows) for rows, gain in enumerate(gains.tolist(), 2)]
         profit, depth = max((profit, depth) for depth, profit in enumerate(profits, 1))
         self.best_depth, self.pays, deepest = depth, profit >= 0, len(profits)
-        worth_a_look = 1 - min_path_prob > budget.pass_price(2)  # a sure drafter would pay at this load
-        if (profit < 0 or depth < deepest) and worth_a_look and budget.may_probe(1 + deepest):
+        could_pay = 1 - min_path_prob > budget.pass_price(2)  # A perfect drafter would pay at this load.
+        if (profit < 0 or depth < deepest) and could_pay and budget.may_probe(1 + deepest):
             drafts, depth = drafts if profit >= 0 else dict([next(iter(drafts.items()))]), deepest
         elif profit < 0:
             return []

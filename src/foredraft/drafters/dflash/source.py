@@ -2,10 +2,11 @@
 
 import logging
 import math
+from typing import ClassVar, Self
 
 import torch
 
-from foredraft.checkpoints.files import CONFIG, SECOND
+from foredraft.checkpoints.files import CONFIG, SECOND, is_flex_drafter, is_trained_drafter
 from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
 from foredraft.drafters.dflash.config import BlockConfig, parse_block_config
 from foredraft.drafters.trained import TrainedSource
@@ -16,16 +17,20 @@ _OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 
 
 class BlockSource(TrainedSource[BlockConfig]):
-    kind = "a block drafter"
+    kind: ClassVar[str] = "a block drafter"
 
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files, parse_block_config)
         if "mask_embedding.pt" in files.names:
             raise ForedraftError(f"{self.name} has a mask_embedding.pt, which is a pickle; use another drafter.")
 
+    @classmethod
+    def open(cls, files: ModelFiles) -> Self | None:
+        return cls(files) if is_trained_drafter(files.json) and not is_flex_drafter(files.json) else None
+
     @property
     def parameter_count(self) -> int:
-        """With a whole head, which is the most that it copies from the target."""
+        """An upper bound, which counts a whole output head copied from the target."""
         decoder = self.config.decoder
         return sum(map(math.prod, tensor_shapes(self.config).values())) + decoder.vocab_size * decoder.hidden_size
 
@@ -45,12 +50,12 @@ class BlockSource(TrainedSource[BlockConfig]):
         if (made_for := self.config.target) and not made_for.has_weights_of(target):
             logging.getLogger("foredraft").warning(
                 "%s was trained for %s, and %s has other weights. The text is unaffected, but fewer drafts may be "
-                "kept; `foredraft train --init` adapts a drafter.",
+                "accepted; `foredraft train --init` adapts a drafter.",
                 *(self.name, made_for.name, target.name),
             )
 
     def weights(self) -> Checkpoint:
-        """Every tensor that it needs is there, and none that it would have to ignore."""
+        """Download and open the weights, and refuse them if a tensor is missing or belongs to another variant."""
         checkpoint, shapes = PackedCheckpoint(self.name, self.files.weight_paths()), tensor_shapes(self.config)
         if unknown := sorted(checkpoint.names() - shapes.keys() - set(_OPTIONAL_TENSORS)):
             raise ForedraftError(

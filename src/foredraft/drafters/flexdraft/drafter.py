@@ -1,12 +1,12 @@
-"""FlexDraft (Zhang et al., arXiv 2605.20022): the target's last layers fill a block of masks.
+"""FlexDraft (Zhang et al., arXiv 2605.20022): the target's last layers predict a block of tokens from mask tokens.
 
-The masks never see the newest token, so the pass that makes that token can carry them. If it did not, they get a pass
-of their own here. Either way the calibration then brings the token in.
+The masks never attend to the last committed token, so they can run in the pass that generates it (see `parallel`).
+Otherwise they get a pass of their own here. In both cases a small calibration network then conditions on that token.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
@@ -19,45 +19,69 @@ from foredraft.drafters.dflash.drafter import DFlashDrafter
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.flexdraft.model import FlexModel
 from foredraft.drafters.lookup import LookupDrafter
+from foredraft.drafters.timing import TimedPass
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats
 from foredraft.ops.rows import Rows
 
-_REMEMBERED_RUNNERS_UP = 3 * 32
-_HOPED_CHANCE = 0.55  # of a guess that has not been made yet
-_HEADS_SHARE = 0.2  # of a whole draft's time
+_SIBLINGS = 3  # How many alternatives to the first top-1 token count towards a draft's expected gain.
+_REMEMBERED_DRAFTS = 32
+_ASSUMED_ACCEPT_PROB = 0.55  # This stands in for the probability of a token that has not been drafted yet.
+_HEAD_SHARE = 0.2  # The fraction of a drafting pass's time that the calibration and the output head take.
 
 
 class FlexProposer(BlockProposer[FlexModel]):
+    """Runs FlexDraft's masks and calibration, and grows a tree from their logits."""
+
     def __init__(self, model: FlexModel, vocabulary: int, *, width: int, lookup: LookupDrafter | None) -> None:
         super().__init__(model, vocabulary, width=width, lookup=lookup)
-        self.carried: WeakKeyDictionary[Context, tuple[int, Floats]] = WeakKeyDictionary()
-        """A branch's states from the target's last pass, and the length of the text that they are for."""
+        self._cached: WeakKeyDictionary[Context, tuple[int, Floats]] = WeakKeyDictionary()
 
-    def has_branch(self, context: Context) -> bool:
-        return context in self.carried and self.carried[context][0] == len(context.tokens)
+    def cache_mask_states(self, context: Context, length: int, states: Floats) -> None:
+        """Keep hidden states [masks, hidden] from the target's pass. They hold while the text has `length` tokens."""
+        self._cached[context] = length, states
+
+    def cached_mask_states(self, context: Context) -> Floats | None:
+        length, states = self._cached.get(context, (0, None))
+        return states if length == len(context.tokens) else None
+
+    def timed_pass(self, *, masks_only: bool) -> TimedPass:
+        """A whole drafting pass, or only its part in the tuned layers."""
+        model = self.model
+
+        def prepare(pages: int) -> Callable[[Rows], object]:
+            scratch = model.with_cache(pages)
+            return scratch.run_masks if masks_only else scratch.run
+
+        return TimedPass(
+            name="flexdraft-masks" if masks_only else "flexdraft",
+            shape=(model.config.hidden_size, len(model.weights.layers), model.nbytes),
+            weight_bytes=sum(layer.nbytes for layer in model.weights.layers),
+            backend=model.backend,
+            prepare=prepare,
+        )
 
     def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
-        with self._branches(blocks, budget) as states:
+        with self._mask_states(blocks, budget) as states:
             bonuses = [block.context.tokens[-1] for block, own in zip(blocks, states, strict=True) for _ in own]
             logits = self._for_sampler(self.model.calibrate(np.concatenate(states), bonuses))
             return [logits[part] for part in parts(list(map(len, states)))]
 
     def draft(self, blocks: Sequence[Block], min_path_prob: float, budget: Budget) -> list[list[Node]]:
-        """If each slot is calibrated by the token before it, the trees grow a level at a time, while that pays."""
+        """If the calibration conditions each position on the token before it, the trees grow a level at a time."""
         if not self.model.config.from_previous:
             return super().draft(blocks, min_path_prob, budget)
         chains: list[list[Node]] = [[] for _ in blocks]
-        level = [(place, block.anchor) for place, block in enumerate(blocks)]
-        with self._branches(blocks, budget) as states:
+        level = [(index, block.anchor) for index, block in enumerate(blocks)]
+        with self._mask_states(blocks, budget) as states:
             while level:
-                before = [node.path[-1] if node.path else blocks[place].context.tokens[-1] for place, node in level]
-                stacked = np.stack([states[place][len(node.path)] for place, node in level])
+                before = [node.path[-1] if node.path else blocks[index].context.tokens[-1] for index, node in level]
+                stacked = np.stack([states[index][len(node.path)] for index, node in level])
                 logits = self._for_sampler(self.model.calibrate(stacked, before))
-                for (place, node), row in zip(level, logits, strict=True):
-                    self._expect(blocks[place].context, row, len(node.path), None)
-                for (place, node), row in zip(level, logits, strict=True):
-                    self._branch_out(blocks[place], node, row, chains[place])
+                for (index, node), row in zip(level, logits, strict=True):
+                    self._expect(blocks[index].context, row, len(node.path), None)
+                for (index, node), row in zip(level, logits, strict=True):
+                    self._add_children(blocks[index], node, row, chains[index])
                 level = self._next_level(blocks, 1 + len(level[0][1].path), budget)
         if lookup := self._lookup:
             for block in blocks:
@@ -65,79 +89,75 @@ class FlexProposer(BlockProposer[FlexModel]):
                     lookup.extend(block.context, block.draft, leaf, min_path_prob)
         return chains
 
-    def _branch_out(self, block: Block, node: Node, logits: Logits, chain: list[Node]) -> None:
+    def _add_children(self, block: Block, node: Node, logits: Logits, chain: list[Node]) -> None:
+        """Add the best tokens after `node`, and extend the block's chain of top-1 tokens if it ends at `node`."""
         on_chain = node is (chain[-1] if chain else block.anchor)
-        judge = self._after_other if not on_chain else self._after_favourite if chain else self._first
+        estimator = self._after_sibling if not on_chain else self._after_top1 if chain else self._first
         if probs := self._probs(block.context, logits, node, None):
-            top1, *_ = judge.add(block.context, block.draft, node, probs)
+            top1, *_ = estimator.add(block.context, block.draft, node, probs)
             chain += [top1] * on_chain
 
     def _next_level(self, blocks: Sequence[Block], depth: int, budget: Budget) -> list[tuple[int, Node]]:
-        """The guesses at this depth whose children could earn a row, if together they pay for the head."""
+        """The nodes at this depth whose children could be worth verifying, if together they pay for the head."""
         min_path_prob = budget.min_path_prob([block.draft for block in blocks])
         level = [
-            (place, node)
-            for place, block in enumerate(blocks)
+            (index, node)
+            for index, block in enumerate(blocks)
             for node in (block.draft.best()[: block.draft.max_rows - 1] if depth < block.depth else ())
-            if len(node.path) == depth and _HOPED_CHANCE * node.path_prob > min_path_prob
+            if len(node.path) == depth and _ASSUMED_ACCEPT_PROB * node.path_prob > min_path_prob
         ]
-        promise = sum(_HOPED_CHANCE * node.path_prob - min_path_prob for _, node in level)
-        return level if promise >= _HEADS_SHARE * budget.pass_price(max(1, len(level))) else []
+        gain = sum(_ASSUMED_ACCEPT_PROB * node.path_prob - min_path_prob for _, node in level)
+        return level if gain >= _HEAD_SHARE * budget.pass_price(max(1, len(level))) else []
 
     @contextmanager
-    def _branches(self, blocks: Sequence[Block], budget: Budget) -> Iterator[list[Floats]]:
-        """The states of each block's masks. If none was carried, the time until the end is charged as a pass."""
+    def _mask_states(self, blocks: Sequence[Block], budget: Budget) -> Iterator[list[Floats]]:
+        """Yield hidden states [depth, hidden] for each block. If none was cached, the whole time is charged."""
         started = time.perf_counter()
-        states = {b.context: self.carried[b.context][1][: b.depth] for b in blocks if self.has_branch(b.context)}
+        cached = ((block, self.cached_mask_states(block.context)) for block in blocks)
+        states = {block.context: own[: block.depth] for block, own in cached if own is not None}
         rows = Rows()
         if missing := [block for block in blocks if block.context not in states]:
             for block in missing:
                 bonus = len(block.context.tokens) - 1
                 rows.add_sequence(block.context.table.pages)
                 rows.add_masks(1 + block.depth, bonus, bonus)
-            fresh, places = self.model.run_masks(rows), parts([block.depth for block in missing])
-            states |= {block.context: fresh[place] for block, place in zip(missing, places, strict=True)}
+            fresh, spans = self.model.run_masks(rows), parts([block.depth for block in missing])
+            states |= {block.context: fresh[span] for block, span in zip(missing, spans, strict=True)}
         yield [states[block.context] for block in blocks]
         if len(missing) == len(blocks):
             budget.charge(len(rows), time.perf_counter() - started)
 
 
 class FlexDrafter(DFlashDrafter):
-    """Verifies only the guesses whose chance of being kept is at least `threshold`."""
+    """FlexDraft in sequential mode. Only draft tokens whose `path_prob` is at least `threshold` are verified."""
 
-    def __init__(self, filler: FlexProposer, lookup: LookupDrafter | None, *, threshold: float) -> None:
-        super().__init__(filler, lookup)
-        self._flex = filler
+    def __init__(self, proposer: FlexProposer, lookup: LookupDrafter | None, *, threshold: float) -> None:
+        super().__init__(proposer, lookup)
+        self._flex = proposer
         self._threshold = threshold
-        self._runners_up: deque[float] = deque(maxlen=_REMEMBERED_RUNNERS_UP)
-        self.scratch_slots = filler.model.config.block_size
+        self._sibling_probs: deque[float] = deque(maxlen=_SIBLINGS * _REMEMBERED_DRAFTS)
+        self.scratch_slots = proposer.model.config.block_size
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         super().propose(drafts, budget)
         for draft in drafts.values():
             if draft.root.children:
-                scores = sorted((node.path_prob for node in draft.root.children.values()), reverse=True)
-                self._runners_up += [*scores, 0.0, 0.0, 0.0][1:4]
+                probs = sorted((node.path_prob for node in draft.root.children.values()), reverse=True)
+                self._sibling_probs += (probs[1:] + [0.0] * _SIBLINGS)[:_SIBLINGS]
             draft.max_rows = min(draft.max_rows, sum(node.path_prob >= self._threshold for node in draft.draft_nodes))
 
-    def carry(self, context: Context, length: int, states: Floats) -> None:
-        """Keep the states of the branch that fits the text, now that it has this length."""
-        self._flex.carried[context] = length, states
-
     def _gains(self, sequences: int, min_path_prob: float) -> NDArray[np.float64]:
-        """A draft is dear, and may pay only with its first slot's three runners-up. A batch has rows for one set."""
-        spare = (
-            3
-            * sum(path_prob - min_path_prob for path_prob in self._runners_up if path_prob > min_path_prob)
-            / max(1, len(self._runners_up))
-        )
-        return super()._gains(sequences, min_path_prob) + spare
+        """Adds the gain of the first position's siblings, without which so costly a draft might never seem to pay.
+
+        They are counted for one sequence only, since a batch has spare rows for no more.
+        """
+        surplus = sum(prob - min_path_prob for prob in self._sibling_probs if prob > min_path_prob)
+        return super()._gains(sequences, min_path_prob) + _SIBLINGS * surplus / max(1, len(self._sibling_probs))
 
     def _choose(self, drafts: dict[Context, Draft], min_path_prob: float, budget: Budget) -> list[Block]:
-        """A branch that was carried is paid for already, so it is used even where a pass would not be made."""
+        """Cached mask states are already paid for, so they are used even when a pass would not be worth running."""
         chosen = {block.context: block for block in super()._choose(drafts, min_path_prob, budget)}
         for context, draft in drafts.items():
-            if self._flex.has_branch(context):
-                depth = min(draft.max_depth, len(self._flex.carried[context][1]))
-                chosen[context] = Block(context, draft, draft.root, depth)
+            if (states := self._flex.cached_mask_states(context)) is not None:
+                chosen[context] = Block(context, draft, draft.root, min(draft.max_depth, len(states)))
         return list(chosen.values())

@@ -2,9 +2,11 @@
 
 import math
 import re
+from typing import ClassVar, Self
 
 import torch
 
+from foredraft.checkpoints.files import is_flex_drafter
 from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
 from foredraft.drafters.flexdraft.config import FlexConfig, parse_flex_config
 from foredraft.drafters.trained import TrainedSource
@@ -18,17 +20,21 @@ _UNUSED = re.compile(r"(layers\.\d+\.(mlp\.\w+|\w+_layernorm)|norm)\.weight")  #
 
 
 class FlexSource(TrainedSource[FlexConfig]):
-    kind = "a FlexDraft drafter"
+    kind: ClassVar[str] = "a FlexDraft drafter"
 
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files, parse_flex_config)
 
+    @classmethod
+    def open(cls, files: ModelFiles) -> Self | None:
+        return cls(files) if is_flex_drafter(files.json) else None
+
     def parameter_count(self, target: ModelConfig) -> int:
-        """With a whole head, which is the most that it copies from the target."""
+        """An upper bound, which counts a whole output head copied from the target."""
         return sum(map(math.prod, tensor_shapes(self.config, target).values())) + target.vocab_size * target.hidden_size
 
     def check_weights(self, target: ModelSource) -> None:
-        """It runs on the target's own weights, so even a fine-tune of its target is another target."""
+        """Refuse even a fine-tune of the original target, because the drafter runs on the target's own weights."""
         self.weights(target.config)
         if (made_for := self.config.target) and not made_for.has_weights_of(target):
             raise ForedraftError(
@@ -37,7 +43,7 @@ class FlexSource(TrainedSource[FlexConfig]):
             )
 
     def weights(self, target: ModelConfig) -> Checkpoint:
-        """Every tensor that it needs is there, and none that would change its drafts if it were read."""
+        """Download and open the weights, and refuse them if a tensor is missing or would be wrongly ignored."""
         checkpoint, shapes = PackedCheckpoint(self.name, self.files.weight_paths()), tensor_shapes(self.config, target)
         if unknown := sorted(name for name in checkpoint.names() - shapes.keys() if not _UNUSED.fullmatch(name)):
             raise ForedraftError(

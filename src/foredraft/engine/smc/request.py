@@ -1,7 +1,7 @@
 """A request under SMC-SD. Its particles advance in rounds, and what they all agree on is committed and streamed."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -9,33 +9,47 @@ import numpy as np
 
 from foredraft.accept.smc import Population
 from foredraft.cache.pages import PageTable
-from foredraft.drafters.draft import Draft
-from foredraft.drafters.particles import ParticleNode, SMCDraft, add_links
+from foredraft.drafters.draft import Draft, Node
+from foredraft.models.decoder import Decoder
+from foredraft.engine.smc.drafter import ParticleDrafter, ParticleNode, SMCDraft, add_nodes
 from foredraft.engine.request import Emitted, Request
 from foredraft.engine.smc.trie import ParticleTrie
 from foredraft.errors import ForedraftError
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats
 from foredraft.ops.rows import Rows
-from foredraft.params import SamplingParams
+from foredraft.params import SamplingParams, SMCParams
 from foredraft.results import Particle, SMCResult
 from foredraft.sampling.distribution import Distribution
 
-Move = Callable[[Sequence[int], Sequence[int], int], None]
-"""See `Decoder.move`."""
+
+def max_length_with_particles(smc: SMCParams, prompt_length: int, max_length: int, cache_tokens: int) -> int:
+    """Lower `max_length` so that the cache holds the sequence together with every particle's uncommitted tokens."""
+    uncommitted = smc.particles * (min(smc.max_lag, max_length - prompt_length) + (smc.draft_tokens or 0) + 1)
+    if (room := cache_tokens - uncommitted) <= prompt_length:
+        raise ForedraftError(
+            f"The particles may need {uncommitted} tokens of cache beside the prompt, which it does not hold; raise "
+            "cache_tokens, or lower particles or max_lag."
+        )
+    return min(max_length, room)
 
 
 class SMCRequest(Request):
-    def __init__(self, prompt: list[int], params: SamplingParams, **rest: Any) -> None:
+    """Each round drafts a run for every particle, reweights the particles, adds a target token, and may resample."""
+
+    drafter: ParticleDrafter
+
+    def __init__(self, drafter: ParticleDrafter, prompt: list[int], params: SamplingParams, **rest: Any) -> None:
         super().__init__(prompt, params, **rest)
+        self.drafter = drafter
         assert params.smc
         assert params.smc.draft_tokens
         self._smc, self._depth = params.smc, params.smc.draft_tokens
-        self.tails = ParticleTrie(ParticleNode(prompt[-1], None, (), self.sampler.fork(), text=self._text.fork()))
-        self.particles: list[ParticleNode | None] = [self.tails.root] * params.smc.particles
-        """Where each ends. One with no weight holds nothing."""
+        self.trie = ParticleTrie(ParticleNode(prompt[-1], None, (), self.sampler.fork(), text=self._text.fork()))
+        self.particles: list[ParticleNode | None] = [self.trie.root] * params.smc.particles
+        """The last node of each particle, or None for a particle whose weight is zero."""
         self._population = Population(params.smc.particles)
-        self._rounds = 0  # the first, which reads the prompt, has no drafts
+        self._rounds = 0  # The first round ends the prefill, and has no draft tokens.
         self._proposal: SMCDraft | None = None
         self._scored: list[ParticleNode] = []
         self._logits: dict[ParticleNode, Floats] = {}
@@ -44,31 +58,30 @@ class SMCRequest(Request):
         self._resamples = self._collapses = self._fallbacks = 0
 
     @property
-    def replying(self) -> bool:
-        return self._rounds > 0 and self.unread == 1
+    def is_decoding(self) -> bool:
+        return self._rounds > 0 and self.num_pending_tokens == 1
 
     @property
     def slots(self) -> int:
-        """With room for a round in which no two particles agree."""
-        pending = len(self._proposal.links) if self._proposal else 0
-        return len(self.tokens) + len(self.tails.links) - pending + len(self.particles) * (self._depth + 1)
+        """This includes room for a round in which no two particles draft the same token."""
+        pending = len(self._proposal.nodes) if self._proposal else 0
+        return len(self.tokens) + len(self.trie.nodes) - pending + len(self.particles) * (self._depth + 1)
 
     @property
-    def round_rows(self) -> int:
-        return len(self.tails.unread(by_drafter=False)) + len(self.particles) * self._depth
+    def fixed_draft_rows(self) -> int:
+        return len(self.trie.pending(by_drafter=False)) + len(self.particles) * self._depth
 
     def start(self, table: PageTable) -> None:
         super().start(table)
         self._proposal = None
-        self.tails.settle(list(filter(None, self.particles)), len(self.tokens))  # frees a round that was broken off
-        self.tails.forget(target_too=True)
+        self.trie.settle(list(filter(None, self.particles)), len(self.tokens))  # This frees an interrupted round.
+        self.trie.forget(target_too=True)
 
-    def proposal(self) -> SMCDraft:
-        """For the drafter to fill."""
+    def new_draft(self) -> SMCDraft:
         return SMCDraft(
             self._unfinished(),
-            self.tails.unread(by_drafter=True),
-            first_slot=len(self.tokens) + len(self.tails.links),
+            self.trie.pending(by_drafter=True),
+            first_slot=len(self.tokens) + len(self.trie.nodes),
             depth=self._depth,
             room=self.remaining,
             stop_tokens=self._stop_tokens,
@@ -76,53 +89,54 @@ class SMCRequest(Request):
         )
 
     def adopt(self, draft: Draft) -> int:
-        """Returns the rows that the round needs. Without its drafts, each particle gets only the target's token."""
+        """Add the drafted nodes to the trie. If drafting failed, each particle gets only the target's token."""
         if isinstance(draft, SMCDraft):
             self._proposal = draft
-            self.tails.links += draft.links
-            for link in draft.read:
-                link.draft_read = True
+            self.trie.nodes += draft.nodes
+            for node in draft.computed:
+                node.draft_computed = True
         else:
-            self.tails.forget(target_too=False)
-        return len(self.tails.unread(by_drafter=False))
+            self.trie.forget(target_too=False)
+        return len(self.trie.pending(by_drafter=False)) - 1  # The scheduler has already counted one row.
 
     def add_rows(self, rows: Rows, count: int) -> None:
-        """For a pass that may read `count` of the committed tokens. The last of those is the root of the tails."""
+        """Add up to `count` committed tokens, and the trie's pending nodes once those reach its root."""
         start, length = self.table.num_computed_tokens, len(self.tokens)
-        has_round = self.replying or (not self._rounds and start + count == length)
+        has_round = self.is_decoding or (not self._rounds and start + count == length)
         self.table.num_computed_tokens = min(start + count, length - 1)
         rows.add_sequence(self.table.pages, self.tokens[start : self.table.num_computed_tokens], start)
         if has_round:
-            unread = self.tails.unread(by_drafter=False)
-            wanted = {*self._unfinished().values(), *(self._proposal.links if self._proposal else ())}
-            self._scored = add_links(rows, unread, length, wanted)
-            for link in unread:
-                link.read = True
+            pending = self.trie.pending(by_drafter=False)
+            wanted = {*self._unfinished().values(), *(self._proposal.nodes if self._proposal else ())}
+            self._scored = add_nodes(rows, pending, length, wanted)
+            for node in pending:
+                node.computed = True
 
-    def advance(self, logits: Logits, move_target: Move, move_drafter: Move) -> None:
-        """Finish the round, given the logits that `add_rows` asked for."""
+    def accept(self, target: Decoder, draft_nodes: list[Node], logits: Logits) -> list[int]:
+        """Finish the round, given the logits that `add_rows` asked for. There are no `draft_nodes` to accept."""
         proposal, self._proposal = self._proposal, None
         self._logits = dict(zip(self._scored, np.asarray(logits), strict=True))
         try:
             self._extend(proposal.ends if proposal else {})
             self._select()
-            drafted = proposal.links if proposal else []
-            self._count(len(drafted), max((link.depth for link in drafted), default=0), 0)
+            drafted = proposal.nodes if proposal else []
+            self._count(len(drafted), max((node.depth for node in drafted), default=0), 0)
             self._rounds += 1
-            self._commit(move_target, move_drafter)
+            self._commit(target)
         except ForedraftError as error:
             self.fail(error)
-        except BaseException:  # half a round cannot be taken back
+        except BaseException:  # Half a round cannot be undone.
             self.fail(ForedraftError("The step was interrupted in the middle of this request's round; send it again."))
             raise
         finally:
             self._logits, self._distributions = {}, {}
+        return []
 
     def _unfinished(self) -> dict[int, ParticleNode]:
         return {particle: end for particle, end in enumerate(self.particles) if end and not end.finish}
 
     def _extend(self, drafted: Mapping[int, ParticleNode]) -> None:
-        """Weigh each particle's drafts, and add the target's token. If no weight would be left, drop the drafts."""
+        """Reweight each particle by its draft tokens and add the target's token. Drop drafts that zero every weight."""
         starts, increments = self._unfinished(), [0.0] * len(self.particles)
         ends = {}
         for particle, start in starts.items():
@@ -140,7 +154,7 @@ class SMCRequest(Request):
             else:
                 assert end.sampler
                 distribution = self._distribution(end)
-                stream = "all" if not self._rounds and power == 1 else particle  # so that the first token is final
+                stream = "all" if not self._rounds and power == 1 else particle  # A shared first token is final.
                 token = end.sampler.pick(distribution, f"bonus {self._rounds} {stream}", power)
                 if (end, token) not in bonuses:
                     bonuses[end, token] = self._add_bonus(end, token)
@@ -149,42 +163,42 @@ class SMCRequest(Request):
         self._population.reweigh(increments)
 
     def _weigh(self, start: ParticleNode, end: ParticleNode) -> tuple[ParticleNode, float]:
-        """A particle's end after its drafts, which is at the first stop among them, and its gain in log-weight."""
+        """A particle's last node, cut at the first stop, and its gain in log-weight: sum(power * log p - log q)."""
         gain = 0.0
-        for link in end.lineage(after=start):
-            assert link.parent
-            gain += self._smc.power * self._distribution(link.parent).logprob(link.token) - link.draft_logprob
-            if gain == -math.inf or self._score(link):
-                return link, gain
+        for node in end.lineage(after=start):
+            assert node.parent
+            gain += self._smc.power * self._distribution(node.parent).logprob(node.token) - node.draft_logprob
+            if gain == -math.inf or self._score(node):
+                return node, gain
         return end, gain
 
-    def _distribution(self, link: ParticleNode) -> Distribution:
-        """The target's after a link, under all of the request's settings."""
-        if link not in self._distributions:
-            assert link.sampler
-            if (distribution := link.sampler.distribution(self._logits[link])) is None:
-                raise link.sampler.dead_end()
-            self._distributions[link] = distribution
-        return self._distributions[link]
+    def _distribution(self, node: ParticleNode) -> Distribution:
+        """The target's distribution of the token after `node`, under all of the request's sampling settings."""
+        if node not in self._distributions:
+            assert node.sampler
+            if (distribution := node.sampler.distribution(self._logits[node])) is None:
+                raise node.sampler.dead_end()
+            self._distributions[node] = distribution
+        return self._distributions[node]
 
     def _add_bonus(self, end: ParticleNode, token: int) -> ParticleNode:
         assert end.sampler
-        link = ParticleNode(token, end, (*end.slots, len(self.tokens) + len(self.tails.links)))
-        self.tails.links.append(link)
-        if not self._score(link):
-            link.sampler = end.sampler.after(token)
-        return link
+        node = ParticleNode(token, end, (*end.slots, len(self.tokens) + len(self.trie.nodes)))
+        self.trie.nodes.append(node)
+        if not self._score(node):
+            node.sampler = end.sampler.after(token)
+        return node
 
-    def _score(self, link: ParticleNode) -> bool:
-        """Returns whether the link ends its particles."""
-        if link.text is None:
-            assert link.parent
-            assert link.parent.text
-            link.text = link.parent.text.fork()
-            link.finish = self._ending(link.token, link.text, len(self.tokens) + len(link.slots))
+    def _score(self, node: ParticleNode) -> bool:
+        """Give the node its text and log-probabilities, and return whether it ends its particles."""
+        if node.text is None:
+            assert node.parent
+            assert node.parent.text
+            node.text = node.parent.text.fork()
+            node.finish = self._ending(node.token, node.text, len(self.tokens) + len(node.slots))
             if self.params.logprobs is not None:
-                link.logprobs = self.sampler.logprobs(self._logits[link.parent], link.token, self.params.logprobs)
-        return link.finish is not None
+                node.logprobs = self.sampler.logprobs(self._logits[node.parent], node.token, self.params.logprobs)
+        return node.finish is not None
 
     def _select(self) -> None:
         """Resample if the weights are uneven, and collapse if the particles have disagreed for too long."""
@@ -194,37 +208,37 @@ class SMCRequest(Request):
         if not self._unfinished():
             return
         size, threshold = population.effective_size, self._smc.threshold
-        last_one_left = threshold > 0 and size == 1 < len(self.particles)  # which a low threshold would never notice
+        last_one_left = threshold > 0 and size == 1 < len(self.particles)  # A low threshold would miss this.
         if size < threshold * len(self.particles) or last_one_left:
             self.particles = [self.particles[ancestor] for ancestor in population.resample(self._uniform("resample"))]
             self._resamples += 1
         ends = list(filter(None, self.particles))
         if (longest := max(len(end.slots) for end in ends)) > self._smc.max_lag:
-            counts = self.tails.holders(ends)
-            if longest - sum(counts[link] == len(ends) for link in self.tails.links) > self._smc.max_lag:
+            counts = self.trie.holders(ends)
+            if longest - sum(counts[node] == len(ends) for node in self.trie.nodes) > self._smc.max_lag:
                 self.particles = [self.particles[each] for each in population.collapse(self._uniform("collapse"))]
                 self._collapses += 1
 
-    def _commit(self, move_target: Move, move_drafter: Move) -> None:
-        """Every future particle descends from a present one, so what all of these have is final."""
+    def _commit(self, target: Decoder) -> None:
+        """Commit the tokens that all particles share. They are final, as every later particle descends from these."""
         ends, report = self.particles, None
         if not self._unfinished():
             report, ends = self._report(), [self.particles[self._population.draw(self._uniform("choice"))]]
-        table, length, root = self.table, len(self.tokens), self.tails.root
-        final, slots = self.tails.settle(list(filter(None, ends)), length)
-        move_target(table.pages, slots, length)
+        table, length, root = self.table, len(self.tokens), self.trie.root
+        final, slots = self.trie.settle(list(filter(None, ends)), length)
+        target.move(table.pages, slots, length)
         table.num_computed_tokens += len(final)
-        if root.draft_read:
-            move_drafter(table.pages, slots, length)
-            table.num_draft_computed_tokens += len(list(takewhile(lambda link: link.draft_read, [root, *final][:-1])))
+        if root.draft_computed:
+            self.drafter.model.decoder.move(table.pages, slots, length)
+            table.num_draft_computed_tokens += len(list(takewhile(lambda node: node.draft_computed, [root, *final][:-1])))
 
         emitted, reason = [], None
-        for link in final:
-            reason = self._append(link.token)
-            emitted.append(Emitted(link.depth > 0, link.token, self._text.take(), link.logprobs))
-            if link.depth:
+        for node in final:
+            reason = self._append(node.token)
+            emitted.append(Emitted(node.depth > 0, node.token, self._text.take(), node.logprobs))
+            if node.depth:
                 self._stats.accepted += 1
-                self._stats.accepted_by_position[link.depth - 1] += 1
+                self._stats.accepted_by_position[node.depth - 1] += 1
         self._stats.tokens_per_step = max(0, self.generated - 1) / max(1, self._stats.steps)
         self._send(emitted, reason, report)
         self.done |= reason is not None
@@ -234,9 +248,9 @@ class SMCRequest(Request):
         for end, weight in zip(self.particles, self._population.weights, strict=True):
             if end:
                 assert end.finish
-                links = end.lineage()
-                text = self._text.released + "".join(link.text.released for link in links if link.text)
-                token_ids = committed + [link.token for link in links]
+                nodes = end.lineage()
+                text = self._text.released + "".join(node.text.released for node in nodes if node.text)
+                token_ids = committed + [node.token for node in nodes]
                 particles.append(Particle(text=text, token_ids=token_ids, finish_reason=end.finish, weight=weight))
         sizes = self._effective_sizes or [float(len(self.particles))]
         return SMCResult(

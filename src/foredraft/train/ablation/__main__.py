@@ -12,7 +12,9 @@ from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, FlexDraftSettings
 from foredraft.models.source import ModelSource
-from foredraft.runtime.pairing import choose_drafters
+from foredraft.runtime.pairing import choose_drafter
+from foredraft.drafters.source import Target
+from foredraft.drafters.dflash.kind import DFlashKind
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.ablation import d2sd, flexdraft
 from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
@@ -36,10 +38,12 @@ def compare(
     tokenizer = Tokenizer(target.vocabulary, target.name)
 
     def trained(name: str | None, method: str) -> list[BlockSource | FlexSource]:
-        sources = choose_drafters(target, tokenizer, name, METHODS[method], len)
-        if not (found := [source for source in sources if not isinstance(source, ModelSource)]):
+        source = choose_drafter(Target(target), name, METHODS[method])
+        if isinstance(source, DFlashKind):
+            return [*source.checkpoints(METHODS[method])]
+        if not isinstance(source, FlexSource):
             raise ForedraftError(f"{name} is a whole model; give a drafter that `foredraft train` made.")
-        return found
+        return [source]
 
     sources, rivals = trained(draft, method), [trained(name, "tree")[0] for name in rival or ()]
     aux_hidden_layers = sorted({layer for source in (*sources, *rivals) for layer in source.config.aux_hidden_layers})

@@ -16,7 +16,7 @@ from foredraft.drafters.draft import Node
 from foredraft.drafters.estimator import AcceptanceEstimator
 from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
 from foredraft.ops.logits import Logits
-from foredraft.runtime.assembly import make_drafter
+from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.sampling.filters import softmax
 from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
 from foredraft.train.replay import papers_form

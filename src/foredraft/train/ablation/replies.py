@@ -12,7 +12,8 @@ from foredraft.methods import Method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.runtime.startup import Limits, Planned, end_tokens, size_cache
+from foredraft.runtime.plan import Limits, Planned, plan_memory
+from foredraft.runtime.startup import end_tokens
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.examples import Encoder, Example
 from foredraft.train.data.generate import BATCH, generate_replies
@@ -37,7 +38,8 @@ class Replies:
         self.target, self.backend = target, CpuBackend(usable_cores())
         self._layers, self._temperature = list(aux_hidden_layers), temperature
         planned = Planned(target, self.backend, quantize=None)
-        pages, context = size_cache([planned], Limits(max_batch=BATCH, max_context=None, cache_tokens=None))
+        memory = plan_memory(planned, Limits(max_batch=BATCH, max_context=None, cache_tokens=None))
+        pages, context = memory.pages, memory.max_context
         encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
         encoded = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
         stops = end_tokens(target.config, tokenizer)

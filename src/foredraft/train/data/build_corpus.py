@@ -13,7 +13,8 @@ from foredraft.models.config import section
 from foredraft.models.source import ModelSource
 from foredraft.params import check_quantize
 from foredraft.runtime.devices import DeviceConfig
-from foredraft.runtime.startup import Limits, end_tokens, plan_target, size_cache
+from foredraft.runtime.plan import Limits, plan_memory, plan_target
+from foredraft.runtime.startup import end_tokens
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.data.examples import EncodedExample, Encoder, Examples, is_held_out
@@ -110,7 +111,7 @@ class CorpusBuilder:
             )
             quantize = check_quantize(self._settings.generation.quantize)
             model, _ = plan_target(self._target, device_config, limits, quantize=quantize)
-            pages, _ = size_cache([model], limits)
+            pages = plan_memory(model, limits).pages
             decoder, tokenizer = model.decoder(pages, layers), self._encode.tokenizer
             stops = end_tokens(self._target.config, tokenizer)
             for sample in store(

@@ -8,7 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.flexdraft.source import FlexSource
-from foredraft.drafters.kinds import find_bundled, open_drafter
+from foredraft.drafters.kinds import open_drafter
+from foredraft.drafters.source import Target
 from foredraft.errors import ForedraftError
 from foredraft.models.config import Json, ModelConfig
 from foredraft.models.source import ModelSource
@@ -45,7 +46,7 @@ def learning_rate(learning: LearningSettings, usual: float, target: ModelConfig)
 
 def open_init(kind: type[_Trained], name: str, target: ModelSource, tokenizer: Tokenizer) -> _Trained:
     """Opens the drafter that `--init` names, and checks that it is of this kind and fits the target."""
-    source = find_bundled(kind, target, lambda: tokenizer.digest) if name == "bundled" else open_drafter(name)
+    source = kind.default_for(Target(target)) if name == "bundled" else open_drafter(name)
     if not isinstance(source, kind):
         found = f"{name} is {source.kind}" if source else f"none is bundled for {target.name}"
         raise ForedraftError(f"--init takes {kind.kind}, and {found}; name its folder, or leave it out.")

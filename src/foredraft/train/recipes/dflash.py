@@ -18,7 +18,7 @@ from foredraft.errors import ForedraftError
 from foredraft.models.config import Json, ModelConfig
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.runtime.assembly import make_drafter
+from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.base import TUNING_RATE, Stage, learning_rate, open_init, read_samples

@@ -1,0 +1,72 @@
+"""Finds, checks and loads a small language model as a drafter."""
+
+from typing import ClassVar, Self
+
+from foredraft.drafters.lookup import LookupDrafter
+from foredraft.drafters.settings import DraftSettings
+from foredraft.drafters.small_model.runner import DraftModelRunner
+from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
+from foredraft.drafters.timing import decoder_pass
+from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
+from foredraft.errors import ForedraftError
+from foredraft.models.decoder import Decoder, cache_shape
+from foredraft.models.partners import find_partner
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.weights import estimate_bytes, load_weights
+from foredraft.ops.protocol import Backend
+from foredraft.text.tokenizer import Tokenizer
+
+
+class SmallModelKind:
+    """Implements `DraftSource` for any whole model that the engine supports."""
+
+    kind: ClassVar[str] = "a whole model"
+    runs_apart: ClassVar[bool] = True
+
+    def __init__(self, model: ModelSource) -> None:
+        self.name = model.name
+        self._model = model
+
+    @classmethod
+    def open(cls, files: ModelFiles) -> Self:
+        return cls(ModelSource(files))
+
+    @classmethod
+    def default_for(cls, target: Target) -> Self | None:
+        if not (name := find_partner(target.source)):
+            return None
+        try:
+            return cls(ModelSource(name))
+        except ForedraftError as error:
+            raise ForedraftError(f"The usual drafter, {name}, cannot be opened: {error}") from error
+
+    def check(self, target: Target, settings: DraftSettings) -> None:
+        target.tokenizer.check_drafter(Tokenizer(self._model.vocabulary, self.name))
+
+    def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
+        model, stored = self._model, self._model.quantization if backend.quantizes else None
+        return Needs(
+            weight_bytes=estimate_bytes(model.parameter_count, model.config, stored or draft_quantization(backend)),
+            page_bytes=backend.page_bytes(cache_shape(model.config)),
+        )
+
+    def fetch(self, target: Target, settings: DraftSettings) -> None:
+        self._model.weights()
+
+    def load(self, request: LoadRequest) -> LoadedDrafter:
+        config, backend, settings = self._model.config, request.backend, request.settings
+        weights = load_weights(config, self._model.weights(), backend, quantize=draft_quantization(backend))
+        decoder = Decoder(config, weights, backend, request.pages)
+        runner = DraftModelRunner(decoder, request.decoder.config.vocab_size)
+        lookup = LookupDrafter() if settings.lookup else None
+        return LoadedDrafter(
+            drafter=(
+                SampledChainDrafter(runner)
+                if settings.rejection
+                else TreeDrafter(runner, width=settings.width, lookup=lookup)
+            ),
+            weight_bytes=decoder.nbytes,
+            timed_pass=decoder_pass(decoder),
+            runners=[runner],
+            language_model=runner,
+        )

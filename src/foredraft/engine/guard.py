@@ -1,0 +1,37 @@
+"""Keeps a drafter's failures from reaching the requests."""
+
+import logging
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from foredraft.drafters.custom import describe_error
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Guard:
+    """Counts every failure of the drafter, and logs the first of each type."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+        self._logged: set[str] = set()
+
+    def call(
+        self, hook: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result | None:
+        """Return what `hook` returns, or None if it raises an exception."""
+        try:
+            return hook(*args, **kwargs)
+        except Exception as error:
+            self.report_error(error)
+            return None
+
+    def report_error(self, error: Exception) -> None:
+        self.report(type(error).__name__, f"The drafter failed, and its drafts are dropped: {describe_error(error)}")
+
+    def report(self, category: str, message: str) -> None:
+        self.failures += 1
+        if category not in self._logged:
+            self._logged.add(category)
+            logging.getLogger("foredraft").warning("%s", message)

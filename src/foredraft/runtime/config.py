@@ -1,0 +1,64 @@
+"""The arguments of `LLM`, as one object that the commands, the server and the benchmark also build."""
+
+import os
+from dataclasses import dataclass
+
+from foredraft.methods import Method, MethodChoice, choose_method
+from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, check_int
+from foredraft.runtime.devices import DeviceConfig
+from foredraft.runtime.plan import Limits
+
+ModelName = str | os.PathLike[str]
+
+_MAX_CACHE_TOKENS = 2**28
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeConfig:
+    """What to load and how to run it. `LLM` describes the fields. Each method checks some of them and groups them."""
+
+    model: ModelName
+    method: MethodChoice = "auto"
+    draft: ModelName | None = None
+    draft_tokens: int | None = None
+    acceptance: str = "match"
+    overlap: bool = False
+    quantize: str | None = None
+    max_batch: int = DEFAULT_MAX_BATCH
+    max_context: int | None = None
+    cache_tokens: int | None = None
+    threads: int | None = None
+    device: str = "auto"
+    draft_device: str | None = None
+    draft_threads: int | None = None
+    cuda_graphs: bool = False
+    row_invariant: bool = False
+
+    def chosen_method(self) -> Method:
+        return choose_method(
+            self.method,
+            draft_tokens=self.draft_tokens,
+            acceptance=self.acceptance,
+            overlap=self.overlap,
+            draft=self.draft,
+            draft_device=self.draft_device,
+            draft_threads=self.draft_threads,
+        )
+
+    def limits(self) -> Limits:
+        context, cache = self.max_context, self.cache_tokens
+        return Limits(
+            max_batch=check_int("max_batch", self.max_batch, 1, LARGEST_MAX_BATCH),
+            max_context=None if context is None else check_int("max_context", context, 2),
+            cache_tokens=None if cache is None else check_int("cache_tokens", cache, 2, _MAX_CACHE_TOKENS),
+        )
+
+    def devices(self) -> DeviceConfig:
+        return DeviceConfig(
+            device=self.device,
+            draft_device=self.draft_device,
+            threads=self.threads,
+            draft_threads=self.draft_threads,
+            cuda_graphs=self.cuda_graphs,
+            row_invariant=self.row_invariant,
+        )
