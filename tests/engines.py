@@ -6,9 +6,9 @@ from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Drafter
 from foredraft.engine.costs import CostCurve
-from foredraft.runtime.cost_cache import CostCache
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.step import Engine
+from foredraft.runtime.cost_cache import CostCache
 
 
 class ScriptedDrafter(Drafter):

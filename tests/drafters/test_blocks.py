@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 import torch
 from blocks import Paper, save_block_drafter
-from engines import fix_costs, assert_idle, engine_of, greedy, outcome
+from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, StructuredOutputsParams
+from foredraft.drafters.dflash import kind as loading
 from foredraft.drafters.dflash.d2sd import boundary_posterior, likeliest
 from foredraft.engine.costs import CostCurve
-from foredraft.runtime import assembly
-from foredraft.drafters.dflash import kind as loading
 
 # The drafter was trained on the first 40 tokens of most such replies.
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(32)]

@@ -5,19 +5,18 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from engines import fix_costs, assert_idle, engine_of, greedy, outcome
+from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
 from tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
-from foredraft.engine.verify import TargetPass
-from foredraft.engine.costs import CostCurve
+from foredraft.drafters.flexdraft import kind as loading
 from foredraft.drafters.flexdraft.parallel import MaskBranches, MaskCost
+from foredraft.engine.costs import CostCurve
+from foredraft.engine.verify import TargetPass
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
-from foredraft.runtime import assembly
 from foredraft.runtime import torch_devices as hardware
-from foredraft.drafters.flexdraft import kind as loading
 
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(16)]
 PROMPTS = [QUESTIONS[0], "q", QUESTIONS[11], "a longer prompt, " * 20]
@@ -58,7 +57,8 @@ def record_blocks(llm):
     def recorded(asked, budget):
         logits = fill(asked, budget)
         blocks.extend(
-            (b.context.tokens[:], proposer.cached_mask_states(b.context) is not None, z) for b, z in zip(asked, logits, strict=True)
+            (b.context.tokens[:], proposer.cached_mask_states(b.context) is not None, z)
+            for b, z in zip(asked, logits, strict=True)
         )
         return logits
 

@@ -1,14 +1,13 @@
 """The row budget against given costs. No test here reads a clock."""
 
 import pytest
-from engines import fix_costs, engine_of, greedy
+from engines import engine_of, fix_costs, greedy
 
 from foredraft import LLM
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.draft import Draft
 from foredraft.engine.budget import MeasuredPlanner
 from foredraft.engine.costs import CostCurve
-from foredraft.runtime import assembly
 
 CPU = {1: 1.0, 5: 1.0, 10: 2.0}
 GPU = {1: 1.0, 100: 1.1}

@@ -6,12 +6,11 @@ import threading
 from collections import defaultdict
 
 import pytest
-from engines import fix_costs, ScriptedDrafter, assert_idle, engine_of, greedy, outcome, with_drafter
+from engines import ScriptedDrafter, assert_idle, engine_of, fix_costs, greedy, outcome, with_drafter
 
 from foredraft import LLM
 from foredraft.engine import drafting
 from foredraft.engine.costs import CostCurve
-from foredraft.runtime import assembly
 
 PROMPT = list(b"once")
 
@@ -46,7 +45,7 @@ def test_drafting_and_verifying_happen_at_the_same_time(target, text, monkeypatc
     for stream in streams * 4:
         next(stream)
     engine, met = engine_of(llm), []
-    for owner, name in ((drafter, "propose"), (engine.target, "run_tapped")):
+    for owner, name in ((drafter, "propose"), (engine.target, "forward")):
         call = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, call=call: (met.append(meeting.wait()), call(*args))[1])
     for _ in range(5):

@@ -25,7 +25,7 @@ def llm(target):
 def spy(monkeypatch, decoder):
     """The sizes of a model's passes from now on."""
     sizes, run = [], decoder.forward
-    monkeypatch.setattr(decoder, "run_tapped", lambda rows: (sizes.append(len(rows)), run(rows))[1])
+    monkeypatch.setattr(decoder, "forward", lambda rows: (sizes.append(len(rows)), run(rows))[1])
     return sizes
 
 
@@ -128,7 +128,7 @@ def test_a_request_that_cannot_go_on_fails_alone(llm):
 
 @pytest.mark.parametrize("fields", [{}, {"temperature": 1, "top_p": 0.5}], ids=str)
 def test_nan_logits_are_an_error_and_not_a_token(llm, monkeypatch, fields):
-    monkeypatch.setattr(engine_of(llm).target, "run_tapped", lambda rows: [np.full((1, 259), np.nan, np.float32)])
+    monkeypatch.setattr(engine_of(llm).target, "forward", lambda rows: [np.full((1, 259), np.nan, np.float32)])
     with pytest.raises(ForedraftError, match="NaN"):
         llm.generate("a", greedy(5, **fields))
 

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.cli import run
+from foredraft.drafters.small_model import kind
 from foredraft.engine.smc import request as smc_request
 from foredraft.ops.rows import PAGE_SIZE
-from foredraft.drafters.small_model import kind
 
 PROMPTS = ["q", "a prompt that fills more than one page of the cache", "another, of middling length", "x" * 300]
 LETTERS = dict.fromkeys(b"abcd", 100)

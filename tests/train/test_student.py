@@ -8,13 +8,13 @@ from engines import greedy
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, D2SDSettings
+from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.drafters.dflash.weights import load_block_model
 from foredraft.drafters.kinds import open_drafter
 from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
-from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.train.data.batches import AnchoredSample, Batches
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.data.repetition import loop_start

@@ -15,12 +15,12 @@ from foredraft.bench.settings import MethodSpec
 from foredraft.data.prompts import Prompt
 from foredraft.drafters.kinds import open_drafter
 from foredraft.drafters.source import Target
-from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, find_method
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import estimate_bytes
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import check_quantize
 from foredraft.runtime.memory import available_bytes
 
@@ -90,5 +90,7 @@ def _bytes_needed(spec: MethodSpec) -> float:
     quantize = target.quantization or check_quantize(spec.options.get("quantize"))
     method = find_method(spec.method)
     draft = spec.options.get("draft") or (find_partner(target) if method.uses("small_model") else None)
-    drafter_bytes = open_drafter(draft).needs(Target(target), CpuBackend(1), METHODS["auto"]).weight_bytes if draft else 0
+    drafter_bytes = (
+        open_drafter(draft).needs(Target(target), CpuBackend(1), METHODS["auto"]).weight_bytes if draft else 0
+    )
     return _PROCESS_BYTES + estimate_bytes(target.parameter_count, target.config, quantize) + drafter_bytes

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
@@ -14,20 +14,16 @@ from foredraft.engine.smc.request import SMCRequest, max_length_with_particles
 from foredraft.engine.step import Engine
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
-from foredraft.methods import MethodChoice, choose_method
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import (
-    DEFAULT_MAX_BATCH,
-    LARGEST_MAX_BATCH,
     SamplingParams,
     SMCParams,
     check_int,
-    check_quantize,
     with_defaults,
 )
 from foredraft.results import Piece, Result
 from foredraft.runtime.config import RuntimeConfig as RuntimeConfig
-from foredraft.runtime.startup import Limits, end_tokens, load
+from foredraft.runtime.startup import end_tokens, load
 from foredraft.sampling.grammar import Grammars
 from foredraft.sampling.sampler import Sampler, is_greedy
 from foredraft.text.stream import TextStream
@@ -227,7 +223,7 @@ class Runtime:
         return None
 
     def method_of(self, request: Request) -> str:
-        """The name of the method that decodes this request. Its own settings may make that differ from the runtime's."""
+        """The name of the method that decodes this request, whose settings may have overridden the runtime's."""
         if isinstance(request, SMCRequest):
             return "smc"
         return "plain" if not request.params.speculate else "chain" if self.method.particles else self.method.name

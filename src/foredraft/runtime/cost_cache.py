@@ -82,7 +82,9 @@ def _read(path: Path, key: dict[str, object], count: int) -> list[float] | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(path.read_bytes())
         seconds = [float(each) for each in stored["seconds"]]
-        plausible = len(seconds) == count and all(0 < each < math.inf for each in seconds) and seconds == sorted(seconds)
+        plausible = (
+            len(seconds) == count and all(0 < each < math.inf for each in seconds) and seconds == sorted(seconds)
+        )
         if plausible and stored["key"] == key and time.time() - path.stat().st_mtime < _MAX_AGE_SECONDS:
             return seconds
     return None

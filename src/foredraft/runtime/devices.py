@@ -8,7 +8,6 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.cores import usable_cores

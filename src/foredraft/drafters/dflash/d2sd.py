@@ -71,7 +71,9 @@ class D2SDDrafter(DFlashDrafter):
         chain = chain[: self._second.model.config.block_size - 1]
         posterior, anchors = boundary_posterior([node.accept_prob for node in chain]), [block.anchor, *chain]
         return [
-            _Branch(Block(block.context, block.draft, anchors[accepted], len(chain), chain[accepted]), posterior[accepted])
+            _Branch(
+                Block(block.context, block.draft, anchors[accepted], len(chain), chain[accepted]), posterior[accepted]
+            )
             for accepted in likeliest(posterior, min(self._branches, block.context.free_slots // (1 + len(chain))))
         ]
 

@@ -2,11 +2,10 @@
 
 from typing import ClassVar
 
-from foredraft.drafters.flexdraft.drafter import FlexProposer
+from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
 from foredraft.drafters.flexdraft.parallel import ParallelFlexDrafter
 from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.drafters.flexdraft.weights import load_flex_model
-from foredraft.drafters.flexdraft.drafter import FlexDrafter
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.settings import DraftSettings
 from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization

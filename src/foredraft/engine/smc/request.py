@@ -10,11 +10,11 @@ import numpy as np
 from foredraft.accept.smc import Population
 from foredraft.cache.pages import PageTable
 from foredraft.drafters.draft import Draft, Node
-from foredraft.models.decoder import Decoder
-from foredraft.engine.smc.drafter import ParticleDrafter, ParticleNode, SMCDraft, add_nodes
 from foredraft.engine.request import Emitted, Request
+from foredraft.engine.smc.drafter import ParticleDrafter, ParticleNode, SMCDraft, add_nodes
 from foredraft.engine.smc.trie import ParticleTrie
 from foredraft.errors import ForedraftError
+from foredraft.models.decoder import Decoder
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats
 from foredraft.ops.rows import Rows
@@ -230,7 +230,9 @@ class SMCRequest(Request):
         table.num_computed_tokens += len(final)
         if root.draft_computed:
             self.drafter.model.decoder.move(table.pages, slots, length)
-            table.num_draft_computed_tokens += len(list(takewhile(lambda node: node.draft_computed, [root, *final][:-1])))
+            table.num_draft_computed_tokens += len(
+                list(takewhile(lambda node: node.draft_computed, [root, *final][:-1]))
+            )
 
         emitted, reason = [], None
         for node in final:

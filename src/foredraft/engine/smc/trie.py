@@ -19,7 +19,9 @@ class ParticleTrie:
     def pending(self, *, by_drafter: bool) -> list[ParticleNode]:
         """The nodes that are missing from one model's KV cache, except those after which no token can follow."""
         everything = (self.root, *self.nodes)
-        return [node for node in everything if node.sampler and not (node.draft_computed if by_drafter else node.computed)]
+        return [
+            node for node in everything if node.sampler and not (node.draft_computed if by_drafter else node.computed)
+        ]
 
     def forget(self, *, target_too: bool) -> None:
         """Mark every node as missing from the drafter's KV cache, and if asked from the target's too."""

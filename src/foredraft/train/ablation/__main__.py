@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from foredraft.data.prompts import read_prompts, sample_prompts
+from foredraft.drafters.dflash.kind import DFlashKind
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.flexdraft.source import FlexSource
+from foredraft.drafters.source import Target
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, FlexDraftSettings
 from foredraft.models.source import ModelSource
 from foredraft.runtime.pairing import choose_drafter
-from foredraft.drafters.source import Target
-from foredraft.drafters.dflash.kind import DFlashKind
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.ablation import d2sd, flexdraft
 from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals

@@ -9,6 +9,7 @@ from foredraft.drafters.acceptance import RateCorrection
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.blocks import Block
 from foredraft.drafters.dflash.drafter import DFlashDrafter, DFlashProposer
+from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.dflash.weights import load_block_model
@@ -16,7 +17,6 @@ from foredraft.drafters.draft import Node
 from foredraft.drafters.estimator import AcceptanceEstimator
 from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
 from foredraft.ops.logits import Logits
-from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.sampling.filters import softmax
 from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
 from foredraft.train.replay import papers_form

@@ -12,13 +12,13 @@ import torch
 
 from foredraft.checkpoints.files import SECOND
 from foredraft.drafters.dflash.config import ARCHITECTURE, parse_block_config
+from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.drafters.dflash.source import BlockSource, tensor_shapes
 from foredraft.drafters.dflash.weights import load_block_model
 from foredraft.errors import ForedraftError
 from foredraft.models.config import Json, ModelConfig
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.drafters.dflash.kind import make_drafter
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.base import TUNING_RATE, Stage, learning_rate, open_init, read_samples
