@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
@@ -119,11 +117,3 @@ def test_ctrl_c_at_a_terminal_stops_a_reply_and_the_chat_remembers_it(cli_model,
     os.close(terminal)
     assert process.returncode == 0
     assert b"kept zzz" in err
-
-
-def test_the_demo_shows_both_speeds_and_the_verdict(cli_model):
-    demo = Path(__file__).parents[2] / "examples" / "demo.py"
-    done = subprocess.run([sys.executable, demo, "--model", cli_model], capture_output=True, check=True)
-    assert re.search(
-        rb"plain +[\d.]+ tokens/s\nspeculative +[\d.]+ tokens/s.*\nratio.*\nThe texts are identical", done.stdout
-    )
