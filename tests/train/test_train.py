@@ -101,7 +101,7 @@ def test_a_real_kill_and_then_two_processes(stranger, tmp_path):
     """The processes meet through a file, since PyTorch's own meeting place listens on every interface."""
     arguments = train_arguments(stranger, tmp_path / "out", *SHORT)
     with subprocess.Popen([sys.executable, "-m", "foredraft", *arguments], stderr=subprocess.PIPE, text=True) as lone:
-        assert any(line.startswith("Answering") for line in lone.stderr)
+        assert any(line.startswith("Generating") for line in lone.stderr)
         lone.send_signal(signal.SIGKILL)
 
     script = f"""

@@ -1,4 +1,4 @@
-"""A run's files. A kill at any moment leaves each of them as it was or as it was to be."""
+"""Writes and checks a run's files. Each is replaced atomically, so a killed run never leaves one half written."""
 
 import json
 from collections.abc import Mapping
@@ -15,13 +15,14 @@ from foredraft.errors import ForedraftError
 from foredraft.models.config import section
 
 FORMAT = 1
-"""Of the training data and of a run's state."""
+"""The format version of the training data and of a run's saved state."""
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as partial:
         partial.touch()
-        mode = partial.stat().st_mode  # as the umask has it. The library would leave the file to its owner alone.
+        # safetensors would make the file readable by its owner alone, so the umask's mode is restored afterwards.
+        mode = partial.stat().st_mode
         try:
             save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
         except SafetensorError as error:
@@ -34,14 +35,17 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def check_format(path: Path) -> dict[str, Any]:
-    """The JSON object in `path`, if this release can read the folder that it describes."""
+    """Returns the JSON object in `path`, after checking that this release can read its format version."""
     if (found := (content := read_json(path)).get("format")) != FORMAT:
         raise ForedraftError(f"{path} is in format {found!r}, and this release reads {FORMAT}; upgrade foredraft.")
     return content
 
 
 def agree(path: Path, settings: Mapping[str, Any], remedy: str, **first: Any) -> dict[str, Any]:
-    """Record the settings of a folder and what was `first` true, or check the settings against that record."""
+    """Records a new folder's settings in `path`, or checks that they equal those recorded. Returns the record.
+
+    The values in `first` are stored with a new record, and are not compared later.
+    """
     if not path.exists():
         write_json(path, {"format": FORMAT, "settings": settings, **first})
     record = check_format(path)

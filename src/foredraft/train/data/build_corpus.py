@@ -119,7 +119,7 @@ class CorpusBuilder:
             ):
                 count, size = count + processes.size, size + processes.size * sample.states.nbytes
                 detail = f"{min(count, len(examples))} of {len(examples)} prompts, {size / 1e9:.2f} GB"
-                processes.display.progress("Answering", max(fraction(), count / len(examples)), detail)
+                processes.display.progress("Generating", max(fraction(), count / len(examples)), detail)
         processes.barrier()
         if processes.is_main and (corpus := Corpus(self._folder)).split()[0]:
             write_json(
