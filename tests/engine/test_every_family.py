@@ -26,7 +26,7 @@ METHODS_AND_KINDS = [
 # With so few likely tokens, even a random drafter has some of its drafts accepted.
 FEW = dict.fromkeys(b"ab", 100)
 PROMPTS = ["a", "the cat and the dog and the cat and the", "0123456789" * 7]
-SETTINGS = [greedy(30, logprobs=2), greedy(30, logit_bias=FEW), greedy(30, temperature=2, seed=1, logit_bias=FEW)]
+SETTINGS = [greedy(90, logprobs=2), greedy(90, logit_bias=FEW), greedy(30, temperature=2, seed=1, logit_bias=FEW)]
 CASES = [prompt for prompt in PROMPTS for _ in SETTINGS], SETTINGS * len(PROMPTS)
 
 
@@ -49,7 +49,7 @@ def test_batched_and_preempted(plain, tmp_path, family, method, kind):
     (target, expected), drafts = plain(family), METHODS[method].takes("draft_tokens")
     draft = kind and DRAFT_MODELS[kind](tmp_path, target)
     with LLM(
-        target, method=method, draft=draft, draft_tokens=3 if drafts else None, cache_tokens=176, threads=1
+        target, method=method, draft=draft, draft_tokens=3 if drafts else None, cache_tokens=288, threads=1
     ) as llm:
         results = llm.generate(*CASES)
         assert engine_of(llm).scheduler.preemptions > 0
