@@ -1,1 +1,1 @@
-"""`make bench`: runs suites of benchmarks beside other engines, and draws docs/results.md from them."""
+"""`make bench`: runs suites of benchmarks beside other engines, and refills the tables of docs/results.md."""

@@ -1,23 +1,21 @@
-"""Runs the suites that have not finished, then draws the results page. docs/bench.md describes it."""
+"""Runs the suites that have not finished, then refills the results page. docs/bench.md describes it."""
 
 import argparse
 import shutil
 import signal
 import sys
-import time
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.results.estimate import estimate_seconds
-from benchmarks.results.page import write_page
-from benchmarks.results.peers import Installed
-from benchmarks.results.plan import Plan, make_plan, resized
-from benchmarks.results.record import read_finished
-from benchmarks.results.run import run_suite
-from benchmarks.results.samples import TooLittleTextError, first_turns
-from benchmarks.results.suites import LLAMA_SPECULATION, SIZES, SUITES, Suite
-from benchmarks.results.sweep import sweep_suite, sweep_table
+from benchmarks.results.page import read_finished, refill, speeds
+from benchmarks.results.run import Plan
+from benchmarks.results.samples import TooLittleTextError
+from benchmarks.results.suites import LLAMA_SPECULATION, SIZES, SUITES, Suite, sweep_suite
+from foredraft.cli.terminal import notify
 from foredraft.data.prompts import BUILT_IN, read_prompts
 from foredraft.errors import ForedraftError
+
+PAGE = Path(__file__).parents[2] / "docs/results.md"
 
 
 def parse(words: list[str] | None) -> argparse.Namespace:
@@ -32,7 +30,7 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     add("--without", action="append", default=[], choices=("llama.cpp", "transformers", "vLLM"), help="repeatable")
     add("--port", type=int, default=8401, help="the first of the peers' ports")
     add("--out", type=Path, default=Path("build/bench"), help="where the suites keep their timings")
-    add("--page", type=Path, default=Path("docs/results.md"))
+    add("--page", type=Path, default=PAGE, help="a new file starts as a copy of docs/results.md")
     add("--fresh", action="store_true", help="delete these suites' timings first")
     add("--scale", type=float, default=1.0, help="multiplies the number of prompts")
     add("--max-tokens", type=int, help="the limit of each reply")
@@ -43,7 +41,7 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     add("--p-min", type=float, nargs="+", default=[0.3, 0.6], help="the least probabilities of a sweep")
     add("--estimate", action="store_true", help="only say how long it would take")
     instead = parser.add_mutually_exclusive_group().add_argument
-    instead("--draw", action="store_true", help="only draw the page")
+    instead("--draw", action="store_true", help="only refill the page")
     instead("--sweep", choices=LLAMA_SPECULATION, help="only compare llama.cpp's speculative settings")
     arguments = parser.parse_args(words)
     if unknown := [name for name in arguments.suites if name not in SUITES]:
@@ -53,74 +51,53 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def make_plans(suites: list[Suite], source: Path | None, arguments: argparse.Namespace) -> list[Plan]:
-    prompts = read_prompts(source or BUILT_IN)
-    prompts = prompts if arguments.all_turns else first_turns(prompts)
-    installed = Installed(
-        llama=arguments.llama, gguf=arguments.gguf, vllm=arguments.vllm, llama_version=arguments.llama_version
-    )
-    sizes = {name: getattr(arguments, name) for name in ("size", "scale", "max_tokens", "context")}
-    plans = []
-    for suite in suites:
+def measure(suites: dict[str, Suite], options: argparse.Namespace) -> bool:
+    """Plan and run the suites, and return whether all finished. One that fails does not stop the rest."""
+    prompts = read_prompts(options.prompts or BUILT_IN)
+    prompts = prompts if options.all_turns else [replace(prompt, turns=prompt.turns[:1]) for prompt in prompts]
+    plans, succeeded = {}, True
+    for name, suite in suites.items():
         try:
-            plan = make_plan(resized(suite, **sizes), prompts, installed, arguments.without, arguments.port)
+            plans[name] = plan = Plan(suite, prompts, options)
+            missing = "".join(f"; without {peer}: {why}" for peer, why in plan.missing.items())
+            notify(f"{name}: about {plan.minutes():.0f} minutes{missing}")
         except TooLittleTextError as error:
-            say(f"{suite.name}: skipped, since {error}")
-            continue
-        plans.append(plan)
-        say(f"{suite.name}: about {estimate_seconds(plan) / 60:.1f} minutes")
-        for name, reason in plan.missing.items():
-            say(f"  without {name}: {reason}")
-    say(f"About {sum(map(estimate_seconds, plans)) / 60:.0f} minutes in all on two cores, less what is already done")
-    return plans
-
-
-def run_plans(plans: list[Plan], source: Path | None, arguments: argparse.Namespace) -> bool:
-    """Whether all finished. One that fails does not stop the rest."""
-    succeeded = True
-    for plan in plans:
-        folder, started = arguments.out / plan.suite.name, time.monotonic()
-        if arguments.fresh and folder.exists():
-            shutil.rmtree(folder)
+            notify(f"{name}: skipped, since {error}")
+    notify(f"About {sum(map(Plan.minutes, plans.values())):.0f} minutes on two cores, less what is already done")
+    for name, plan in () if options.estimate else plans.items():
+        if options.fresh and (options.out / name).exists():
+            shutil.rmtree(options.out / name)
         try:
-            run_suite(plan, source and source.name, folder)
-            say(f"{plan.suite.name}: finished in {(time.monotonic() - started) / 60:.1f} minutes")
+            plan.run(options.out / name)
         except ForedraftError as error:
-            say(f"error: {plan.suite.name}: {error}")
+            notify(f"error: {name}: {error}")
             succeeded = False
     return succeeded
 
 
 def main(words: list[str] | None = None) -> int:
-    arguments = parse(words)
-    if arguments.sweep:
-        suites, source = [sweep_suite(arguments.sweep, arguments.n_max, arguments.p_min)], None
-    else:
-        suites, source = [SUITES[name] for name in arguments.suites or SUITES], arguments.prompts
+    options = parse(words)
+    suites = {name: SUITES[name] for name in options.suites or SUITES}
+    if options.sweep:  # It uses the built-in prompts, so that llama.cpp is not tuned on those of the page.
+        sweep, options.prompts = f"sweep-{options.sweep}", None
+        suites = {sweep: sweep_suite(options.sweep, options.n_max, options.p_min)}
     try:
-        plans = [] if arguments.draw else make_plans(suites, source, arguments)
-        if arguments.estimate:
-            return 0
-        succeeded = run_plans(plans, source, arguments)
-        if not arguments.sweep:
-            write_page(arguments.out, arguments.page)
-            say(f"Wrote {arguments.page}")
-        elif succeeded and (finished := read_finished(arguments.out / suites[0].name, suites[0].title)):
-            print(sweep_table(finished))
+        succeeded = options.draw or measure(suites, options)
+        if not (options.estimate or options.sweep):
+            refill(options.out, options.page if options.page.exists() else PAGE, options.page)
+            notify(f"Wrote {options.page}. Check its prose against the new tables.")
+        elif succeeded and not options.estimate:
+            print(speeds(read_finished(options.out / sweep)))
     except ForedraftError as error:
-        say(f"error: {error}")
+        notify(f"error: {error}")
         return 1
     except KeyboardInterrupt:
-        say("Stopped. Run the same command to resume, but without --fresh.")
+        notify("Stopped. Run the same command to resume, but without --fresh.")
         return 130
     return 0 if succeeded else 1
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
 if __name__ == "__main__":
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that the peers are stopped
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # These must stop the peers too.
         signal.signal(ending, signal.default_int_handler)
     sys.exit(main())

@@ -1,57 +1,161 @@
-"""Puts the page together from whichever suites have finished."""
+"""Refills the generated parts of the results page, and leaves its prose alone.
 
-from collections.abc import Iterator, Sequence
+A part lies between `<!-- KIND SUITE... -->` and `<!-- end -->`. KIND is `plot` or a key of `_PARTS`.
+"""
+
+import re
+import sys
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
-from benchmarks.results.load_section import load_section
-from benchmarks.results.long_section import long_section
-from benchmarks.results.markdown import bullets, listing, paragraph
-from benchmarks.results.method_section import method_section
-from benchmarks.results.plots import draw_loads, draw_precisions
-from benchmarks.results.precision_section import precision_section
-from benchmarks.results.record import Finished, read_finished
-from benchmarks.results.suites import SUITES
+from matplotlib.figure import Figure
+
+from benchmarks.results.record import Record, read_record
+from benchmarks.results.suites import SPECULATIVE
+from foredraft.bench.canvas import render
+from foredraft.bench.cells import markdown_table, number, ratio, same_text, speed
+from foredraft.bench.store import CASES, Case, read_run
+from foredraft.bench.summary import Row, summarise
+from foredraft.data.files import write_bytes
+from foredraft.data.journal import Journal
 from foredraft.errors import ForedraftError
 
+_PART = re.compile(r"(<!-- (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_SPEED_HEADER = ("", "Decode, tokens/s", "Ratio", "Prefill, tokens/s", "Ratio", "Tokens a step", "Same text")
 
-def write_page(out: Path, page: Path) -> None:
-    """Writes `page`, and its pictures to the folder `images` beside it."""
-    suites = [found for name, suite in SUITES.items() if (found := read_finished(out / name, suite.title))]
+
+class Measured:
+    """One finished run of a suite, which has one temperature and one concurrency."""
+
+    def __init__(self, folder: Path, record: Record) -> None:
+        self.suite, self.record, self.peers = folder.parent.name, record, record.terms["peers"]
+        self.run, self._cases = read_run(folder), Journal(folder / CASES, Case).records
+        self.summary = summarise(self.run, self._cases, next(iter(self.run.contenders)))
+        self.temperature, [self.concurrency] = self.run.settings["temperature"], self.run.settings["concurrencies"]
+        self.pass_bytes = self.run.contenders[self.summary.baseline].get("pass_bytes")
+
+    def rows(self, baseline: str | None = None) -> dict[str, Row]:
+        summary = summarise(self.run, self._cases, baseline) if baseline else self.summary
+        return {row.contender: row for row in summary.rows}
+
+    def limit(self) -> float:
+        """Return the tokens a second of plain decoding, if reading the weights were its only cost."""
+        return max(self.record.bandwidths) / self.pass_bytes
+
+
+def read_finished(folder: Path) -> list[Measured]:
+    """Return a suite's runs, or none if it has not finished."""
+    record = read_record(folder)
+    return [Measured(folder / name, record) for name in record.terms["runs"]] if record and record.finished else []
+
+
+def refill(out: Path, template: Path, page: Path) -> None:
+    """Write `template` to `page`, with each part refilled if all the suites that it names have finished in `out`."""
+    suites = {folder.name: runs for folder in out.glob("*/") if (runs := read_finished(folder))}
     if not suites:
         raise ForedraftError(f"no suite has finished in {out}, so {page} is left as it was")
 
-    def of_kind(kind: str) -> list[Finished]:
-        return [suite for suite in suites if SUITES[suite.name].kind == kind]
+    def refilled(part: re.Match[str]) -> str:
+        opening, kind, names, ending = part.groups()
+        if unfinished := [name for name in names.split() if name not in suites]:
+            print(f"The {kind} of {names} is left as it was, since {unfinished[0]} has not finished", file=sys.stderr)
+            return part[0]
+        runs = [run for name in names.split() for run in suites[name]]
+        return f"{opening}{_plot(runs, page) if kind == 'plot' else _PARTS[kind](runs)}\n{ending}"
 
-    def picture(name: str, png: bytes) -> str:
-        link = f"images/results-{name}.png"
-        (page.parent / link).parent.mkdir(parents=True, exist_ok=True)
-        (page.parent / link).write_bytes(png)
-        return link
-
-    blocks = [*_opening(suites)]
-    if precisions := of_kind("precision"):
-        blocks += precision_section(precisions, picture("precision", draw_precisions(precisions)))
-    for suite in of_kind("load"):
-        blocks += load_section(suite, picture(suite.name, draw_loads(suite)))
-    for suite in of_kind("long"):
-        blocks += long_section(suite)
-    blocks += method_section(suites)
-    page.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
+    write_bytes(page, _PART.sub(refilled, template.read_text("utf-8")).encode())
 
 
-def _opening(suites: Sequence[Finished]) -> Iterator[str]:
-    yield "# Results"
-    yield paragraph("""[`make bench`](bench.md#the-results-page) writes this page, so edits to it are lost. The samples
-        are small and the machine is one CPU: [the last section](#how-it-was-measured) gives the sizes, the hardware and
-        the peers' flags.""")
-    gaps = []
-    if unfinished := [f"`{name}`" for name in SUITES if name not in {suite.name for suite in suites}]:
-        gaps.append(f"Not shown, because they have not finished: {listing(unfinished)}.")
-    if built_in := [f"`{suite.name}`" for suite in suites if not suite.record.terms.source]:
-        gaps.append(
-            f"The built-in prompts, which are short and model-written, replace Spec-Bench in {listing(built_in)}."
-        )
-    for suite in suites:
-        gaps += [f"`{suite.name}` leaves out {name}: {why}." for name, why in suite.record.terms.missing.items()]
-    yield bullets(gaps)
+def speeds(runs: Sequence[Measured]) -> str:
+    """Tabulate one run. Ratios are to the fastest llama.cpp, or else the fastest peer, or else the first contender."""
+    [run] = runs
+    rows = run.rows()
+    rivals = [name for name, peer in run.peers.items() if peer["engine"] == "llama.cpp"] or run.peers or list(rows)[:1]
+    cells = {name: [name] for name in rows}
+    for figure in ("decode", "prompt"):
+        rates = {name: found.tokens_per_second.value for name in rivals if (found := getattr(rows[name], figure))}
+        best = max(rates, key=rates.get, default=None)
+        for name, row in run.rows(best).items():
+            rate = speed(getattr(row, figure), spread=False)
+            cells[name] += [f"**{rate}**" if name == best else rate, ratio(getattr(row, figure))]
+    for name, row in rows.items():
+        plain = name.removesuffix(SPECULATIVE) if name in run.peers else "plain"
+        same = same_text(run.rows(plain)[name]) if plain in rows and plain != name else ""
+        cells[name] += [number(row.tokens_per_step), same]
+    return f"{markdown_table(_SPEED_HEADER, cells.values())}\n\n{_caption(runs)}"
+
+
+def _loads(runs: Sequence[Measured]) -> str:
+    """Tabulate each temperature, with a column for each concurrency. Ratios are to the first contender."""
+    tables = []
+    for temperature, group in groupby(runs, lambda run: run.temperature):
+        columns, cells = list(group), []
+        for name in columns[0].run.contenders:
+            rows, peer = [run.rows()[name] for run in columns], columns[0].peers.get(name)
+            queues = peer and not peer["batches"]  # Its queue hides its decoding speed under load.
+            figures = [None if queues and row.concurrency > 1 else row.decode for row in rows]
+            figures += [row.throughput for row in rows]
+            both = [f"{speed(each, spread=False)} ({ratio(each, spread=False)})" if each else "" for each in figures]
+            same = "" if peer and temperature else same_text(*rows)
+            cells.append([name, *both, number(rows[0].tokens_per_step), same])
+        titles = [f"{figure}, {run.concurrency}" for figure in ("Decode", "Throughput") for run in columns]
+        tables.append(markdown_table([f"Temperature {temperature:g}", *titles, "Tokens a step", "Same text"], cells))
+    return "\n\n".join([*tables, _caption(runs)])
+
+
+def _limits(runs: Sequence[Measured]) -> str:
+    def cells(run: Measured) -> list[str]:
+        shares = [f"{run.rows()[name].decode.tokens_per_second.value / run.limit():.0%}" for name in ("plain", "auto")]
+        sizes = f"{max(run.record.bandwidths) / 1e9:.1f}", f"{run.pass_bytes / 1e9:.2f}"
+        return [run.suite, *sizes, f"{run.limit():.1f}", *shares]
+
+    header = "Suite", "Read bandwidth, GB/s", "A pass reads, GB", "Limit, tokens/s", "plain reaches", "auto reaches"
+    return markdown_table(header, map(cells, runs))
+
+
+def _commands(runs: Sequence[Measured]) -> str:
+    peers = runs[0].peers.items()
+    lines = [f"# {runs[0].suite}: {name} (version: {peer['version']})\n{peer['command']}" for name, peer in peers]
+    return "\n".join(["```sh", *lines, "```"])
+
+
+def _caption(runs: Sequence[Measured]) -> str:
+    first, terms = runs[0], runs[0].record.terms
+    replies = ", ".join(
+        dict.fromkeys(f"{run.summary.rows[0].replies} at concurrency {run.concurrency}" for run in runs)
+    )
+    backend = first.run.contenders[first.summary.baseline].get("backend", "peers only")
+    lines = [
+        f"*Suite `{first.suite}`: {terms['model'].split('/')[-1]}, {terms['source'] or 'built-in prompts'}. Replies of "
+        f"up to {first.run.settings['max_tokens']} tokens: {replies}.",
+        f"{first.run.machine['processor']}, {backend}. Commit {first.record.commit}, {first.record.finished}.*",
+        *(f"{name} is left out: {why}." for name, why in terms["missing"].items()),
+        *dict.fromkeys(note for run in runs for note in run.summary.notes),
+    ]
+    return "\n".join(lines)
+
+
+def _plot(runs: Sequence[Measured], page: Path) -> str:
+    """Draw a panel for each run: the decoding speed of one request with its limit, or the throughput under load."""
+    columns = len({run.concurrency for run in runs})
+
+    def paint(figure: Figure) -> None:
+        grid = figure.subplots(len(runs) // columns, columns, sharex="col", sharey="row", squeeze=False)
+        for run, axes in zip(runs, grid.flat, strict=True):
+            alone = run.concurrency == 1
+            figures = {name: row.decode if alone else row.throughput for name, row in reversed(run.rows().items())}
+            values = [each.tokens_per_second.value if each else 0 for each in figures.values()]
+            bars = axes.barh(list(figures), values, color=["C1" if name in run.peers else "C0" for name in figures])
+            axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
+            axes.set(xlabel=f"{'Decode' if alone else 'Throughput'}, tokens/s", xmargin=0.12)
+            axes.set_title(f"{run.suite}, temperature {run.temperature:g}, concurrency {run.concurrency}", fontsize=10)
+            if alone:
+                axes.axvline(run.limit(), color="crimson", linestyle="--")
+
+    link = f"images/results-{runs[0].suite if columns > 1 else 'precision'}.png"
+    write_bytes(page.parent / link, render(paint, width=11, height=2.6 * len(runs) / columns))
+    return f"![Each contender's speed. The dashed line is the bandwidth limit of plain decoding.]({link})"
+
+
+_PARTS = {"speeds": speeds, "loads": _loads, "limits": _limits, "commands": _commands}

@@ -1,81 +1,117 @@
-"""Runs one suite, or what is left of it. Its contenders are started once and stay up for all its runs."""
+"""Plans one suite and runs what is left of it. Its contenders start once and stay up for all its runs."""
 
 import datetime
+import math
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+import timeit
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.results.bandwidth import read_bandwidth
-from benchmarks.results.plan import Plan
-from benchmarks.results.record import PeerRecord, Record, Terms, read_record, write_record
-from benchmarks.results.servers import serving
-from benchmarks.results.suites import model_name
-from foredraft.bench.contender import Contender
+import numpy as np
+import torch
+
+from benchmarks.results.peers import Launch, MissingPeerError
+from benchmarks.results.record import Record, read_record
+from benchmarks.results.samples import choose
+from benchmarks.results.suites import DRAFT_SIZE, THREADS, Suite, model_name
 from foredraft.bench.runner import run_cases, start_contenders
-from foredraft.bench.store import open_store, results_folder
+from foredraft.bench.settings import BenchSettings, MethodSpec, parse_method
+from foredraft.bench.store import Store
 from foredraft.cli.progress import show_progress
+from foredraft.data.files import locked
+from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 
-
-def run_suite(plan: Plan, source: str | None, folder: Path) -> None:
-    with results_folder(folder), ExitStack() as stack:
-        record = _open_record(_terms(plan, source), folder)
-        stores = {name: stack.enter_context(open_store(folder / name, runs)) for name, runs in plan.runs.items()}
-        if record.finished:
-            return
-        contenders = _start(plan, folder, stack)
-        record.bandwidths.append(read_bandwidth())
-        for name, settings in plan.runs.items():
-            print(f"{plan.suite.name}: {name}", file=sys.stderr)
-            write_record(folder, record)
-            with closing(run_cases(settings, stores[name], contenders)) as counts:
-                show_progress(counts, title="Measuring", unit="case")
-            record.bandwidths.append(read_bandwidth())
-        write_record(folder, replace(record, finished=datetime.date.today().isoformat()))
+PROBE_BYTES = 2**30
+# Round figures for the forecast alone: a typical contender's tokens a second in prefill and in decoding.
+_ROUGH_SPEEDS = {"1.7B": (60, 12), "360M": (200, 30), "135M": (400, 50)}
 
 
-def _start(plan: Plan, folder: Path, stack: ExitStack) -> list[Contender]:
-    ModelSource(model_name(plan.suite.size)).weights()  # The peers are offline, and find it in the hub's cache.
-    for launch in plan.launches:
-        stack.enter_context(serving(launch, folder))
-    fullest = max(plan.runs.values(), key=lambda settings: (len(settings.names), settings.concurrencies))
-    return start_contenders(fullest, stack)
+class Plan:
+    """A suite, resized by the command line's `options`, with the settings of each run and the peers to start."""
 
-
-def _terms(plan: Plan, source: str | None) -> Terms:
-    peers = {
-        launch.rival.name: PeerRecord(
-            engine=launch.rival.engine,
-            version=launch.version,
-            command=launch.shown(),
-            speculative=bool(launch.rival.speculation),
-            batches=launch.rival.batches,
+    def __init__(self, suite: Suite, prompts: Sequence[Prompt], options: Namespace) -> None:
+        self._suite = suite = replace(
+            suite,
+            size=options.size or suite.size,
+            prompts={size: size * math.ceil(count * options.scale / size) for size, count in suite.prompts.items()},
+            max_tokens=options.max_tokens or suite.max_tokens,
+            context=options.context if options.context and suite.lengths == "long" else suite.context,
         )
-        for launch in plan.launches
-    }
-    return Terms(
-        model=model_name(plan.suite.size),
-        quantize=plan.suite.quantize,
-        source=source,
-        runs=list(plan.runs),
-        peers=peers,
-        missing=plan.missing,
-    )
+        self._launches, self.missing = [], {}
+        for port, server in enumerate(suite.servers, options.port):
+            try:
+                self._launches.append(Launch(server, suite, options, port))
+            except MissingPeerError as error:
+                self.missing[server.name] = str(error)
+        self._runs = {
+            f"temperature-{temperature:g}-requests-{concurrency}": BenchSettings(
+                methods=[self._method(name) for name in suite.methods if temperature or name != "smc"],
+                peers=[launch.spec for launch in self._launches],
+                prompts=choose(prompts, suite, concurrency),
+                concurrencies=[concurrency],
+                max_tokens=suite.max_tokens,
+                temperature=temperature,
+            )
+            for temperature in suite.temperatures
+            for concurrency in suite.prompts
+        }
+        self._terms = {
+            "model": model_name(suite.size),
+            "quantize": suite.quantize,
+            "source": options.prompts and options.prompts.name,
+            "runs": list(self._runs),
+            "missing": self.missing,
+        }
+
+    def minutes(self) -> float:
+        """Forecast roughly how long the suite takes on two cores, at four characters to a token."""
+        prefill, decode = _ROUGH_SPEEDS[self._suite.size]
+        turns = [(run, turn) for run in self._runs.values() for prompt in run.prompts for turn in prompt.turns]
+        return sum(len(run.names) * (len(turn) / 4 / prefill + run.max_tokens / decode) for run, turn in turns) / 60
+
+    def run(self, folder: Path) -> None:
+        with locked(folder), ExitStack() as stack:
+            record = self._open_record(folder)
+            stores = [Store(folder / name, settings) for name, settings in self._runs.items()]
+            if record.finished:
+                return
+            ModelSource(self._terms["model"]).weights()  # The peers are offline, and need it in the hub's cache.
+            for launch in self._launches:
+                stack.enter_context(launch.serving(folder))
+            fullest = max(self._runs.values(), key=lambda settings: (len(settings.names), settings.concurrencies))
+            contenders = start_contenders(fullest, stack)
+            for store in stores:
+                print(f"{folder.name}: {store.folder.name}", file=sys.stderr)
+                record.bandwidths.append(_read_bandwidth())
+                record.write(folder)
+                show_progress(run_cases(store, contenders), title="Measuring", unit="case")
+            record.bandwidths.append(_read_bandwidth())
+            replace(record, finished=datetime.date.today().isoformat()).write(folder)
+
+    def _method(self, name: str) -> MethodSpec:
+        draft = model_name(DRAFT_SIZE) if name in ("chain", "minedraft", "smc") else None  # The others choose theirs.
+        model = {"model": model_name(self._suite.size), "quantize": self._suite.quantize, "draft": draft}
+        return parse_method(name, model | {"threads": THREADS, "device": "cpu"})
+
+    def _open_record(self, folder: Path) -> Record:
+        peers = {each.server.name: each.facts() for each in self._launches}
+        terms = self._terms | {"peers": peers}
+        commit = subprocess.getoutput("git describe --always --dirty --exclude='*' 2>/dev/null") or "unknown"
+        record = read_record(folder) or Record(terms, commit, bandwidths=[])
+        if changed := [name for name, value in terms.items() if value != record.terms.get(name)]:
+            raise ForedraftError(f"{folder} holds a run with other {', '.join(changed)}; give --fresh to replace it")
+        return record
 
 
-def _open_record(terms: Terms, folder: Path) -> Record:
-    record = read_record(folder) or Record(terms=terms, commit=_commit(), bandwidths=[])
-    if changed := [name for name, value in vars(terms).items() if value != getattr(record.terms, name)]:
-        raise ForedraftError(f"{folder} holds a run with other {', '.join(changed)}; give --fresh to replace it")
-    return record
-
-
-def _commit() -> str:
-    try:
-        command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-        return subprocess.check_output(command, cwd=Path(__file__).parent, text=True, stderr=subprocess.DEVNULL).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"
+def _read_bandwidth() -> float:
+    """Return the bytes a second of the best pass over a large buffer. No one routine is fastest on every CPU."""
+    torch.set_num_threads(THREADS)
+    matrix = torch.from_numpy(np.ones((PROBE_BYTES // 4 // 2048, 2048), np.float32))  # NumPy asks for huge pages.
+    readers = (matrix.sum, lambda: matrix.sum(1), lambda: matrix @ matrix[0])
+    return matrix.nbytes / min(min(timeit.repeat(read, number=1, repeat=8)) for read in readers)

@@ -1,47 +1,42 @@
 """Chooses the prompts of a suite."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import cycle, islice
 
+from benchmarks.results.suites import Suite, model_name
 from foredraft.data.prompts import Prompt, sample_prompts
+from foredraft.errors import ForedraftError
+from foredraft.models.source import ModelSource
 from foredraft.text.tokenizer import Tokenizer
 
-SHORT_CHARACTERS = 500
-_SEED = 0
+_SHORT_CHARACTERS = 500
+_TEMPLATE_TOKENS = 64  # A long context leaves this much room for the chat template and the closing request.
 _LONG_ENDING = "\n\nAnswer each of the requests above in turn."
 
 
-class TooLittleTextError(Exception):
+class TooLittleTextError(ForedraftError):
     """The prompts cannot fill a long context without repeating, which would flatter lookup."""
 
 
-def first_turns(prompts: Sequence[Prompt]) -> list[Prompt]:
-    return [replace(prompt, turns=prompt.turns[:1]) for prompt in prompts]
-
-
-def any_length(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
-    return sample_prompts(prompts, count, _SEED)
-
-
-def short(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
-    """Only short prompts, unless there are none."""
-    return any_length([prompt for prompt in prompts if _length(prompt) <= SHORT_CHARACTERS] or prompts, count)
-
-
-def short_in_every_category(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
-    """As `short`, but a category without short prompts gives its shortest."""
-    shortest = [min(group, key=_length) for group in _by_category(prompts)]
-    return any_length([each for each in prompts if _length(each) <= SHORT_CHARACTERS or each in shortest], count)
+def choose(prompts: Sequence[Prompt], suite: Suite, concurrency: int) -> list[Prompt]:
+    """Sample the prompts of one run. At concurrency 1, a category without short prompts gives its shortest."""
+    count = suite.prompts[concurrency]
+    if suite.lengths == "long":
+        source, tokens = ModelSource(model_name(suite.size)), suite.context - suite.max_tokens - _TEMPLATE_TOKENS
+        return joined(prompts, count, tokens, Tokenizer(source.vocabulary, source.name))
+    if suite.lengths == "short":
+        shortest = [min(group, key=_length) for group in _by_category(prompts) if concurrency == 1]
+        prompts = [each for each in prompts if _length(each) <= _SHORT_CHARACTERS or each in shortest] or prompts
+    return sample_prompts(prompts, count, seed=0)
 
 
 def joined(prompts: Sequence[Prompt], count: int, tokens: int, tokenizer: Tokenizer) -> list[Prompt]:
-    """Prompts of about `tokens` tokens, strung together in turn from the two categories with the longest ones."""
+    """Make prompts of about `tokens` tokens, by joining those of the two longest categories in turn."""
     groups = sorted(_by_category(prompts), key=lambda group: -statistics.mean(map(_length, group)))[:2]
-    supplies = [(group[0].category, iter(group)) for group in groups]
     made = []
-    for category, supply in islice(cycle(supplies), count):
+    for category, supply in islice(cycle([(group[0].category, iter(group)) for group in groups]), count):
         ids: list[int] = []
         while len(ids) < tokens:
             if (prompt := next(supply, None)) is None:
@@ -56,7 +51,7 @@ def _length(prompt: Prompt) -> int:
 
 
 def _by_category(prompts: Sequence[Prompt]) -> list[list[Prompt]]:
-    groups: dict[str | None, list[Prompt]] = {}
+    groups = defaultdict(list)
     for prompt in prompts:
-        groups.setdefault(prompt.category, []).append(prompt)
+        groups[prompt.category].append(prompt)
     return list(groups.values())

@@ -54,5 +54,5 @@ class Bench:
 
 @pytest.fixture
 def bench(prompt_file, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("foredraft.bench.report.draw", lambda summary: b"")  # a second each; test_plot.py draws
+    monkeypatch.setattr("foredraft.bench.plots.draw_summary", lambda summary: b"")  # a second each; test_plot.py draws
     return Bench(prompt_file, tmp_path / "results", capsys)

@@ -6,9 +6,7 @@ import threading
 import pytest
 
 from foredraft.bench.contender import arrival_delays, play
-from foredraft.bench.settings import Settings, parse_peer
-from foredraft.bench.store import open_store
-from foredraft.data.prompts import Prompt
+from foredraft.data.files import locked
 
 
 def peers(**servers):
@@ -156,7 +154,7 @@ def test_a_damaged_folder_is_refused(serve, bench, name, edit, message):
 
 def test_a_folder_in_use_or_with_other_results_is_refused(serve, bench):
     server = serve()
-    with open_store(bench.folder, Settings(peers=[parse_peer(server.url)], prompts=[Prompt(("a",))], max_tokens=1)):
+    with locked(bench.folder):
         assert "Another run is using" in bench.error(*peers(a=server))
     (bench.folder / "results.json").write_text("mine")
     assert "already has a results.json" in bench.error(*peers(a=server))

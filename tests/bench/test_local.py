@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -79,6 +81,18 @@ def test_methods_are_compared(bench, model, prompt_file):
     # A repeat finds nothing cached, and a second turn finds its first.
     attempts = [case["attempts"]["plain"]["replies"][0] for case in bench.cases() if case["concurrency"] == 1]
     assert [[reply["cached_tokens"] > 0 for reply in turns] for turns in attempts] == [[0], [0, 1], [0]] * 2
+
+
+@pytest.mark.parametrize("where", ["mine.py", "mine"])
+def test_a_researchers_own_drafter_is_compared(bench, model, tmp_path, monkeypatch, where):
+    shutil.copy(Path(__file__).parents[2] / "examples/pairs.py", tmp_path / "mine.py")
+    monkeypatch.chdir(tmp_path)
+    methods = ["--method", "plain", "--method", f"{where}:PairDrafter,draft_tokens=2,name=mine"]
+    summary = bench.summary("--model", model, "--threads", 1, "--max-tokens", 60, *methods)
+    plain, mine = summary["rows"]
+    assert summary["contenders"]["mine"]["method"] == "PairDrafter"
+    assert (plain["acceptance"], mine["same_text"]) == (None, mine["replies"])
+    assert len(mine["acceptance_by_position"]) == 2
 
 
 def test_first_turns_share_no_prefix_and_a_later_turn_reuses_its_own(bench, model, prompt_file):

@@ -11,8 +11,8 @@ import pytest
 from tiny import save_tiny_model
 
 from foredraft.bench.contender import Attempt, Reply
-from foredraft.bench.settings import Settings, parse_method, parse_peer
-from foredraft.bench.store import Case, open_store
+from foredraft.bench.settings import BenchSettings, parse_method, parse_peer
+from foredraft.bench.store import Case, Store
 from foredraft.data.prompts import Prompt
 from foredraft.text.tokenizer import Tokenizer
 
@@ -59,46 +59,44 @@ def record_int8(results, folder, finished):
         "poems": {"plain": reply(10, 200, "b"), "auto": reply(8, 200, "c")},
     }
     peers = {PLAIN: reply(5, 400, "a"), SPECULATIVE: reply(20, 100, "a")}
-    settings = Settings(
+    settings = BenchSettings(
         methods=[parse_method(name, {"model": "m"}) for name in ("plain", "auto")],
         peers=[parse_peer("http://127.0.0.1:1")],
         prompts=[Prompt((name,), category=name) for name in by_category],
         max_tokens=11,
     )
-    with open_store(folder / "greedy", settings) as store:
-        store.begin(
-            {name: {"pass_bytes": 2 * 10**9, "backend": "cpu"} for name in ["plain", "auto", *peers]}, [None] * 2
-        )
-        for index, ours in enumerate(by_category.values()):
-            attempts = {name: Attempt([[each]]) for name, each in (ours | peers).items()}
-            store.add(Case(concurrency=1, repeat=0, prompts=[index], attempts=attempts))
-    record = results("record")
+    store = Store(folder / "greedy", settings)
+    store.begin({name: {"pass_bytes": 2 * 10**9, "backend": "cpu"} for name in ["plain", "auto", *peers]}, [None] * 2)
+    for index, ours in enumerate(by_category.values()):
+        attempts = {name: Attempt([[each]]) for name, each in (ours | peers).items()}
+        store.cases.add(Case(concurrency=1, repeat=0, prompts=[index], attempts=attempts))
     facts = {"engine": "llama.cpp", "version": "7", "command": "llama-server", "batches": True}
-    terms = record.Terms(
-        model="m",
-        quantize="int8",
-        source="question.jsonl",
-        runs=["greedy"],
-        peers={name: record.PeerRecord(**facts, speculative=name == SPECULATIVE) for name in peers},
-        missing={},
-    )
-    record.write_record(folder, record.Record(terms=terms, commit="abc", bandwidths=[30e9, 40e9], finished=finished))
+    terms = {"model": "m", "source": "question.jsonl", "runs": ["greedy"], "missing": {}}
+    terms["peers"] = dict.fromkeys(peers, facts)
+    results("record").Record(terms, "abc", [30e9, 40e9], finished).write(folder)
 
 
-def test_the_page_gives_ratios_to_the_best_peer_the_limit_and_the_losses(results, make_bench, tmp_path):
+def test_only_the_parts_of_finished_suites_are_refilled(results, make_bench, tmp_path):
     record_int8(results, tmp_path / "out/int8", "2026-01-01")
     record_int8(results, tmp_path / "out/int4", None)
+    parts = ("speeds int8", "limits int8", "plot int8", "speeds int4", "limits int8 int4")
+    (tmp_path / "results.md").write_text("".join(f"Prose.\n<!-- {part} -->\nold\n<!-- end -->\n" for part in parts))
     page = make_bench("--draw")
-    # auto makes 20 tokens in 10 / 40 + 10 / 8 seconds.
-    assert f"decodes at 0.67x the speed of {SPECULATIVE}, and reads prompts at 0.50x that of {PLAIN}." in page
-    assert f"{SPECULATIVE} decodes faster than `auto` (1.50x)." in page
-    assert re.search(r"\| `auto` \| 13\.3 \| 0\.67x ±1\.13 \| 200 \| 0\.50x \| \| 1 of 2 \|", page)
-    assert f"| {SPECULATIVE} | **20.0** | 1.00x | 100 | 0.25x | | 2 of 2 |" in page
-    assert "| 8 bits | 40.0 | 2.00 | 20.0 | 50% | 67% |" in page
-    assert "does worst on poems (0.80x) in 8 bits" in page
-    assert "have not finished: `16-bit`, `int4`," in page
-    assert "built-in" not in page
+    # auto makes 20 tokens in 10 / 40 + 10 / 8 seconds. Ratios are to the best peer.
+    assert "| auto | 13.3 | 0.67x ±1.13 | 200 | 0.50x | | 1/2 |" in page
+    assert f"| {SPECULATIVE} | **20.0** | 1.00x | 100 | 0.25x | | 2/2 |" in page
+    assert "| int8 | 40.0 | 2.00 | 20.0 | 50% | 67% |" in page
+    assert "question.jsonl. Replies of up to 11 tokens: 2 at concurrency 1." in page
+    assert re.findall(r"<!-- ([\w ]+) --> old", page) == list(parts[3:])
+    assert page.count("Prose.") == len(parts)
     assert (tmp_path / "images/results-precision.png").read_bytes().startswith(b"\x89PNG")
+    assert make_bench("--draw") == page
+
+
+def test_the_published_page_has_a_table_for_every_suite(results):
+    parts = results("page")._PART.findall((ROOT / "docs/results.md").read_text())
+    tabulated = [names for _, kind, names, _ in parts if kind in ("speeds", "loads")]
+    assert sorted(tabulated) == sorted(results("suites").SUITES)
 
 
 def test_without_a_finished_suite_the_page_is_kept(make_bench, tmp_path):
@@ -109,13 +107,12 @@ def test_without_a_finished_suite_the_page_is_kept(make_bench, tmp_path):
 
 def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_bench, tmp_path, monkeypatch, serve):
     suites, model = results("suites"), str(save_tiny_model(tmp_path / "tiny"))
-    for module in ("plan", "run"):
-        monkeypatch.setattr(results(module), "model_name", lambda size: model)
-    monkeypatch.setattr(results("bandwidth"), "PROBE_BYTES", 2**20)
+    monkeypatch.setattr(results("run"), "model_name", lambda size: model)
+    monkeypatch.setattr(results("run"), "PROBE_BYTES", 2**20)
     small = {"methods": ("plain", "auto"), "prompts": {1: 2, 2: 2}, "max_tokens": 4}
-    rivals = suites.llama("Q8_0"), suites.VLLM
+    servers = suites.llama("Q8_0")[0], suites.VLLM
     monkeypatch.setitem(
-        suites.SUITES, "methods", suites.Suite(**vars(suites.SUITES["methods"]) | small | {"rivals": rivals})
+        suites.SUITES, "methods", suites.Suite(**vars(suites.SUITES["methods"]) | small | {"servers": servers})
     )
     (tmp_path / "1.7B-Q8_0.gguf").touch()
     (tmp_path / "llama-server").write_text(SERVER)
@@ -130,14 +127,14 @@ def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_ben
     before = psutil.Process().children()
     page = make_bench(*command)
     assert psutil.Process().children() == before
-    assert "### Greedy" in page
-    assert "### Temperature 0.7" in page
-    assert len(re.findall(r"\| `auto` (?:\| [^|]*){5}\| 4 of 4 \|", page)) == 2
-    assert "Version: 7 (imitation)" in page
-    assert "llama-server -m 1.7B-Q8_0.gguf -t 2 -np 2" in page
-    assert "leaves out vLLM: `VLLM_VENV` was not given" in page
-    assert "replace Spec-Bench in `methods`" in page
+    tables = re.search(r"<!-- loads methods -->(.*?)<!-- end -->", page)[1]
+    assert re.findall(r"Temperature [\d.]+", tables) == ["Temperature 0", "Temperature 0.7"]
+    assert len(re.findall(r"\| auto (?:\| [^|]*){5}\| 4/4 \|", tables)) == 2
+    assert "vLLM is left out: `VLLM_VENV` was not given" in tables
+    assert "built-in prompts" in tables
+    assert "(version: 7 (imitation)) llama-server -m 1.7B-Q8_0.gguf -t 2 -np 2" in page
     assert str(tmp_path) not in page
+    assert (tmp_path / "images/results-methods.png").exists()
 
     assert make_bench(*command) == page
     assert "give --fresh" in make_bench(*command, "--without", "llama.cpp", status=1)

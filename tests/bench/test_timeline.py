@@ -8,10 +8,9 @@ import pytest
 from matplotlib.image import imread
 
 from foredraft.bench.contender import Attempt
-from foredraft.bench.lanes import draw_lanes, fullest_window
+from foredraft.bench.plots import draw_timeline, fullest_window
 from foredraft.bench.store import Case
-from foredraft.bench.timeline import batches_of, pace, steps_of
-from foredraft.bench.trace import chrome_trace
+from foredraft.bench.timeline import batches_of, chrome_trace, step_times, steps_of
 from foredraft.engine.timeline import Span
 
 A, B = (0, 1, 2), (3, 4, 5)
@@ -48,10 +47,10 @@ def case_of(**timelines):
 
 def test_figures_leave_out_prompts_and_idle_time():
     same = {"draft_seconds": 3, "verify_seconds": 5, "predicted_gain": 1.6}
-    assert asdict(pace([IN_TURN, IN_TURN])) == same | {"steps": 4, "step_seconds": 8, "overlapped": 0}
+    assert asdict(step_times([IN_TURN, IN_TURN])) == same | {"steps": 4, "step_seconds": 8, "overlapped": 0}
     expected = same | {"steps": 3, "step_seconds": (8 + 6 + 5) / 3, "overlapped": 2 / 3}
-    assert asdict(pace([OVERLAPPED])) == pytest.approx(expected)
-    assert pace([IN_TURN[:1], []]) is None
+    assert asdict(step_times([OVERLAPPED])) == pytest.approx(expected)
+    assert step_times([IN_TURN[:1], []]) is None
 
 
 def test_batches_are_told_from_the_requests():
@@ -81,7 +80,7 @@ def test_the_window_avoids_prompts_and_the_thin_tail():
 @pytest.mark.parametrize(("spans", "overlaps"), [(OVERLAPPED, True), (IN_TURN, False)])
 def test_the_picture_shows_two_batches_at_one_time_only_with_overlap(spans, overlaps):
     name = "$\\frac$ 中\x1b"
-    pixels = imread(io.BytesIO(draw_lanes([case_of(**{name: spans})], [name])))
+    pixels = imread(io.BytesIO(draw_timeline([case_of(**{name: spans})], [name])))
     warmth = pixels[..., 0] - pixels[..., 2]
     assert (warmth < -0.5).mean() > 0.01
     assert (((warmth < -0.5).any(axis=0) & (warmth > 0.5).any(axis=0)).mean() > 0.08) == overlaps  # The legend is less.

@@ -13,12 +13,13 @@ import pytest
 from scipy.stats import binomtest
 from tiny import save_context_free_model
 
-from foredraft import LLM, ForedraftError
+from foredraft import ForedraftError
 from foredraft.cli import run
 from foredraft.evaluation.documents import read_documents
 from foredraft.evaluation.sandbox import runs_to_its_end
 from foredraft.evaluation.scores import paired_difference, proportion
 from foredraft.evaluation.settings import TASKS
+from foredraft.runtime.core import Runtime
 
 SUMS = [{"question": f"What is {number} + 1?", "answer": f"Count on.\n#### {number + 1}"} for number in range(4, 16)]
 RULES = [
@@ -78,11 +79,11 @@ def test_lm_evals_scorers_mark_the_replies(files):
     assert sums.questions[0].messages == [
         {"role": "user", "content": "Q: What is 4 + 1?\nA: Let's think step by step."}
     ]
-    assert sums.mark(["4 + 1 = 5.", "6, or 7", "$7", *[""] * 9])[:4] == [True, False, True, False]
-    assert rules.mark(["Yes, sir", "one two three"]) == [False, True]
-    assert rules.mark(["Yes", "one two"]) == [True, False]
+    assert sums.grade(["4 + 1 = 5.", "6, or 7", "$7", *[""] * 9])[:4] == [True, False, True, False]
+    assert rules.grade(["Yes, sir", "one two three"]) == [False, True]
+    assert rules.grade(["Yes", "one two"]) == [True, False]
     assert code.questions[0].opening.endswith('"""Do it."""')
-    assert code.mark(["    return 2 * x\n```\nThat is all."] * 2) == [True, False]
+    assert code.grade(["    return 2 * x\n```\nThat is all."] * 2) == [True, False]
 
 
 def test_worked_examples_come_as_earlier_turns(files):
@@ -91,7 +92,7 @@ def test_worked_examples_come_as_earlier_turns(files):
     assert [message["role"] for message in messages] == ["user", "assistant", "user", "assistant", "user"]
     assert messages[1]["content"].endswith("The answer is 6.")
     assert messages[-1]["content"] == "Q: What is 4 + 1?\nA:"
-    assert sums.mark(["The answer is 5.", *[""] * 11])[:2] == [True, False]
+    assert sums.grade(["The answer is 5.", *[""] * 11])[:2] == [True, False]
 
 
 def test_accuracy_and_speed_side_by_side(files, digits, tmp_path, capsys):
@@ -131,8 +132,8 @@ def test_a_killed_run_resumes_to_the_same_replies(files, target, stranger, tmp_p
     assert 8 <= kept < 24
     with path.open("a") as file:
         file.write('{"format": 1, "ke')
-    asked, generate = [], LLM.generate
-    monkeypatch.setattr(LLM, "generate", lambda *parts: (asked.append(1), generate(*parts))[1])
+    asked, generate = [], Runtime.generate
+    monkeypatch.setattr(Runtime, "generate", lambda *parts: (asked.append(1), generate(*parts))[1])
     assert run(command) == 0
     assert len(asked) == 24 - kept
     assert run(arguments(files, target, stranger, tmp_path / "whole", *options)) == 0
@@ -171,7 +172,7 @@ def test_refusals(files, target, stranger, tmp_path, capsys, extra, words):
 
 def test_a_rule_that_the_scorer_does_not_know_is_refused_before_any_answering(files, tmp_path):
     (tmp_path / "rules").write_text(json.dumps(RULES[0] | {"instruction_id_list": ["be:nice"]}))
-    with pytest.raises(ForedraftError, match=r"cannot mark.*be:nice"):
+    with pytest.raises(ForedraftError, match=r"cannot grade.*be:nice"):
         exam("ifeval", tmp_path / "rules")
 
 
@@ -185,7 +186,7 @@ def test_a_spreadsheets_file_reads_like_the_original(files, tmp_path):
     assert repr(read_documents(tmp_path / "floats", fields)) == repr(read_documents(files / "ifeval", fields))
     with (tmp_path / "code.csv").open("w", newline="") as file:  # a cell loses its last line break
         csv.writer(file).writerows([CODE[0], CODE[0].values()])
-    assert exam("humaneval", tmp_path / "code.csv").mark(["    return x + x"]) == [True]
+    assert exam("humaneval", tmp_path / "code.csv").grade(["    return x + x"]) == [True]
 
 
 @pytest.mark.parametrize(

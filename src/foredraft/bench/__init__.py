@@ -1,1 +1,1 @@
-"""Speed measurements and their reports."""
+"""`foredraft bench`: times methods and OpenAI-compatible servers on the same prompts."""

@@ -1,4 +1,4 @@
-"""What the pictures share: a style in which users' text stays text, and the way to a PNG."""
+"""The Matplotlib style of all plots, in which a name with a dollar sign is not parsed as a formula."""
 
 import io
 import textwrap
@@ -12,7 +12,7 @@ _STYLE = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": Fal
 
 
 def render(paint: Callable[[Figure], None], *, width: float, height: float) -> bytes:
-    """Returns a PNG. Sizes are in inches."""
+    """Have `paint` draw on a new figure, and return it as a PNG. Sizes are in inches."""
     with rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(width, height), layout="constrained")
@@ -23,4 +23,5 @@ def render(paint: Callable[[Figure], None], *, width: float, height: float) -> b
 
 
 def label(text: str) -> str:
+    """Make a user's text fit to be a label: printable, and at most two lines."""
     return textwrap.fill("".join(letter if letter.isprintable() else " " for letter in text[:88]), 44)

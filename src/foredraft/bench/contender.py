@@ -1,4 +1,4 @@
-"""Plays conversations against a contender. Local methods and peers share this code, and so a clock."""
+"""What a contender does, and the load generator that times local methods and peers alike."""
 
 import random
 import threading
@@ -16,12 +16,12 @@ clock = time.perf_counter
 
 
 class RefusedError(ForedraftError):
-    """A contender is in good order but will not take this request, usually for its length."""
+    """A working contender will not take this request, usually because it is too long."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Sampling:
-    """Every other sampling setting is neutral, whatever a model or a server would default to."""
+    """The sampling settings of a request. All others are neutral, whatever a model or a server defaults to."""
 
     max_tokens: int
     temperature: float
@@ -30,16 +30,16 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """One request, as its sender saw it. Times are in seconds."""
+    """The timings and counts of one request, as its sender saw them. Times are in seconds."""
 
     sent: float
     arrivals: list[float]
-    """When each token came, the one that ended the reply included."""
+    """The time at which each token arrived, including the token that ended the reply."""
     text: str
     prompt_tokens: int
     cached_tokens: int = 0
     steps: int | None = None
-    """Target passes after the prompt. This and the draft counts are None if a peer does not tell."""
+    """The target's forward passes after prefill. This and the draft counts are None if a peer does not report them."""
     drafted: int | None = None
     accepted: int | None = None
     drafted_by_position: list[int] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Reply:
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes, over the life of a contender's process so far."""
+    """A contender's peak resident memory, its weights and its largest KV cache so far, in bytes."""
 
     peak: int
     weights: int
@@ -57,38 +57,40 @@ class Memory:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One contender's go at one group of prompts."""
+    """One contender's replies to one group of prompts."""
 
     replies: list[list[Reply]]
-    """By prompt, then by turn. Times count from the start of the attempt."""
+    """Indexed by prompt and then by turn. Times count from the start of the attempt."""
     memory: Memory | None = None
     spans: list[Span] = field(default_factory=list)
     """A local method's timeline, if one was asked for. Times count from its first span."""
 
 
 class Contender(Protocol):
+    """A method or a server that the benchmark can time."""
+
     name: str
     description: dict[str, object]
 
     def refusals(self, prompts: Sequence[Prompt], max_tokens: int) -> dict[int, str]:
-        """The prompts that it cannot take, by index, with the reasons."""
+        """Return the index of each prompt that this contender cannot take, with the reason."""
 
     def attempt(self, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> Attempt:
-        """Answers each prompt after its delay in seconds, with nothing cached from earlier attempts."""
+        """Answer each prompt after its delay in seconds, with nothing cached from earlier attempts."""
 
 
 Ask = Callable[[list[Message], Sampling, bool], Reply]
-"""Sends a conversation. The flag says that it continues one sent before."""
+"""Sends a conversation and waits for the reply. The flag is true for a later turn, which may use the prefix cache."""
 
 
 def arrival_delays(count: int, rate: float | None, seed: int) -> list[float]:
-    """A Poisson process with `rate` arrivals a second, from its first arrival. Without a rate all come together."""
+    """Return the times of a Poisson process with `rate` arrivals a second, the first at 0. Without a rate all are 0."""
     generator = random.Random(seed)
     return list(accumulate((generator.expovariate(rate) if rate else 0.0 for _ in range(count - 1)), initial=0.0))
 
 
 def play(ask: Ask, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> list[list[Reply]]:
-    """Starts each prompt after its delay, with its own seed. A turn follows as soon as the last is answered."""
+    """Send each prompt after its delay, with its own seed. A later turn is sent when the one before is answered."""
     conversations: list[list[Reply]] = [[] for _ in prompts]
     failures: list[Exception] = []
     gate, failed = threading.Barrier(len(prompts)), threading.Event()
@@ -105,7 +107,7 @@ def play(ask: Ask, prompts: Sequence[Prompt], delays: Sequence[float], sampling:
             failures.append(error)
             failed.set()
 
-    # Daemons, unlike an executor's threads, do not make Ctrl-C wait for the replies.
+    # Daemon threads, unlike an executor's threads, do not make Ctrl-C wait for the replies.
     threads = [threading.Thread(target=converse, args=(slot,), daemon=True) for slot in range(len(prompts))]
     for thread in threads:
         thread.start()

@@ -1,18 +1,16 @@
-"""A contender on this machine. It has a process to itself, so the peak memory is its own."""
+"""A contender that is one of foredraft's own methods. The benchmark runs each in a `Worker`."""
 
-import json
-import subprocess
+import re
+import resource
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
 import torch
 
-from foredraft.bench.codec import from_json, to_json
-from foredraft.bench.contender import Attempt, RefusedError, Sampling
-from foredraft.bench.settings import MethodSpec
-from foredraft.data.prompts import Prompt
+from foredraft.bench.contender import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
+from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
+from foredraft.data.prompts import Message, Prompt
 from foredraft.drafters.kinds import open_drafter
 from foredraft.drafters.source import Target
 from foredraft.errors import ForedraftError
@@ -21,60 +19,72 @@ from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import estimate_bytes
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.params import check_quantize
+from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_quantize
+from foredraft.runtime.core import Runtime, RuntimeConfig
 from foredraft.runtime.memory import available_bytes
 
-_PROCESS_BYTES = 500e6  # Python, PyTorch and a tokenizer
+_PROCESS_BYTES = 500e6  # What a process needs besides its weights: Python, its libraries and a tokenizer.
+_DESCRIBED = ("model", "method", "draft", "overlap", "backend", "draft_device", "threads", "draft_threads", "max_batch")
+_COUNTS = ("prompt_tokens", "cached_tokens", "steps", "drafted", "accepted")
 
 
 class LocalMethod:
-    """Drives `foredraft.bench.worker`, with a line of JSON each way for each call."""
+    """Loads the model of one method, and answers the calls of `Contender` with it."""
 
-    def __init__(self, spec: MethodSpec) -> None:
-        self.name = spec.name
-        self.description: dict[str, object] = {}
-        self._spec = spec
-        # In a group of its own, the worker is spared the terminal's Ctrl-C. It ends when its input closes.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "foredraft.bench.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            process_group=0,
-        )
-
-    def load(self, concurrency: int, *, timeline: bool) -> None:
-        self.description = self._call("load", self._spec, concurrency, timeline)
-
-    def close(self) -> None:
-        with suppress(BrokenPipeError), self._process:
-            self._process.kill()
+    def __init__(self, spec: MethodSpec, concurrency: int, timeline: bool) -> None:
+        options = {"max_batch": min(max(concurrency, DEFAULT_MAX_BATCH), LARGEST_MAX_BATCH), **spec.llm_arguments()}
+        self._runtime, self._smc, self._timeline = Runtime(RuntimeConfig(**options)), spec.smc(), timeline
+        facts = options | self._runtime.describe()
+        self.description = {key: facts[key] for key in _DESCRIBED if key in facts}
+        self.description["pass_bytes"] = self._runtime.engine.target.weights.pass_bytes
 
     def refusals(self, prompts: Sequence[Prompt], max_tokens: int) -> dict[int, str]:
-        return {index: f"{self.name}: {reason}" for index, reason in self._call("refusals", prompts, max_tokens)}
+        refused = {}
+        for index, prompt in enumerate(prompts):
+            earlier = len(prompt.turns) - 1
+            try:
+                ids = self._runtime.encode(prompt.conversation([""] * earlier))
+                self._runtime.encode(ids + ids[-1:] * earlier * max_tokens)  # The earlier replies must fit too.
+            except ForedraftError as error:
+                refused[index] = str(error)
+        return refused
 
     def attempt(self, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> Attempt:
-        return from_json(Attempt, self._call("attempt", prompts, delays, sampling))
+        self._runtime.reset_prefix_cache()
+        spans = self._runtime.start_timeline() if self._timeline else []
+        replies = play(self._ask, prompts, delays, sampling)
+        sizes = self._runtime.describe()
+        zero = min((span.start for span in spans), default=0.0)
+        spans = [span._replace(start=round(span.start - zero, 6), end=round(span.end - zero, 6)) for span in spans]
+        return Attempt(replies, Memory(peak=_peak(), weights=sizes["weight_bytes"], cache=sizes["cache_bytes"]), spans)
 
-    def _call(self, *call: object) -> Any:
-        assert self._process.stdin
-        assert self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(to_json(call).encode() + b"\n")
-            self._process.stdin.flush()
-        line = self._process.stdout.readline()
-        if not line.endswith(b"\n"):
-            raise ForedraftError(
-                f"the process of {self.name} ended with status {self._process.wait()}; "
-                "if memory ran out, compare fewer methods at a time"
-            )
-        answer = json.loads(line)
-        if "error" in answer:
-            raise (RefusedError if answer["refused"] else ForedraftError)(f"{self.name}: {answer['error']}")
-        return answer["value"]
+    def _ask(self, messages: list[Message], sampling: Sampling, later_turn: bool) -> Reply:
+        params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, smc=self._smc)
+        arrivals: list[float] = []
+        sent = clock()
+        try:
+            prompt = self._runtime.encode(messages)
+            pieces = self._runtime.stream_tokens(prompt, params, continues=False, reuses_prefix=later_turn)
+        except ForedraftError as error:
+            raise RefusedError(str(error)) from None
+        for piece in pieces:
+            arrivals += [clock()] * len(piece.token_ids)
+        assert piece.result
+        names = (*_COUNTS, "drafted_by_position", "accepted_by_position")
+        counts = {name: getattr(piece.result.stats, name) for name in names}
+        return Reply(sent=sent, arrivals=arrivals, text=piece.result.text, **counts)
+
+
+def _peak() -> int:
+    """Return the most bytes that this process has had resident. On Linux, `ru_maxrss` would include the parent's."""
+    status = Path("/proc/self/status")
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
+        return int(peak[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def check_memory(specs: Sequence[MethodSpec]) -> None:
-    """Refuses methods that cannot be in memory together, before any weights are downloaded or read."""
+    """Refuse methods that do not fit in memory together, before any weights are downloaded or read."""
     needed, free = sum(_bytes_needed(spec) for spec in specs), available_bytes()
     if needed > free:
         raise ForedraftError(
@@ -86,7 +96,7 @@ def check_memory(specs: Sequence[MethodSpec]) -> None:
 def _bytes_needed(spec: MethodSpec) -> float:
     target, device = ModelSource(spec.options["model"]), spec.options.get("device", "auto")
     if torch.cuda.is_available() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
-        return _PROCESS_BYTES  # the GPU's room is checked as each method loads
+        return _PROCESS_BYTES  # The GPU's memory is checked as each method loads.
     quantize = target.quantization or check_quantize(spec.options.get("quantize"))
     method = find_method(spec.method)
     draft = spec.options.get("draft") or (find_partner(target) if method.uses("small_model") else None)

@@ -1,4 +1,4 @@
-"""A contender behind an OpenAI-compatible URL."""
+"""A contender that is a server with OpenAI's chat protocol, which the benchmark calls a peer."""
 
 import json
 import logging
@@ -15,18 +15,21 @@ from foredraft.bench.settings import PeerSpec
 from foredraft.data.prompts import Message, Prompt
 from foredraft.errors import ForedraftError
 
-# A request may wait for many others' prompts before its first token; a list of models should come at once.
+# A request may wait for the prefill of many others before its first token.
 _REPLY_TIMEOUT = httpx.Timeout(1800, connect=10)
 _MODELS_TIMEOUT = 10
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _REFUSALS = (400, 413, 422)
 
 _NEUTRAL = {"top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-# Not in OpenAI's protocol, but servers that know them have defaults that are not neutral.
+# These are not in OpenAI's protocol, but servers that know them have defaults that are not neutral.
 _NEUTRAL_EXTENSIONS = {"top_k": -1, "min_p": 0.0, "typical_p": 1.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
+_PROBE = Sampling(max_tokens=1, temperature=0, seed=0)
 
 
 class Peer:
+    """Times a server through streamed chat completions. Constructing it checks that the server answers."""
+
     def __init__(self, spec: PeerSpec) -> None:
         self.name = spec.name
         self._spec = spec
@@ -52,7 +55,7 @@ class Peer:
         refused = {}
         for index in sorted(range(len(prompts)), key=lambda index: -len(str(prompts[index].opening()))):
             try:
-                self._ask(prompts[index].opening(), Sampling(max_tokens=1, temperature=0, seed=0), False)
+                self._ask(prompts[index].opening(), _PROBE)
                 break
             except RefusedError as error:
                 refused[index] = str(error)
@@ -69,18 +72,17 @@ class Peer:
         return models[0]
 
     def _greet(self) -> None:
-        """Finds out whether the server answers, and whether it takes fields beyond OpenAI's."""
-        greeting = Prompt(("Hello",)).opening(), Sampling(max_tokens=1, temperature=0, seed=0), False
+        """Find out whether the server answers, and whether it takes fields beyond OpenAI's."""
         try:
-            self._ask(*greeting)
+            self._ask(Prompt(("Hello",)).opening(), _PROBE)
         except RefusedError:
             self._extensions = False
-            self._ask(*greeting)
+            self._ask(Prompt(("Hello",)).opening(), _PROBE)
             logging.getLogger("foredraft").warning(
                 "%s takes only OpenAI's own fields, so its defaults for top_k and the like apply", self.name
             )
 
-    def _ask(self, messages: list[Message], sampling: Sampling, continues: bool) -> Reply:
+    def _ask(self, messages: list[Message], sampling: Sampling, later_turn: bool = False) -> Reply:
         body = {
             "model": self._model,
             "messages": messages,
@@ -88,7 +90,7 @@ class Peer:
             "stream_options": {"include_usage": True},
             **vars(sampling),
             **_NEUTRAL,
-            **({**_NEUTRAL_EXTENSIONS, "cache_prompt": continues} if self._extensions else {}),
+            **({**_NEUTRAL_EXTENSIONS, "cache_prompt": later_turn} if self._extensions else {}),
         }
         texts: list[str] = []
         times: list[float] = []
@@ -97,7 +99,7 @@ class Peer:
         with self._request("POST", "chat/completions", json=body) as response:
             for chunk in _events(response):
                 if chunk.get("error"):
-                    raise self._error(ForedraftError, f"failed in mid-reply ({_explanation(chunk)}); see its log")
+                    raise self._error(f"failed in mid-reply ({_explanation(chunk)}); see its log")
                 totals |= {key: chunk[key] for key in ("usage", "timings") if chunk.get(key)}
                 for choice in chunk.get("choices") or ():
                     totals |= {"speculation": choice["speculation"]} if "speculation" in choice else {}
@@ -107,12 +109,12 @@ class Peer:
                         times.append(clock())
                         texts.append(text)
             if not times or "usage" not in totals:
-                raise self._error(ForedraftError, "sent no stream with token counts; it must support include_usage")
+                raise self._error("sent no stream with token counts; it must support include_usage")
             return _reply(sent, times, "".join(texts), totals)
 
     @contextmanager
     def _request(self, verb: str, path: str, **options: Any) -> Iterator[httpx.Response]:
-        """Turns whatever goes wrong, in sending or in making sense of the answer, into one line."""
+        """Send a request. Any failure in sending it or in parsing the response becomes a one-line error."""
         url = f"{self._spec.url}/{path}"
         try:
             with self._client.stream(verb, url, **options) as response:
@@ -120,9 +122,9 @@ class Peer:
                     raise self._status_error(url, response)
                 yield response
         except httpx.HTTPError as error:
-            raise self._error(ForedraftError, f"does not answer at {url} ({error}); check that it is up") from None
+            raise self._error(f"does not answer at {url} ({error}); check that it is up") from None
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise self._error(ForedraftError, f"does not speak OpenAI's protocol at {url}; check the URL") from None
+            raise self._error(f"does not speak OpenAI's protocol at {url}; check the URL") from None
 
     def _status_error(self, url: str, response: httpx.Response) -> ForedraftError:
         response.read()
@@ -131,12 +133,12 @@ class Peer:
         except ValueError:
             said = response.reason_phrase
         if response.status_code in _REFUSALS:
-            return self._error(RefusedError, f"refuses the request: {said}")
+            return self._error(f"refuses the request: {said}", RefusedError)
         needs_key = response.status_code in (401, 403)
         remedy = "name the variable that holds its key with ,key_env=VARIABLE" if needs_key else "check URL and model"
-        return self._error(ForedraftError, f"answers {response.status_code} at {url} ({said}); {remedy}")
+        return self._error(f"answers {response.status_code} at {url} ({said}); {remedy}")
 
-    def _error(self, kind: type[ForedraftError], message: str) -> ForedraftError:
+    def _error(self, message: str, kind: type[ForedraftError] = ForedraftError) -> ForedraftError:
         message = message.replace(self._key, "***") if self._key else message  # Some servers echo a key.
         return kind(f"{self.name} {' '.join(message.split())[:500]}")
 
@@ -151,7 +153,7 @@ def _read_key(spec: PeerSpec) -> str:
 
 
 def _events(response: httpx.Response) -> Iterator[Any]:
-    """The JSON of each server-sent event. `iter_lines` would also break at a U+2028 inside a string."""
+    """Yield the JSON of each server-sent event. `iter_lines` would also break at a U+2028 inside a string."""
     pending = b""
     for data in response.iter_bytes():
         *lines, pending = (pending + data).split(b"\n")
@@ -173,19 +175,13 @@ def _reply(sent: float, times: list[float], text: str, totals: dict[str, Any]) -
     # Chunks do not say how many tokens they hold, so the total is spread evenly over them.
     arrivals = np.interp(np.linspace(0, len(times) - 1, tokens), range(len(times)), times)
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or (timings or {}).get("cache_n") or 0
-    drafts: dict[str, Any] = {}
+    counts: dict[str, Any] = {}
     if ours := totals.get("speculation"):
-        drafts = {key: int(ours[key]) for key in ("steps", "drafted", "accepted")}
-        drafts |= {key: list(map(int, ours[key])) for key in ("drafted_by_position", "accepted_by_position")}
-    elif timings is not None:  # llama.cpp, which leaves out counts that are zero
+        counts = {key: int(ours[key]) for key in ("steps", "drafted", "accepted")}
+        counts |= {key: list(map(int, ours[key])) for key in ("drafted_by_position", "accepted_by_position")}
+    elif timings is not None:  # llama.cpp sends these, and leaves out counts that are zero.
         accepted = int(timings.get("draft_n_accepted", 0))
         steps = max(tokens - 1 - accepted, min(1, tokens - 1))
-        drafts = {"steps": steps, "drafted": int(timings.get("draft_n", 0)), "accepted": accepted}
-    return Reply(
-        sent=sent,
-        arrivals=arrivals.tolist(),
-        text=text,
-        prompt_tokens=int(usage["prompt_tokens"]),
-        cached_tokens=int(cached),
-        **drafts,
-    )
+        counts = {"steps": steps, "drafted": int(timings.get("draft_n", 0)), "accepted": accepted}
+    counts |= {"prompt_tokens": int(usage["prompt_tokens"]), "cached_tokens": int(cached)}
+    return Reply(sent=sent, arrivals=arrivals.tolist(), text=text, **counts)

@@ -1,79 +1,76 @@
-"""Runs a benchmark: every contender answers each case in turn, so that a slow spell falls on all alike."""
+"""Runs a benchmark. The contenders answer each case in turn, so a slow spell of the machine affects all alike."""
 
 import logging
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import replace
 
 from foredraft.bench.contender import Contender, RefusedError, Sampling, arrival_delays
-from foredraft.bench.local import LocalMethod, check_memory
+from foredraft.bench.local import check_memory
 from foredraft.bench.peer import Peer
-from foredraft.bench.settings import Settings
-from foredraft.bench.store import Case, Store
+from foredraft.bench.settings import BenchSettings
+from foredraft.bench.store import Case, Run, Store
+from foredraft.bench.worker import Worker
 from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
 
-WARM_UP_TOKENS = 32
+_WARM_UP_TOKENS = 32
 
 _log = logging.getLogger("foredraft")
 
 
-@dataclass(frozen=True)
-class _Planned:
-    concurrency: int
-    repeat: int
-    prompts: list[int]
+def run_cases(store: Store, started: Sequence[Contender] = ()) -> Generator[tuple[int, int], None, None]:
+    """Measure the cases that the store lacks. Once all is loaded, yield the number done and the total for each.
 
-
-def run_cases(
-    settings: Settings, store: Store, started: Sequence[Contender] = ()
-) -> Generator[tuple[int, int], None, None]:
-    """Measures the cases that the store lacks. Yields how many are done and of how many, from when all is loaded.
-
-    Runs that share contenders can load them once, with `start_contenders`, and give them as `started`.
+    Runs that share contenders can load them once, with `start_contenders`, and pass them as `started`.
     """
-    if store.run and not _remaining(_plan(settings, store.run.skipped), store):
+    settings, finished = store.settings, store.cases.records
+    if store.run and not _missing_cases(store, store.run):
         return
     with ExitStack() as stack:
         contenders = [each for each in started or start_contenders(settings, stack) if each.name in settings.names]
         descriptions = {contender.name: contender.description for contender in contenders}
-        if store.run:
-            store.check_resumable(descriptions)
-        else:
-            store.begin(descriptions, _screen(settings, contenders))
-        assert store.run
-        plan = _plan(settings, store.run.skipped)
-        warm = set()
-        for number, planned in _remaining(plan, store):
-            yield len(store.cases), len(plan)
-            if planned.concurrency not in warm:
-                _warm_up(settings, contenders, planned.concurrency)
-                warm.add(planned.concurrency)
-            first = number % len(contenders)
-            store.add(_measure(settings, contenders[first:] + contenders[:first], planned))
-        yield len(plan), len(plan)
+        run = store.resume(descriptions) if store.run else store.begin(descriptions, _screen(settings, contenders))
+        missing, warm = _missing_cases(store, run), set()
+        total = len(finished) + len(missing)
+        for case in missing:
+            yield len(finished), total
+            if case.concurrency not in warm:
+                warm_up(settings, contenders, case.concurrency)
+                warm.add(case.concurrency)
+            first = len(finished) % len(contenders)
+            store.cases.add(_measure(settings, contenders[first:] + contenders[:first], case))
+        yield total, total
 
 
-def start_contenders(settings: Settings, stack: ExitStack) -> list[Contender]:
-    """Does the quick checks first, so that a dead peer or a lack of memory is known before any model loads."""
+def start_contenders(settings: BenchSettings, stack: ExitStack) -> list[Contender]:
+    """Connect to the peers and load the methods. A dead peer or a lack of memory is found before any model loads."""
     peers = [stack.enter_context(closing(Peer(spec))) for spec in settings.peers]
     check_memory(settings.methods)
-    methods = [stack.enter_context(closing(LocalMethod(spec))) for spec in settings.methods]
-    for method in methods:  # one at a time: each may download, and may time its own passes
-        method.load(max(settings.concurrencies), timeline=settings.timeline)
-    return [*methods, *peers]
+    workers = [stack.enter_context(closing(Worker(spec.name))) for spec in settings.methods]
+    for worker, spec in zip(workers, settings.methods, strict=True):  # Each times its own passes, so they take turns.
+        worker.load("foredraft.bench.local:LocalMethod", spec, max(settings.concurrencies), settings.timeline)
+    return [*workers, *peers]
 
 
-def _screen(settings: Settings, contenders: Sequence[Contender]) -> list[str | None]:
-    """A prompt that one contender cannot take is left out for all."""
+def warm_up(settings: BenchSettings, contenders: Sequence[Contender], concurrency: int) -> None:
+    """Have each contender answer a group of short prompts, untimed."""
+    prompts = [Prompt((f"Name {slot + 5} rivers and describe each.",)) for slot in range(concurrency)]
+    sampling = Sampling(min(settings.max_tokens, _WARM_UP_TOKENS), settings.temperature, settings.seed)
+    for contender in contenders:
+        contender.attempt(prompts, [0.0] * concurrency, sampling)
+
+
+def _screen(settings: BenchSettings, contenders: Sequence[Contender]) -> list[str | None]:
+    """Return why each prompt is skipped, or None. A prompt that one contender refuses is skipped for all."""
     skipped: list[str | None] = [None] * len(settings.prompts)
     for contender in contenders:
-        kept = [index for index, reason in enumerate(skipped) if reason is None]
-        refusals = contender.refusals([settings.prompts[index] for index in kept], settings.max_tokens)
-        if len(refusals) == len(kept):
+        usable = [index for index, reason in enumerate(skipped) if reason is None]
+        refusals = contender.refusals([settings.prompts[index] for index in usable], settings.max_tokens)
+        if len(refusals) == len(usable):
             raise ForedraftError(f"no prompt can be measured; {refusals[0]}")
         for position, reason in refusals.items():
-            skipped[kept[position]] = reason
+            skipped[usable[position]] = reason
         if refusals:
             _log.warning("skipping %d of %d prompts; %s", len(refusals), len(skipped), next(iter(refusals.values())))
     if (count := skipped.count(None)) < (most := max(settings.concurrencies)):
@@ -81,38 +78,25 @@ def _screen(settings: Settings, contenders: Sequence[Contender]) -> list[str | N
     return skipped
 
 
-def _plan(settings: Settings, skipped: Sequence[str | None]) -> list[_Planned]:
-    """Cuts the prompts into groups. The last is filled up with prompts from the start."""
-    kept = [index for index, reason in enumerate(skipped) if reason is None]
+def _missing_cases(store: Store, run: Run) -> list[Case]:
+    """Cut the prompts into groups, the last filled up from the start, and return those not yet measured."""
+    usable = [index for index, reason in enumerate(run.skipped) if reason is None]
+    done = {(case.repeat, *case.prompts) for case in store.cases.records}
     return [
-        _Planned(size, repeat, [kept[(start + slot) % len(kept)] for slot in range(size)])
-        for size in settings.concurrencies
-        for repeat in range(settings.repeats)
-        for start in range(0, len(kept), size)
+        Case(concurrency=size, repeat=repeat, prompts=group, attempts={})
+        for size in store.settings.concurrencies
+        for repeat in range(store.settings.repeats)
+        for start in range(0, len(usable), size)
+        if (repeat, *(group := [usable[(start + slot) % len(usable)] for slot in range(size)])) not in done
     ]
 
 
-def _remaining(plan: Sequence[_Planned], store: Store) -> list[tuple[int, _Planned]]:
-    done = {(case.repeat, *case.prompts) for case in store.cases}
-    return [(number, planned) for number, planned in enumerate(plan) if (planned.repeat, *planned.prompts) not in done]
-
-
-def _warm_up(settings: Settings, contenders: Sequence[Contender], concurrency: int) -> None:
-    prompts = [Prompt((f"Name {slot + 5} rivers and describe each.",)) for slot in range(concurrency)]
-    tokens = min(settings.max_tokens, WARM_UP_TOKENS)
-    sampling = Sampling(max_tokens=tokens, temperature=settings.temperature, seed=settings.seed)
-    for contender in contenders:
-        contender.attempt(prompts, [0.0] * concurrency, sampling)
-
-
-def _measure(settings: Settings, contenders: Sequence[Contender], planned: _Planned) -> Case:
-    prompts = [settings.prompts[index] for index in planned.prompts]
-    seed = settings.seed + planned.prompts[0]
-    sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
-    delays = arrival_delays(len(prompts), settings.rate, seed)
+def _measure(settings: BenchSettings, contenders: Sequence[Contender], case: Case) -> Case:
+    prompts = [settings.prompts[index] for index in case.prompts]
+    sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed + case.prompts[0])
+    delays = arrival_delays(len(prompts), settings.rate, sampling.seed)
     try:
-        attempts = {contender.name: contender.attempt(prompts, delays, sampling) for contender in contenders}
+        return replace(case, attempts={each.name: each.attempt(prompts, delays, sampling) for each in contenders})
     except RefusedError as error:
         _log.warning("skipping a case; %s", error)
-        return Case(**vars(planned), attempts={}, refusal=str(error))
-    return Case(**vars(planned), attempts=attempts)
+        return replace(case, refusal=str(error))

@@ -1,16 +1,15 @@
-"""What a benchmark compares, and on what terms."""
+"""The settings of a benchmark, and the syntax of `--method` and `--peer`."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
-from foredraft.methods import METHODS, SETTING_NAMES, with_settings
+from foredraft.methods import SETTING_NAMES, find_method, with_settings
 from foredraft.params import SamplingParams, SMCParams, check_int
 
 MAX_CONCURRENCY = 1024
@@ -18,32 +17,22 @@ MIN_RATE, MAX_RATE = 0.001, 1e6
 MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep theirs in 32 bits.
 
 NEUTRAL_SAMPLING: dict[str, Any] = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
-"""Whatever a model would default to."""
+"""These replace a model's own defaults, so that every contender samples alike."""
 
-_TEXT_OPTIONS = ("name", "model", "draft", "second", "mode", "acceptance", "quantize", "device", "draft_device")
-_INTEGER_OPTIONS = (
-    "draft_tokens",
-    "threads",
-    "draft_threads",
-    "max_batch",
-    "max_context",
-    "cache_tokens",
-    "rows",
-    "width",
-    "branches",
-    "particles",
-    "max_lag",
-)
-_NUMBER_OPTIONS = ("threshold", "power")
+_METHOD_OPTIONS: dict[str, type] = {
+    **dict.fromkeys(("name", "model", "draft", "second", "mode", "acceptance", "quantize", "device"), str),
+    **dict.fromkeys(("draft_tokens", "threads", "draft_threads", "max_batch", "max_context", "cache_tokens"), int),
+    **dict.fromkeys(("rows", "width", "branches", "particles", "max_lag"), int),
+    **dict.fromkeys(("overlap", "cuda_graphs", "row_invariant"), bool),
+    **{"draft_device": str, "threshold": float, "power": float},
+}
 _SMC_OPTIONS = ("particles", "threshold", "power", "max_lag")
-_FLAG_OPTIONS = ("overlap", "cuda_graphs", "row_invariant")
-_METHOD_OPTIONS = (*_TEXT_OPTIONS, *_FLAG_OPTIONS, *_INTEGER_OPTIONS, *_NUMBER_OPTIONS)
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}
 
 
 @dataclass(frozen=True)
 class MethodSpec:
-    """A contender that runs on this machine."""
+    """A method to load on this machine: a built-in name, or a drafter given as "module:Class" or "file.py:Class"."""
 
     name: str
     method: str
@@ -52,32 +41,31 @@ class MethodSpec:
 
     def llm_arguments(self) -> dict[str, Any]:
         options = {key: value for key, value in self.options.items() if key not in self._smc_options()}
-        return {
-            "method": with_settings(self.method, **{key: options.pop(key, None) for key in SETTING_NAMES})
-        } | options
+        method = with_settings(self.method, **{key: options.pop(key, None) for key in SETTING_NAMES})
+        return {"method": method, **options}
 
     def smc(self) -> SMCParams | None:
         return SMCParams(**given) if (given := self._smc_options()) else None
 
     def _smc_options(self) -> dict[str, Any]:
-        keys = (*_SMC_OPTIONS, "draft_tokens") if METHODS[self.method].particles else ()
+        keys = (*_SMC_OPTIONS, "draft_tokens") if find_method(self.method).particles else ()
         return {key: value for key, value in self.options.items() if key in keys}
 
 
 @dataclass(frozen=True)
 class PeerSpec:
-    """A contender behind an OpenAI-compatible URL."""
+    """The address of an OpenAI-compatible server."""
 
     name: str
     url: str
-    """The part before /chat/completions."""
+    """The part of the URL before /chat/completions."""
     model: str | None = None
     key_env: str | None = None
     """The name of the environment variable that holds the API key."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class BenchSettings:
     """Everything that decides what is measured. A run resumes only under equal settings."""
 
     methods: Sequence[MethodSpec] = ()
@@ -85,7 +73,7 @@ class Settings:
     prompts: Sequence[Prompt]
     concurrencies: Sequence[int] = (1,)
     rate: float | None = None
-    """Conversations that arrive in a second, on average. None starts those of a case together."""
+    """The mean number of conversations that arrive in a second. With None, those of a case start together."""
     repeats: int = 1
     max_tokens: int
     temperature: float = 0.0
@@ -104,47 +92,45 @@ class Settings:
             raise ForedraftError("--timeline cannot see inside a peer; give --model too, or leave it out")
         check_int("--repeats", self.repeats, 1)
         check_int("--seed", self.seed, 0, MAX_SEED)
-        SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature)  # checks them
+        SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature)  # Constructing them checks the values.
 
     @property
     def names(self) -> list[str]:
         return [method.name for method in self.methods] + [peer.name for peer in self.peers]
 
 
-def check_names(names: Sequence[str]) -> None:
+def check_names(names: Sequence[str], baseline: str | None = None) -> str:
+    """Refuse two contenders of one name, and return the name of the baseline, which by default is the first."""
     name, uses = Counter(names).most_common(1)[0]
     if uses > 1:
         raise ForedraftError(f"two contenders are called {name!r}; give one of them another name")
+    if baseline and baseline not in names:
+        raise ForedraftError(f"--baseline {baseline!r} is not a contender; choose from {names}")
+    return baseline or names[0]
 
 
 def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
-    """Reads "chain,draft=X,draft_tokens=3". Options in `shared` fill the gaps, where the method has a use for them."""
-    method, *pairs = (part.strip() for part in text.split(","))
-    if method not in METHODS:
-        raise ForedraftError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
-    own: dict[str, Any] = _parse_pairs(f"--method {method}", pairs, _METHOD_OPTIONS)
-    for key in own.keys() & _INTEGER_OPTIONS:
-        own[key] = _parse_int(key, own[key], low=0 if key in ("branches", "max_lag") else 1)
-    for key in own.keys() & _NUMBER_OPTIONS:
-        with suppress(ValueError):  # the settings object refuses what is still text
-            own[key] = float(own[key])
-    for key in own.keys() & _FLAG_OPTIONS:
-        own[key] = _parse_flag(key, own[key])
-    if own.get("overlap") is False and METHODS[method].overlap != "never":
-        raise ForedraftError(f"overlap cannot be switched off in {method}; use chain or tree for that")
-    if (strays := (own.keys() & _SMC_OPTIONS) - set(SETTING_NAMES)) and not METHODS[method].particles:
-        raise ForedraftError(f"{min(strays)} is among the settings of smc, not of {method}; drop it")
+    """Parse "chain,draft=X,draft_tokens=3". The command's options in `shared` are defaults, where they apply."""
+    choice, *pairs = (part.strip() for part in text.split(","))
+    method = find_method(choice)
+    given = _parse_pairs(f"--method {choice}", pairs, _METHOD_OPTIONS)
+    own = {key: _parse_option(key, value) for key, value in given.items()}
+    if own.get("overlap") is False and method.overlap != "never":
+        raise ForedraftError(f"overlap cannot be switched off in {choice}; use chain or tree for that")
+    if (strays := (own.keys() & _SMC_OPTIONS) - set(SETTING_NAMES)) and not method.particles:
+        raise ForedraftError(f"{min(strays)} is among the settings of smc, not of {choice}; drop it")
     name = own.pop("name", text.strip())
-    usable = {key: value for key, value in shared.items() if value is not None and METHODS[method].takes(key)}
+    usable = {key: value for key, value in shared.items() if key in _METHOD_OPTIONS and method.takes(key)}
+    usable = {key: value for key, value in usable.items() if value is not None and value is not False}
     if "model" not in usable | own:
-        raise ForedraftError(f"--method {method} needs a model; give --model")
-    spec = MethodSpec(name, method, usable | own)
-    spec.llm_arguments(), spec.smc()  # checks them
+        raise ForedraftError(f"--method {choice} needs a model; give --model")
+    spec = MethodSpec(name, choice, usable | own)
+    spec.llm_arguments(), spec.smc()  # Constructing them checks the values.
     return spec
 
 
 def parse_peer(text: str) -> PeerSpec:
-    """Reads "[NAME=]URL[,model=MODEL][,key_env=VARIABLE]". No message repeats the URL, in case it holds a secret."""
+    """Parse "[NAME=]URL[,model=MODEL][,key_env=VARIABLE]". No message repeats the URL, in case it holds a secret."""
     address, *pairs = (part.strip() for part in text.split(","))
     parts = re.fullmatch(r"(?:([^=/]+)=)?(https?://\S+)", address)
     try:
@@ -162,7 +148,7 @@ def parse_peer(text: str) -> PeerSpec:
 
 
 def parse_concurrencies(text: str) -> list[int]:
-    """Reads "1,16". They are sorted because a process's peak memory can only rise."""
+    """Parse "1,16". The values are sorted because a process's peak memory can only rise."""
     return sorted({_parse_int("--concurrency", part, MAX_CONCURRENCY) for part in text.split(",")})
 
 
@@ -179,10 +165,15 @@ def _parse_pairs(owner: str, pairs: Sequence[str], keys: Collection[str]) -> dic
     return options
 
 
-def _parse_flag(name: str, text: str) -> bool:
-    if text.lower() not in _FLAGS:
-        raise ForedraftError(f"{name} must be true or false, not {text!r}")
-    return _FLAGS[text.lower()]
+def _parse_option(key: str, text: str) -> Any:
+    kind = _METHOD_OPTIONS[key]
+    if kind is int:
+        return _parse_int(key, text, low=0 if key in ("branches", "max_lag") else 1)
+    try:
+        return _FLAGS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        expected = "true or false" if kind is bool else "a finite number"
+        raise ForedraftError(f"{key} must be {expected}, not {text!r}") from None
 
 
 def _parse_int(name: str, text: str, high: int | None = None, low: int = 1) -> int:

@@ -1,6 +1,7 @@
-"""From raw timings to figures. `docs/bench.md` defines each of them."""
+"""Computes a benchmark's figures from its raw timings. `docs/bench.md` defines each of them."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, zip_longest
@@ -10,12 +11,12 @@ import numpy as np
 
 from foredraft.bench.contender import Memory, Reply
 from foredraft.bench.store import Case, Run
-from foredraft.bench.timeline import Pace, pace
+from foredraft.bench.timeline import StepTimes, step_times
 from foredraft.errors import ForedraftError
 
 _Interval = tuple[float, float]
 _Work = tuple[float, float]
-"""Tokens, and the seconds that they took."""
+"""A number of tokens, and the seconds that they took."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Figure:
 class Speed:
     tokens_per_second: Figure
     ratio: Figure | None
-    """To the baseline, over the cases in which both have this speed."""
+    """The ratio to the baseline's speed, over the cases in which both have this speed."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Latency:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """One contender at one concurrency, over one category of prompts or (None) over all."""
+    """The figures of one contender at one concurrency, for one category of prompts or, with None, for all."""
 
     contender: str
     concurrency: int
@@ -52,9 +53,10 @@ class Row:
     replies: int
     tokens: int
     backlog: bool
-    """Whether more requests were ever in flight than a method's `max_batch`. It then has no decode or prompt speed."""
+    """True if requests queued beyond `max_batch`. A client cannot tell that from prefill, so two speeds are None."""
     decode: Speed | None
     prompt: Speed | None
+    """The speed of prefill."""
     throughput: Speed | None
     first_token: Latency | None
     per_token: Latency | None
@@ -65,7 +67,7 @@ class Row:
     same_text: int
     """How many of the replies equal the baseline's."""
     memory: Memory | None
-    pace: Pace | None
+    pace: StepTimes | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +75,12 @@ class Summary:
     format: int
     machine: dict[str, object]
     settings: dict[str, Any]
-    """With the number of prompts in place of their texts."""
+    """The run's settings, with the number of prompts in place of their texts."""
     contenders: dict[str, dict[str, object]]
     baseline: str
     rows: list[Row]
     categories: list[Row]
-    """At concurrency 1 only, where a case has one category."""
+    """Rows by category exist only for concurrency 1, where a case has one category."""
     notes: list[str]
 
 
@@ -87,12 +89,11 @@ def summarise(run: Run, cases: Sequence[Case], baseline: str) -> Summary:
     if not measured:
         raise ForedraftError(f"every case was skipped; {cases[0].refusal}")
     prompts = run.settings["prompts"]
-    by_concurrency: dict[int, list[Case]] = {}
-    by_category: dict[str, list[Case]] = {}
+    by_concurrency, by_category = defaultdict(list), defaultdict(list)
     for case in sorted(measured, key=lambda case: case.concurrency):
-        by_concurrency.setdefault(case.concurrency, []).append(case)
+        by_concurrency[case.concurrency].append(case)
         if case.concurrency == 1 and (category := prompts[case.prompts[0]]["category"]):
-            by_category.setdefault(category, []).append(case)
+            by_category[category].append(case)
     rows = [_row(run, group, name, baseline, None) for group in by_concurrency.values() for name in run.contenders]
     return Summary(
         format=run.format,
@@ -113,14 +114,11 @@ def summarise(run: Run, cases: Sequence[Case], baseline: str) -> Summary:
 def _row(run: Run, cases: Sequence[Case], name: str, baseline: str, category: str | None) -> Row:
     ours, theirs = ([_replies(case, contender) for case in cases] for contender in (name, baseline))
     replies, references = ([reply for group in groups for reply in group] for groups in (ours, theirs))
-
     backlog, baseline_backlog = (_has_backlog(run, cases, contender) for contender in (name, baseline))
 
     def phase_speed(work: Callable[[Sequence[Reply]], _Work]) -> Speed | None:
-        """From outside, waiting in a queue looks like having one's prompt read, so a backlog hides the phases."""
         return None if backlog else _speed(list(map(work, ours)), [] if baseline_backlog else list(map(work, theirs)))
 
-    counted = [reply for reply in replies if reply.steps]
     drafted = _sum_by_position(reply.drafted_by_position for reply in replies)
     accepted = _sum_by_position(reply.accepted_by_position for reply in replies)
     memories = [memory for case in cases if (memory := case.attempts[name].memory)]
@@ -133,17 +131,17 @@ def _row(run: Run, cases: Sequence[Case], name: str, baseline: str, category: st
         tokens=sum(len(reply.arrivals) for reply in replies),
         backlog=backlog,
         decode=phase_speed(_decode_work),
-        prompt=phase_speed(_prompt_work),
+        prompt=phase_speed(_prefill_work),
         throughput=_speed(list(map(_whole_work, ours)), list(map(_whole_work, theirs))),
         first_token=_latency([reply.arrivals[0] - reply.sent for reply in replies]),
         per_token=_latency([float(np.diff(reply.arrivals).mean()) for reply in replies if reply.arrivals[1:]]),
         end_to_end=_latency([reply.arrivals[-1] - reply.sent for reply in replies]),
-        tokens_per_step=_quotient((len(reply.arrivals) - 1, reply.steps or 0) for reply in counted),
-        acceptance=_quotient((reply.accepted or 0, reply.drafted or 0) for reply in counted),
-        acceptance_by_position=[kept / tried for kept, tried in zip(accepted, drafted, strict=True) if tried],
+        tokens_per_step=_quotient((len(reply.arrivals) - 1, reply.steps or 0) for reply in replies),
+        acceptance=_quotient((reply.accepted or 0, reply.drafted or 0) for reply in replies),
+        acceptance_by_position=[count / tried for count, tried in zip(accepted, drafted, strict=True) if tried],
         same_text=sum(reply.text == other.text for reply, other in zip(replies, references, strict=True)),
         memory=None if category else max(memories, key=lambda memory: memory.peak, default=None),
-        pace=pace(case.attempts[name].spans for case in cases),
+        pace=step_times(case.attempts[name].spans for case in cases),
     )
 
 
@@ -161,20 +159,20 @@ def _most_in_flight(replies: Sequence[Reply]) -> int:
     return max(accumulate(change for _, change in changes))
 
 
-def _prompt_work(replies: Sequence[Reply]) -> _Work:
-    """Prompt tokens that no cache supplied, in the time during which some request awaited its first token."""
+def _prefill_work(replies: Sequence[Reply]) -> _Work:
+    """Return the uncached prompt tokens, and the time in which some request was waiting for its first token."""
     tokens = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
     return tokens, _length(_waiting(replies))
 
 
 def _decode_work(replies: Sequence[Reply]) -> _Work:
-    """The rest of the busy time, and the tokens made in it. For one request: from its first token to its last."""
+    """Return the tokens generated while requests ran and none was waiting for its first token, and that time."""
     waiting = _waiting(replies)
     starts = np.array([end for _, end in waiting])
     ends = np.array([start for start, _ in waiting[1:]] + [max(reply.arrivals[-1] for reply in replies)])
     tokens = 0.0
     for reply in replies:
-        # Tokens count as made evenly since the arrival before, so a step across an edge is shared fairly.
+        # Tokens are spread evenly over their step, so a step that is partly inside an interval counts partly.
         times, counts = np.unique(reply.arrivals, return_counts=True)
         made = counts.cumsum()
         tokens += float(np.sum(np.interp(ends, times, made) - np.interp(starts, times, made)))
@@ -212,7 +210,7 @@ def _latency(seconds: Sequence[float]) -> Latency | None:
 
 
 def _speed(works: Sequence[_Work], baseline: Sequence[_Work]) -> Speed | None:
-    """Each has an entry for every case, but the baseline may have none."""
+    """Pool the work of all cases into one speed. `baseline` has an entry for each case, or is empty."""
     usable = [work for work in works if all(work)]
     if not usable:
         return None
@@ -242,7 +240,7 @@ def _sum_by_position(counts: Iterable[list[int]]) -> list[int]:
 
 
 def _notes(run: Run, cases: Sequence[Case], rows: Sequence[Row]) -> list[str]:
-    """What a reader of the figures should know about how they were come by."""
+    """List what a reader should know about the figures, such as skipped prompts and queueing."""
     openings = [prompt["turns"][0][:30] for prompt in run.settings["prompts"]]
     notes = [f"Skipped {opening!r}... {why}" for opening, why in zip(openings, run.skipped, strict=True) if why]
     notes += [
@@ -253,7 +251,7 @@ def _notes(run: Run, cases: Sequence[Case], rows: Sequence[Row]) -> list[str]:
     repeating = {case.concurrency for case in cases if len(set(case.prompts)) < case.concurrency}
     notes += [f"Groups of {size} were filled with copies of the same prompts." for size in sorted(repeating)]
     notes += [
-        f"At concurrency {row.concurrency}, requests queued beyond max_batch, which hides decode and prompt speeds. "
+        f"At concurrency {row.concurrency}, requests queued beyond max_batch, which hides decode and prefill speeds. "
         "Compare throughput and latency."
         for row in rows
         if row.backlog

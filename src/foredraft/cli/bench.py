@@ -1,24 +1,30 @@
-"""`foredraft bench`: its arguments and its progress."""
+"""`foredraft bench`: its options, and the files and tables that it writes."""
 
+import re
 import tempfile
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from foredraft.bench.codec import to_json
-from foredraft.bench.settings import MAX_CONCURRENCY, Settings, parse_concurrencies, parse_method, parse_peer
+from foredraft.bench.settings import (
+    MAX_CONCURRENCY,
+    BenchSettings,
+    check_names,
+    parse_concurrencies,
+    parse_method,
+    parse_peer,
+)
 from foredraft.cli import options
 from foredraft.cli.progress import show_progress
 from foredraft.cli.terminal import notify
+from foredraft.data.files import locked, write_bytes
 from foredraft.data.prompts import BUILT_IN, read_prompts, sample_prompts
-from foredraft.errors import ForedraftError
 from foredraft.params import check_int
 
 _DEFAULT_METHODS = ("plain", "auto")
 
-_METHOD_HELP = "A method with any settings of its own: chain,draft_tokens=3,name=c3. Repeatable. Default: plain, auto."
+_METHOD_HELP = "A method, or your drafter as file.py:Class, then any ,KEY=VALUE. Repeatable. Default: plain, auto."
 _PEER_HELP = "An OpenAI-compatible server: NAME=URL, then ,model=MODEL and ,key_env=VARIABLE if needed. Repeatable."
 _CONCURRENCY_HELP = "Conversations in a case, such as 1,16. Default: 1, or with --rate as many as there are prompts."
 _RATE_HELP = "Conversations arrive at random, this many a second. Default: those of a case start together."
@@ -28,6 +34,7 @@ _shared = options.panel("Model")
 
 
 def bench(
+    context: typer.Context,
     *,
     method: Annotated[list[str] | None, typer.Option(help=_METHOD_HELP)] = None,
     peer: Annotated[list[str] | None, typer.Option(help=_PEER_HELP)] = None,
@@ -60,29 +67,12 @@ def bench(
     row_invariant: options.RowInvariant = False,
 ) -> None:
     """Compare the speed of methods and of other servers, taking turns on the same prompts."""
-    shared = {
-        "model": model,
-        "draft": draft,
-        "draft_tokens": draft_tokens,
-        "acceptance": acceptance,
-        "overlap": overlap or None,
-        "quantize": quantize,
-        "max_batch": max_batch,
-        "max_context": max_context,
-        "cache_tokens": cache_tokens,
-        "threads": threads,
-        "draft_threads": draft_threads,
-        "device": device,
-        "draft_device": draft_device,
-        "cuda_graphs": cuda_graphs or None,
-        "row_invariant": row_invariant or None,
-    }
     chosen = read_prompts(prompts or BUILT_IN)
     if limit is not None:
         chosen = sample_prompts(chosen, check_int("--limit", limit, 1), seed)
     default_concurrency = 1 if rate is None else min(len(chosen), MAX_CONCURRENCY)
-    settings = Settings(
-        methods=[parse_method(text, shared) for text in method or (_DEFAULT_METHODS if model else ())],
+    settings = BenchSettings(
+        methods=[parse_method(text, context.params) for text in method or (_DEFAULT_METHODS if model else ())],
         peers=[parse_peer(text) for text in peer or ()],
         prompts=chosen,
         concurrencies=[default_concurrency] if concurrency is None else parse_concurrencies(concurrency),
@@ -93,29 +83,32 @@ def bench(
         seed=seed,
         timeline=timeline,
     )
-    baseline = baseline or settings.names[0]
-    if baseline not in settings.names:
-        raise ForedraftError(f"--baseline {baseline!r} is not a contender; choose from {settings.names}")
+    baseline = check_names(settings.names, baseline)
 
-    from foredraft.bench.report import report_files
-    from foredraft.bench.runner import run_cases
-    from foredraft.bench.store import open_store
-    from foredraft.bench.summary import summarise
+    from foredraft.bench import plots, runner, store, summary
+    from foredraft.bench.timeline import chrome_trace
     from foredraft.cli.tables import show_summary
+    from foredraft.data.journal import to_json
 
-    with tempfile.TemporaryDirectory() as scratch, open_store(out or Path(scratch), settings) as store:
-        if store.cases:
-            notify(f"note: {out} already holds {len(store.cases)} cases, which are kept")
-        with closing(run_cases(settings, store)) as counts:
-            show_progress(counts, title="Measuring", unit="case")
-        assert store.run
-        summary = summarise(store.run, store.cases, baseline)
-        files = dict(report_files(settings, store.cases, summary)) if out else {}
-        for name, content in files.items():
-            store.write(name, content)
+    with tempfile.TemporaryDirectory() as scratch, locked(folder := out or Path(scratch)):
+        stored = store.Store(folder, settings)
+        if cases := stored.cases.records:
+            notify(f"note: {out} already holds {len(cases)} cases, which are kept")
+        show_progress(runner.run_cases(stored), title="Measuring", unit="case")
+        assert stored.run
+        results = summary.summarise(stored.run, cases, baseline)
+        if out:
+            files = {store.RESULTS: to_json(results, indent=1).encode(), store.PLOT: plots.draw_summary(results)}
+            if timeline:
+                names = [spec.name for spec in settings.methods]
+                for number, name in enumerate(names, 1):
+                    safe_name = re.sub(r"\W+", "-", name[:40], flags=re.ASCII)
+                    files[f"timeline-{number}-{safe_name}.json"] = chrome_trace(cases, name)
+                files[store.TIMELINE] = plots.draw_timeline(cases, names)
+            for name, content in files.items():
+                write_bytes(out / name, content)
+            notify(f"Wrote {', '.join(files)} in {out}")
     if as_json:
-        print(to_json(summary, indent=1))
+        print(to_json(results, indent=1))
     else:
-        show_summary(summary)
-    if out:
-        notify(f"Wrote {', '.join(files)} in {out}")
+        show_summary(results)

@@ -1,21 +1,17 @@
-"""`foredraft eval`: its arguments and its table."""
+"""`foredraft eval`: its options."""
 
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from foredraft.bench.codec import to_json
-from foredraft.bench.settings import parse_method
+from foredraft.bench.settings import check_names, parse_method
 from foredraft.cli import options
 from foredraft.cli.progress import show_progress
-from foredraft.cli.terminal import exit_on_ctrl_c, notify, printable
-from foredraft.evaluation.settings import TASKS, Settings, parse_tasks
-
-if TYPE_CHECKING:
-    from foredraft.evaluation.scores import Estimate, Score, Scores
+from foredraft.cli.terminal import exit_on_ctrl_c, notify
+from foredraft.evaluation.settings import TASKS, EvalSettings, parse_tasks
 
 _DEFAULT_METHODS = ("plain", "smc")
 _METHOD_HELP = "A method with any settings of its own: smc,particles=8,name=smc8. Repeatable. Default: plain, smc."
@@ -26,6 +22,7 @@ _model = options.panel("Model")
 
 
 def evaluate(
+    context: typer.Context,
     *,
     method: Annotated[list[str] | None, typer.Option(help=_METHOD_HELP)] = None,
     baseline: Annotated[str | None, typer.Option(help="The contender to compare with. Default: the first.")] = None,
@@ -53,14 +50,11 @@ def evaluate(
     chat_template_kwargs: Annotated[str | None, _model("The template's variables.", metavar="JSON")] = None,
 ) -> None:
     """Measure the accuracy and the speed of methods side by side, on lm-eval's tasks."""
-    shared = {"model": model, "draft": draft, "draft_tokens": draft_tokens, "quantize": quantize, "device": device}
-    sizes = {"max_context": max_context, "cache_tokens": cache_tokens, "threads": threads}
-    gpu = {"cuda_graphs": cuda_graphs or None, "row_invariant": row_invariant or None}
-    methods = [parse_method(text, shared | sizes | gpu) for text in method or _DEFAULT_METHODS]
+    methods = [parse_method(text, context.params) for text in method or _DEFAULT_METHODS]
     template = options.template_options(chat_template_kwargs=chat_template_kwargs)
-    settings = Settings(
+    settings = EvalSettings(
         methods=methods,
-        baseline=baseline or methods[0].name,
+        baseline=check_names([spec.name for spec in methods], baseline),
         tasks=parse_tasks(task or ["gsm8k"]),
         limit=limit,
         shots=shots,
@@ -73,6 +67,8 @@ def evaluate(
         run_code=run_code,
     )
     with exit_on_ctrl_c():
+        from foredraft.cli.tables import show_scores
+        from foredraft.data.journal import to_json
         from foredraft.evaluation import run
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -80,54 +76,6 @@ def evaluate(
     if as_json:
         print(to_json(scores, indent=1))
     else:
-        _show(scores)
+        show_scores(scores)
     if out:
         notify(f"Wrote {run.SCORES} and {run.PLOT} in {out}")
-
-
-def _show(scores: "Scores") -> None:
-    from foredraft.cli.tables import make_console, make_table
-
-    console = make_console()
-    lines = [
-        f"{scores.machine}; temperature {scores.temperature:g}, up to {scores.max_tokens} tokens",
-        f"Accuracy is in per cent, with 95% intervals. Differences and ratios are from {scores.baseline}.",
-        "A difference whose interval holds 0 is one that this sample cannot tell from none.",
-    ]
-    console.print(printable("\n".join(lines)))
-    figures = [
-        "Exact",
-        "Accuracy",
-        "Difference",
-        "Cut\nshort",
-        "Tokens/s",
-        "Ratio",
-        "Tokens\na step",
-        "ESS",
-        "Resampled",
-    ]
-    for task in dict.fromkeys(row.task for row in scores.rows):
-        rows = [row for row in scores.rows if row.task == task]
-        console.print(f"\n{task}: {rows[0].questions} questions, {rows[0].timed} of them timed", style="bold")
-        console.print(make_table(["Contender"], figures, map(_cells, rows)))
-
-
-def _cells(row: "Score") -> list[str]:
-    def number(value: float | None, form: str) -> str:
-        return "" if value is None else form.format(value)
-
-    def points(estimate: "Estimate | None", sign: str) -> str:
-        return "{} ({} to {})".format(*(f"{100 * each:{sign}.0f}" for each in estimate)) if estimate else ""
-
-    return [
-        row.contender,
-        "yes" if row.exact else "no",
-        points(row.accuracy, ""),
-        points(row.difference, "+"),
-        str(row.cut),
-        number(row.tokens_per_second.value if row.tokens_per_second else None, "{:.1f}"),
-        number(row.speed_ratio, "{:.2f}x"),
-        number(row.tokens_per_step, "{:.2f}"),
-        number(row.effective_sample_size, "{:.1f}"),
-        number(row.resampling_rate, "{:.0%}"),
-    ]

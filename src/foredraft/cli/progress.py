@@ -1,6 +1,6 @@
 """The progress of a measurement."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -8,7 +8,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from foredraft.cli.terminal import notify
 
 
-def show_progress(counts: Iterator[tuple[int, int]], *, title: str, unit: str) -> None:
+def show_progress(counts: Generator[tuple[int, int], None, None], *, title: str, unit: str) -> None:
     """Draws only between the parts, so as to take no time from them, and only after the downloads' own bars."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -23,3 +23,4 @@ def show_progress(counts: Iterator[tuple[int, int]], *, title: str, unit: str) -
                 notify(f"{unit} {done + 1} of {total}")
     finally:
         progress.live.stop()
+        counts.close()

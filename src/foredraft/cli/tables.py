@@ -1,149 +1,135 @@
-"""A benchmark's summary, as tables on standard output."""
+"""Prints the results of `bench` and `eval` as tables on standard output."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from foredraft.bench.summary import Latency, Row, Speed, Summary
+from foredraft.bench.cells import number, percentiles, ratio, same_text, speed
+from foredraft.bench.summary import Row, Summary
 from foredraft.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from foredraft.evaluation.scores import Estimate, Score, Scores
 
 _PIPE_WIDTH = 120
 _POSITIONS_SHOWN = 8
 _SAMPLES_FOR_P99 = 100
 
-
-def make_console() -> Console:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _PIPE_WIDTH
-    return console
+_Cells = Mapping[str, str]
+"""One row of a table: the text of each cell by its column's title."""
 
 
 def show_summary(summary: Summary) -> None:
-    console = make_console()
-    lines = [
-        "{processor}, {cores} cores".format(**summary.machine),
-        "{prompts} prompts, up to {max_tokens} tokens, temperature {temperature:g}".format(**summary.settings),
-        f"Speeds are tokens/s, ratios are to {summary.baseline}, and ± is the standard deviation over cases.",
-    ]
-    console.print(printable("\n".join(lines)))
+    _print("{processor}, {cores} cores".format(**summary.machine))
+    _print("{prompts} prompts, up to {max_tokens} tokens, temperature {temperature:g}".format(**summary.settings))
+    _print(f"Speeds are tokens/s, ratios are to {summary.baseline}, and ± is the standard deviation over cases.")
     arrivals = f", arriving at {rate:g} a second" if (rate := summary.settings["rate"]) else ""
-    for concurrency in dict.fromkeys(row.concurrency for row in summary.rows):
-        rows = [row for row in summary.rows if row.concurrency == concurrency]
-        console.print(f"\nConcurrency {concurrency}{arrivals} (cases: {rows[0].cases})", style="bold")
-        console.print(_speed_table(rows))
-        console.print()
-        console.print(_latency_table(rows))
-        if (samples := rows[0].replies) < _SAMPLES_FOR_P99:
-            console.print(f"With so few replies ({samples}), a p99 is about the slowest one.")
-        console.print()
-        console.print(_detail_table(rows))
-        if any(row.pace for row in rows):
-            console.print()
-            console.print(_pace_table(rows))
+    for concurrency, group in groupby(summary.rows, lambda row: row.concurrency):
+        rows = list(group)
+        _print(f"\nConcurrency {concurrency}{arrivals} (cases: {rows[0].cases})", "bold")
+        for cells in (_speeds, _latencies, _drafts_and_memory, _step_times):
+            _print_table([{"Contender": row.contender, **own} for row in rows if (own := cells(row))])
+        if rows[0].replies < _SAMPLES_FOR_P99:
+            _print(f"With so few replies ({rows[0].replies}), a p99 is about the slowest one.\n")
     if len({row.category for row in summary.categories}) > 1:
-        console.print("\nBy category, concurrency 1", style="bold")
-        console.print(_category_table(summary.categories, first=next(iter(summary.contenders))))
-    console.print()
+        _print("By category, concurrency 1", "bold")
+        _print_table([_by_category(row) for row in summary.categories])
     for name, description in summary.contenders.items():
-        facts = ", ".join(f"{key} {value}" for key, value in description.items() if value is not None)
-        console.print(printable(f"{name}: {facts}"), soft_wrap=True)
+        _print(f"{name}: {', '.join(f'{key} {value}' for key, value in description.items() if value is not None)}")
     for note in summary.notes:
-        console.print(printable(note), soft_wrap=True)
+        _print(note)
 
 
-def _speed_table(rows: Sequence[Row]) -> Table:
-    return make_table(
-        ["Contender"],
-        ["Decode", "Ratio", "Prompt", "Ratio", "Throughput", "Ratio", "Same\ntext"],
-        (
-            [row.contender, *_speed(row.decode), *_speed(row.prompt), *_speed(row.throughput), _same(row)]
-            for row in rows
-        ),
-    )
+def show_scores(scores: "Scores") -> None:
+    _print(f"{scores.machine}; temperature {scores.temperature:g}, up to {scores.max_tokens} tokens")
+    _print(f"Accuracy is in per cent, with 95% intervals. Differences and ratios are from {scores.baseline}.")
+    _print("A difference whose interval holds 0 is one that this sample cannot tell from none.\n")
+    for task, group in groupby(scores.rows, lambda row: row.task):
+        rows = list(group)
+        _print(f"{task}: {rows[0].questions} questions, {rows[0].timed} of them timed", "bold")
+        _print_table([_accuracy(row) for row in rows])
 
 
-def _latency_table(rows: Sequence[Row]) -> Table:
-    def cells(row: Row) -> list[str]:
-        per_token = _latency(row.per_token, ".1f", scale=1e3)
-        return [row.contender, *_latency(row.first_token), *per_token, *_latency(row.end_to_end), str(row.replies)]
-
-    figures = ["First token,\np50, s", "p99", "Per token,\np50, ms", "p99", "End to end,\np50, s", "p99", "Replies"]
-    return make_table(["Contender"], figures, map(cells, rows))
+def _speeds(row: Row) -> _Cells:
+    cells = {}
+    for name, figure in (("Decode", row.decode), ("Prefill", row.prompt), ("Throughput", row.throughput)):
+        cells |= {name: speed(figure), f"{name}\nratio": ratio(figure)}
+    return cells | {"Same\ntext": same_text(row)}
 
 
-def _detail_table(rows: Sequence[Row]) -> Table:
-    def cells(row: Row) -> list[str]:
-        sizes = [row.memory.peak / 1e9, row.memory.weights / 1e9, row.memory.cache / 1e9] if row.memory else [None] * 3
-        positions = " ".join(f"{100 * rate:.0f}" for rate in row.acceptance_by_position[:_POSITIONS_SHOWN])
-        drafting = [_number(row.tokens_per_step), _number(row.acceptance, ".0%"), positions or "-"]
-        return [row.contender, *drafting, *map(_number, sizes)]
-
-    figures = ["Tokens\na step", "Drafts\nkept", "Kept by\nposition, %"]
-    return make_table(["Contender"], [*figures, "Peak,\nGB", "Weights,\nGB", "Cache,\nGB"], map(cells, rows))
+def _latencies(row: Row) -> _Cells:
+    titles = [f"{name},\n{p}" for name in ("First token, s", "Per token, ms", "End to end, s") for p in ("p50", "p99")]
+    values = [*percentiles(row.first_token), *percentiles(row.per_token, ".1f", 1e3), *percentiles(row.end_to_end)]
+    return dict(zip(titles, values, strict=True))
 
 
-def _pace_table(rows: Sequence[Row]) -> Table:
-    cells = (
-        [
-            row.contender,
-            *(f"{1e3 * seconds:.1f}" for seconds in (pace.draft_seconds, pace.verify_seconds, pace.step_seconds)),
-            f"{pace.overlapped:.0%}",
-            f"{pace.predicted_gain:.2f}x",
-            str(pace.steps),
-        ]
-        for row in rows
-        if (pace := row.pace)
-    )
-    times = ["Drafting\nt, ms", "Verifying\nV, ms", "Whole\nstep, ms"]
-    return make_table(["Contender"], [*times, "Steps\noverlapped", "(t+V) /\nmax(t,V)", "Steps"], cells)
+def _drafts_and_memory(row: Row) -> _Cells:
+    by_position = row.acceptance_by_position[:_POSITIONS_SHOWN]
+    return {
+        "Tokens\na step": number(row.tokens_per_step),
+        "Acceptance\nrate": number(row.acceptance, ".0%"),
+        "Accepted by\nposition, %": " ".join(f"{100 * rate:.0f}" for rate in by_position),
+        **{
+            f"{name.title()},\nGB": number(size / 1e9)
+            for name, size in (vars(row.memory) if row.memory else {}).items()
+        },
+    }
 
 
-def _category_table(rows: Sequence[Row], first: str) -> Table:
-    def cells(row: Row) -> list[str]:
-        labels = [str(row.category) if row.contender == first else "", row.contender]
-        return [*labels, *_speed(row.decode), *_speed(row.prompt), _number(row.tokens_per_step), _same(row)]
+def _step_times(row: Row) -> _Cells:
+    if row.pace is None:
+        return {}
+    return {
+        "Drafting\nt, ms": f"{1e3 * row.pace.draft_seconds:.1f}",
+        "Verifying\nV, ms": f"{1e3 * row.pace.verify_seconds:.1f}",
+        "Whole\nstep, ms": f"{1e3 * row.pace.step_seconds:.1f}",
+        "Steps\noverlapped": f"{row.pace.overlapped:.0%}",
+        "(t+V) /\nmax(t,V)": f"{row.pace.predicted_gain:.2f}x",
+        "Steps": str(row.pace.steps),
+    }
 
-    figures = ["Decode", "Ratio", "Prompt", "Ratio", "Tokens\na step", "Same\ntext"]
-    return make_table(["Category", "Contender"], figures, map(cells, rows))
+
+def _by_category(row: Row) -> _Cells:
+    speeds = {title: cell for title, cell in _speeds(row).items() if "Throughput" not in title}
+    labels = {"Category": str(row.category), "Contender": row.contender}
+    return labels | speeds | {"Tokens\na step": number(row.tokens_per_step)}
 
 
-def make_table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+def _accuracy(row: "Score") -> _Cells:
+    def points(estimate: "Estimate | None", sign: str) -> str:
+        return "{} ({} to {})".format(*(f"{100 * each:{sign}.0f}" for each in estimate)) if estimate else ""
+
+    return {
+        "Contender": row.contender,
+        "Exact": "yes" if row.exact else "no",
+        "Accuracy": points(row.accuracy, ""),
+        "Difference": points(row.difference, "+"),
+        "Cut\nshort": str(row.cut),
+        "Tokens/s": number(row.tokens_per_second.value if row.tokens_per_second else None, ".1f"),
+        "Ratio": number(row.speed_ratio, unit="x"),
+        "Tokens\na step": number(row.tokens_per_step),
+        "ESS": number(row.effective_sample_size, ".1f"),
+        "Resampled": number(row.resampling_rate, ".0%"),
+    }
+
+
+def _print(text: str, style: str = "") -> None:
+    Console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def _print_table(rows: Sequence[_Cells]) -> None:
+    """The first row names the columns. Nothing is printed if there are no rows."""
+    if not rows:
+        return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for label in labels:
-        table.add_column(label, overflow="fold", max_width=24)
-    for figure in figures:
-        table.add_column(figure, justify="right", overflow="fold")
+    for title in rows[0]:
+        is_label = title in ("Category", "Contender")
+        table.add_column(title, justify="left" if is_label else "right", overflow="fold", max_width=24)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
-
-
-def _speed(speed: Speed | None) -> list[str]:
-    """The cells of a speed and of its ratio."""
-    if speed is None:
-        return ["-", "-"]
-    rate, ratio = speed.tokens_per_second, speed.ratio
-    return [
-        _with_spread(rate.value, rate.spread, ".0f" if rate.value >= 100 else ".1f"),
-        _with_spread(ratio.value, ratio.spread, ".2f", "x") if ratio else "-",
-    ]
-
-
-def _latency(latency: Latency | None, style: str = ".3f", scale: float = 1) -> list[str]:
-    return [format(scale * seconds, style) for seconds in (latency.p50, latency.p99)] if latency else ["-", "-"]
-
-
-def _with_spread(value: float, spread: float | None, style: str, unit: str = "") -> str:
-    return f"{value:{style}}{unit}" + (f" ±{spread:{style}}" if spread else "")
-
-
-def _number(value: float | None, style: str = ".2f") -> str:
-    return "-" if value is None else format(value, style)
-
-
-def _same(row: Row) -> str:
-    return f"{row.same_text}/{row.replies}"
+        table.add_row(*(Text(printable(row.get(title) or "-")) for title in rows[0]))
+    Console(width=None if Console().is_terminal else _PIPE_WIDTH).print(table, "")

@@ -1,5 +1,6 @@
-"""Has each contender answer the questions that it has no reply to yet."""
+"""Generates the replies that an evaluation's folder does not have yet."""
 
+import hashlib
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -10,44 +11,59 @@ from typing import Any
 
 import torch
 
-from foredraft.bench.codec import to_json
+from foredraft.bench.contender import Sampling
 from foredraft.bench.local import check_memory
 from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.bench.store import describe_machine
+from foredraft.data.journal import Journal, to_json
+from foredraft.data.prompts import Message
 from foredraft.errors import ForedraftError
-from foredraft.evaluation.replies import Question, Replies, Reply, fingerprint
-from foredraft.evaluation.settings import Settings
+from foredraft.evaluation.scores import Reply
+from foredraft.evaluation.settings import EvalSettings
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import SamplingParams
 from foredraft.runtime.core import Runtime, RuntimeConfig
 
 
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    messages: list[Message]
+    opening: str
+    """The text with which the reply is made to begin."""
+    stop: list[str]
+
+
 @dataclass(frozen=True)
 class Job:
-    """One contender and one question."""
+    """One question for one contender."""
 
     spec: MethodSpec
     task: str
     number: int
     question: Question
     key: str
+    """A hash of everything that decides the reply's text. The reply is stored under it."""
 
 
-def plan(settings: Settings, questions: Mapping[str, Sequence[Question]]) -> list[Job]:
-    """Question by question. A question has the same seed for all contenders, so the exact ones give one text."""
+def plan(settings: EvalSettings, questions: Mapping[str, Sequence[Question]]) -> list[Job]:
+    """List the jobs, question by question. All contenders share a question's seed, so exact methods give one text."""
     terms = (settings.max_tokens, settings.temperature, settings.chat_template_kwargs, version("foredraft"))
     contenders = [(spec, [spec.method, sorted(spec.options.items()), _local_files(spec)]) for spec in settings.methods]
     return [
-        Job(spec, task, number, question, fingerprint(contender, question, settings.seed + number, terms))
+        Job(spec, task, number, question, _fingerprint(contender, question, settings.seed + number, terms))
         for task, asked in questions.items()
         for number, question in enumerate(asked)
         for spec, contender in contenders
     ]
 
 
+def _fingerprint(*parts: object) -> str:
+    return hashlib.sha256(to_json(parts).encode()).hexdigest()[:24]
+
+
 def _local_files(spec: MethodSpec) -> list[tuple[str, int, int]]:
-    """So that a model which has been trained again in its folder counts as another."""
+    """List the sizes and dates of local weights, so that a model which is trained again counts as a new one."""
     folders = (Path(spec.options[key]).expanduser() for key in ("model", "draft", "second") if key in spec.options)
     paths = [path for folder in folders for path in sorted(folder.glob("*.safetensors")) if path.is_file()]
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
@@ -58,9 +74,9 @@ def this_machine() -> str:
     return f"{describe_machine()['processor']}, {usable_cores()} cores, {CpuBackend(1).name}{gpu}"
 
 
-def answer_all(settings: Settings, jobs: Sequence[Job], replies: Replies) -> Generator[tuple[int, int], None, None]:
-    """Yields how many jobs are done, of how many. The timed ones go first, with the contenders taking turns."""
-    machine, have = this_machine(), replies.by_key
+def answer(settings: EvalSettings, jobs: list[Job], replies: Journal[Reply]) -> Generator[tuple[int, int], None, None]:
+    """Add the missing replies, and yield the number done and the total. Timed jobs go first, and one at a time."""
+    machine, have = this_machine(), {reply.key: reply for reply in replies.records}
     timed = [j for j in jobs if j.number < settings.timed and (j.key not in have or have[j.key].timed_on != machine)]
     others = [job for job in jobs if job.number >= settings.timed and job.key not in have]
     done = len(jobs) - len(timed) - len(others)
@@ -72,7 +88,7 @@ def answer_all(settings: Settings, jobs: Sequence[Job], replies: Replies) -> Gen
             replies.add(models.ask(job, prompts[job.key], machine))
             yield (done := done + 1), len(jobs)
         pool = ThreadPoolExecutor(settings.concurrency)
-        stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # closing an LLM ends the running ones
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # Closing a runtime ends its running requests.
         for place, spec in enumerate(settings.methods):
             models.keep_only(settings.methods[place:])
             futures = [pool.submit(models.ask, job, prompts[job.key], None) for job in others if job.spec is spec]
@@ -82,9 +98,9 @@ def answer_all(settings: Settings, jobs: Sequence[Job], replies: Replies) -> Gen
 
 
 class _Models:
-    """Contenders that differ only in their SMC settings share one `LLM`."""
+    """The loaded models. Contenders that differ only in their SMC settings share one `Runtime`."""
 
-    def __init__(self, settings: Settings, specs: Sequence[MethodSpec], stack: ExitStack) -> None:
+    def __init__(self, settings: EvalSettings, specs: Sequence[MethodSpec], stack: ExitStack) -> None:
         self._settings = settings
         distinct = {self._name(spec): spec for spec in specs}
         check_memory(list(distinct.values()))
@@ -102,7 +118,7 @@ class _Models:
             self._runtimes.pop(name).close()
 
     def encode(self, job: Job) -> list[int]:
-        """A model with no chat template continues the bare text."""
+        """Return the prompt's token ids. A model without a chat template continues the bare text."""
         runtime, question = self.of(job.spec), job.question
         try:
             if runtime.tokenizer.has_chat_template:
@@ -115,16 +131,10 @@ class _Models:
 
     def ask(self, job: Job, prompt: list[int], machine: str | None) -> Reply:
         settings = self._settings
-        params = SamplingParams(
-            max_tokens=settings.max_tokens,
-            temperature=settings.temperature,
-            **NEUTRAL_SAMPLING,
-            seed=settings.seed + job.number,
-            stop=job.question.stop,
-            smc=job.spec.smc(),
-        )
+        sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed + job.number)
+        params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, stop=job.question.stop, smc=job.spec.smc())
         [result] = self.of(job.spec).generate([prompt], params)
-        if (job.number + 1) % (2 * settings.concurrency) == 0:  # or each LLM's cache would grow to half of the memory
+        if (job.number + 1) % (2 * settings.concurrency) == 0:  # Otherwise each KV cache would fill half the memory.
             self.of(job.spec).reset_prefix_cache()
         return Reply(
             key=job.key,

@@ -1,4 +1,4 @@
-"""A task's documents from a local file."""
+"""Reads a task's data set from a local file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from foredraft.params import check_text
 
 
 def read_documents(path: Path, fields: Mapping[str, type]) -> list[dict[str, Any]]:
-    """Only the named fields are kept."""
+    """Return each record's `fields`, converted to the given types. Other fields are dropped."""
     documents = []
     for place, record in read_records(path, fields):
         named = {field_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
@@ -25,7 +25,7 @@ def read_documents(path: Path, fields: Mapping[str, type]) -> list[dict[str, Any
 
 
 def _whole(value: object) -> object:
-    """pandas writes the integers of a column with gaps as 3.0, and a scorer may index with them."""
+    """Turn 3.0 into 3. pandas writes the integers of a column with gaps so, and a grader may index with them."""
     if isinstance(value, list):
         return list(map(_whole, value))
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The only place that imports lm-eval, which words the questions and marks the replies."""
+"""The only place that imports lm-eval, which builds the prompts and grades the replies."""
 
 import json
 import logging
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.errors import ForedraftError
+from foredraft.evaluation.answering import Question
 from foredraft.evaluation.documents import read_documents
-from foredraft.evaluation.replies import Question
 from foredraft.evaluation.sandbox import runs_to_its_end
 from foredraft.evaluation.settings import TASKS
 
@@ -29,7 +29,7 @@ except ImportError:
 
 
 class Adapter(LM):  # type: ignore[misc]
-    """A contender as lm-eval sees it. Its replies were made beforehand, so that contenders could take turns.
+    """Presents stored replies to lm-eval as a model. They were generated earlier, so that contenders could take turns.
 
     A conversation passes through as JSON, since each contender applies its own model's template.
     """
@@ -54,7 +54,7 @@ class Adapter(LM):  # type: ignore[misc]
 
 
 class Exam:
-    """The first `limit` questions of a task."""
+    """The first `limit` questions of one of lm-eval's tasks, from a local file or the hub, and their grader."""
 
     def __init__(self, name: str, file: Path | None, limit: int | None, shots: int = 0) -> None:
         self.name, self._limit, self._kind = name, limit, TASKS[name]
@@ -84,17 +84,17 @@ class Exam:
                     fewshot_as_multiturn=True,
                     chat_template=Adapter.apply_chat_template,
                 )
-            except Exception as error:  # the hub's and Arrow's, which have no common kind
+            except Exception as error:  # The hub's and Arrow's errors have no common base class.
                 remedy = "check its fields" if file else f"give a local copy with --task {name}=FILE"
                 raise ForedraftError(
                     f"cannot load {file or config['dataset_path']} ({error!s:.200}); {remedy}"
                 ) from None
         self.questions = [_question(instance) for instance in self._task.instances]
         if file and not self._kind.runs_code:
-            self._check_marking(file)
+            self._check_grading(file)
 
-    def mark(self, replies: Sequence[str]) -> list[bool]:
-        """Whether each reply is right."""
+    def grade(self, replies: Sequence[str]) -> list[bool]:
+        """Return whether each reply is right."""
         with _quietly():
             random.seed(0)  # IFEval's checkers fill gaps at random
             if detector := sys.modules.get("langdetect"):
@@ -110,13 +110,13 @@ class Exam:
         samples = [s for s in results["samples"][self._task.task_name] if s["filter"] == self._kind.answer_filter]
         return [bool(sample[self._kind.metric]) for sample in sorted(samples, key=lambda sample: sample["doc_id"])]
 
-    def _check_marking(self, file: Path) -> None:
-        """Now, and not after hours of answering."""
+    def _check_grading(self, file: Path) -> None:
+        """Find records that the grader cannot handle now, and not after hours of generation."""
         try:
-            self.mark(["A reply."] * len(self.questions))
+            self.grade(["A reply."] * len(self.questions))
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise ForedraftError(
-                f"{self.name} cannot mark the records of {file} ({error!r:.200}); check them"
+                f"{self.name} cannot grade the records of {file} ({error!r:.200}); check them"
             ) from None
 
 
@@ -133,7 +133,7 @@ def _data(splits: dict[str, list[dict[str, Any]]]) -> Any:
 
 
 def _programs(replies: Sequence[Sequence[str]], documents: Sequence[dict[str, str]]) -> list[str]:
-    """A reply carries on the function in its prompt, up to the end of the code block."""
+    """Join each function header to the reply that continues it, up to the end of the code block."""
     bodies = (reply.partition("```")[0] for [reply] in replies)
     return [f"{document['prompt']}\n{body}" for body, document in zip(bodies, documents, strict=True)]
 
@@ -149,7 +149,7 @@ _CODE_SCORER = {
 
 
 def _check_sentence_splitter() -> None:
-    """lm-eval has tried to download it by now."""
+    """Check for the NLTK data that IFEval needs. lm-eval has already tried to download it."""
     import nltk
 
     try:
@@ -162,7 +162,7 @@ def _check_sentence_splitter() -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without lm-eval's progress bars, and its advice on options that this command does not have."""
+    """Hide lm-eval's progress bars, and its advice on options that this command does not have."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         yield

@@ -1,4 +1,4 @@
-"""Accuracy against speed, with a panel for each task."""
+"""Draws accuracy against speed, with a panel for each task."""
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -9,7 +9,7 @@ from foredraft.evaluation.scores import Estimate, Scores
 
 
 def draw(scores: Scores) -> bytes:
-    """Returns a PNG."""
+    """Return the plot as a PNG."""
     tasks = list(dict.fromkeys(row.task for row in scores.rows))
     return render(lambda figure: _paint(figure, scores, tasks), width=max(8, 4.5 * len(tasks)), height=5.2)
 

@@ -1,37 +1,39 @@
-"""An evaluation from start to end. A rerun answers only what is missing, and marks everything again."""
+"""Runs an evaluation. A rerun generates only the missing replies, and grades all of them again."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator
 from pathlib import Path
 
-from foredraft.bench.codec import to_json
-from foredraft.bench.store import write_result
-from foredraft.evaluation.answering import answer_all, plan, this_machine
+from foredraft.data.files import locked, write_bytes
+from foredraft.data.journal import Journal, to_json
+from foredraft.evaluation.answering import answer, plan, this_machine
 from foredraft.evaluation.harness import Exam
 from foredraft.evaluation.plot import draw
-from foredraft.evaluation.replies import open_replies
-from foredraft.evaluation.scores import Marked, Scores, score
-from foredraft.evaluation.settings import Settings
+from foredraft.evaluation.scores import FORMAT, Graded, Reply, Scores, score
+from foredraft.evaluation.settings import EvalSettings
 
-SCORES, PLOT = "scores.json", "scores.png"
+REPLIES, SCORES, PLOT = "replies.jsonl", "scores.json", "scores.png"
+
+Progress = Callable[[Generator[tuple[int, int], None, None]], None]
+"""Runs a generator of (done, total) counts to its end, and shows them."""
 
 
-def evaluate(settings: Settings, folder: Path, watch: Callable[[Iterator[tuple[int, int]]], None]) -> Scores:
-    """`watch` must use up the counts of replies that it is given."""
+def evaluate(settings: EvalSettings, folder: Path, progress: Progress) -> Scores:
+    """Generate and grade every contender's replies, and write the scores and their plot to `folder`."""
     exams = [Exam(name, file, settings.limit, settings.shots) for name, file in settings.tasks.items()]
     jobs, rows = plan(settings, {exam.name: exam.questions for exam in exams}), []
-    with open_replies(folder) as replies:
-        with closing(answer_all(settings, jobs, replies)) as counts:
-            watch(counts)
+    with locked(folder):
+        journal = Journal(folder / REPLIES, Reply, FORMAT)
+        progress(answer(settings, jobs, journal))
+        replies = {reply.key: reply for reply in journal.records}
         for exam in exams:
-            marked = {}
+            graded = {}
             for spec in settings.methods:
-                own = [replies.by_key[job.key] for job in jobs if job.spec is spec and job.task == exam.name]
-                marked[spec.name] = Marked(own, exam.mark([reply.text for reply in own]))
-            baseline = marked[settings.baseline]
-            rows += [score(exam.name, name, own, baseline, settings.timed) for name, own in marked.items()]
+                own = [replies[job.key] for job in jobs if job.spec is spec and job.task == exam.name]
+                graded[spec.name] = Graded(own, exam.grade([reply.text for reply in own]))
+            baseline = graded[settings.baseline]
+            rows += [score(exam.name, name, own, baseline, settings.timed) for name, own in graded.items()]
         terms = {name: getattr(settings, name) for name in ("baseline", "temperature", "max_tokens", "seed", "shots")}
         scores = Scores(machine=this_machine(), rows=rows, **terms)
-        write_result(folder / SCORES, to_json(scores, indent=1).encode())
-        write_result(folder / PLOT, draw(scores))
+        write_bytes(folder / SCORES, to_json(scores, indent=1).encode())
+        write_bytes(folder / PLOT, draw(scores))
     return scores

@@ -33,7 +33,7 @@ os._exit(passed)
 
 
 def runs_to_its_end(program: str, seconds: int = SECONDS) -> bool:
-    """In an empty folder and an empty environment. Whatever it starts is ended with it."""
+    """Run the program in an empty folder and environment. Any processes that it starts are ended with it."""
     command = [sys.executable, "-I", "-c", _CHILD, *map(str, (seconds, MEMORY_BYTES, FILE_BYTES, _PASSED))]
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,

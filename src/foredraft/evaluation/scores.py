@@ -1,4 +1,4 @@
-"""From marked replies to accuracy and speed, with what the sample can and cannot resolve."""
+"""Computes accuracy and speed from graded replies, with 95% confidence intervals."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,35 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from foredraft.evaluation.replies import Reply
-
 FORMAT = 1
-_Z = 1.959964  # for 95%
+_Z = 1.959964  # The normal quantile for a 95% interval.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """One line of replies.jsonl. It is found by its `key`; the next three fields are for people who read the file."""
+
+    format: int = FORMAT
+    key: str
+    contender: str
+    task: str
+    question: int
+    text: str
+    cut: bool
+    """True if the reply reached the length limit."""
+    exact: bool
+    tokens: int
+    steps: int
+    decode_seconds: float
+    timed_on: str | None
+    """A description of the machine if the reply was generated alone, and otherwise None."""
+    effective_sample_size: float | None
+    resampling_rate: float | None
+    collapses: int
 
 
 class Estimate(NamedTuple):
-    """With its 95% interval."""
+    """A value with its 95% confidence interval."""
 
     value: float
     low: float
@@ -23,23 +44,22 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
+    """The figures of one contender on one task. `docs/eval.md` defines each of them."""
+
     task: str
     contender: str
     exact: bool
     questions: int
     cut: int
-    """Replies that reached the length limit."""
     accuracy: Estimate
     difference: Estimate | None
-    """From the baseline's accuracy, on the same questions. None for the baseline."""
+    """The accuracy minus the baseline's on the same questions. It is None for the baseline."""
     timed: int
     tokens_per_second: Estimate | None
-    """Of decoding, over the timed replies."""
     speed_ratio: float | None
     tokens_per_step: float | None
     effective_sample_size: float | None
     resampling_rate: float | None
-    """These two are means over all rounds."""
     collapses: int
 
 
@@ -55,14 +75,14 @@ class Scores:
     rows: list[Score]
 
 
-class Marked(NamedTuple):
+class Graded(NamedTuple):
     replies: Sequence[Reply]
     right: Sequence[bool]
 
 
-def score(task: str, contender: str, own: Marked, baseline: Marked, timed: int) -> Score:
+def score(task: str, contender: str, own: Graded, baseline: Graded, timed: int) -> Score:
     speed, usual = (_speed(each.replies[:timed]) for each in (own, baseline))
-    alone = own.replies[:timed] or own.replies  # an adaptive method drafts less in a batch
+    alone = own.replies[:timed] or own.replies  # An adaptive method drafts less in a batch.
     steps = sum(reply.steps for reply in alone)
     return Score(
         task=task,
@@ -83,14 +103,14 @@ def score(task: str, contender: str, own: Marked, baseline: Marked, timed: int) 
 
 
 def proportion(hits: int, count: int) -> Estimate:
-    """Wilson's interval, which holds up near 0 and 1."""
+    """Estimate a proportion with Wilson's interval, which stays valid near 0 and 1."""
     middle = (hits + _Z**2 / 2) / (count + _Z**2)
     reach = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4) / (count + _Z**2)
     return Estimate(hits / count, min(hits / count, max(0, middle - reach)), max(hits / count, min(1, middle + reach)))
 
 
 def paired_difference(own: Sequence[bool], other: Sequence[bool]) -> Estimate:
-    """Only questions on which the two differ count. The interval adds half a question to each of the four outcomes."""
+    """Estimate a paired difference in accuracy. The interval adds half a question to each of the four outcomes."""
     better, worse = (sum(a and not b for a, b in zip(*pair, strict=True)) for pair in ((own, other), (other, own)))
     count = len(own) + 2
     middle, reach = (better - worse) / count, _Z * math.sqrt(better + worse + 1 - (better - worse) ** 2 / count) / count
@@ -98,7 +118,7 @@ def paired_difference(own: Sequence[bool], other: Sequence[bool]) -> Estimate:
 
 
 def _speed(replies: Sequence[Reply]) -> Estimate | None:
-    """All tokens over all time. The interval is from how the replies scatter about that, so it takes two."""
+    """Estimate the decoding speed as total tokens over total time. The ratio's t interval needs two replies."""
     pairs = [(reply.tokens - 1, reply.decode_seconds) for reply in replies if reply.tokens > 1]
     if len(pairs) < 2 or not (total := sum(seconds for _, seconds in pairs)):
         return None

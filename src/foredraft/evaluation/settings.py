@@ -1,26 +1,28 @@
-"""What an evaluation compares, and on which tasks."""
+"""The settings of an evaluation, and the table of its tasks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foredraft.bench.settings import MAX_SEED, MethodSpec, check_names
+from foredraft.bench.settings import MAX_SEED, MethodSpec
 from foredraft.errors import ForedraftError
 from foredraft.params import LARGEST_MAX_BATCH, SamplingParams, check_int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """How to run one of lm-eval's tasks."""
+
     definition: str
-    """Its file among lm-eval's tasks."""
+    """The path of the task's YAML file inside lm-eval."""
     metric: str
     answer_filter: str
     fields: Mapping[str, type]
-    """Of a document."""
+    """The fields that each record of a local file must have, with their types."""
     runs_code: bool = False
     few_shot_definition: str | None = None
-    """Its form with worked examples before the question."""
+    """The YAML file of the variant that has worked examples before the question."""
 
 
 TASKS = {
@@ -48,11 +50,11 @@ TASKS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class EvalSettings:
     methods: Sequence[MethodSpec]
     baseline: str
     tasks: Mapping[str, Path | None]
-    """Each with its local file, unless it comes from the hub."""
+    """Each task's local file, or None if its data comes from the hub."""
     limit: int | None
     shots: int
     timed: int
@@ -64,10 +66,6 @@ class Settings:
     run_code: bool
 
     def __post_init__(self) -> None:
-        names = [method.name for method in self.methods]
-        check_names(names)
-        if self.baseline not in names:
-            raise ForedraftError(f"--baseline {self.baseline!r} is not a contender; choose from {names}")
         if not self.run_code and (unsafe := [name for name in self.tasks if TASKS[name].runs_code]):
             raise ForedraftError(
                 f"{unsafe[0]} runs the code that the model writes, with your rights; add --allow-code-execution, "
@@ -79,11 +77,11 @@ class Settings:
         check_int("--timed", self.timed, 0)
         check_int("--concurrency", self.concurrency, 1, LARGEST_MAX_BATCH)
         check_int("--seed", self.seed, 0, MAX_SEED)
-        SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature)  # checks them
+        SamplingParams(max_tokens=self.max_tokens, temperature=self.temperature)  # Constructing it checks the values.
 
 
 def parse_tasks(texts: Sequence[str]) -> dict[str, Path | None]:
-    """Reads "gsm8k" and "gsm8k=FILE"."""
+    """Parse "gsm8k" and "gsm8k=FILE"."""
     tasks: dict[str, Path | None] = {}
     for text in texts:
         name, equals, file = (part.strip() for part in text.partition("="))

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 
-from foredraft.bench.codec import from_json
 from foredraft.checkpoints.files import CONFIG
 from foredraft.data.files import locked, write_bytes
 from foredraft.drafters.identity import identify
@@ -180,7 +180,7 @@ def _train_stage(
 def _history(folder: Path) -> History:
     """Reads the history that a finished stage stored beside its checkpoint."""
     try:
-        return from_json(History, {k: v for k, v in check_format(folder / HISTORY).items() if k != "format"})
+        return TypeAdapter(History).validate_python(check_format(folder / HISTORY))
     except (TypeError, ValueError):
         raise ForedraftError(f"{folder / HISTORY} is damaged, so there are no curves; the drafter is whole.") from None
 

@@ -1,141 +1,68 @@
-"""`python -m foredraft.vllm_plugin.bench`: vLLM alone and with the plugin, on one backlog and the same cores."""
+"""`python -m foredraft.vllm_plugin.bench`: times vLLM with and without the plugin, on the same cores."""
 
 import json
-import multiprocessing
 import os
-import statistics
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
-from foredraft.data.prompts import BUILT_IN, Message, read_prompts, sample_prompts
+from foredraft.bench.cells import markdown_table, number, percentiles, ratio, same_text, speed
+from foredraft.bench.contender import Attempt, Reply, Sampling
+from foredraft.bench.store import Case, Run
+from foredraft.bench.summary import summarise
+from foredraft.bench.worker import Worker
+from foredraft.data.prompts import BUILT_IN, Prompt, read_prompts, sample_prompts
 from foredraft.errors import ForedraftError
 from foredraft.vllm_plugin.support import drafter_arguments
 
-# One process for each engine, so that its threads and cores are exactly those given. Nothing leaves the machine.
+# The engine stays in the worker's process, so its threads and cores are exactly those given. It sends no reports.
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _WARM_UP_TOKENS = 4
-_COLUMNS = (
-    "Contender",
-    "Tokens/s (range)",
-    "Against plain",
-    "Latency p50, s",
-    "Latency p99, s",
-    "Between tokens p50, ms",
-    "Drafts kept",
-    "Steps overlapped",
-    "Same text",
-)
+_TIMES = ("Tokens/s", "Against plain", "End to end p50, s", "p99", "Per token p50, ms", "p99")
 
 
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    cores: list[int]
-    """The target's."""
-    arguments: dict[str, Any]
-    plugin_length: int = 0
-    """The plugin's longest draft, if it is used. Its other arguments depend on vLLM's version."""
+class VllmEngine:
+    """A contender that is a `vllm.LLM`. With a `plugin_length`, the plugin drafts up to so many tokens."""
 
+    def __init__(self, arguments: dict[str, Any], plugin_length: int) -> None:
+        import vllm
 
-@dataclass(frozen=True)
-class Outcome:
-    rates: list[float]
-    """Tokens a second, in each round."""
-    latencies: list[float]
-    token_gaps: list[float]
-    """Each request's mean."""
-    replies: list[list[int]]
-    kept: int
-    drafted: int
-    overlapped_share: float | None
+        plugin = drafter_arguments("MineDraft", plugin_length) if plugin_length else {}
+        self._llm, self._params = vllm.LLM(**(arguments | plugin)), vllm.SamplingParams
+        self.description: dict[str, object] = {}
 
+    def attempt(self, prompts: Sequence[Prompt], delays: Sequence[float], sampling: Sampling) -> Attempt:
+        """Submit all prompts at once. vLLM times each reply's first and last tokens; the rest are spread evenly."""
+        params = self._params(temperature=sampling.temperature, max_tokens=sampling.max_tokens, ignore_eos=True)
+        outputs = self._llm.chat([prompt.opening() for prompt in prompts], params, use_tqdm=False)
+        start, replies = min(output.metrics.queued_ts for output in outputs), []
+        for output in outputs:
+            times, tokens = output.metrics, list(output.outputs[0].token_ids)
+            arrivals = np.linspace(times.first_token_ts - start, times.last_token_ts - start, len(tokens)).tolist()
+            sent, prompt_tokens = times.queued_ts - start, len(output.prompt_token_ids)
+            replies.append([Reply(sent=sent, arrivals=arrivals, text=str(tokens), prompt_tokens=prompt_tokens)])
+        return Attempt(replies)
 
-def contenders(draft: str, length: int, cores: list[int], draft_cores: int) -> list[Contender]:
-    if draft_cores >= len(cores):
-        raise ForedraftError(f"--draft-cores must leave the target at least one of the {len(cores)} cores.")
+    def counts(self) -> list[int]:
+        """Return the totals so far of accepted tokens, draft tokens, overlapped steps and steps."""
+        totals = {metric.name: getattr(metric, "value", 0) for metric in self._llm.get_metrics()}
+        scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
+        drafts = [totals.get(f"vllm:spec_decode_num_{name}_tokens", 0) for name in ("accepted", "draft")]
+        return [*drafts, *(getattr(scheduler, name, 0) for name in ("overlapped_steps", "steps"))]
 
-    def plugin(name: str, *, adaptive: bool) -> Contender:
-        settings = {"draft": draft, "cores": cores[-draft_cores:], "adaptive": adaptive}
-        return Contender(name, cores[:-draft_cores], {"additional_config": {"foredraft": settings}}, length)
-
-    own = {"method": "draft_model", "model": draft, "num_speculative_tokens": length}
-    return [
-        Contender("plain", cores, {}),
-        Contender("draft_model", cores, {"speculative_config": own}),
-        plugin("plugin", adaptive=True),
-        plugin("plugin, not adaptive", adaptive=False),
-    ]
-
-
-def measure(
-    contender: Contender, engine: dict[str, Any], conversations: list[list[Message]], max_tokens: int, rounds: int
-) -> Outcome:
-    """Runs in a fresh process, because threads are set up when PyTorch is imported."""
-    os.sched_setaffinity(0, contender.cores)
-    os.environ.update(_ENVIRONMENT | {"OMP_NUM_THREADS": str(len(contender.cores))})
-    import vllm
-
-    plugin = drafter_arguments("MineDraft", contender.plugin_length) if contender.plugin_length else {}
-    llm = vllm.LLM(**(engine | contender.arguments | plugin))
-
-    def run(tokens: int) -> Any:
-        params = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-        return llm.chat(conversations, params, use_tqdm=False)
-
-    def counts() -> list[int]:
-        totals = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-        return [
-            *(totals.get(f"vllm:spec_decode_num_{name}_tokens", 0) for name in ("accepted", "draft")),
-            *(getattr(scheduler, name, 0) for name in ("overlapped_steps", "steps")),
-        ]
-
-    run(_WARM_UP_TOKENS)
-    before, rates, outputs = counts(), [], []
-    for _ in range(rounds):
-        started = time.perf_counter()
-        outputs += run(max_tokens)
-        rates.append(len(conversations) * max_tokens / (time.perf_counter() - started))
-    kept, drafted, overlapped, steps = (now - then for now, then in zip(counts(), before, strict=True))
-    llm.llm_engine.engine_core.shutdown()
-    times = [output.metrics for output in outputs]
-    return Outcome(
-        rates=rates,
-        latencies=[each.last_token_ts - each.queued_ts for each in times],
-        token_gaps=[(each.last_token_ts - each.first_token_ts) / (max_tokens - 1) for each in times],
-        replies=[list(output.outputs[0].token_ids) for output in outputs],
-        kept=kept,
-        drafted=drafted,
-        overlapped_share=overlapped / steps if steps else None,
-    )
-
-
-def cells(outcome: Outcome, plain: Outcome) -> list[str]:
-    rate, latencies = statistics.median(outcome.rates), sorted(outcome.latencies)
-    same = sum(ours == theirs for ours, theirs in zip(outcome.replies, plain.replies, strict=True))
-    return [
-        f"{rate:.1f} ({min(outcome.rates):.1f}-{max(outcome.rates):.1f})",
-        f"{rate / statistics.median(plain.rates):.2f}x",
-        f"{statistics.median(latencies):.1f}",
-        f"{latencies[int(0.99 * len(latencies))]:.1f}",
-        f"{1000 * statistics.median(outcome.token_gaps):.0f}",
-        f"{outcome.kept / outcome.drafted:.0%} of {outcome.drafted}" if outcome.drafted else "-",
-        "-" if outcome.overlapped_share is None else f"{outcome.overlapped_share:.0%}",
-        f"{same} of {len(plain.replies)}",
-    ]
+    def shutdown(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
 
 
 def _engine_arguments(text: str) -> dict[str, Any]:
@@ -160,18 +87,43 @@ def bench(
 ) -> None:
     """Print a Markdown table of throughput and latency. vLLM's log goes to standard error."""
     sample = sample_prompts(read_prompts(prompts), requests, seed=0)
-    conversations = [sample[index % len(sample)].opening() for index in range(requests)]
+    backlog, delays = [sample[index % len(sample)] for index in range(requests)], [0.0] * requests
     shared = {"model": model, "max_num_seqs": batch, "enable_prefix_caching": False, "disable_log_stats": False}
     shared |= _engine_arguments(engine)
-    outcomes = {}
-    for contender in contenders(draft, draft_tokens, sorted(os.sched_getaffinity(0)), draft_cores):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            outcomes[contender.name] = process.submit(
-                measure, contender, shared, conversations, max_tokens, rounds
-            ).result()
-    rows = ([name, *cells(outcome, outcomes["plain"])] for name, outcome in outcomes.items())
-    for row in (_COLUMNS, ["---"] * len(_COLUMNS), *rows):
-        print(f"| {' | '.join(row)} |")
+    cores = sorted(os.sched_getaffinity(0))
+    if draft_cores >= len(cores):
+        raise ForedraftError(f"--draft-cores must leave the target at least one of the {len(cores)} cores.")
+    plugin = {"draft": draft, "cores": cores[-draft_cores:]}
+    own_drafter = {"method": "draft_model", "model": draft, "num_speculative_tokens": draft_tokens}
+    contenders: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "draft_model": {"speculative_config": own_drafter},
+        "plugin": {"additional_config": {"foredraft": plugin | {"adaptive": True}}},
+        "plugin, not adaptive": {"additional_config": {"foredraft": plugin | {"adaptive": False}}},
+    }
+    cases = [Case(concurrency=requests, repeat=each, prompts=[*range(requests)], attempts={}) for each in range(rounds)]
+    drafting = {}
+    for name, arguments in contenders.items():  # One at a time, since an engine takes most of a GPU's memory.
+        target_cores, length = (cores[:-draft_cores], draft_tokens) if name.startswith("plugin") else (cores, 0)
+        with closing(Worker(name, _ENVIRONMENT | {"OMP_NUM_THREADS": str(len(target_cores))})) as worker:
+            os.sched_setaffinity(worker.process.pid, target_cores)
+            worker.load("foredraft.vllm_plugin.bench:VllmEngine", shared | arguments, length)
+            worker.attempt(backlog, delays, Sampling(_WARM_UP_TOKENS, temperature=0, seed=0))
+            before = worker.call("counts")
+            for case in cases:
+                case.attempts[name] = worker.attempt(backlog, delays, Sampling(max_tokens, temperature=0, seed=0))
+            accepted, drafted, overlapped, steps = np.subtract(worker.call("counts"), before)
+            worker.call("shutdown")
+        shares = (accepted / drafted if drafted else None, overlapped / steps if steps else None)
+        drafting[name] = [number(share, ".0%") for share in shares]
+    settings = {"prompts": list(map(vars, backlog)), "rate": None}
+    run = Run(machine={}, settings=settings, contenders={name: {} for name in contenders}, skipped=[None] * requests)
+    rows = []
+    for row in summarise(run, cases, "plain").rows:
+        latencies = *percentiles(row.end_to_end, ".1f"), *percentiles(row.per_token, ".0f", 1e3)
+        throughput = speed(row.throughput), ratio(row.throughput)
+        rows.append([row.contender, *throughput, *latencies, *drafting[row.contender], same_text(row)])
+    print(markdown_table(["Contender", *_TIMES, "Acceptance rate", "Steps overlapped", "Same text"], rows))
 
 
 if __name__ == "__main__":

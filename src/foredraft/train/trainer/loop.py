@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
-from foredraft.bench.codec import from_json
 from foredraft.errors import ForedraftError
 from foredraft.train.data.batches import Batches
 from foredraft.train.files import write_tensors
@@ -136,6 +136,6 @@ def _restore(path: Path, tensors: dict[str, torch.Tensor]) -> History:
         with safe_open(path, framework="pt") as state:
             for name, tensor in tensors.items():
                 tensor.copy_(state.get_tensor(name))
-            return from_json(History, json.loads(state.metadata()["history"]))
+            return TypeAdapter(History).validate_python(json.loads(state.metadata()["history"]))
     except (SafetensorError, OSError, RuntimeError, TypeError, KeyError, ValueError) as error:
         raise ForedraftError(f"{path} is damaged; delete it to train this stage from its start.") from error
