@@ -104,7 +104,7 @@ def test_the_tree_is_the_trie_of_the_first_draft_and_its_rewritten_tails(target,
         chain = tuple(logits.argmax(1).tolist())
         nodes = {node.path: node for node in draft.draft_nodes}
         posterior = boundary_posterior([nodes[chain[:depth]].accept_prob for depth in range(1, 6)])
-        assert [shown for _, shown, _ in branches] == [chain[:kept] for kept in likeliest(posterior, 4)]
+        assert [shown for _, shown, _ in branches] == [chain[:count] for count in likeliest(posterior, 4)]
         candidates = [chain]
         for _, shown, tail in branches:
             tail[0, chain[len(shown)]] = -np.inf
@@ -154,7 +154,7 @@ def test_a_stop_token_inside_a_branch_ends_the_reply_there(target, trained):
     ],
     ids=["greedy", "sampled", "biased", "grammar"],
 )
-def test_a_shortlist_serves_every_sampling_setting(target, trained, tmp_path, fields):
+def test_a_draft_vocabulary_serves_every_sampling_setting(target, trained, tmp_path, fields):
     params = greedy(60, **fields)
     plain = LLM(target, method="plain").generate(PROMPTS, params)
     listed = sorted({token for result in plain for token in result.token_ids})[1:]

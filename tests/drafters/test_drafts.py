@@ -38,7 +38,7 @@ def test_a_longer_match_is_a_stronger_one():
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 2), st.sampled_from([0.0, 0.3, 0.9, 1.0]))))
-def test_the_best_guesses_form_a_tree(additions):
+def test_the_best_nodes_form_a_tree(additions):
     draft = Draft(99, 6)
     for parent, token, chance in additions:
         nodes = [draft.root, *draft.draft_nodes]
@@ -51,7 +51,7 @@ def test_the_best_guesses_form_a_tree(additions):
     assert all(node.path_prob <= seen[-1].path_prob for node in draft.draft_nodes if node not in seen)
 
 
-def test_only_guesses_after_a_right_prefix_are_judged():
+def test_only_nodes_after_an_accepted_prefix_update_their_rates():
     draft, rates = Draft(9, 9), [AcceptanceRate(0.5, RateCorrection()) for _ in range(4)]
     right, wrong = draft.add(draft.root, 1, rates[0]), draft.add(draft.root, 2, rates[1])
     draft.add(right, 3, rates[2])
@@ -60,7 +60,7 @@ def test_only_guesses_after_a_right_prefix_are_judged():
     assert rates[0].accept_prob > rates[3].accept_prob == 0.5 > rates[1].accept_prob == rates[2].accept_prob
 
 
-def test_a_tree_takes_lookups_guesses_where_its_model_is_useless(target, stranger):
+def test_a_tree_takes_lookups_tokens_where_its_model_is_useless(target, stranger):
     params = greedy(150, frequency_penalty=-2, logit_bias=dict.fromkeys(b"abc", 100))
     chain, tree = (LLM(target, method=method, draft=stranger, draft_tokens=4) for method in ("chain", "tree"))
     never_right = np.float32([1e4 * (chr(token) in "abc") for token in range(VOCAB_SIZE)])

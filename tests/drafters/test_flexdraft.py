@@ -131,7 +131,7 @@ def test_every_branch_is_the_one_rebuilt_from_the_committed_text(deep, flexed, l
     """So a branch sees neither the draft tokens after its own, nor other branches, nor what a preemption left."""
     llm, paper = load(deep, flexed, mode, width=2, rows=30, **settings), FlexPaper(deep, flexed)
     blocks = record_blocks(llm)
-    few = dict.fromkeys(b"abc", 100)  # so that whole blocks are kept too
+    few = dict.fromkeys(b"abc", 100)  # so that whole blocks are accepted too
     for _ in ("cold", "warm"):
         results = llm.generate(QUESTIONS[:4], greedy(40, temperature=2, seed=0, logit_bias=few))
     accepted = np.sum([result.stats.accepted_by_position[:4] for result in results], 0)
@@ -269,11 +269,11 @@ def test_confidence_sets_each_requests_verification_length(deep, flexed, load):
         results = load(deep, flexed, "parallel", threshold=threshold).generate(PROMPTS, greedy(40))
         return [result.stats.drafted / result.stats.steps for result in results], sum(r.stats.accepted for r in results)
 
-    (whole, kept), (selective, still_kept), (none, _) = map(stats, (0, 0.15, 1))
+    (whole, accepted), (selective, still_accepted), (none, _) = map(stats, (0, 0.15, 1))
     assert min(whole) > 3.5
     assert np.mean(selective) < 0.7 * np.mean(whole)
     assert max(selective) > min(selective) + 0.3
-    assert still_kept / np.mean(selective) > 2 * kept / np.mean(whole)
+    assert still_accepted / np.mean(selective) > 2 * accepted / np.mean(whole)
     assert max(none) == 0
 
 

@@ -13,11 +13,11 @@ CPU = {1: 1.0, 5: 1.0, 10: 2.0}
 GPU = {1: 1.0, 100: 1.1}
 
 
-def chain(*chances):
+def chain(*accept_probs):
     draft = Draft(16, 16)
     node = draft.root
-    for chance in chances:
-        node = draft.add(node, 0, AcceptanceRate(chance, RateCorrection()))
+    for accept_prob in accept_probs:
+        node = draft.add(node, 0, AcceptanceRate(accept_prob, RateCorrection()))
     return draft
 
 
@@ -32,7 +32,7 @@ def test_rows_are_spent_while_they_pay():
     assert chosen(GPU, [chain(*[0.6] * 7)]) == [7]
 
 
-def test_free_rows_go_to_the_best_guesses_in_the_batch():
+def test_free_rows_go_to_the_likeliest_draft_tokens_in_the_batch():
     assert chosen(CPU, [chain(0.2, 0.2), chain(0.9, 0.5, 0.7, 0.5)]) == [0, 3]
 
 

@@ -100,8 +100,8 @@ def test_penalties_count_the_drafts_before_each_position(target, plain, letters,
     params = greedy(40, logit_bias=LETTERS, **penalty)
     expected = plain(params)
     assert expected.text != letters.text
-    for guessed in (expected, letters):
-        assert streamed(scripted(target, PROMPT + guessed.token_ids, 6), params).text == expected.text
+    for drafted in (expected, letters):
+        assert streamed(scripted(target, PROMPT + drafted.token_ids, 6), params).text == expected.text
 
 
 def test_a_banned_token_stays_out_however_often_it_is_drafted(target, letters):
@@ -114,8 +114,8 @@ def test_min_tokens_counts_tokens(target, plain):
     params = SamplingParams(temperature=0, min_tokens=6, logit_bias={EOS_TOKEN_ID: 100})
     expected = plain(params)
     assert expected.token_ids.index(EOS_TOKEN_ID) == 6
-    for guessed in (expected.token_ids, [EOS_TOKEN_ID] * 9):
-        assert outcome(streamed(scripted(target, PROMPT + guessed, 4), params)) == outcome(expected)
+    for drafted in (expected.token_ids, [EOS_TOKEN_ID] * 9):
+        assert outcome(streamed(scripted(target, PROMPT + drafted, 4), params)) == outcome(expected)
 
 
 def test_min_tokens_delays_stop_strings_and_stop_ids(plain):

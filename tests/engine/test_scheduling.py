@@ -59,7 +59,7 @@ def test_both_models_reuse_a_prefix(llm, monkeypatch):
     assert llm.generate([LONG], greedy(1))[0].stats.cached_tokens == 0
 
 
-def test_a_drafter_with_a_warm_cache_guesses_as_with_a_cold_one(target):
+def test_a_drafter_with_a_warm_cache_drafts_as_with_a_cold_one(target):
     """A drafter that trusted a page it had not filled would still give the right text, only slowly."""
     llm = LLM(target, method="chain", draft=target, draft_tokens=4, cache_tokens=512)
     [cold] = llm.generate([LONG], greedy(60))

@@ -67,7 +67,7 @@ def test_forced_tokens_need_no_drafter(target):
 
 
 def test_the_mask_reaches_the_depths_of_a_draft(target, stranger):
-    """Unmasked, a stranger would guess one of two letters about once in a hundred times."""
+    """Unmasked, a stranger would draft one of two letters about once in a hundred times."""
     with LLM(target, method="tree", draft=stranger, draft_tokens=3) as llm:
         [result] = llm.generate("a", following("([ab][cd]){40}"))
     assert result.stats.accepted_by_position[1] >= result.stats.steps / 4

@@ -14,7 +14,6 @@ from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.weights import estimate_bytes, load_weights
 from foredraft.ops.protocol import Backend
-from foredraft.text.tokenizer import Tokenizer
 
 
 class SmallModelKind:
@@ -41,7 +40,7 @@ class SmallModelKind:
             raise ForedraftError(f"The usual drafter, {name}, cannot be opened: {error}") from error
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        target.tokenizer.check_drafter(Tokenizer(self._model.vocabulary, self.name))
+        target.tokenizer.check_drafter_files(self._model.vocabulary, self.name)
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         model, stored = self._model, self._model.quantization if backend.quantizes else None

@@ -154,7 +154,7 @@ class SMCRequest(Request):
             else:
                 assert end.sampler
                 distribution = self._distribution(end)
-                stream = "all" if not self._rounds and power == 1 else particle  # A shared first token is final.
+                stream = "all" if not self._rounds and power == 1 else particle  # One first token streams at once.
                 token = end.sampler.pick(distribution, f"bonus {self._rounds} {stream}", power)
                 if (end, token) not in bonuses:
                     bonuses[end, token] = self._add_bonus(end, token)
@@ -230,9 +230,8 @@ class SMCRequest(Request):
         table.num_computed_tokens += len(final)
         if root.draft_computed:
             self.drafter.model.decoder.move(table.pages, slots, length)
-            table.num_draft_computed_tokens += len(
-                list(takewhile(lambda node: node.draft_computed, [root, *final][:-1]))
-            )
+            cached = takewhile(lambda node: node.draft_computed, [root, *final][:-1])
+            table.num_draft_computed_tokens += len(list(cached))
 
         emitted, reason = [], None
         for node in final:
