@@ -19,7 +19,7 @@ from foredraft import LLM
 from foredraft.server.app import make_app
 from foredraft.server.local import Server as Uvicorn
 from foredraft.server.local import bind
-from foredraft.server.settings import Settings
+from foredraft.server.settings import ServerSettings
 
 NAME = "tiny"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -74,7 +74,7 @@ def wait_for(condition):
 
 @contextlib.contextmanager
 def serving(llm, **options):
-    settings = Settings(**{"names": [NAME], "port": 0} | options)
+    settings = ServerSettings(**{"names": [NAME], "port": 0} | options)
     with llm, bind(settings) as listener:
         listener.listen()
         server = Uvicorn(make_app(llm._runtime, settings), settings)

@@ -10,11 +10,11 @@ from vocabularies import byte_level
 
 from foredraft import LLM, StructuredOutputsParams
 from foredraft.sampling.grammar import Grammars
-from foredraft.server.chat import Dialect
-from foredraft.server.frames import Layout, frame
-from foredraft.server.parser import ReplyParser
-from foredraft.server.protocol import ChatBody, Function
-from foredraft.server.tool_formats import FORMATS
+from foredraft.sampling.reply_grammar import reply_grammar
+from foredraft.server.chat import conversation
+from foredraft.server.protocol import ChatBody
+from foredraft.text.reply_formats import TOOL_FORMATS, ChatFormat, Function, ReplyLayout
+from foredraft.text.reply_parser import ReplyParser
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CITY = {"properties": {"city": {"$ref": "#/$defs/c"}}, "required": ["city"], "additionalProperties": False}
@@ -26,12 +26,14 @@ OSLO, AWKWARD = '{"city": "Oslo"}', '{"city": "a \\"}\\" \\\\ é"}'
 CALL = '<tool_call>\n{"name": "weather", "arguments": ' + AWKWARD + "}\n</tool_call>"
 TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 LLAMA_CALL = '{"name": "weather", "parameters": ' + OSLO + "}"
+GRANITE_CALL = '<|tool_call|>[{"name": "weather", "arguments": ' + AWKWARD + "}]"
+GRANITE_CALLS = GRANITE_CALL[:-1] + ', {"name": "time", "arguments": {}}]'
 THOUGHT = "<think>\nHm, <b>.\n</think>\n\n"
 
 
 def layout(form="hermes", **fields):
-    usual = {"functions": FUNCTIONS, "callable": FUNCTIONS, "several_calls": True}
-    return Layout(format=FORMATS[form], **usual | fields)
+    usual = {"functions": FUNCTIONS, "callable": FUNCTIONS, "parallel_calls": True}
+    return ReplyLayout(format=TOOL_FORMATS[form], **usual | fields)
 
 
 @pytest.fixture(scope="module", params=["spelled", "added", "special"])
@@ -41,14 +43,15 @@ def fits(request, tmp_path_factory):
     tokenizer = byte_level(folder, added=MARKERS if request.param == "added" else ())
     if request.param == "special":
         loaded = AutoTokenizer.from_pretrained(folder)
-        loaded.add_tokens([*MARKERS, "<|python_tag|>"], special_tokens=True)
+        loaded.add_tokens([*MARKERS, "<|python_tag|>", "<|tool_call|>"], special_tokens=True)
         loaded.save_pretrained(folder)
         tokenizer = type(tokenizer)(folder, "special")
     grammars = Grammars(tokenizer, tokenizer.size, {tokenizer.eos_token_id})
 
     def check(text, layout, structure=None):
         params = StructuredOutputsParams(**structure) if structure else None
-        place = grammars.start(params, frame(layout, structured=bool(params), special_token=grammars.special_token))
+        frame = reply_grammar(layout, structured=bool(params), special_token=grammars.special_token)
+        place = grammars.start(params, frame)
         for token in [*tokenizer.encode_reply(text), tokenizer.eos_token_id]:
             if not place.allowed()[token]:
                 return False
@@ -67,13 +70,19 @@ def fits(request, tmp_path_factory):
             [CALL.replace("weather", "other"), CALL.replace("é", "e"), CALL[:-12], CALL + "and"],
         ),
         (layout(must_call=True), [CALL, f"{TIME}\n{CALL}"], ["", "No.", f"So {CALL}"]),
-        (layout(must_call=True, callable=FUNCTIONS[1:], several_calls=False), [TIME], [CALL, f"{TIME}\n{TIME}"]),
+        (layout(must_call=True, callable=FUNCTIONS[1:], parallel_calls=False), [TIME], [CALL, f"{TIME}\n{TIME}"]),
         (layout(callable=[]), ["No."], [CALL, f"So {CALL}"]),
         (layout(thinking="may"), ["No.", THOUGHT + "No.", THOUGHT + CALL, f"{THOUGHT}So {CALL}"], ["<think>Hm"]),
-        (layout(thinking="may", must_call=True), [CALL, THOUGHT + CALL], [THOUGHT, THOUGHT + "No."]),
+        (
+            layout(thinking="may", must_call=True),
+            [CALL, THOUGHT + CALL, THOUGHT[:-1] + CALL],
+            [THOUGHT, THOUGHT + "No."],
+        ),
         (layout(thinking="begun", must_call=True), [THOUGHT[7:] + CALL], [CALL, "Hm"]),
         (layout("llama3"), [LLAMA_CALL, '{"name": "Bob"}', f"So {LLAMA_CALL}"], [LLAMA_CALL.replace("Oslo", "Rome")]),
         (layout("llama3", must_call=True), [LLAMA_CALL], ["No.", LLAMA_CALL * 2]),
+        (layout("granite"), ["No.", GRANITE_CALL, f"So {GRANITE_CALLS}"], [GRANITE_CALL[:-1], GRANITE_CALL * 2]),
+        (layout("granite", must_call=True, parallel_calls=False), [GRANITE_CALL], ["No.", GRANITE_CALLS]),
         (layout("llama3", callable=[]), ["No."], [LLAMA_CALL]),
     ],
 )
@@ -106,6 +115,7 @@ def test_a_structure_binds_from_the_end_of_the_reasoning(fits, structure):
         (layout(thinking="may"), "A <think>b</think>", [("content", "A <think>b</think>")]),
         (layout(thinking="begun"), f"\nHm {TIME}</think>{TIME}", [("reasoning", f"Hm {TIME}"), ("time", "{}")]),
         (layout(thinking="begun"), "Cut </thi", [("reasoning", "Cut </thi")]),
+        (layout("granite"), f"So{GRANITE_CALLS}", [("content", "So"), ("weather", AWKWARD), ("time", "{}")]),
         (layout("llama3"), LLAMA_CALL, [("weather", OSLO)]),
         (layout("llama3"), f"So {LLAMA_CALL}", [("content", f"So {LLAMA_CALL}")]),
         (layout("llama3"), '{"name": "Bob"}', [("content", '{"name": "Bob"}')]),
@@ -173,28 +183,27 @@ def test_a_schema_waits_for_the_reasoning(thinker):
     assert any(getattr(message, "reasoning", "") for message in messages)
 
 
-def test_earlier_calls_reach_any_template(tmp_path):
+def test_earlier_calls_reach_any_template():
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": AWKWARD}}
     result = {"role": "tool", "tool_call_id": "1", "content": "Rain"}
     body = ChatBody(
         messages=[*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}, result], tools=TOOLS
     )
-    tokenizer = byte_level(tmp_path)
 
-    messages, variables = Dialect(tokenizer, "{{ tools }} ipython", None).conversation(body)
+    messages, variables = conversation(body, ChatFormat("{{ tools }} {{ m.tool_calls }} ipython"))
     assert variables == {"tools": TOOLS}
     assert messages[1]["tool_calls"][0]["function"]["arguments"] == json.loads(AWKWARD)
     assert (messages[2], "tool_calls" in messages[0]) == (result, False)
 
-    (system, _, assistant, answer), variables = Dialect(tokenizer, None, None).conversation(body)
+    (system, _, assistant, answer), variables = conversation(body, ChatFormat(CHAT_TEMPLATE))
     assert (system["role"], '{"name": "time"}' in system["content"], variables) == ("system", True, {})
     assert assistant["content"] == CALL
     assert answer == {"role": "user", "content": "<tool_response>\nRain\n</tool_response>"}
 
 
 @pytest.mark.parametrize(
-    ("template", "form"), [("{{ tools }} ipython", "llama3"), ("{{ tools }} <tool_call>", "hermes")]
+    ("template", "form"),
+    [("{{ tools }} ipython", "llama3"), ("{{ tools }} <tool_call>", "hermes"), ("<|tool_call|>", "granite")],
 )
 def test_the_template_shows_the_format(tmp_path, template, form):
-    dialect = Dialect(byte_level(tmp_path, template=template), None, None)
-    assert dialect.layout(ChatBody(messages=HELLO, tools=TOOLS), [1], structured=False).format == FORMATS[form]
+    assert byte_level(tmp_path, template=template).chat_format().tool_format == TOOL_FORMATS[form]

@@ -1,33 +1,63 @@
-"""The `foredraft` command. Importing it is quick: a command loads PyTorch only once its arguments have passed."""
+"""The `foredraft` command. Only the chosen subcommand is imported, and it checks its arguments before loading."""
 
 import contextlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from importlib.metadata import version
-from typing import Annotated, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
-from foredraft.cli import bench, chat, generate, serve, train
-from foredraft.cli.eval import evaluate
 from foredraft.cli.terminal import INTERRUPTED, NoticeHandler, configure_output, notify
 from foredraft.errors import ForedraftError
 
+# Each subcommand is this function in the module that has the subcommand's name.
+_FUNCTIONS = {
+    "generate": "generate",
+    "chat": "chat",
+    "serve": "serve",
+    "bench": "bench",
+    "eval": "evaluate",
+    "train": "train",
+}
+
+
+class _LazyCommands(Mapping[str, Any]):
+    """The subcommands by name. Looking one up imports its module."""
+
+    def __getitem__(self, name: str) -> Any:
+        function_name = _FUNCTIONS[name]
+        single = typer.Typer(add_completion=False)
+        single.command(name)(getattr(import_module(f"foredraft.cli.{name}"), function_name))
+        return typer.main.get_command(single)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_FUNCTIONS)
+
+    def __len__(self) -> int:
+        return len(_FUNCTIONS)
+
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings | {"commands": _LazyCommands()})
+
+
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_LazyGroup,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate.generate)
-app.command()(chat.chat)
-app.command()(serve.serve)
-app.command()(bench.bench)
-app.command("eval")(evaluate)
-app.command()(train.train)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"foredraft {version('foredraft')}")
         raise typer.Exit
 
@@ -40,12 +70,12 @@ def _root(
 
 
 def main() -> NoReturn:
-    """The entry point of the process."""
+    """Run the process's command line, and exit with its status."""
     configure_output()
     status = run(sys.argv[1:])
     try:
         sys.stdout.flush()
-    except OSError:  # Already reported. Python would say it again, at length, on the way out.
+    except OSError:  # This has been reported already, and a normal exit would report it again with a traceback.
         os._exit(status or 1)
     if status == INTERRUPTED:
         with contextlib.suppress(OSError):

@@ -8,9 +8,11 @@ from foredraft.cli.options import ModelLoader, model_options, option_groups, pan
 from foredraft.cli.terminal import exit_on_ctrl_c, notify
 from foredraft.errors import ForedraftError
 from foredraft.params import check_int
-from foredraft.server.settings import ANY_NAME, Settings, is_loopback
+from foredraft.server.settings import ANY_NAME, ServerSettings, is_loopback
+from foredraft.text.reply_formats import TOOL_FORMATS
 
 _NAME_HELP = f"What requests call the model; '{ANY_NAME}' takes any name. Repeatable. Default: --model."
+_FORMAT_HELP = f"How the model writes tool calls: {', '.join(TOOL_FORMATS)}. Default: by the chat template."
 _KEY_HELP = "Ask for this bearer token on every route but /health and the page."
 
 _limits, _ray = panel("Limits"), panel("Ray")
@@ -19,19 +21,19 @@ _limits, _ray = panel("Limits"), panel("Ray")
 @option_groups(model=model_options, template=template_options)
 def serve(
     *,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = Settings.host,
-    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = Settings.port,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = ServerSettings.host,
+    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = ServerSettings.port,
     served_model_name: Annotated[list[str] | None, typer.Option(help=_NAME_HELP)] = None,
     api_key: Annotated[str | None, typer.Option(help=_KEY_HELP, envvar="FOREDRAFT_API_KEY")] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="A web origin that may call, or *. Repeatable.")
     ] = None,
-    tool_format: Annotated[str | None, typer.Option(help="hermes or llama3. Default: by the chat template.")] = None,
-    max_body_bytes: Annotated[int, _limits("Of a request.")] = Settings.max_body_bytes,
-    max_queue: Annotated[int, _limits("Samples that may wait behind a full batch.")] = Settings.max_queue,
-    max_samples: Annotated[int, _limits("In a request: n for each prompt.")] = Settings.max_samples,
-    max_particles: Annotated[int, _limits("Of an SMC-SD request.")] = Settings.max_particles,
-    drain_seconds: Annotated[int, _limits("How long open requests get after SIGTERM.")] = Settings.drain_seconds,
+    tool_format: Annotated[str | None, typer.Option(help=_FORMAT_HELP)] = None,
+    max_body_bytes: Annotated[int, _limits("Of a request.")] = ServerSettings.max_body_bytes,
+    max_queue: Annotated[int, _limits("Samples that may wait behind a full batch.")] = ServerSettings.max_queue,
+    max_samples: Annotated[int, _limits("In a request: n for each prompt.")] = ServerSettings.max_samples,
+    max_particles: Annotated[int, _limits("Of an SMC-SD request.")] = ServerSettings.max_particles,
+    drain_seconds: Annotated[int, _limits("How long open requests get after SIGTERM.")] = ServerSettings.drain_seconds,
     replicas: Annotated[int | None, _ray("Run so many copies on Ray Serve.")] = None,
     ray_address: Annotated[str | None, _ray("A running cluster. Default: start one on this machine.")] = None,
     model: ModelLoader,
@@ -40,7 +42,7 @@ def serve(
     """Serve a model over OpenAI's protocol, with a page to chat on."""
     names = served_model_name or []
     own = [name for name in names if name != ANY_NAME] or [model.arguments["model"]]
-    settings = Settings(
+    settings = ServerSettings(
         names=[*dict.fromkeys([*own, *names])],
         host=host,
         port=port,

@@ -18,7 +18,7 @@ from foredraft.server.exchange import Exchange
 from foredraft.server.guard import Guard
 from foredraft.server.protocol import ChatBody, CompletionBody
 from foredraft.server.service import Service
-from foredraft.server.settings import Settings
+from foredraft.server.settings import ServerSettings
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -33,7 +33,7 @@ _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "503": 
 _REPLY: dict[int | str, dict[str, Any]] = {"200": {"content": {"text/event-stream": {}}}}
 
 
-def make_app(runtime: Runtime, settings: Settings, replica: str = "0") -> FastAPI:
+def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> FastAPI:
     service = Service(runtime, settings, replica)
 
     @asynccontextmanager

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from foredraft.results import Piece, Result, TokenLogprobs
-from foredraft.server.frames import Layout
-from foredraft.server.parser import Part, ReplyParser
+from foredraft.text.reply_formats import ReplyLayout
+from foredraft.text.reply_parser import Part, ReplyParser
 from foredraft.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -94,7 +94,7 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, tokenizer: Tokenizer, *, layout: Layout, **rest: Any) -> None:
+    def __init__(self, index: int, tokenizer: Tokenizer, *, layout: ReplyLayout, **rest: Any) -> None:
         super().__init__(index, tokenizer, **rest)
         self._parser = ReplyParser(layout)
         self._calls = 0

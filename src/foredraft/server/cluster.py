@@ -16,14 +16,14 @@ from foredraft.errors import ForedraftError
 from foredraft.methods import D2SDSettings
 from foredraft.ops.cores import usable_cores
 from foredraft.server.local import bind
-from foredraft.server.settings import Settings, is_loopback
+from foredraft.server.settings import ServerSettings, is_loopback
 
 _APP = "foredraft"
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Replica:
-    def __init__(self, arguments: Mapping[str, Any], settings: Settings) -> None:
+    def __init__(self, arguments: Mapping[str, Any], settings: ServerSettings) -> None:
         from ray import serve, util
 
         from foredraft.runtime.core import Runtime, RuntimeConfig
@@ -46,7 +46,7 @@ class Replica:
 
 def run(
     arguments: Mapping[str, Any],
-    settings: Settings,
+    settings: ServerSettings,
     replicas: int,
     address: str | None,
     announce: Callable[[str], None],
@@ -97,7 +97,7 @@ def run(
         ray.shutdown()
 
 
-def _joins_serve(settings: Settings) -> bool:
+def _joins_serve(settings: ServerSettings) -> bool:
     """Whether Serve runs on the cluster already. Its proxies then stay where they are, whatever is asked for."""
     from ray.serve.context import _get_global_client
 

@@ -10,13 +10,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.server import settings as limits
 from foredraft.server.errors import ApiError
-from foredraft.server.settings import MAX_NESTING, Settings
+from foredraft.server.settings import MAX_NESTING, ServerSettings
 
 _CLOSE = {"Connection": "close"}  # the rest of the body will not be read
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings, open_paths: frozenset[str]) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, open_paths: frozenset[str]) -> None:
         self._app = app
         self._settings = settings
         self._open_paths = open_paths

@@ -9,12 +9,12 @@ import uvicorn
 from fastapi import FastAPI
 
 from foredraft.errors import ForedraftError
-from foredraft.server.settings import Settings
+from foredraft.server.settings import ServerSettings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind(settings: ServerSettings) -> socket.socket:
     """Comes before the model loads, so that a busy port is known at once. Connections are refused until `run`."""
     try:
         family, kind, protocol, _, address = min(
@@ -38,7 +38,7 @@ def bind(settings: Settings) -> socket.socket:
 class Server(uvicorn.Server):
     """Requests that outlast the drain get an error in OpenAI's shape, before uvicorn would cut them off."""
 
-    def __init__(self, app: FastAPI, settings: Settings) -> None:
+    def __init__(self, app: FastAPI, settings: ServerSettings) -> None:
         timeouts = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": settings.drain_seconds + 5}
         super().__init__(uvicorn.Config(app, log_level="warning", ws="none", **timeouts))  # type: ignore[arg-type]
         self._drain_seconds = settings.drain_seconds
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
         self._close()  # after a second Ctrl-C, uvicorn skips the app's own shutdown
 
 
-def run(app: FastAPI, settings: Settings, listener: socket.socket, announce: Callable[[str], None]) -> None:
+def run(app: FastAPI, settings: ServerSettings, listener: socket.socket, announce: Callable[[str], None]) -> None:
     """Until SIGTERM or Ctrl-C, after which no connection is taken and the open requests may finish."""
     server = Server(app, settings)
     for kind in (signal.SIGTERM, signal.SIGINT):  # uvicorn sends the signal again once it has drained

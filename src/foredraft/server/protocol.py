@@ -13,7 +13,7 @@ from foredraft.server.errors import ApiError
 
 MAX_TOOLS = 128
 
-# Settings of other servers that would change the output, each with the values at which it would not.
+# ServerSettings of other servers that would change the output, each with the values at which it would not.
 # Every other unknown field is taken to be harmless.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("allowed_token_ids", "bad_words", "functions", "logits_processors", "lora", "samplers"), ([],)),

@@ -11,14 +11,14 @@ from typing import Any
 from foredraft.engine.request import Request
 from foredraft.params import SamplingParams
 from foredraft.runtime.core import Runtime
-from foredraft.server.chat import Dialect
+from foredraft.sampling.reply_grammar import reply_grammar
+from foredraft.server.chat import conversation, reply_layout
 from foredraft.server.choices import ChatChoice, Choice, Json, TextChoice
 from foredraft.server.errors import ApiError
-from foredraft.server.frames import frame
 from foredraft.server.metrics import Metrics
 from foredraft.server.protocol import ChatBody, CompletionBody
 from foredraft.server.runner import Runner
-from foredraft.server.settings import ANY_NAME, Settings
+from foredraft.server.settings import ANY_NAME, ServerSettings
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class Prepared:
 
 
 class Service:
-    def __init__(self, runtime: Runtime, settings: Settings, replica: str) -> None:
+    def __init__(self, runtime: Runtime, settings: ServerSettings, replica: str) -> None:
         self.settings = settings
         self.name = settings.names[0]
         self.runner = Runner(runtime.driver)
         self.metrics = Metrics(runtime.engine, lambda: not self.runner.failure, self.name, replica)
         self._runtime = runtime
-        self._dialect = Dialect(runtime.tokenizer, settings.chat_template, settings.tool_format)
+        self._chat_format = runtime.tokenizer.chat_format(settings.chat_template, settings.tool_format)
         self._capacity = runtime.engine.scheduler.max_batch + settings.max_queue
         self._admitted = 0
         self._started = int(time.time())
@@ -98,15 +98,16 @@ class Service:
 
     def _chat(self, body: ChatBody, params: SamplingParams) -> Prepared:
         runtime, settings, structured = self._runtime, self.settings, params.structured_outputs is not None
-        messages, variables = self._dialect.conversation(body)
+        messages, variables = conversation(body, self._chat_format)
         prompt = runtime.encode(messages, settings.chat_template, settings.chat_template_kwargs | variables)
-        layout = self._dialect.layout(body, prompt, structured=structured)
+        thinking = self._chat_format.thinking(runtime.tokenizer.decode(prompt[-16:]))
+        layout = reply_layout(body, self._chat_format, thinking, structured=structured)
         requests = runtime.make_requests(
             prompt,
             params,
             continues=False,
-            frame=frame(layout, structured=structured, special_token=runtime.grammars.special_token),
-            spelled=self._dialect.marker_tokens(layout),
+            frame=reply_grammar(layout, structured=structured, special_token=runtime.grammars.special_token),
+            spelled=[token for token in map(runtime.tokenizer.token_id, layout.markers()) if token is not None],
             reuses_prefix=body.cache_prompt,
         )
         choices: list[Choice] = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from foredraft.errors import ForedraftError
 from foredraft.params import MAX_PARTICLES, MAX_SAMPLES, check_int
-from foredraft.server.tool_formats import FORMATS
+from foredraft.text.reply_formats import TOOL_FORMATS
 
 ANY_NAME = "*"
 MAX_NESTING = 64
@@ -15,7 +15,7 @@ STALL_SECONDS = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     names: Sequence[str]
     """That requests may call the model by. Replies carry the first."""
     host: str = "127.0.0.1"
@@ -47,8 +47,10 @@ class Settings:
             raise ForedraftError("--served-model-name is empty; give a name")
         if (key := self.api_key) is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
             raise ForedraftError("--api-key must be printable ASCII with no spaces, and not empty; choose another")
-        if self.tool_format not in (None, *FORMATS):
-            raise ForedraftError(f"there is no --tool-format {self.tool_format!r}; use {' or '.join(FORMATS)}")
+        if self.tool_format not in (None, *TOOL_FORMATS):
+            raise ForedraftError(
+                f"there is no --tool-format {self.tool_format!r}; use one of {', '.join(TOOL_FORMATS)}"
+            )
 
     def url(self, port: int) -> str:
         return f"http://[{self.host}]:{port}" if ":" in self.host else f"http://{self.host}:{port}"

@@ -1,20 +1,18 @@
 """Renders a model's Jinja chat template, with the same variables, filters and tags as transformers provides."""
 
-import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-import numpy as np
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from foredraft.text.messages import Message
+from foredraft.text.messages import Message, plain_data
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -32,7 +30,7 @@ def select_template(templates: Mapping[str, str], requested: str | None, *, with
     return templates[name]
 
 
-def render_template(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+def render_template(source: str, conversation: Iterable[Message], variables: Mapping[str, Any]) -> str:
     """Return the prompt for a conversation. A template is a program, so this can raise any exception.
 
     If the variable `continue_final_message` is true, the prompt ends inside the last message, so that the model
@@ -41,8 +39,8 @@ def render_template(source: str, messages: Sequence[Message], variables: Mapping
     variables = {"tools": None, "documents": None, **variables}
     if variables["tools"] is not None:
         variables["tools"] = [_describe_function(tool) if callable(tool) else tool for tool in variables["tools"]]
-    variables = _plain_data(variables)
-    messages = [_with_reasoning_aliases(_plain_data(message)) for message in messages]
+    variables = plain_data(variables)
+    messages = [_with_reasoning_aliases(plain_data(message)) for message in conversation]
     continued = variables.pop("continue_final_message", False)
     variables.setdefault("add_generation_prompt", not continued)
     if not continued:
@@ -65,25 +63,6 @@ def _describe_function(function: Any) -> dict[str, Any]:
     from transformers.utils.chat_template_utils import get_json_schema
 
     return get_json_schema(function)
-
-
-def _plain_data(value: Any) -> Any:
-    """Copy a value using only built-in types, so that a template cannot call the methods of the caller's objects."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, np.generic):
-        return _plain_data(value.item())
-    if isinstance(value, str | int | float):  # A member of an enumeration, for example.
-        return json.loads(json.dumps(value))
-    if isinstance(value, Mapping):
-        return {_plain_data(key): _plain_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain_data(item) for item in value]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain_data(dataclasses.asdict(value))
-    if hasattr(value, "model_dump"):  # OpenAI's client returns tool calls as pydantic models.
-        return _plain_data(value.model_dump())
-    return f"<{type(value).__name__}>"
 
 
 def _with_reasoning_aliases(message: Message) -> Message:

@@ -1,5 +1,7 @@
 """Checks a conversation and puts it in the form that chat templates expect."""
 
+import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +21,25 @@ def check_messages(messages: object) -> list[Message]:
     if not any(message["content"] or message.get("tool_calls") for message in checked):
         raise ForedraftError("the conversation is empty; give it a message with some text")
     return checked
+
+
+def plain_data(value: Any) -> Any:
+    """Copy a value using only built-in types, so that a template cannot call the methods of the caller's objects."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value).__module__ == "numpy":
+        return plain_data(value.tolist())
+    if isinstance(value, str | int | float):  # A member of an enumeration, for example.
+        return json.loads(json.dumps(value))
+    if isinstance(value, Mapping):
+        return {plain_data(key): plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain_data(dataclasses.asdict(value))
+    if hasattr(value, "model_dump"):  # OpenAI's client returns tool calls as pydantic models.
+        return plain_data(value.model_dump())
+    return f"<{type(value).__name__}>"
 
 
 def _check_message(name: str, message: object) -> Message:

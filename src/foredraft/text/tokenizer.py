@@ -14,6 +14,7 @@ from foredraft.text.chat_template import render_template, select_template
 from foredraft.text.definition import TokenizerDefinition
 from foredraft.text.folder_tokenizer import have_same_tokenizer, read_tokenizer
 from foredraft.text.messages import check_messages
+from foredraft.text.reply_formats import ChatFormat
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
@@ -97,7 +98,9 @@ class Tokenizer:
             )
         try:
             source = select_template(self.chat_templates, template, with_tools=variables.get("tools") is not None)
-            text = render_template(source, conversation, self._special_tokens | variables)
+            text = render_template(
+                source, map(ChatFormat(source).adapt, conversation), self._special_tokens | variables
+            )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ForedraftError(
                 f"the chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
@@ -117,9 +120,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.chat_templates)
 
-    def template_mentions(self, text: str) -> bool:
-        """In any of its forms, since some models have another for tools."""
-        return text in str(self.chat_templates)
+    def chat_format(self, template: str | None = None, tool_format: str | None = None) -> ChatFormat:
+        """Inspect `template`, or else all of the model's own templates, since it may have a separate one for tools."""
+        own = self.chat_templates
+        return ChatFormat("".join(own.values()) if template is None else own.get(template, template), tool_format)
 
     def token_id(self, name: str) -> int | None:
         token: int | None = self._backend.token_to_id(name)

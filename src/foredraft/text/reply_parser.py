@@ -1,37 +1,41 @@
-"""Splits a chat reply into reasoning, content and calls as it arrives. How it is cut into pieces changes nothing."""
+"""Splits a chat reply into reasoning, content and tool calls as it streams, however it is cut into pieces."""
 
 import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from foredraft.server.frames import Layout
-from foredraft.server.tool_formats import END_THINK, THINK
+from foredraft.text.reply_formats import END_THINK, THINK, ReplyLayout
 
 _JSON_MARKS = re.compile(r'[{}"\\]')
 
 
 class Part(NamedTuple):
     kind: Literal["reasoning", "content", "call", "arguments"]
-    """A call's text is its function's name, and its arguments follow."""
+    """The text of a "call" is the function's name. The parts that follow it hold the arguments."""
     text: str
 
 
 class ReplyParser:
-    """Text is held back while it may become a marker. White space beside reasoning or a call is dropped."""
+    """A state machine. Each state is a method that consumes what it can of the text and may name the next state.
 
-    def __init__(self, layout: Layout) -> None:
+    Text is held back while it may become a marker. White space beside reasoning or a call is dropped.
+    """
+
+    def __init__(self, layout: ReplyLayout) -> None:
         form = layout.format
         self._names = {form.opener + form.header(each.name): each.name for each in layout.callable}
+        self._next_names = {form.next_header(each.name): each.name for each in layout.callable if form.separator}
         self._calls_anywhere = bool(form.opener)
         self._ending = form.tail + form.closer
         self._state = {"never": self._content, "may": self._opening, "begun": self._reasoning}[layout.thinking]
         self._held = ""
-        self._fresh = True  # nothing of the current reasoning or content has been given out
+        self._fresh = True  # None of the current reasoning or content has been returned yet.
         self._after_marker = layout.thinking == "begun"
         self._depth, self._in_string = 0, False
         self._called = False
 
     def feed(self, text: str) -> Iterator[Part]:
+        """Add more of the reply, and yield the parts that are now certain."""
         self._held += text
         state = None
         while state != self._state:
@@ -39,7 +43,7 @@ class ReplyParser:
             yield from (part for part in state() if part.text)
 
     def finish(self) -> Iterator[Part]:
-        """What did not become a marker after all."""
+        """At the end of the reply, yield the held text that did not become a marker after all."""
         rest = self._held.lstrip() if self._fresh and self._after_marker else self._held
         if self._state == self._reasoning and rest.strip():
             yield Part("reasoning", rest.rstrip())
@@ -75,7 +79,8 @@ class ReplyParser:
         while mark := _JSON_MARKS.search(held, at):
             at = mark.end()
             if mark[0] == "\\":
-                end, at = mark.start() if at == len(held) else end, at + 1  # what it escapes may not be here yet
+                # The character that a backslash escapes may not have arrived yet.
+                end, at = mark.start() if at == len(held) else end, at + 1
             elif mark[0] == '"':
                 self._in_string = not self._in_string
             elif not self._in_string:
@@ -87,12 +92,16 @@ class ReplyParser:
         return [Part("arguments", held[:end])]
 
     def _closing(self) -> Iterable[Part]:
-        if len(self._held) >= len(self._ending):
+        for header, name in self._next_names.items():
+            if self._held.startswith(header):
+                self._held, self._state = self._held[len(header) :], self._arguments
+                return [Part("call", name)]
+        if len(self._held) >= len(self._ending) and not any(each.startswith(self._held) for each in self._next_names):
             self._held, self._state = self._held[len(self._ending) :], self._content
         return ()
 
     def _take_until(self, markers: list[str]) -> tuple[str, str | None]:
-        """The text before the first marker, and that marker. With none, the text that cannot be part of one."""
+        """Take the text up to the first marker, and that marker. If there is none, take what cannot start one."""
         held = self._held.lstrip() if self._fresh and self._after_marker else self._held
         if found := [(held.find(marker), marker) for marker in markers if marker in held]:
             at, marker = min(found)
@@ -104,7 +113,7 @@ class ReplyParser:
 
 
 def _first_possible(text: str, markers: list[str]) -> int:
-    """Where the longest ending of the text starts that may grow into a marker. All markers begin alike."""
+    """Find the longest suffix of the text that may grow into a marker. All markers share their first character."""
     first = markers[0][0]
     at = text.find(first, max(0, len(text) - max(map(len, markers))))
     while at >= 0 and not any(marker.startswith(text[at:]) for marker in markers):
