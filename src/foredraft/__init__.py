@@ -1,6 +1,7 @@
 """Speculative decoding: a language model answers faster, with the same text.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface. Submodules are private, apart from those that docs/new-drafter.md and
+docs/vllm.md name.
 """
 
 from importlib import import_module
@@ -31,14 +32,14 @@ __all__ = [
     "TreeSettings",
 ]
 
-# Lightest first, so that only `LLM` pays for importing PyTorch.
-_HOMES = ("errors", "params", "results", "methods", "llm")
+# The modules are searched in this order, so that only `LLM` imports the engine.
+_MODULES = ("errors", "params", "results", "methods", "llm")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            modules = (import_module(f"foredraft.{home}") for home in _HOMES)
+            modules = (import_module(f"foredraft.{each}") for each in _MODULES)
             return next(getattr(module, name) for module in modules if hasattr(module, name))
         raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
 

@@ -50,7 +50,7 @@ def test_a_chat_shows_the_reply_with_its_drafts_and_speed(server, library, page)
     for turn in range(2):
         [result] = library.chat(chat, params)
         ask(page, "Hello")
-        expect(page.locator(".figures").nth(turn)).to_contain_text("drafts kept · exact")
+        expect(page.locator(".figures").nth(turn)).to_contain_text("draft tokens accepted · exact")
         assert page.locator(".content").nth(turn).text_content() == result.text
         chat += [{"role": "assistant", "content": result.text}, *HELLO]
     expect(page.locator(".figures").first).to_contain_text("tokens/s")

@@ -1,4 +1,4 @@
-"""`foredraft chat`: a conversation, in which each turn reuses the cache of those before."""
+"""`foredraft chat`: a conversation, in which each turn finds the earlier ones in the prefix cache."""
 
 import contextlib
 import sys
@@ -49,7 +49,7 @@ def chat(*, system: System = None, model: ModelLoader, params: SamplingParams, t
 
 
 def _messages(stdin: TextIO) -> Iterator[str]:
-    """The lines that are not blank, up to /exit."""
+    """Yield the lines that are not blank, up to /exit."""
     for line in _typed_lines() if stdin.isatty() else stdin:
         if line.strip() == "/exit":
             return

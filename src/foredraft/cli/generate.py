@@ -28,9 +28,9 @@ def generate(
     prompts: Annotated[Path | None, typer.Option(help="A text, JSON Lines, JSON or CSV file of prompts.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Write each result as one line of JSON.")] = False,
-    n: Annotated[int, typer.Option("--n", "-n", help="Samples of each prompt.")] = 1,
+    n: Annotated[int, typer.Option("--n", "-n", help="The number of samples of each prompt.")] = 1,
     logprobs: Annotated[
-        int | None, typer.Option(help="With --json: log-probabilities, with this many of the best.")
+        int | None, typer.Option(help="With --json, give log-probabilities and this many top tokens.")
     ] = None,
     system: System = None,
     model: ModelLoader,
@@ -61,7 +61,7 @@ def generate(
 
 @dataclass(frozen=True)
 class _Job:
-    """How every prompt is answered."""
+    """The model and the settings with which every prompt is answered."""
 
     runtime: "Runtime"
     params: SamplingParams
@@ -77,8 +77,8 @@ class _Job:
         except ForedraftError as error:
             raise ForedraftError(f"prompt {number + 1}: {error}") from None
 
-    def play(self, number: int, prompt: Prompt) -> list[list[Result]]:
-        """The samples of each turn. A later turn follows the first sample of the one before."""
+    def answer(self, number: int, prompt: Prompt) -> list[list[Result]]:
+        """Return the samples of each turn of a prompt. A later turn follows the first sample of the one before."""
         turns: list[list[Result]] = []
         for _ in prompt.turns:
             request = self.input(prompt, [samples[0].text for samples in turns])
@@ -98,12 +98,12 @@ def _answer_all(job: _Job, batch: Sequence[Prompt], concurrency: int, as_json: b
         job.check(number, prompt)
     pool = ThreadPoolExecutor(concurrency)
     try:
-        for number, turns in enumerate(pool.map(job.play, range(len(batch)), batch)):
+        for number, turns in enumerate(pool.map(job.answer, range(len(batch)), batch)):
             for turn, samples in enumerate(turns):
                 for result in samples:
                     _show(number, turn, result, as_json)
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Closing the LLM ends the requests that are running.
+        pool.shutdown(wait=False, cancel_futures=True)  # Closing the runtime ends the requests that are running.
 
 
 def _show(number: int, turn: int, result: Result, as_json: bool) -> None:

@@ -44,6 +44,8 @@ def option_groups(**builders: Callable[..., object]) -> Callable[[Command], Comm
 
 
 def panel(title: str) -> Callable[..., Any]:
+    """Return a function that declares options which --help lists under this title."""
+
     def option(help: str, *names: str, metavar: str | None = None) -> Any:
         return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=title)
 
@@ -57,14 +59,14 @@ MODEL_HELP = "A hub name or a folder, of a model or a PEFT adapter; or a GGUF fi
 
 Model = Annotated[str, _model(MODEL_HELP, "--model", "-m")]
 Quantize = Annotated[str | None, _model("int8 or int4 stores the model's weights in so many bits, cached on disk.")]
-MaxContext = Annotated[int | None, _model("Most tokens in a prompt and its reply. Default: the model's limit.")]
-CacheTokens = Annotated[int | None, _model("Size of the KV cache. Default: from free memory.")]
-Threads = Annotated[int | None, _model("Default: the cores that this process may use.")]
+MaxContext = Annotated[int | None, _model("The most tokens in a prompt and its reply. Default: the model's limit.")]
+CacheTokens = Annotated[int | None, _model("The size of the KV cache in tokens. Default: from free memory.")]
+Threads = Annotated[int | None, _model("The number of CPU threads. Default: one for each usable core.")]
 Device = Annotated[str, _model("auto, cpu, cuda, cuda:N, reference, or another of PyTorch's devices.")]
 Overlap = Annotated[bool, _model("Draft one half of the batch while the other is verified.", "--overlap")]
-DraftThreads = Annotated[int | None, _model("How many of the threads are the drafter's alone.")]
+DraftThreads = Annotated[int | None, _model("How many of the threads are reserved for the drafter.")]
 DraftDevice = Annotated[str | None, _model("The drafter's device. Default: the model's.")]
-CudaGraphs = Annotated[bool, _model("On a GPU, capture each size of pass once and replay it.", "--cuda-graphs")]
+CudaGraphs = Annotated[bool, _model("On a GPU, replay forward passes as CUDA graphs.", "--cuda-graphs")]
 RowInvariant = Annotated[bool, _model("On a GPU, give a seed the same text under any exact method.", "--row-invariant")]
 System = Annotated[str | None, _template("A system message.")]
 
@@ -75,16 +77,16 @@ def model_options(
     method: Annotated[str, _model(f"One of {', '.join(METHODS)}, or module:Class.")] = "auto",
     draft: Annotated[str | None, _model("The drafter, named as --model is. Default: a known one.")] = None,
     draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
-    tree_rows: Annotated[int | None, _model("Most guesses in a draft of tree, dflash, d2sd or flexdraft.")] = None,
-    tree_width: Annotated[int | None, _model("How widely such a draft branches.")] = None,
-    branches: Annotated[int | None, _model("Fix how many tails d2sd rewrites. Default: adapt it.")] = None,
+    tree_rows: Annotated[int | None, _model("The most tokens in a draft tree.")] = None,
+    tree_width: Annotated[int | None, _model("The most children of a node in a draft tree.")] = None,
+    branches: Annotated[int | None, _model("Fix how many branches d2sd redrafts. Default: adapt it.")] = None,
     second_draft: Annotated[str | None, _model("d2sd's second drafter. Default: the one beside the first.")] = None,
     flex_mode: Annotated[str | None, _model("Force flexdraft's parallel or sequential mode.")] = None,
-    flex_threshold: Annotated[float | None, _model("flexdraft verifies no guess with a lower chance.")] = None,
-    acceptance: Annotated[str, _model("match or rejection.")] = "match",
+    flex_threshold: Annotated[float | None, _model("flexdraft skips draft tokens less likely than this.")] = None,
+    acceptance: Annotated[str, _model("The acceptance rule: match or rejection.")] = "match",
     overlap: Overlap = False,
     quantize: Quantize = None,
-    max_batch: Annotated[int, _model("Most requests that run at once.")] = DEFAULT_MAX_BATCH,
+    max_batch: Annotated[int, _model("The most requests that run at once.")] = DEFAULT_MAX_BATCH,
     max_context: MaxContext = None,
     cache_tokens: CacheTokens = None,
     threads: Threads = None,
@@ -116,13 +118,15 @@ def model_options(
 
 
 class ModelLoader:
-    """The arguments of an `LLM`, kept until the command has checked everything cheaper."""
+    """Holds the fields of a `RuntimeConfig` until the command has made all of its cheaper checks."""
 
     def __init__(self, **arguments: Any) -> None:
         self.arguments = arguments
 
     def load(self) -> "Runtime":
-        with exit_on_ctrl_c():  # PyTorch's import swallows a KeyboardInterrupt, or turns it into another error.
+        with (
+            exit_on_ctrl_c()
+        ):  # An extension module's import can swallow a KeyboardInterrupt, or turn it into an error.
             from foredraft.runtime.core import Runtime, RuntimeConfig
 
         return Runtime(RuntimeConfig(**self.arguments))
@@ -139,13 +143,13 @@ def sampling_options(
     frequency_penalty: Annotated[float, _sampling("Penalty for each use in the reply, -2 to 2.")] = 0.0,
     repetition_penalty: Annotated[float | None, _sampling("Above 1 discourages repeats. Default: the model's.")] = None,
     logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
-    speculate: Annotated[bool, _sampling("Whether to use drafts.")] = True,
-    particles: Annotated[int | None, _smc("Continuations of each request. Default: 4.")] = None,
+    speculate: Annotated[bool, _sampling("Whether to use speculative decoding.")] = True,
+    particles: Annotated[int | None, _smc("The number of particles of each request. Default: 4.")] = None,
     smc_threshold: Annotated[
         float | None, _smc("Resample below this share of effective particles. Default: 0.5.")
     ] = None,
     smc_power: Annotated[float | None, _smc("Sample replies by their probability to this power. Default: 1.")] = None,
-    smc_max_lag: Annotated[int | None, _smc("Most tokens that the stream may lag by. Default: 64.")] = None,
+    smc_max_lag: Annotated[int | None, _smc("The most tokens that streaming may lag by. Default: 64.")] = None,
     max_tokens: Annotated[int | None, _ending("Default: until the model stops or the context is full.")] = None,
     min_tokens: Annotated[int, _ending("Do not stop before this many tokens.")] = 0,
     stop: Annotated[list[str] | None, _ending("End before this text. Repeatable.")] = None,
@@ -201,7 +205,7 @@ def template_options(
     chat_template: Annotated[Path | None, _template("A file with a Jinja template to replace the model's.")] = None,
     chat_template_kwargs: Annotated[str | None, _template("The template's variables.", metavar="JSON")] = None,
 ) -> dict[str, Any]:
-    """The keyword arguments that `LLM.chat` and `LLM.stream` take for the template."""
+    """Build the keyword arguments that `Runtime.chat` and `Runtime.stream` take for the template."""
     arguments: dict[str, Any] = {}
     if chat_template is not None:
         arguments["chat_template"] = read_text(chat_template)

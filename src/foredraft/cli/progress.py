@@ -1,4 +1,4 @@
-"""The progress of a measurement."""
+"""Shows the progress of a benchmark or an evaluation."""
 
 from collections.abc import Generator
 
@@ -9,7 +9,10 @@ from foredraft.cli.terminal import notify
 
 
 def show_progress(counts: Generator[tuple[int, int], None, None], *, title: str, unit: str) -> None:
-    """Draws only between the parts, so as to take no time from them, and only after the downloads' own bars."""
+    """Consume pairs of (done, total), and show each as a bar on a terminal or else as a line.
+
+    The bar is drawn only when a pair arrives, so that it takes no time from a measurement and follows any download's.
+    """
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=console, auto_refresh=False, transient=True, speed_estimate_period=3600)

@@ -8,7 +8,7 @@ from foredraft.results import Piece, Result
 
 
 def show_stream(pieces: Generator[Piece, None, None], shown: list[str]) -> None:
-    """Write one sample as it arrives, then its figures. Its text collects in `shown`, which outlives a Ctrl-C."""
+    """Write one sample as it arrives, then its figures. `shown` collects its text, and keeps it on Ctrl-C."""
     result = None
     with closing(pieces):
         try:
@@ -24,7 +24,7 @@ def show_stream(pieces: Generator[Piece, None, None], shown: list[str]) -> None:
 
 
 def figures(result: Result) -> str:
-    """One line on how a result was made."""
+    """Summarise a result's token counts, speed and acceptance in one line."""
     return f"[{' | '.join(_figures(result))}]"
 
 
@@ -39,6 +39,6 @@ def _figures(result: Result) -> Iterator[str]:
         size, rate = smc.effective_sample_size, smc.resampling_rate
         yield f"approximate: {size:.1f} effective particles, {rate:.0%} of rounds resampled"
     elif stats.drafted:
-        yield f"{stats.tokens_per_step:.2f} a step, {stats.accepted} of {stats.drafted} drafts kept"
+        yield f"{stats.tokens_per_step:.2f} a step, {stats.accepted} of {stats.drafted} draft tokens accepted"
     if result.finish_reason == "length":
         yield "cut at the length limit"

@@ -21,20 +21,24 @@ _limits, _ray = panel("Limits"), panel("Ray")
 @option_groups(model=model_options, template=template_options)
 def serve(
     *,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = ServerSettings.host,
-    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = ServerSettings.port,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
+    ] = ServerSettings.host,
+    port: Annotated[int, typer.Option(help="The port to listen on. 0 takes any that is free.")] = ServerSettings.port,
     served_model_name: Annotated[list[str] | None, typer.Option(help=_NAME_HELP)] = None,
     api_key: Annotated[str | None, typer.Option(help=_KEY_HELP, envvar="FOREDRAFT_API_KEY")] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="A web origin that may call, or *. Repeatable.")
     ] = None,
     tool_format: Annotated[str | None, typer.Option(help=_FORMAT_HELP)] = None,
-    max_body_bytes: Annotated[int, _limits("Of a request.")] = ServerSettings.max_body_bytes,
-    max_queue: Annotated[int, _limits("Samples that may wait behind a full batch.")] = ServerSettings.max_queue,
-    max_samples: Annotated[int, _limits("In a request: n for each prompt.")] = ServerSettings.max_samples,
-    max_particles: Annotated[int, _limits("Of an SMC-SD request.")] = ServerSettings.max_particles,
+    max_body_bytes: Annotated[int, _limits("The largest request body.")] = ServerSettings.max_body_bytes,
+    max_queue: Annotated[
+        int, _limits("The most samples that may wait behind a full batch.")
+    ] = ServerSettings.max_queue,
+    max_samples: Annotated[int, _limits("The most samples in a request.")] = ServerSettings.max_samples,
+    max_particles: Annotated[int, _limits("The most particles in an SMC-SD request.")] = ServerSettings.max_particles,
     drain_seconds: Annotated[int, _limits("How long open requests get after SIGTERM.")] = ServerSettings.drain_seconds,
-    replicas: Annotated[int | None, _ray("Run so many copies on Ray Serve.")] = None,
+    replicas: Annotated[int | None, _ray("Run this many replicas on Ray Serve.")] = None,
     ray_address: Annotated[str | None, _ray("A running cluster. Default: start one on this machine.")] = None,
     model: ModelLoader,
     template: dict[str, Any],

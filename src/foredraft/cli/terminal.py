@@ -26,14 +26,14 @@ def printable(text: str) -> str:
 
 
 def configure_output() -> None:
-    """Files and pipes get UTF-8. A terminal keeps its own encoding, and escapes what that cannot show."""
+    """Write UTF-8 to files and pipes. A terminal keeps its own encoding, and escapes what that cannot show."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
 
 
 def configure_input() -> TextIO:
-    """Standard input, where a file or pipe is UTF-8 unless its byte order mark says UTF-16.
+    """Return standard input, where a file or pipe is UTF-8 unless its byte order mark says UTF-16.
 
     Bad bytes become lone surrogates, for `check_decoded` to refuse one prompt at a time.
     """
@@ -81,7 +81,7 @@ def notify(message: str) -> None:
 
 @contextlib.contextmanager
 def exit_on_ctrl_c() -> Iterator[None]:
-    """Inside, Ctrl-C ends the process without raising. For work that has nothing to keep or clean up."""
+    """Make Ctrl-C end the process at once, during work that has nothing to save or clean up."""
     previous = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     try:
         yield

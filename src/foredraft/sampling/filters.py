@@ -1,4 +1,4 @@
-"""Pure functions of one row of logits [vocabulary]."""
+"""Pure functions of one row of logits [vocab_size]."""
 
 import numpy as np
 
@@ -29,6 +29,7 @@ def truncate(logits: Floats, temperature: float, *, min_p: float, top_k: int, to
 
 
 def token_logprobs(logits: Floats, token: int, top: list[int]) -> TokenLogprobs:
+    """Return the log-probabilities of `token` and of the tokens in `top`, at temperature 1."""
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
     return TokenLogprobs(token_id=token, logprob=float(logprobs[token]), top={i: float(logprobs[i]) for i in top})

@@ -19,37 +19,37 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 ANSWER = "@answer"
-"""In a frame, this stands for the request's own structured output."""
+"""In the grammar of a whole reply, this rule stands for the request's structured output."""
 
 # Given free whitespace, a small model can write nothing else until its tokens run out.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 COSTLY_SECONDS = 0.004
-"""Masks that take longer than this are made beside the engine, and not for drafts."""
+"""If token masks take longer than this, they are computed on another thread, and not for draft tokens."""
 
 
 @dataclass
 class _Shared:
-    """What the places of one reply have in common."""
+    """What all the grammar states of one reply have in common."""
 
-    decodable: int
+    tokenizer: Tokenizer
     vocab_size: int
     end_tokens: Collection[int]
     background: ThreadPoolExecutor
     seconds: float = 0.0
-    """That its recent masks have taken."""
+    """The moving average of the time that the reply's token masks have taken."""
 
 
 class Grammar:
-    """A place in a grammar. It never changes, so branches and threads share it, and nothing has to roll back.
+    """A state of a grammar's parser. It is immutable, so draft branches and threads share it without any rollback.
 
-    A place remembers those after it. The mask that a drafter needed is then there when the target accepts the draft.
+    A state caches its successors, so a token mask that was computed for drafting is reused for verification.
     """
 
     def __init__(self, shared: _Shared, matcher: "LLMatcher", token: int | None = None) -> None:
-        """The place that `token` leads to from the matcher's."""
+        """Make the state that `token` leads to from the matcher's state. The matcher is not changed."""
         self.error: ForedraftError | None = None
-        """Why nothing is allowed, if llguidance gave up."""
+        """If llguidance has given up, the reason why no token is allowed."""
         self._shared = shared
         self._matcher, self._token = matcher, token
         self._allowed: NDArray[np.bool_] | None = None
@@ -59,14 +59,16 @@ class Grammar:
 
     @property
     def costly(self) -> bool:
+        """True if this reply's token masks are too slow to compute inside a step."""
         return self._shared.seconds > COSTLY_SECONDS
 
     @property
     def ready(self) -> bool:
+        """True if `allowed` will return without delaying the step."""
         return self._allowed is not None or not self.costly
 
     def allowed(self) -> NDArray[np.bool_]:
-        """Which tokens may come next, as bool[vocab_size]. End-of-text tokens may, once the reply is complete."""
+        """Return the mask bool[vocab_size] of the tokens that may come next. EOS may once the reply is complete."""
         with self._lock:
             if self._allowed is None:
                 started = time.thread_time()
@@ -75,31 +77,31 @@ class Grammar:
             return self._allowed
 
     def forced(self) -> int | None:
-        """The next token, if only one can come and it does not end the reply."""
+        """Return the next token, if only one can come and it does not end the reply."""
         self.allowed()
         return self._forced
 
     def after(self, token: int) -> "Grammar":
-        """For a token that is allowed."""
+        """Return the state after a token, which must be allowed."""
         self.allowed()
         return self._next.get(token) or self._next.setdefault(token, Grammar(self._shared, self._matcher, token))
 
     def follow(self, path: Sequence[int]) -> "Grammar | None":
-        """The place after some drafts. None if they break the grammar, or if it is too costly to follow."""
-        place = self
+        """Return the state after some draft tokens, or None if they break the grammar or its masks are too slow."""
+        state = self
         for token in path:
-            if self.costly or not place.allowed()[token]:
+            if self.costly or not state.allowed()[token]:
                 return None
-            place = place.after(token)
-        return place
+            state = state.after(token)
+        return state
 
     def prepare(self) -> None:
-        """Begin on a costly mask, so that other requests need not wait for it."""
+        """Start a slow mask on another thread, so that other requests need not wait for it."""
         if not self.ready:
             self._shared.background.submit(self.allowed)
 
     def copy(self) -> "Grammar":
-        """The same place for another sample, which would otherwise keep all of this one's places in memory."""
+        """Return this state for another sample. Sharing it would keep all of its successors in memory."""
         self.allowed()
         return Grammar(replace(self._shared), self._matcher)
 
@@ -113,24 +115,24 @@ class Grammar:
             self.error = _unusable(matcher.get_error())
             return np.zeros(shared.vocab_size, np.bool_)
         mask = np.unpackbits(bits, count=shared.vocab_size, bitorder="little").view(np.bool_)
-        mask[shared.decodable :] = False
+        mask[shared.tokenizer.size :] = False  # Higher ids only pad the output head.
         if np.count_nonzero(mask) == 1 and (only := int(mask.argmax())) not in shared.end_tokens:
             self._forced = only
         return mask
 
 
 class Grammars:
-    """Starts grammars for one model. Its token table takes time and memory, so it is built on first use."""
+    """Compiles grammars for one model. llguidance's token table takes time and memory, so it is built on first use."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         background = ThreadPoolExecutor(1, "foredraft-grammar")
-        self._shared = _Shared(tokenizer.size, vocab_size, sorted(eos_token_ids), background)
+        self._shared = _Shared(tokenizer, vocab_size, sorted(eos_token_ids), background)
         self._table: LLTokenizer | None = None
         self._table_lock = threading.Lock()
 
     def start(self, params: StructuredOutputsParams | None, frame: str | None = None) -> Grammar:
-        """Compile `params`, and return the place before a reply's first token.
+        """Compile `params`, and return the state before a reply's first token.
 
         A `frame` is a Lark grammar for the whole reply, in which `params` describe only the part called ANSWER.
         """
@@ -149,7 +151,7 @@ class Grammars:
         return grammar
 
     def special_token(self, text: str) -> int | None:
-        """The token with this name, if a grammar can reach it only by its number and not by its spelling."""
+        """Return the id of the token with this name, if a grammar can match it only by id and not by its text."""
         token = self._tokenizer.token_id(text)
         return token if token is not None and self._token_table().is_special_token(token) else None
 

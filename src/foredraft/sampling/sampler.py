@@ -1,4 +1,4 @@
-"""One sequence's path from logits to tokens, which the target and its drafters both take."""
+"""Turns one sequence's logits into tokens. The target model and its drafters use the same sampler."""
 
 import copy
 import hashlib
@@ -16,8 +16,8 @@ from foredraft.sampling.distribution import Distribution
 from foredraft.sampling.filters import softmax, token_logprobs, truncate
 from foredraft.sampling.grammar import Grammar
 
-# Beyond these, float32 cannot tell sampling from a greedy choice, or from a uniform one.
-_COLDEST, _HOTTEST = 1e-6, 1e9
+# Outside this range, float32 cannot tell sampling from a greedy choice, or from a uniform one.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e9
 
 _NO_TOKEN = (
     "No token can come next: the model's logits are NaN, or the settings rule out every token; check the weights, "
@@ -26,14 +26,14 @@ _NO_TOKEN = (
 
 
 def is_greedy(params: SamplingParams) -> bool:
-    return (params.temperature or 0.0) < _COLDEST
+    return (params.temperature or 0.0) < _MIN_TEMPERATURE
 
 
 class Sampler:
-    """A token is argmax(logits + temperature * noise), with noise keyed by the seed, the sample and the position.
+    """A token is argmax(logits + temperature * noise), with Gumbel noise keyed by seed, sample index and position.
 
-    No state advances with a draw, so the text cannot depend on how many drafts were tried, and a drafter that adds
-    the same noise can guess the draw (Daliri, Musco and Suresh, arXiv 2408.07978).
+    No state advances with a draw, so the text cannot depend on how many draft tokens were tried, and a drafter that
+    adds the same noise can predict the draw (Daliri, Musco and Suresh, arXiv 2408.07978).
     """
 
     def __init__(
@@ -47,61 +47,64 @@ class Sampler:
         grammar: Grammar | None,
         backend: Backend,
     ) -> None:
-        self.temperature = 0.0 if is_greedy(params) else min(params.temperature or 0.0, _HOTTEST)
+        self.temperature = 0.0 if is_greedy(params) else min(params.temperature or 0.0, _MAX_TEMPERATURE)
         self._params = params
         self._stream = hashlib.blake2b(f"{seed:x} {index} ".encode(), digest_size=8)
         self._stop_tokens = list(stop_tokens)
         self.grammar = grammar
-        """Its place before the next token."""
+        """The state of the request's grammar before the next token, if it has a grammar."""
         self._gumbel_top_k = backend.gumbel_top_k
         self._truncation = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
-        self._position = len(prompt)  # of the next token
+        self._position = len(prompt)  # This is the position of the next token.
         self._first_stop = len(prompt) + params.min_tokens
         self._repetition_penalty = params.repetition_penalty or 1.0
         self._prompt_tokens = set(prompt) if self._repetition_penalty != 1 else set()
-        self._counts: Counter[int] = Counter()  # of the reply's tokens
+        self._counts: Counter[int] = Counter()  # How often each token occurs in the reply, if a penalty needs it.
         self._penalised = bool(self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
         self.is_argmax = not (self.temperature or self._penalised or params.logit_bias or params.min_tokens or grammar)
-        """Whether the logits alone decide, so that `guess` can as well be given some of them as all."""
+        """True if the highest logit always wins. `guess` may then be given the logits of part of the vocabulary."""
 
     def draw(self, logits: Logits) -> int:
-        """The next token, given the target's logits."""
+        """Sample the next token from the target's logits [vocab_size]."""
         tokens, _ = self.guess(logits, (), 1)
         if not tokens:
             raise self.dead_end()
         return tokens[0]
 
     def dead_end(self) -> ForedraftError:
-        """The error for when no token can come next."""
+        """Return the error to raise when no token can come next."""
         return (self.grammar and self.grammar.error) or ForedraftError(_NO_TOKEN)
 
     def expect(self, logits: Logits, depth: int, count: int = 1, inverse_temperature: float = 1.0) -> None:
-        """Announce a `draw` or a `guess` after so many drafts. A GPU then makes all of a pass's in one go."""
+        """Announce a `draw` or `guess` that follows `depth` draft tokens, so that a GPU can batch those of a pass."""
         if isinstance(logits, OnDevice) and (draw := self._device_draw(depth, count, inverse_temperature)):
             logits.expect(draw)
 
     def guess(self, logits: Logits, path: Sequence[int], count: int, inverse_temperature: float = 1.0) -> Ranking:
-        """The tokens likeliest to be drawn after the drafts in `path`, with their probabilities."""
+        """Return the `count` tokens likeliest to be sampled after the draft tokens in `path`, and their probabilities.
+
+        The probabilities are a softmax over the noisy logits times `inverse_temperature`.
+        """
         if isinstance(logits, OnDevice) and (draw := self._device_draw(len(path), count, inverse_temperature)):
             return logits.gumbel_top_k(draw)
         key = self._key("token", self._position + len(path))
         return self._gumbel_top_k(self._process(logits, path), self.temperature, key, count, inverse_temperature)
 
     def probabilities(self, logits: Logits, path: Sequence[int] = ()) -> Floats:
-        """The distribution that the first guess follows. Not for greedy requests."""
+        """Return the distribution [vocab_size] of the token after `path`. The request must not be greedy."""
         return softmax(self._process(logits, path), self.temperature)
 
     def distribution(self, logits: Floats, *, truncated: bool = True) -> Distribution | None:
-        """Of the next token, or None if none can come. Not for greedy requests."""
+        """Return the next token's distribution, or None if no token is allowed. The request must not be greedy."""
         logits = self._process(logits, (), truncated)
         return Distribution(logits, self.temperature, self._gumbel_top_k) if np.isfinite(logits.max()) else None
 
     def pick(self, distribution: Distribution, purpose: str, power: float = 1.0) -> int:
-        """A token drawn in proportion to its probability to this power, with noise that is the purpose's own."""
+        """Draw a token with probability proportional to p ** power. Each `purpose` has independent noise."""
         return distribution.draw(self._key(purpose, self._position), power)
 
     def uniform(self, purpose: str) -> float:
-        """A number in [0, 1) for the next position, independent of its noise and of other purposes."""
+        """Return a number in [0, 1) for the next position, independent of its noise and of other purposes."""
         return (self._key(purpose, self._position) >> 11) / 2**53
 
     def logprobs(self, logits: Logits, token: int, count: int) -> TokenLogprobs:
@@ -118,12 +121,13 @@ class Sampler:
             self.grammar.prepare()
 
     def fork(self) -> "Sampler":
-        """A sampler that advances by itself from here."""
+        """Return a copy that advances independently of this sampler."""
         other = copy.copy(self)
         other._counts = self._counts.copy() if self._penalised else self._counts
         return other
 
     def after(self, token: int) -> "Sampler":
+        """Return a copy that has moved past `token`."""
         (other := self.fork()).advance(token)
         return other
 
@@ -133,7 +137,7 @@ class Sampler:
         return int.from_bytes(hashed.digest())
 
     def _device_draw(self, depth: int, count: int, inverse_temperature: float) -> Draw | None:
-        """None if a setting changes single logits, which is done on the host."""
+        """Describe a draw for the GPU. Return None if a setting changes individual logits, which the host does."""
         params, position = self._params, self._position + depth
         if self.grammar or params.logit_bias or self._penalised or position < self._first_stop:
             return None
@@ -143,10 +147,11 @@ class Sampler:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
         params, logits = self._params, np.asarray(logits)
         too_early = self._position + len(path) < self._first_stop
-        if self.grammar and (place := self.grammar.follow(path)):
-            allowed = place.allowed()
+        if self.grammar and (state := self.grammar.follow(path)):
+            allowed = state.allowed()
             logits = np.where(allowed, logits, -np.inf)
-            too_early = too_early and allowed.sum() > allowed[self._stop_tokens].sum()  # a complete reply must end
+            # If the grammar allows nothing but stop tokens, the reply ends in spite of min_tokens.
+            too_early = too_early and allowed.sum() > allowed[self._stop_tokens].sum()
         if params.logit_bias or too_early or self._penalised:
             logits = logits.copy()
         if params.logit_bias:

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application: its routes, its middleware and its error handlers."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -34,6 +34,7 @@ _REPLY: dict[int | str, dict[str, Any]] = {"200": {"content": {"text/event-strea
 
 
 def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> FastAPI:
+    """Build the application around a loaded model. `replica` labels its metrics and its health report."""
     service = Service(runtime, settings, replica)
 
     @asynccontextmanager
@@ -77,7 +78,7 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
     for kind in (ApiError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refusal)
     app.add_middleware(Guard, settings=settings, open_paths=frozenset({"/health", *_PAGE}))
-    if settings.allowed_origins:  # outside the guard, since a browser's preflight has no key
+    if settings.allowed_origins:  # CORS goes outside the guard, because a browser's preflight request has no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
@@ -100,7 +101,7 @@ async def _refusal(request: Request, error: Exception) -> Response:
 
 
 def _invalid(problem: dict[str, Any]) -> ApiError:
-    """A location also names the member of a union that was tried, which would mean nothing to the sender."""
+    """Explain a validation error. Names of union members are left out of its location, as they are not fields."""
     if problem["type"] == "json_invalid":
         return ApiError(400, f"The body is not valid JSON ({problem['ctx']['error']} at {problem['loc'][-1]}).")
     parts = [str(part) for part in problem["loc"][1:]]

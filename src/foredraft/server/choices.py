@@ -1,4 +1,4 @@
-"""One sample's pieces, as OpenAI's `choices`: a fragment for each while it streams, and the whole at the end."""
+"""Formats one sample as an entry of OpenAI's `choices`, either chunk by chunk or whole."""
 
 import math
 import secrets
@@ -14,10 +14,12 @@ from foredraft.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+_LEAST_LOGPROB = -9999.0  # OpenAI writes this in place of minus infinity.
 
 
 class Choice(ABC):
+    """The fields that completions and chat completions share."""
+
     def __init__(self, index: int, tokenizer: Tokenizer, *, method: str, with_ids: bool) -> None:
         self._index = index
         self._tokenizer = tokenizer
@@ -25,12 +27,12 @@ class Choice(ABC):
         self._with_ids = with_ids
 
     def fragment(self, piece: Piece) -> Json:
-        """Takes every piece, in order."""
+        """Format one streamed piece. This must be called for every piece, in order."""
         fields = self._read(piece) | self._tokens(piece.token_ids, piece.logprobs)
         return fields | {"from_draft": piece.from_draft} | self._ending(piece.result)
 
     def whole(self, result: Result) -> Json:
-        """In place of the fragments."""
+        """Format a finished sample that was not streamed."""
         return self._read_whole(result) | self._tokens(result.token_ids, result.logprobs) | self._ending(result)
 
     @abstractmethod
@@ -46,7 +48,7 @@ class Choice(ABC):
         return result.finish_reason
 
     def _name(self, token: int) -> str:
-        """Part of a character is written as OpenAI writes it, so that such tokens stay distinct."""
+        """Return a token's text. Incomplete UTF-8 is written as OpenAI writes it, so such tokens stay distinct."""
         spelling = self._tokenizer.spelling(token)
         try:
             return spelling.decode()
@@ -67,6 +69,8 @@ class Choice(ABC):
 
 
 class TextChoice(Choice):
+    """A choice of /v1/completions. `echo` is the text to put before the reply."""
+
     def __init__(self, index: int, tokenizer: Tokenizer, *, echo: str, **rest: Any) -> None:
         super().__init__(index, tokenizer, **rest)
         self._echo = echo
@@ -94,6 +98,8 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
+    """A choice of /v1/chat/completions, whose text is split into reasoning, content and tool calls."""
+
     def __init__(self, index: int, tokenizer: Tokenizer, *, layout: ReplyLayout, **rest: Any) -> None:
         super().__init__(index, tokenizer, **rest)
         self._parser = ReplyParser(layout)
@@ -127,7 +133,7 @@ class ChatChoice(Choice):
                     calls.setdefault(self._calls - 1, {"function": {"arguments": ""}})["function"]["arguments"] += more
                 case Part(kind, more):
                     fields[kind] = fields.get(kind, "") + more
-        if "reasoning" in fields:  # vLLM's name for it, and then llama.cpp's and DeepSeek's
+        if "reasoning" in fields:  # That is vLLM's name. llama.cpp and DeepSeek use the other.
             fields["reasoning_content"] = fields["reasoning"]
         return fields | ({"tool_calls": [{"index": index} | call for index, call in calls.items()]} if calls else {})
 

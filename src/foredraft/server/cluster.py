@@ -23,13 +23,15 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Replica:
+    """A Ray Serve deployment that loads the model and serves the application."""
+
     def __init__(self, arguments: Mapping[str, Any], settings: ServerSettings) -> None:
         from ray import serve, util
 
         from foredraft.runtime.core import Runtime, RuntimeConfig
         from foredraft.server.app import make_app
 
-        if is_loopback(util.get_node_ip_address()):  # the whole cluster is then this machine
+        if is_loopback(util.get_node_ip_address()):  # The whole cluster is then this machine.
             _keep_replica_on_loopback()
         self._app = make_app(
             Runtime(RuntimeConfig(**arguments)), settings, serve.get_replica_context().replica_id.unique_id
@@ -51,7 +53,7 @@ def run(
     address: str | None,
     announce: Callable[[str], None],
 ) -> None:
-    """Until SIGTERM or Ctrl-C, which drain the replicas. A cluster that was already running is left so."""
+    """Serve until SIGTERM or Ctrl-C, and then drain the replicas. A cluster that was already running stays up."""
     arguments = _for_replicas(arguments, None if address else max(1, usable_cores() // replicas))
     if not settings.port:
         raise ForedraftError("Ray's proxies need a known port; give --port another number than 0")
@@ -72,7 +74,7 @@ def run(
             serve.ingress()(Replica),
             num_replicas=replicas,
             ray_actor_options={"num_cpus": wanted, "num_gpus": _gpus(arguments, ray.cluster_resources().get("GPU", 0))},
-            # Above the replica's own limit, so that it is the one to refuse, and in OpenAI's shape.
+            # This exceeds the replica's own limit, so that refusals come from the replica, in OpenAI's format.
             max_ongoing_requests=2 * (arguments["max_batch"] + settings.max_queue) + 16,
             graceful_shutdown_timeout_s=settings.drain_seconds,
             health_check_period_s=2,
@@ -98,7 +100,7 @@ def run(
 
 
 def _joins_serve(settings: ServerSettings) -> bool:
-    """Whether Serve runs on the cluster already. Its proxies then stay where they are, whatever is asked for."""
+    """Return True if Serve already runs on the cluster. Its proxies then keep their address, so ours must match."""
     from ray.serve.context import _get_global_client
 
     if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
@@ -119,7 +121,7 @@ def _keep_replica_on_loopback() -> None:
 
 
 def _gpus(arguments: Mapping[str, Any], available: float) -> int:
-    """For each replica. Ray hides from it those that it has not reserved, and numbers the rest from 0."""
+    """Count the GPUs that each replica reserves. Ray hides the others from it, and numbers its own from 0."""
     automatic = arguments["device"] == "auto" and not arguments["quantize"]
     names = ["cuda" if automatic else arguments["device"], arguments["draft_device"] or ""]
     indices = [int(found[1] or 0) for name in names if (found := re.fullmatch(r"cuda(?::(\d+))?", name))]
@@ -127,7 +129,7 @@ def _gpus(arguments: Mapping[str, Any], available: float) -> int:
 
 
 def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
-    """Replicas have another working folder."""
+    """Make paths absolute, since replicas have another working folder, and give the default number of threads."""
     absolute = {key: _absolute(arguments[key]) for key in ("model", "draft")}
     if isinstance(method := arguments["method"], D2SDSettings):
         absolute["method"] = replace(method, second=_absolute(method.second))
@@ -135,14 +137,14 @@ def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str
 
 
 def _absolute(name: Any) -> Any:
-    """A hub name stays as it is."""
+    """Make a path absolute, and leave a hub name as it is."""
     return str(path.absolute()) if name and (path := Path(name).expanduser()).exists() else name
 
 
 def _connect(address: str | None, cores: int) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps Ray's own ports on loopback
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps Ray's ports on loopback.
     try:
         import ray.serve
     except ImportError:
@@ -150,14 +152,14 @@ def _connect(address: str | None, cores: int) -> Any:
 
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address is None:
-        # With no dashboard, its process is left only the usage reports. Even when those are off, it asks the
-        # clouds' metadata services where it runs.
+        # Without a dashboard, Ray's API server exists only for usage reports. It is not started, because it queries
+        # cloud metadata services even when those reports are off.
         with mock.patch("ray._private.node.Node.start_api_server", create=True):
             ray.init("local", num_cpus=cores, include_dashboard=False, object_store_memory=200 << 20, **quiet)
         return ray
     try:
         host, _, port = address.rpartition("://")[2].rpartition(":")
-        if port.isdecimal():  # Ray would try for minutes
+        if port.isdecimal():  # Fail quickly here, because Ray would retry for minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, **quiet)
     except (OSError, ValueError, OverflowError) as error:

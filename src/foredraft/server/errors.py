@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors and JSON responses in OpenAI's format."""
 
 import json
 from collections.abc import Mapping
@@ -25,6 +25,8 @@ class ErrorBody(BaseModel):
 
 
 class ApiError(ForedraftError):
+    """An error with an HTTP status. `param` names the field of the request that caused it."""
+
     def __init__(
         self,
         status: int,
@@ -45,7 +47,7 @@ class ApiError(ForedraftError):
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """What the engine refuses is the request's fault. Anything else is ours, and its details stay in the log."""
+    """Turn a `ForedraftError` into status 400, and any other error into 500, whose details stay in the log."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ForedraftError):
@@ -54,7 +56,7 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 def to_json(value: Any) -> bytes:
-    """In ASCII, since a request can hold a lone surrogate, and some clients take U+2028 for the end of a line."""
+    """Encode as ASCII, since a request can hold a lone surrogate, and some clients take U+2028 for a line end."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 

@@ -1,4 +1,4 @@
-"""One request, from its admission to its last byte. However that ends, its samples leave the engine."""
+"""Handles one HTTP request from admission to its last byte. However it ends, its samples leave the engine."""
 
 import asyncio
 import logging
@@ -25,6 +25,8 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response):
+    """An ASGI response that generates the reply while it watches for the client to disconnect."""
+
     def __init__(self, service: Service, body: ChatBody | CompletionBody) -> None:
         super().__init__()
         self._service = service
@@ -61,7 +63,7 @@ class Exchange(Response):
                     await (self._stream if self._body.stream else self._reply)(prepared, job)
                 finally:
                     self._service.runner.cancel(job)
-        except OSError:  # the client has gone, or has stopped reading
+        except OSError:  # The client has gone, or has stopped reading.
             pass
         except Exception as cause:
             error = as_api_error(cause)
@@ -79,10 +81,10 @@ class Exchange(Response):
             pass
 
         def render() -> bytes:
-            choices = [choice.whole(self._results[place]) for place, choice in enumerate(prepared.choices)]
+            choices = [choice.whole(self._results[index]) for index, choice in enumerate(prepared.choices)]
             return to_json(self._envelope | {"choices": choices, "usage": self._usage(prepared)})
 
-        has_logprobs = prepared.requests[0].params.logprobs is not None  # which can make a reply of megabytes
+        has_logprobs = prepared.requests[0].params.logprobs is not None  # These can make a reply of megabytes.
         content = await asyncio.to_thread(render) if has_logprobs else render()
         self._outcome = "completed"
         await self._start(200, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))])
@@ -96,7 +98,7 @@ class Exchange(Response):
             usage = {}
             if options.include_usage:
                 usage = {"usage": self._usage(prepared) if options.continuous_usage_stats else None}
-            fragments = (prepared.choices[place].fragment(piece) for place, piece in pieces)
+            fragments = (prepared.choices[index].fragment(piece) for index, piece in pieces)
             await self._write(b"".join(_event(self._envelope | {"choices": [each]} | usage) for each in fragments))
         total = _event(self._envelope | {"choices": [], "usage": self._usage(prepared)})
         self._outcome = "completed"
@@ -106,17 +108,17 @@ class Exchange(Response):
         metrics, begun = self._service.metrics, dict[int, float]()
         while len(self._results) < len(job.requests):
             pieces = []
-            for place, piece in await job.next():
+            for index, piece in await job.next():
                 if isinstance(piece, BaseException):
                     raise piece
-                pieces.append((place, piece))
+                pieces.append((index, piece))
                 self._tokens += len(piece.token_ids)
                 metrics.count_tokens(len(piece.token_ids))
                 elapsed = time.perf_counter() - self._arrived
-                begun.setdefault(place, elapsed)
+                begun.setdefault(index, elapsed)
                 if piece.result:
-                    self._results[place] = piece.result
-                    metrics.count_sample(piece.result, first_token=begun[place], last_token=elapsed)
+                    self._results[index] = piece.result
+                    metrics.count_sample(piece.result, first_token=begun[index], last_token=elapsed)
             yield pieces
 
     def _usage(self, prepared: Prepared) -> Json:

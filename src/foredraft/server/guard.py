@@ -1,4 +1,4 @@
-"""What a request must pass before it is parsed: the key, and the limits on its body."""
+"""Middleware that checks a request's API key and the limits on its body before it is parsed."""
 
 import asyncio
 import secrets
@@ -12,10 +12,12 @@ from foredraft.server import settings as limits
 from foredraft.server.errors import ApiError
 from foredraft.server.settings import MAX_NESTING, ServerSettings
 
-_CLOSE = {"Connection": "close"}  # the rest of the body will not be read
+_CLOSE = {"Connection": "close"}  # The rest of a refused body will not be read.
 
 
 class Guard:
+    """Refuses a request, or passes it on with its body read. The paths in `open_paths` need no key."""
+
     def __init__(self, app: ASGIApp, settings: ServerSettings, open_paths: frozenset[str]) -> None:
         self._app = app
         self._settings = settings
@@ -51,7 +53,7 @@ class Guard:
 
     @staticmethod
     def _check_type(headers: MutableHeaders) -> None:
-        """`curl -d` calls JSON a form, which does no harm. But any web page may post a form without asking first."""
+        """Accept any content type, as `curl -d` needs, except from browsers: a form can be posted without CORS."""
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             if "origin" in headers:
                 raise ApiError(415, "A browser must send 'Content-Type: application/json'.")
@@ -70,7 +72,7 @@ class Guard:
                         raise too_large
         except TimeoutError:
             raise ApiError(408, "The body took too long to arrive; send it again.", headers=_CLOSE) from None
-        if b"\0" in body[:4]:  # Python would take it, and the nesting would be miscounted
+        if b"\0" in body[:4]:  # Python's parser would accept this, but `nesting` would miscount it.
             raise ApiError(400, "The body is UTF-16 or UTF-32; send it as UTF-8.")
         if nesting(bytes(body)) > MAX_NESTING:
             raise ApiError(400, f"The JSON is nested more than {MAX_NESTING} deep; flatten it.")
@@ -78,8 +80,8 @@ class Guard:
 
 
 def nesting(text: bytes) -> int:
-    """The depth of the brackets in JSON, outside its strings."""
+    """Return the greatest depth of brackets in JSON text, ignoring those in strings."""
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    bare = codes[~np.logical_xor.accumulate(codes == ord('"'))] | 0x20  # which turns [] into {}
+    bare = codes[~np.logical_xor.accumulate(codes == ord('"'))] | 0x20  # Setting this bit turns [] into {}.
     opens = bare[(bare == ord("{")) | (bare == ord("}"))] == ord("{")
     return int(np.where(opens, 1, -1).cumsum().max(initial=0))

@@ -11,11 +11,11 @@ from fastapi import FastAPI
 from foredraft.errors import ForedraftError
 from foredraft.server.settings import ServerSettings
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
+_KEEP_ALIVE_SECONDS = 75  # Clients and proxies keep idle connections for less, so they close them first.
 
 
 def bind(settings: ServerSettings) -> socket.socket:
-    """Comes before the model loads, so that a busy port is known at once. Connections are refused until `run`."""
+    """Bind the port before the model loads, so that a busy one fails at once. It accepts nothing until `run`."""
     try:
         family, kind, protocol, _, address = min(
             socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
@@ -36,7 +36,7 @@ def bind(settings: ServerSettings) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """Requests that outlast the drain get an error in OpenAI's shape, before uvicorn would cut them off."""
+    """A uvicorn server that sends an OpenAI error to requests that outlast the drain, rather than cutting them off."""
 
     def __init__(self, app: FastAPI, settings: ServerSettings) -> None:
         timeouts = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": settings.drain_seconds + 5}
@@ -48,13 +48,13 @@ class Server(uvicorn.Server):
         deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._close)
         await super().shutdown(sockets)
         deadline.cancel()
-        self._close()  # after a second Ctrl-C, uvicorn skips the app's own shutdown
+        self._close()  # After a second Ctrl-C, uvicorn skips the application's own shutdown.
 
 
 def run(app: FastAPI, settings: ServerSettings, listener: socket.socket, announce: Callable[[str], None]) -> None:
-    """Until SIGTERM or Ctrl-C, after which no connection is taken and the open requests may finish."""
+    """Serve until SIGTERM or Ctrl-C. Then accept no more connections, and let the open requests finish."""
     server = Server(app, settings)
-    for kind in (signal.SIGTERM, signal.SIGINT):  # uvicorn sends the signal again once it has drained
+    for kind in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
         signal.signal(kind, server.handle_exit)
     listener.listen()
     announce(settings.url(listener.getsockname()[1]))

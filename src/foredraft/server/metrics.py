@@ -1,4 +1,4 @@
-"""The server's figures, for Prometheus."""
+"""The server's Prometheus metrics."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ _OUTCOMES = ("completed", "dropped", "refused", "failed")
 
 
 class Metrics:
-    """Every series is labelled with its replica, since on a cluster a scrape reaches only one."""
+    """The metrics of one replica. Each series is labelled with it, since on a cluster a scrape reaches only one."""
 
     def __init__(self, engine: Engine, alive: Callable[[], bool], model: str, replica: str) -> None:
         registry = self._registry = CollectorRegistry()
@@ -42,15 +42,15 @@ class Metrics:
         self._requests = {outcome: requests(outcome) for outcome in _OUTCOMES}
         self._generated = counters("generated_tokens", "Tokens of replies")()
         self._prompt = counters("prompt_tokens", "Prompt tokens of finished samples")()
-        self._cached = counters("cached_tokens", "Those that the prefix cache supplied")()
-        self._steps = counters("steps", "Target passes after the prompt, counted for each finished sample")()
-        self._drafted = counters("drafted_tokens", "Draft tokens that the target checked")()
-        self._accepted = counters("accepted_tokens", "Draft tokens that reached a reply")()
+        self._cached = counters("cached_tokens", "Prompt tokens that the prefix cache supplied")()
+        self._steps = counters("steps", "Decoding steps, counted for each finished sample")()
+        self._drafted = counters("drafted_tokens", "Draft tokens that were verified")()
+        self._accepted = counters("accepted_tokens", "Draft tokens that were accepted")()
         self._drafted_at = counters("drafted_by_position", "Steps whose draft was this deep", "position")
-        self._accepted_at = counters("accepted_by_position", "Steps that kept a draft this deep", "position")
+        self._accepted_at = counters("accepted_by_position", "Steps that accepted this many draft tokens", "position")
         self._queue = histogram("queue_seconds", "From a request's arrival to a sample's first pass")
         self._first_token = histogram("first_token_seconds", "From a request's arrival to a sample's first token")
-        self._per_token = histogram("seconds_per_token", "A sample's mean, after its first token")
+        self._per_token = histogram("seconds_per_token", "A sample's mean time per token, after its first")
         self._whole = histogram("sample_seconds", "From a request's arrival to a sample's last token")
 
     def render(self) -> bytes:

@@ -39,7 +39,7 @@ Schema = dict[str, Any]
 
 
 class _Open(BaseModel):
-    """Takes unknown fields. A null is the same as no field."""
+    """A model that accepts unknown fields, and treats a null as a missing field."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -63,7 +63,7 @@ class JsonSchema(_Open):
 
 
 class ResponseFormat(JsonSchema):
-    """llama.cpp puts the schema here, and OpenAI one level down."""
+    """The `response_format` field. llama.cpp puts the schema directly in it, and OpenAI in `json_schema`."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
@@ -92,7 +92,7 @@ class Smc(_Closed):
 
 
 class Body(_Open):
-    """What both kinds of request have."""
+    """The fields that completion and chat requests share."""
 
     model: str = ""
     stream: bool = False
@@ -128,7 +128,7 @@ class Body(_Open):
     smc: Smc | Literal[True] | None = None
 
     def structure(self) -> StructuredOutputsParams | None:
-        """However it was asked for."""
+        """Return the structured output, in whichever of the equivalent fields it was asked for."""
         short = [
             *(("json", self.guided_json), ("json", self.json_schema), ("regex", self.guided_regex)),
             *(("choice", self.guided_choice), ("grammar", self.guided_grammar), ("grammar", self.grammar or None)),
@@ -142,10 +142,10 @@ class Body(_Open):
             raise ForedraftError("The request asks for a structured output in more than one way; keep one.")
         return StructuredOutputsParams(**forms[0]) if forms else None
 
-    def _params(self, logprobs: int | None, default_tokens: int | None, framed: bool) -> SamplingParams:
-        """`framed` is whether this kind of prompt gets the tokenizer's start token."""
+    def _params(self, logprobs: int | None, default_tokens: int | None, adds_bos: bool) -> SamplingParams:
+        """Build the sampling parameters. `adds_bos` says whether this kind of prompt gets a start token."""
         for name, value in (self.model_extra or {}).items():
-            harmless = (framed,) if name == "add_special_tokens" else _UNSUPPORTED.get(name, (value,))
+            harmless = (adds_bos,) if name == "add_special_tokens" else _UNSUPPORTED.get(name, (value,))
             if value not in harmless and (name, value) != ("best_of", self.n):
                 remedy = f"use {_INSTEAD[name]}" if name in _INSTEAD else "leave it out"
                 message = f"{name} would change the output, and is not supported; {remedy}."
@@ -176,7 +176,7 @@ class CompletionBody(Body):
     def params(self) -> SamplingParams:
         if self.echo and self.logprobs is not None:
             raise ApiError(400, "A prompt's log-probabilities are not supported; drop echo or logprobs.", param="echo")
-        return self._params(self.logprobs, default_tokens=16, framed=True)
+        return self._params(self.logprobs, default_tokens=16, adds_bos=True)
 
 
 class Function(_Open):
@@ -223,7 +223,7 @@ class ChatBody(Body):
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs; set that to true.", param="top_logprobs")
-        return self._params(self.top_logprobs if self.logprobs else None, default_tokens=None, framed=False)
+        return self._params(self.top_logprobs if self.logprobs else None, default_tokens=None, adds_bos=False)
 
     def template_variables(self) -> dict[str, Any]:
         names = {"add_generation_prompt", "continue_final_message", "documents", "reasoning_effort"}

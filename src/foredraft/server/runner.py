@@ -1,4 +1,4 @@
-"""The engine's own thread. It steps while any request is open, and hands their pieces to the event loop."""
+"""Runs the engine on a thread of its own while any request is open, and hands its output to the event loop."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from foredraft.results import Piece
 from foredraft.server.errors import ApiError
 
 Delivery = list[tuple[int, Piece | BaseException]]
-"""What one step brought, each with the place of its sample among the job's."""
+"""The pieces or errors from one step, each with the index of its sample within the job."""
 
 
 class Job:
@@ -23,7 +23,7 @@ class Job:
         self._deliveries: asyncio.Queue[Delivery] = asyncio.Queue()
 
     async def next(self) -> Delivery:
-        """All that has come since the last call, which is at least one piece."""
+        """Wait for at least one piece, and return all that have arrived since the last call."""
         delivery = await self._deliveries.get()
         while not self._deliveries.empty():
             delivery += self._deliveries.get_nowait()
@@ -35,9 +35,11 @@ class Job:
 
 
 class Runner:
+    """Owns the engine's thread. Its methods are called from the event loop."""
+
     def __init__(self, driver: Driver) -> None:
         self.failure: ApiError | None = None
-        """Set for good once the engine has died, or has been closed."""
+        """The error that every request gets once the engine has died or has been closed."""
         self._driver = driver
         self._jobs: list[Job] = []
         self._changed = threading.Condition()
@@ -53,7 +55,7 @@ class Runner:
             self._changed.notify()
 
     def cancel(self, job: Job) -> None:
-        """The engine's thread frees the pages, by the end of its next step."""
+        """End a job's requests. The engine's thread frees their pages by the end of its next step."""
         for request in job.requests:
             request.done = True
 
@@ -90,7 +92,7 @@ class Runner:
 
 def _collect(requests: Sequence[Request]) -> Delivery:
     delivery: Delivery = []
-    for place, request in enumerate(requests):
+    for index, request in enumerate(requests):
         while request.outbox:
-            delivery.append((place, request.outbox.popleft()))
+            delivery.append((index, request.outbox.popleft()))
     return delivery

@@ -1,4 +1,4 @@
-"""One model behind the routes. It admits requests, and turns their bodies into the engine's."""
+"""Admits HTTP requests, and turns their bodies into requests for the engine."""
 
 import asyncio
 import time
@@ -23,13 +23,17 @@ from foredraft.server.settings import ANY_NAME, ServerSettings
 
 @dataclass(frozen=True)
 class Prepared:
+    """The engine's requests for one HTTP request, ready to be submitted."""
+
     requests: list[Request]
     choices: list[Choice]
-    """One for each request."""
+    """The formatter of each request's output."""
     prompt_tokens: int
 
 
 class Service:
+    """The state that the routes share: one model, its queue and its metrics."""
+
     def __init__(self, runtime: Runtime, settings: ServerSettings, replica: str) -> None:
         self.settings = settings
         self.name = settings.names[0]
@@ -40,11 +44,11 @@ class Service:
         self._capacity = runtime.engine.scheduler.max_batch + settings.max_queue
         self._admitted = 0
         self._started = int(time.time())
-        # Apart, so that no ordinary request waits for another's grammar to compile.
-        self._readers, self._compilers = ThreadPoolExecutor(2), ThreadPoolExecutor(2)
+        # The pools are separate so that no ordinary request waits for another's grammar to compile.
+        self._encoders, self._compilers = ThreadPoolExecutor(2), ThreadPoolExecutor(2)
 
     def close(self) -> None:
-        """Open requests fail, and so do later ones."""
+        """Stop the engine. Open requests fail, and so do later ones."""
         self.runner.close()
 
     def models(self) -> list[Json]:
@@ -65,7 +69,7 @@ class Service:
 
     @contextmanager
     def admit(self, body: ChatBody | CompletionBody) -> Iterator[SamplingParams]:
-        """Make the checks that cost nothing, and hold the request's places in the queue."""
+        """Make the cheap checks, and reserve room in the queue for the request's samples until the context exits."""
         self.check_name(body.model)
         params, settings = body.params(), self.settings
         samples = params.n * (len(body.prompts()) if isinstance(body, CompletionBody) else 1)
@@ -89,9 +93,9 @@ class Service:
             self._admitted -= samples
 
     async def prepare(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Prepared:
-        """Templates, tokenizers and grammars take time, so they run off the event loop."""
+        """Render the template, tokenize and compile the grammar. These take time, so they run on other threads."""
         loop = asyncio.get_running_loop()
-        pool = self._compilers if params.structured_outputs or getattr(body, "tools", None) else self._readers
+        pool = self._compilers if params.structured_outputs or getattr(body, "tools", None) else self._encoders
         if isinstance(body, ChatBody):
             return await loop.run_in_executor(pool, self._chat, body, params)
         return await loop.run_in_executor(pool, self._completion, body, params)
@@ -111,7 +115,7 @@ class Service:
             reuses_prefix=body.cache_prompt,
         )
         choices: list[Choice] = [
-            ChatChoice(index, runtime.tokenizer, layout=layout, **self._terms(body, request))
+            ChatChoice(index, runtime.tokenizer, layout=layout, **self._choice_options(body, request))
             for index, request in enumerate(requests)
         ]
         return Prepared(requests, choices, len(prompt))
@@ -123,9 +127,11 @@ class Service:
             prompt_tokens += len(prompt)
             echo = "" if not body.echo else given if isinstance(given, str) else runtime.tokenizer.decode(prompt)
             for request in runtime.make_requests(prompt, params, continues=True, reuses_prefix=body.cache_prompt):
-                choices.append(TextChoice(len(requests), runtime.tokenizer, echo=echo, **self._terms(body, request)))
+                choices.append(
+                    TextChoice(len(requests), runtime.tokenizer, echo=echo, **self._choice_options(body, request))
+                )
                 requests.append(request)
         return Prepared(requests, choices, prompt_tokens)
 
-    def _terms(self, body: ChatBody | CompletionBody, request: Request) -> dict[str, Any]:
+    def _choice_options(self, body: ChatBody | CompletionBody, request: Request) -> dict[str, Any]:
         return {"method": self._runtime.method_of(request), "with_ids": body.return_token_ids}

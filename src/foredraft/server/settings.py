@@ -1,4 +1,4 @@
-"""What a server is called, whom it lets in, and how much it takes."""
+"""The server's settings: the model's names, access control and the limits on requests."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ STALL_SECONDS = 60.0
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     names: Sequence[str]
-    """That requests may call the model by. Replies carry the first."""
+    """The names by which requests may ask for the model. Replies carry the first."""
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
@@ -25,12 +25,12 @@ class ServerSettings:
     chat_template: str | None = None
     chat_template_kwargs: dict[str, object] = field(default_factory=dict)
     tool_format: str | None = None
-    """None goes by the chat template."""
+    """A key of `TOOL_FORMATS`, or None to infer the format from the chat template."""
     max_body_bytes: int = 4 << 20
     max_queue: int = 256
-    """Samples that may wait behind a full batch."""
+    """The most samples that may wait behind a full batch."""
     max_samples: int = 32
-    """In one request: `n` for each of its prompts."""
+    """The most samples in one request, which has `n` for each of its prompts."""
     max_particles: int = 16
     drain_seconds: int = 120
 

@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates, incremental decoding and stop strings."""
+"""Text and token ids: tokenizers, chat templates, streaming, and the formats of tool calls and reasoning."""

@@ -10,13 +10,15 @@ _MAX_INCOMPLETE_BYTES = 3
 
 
 class TextStream:
-    """The text of one reply. The cost of a token does not depend on the length of the text.
+    """The incremental detokenizer of one reply. The cost of a token does not depend on the length of the text.
 
-    Two things are held back: the bytes of an incomplete character, and an ending that may become a stop string.
+    Two things are held back: the bytes of an incomplete character, and a suffix that may become a stop string.
 
-    `context_ids` is the text that the reply continues. If it is empty or ends with a special token, the reply starts a
-    new text, and so has no SentencePiece space before its first word. Pass none for a chat reply.
-    Special tokens add no text, but for those that are `spelled`.
+    Args:
+        context_ids: The tokens that the reply continues, which are none for a chat reply. If there are none, or the
+            last is a special token, the reply starts a new text and has no SentencePiece space before its first word.
+        stop: The stop strings.
+        spelled: The special tokens whose names appear in the text. All others add nothing to it.
     """
 
     def __init__(
@@ -35,16 +37,16 @@ class TextStream:
 
     @property
     def released(self) -> str:
-        """All that has become safe to show."""
+        """All the text that has become safe to show."""
         return "".join(self._released)
 
     @property
     def text(self) -> str:
-        """Everything so far, up to the stop string if there was one."""
+        """The whole text so far, up to the stop string if there was one."""
         return self.released + self._held
 
     def fork(self) -> "TextStream":
-        """A stream that goes on from here by itself. It leaves out the text that this one has released."""
+        """Return a stream that continues independently. It leaves out the text that this one has released."""
         other = copy.copy(self)
         other._utf8, other._released, other._taken = copy.copy(self._utf8), [], 0
         return other
@@ -64,22 +66,22 @@ class TextStream:
         return False
 
     def take(self) -> str:
-        """The text that has become safe to show since the last call."""
+        """Return the text that has become safe to show since the last call."""
         pieces = self._released[self._taken :]
         self._taken = len(self._released)
         return "".join(pieces)
 
     def finish(self) -> None:
-        """Release an ending that did not become a stop string. An incomplete character is dropped."""
+        """Release a suffix that did not become a stop string. An incomplete character is dropped."""
         self._release(len(self._held))
 
     def _find_stop(self, old_length: int) -> int | None:
-        """Where the first stop string starts, of those that end in the newest text."""
+        """Return where the first stop string starts, among those that end in the newest text."""
         starts = (self._held.find(stop, max(0, old_length - len(stop) + 1)) for stop in self._stop)
         return min((start for start in starts if start >= 0), default=None)
 
     def _safe_length(self) -> int:
-        """How much of the held text no stop string can reach back to."""
+        """Return the length of the held text before any suffix that could grow into a stop string."""
         for start in range(len(self._held)):
             ending = self._held[start:]
             if any(len(stop) > len(ending) and stop.startswith(ending) for stop in self._stop):

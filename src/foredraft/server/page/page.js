@@ -55,7 +55,7 @@ function newCard(row, method) {
 
 function describe(speed, figures, reason) {
   const parts = [`${speed.toFixed(1)} tokens/s`, `${figures.tokens_per_step.toFixed(2)} tokens a step`];
-  if (figures.drafted) parts.push(`${figures.accepted} of ${figures.drafted} drafts kept`);
+  if (figures.drafted) parts.push(`${figures.accepted} of ${figures.drafted} draft tokens accepted`);
   parts.push(figures.exact ? "exact" : "approximate");
   if (reason === "length") parts.push("cut at the limit");
   return parts.join(" · ");
