@@ -85,6 +85,14 @@ def test_only_steadily_faster_passes_refute_the_timings(target, timed, ratios, r
     assert len(timed) == (4 if refuted else 2)
 
 
+def test_timing_again_keeps_the_faster_figure_for_each_size(target, timed, monkeypatch):
+    curve = planner(target).target
+    for _ in range(8):
+        curve.observe(4, 1)
+    monkeypatch.setattr(cost_cache, "time_pass", lambda each: dict.fromkeys(row_counts(each.backend), 2.5))
+    assert [planner(target).target(rows) for rows in (1, 2, 3, 24)] == [1, 2, 2.5, 2.5]
+
+
 @pytest.mark.parametrize("folder", ["off", "file/cache"])
 def test_without_a_usable_cache_every_start_times(target, tmp_path, timed, monkeypatch, folder):
     (tmp_path / "file").touch()

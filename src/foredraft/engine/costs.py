@@ -18,7 +18,7 @@ _ROUNDS = 5
 _SECONDS = 2.0  # Once there have been two rounds, no further round starts after this long.
 
 # Timings are refuted when this many real passes in a row take less than this fraction of the time that they predict.
-_REFUTING_PASSES, _REFUTING_RATIO = 8, 2 / 3
+_REFUTING_PASSES, _REFUTING_RATIO = 8, 0.8
 
 
 class CostCurve:

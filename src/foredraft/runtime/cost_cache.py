@@ -1,7 +1,7 @@
 """Remembers the timings of each model on this machine, so that only its first start has to take them.
 
-Each pass has one small JSON file: {"key": what the timings depend on, "seconds": one for each of the key's rows}. A
-file is timed again if it is damaged, if it is a month old, or if real passes have refuted it.
+Each pass has one small JSON file, with the fields of `_Record`. A pass is timed again if its file is damaged or a month
+old, or if real passes have refuted it.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ import os
 import platform
 import time
 from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from foredraft.checkpoints.packed import cache_folder
@@ -25,11 +26,20 @@ _MAX_AGE_SECONDS = 30 * 24 * 3600
 _FEWEST_BYTES = 4 << 20  # A pass that reads fewer bytes of weights is timed in a moment.
 
 
+@dataclass(frozen=True)
+class _Record:
+    key: dict[str, object]
+    """Everything that the timings depend on."""
+    seconds: list[float]
+    """One timing for each of the key's `rows`."""
+    refuted: bool = False
+
+
 class CostCache:
     """Makes the cost curves of one start-up."""
 
     def __init__(self) -> None:
-        self._paths: list[Path] = []
+        self._records: dict[Path, _Record] = {}
 
     def curve(self, timed: TimedPass, threads: int, parent: CostCurve | None = None) -> CostCurve:
         """The cost curve of a pass on this many threads, from its file if there is a good one.
@@ -41,19 +51,20 @@ class CostCache:
             return CostCurve(time_pass(timed), parent)
         key, rows = _key(timed, threads), row_counts(timed.backend)
         path = folder / f"{timed.name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
-        if (seconds := _read(path, key, len(rows))) is None:
+        record = _read(path, key, len(rows))
+        if record is None or record.refuted:
             timings = time_pass(timed)
-            seconds = [timings[count] for count in rows]
-            with suppress(ForedraftError):  # A folder that cannot be written costs only the next start's time.
-                write_bytes(path, json.dumps({"key": key, "seconds": seconds}).encode())
-        self._paths.append(path)
-        return CostCurve(dict(zip(rows, seconds, strict=True)), parent, on_refuted=self._forget)
+            # Noise only adds time, so taking the faster of two timings makes the curve better each time.
+            earlier = record.seconds if record else [math.inf] * len(rows)
+            record = _Record(key, [min(timings[count], old) for count, old in zip(rows, earlier, strict=True)])
+            _write(path, record)
+        self._records[path] = record
+        return CostCurve(dict(zip(rows, record.seconds, strict=True)), parent, on_refuted=self._refute)
 
-    def _forget(self) -> None:
-        """Delete the files of all these curves. They were probably timed together, on the same busy machine."""
-        for path in self._paths:
-            with suppress(OSError):
-                path.unlink()
+    def _refute(self) -> None:
+        """Have the next start time all these passes again. They were probably timed together, on a busy machine."""
+        for path, record in self._records.items():
+            _write(path, replace(record, refuted=True))
 
 
 def _key(timed: TimedPass, threads: int) -> dict[str, object]:
@@ -77,14 +88,17 @@ def _cpu_name() -> str:
     return platform.node()
 
 
-def _read(path: Path, key: dict[str, object], count: int) -> list[float] | None:
-    """The stored timings, or None unless they are recent, complete, positive and in rising order."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads(path.read_bytes())
-        seconds = [float(each) for each in stored["seconds"]]
-        plausible = (
-            len(seconds) == count and all(0 < each < math.inf for each in seconds) and seconds == sorted(seconds)
-        )
-        if plausible and stored["key"] == key and time.time() - path.stat().st_mtime < _MAX_AGE_SECONDS:
-            return seconds
+def _read(path: Path, key: dict[str, object], count: int) -> _Record | None:
+    """The stored record, or None unless it is recent, has this key, and has `count` positive, rising timings."""
+    with suppress(OSError, ValueError, TypeError):
+        record = _Record(**json.loads(path.read_bytes()))
+        seconds, age = record.seconds, time.time() - path.stat().st_mtime
+        complete = len(seconds) == count and all(0 < each < math.inf for each in seconds)
+        if complete and seconds == sorted(seconds) and record.key == key and age < _MAX_AGE_SECONDS:
+            return record
     return None
+
+
+def _write(path: Path, record: _Record) -> None:
+    with suppress(ForedraftError):  # A folder that cannot be written costs only the next start's time.
+        write_bytes(path, json.dumps(asdict(record)).encode())
