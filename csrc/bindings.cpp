@@ -23,7 +23,7 @@ template <class T, size_t Dimensions> using Array = nb::ndarray<T, nb::ndim<Dime
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Copied, so that no other Python thread can change an index after it is checked.
-// The rows' input_embeds point into `input_embeds`.
+// The result's input_embeds point into `input_embeds`.
 static Rows copy_rows(nb::handle source, Array<const float, 2>& input_embeds) {
     Rows rows;
     if (source.is_none()) return rows;
@@ -62,8 +62,8 @@ static void run(Program& program, Device& device, nb::handle source, const std::
     });
 }
 
-static auto rank(const Device& device, Array<const float, 1> logits, float temperature, uint64_t key, int count,
-                 float inverse_temperature) {
+static auto gumbel_top_k(const Device& device, Array<const float, 1> logits, float temperature, uint64_t key,
+                         int count, float inverse_temperature) {
     check(logits.size() <= 1 << 24, "the vocabulary is too large");
     check(count >= 1 && count <= 1024, "count must be between 1 and 1024");
     thread_local Buffer scratch;
@@ -75,8 +75,8 @@ static auto rank(const Device& device, Array<const float, 1> logits, float tempe
     return result;
 }
 
-static void matrix_over(Matrix* self, std::shared_ptr<Device> device, Format format, int outputs, int inputs, bool gated,
-                        Array<const uint8_t, 1> memory) {
+static void matrix_over(Matrix* self, std::shared_ptr<Device> device, const std::string& format, int outputs, int inputs,
+                        bool gated, Array<const uint8_t, 1> memory) {
     check(memory.size() > 0, "the memory is too small for the matrix");
     std::shared_ptr<const char> kept(reinterpret_cast<const char*>(memory.data()), [memory](const char*) {});
     nb::gil_scoped_release release;
@@ -93,31 +93,21 @@ NB_MODULE(_native, module) {
         return names;
     });
 
-    nb::enum_<Format>(module, "Format")
-        .value("bf16", Format::bf16)
-        .value("f16", Format::f16)
-        .value("f32", Format::f32)
-        .value("int8", Format::int8)
-        .value("int4", Format::int4);
+    nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, int>())
-        .def("gumbel_top_k", rank, "logits"_a.noconvert(), "temperature"_a, "key"_a, "count"_a, "inverse_temperature"_a);
+        .def("gumbel_top_k", gumbel_top_k, "logits"_a.noconvert(), "temperature"_a, "key"_a, "count"_a, "inverse_temperature"_a);
 
     nb::class_<Matrix>(module, "Matrix")
-        .def(nb::init<std::shared_ptr<Device>, Format, int, int, bool>(), WithoutGil())
+        .def(nb::init<std::shared_ptr<Device>, const std::string&, int, int, bool>(), WithoutGil())
         .def("__init__", matrix_over)
         .def("load",
-             [](Matrix& matrix, int first_row, Format format, const Array<const uint8_t, 2>& rows,
+             [](Matrix& matrix, int first_row, const std::string& format, const Array<const uint8_t, 2>& rows,
                 const std::vector<float>& input_scales) {
                  matrix.load(first_row, format, {reinterpret_cast<const char*>(rows.data()), rows.size()}, input_scales);
              },
              "first_row"_a, "format"_a, "rows"_a.noconvert(), "input_scales"_a = std::vector<float>(), WithoutGil())
-        .def("load_quantized",
-             [](Matrix& matrix, int first_row, const Array<const int8_t, 2>& values, const Array<const uint16_t, 2>& scales) {
-                 matrix.load_quantized(first_row, {values.data(), values.size()}, {scales.data(), scales.size()});
-             },
-             "first_row"_a, "values"_a.noconvert(), "scales"_a.noconvert(), WithoutGil())
         .def("contents",
              [](const Matrix& matrix) { return nb::ndarray<nb::numpy, const uint8_t>(matrix.weights(), {matrix.bytes()}); },
              nb::rv_policy::reference_internal)
@@ -125,7 +115,7 @@ NB_MODULE(_native, module) {
         .def_prop_ro("nbytes", &Matrix::bytes);
 
     nb::class_<KVStore>(module, "KVStore")
-        .def(nb::init<int, int, int, int>())
+        .def(nb::init<const std::vector<std::pair<int, int>>&, int>())
         .def("copy", &KVStore::copy, WithoutGil());
 
     nb::class_<Program>(module, "Program")
@@ -135,7 +125,10 @@ NB_MODULE(_native, module) {
         .def("rope_table", &Program::rope_table, WithoutGil())
         .def("rms_norm", &Program::rms_norm, WithoutGil())
         .def("silu", &Program::silu, WithoutGil())
-        .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), WithoutGil())
+        .def("scale", &Program::scale, WithoutGil())
+        .def("add", &Program::add, WithoutGil())
+        .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), "activation"_a,
+             WithoutGil())
         .def("attention", &Program::attention, WithoutGil())
         .def("write_kv", &Program::write_kv, WithoutGil())
         .def("gather_output_rows", &Program::gather_output_rows, WithoutGil())

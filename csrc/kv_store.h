@@ -10,21 +10,26 @@ namespace foredraft {
 
 class KVStore {
 public:
-    KVStore(int layers, int pages, int kv_heads, int head_dim);
+    struct Layer {
+        int kv_heads, head_dim;
+        uint16_t* data;  // [page][kv_head][head_size]
+
+        int value_stride() const { return int(align_up(head_dim, kValueAlign)); }
+        size_t head_size() const { return size_t(kPage) * (head_dim + value_stride()); }
+    };
+
+    // `shapes` gives each layer's kv_heads and head_dim.
+    KVStore(const std::vector<std::pair<int, int>>& shapes, int pages);
 
     // Copies slots in every layer, one pair after another. A slot here is page * kPage + offset.
     void copy(Device& device, const std::vector<int>& sources, const std::vector<int>& destinations);
 
-    int value_stride() const { return int(align_up(head_dim, kValueAlign)); }
-    size_t head_size() const { return size_t(kPage) * (head_dim + value_stride()); }
-    size_t page_bytes() const { return head_size() * kv_heads * layers * sizeof(uint16_t); }
-    uint16_t* layer(int index) const {
-        return reinterpret_cast<uint16_t*>(memory_.get()) + size_t(index) * pages * kv_heads * head_size();
-    }
+    const Layer& layer(int index) const;
 
-    const int layers, pages, kv_heads, head_dim;
+    const int pages;
 
 private:
+    std::vector<Layer> layers_;
     std::shared_ptr<char> memory_;
 };
 

@@ -14,14 +14,13 @@ class Matrix {
 public:
     // A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
     // It starts as zeros, unless it is given `memory` that holds the packed weights, which it only reads.
-    Matrix(std::shared_ptr<Device> device, Format format, int outputs, int inputs, bool gated,
+    Matrix(std::shared_ptr<Device> device, const std::string& format, int outputs, int inputs, bool gated,
            std::shared_ptr<const char> memory = nullptr, size_t size = 0);
 
-    // Packs whole rows from `first_row` on. They come in the matrix's own format, or any float format if it is quantised.
-    // Then each input's weights may be multiplied by a scale first.
-    void load(int first_row, Format source_format, std::span<const char> source, std::span<const float> input_scales = {});
-    // Packs values [rows][inputs] that are quantised already, with fp16 scales [rows][inputs / kGroup].
-    void load_quantized(int first_row, std::span<const int8_t> values, std::span<const uint16_t> scales);
+    // Packs whole rows from `first_row` on. They come in the matrix's own format, as a file stores it. A quantised
+    // matrix also takes any float format, and may then multiply each input's weights by a scale first.
+    void load(int first_row, const std::string& source_format, std::span<const char> source,
+              std::span<const float> input_scales = {});
     void load_bias(std::span<const float> bias);
 
     // Widens one row to out[inputs], which is how an embedding shares the head's weights.
@@ -30,21 +29,20 @@ public:
     int rows() const { return gated ? 2 * outputs : outputs; }
     int blocks() const { return (inputs + kBlock - 1) / kBlock; }
     int panels() const { return (rows() + kPanel - 1) / kPanel; }
-    size_t bytes() const { return panels() * panel_bytes(format, blocks()); }
+    size_t bytes() const { return panels() * panel_bytes(); }
     const char* weights() const { return weights_.get(); }
     const float* bias() const { return biased_ ? bias_.data() : nullptr; }
 
     const std::shared_ptr<Device> device;
-    const Format format;
+    const Format& format;
     const int outputs, inputs;
     const bool gated;
 
 private:
     int column_of(int row) const;  // counted across all panels
     char* panel_of(int row) const;
-    void copy_row(int row, const char* source);
-    void quantize_row(int row, Format source_format, const char* source, std::span<const float> input_scales);
-    int rows_to_load(int first_row, size_t size, size_t row_size) const;
+    size_t panel_bytes() const { return format.layout.header_bytes + size_t(blocks()) * format.layout.block_bytes; }
+    void quantize_row(int row, const Format& source_format, const char* source, std::span<const float> input_scales);
 
     const bool borrowed_;
     std::shared_ptr<char> weights_;

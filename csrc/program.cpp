@@ -14,11 +14,11 @@ constexpr int kParallelStaging = 16384;  // below this many floats, waking the t
 
 static const float* or_null(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
 
-static void run_linear(Device& device, const LinearJob& job, int panels) {
-    auto stage = [&](int row, int) { device.kernels.stage(job, row); };
+static void run_linear(Device& device, const Matrix& matrix, const LinearJob& job) {
+    auto stage = [&](int row, int) { matrix.format.stage(job, row); };
     if (job.rows * job.inputs >= kParallelStaging) device.pool.run(job.rows, stage);
     else for (int row = 0; row < job.rows; ++row) stage(row, 0);
-    device.pool.run(panels, [&](int panel, int) { device.kernels.multiply(job, panel); });
+    device.pool.run(matrix.panels(), [&](int panel, int) { matrix.format.multiply(job, panel); });
 }
 
 static int all_rows(bool aux_rows) { return aux_rows ? kAuxRows : kRows; }
@@ -53,7 +53,7 @@ int Program::embed(std::shared_ptr<Matrix> table, bool aux_rows) {
 
 int Program::input_embeds(int width, bool aux_rows) {
     std::lock_guard lock(busy_);
-    check(width >= 1 && width <= kMaxWidth, "the input_embeds' width is out of range");
+    check(width >= 1 && width <= kMaxWidth, "the width of input_embeds is out of range");
     return record({width, all_rows(aux_rows)}, {}, [](const Pass& pass, const Value& output) {
         const Rows& rows = pass.set(output.groups).rows;
         check(rows.input_embeds.size() == size_t(rows.size()) * output.width, "every row needs one vector");
@@ -64,8 +64,8 @@ int Program::input_embeds(int width, bool aux_rows) {
 
 int Program::rope_table(std::vector<float> frequencies, bool aux_rows) {
     std::lock_guard lock(busy_);
-    check(2 * frequencies.size() == size_t(cache_->head_dim), "a head needs head_dim / 2 frequencies");
-    return record({cache_->head_dim, all_rows(aux_rows)}, {}, [frequencies](const Pass& pass, const Value& output) {
+    check(!frequencies.empty() && frequencies.size() <= kMaxHeadDim / 2, "a head needs head_dim / 2 frequencies");
+    return record({2 * int(frequencies.size()), all_rows(aux_rows)}, {}, [frequencies](const Pass& pass, const Value& output) {
         const Rows& rows = pass.set(output.groups).rows;
         for (int row = 0; row < rows.size(); ++row)
             for (size_t i = 0; i < frequencies.size(); ++i) {
@@ -97,10 +97,30 @@ int Program::silu(int input) {
     });
 }
 
+int Program::scale(int input, float factor) {
+    std::lock_guard lock(busy_);
+    return record(checked(input), {input}, [=, this](const Pass& pass, const Value& output) {
+        for (int row = 0; row < output.rows(pass); ++row)
+            std::transform(values_[input].row(row), values_[input].row(row) + output.width, output.row(row),
+                           [factor](float x) { return x * factor; });
+    });
+}
+
+int Program::add(int first, int second) {
+    std::lock_guard lock(busy_);
+    check(checked(first).width == checked(second).width && values_[first].groups == values_[second].groups,
+          "the values have different shapes");
+    return record(values_[first], {first, second}, [=, this](const Pass& pass, const Value& output) {
+        for (int row = 0; row < output.rows(pass); ++row)
+            std::transform(values_[first].row(row), values_[first].row(row) + output.width, values_[second].row(row),
+                           output.row(row), std::plus<float>());
+    });
+}
+
 int Program::gather_output_rows(int input) {
     std::lock_guard lock(busy_);
     int groups = checked(input).groups;
-    check(groups == kRows || groups == kAuxRows, "the value is selected already, or stacked");
+    check(groups == kRows || groups == kAuxRows, "the value is gathered already, or stacked");
     return record({values_[input].width, 2 * groups}, {input}, [this, input](const Pass& pass, const Value& output) {
         const std::vector<int>& outputs = pass.set(output.groups).rows.outputs;
         for (int row = 0; row < output.rows(pass); ++row)
@@ -110,7 +130,7 @@ int Program::gather_output_rows(int input) {
 
 int Program::concat(std::vector<int> inputs) {
     std::lock_guard lock(busy_);
-    check(!inputs.empty(), "there is nothing to join");
+    check(!inputs.empty(), "there is nothing to concatenate");
     Value result{0, checked(inputs[0]).groups};
     for (int input : inputs) {
         check(checked(input).groups == result.groups, "the values have different rows");
@@ -156,7 +176,7 @@ std::pair<int, int> Program::keep(int input) {
 }
 
 int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
-                    std::optional<int> residual) {
+                    std::optional<int> residual, Activation activation) {
     std::lock_guard lock(busy_);
     check(checked(input).width == matrix->inputs, "the input's width is not the matrix's");
     check(norm.empty() || norm.size() == size_t(matrix->inputs), "the norm's width is not the matrix's");
@@ -167,9 +187,8 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
         int rows = output.rows(pass), parts = (rows + kMaxLinearRows - 1) / kMaxLinearRows;
         for (int part = 0; part < parts; ++part) {
             int begin = rows * part / parts, end = rows * (part + 1) / parts;
-            run_linear(pass.device,
-                       {.format = matrix->format,
-                        .rows = end - begin,
+            run_linear(pass.device, *matrix,
+                       {.rows = end - begin,
                         .inputs = matrix->inputs,
                         .blocks = matrix->blocks(),
                         .input = values_[input].row(begin),
@@ -180,42 +199,42 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
                         .weights = matrix->weights(),
                         .bias = matrix->bias(),
                         .gated = matrix->gated,
+                        .activation = activation,
                         .residual = residual ? values_[*residual].row(begin) : nullptr,
                         .output = output.row(begin),
-                        .output_stride = output.stride()},
-                       matrix->panels());
+                        .output_stride = output.stride()});
         }
     });
 }
 
 int Program::attention(int qkv, int rope_table, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
-                       float eps) {
+                       float eps, float scale) {
     std::lock_guard lock(busy_);
-    int kv_heads = cache_->kv_heads, heads = checked(qkv).width / cache_->head_dim - 2 * kv_heads;
+    int kv_heads = cache_->layer(layer).kv_heads, heads = checked(qkv).width / cache_->layer(layer).head_dim - 2 * kv_heads;
     check(heads >= kv_heads && heads % kv_heads == 0 && heads <= 1024, "the queries do not suit the cache's shape");
-    return record_attention(heads, qkv, rope_table, layer, query_norm, key_norm, eps);
+    return record_attention(heads, qkv, rope_table, layer, query_norm, key_norm, eps, scale);
 }
 
 void Program::write_kv(int keys_values, int rope_table, int layer, std::vector<float> key_norm, float eps) {
     std::lock_guard lock(busy_);
-    record_attention(0, keys_values, rope_table, layer, {}, key_norm, eps);
+    record_attention(0, keys_values, rope_table, layer, {}, key_norm, eps, 1);
 }
 
 int Program::record_attention(int heads, int qkv, int rope_table, int layer, std::vector<float> query_norm,
-                              std::vector<float> key_norm, float eps) {
-    int kv_heads = cache_->kv_heads, head_dim = cache_->head_dim;
+                              std::vector<float> key_norm, float eps, float scale) {
+    KVStore::Layer cache = cache_->layer(layer);
+    int kv_heads = cache.kv_heads, head_dim = cache.head_dim;
     check(checked(qkv).width == (heads + 2 * kv_heads) * head_dim, "the input's heads do not suit the cache's shape");
-    check(checked(rope_table).width == head_dim, "the rope_table's width is not head_dim");
+    check(checked(rope_table).width == head_dim, "the RoPE table's width is not head_dim");
     int group = values_[qkv].groups;
     check((group == kRows || group == kAuxRows) && values_[rope_table].groups == group, "attention needs every row of one set");
-    check(layer >= 0 && layer < cache_->layers, "the cache has no such layer");
     for (size_t size : {query_norm.size(), key_norm.size()})
         check(size == 0 || size == size_t(head_dim), "a head norm's width is not head_dim");
     return record({heads * head_dim, group}, {qkv, rope_table}, [=, this](const Pass& pass, const Value& output) {
         AttentionJob job{.heads = heads,
                          .kv_heads = kv_heads,
                          .head_dim = head_dim,
-                         .value_stride = cache_->value_stride(),
+                         .value_stride = cache.value_stride(),
                          .rows = pass.set(group).attention.data(),
                          .qkv = values_[qkv].data,
                          .qkv_stride = values_[qkv].stride(),
@@ -224,8 +243,9 @@ int Program::record_attention(int heads, int qkv, int rope_table, int layer, std
                          .query_norm = or_null(query_norm),
                          .key_norm = or_null(key_norm),
                          .eps = eps,
-                         .cache = cache_->layer(layer),
-                         .head_size = cache_->head_size(),
+                         .scale = scale,
+                         .cache = cache.data,
+                         .head_size = cache.head_size(),
                          .output = output.data,
                          .output_stride = output.stride()};
         run_attention(pass.device, output.rows(pass), job);

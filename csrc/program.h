@@ -13,7 +13,7 @@
 
 namespace foredraft {
 
-// Which rows a value has: any of these, in this order. Auxiliary rows are a pass's second set (see Rows::aux_rows in rows.py).
+// Which rows a value has: any of these, in this order. Auxiliary rows are a pass's second set (see rows.py).
 enum Group { kRows = 1, kOutputs = 2, kAuxRows = 4, kAuxOutputs = 8 };
 
 // Recording checks shapes and running checks indices, so the kernels need check nothing.
@@ -27,11 +27,13 @@ public:
     int rope_table(std::vector<float> frequencies, bool aux_rows);
     int rms_norm(int input, std::vector<float> norm, float eps);
     int silu(int input);
+    int scale(int input, float factor);
+    int add(int first, int second);
     // An empty norm means none.
     int linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
-               std::optional<int> residual);
+               std::optional<int> residual, Activation activation);
     int attention(int qkv, int rope_table, int layer, std::vector<float> query_norm, std::vector<float> key_norm,
-                  float eps);
+                  float eps, float scale);
     // Writes keys and values to the cache as `attention` does, and has no value.
     void write_kv(int keys_values, int rope_table, int layer, std::vector<float> key_norm, float eps);
     // Keeps the rows named in Rows::outputs.
@@ -79,7 +81,7 @@ private:
     const Value& checked(int id) const;
     int record(Value output, const std::vector<int>& inputs, Operation operation);
     int record_attention(int heads, int qkv, int rope_table, int layer, std::vector<float> query_norm,
-                         std::vector<float> key_norm, float eps);
+                         std::vector<float> key_norm, float eps, float scale);
     void run_attention(Device& device, int rows, const AttentionJob& job);
 
     std::shared_ptr<KVStore> cache_;

@@ -22,15 +22,15 @@ std::vector<AttentionRow> Rows::checked(int pages) const {
     std::vector<AttentionRow> result;
     for (int row = 0; row < size(); ++row) {
         check(sequences[row] >= 0 && size_t(sequences[row]) < tables.size(), "a row's sequence has no page table");
-        const std::vector<int>&table = tables[sequences[row]], &tail = ancestor_slots[row];
+        const std::vector<int>&table = tables[sequences[row]], &ancestors = ancestor_slots[row];
         int capacity = int(table.size()) * kPage, prefix = prefixes[row];
         auto within = [&](int slot) { return slot >= 0 && slot < capacity; };
-        check(within(slots[row]) && std::all_of(tail.begin(), tail.end(), within), "a slot has no page");
-        check(prefix >= 0 && prefix + tail.size() >= 1 && prefix + tail.size() <= size_t(capacity),
+        check(within(slots[row]) && std::all_of(ancestors.begin(), ancestors.end(), within), "a slot has no page");
+        check(prefix >= 0 && prefix + ancestors.size() >= 1 && prefix + ancestors.size() <= size_t(capacity),
               "a row must see at least one slot, and no more than its sequence has");
-        int extent = prefix + int(tail.size());
-        for (int slot : tail) extent = std::max(extent, slot + 1);
-        result.push_back({table.data(), tail.data(), slots[row], prefix, int(tail.size()), extent});
+        int extent = prefix + int(ancestors.size());
+        for (int slot : ancestors) extent = std::max(extent, slot + 1);
+        result.push_back({table.data(), ancestors.data(), slots[row], prefix, int(ancestors.size()), extent});
     }
     return result;
 }

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from foredraft.ops.protocol import CacheShape, Norm
+from foredraft.ops.dtype import DType
+from foredraft.ops.protocol import LayerCache, Norm
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 PAGES = 24
@@ -14,17 +15,20 @@ SHAPES = [(1, 1, 2), (4, 2, 16), (3, 3, 64), (7, 1, 80), (2, 1, 128), (50, 1, 8)
 class Attention:
     """One layer whose token i stands for fixed random queries, keys and values. Its cache starts full of junk."""
 
-    def __init__(self, backend, heads, kv_heads, head_dim, *, norms=True, scale=1.0):
+    def __init__(self, backend, heads, kv_heads, head_dim, *, norms=True, scale=1.0, first_layer=None):
         generator = torch.Generator().manual_seed(0)
         qkv = torch.randn(TOKENS + 1, (heads + 2 * kv_heads) * head_dim, generator=generator) * scale
         qkv[TOKENS] = torch.nan
-        table = backend.matrix(*qkv.shape, torch.float32)
-        table.load(0, qkv)
-        pair = [Norm(1 + torch.randn(head_dim, generator=generator) / 4, 1e-2) if norms else None for _ in "qk"]
+        table = backend.matrix(*qkv.shape, DType.F32)
+        table.load(0, qkv.numpy())
+        pair = [Norm(1 + torch.randn(head_dim, generator=generator).numpy() / 4, 1e-2) if norms else None for _ in "qk"]
         frequencies = (100.0 ** -torch.linspace(0, 1, head_dim // 2)).tolist()
-        self.store = backend.kv_store(CacheShape(2, kv_heads, head_dim), PAGES)
+        self.store = backend.kv_store(
+            (first_layer or LayerCache(kv_heads, head_dim), LayerCache(kv_heads, head_dim)), PAGES
+        )
         self._run = backend.compile(
-            lambda ops: [ops.attention(ops.embed(table), ops.rope_table(frequencies), 1, *pair)], self.store
+            lambda ops: [ops.attention(ops.embed(table), ops.rope_table(frequencies), 1, *pair, 0.8 * head_dim**-0.5)],
+            self.store,
         )
         self.keys_values = qkv[:, heads * head_dim :].contiguous().numpy()
 
@@ -34,8 +38,9 @@ class Attention:
 
         self.write_kv = backend.compile(write_kv, self.store)
         if hasattr(self.store, "entries"):
-            self.store.entries.fill_(torch.nan)
-            if self.store.entries.is_cuda:
+            for layer in self.store.entries:
+                layer.fill_(torch.nan)
+            if layer.is_cuda:
                 torch.cuda.synchronize()
         else:
             self.causal(list(range(PAGES)), [TOKENS] * PAGES * PAGE_SIZE)

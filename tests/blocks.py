@@ -75,7 +75,7 @@ class Paper:
         return torch.cat([states[1 + layer][0] for layer in self.config.dflash_config["target_layer_ids"]], dim=1)
 
     def logits(self, aux_hidden_layers, shown):
-        """For the masks of the block that begins with the tokens `shown`, after a context with these `aux_hidden_layers`."""
+        """For the masks of the block that begins with the tokens `shown`, given the context's hidden states."""
         context = self.norm("hidden_norm", self.linear("fc", aux_hidden_layers))
         masks = [self.config.dflash_config["mask_token_id"]] * (self.config.block_size - len(shown))
         x = self.target.model.embed_tokens(torch.tensor([*shown, *masks]))

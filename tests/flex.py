@@ -61,12 +61,15 @@ class FlexPaper:
             )
             if hasattr(attention, "q_norm"):
                 q, k = attention.q_norm(q), attention.k_norm(k)
-            q, k = (each * cos + rotate_half(each) * sin for each in (q.transpose(0, 1), k.transpose(0, 1)))
+            q, k = q.transpose(0, 1), k.transpose(0, 1)
+            if getattr(attention, "use_rope", True):
+                q, k = (each * cos + rotate_half(each) * sin for each in (q, k))
             k, v = torch.cat([clean.keys[0], k], 1), torch.cat([clean.values[0], v.transpose(0, 1)], 1)
-            mixed = functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-            x = x + attention.o_proj(mixed.transpose(0, 1).flatten(1))
-            x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return model.norm(x[1:])
+            mixed = functional.scaled_dot_product_attention(q, k, v, scale=attention.scaling, enable_gqa=True)
+            scale = getattr(layer, "residual_multiplier", 1)
+            x = x + scale * attention.o_proj(mixed.transpose(0, 1).flatten(1))
+            x = x + scale * layer.mlp(layer.post_attention_layernorm(x))
+        return model.norm(x[1:]) / getattr(model.config, "logits_scaling", 1)
 
     def logits(self, tokens, size, guide=None):
         """For the drafts after `tokens`, the last of which is the bonus and by default their guide."""

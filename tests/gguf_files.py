@@ -10,12 +10,14 @@ from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 from tiny import save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-_ARCHITECTURES = {"qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
+_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_PERMUTED = (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.SMOLLM3, gguf.MODEL_ARCH.GRANITE)  # converted as Llama is
+_SETTINGS = {"smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4}}  # GGUF has no key for another interval
 
 
 def save_tiny_gguf(folder, family="llama", kind="F32", *, metadata=None, tensors=None, **config) -> Path:
     """The original is in the same folder. Its widths are whole blocks of the quantised types."""
-    original = save_tiny_model(folder, family, **{"intermediate_size": 96} | config)
+    original = save_tiny_model(folder, family, **{"intermediate_size": 96} | _SETTINGS.get(family, {}) | config)
     return convert(original, original / "tiny.gguf", kind, metadata=metadata, tensors=tensors)
 
 
@@ -76,6 +78,10 @@ def _shape(config):
         "attention.key_length": getattr(config, "head_dim", None),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        "embedding_scale": getattr(config, "embedding_multiplier", None),
+        "attention.scale": getattr(config, "attention_multiplier", None),
+        "residual_scale": getattr(config, "residual_multiplier", None),
+        "logit_scale": getattr(config, "logits_scaling", None),
     }
 
 
@@ -85,7 +91,7 @@ def _tensors(model, architecture, kind):
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for name, parameter in model.named_parameters():  # without a tied head
         array = parameter.detach().numpy()
-        if architecture == gguf.MODEL_ARCH.LLAMA and (count := heads.get(name.split(".")[-2])):
+        if architecture in _PERMUTED and (count := heads.get(name.split(".")[-2])):
             halves = array.reshape(count, 2, -1, *array.shape[1:])
             array = np.stack([halves[:, 0], halves[:, 1]], axis=2).reshape(array.shape)
         stored = (gguf.quantize(array, kind), kind) if array.ndim == 2 else array

@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from foredraft.models import families
+
 # Token i is byte i, and these follow.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
@@ -20,8 +22,14 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-FAMILIES = {
-    "llama": {"model_type": "llama"},
+# Settings that make a family's own features matter. A family that has no entry gets transformers' defaults.
+_SETTINGS = {
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.11,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
     "llama3": {
         "model_type": "llama",
         "tie_word_embeddings": True,
@@ -35,10 +43,11 @@ FAMILIES = {
             "original_max_position_embeddings": 48,
         },
     },
-    "mistral": {"model_type": "mistral", "sliding_window": None},
-    "qwen2": {"model_type": "qwen2"},
-    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "mistral": {"sliding_window": None},
+    "qwen3": {"head_dim": 32},
+    "smollm3": {"no_rope_layer_interval": 2, "tie_word_embeddings": False},
 }
+FAMILIES = [*families.FAMILIES, "llama3"]
 
 COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -49,13 +58,14 @@ COMMON = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
     "bos_token_id": None,
+    "pad_token_id": None,
     "eos_token_id": EOS_TOKEN_ID,
 }
 
 
 def save_tiny_model(folder, family="llama", *, seed=0, dtype="float32", shards=False, **config) -> Path:
     """Write a model with its tokenizer and generation config. `config` overrides any field of config.json."""
-    settings = AutoConfig.for_model(**(COMMON | FAMILIES[family] | config))
+    settings = AutoConfig.for_model(**(COMMON | {"model_type": family} | _SETTINGS.get(family, {}) | config))
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(settings)
     _randomise(model, seed)

@@ -30,7 +30,7 @@ struct HeadCache {
     uint16_t* value(int slot) const { return page(slot) + job.head_dim * kPage + slot % kPage * job.value_stride; }
 };
 
-// Copies a query or key head, with its RMSNorm if the model has one, and turns it by the row's position.
+// Copies a query or key head, with its RMSNorm if the model has one, and applies RoPE to it.
 INLINE void rotate(const AttentionJob& job, int row, int head, const float* norm, float scale, float* out) {
     const float* in = job.qkv + row * job.qkv_stride + head * job.head_dim;
     int half = job.head_dim / 2;
@@ -113,9 +113,9 @@ void score(const HeadCache& cache, const float* queries, int count, int extent, 
 
 // Turns one query's scores by slot into unnormalised softmax weights in path order, and returns their sum.
 float weigh(const AttentionRow& row, float* scores, float* spare) {
-    for (int i = 0; i < row.tail_length; ++i) spare[i] = scores[row.tail[i]];
-    for (int i = 0; i < row.tail_length; ++i) scores[row.prefix + i] = spare[i];
-    int length = row.prefix + row.tail_length;
+    for (int i = 0; i < row.ancestor_count; ++i) spare[i] = scores[row.ancestors[i]];
+    for (int i = 0; i < row.ancestor_count; ++i) scores[row.prefix + i] = spare[i];
+    int length = row.prefix + row.ancestor_count;
     store(scores + length, splat(-kInfinity));
     Floats largest = splat(-kInfinity), total{};
     for (int at = 0; at < length; at += kLanes) largest = greater(largest, load(scores + at));
@@ -163,9 +163,8 @@ void attend(const AttentionJob& job, int begin, int end, int kv_head, float* scr
     float *queries = scratch, *sums = queries + count * width, *scores = sums + count * width;
     float *spare = scores + count * stride, *totals = queries;  // the queries are dead by the time of the totals
 
-    float scale = 1 / __builtin_sqrtf(float(job.head_dim));
     for (int query = 0; query < count; ++query)
-        rotate(job, begin + query / group, kv_head * group + query % group, job.query_norm, scale,
+        rotate(job, begin + query / group, kv_head * group + query % group, job.query_norm, job.scale,
                queries + query * width);
     score(cache, queries, count, extent, scores, stride);
     for (int query = 0; query < count; ++query)
@@ -177,8 +176,8 @@ void attend(const AttentionJob& job, int begin, int end, int kv_head, float* scr
         const AttentionRow& row = job.rows[begin + query / group];
         float *weights = scores + query * stride, *sum = sums + query * width;
         add_values(cache, shared, row.prefix, weights + shared, stride, group, sum);
-        for (int i = 0; i < row.tail_length; ++i)
-            add_values(cache, row.tail[i], row.tail[i] + 1, weights + row.prefix + i, stride, group, sum);
+        for (int i = 0; i < row.ancestor_count; ++i)
+            add_values(cache, row.ancestors[i], row.ancestors[i] + 1, weights + row.prefix + i, stride, group, sum);
     }
 
     for (int query = 0; query < count; ++query) {

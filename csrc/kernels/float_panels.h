@@ -1,4 +1,10 @@
 // A panel of float weights times some rows. A tile of sums stays in registers while a block of weights passes by.
+//
+// The traits of a float format provide:
+//   kName, Weight                 its name, and a type of the size of one weight
+//   place(column)                 where a column lies among the kPanel weights of one input
+//   to_float(weight)
+//   load_strip(weights, column)   the strip at `column`, from the weights of one input
 #pragma once
 
 #include "kernels.h"
@@ -23,29 +29,21 @@ struct Strip {
     Floats low, high;
 };
 
-// Reads the strip at `column` from one input's weights.
-template <Format format> INLINE Strip load_strip(const char* weights, int column) {
-    if constexpr (format == Format::bf16) {
-        Words both = load<Words>(weights + 4 * column);
-        return {Floats(both << 16), Floats(both & 0xffff0000u)};
-    } else if constexpr (format == Format::f16) {
-        return {widen(load<Halves>(weights + 2 * column)), widen(load<Halves>(weights + 2 * (kHalfPanel + column)))};
-    } else {
-        return {load(weights + 4 * column), load(weights + 4 * (kHalfPanel + column))};
-    }
+INLINE Strip load_floats(const char* from, int column) {
+    return {load(from + 4 * column), load(from + 4 * (kHalfPanel + column))};
 }
 
 // Adds one block's products to sums[Rows][kPanel], for some strips from `column` on.
-template <Format format, int Rows, int Strips>
+template <class Traits, int Rows, int Strips>
 INLINE void float_tile(const char* weights, const float* input, float* sums, int column, Prefetcher ahead) {
     Strip sum[Rows][Strips];
     UNROLLED for (int r = 0; r < Rows; ++r)
         UNROLLED for (int s = 0; s < Strips; ++s)
-            sum[r][s] = load_strip<Format::f32>(reinterpret_cast<char*>(sums + r * kPanel), column + s * kLanes);
-    _Pragma("GCC unroll 2") for (int k = 0; k < kBlock; ++k, weights += block_bytes(format) / kBlock) {
+            sum[r][s] = load_floats(reinterpret_cast<char*>(sums + r * kPanel), column + s * kLanes);
+    _Pragma("GCC unroll 2") for (int k = 0; k < kBlock; ++k, weights += kPanel * sizeof(typename Traits::Weight)) {
         ahead.tick();
         UNROLLED for (int s = 0; s < Strips; ++s) {
-            Strip weight = load_strip<format>(weights, column + s * kLanes);
+            Strip weight = Traits::load_strip(weights, column + s * kLanes);
             UNROLLED for (int r = 0; r < Rows; ++r) {
                 Floats x = splat(input[r * kBlock + k]);
                 sum[r][s] = {fma(x, weight.low, sum[r][s].low), fma(x, weight.high, sum[r][s].high)};
@@ -60,30 +58,57 @@ INLINE void float_tile(const char* weights, const float* input, float* sums, int
 }
 
 // Applies one block to Rows staged rows, and prefetches `share` bytes from `ahead`.
-template <Format format, int Rows>
+template <class Traits, int Rows>
 __attribute__((noinline)) void apply_block(const char* weights, const float* input, float* sums, const char* ahead,
                                            size_t share) {
     constexpr int strips = strips_for(Rows), passes = kStrips / strips;
     ROLLED for (int pass = 0; pass < passes; ++pass) {
         Prefetcher prefetcher{ahead + pass * share / passes, (share + passes * kBlock - 1) / (passes * kBlock)};
-        float_tile<format, Rows, strips>(weights, input, sums, pass * strips * kLanes, prefetcher);
+        float_tile<Traits, Rows, strips>(weights, input, sums, pass * strips * kLanes, prefetcher);
     }
 }
 
-// Adds the panel's products to sums[rows][kPanel].
-template <Format format> void add_float_panel(const LinearJob& job, const char* weights, float* sums) {
-    constexpr size_t bytes = block_bytes(format);
-    auto* input = static_cast<const float*>(job.staged);
-    Tiles<kTileRows> tiles(job.rows);
-    size_t share = (bytes + tiles.count - 1) / tiles.count;
-    for (int block = 0; block < job.blocks; ++block, weights += bytes, input += job.rows * kBlock) {
-        const char* ahead = weights + kPrefetchDistance;
-        tiles.each([&]<int Rows>(int row) {
-            apply_block<format, Rows>(weights, input + row * kBlock, sums + row * kPanel, ahead, share);
-            ahead += share;
-        });
+template <class Traits> struct FloatPanels {
+    using Weight = typename Traits::Weight;
+    static constexpr size_t kSize = sizeof(Weight), kBlockBytes = kBlock * kPanel * kSize;
+    static constexpr Layout kLayout{Traits::kName, 1, kSize, 0, kBlockBytes};
+    static constexpr auto quantize_row = nullptr;
+
+    static void pack_row(const char* source, int inputs, char* panel, int column) {
+        char* first = panel + Traits::place(column) * kSize;
+        for (size_t i = 0; i < size_t(inputs); ++i) store(first + i * kPanel * kSize, load<Weight>(source + i * kSize));
     }
-}
+
+    static void widen_row(const char* source, int inputs, float* out) {
+        for (size_t i = 0; i < size_t(inputs); ++i) out[i] = Traits::to_float(load<Weight>(source + i * kSize));
+    }
+
+    static void read_row(const char* panel, int column, int inputs, float* out) {
+        const char* first = panel + Traits::place(column) * kSize;
+        for (size_t i = 0; i < size_t(inputs); ++i) out[i] = Traits::to_float(load<Weight>(first + i * kPanel * kSize));
+    }
+
+    static INLINE void stage_block(const LinearJob& job, int row, int block, const Floats* values) {
+        size_t place = size_t(block) * job.rows + row;
+        __builtin_memcpy(static_cast<float*>(job.staged) + place * kBlock, values, kBlock * sizeof(float));
+    }
+
+    // Adds the panel's products to sums[rows][kPanel].
+    static void add_products(const LinearJob& job, const char* weights, float* sums) {
+        auto* input = static_cast<const float*>(job.staged);
+        Tiles<kTileRows> tiles(job.rows);
+        size_t share = (kBlockBytes + tiles.count - 1) / tiles.count;
+        for (int block = 0; block < job.blocks; ++block, weights += kBlockBytes, input += job.rows * kBlock) {
+            const char* ahead = weights + kPrefetchDistance;
+            tiles.each([&]<int Rows>(int row) {
+                apply_block<Traits, Rows>(weights, input + row * kBlock, sums + row * kPanel, ahead, share);
+                ahead += share;
+            });
+        }
+    }
+
+    static INLINE Floats finish(Floats sums, const char*, int) { return sums; }
+};
 
 }  // namespace
 }  // namespace foredraft

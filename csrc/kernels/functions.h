@@ -37,6 +37,9 @@ INLINE Floats log(Floats x) {
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 
+// x (1 + tanh u) / 2, with u = sqrt(2 / pi) (x + 0.044715 x^3). That is x sigmoid(2 u).
+INLINE Floats gelu_tanh(Floats x) { return x / (1.0f + exp(-1.59576912f * (x + 0.044715f * x * x * x))); }
+
 // The factor by which RMSNorm scales `x`.
 INLINE float inverse_rms(const float* x, int size, float eps) {
     Floats squares{};

@@ -1,11 +1,24 @@
 // A panel of quantised weights times some rows, which are quantised to 8 bits in the same groups. A group of weights
 // stays in registers while every row passes by, so it is unpacked once. Within a group the sums are exact.
+//
+// A panel starts with an fp32 factor for each column, which keeps its scales within fp16's range. Each group then has
+// its values, as runs of four bytes [run][column], followed by the columns' fp16 scales.
+//
+// The traits of an integer format provide:
+//   kName, kBits               its name, and the size of one value
+//   kOffset                    what the products see added to each value
+//   kGrid                      the values that the quantiser may choose (see quantize.h)
+//   from_file(values, input)   one value of a group as a file stores it, after its fp16 scale
+//   pack_run(values)           the run that holds the next 32 / kBits values
+//   from_run(run, input)       one of those values again
+//   quad(runs, index)          four consecutive values of each lane's run, as bytes with the offset added
 #pragma once
 
 #include "dot.h"
 #include "functions.h"
 #include "kernels.h"
 #include "prefetch.h"
+#include "quantize.h"
 #include "tiles.h"
 
 namespace foredraft {
@@ -16,8 +29,9 @@ constexpr int kHeld = kAccumulators / 12 > 1 ? 2 : 1;  // vectors of columns who
 constexpr int kPasses = kPanel / (kHeld * kLanes);
 constexpr int kRowsAtOnce = 2 * kHeld;                 // enough sums to hide a product's latency
 
-// What the products see added to each weight.
-constexpr int weight_offset(Format format) { return format == Format::int4 ? 8 : kByteOffset; }
+// The size of one group of one panel: its values alone, and with its scales.
+template <class Traits> constexpr int kValueBytes = kPanel * kGroup * Traits::kBits / 8;
+template <class Traits> constexpr int kGroupBytes = kValueBytes<Traits> + 2 * kPanel;
 
 struct QuantizedGroup {
     int8_t values[kGroup];
@@ -26,45 +40,41 @@ struct QuantizedGroup {
 };
 
 // What must come to at most 127 steps. Rounding then takes a pair to 128 at most.
-INLINE Floats extent(Floats values, Format format) {
+template <class Traits> INLINE Floats extent(Floats values) {
     Floats sizes = magnitude(values);
-    if (!kShortProducts || format == Format::int4) return sizes;
+    if (!kShortProducts || Traits::kBits == 4) return sizes;
     using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
     return sizes + Floats(Pairs(sizes) >> 32);
 }
 
-INLINE void quantize(const Floats* values, Format format, QuantizedGroup& group) {
+template <class Traits> INLINE void quantize_input(const Floats* values, QuantizedGroup& group) {
     Floats largest{}, total{};
-    for (int i = 0; i < kGroup / kLanes; ++i) largest = greater(largest, extent(values[i], format));
+    for (int i = 0; i < kGroup / kLanes; ++i) largest = greater(largest, extent<Traits>(values[i]));
     float scale = group.scale = greater(max_lane(largest), 1e-30f) / 127;
     for (int i = 0; i < kGroup / kLanes; ++i) {
         Ints steps = lesser(greater(nearest_ints(values[i] * (1 / scale)), splat(-127)), splat(127));
         store(group.values + i * kLanes, __builtin_convertvector(steps, Bytes));
         total += to_floats(steps);
     }
-    group.start = -weight_offset(format) * int32_t(sum_lanes(total));
+    group.start = -Traits::kOffset * int32_t(sum_lanes(total));
 }
 
 // One group of kHeld vectors of columns.
-template <Format format> struct HeldWeights {
-    static constexpr bool kSumsInShorts = kShortProducts && format == Format::int4;
-    static constexpr int kRuns = value_bytes(format) / (4 * kPanel);  // of four bytes for each column
-    static constexpr int kTicks = (group_bytes(format) / 64 + kPasses - 1) / kPasses;  // so that no line is skipped
+template <class Traits> struct HeldWeights {
+    static constexpr bool kSumsInShorts = kShortProducts && Traits::kBits == 4;
+    static constexpr int kRuns = kValueBytes<Traits> / (4 * kPanel);  // of four bytes for each column
+    static constexpr int kTicks = (kGroupBytes<Traits> / 64 + kPasses - 1) / kPasses;  // so that no line is skipped
 
     Ints quads[kQuads][kHeld];
     Floats scales[kHeld];
 
     INLINE HeldWeights(const char* group, int column) {
         UNROLLED for (int v = 0; v < kHeld; ++v) {
-            scales[v] = widen(load<Halves>(group + value_bytes(format) + 2 * (column + v * kLanes)));
+            scales[v] = widen(load<Halves>(group + kValueBytes<Traits> + 2 * (column + v * kLanes)));
             UNROLLED for (int run = 0; run < kRuns; ++run) {
                 Words bytes = load<Words>(group + 4 * (run * kPanel + column + v * kLanes));
-                if constexpr (format == Format::int8) {
-                    quads[run][v] = Ints(bytes ^ kByteOffset * 0x01010101u);
-                } else {
-                    quads[2 * run][v] = Ints(bytes & 0x0f0f0f0fu);
-                    quads[2 * run + 1][v] = Ints(bytes >> 4 & 0x0f0f0f0fu);
-                }
+                UNROLLED for (int i = 0; i < kQuads / kRuns; ++i)
+                    quads[run * (kQuads / kRuns) + i][v] = Traits::quad(bytes, i);
             }
         }
     }
@@ -92,16 +102,16 @@ template <Format format> struct HeldWeights {
 };
 
 // Adds the panel's products, before its factors, to sums[rows][kPanel]. `Last` rows are left after the full tiles.
-template <Format format, int Last>
+template <class Traits, int Last>
 __attribute__((noinline)) void add_groups(const LinearJob& job, const char* weights, float* sums) {
     auto* input = static_cast<const QuantizedGroup*>(job.staged);
     int rows = job.rows, groups = job.blocks * (kBlock / kGroup);
-    int ticks = ((rows - Last) / kRowsAtOnce + 1) * kPasses * HeldWeights<format>::kTicks;
-    size_t step = (group_bytes(format) + ticks - 1) / ticks;
-    for (int group = 0; group < groups; ++group, weights += group_bytes(format), input += rows) {
+    int ticks = ((rows - Last) / kRowsAtOnce + 1) * kPasses * HeldWeights<Traits>::kTicks;
+    size_t step = (kGroupBytes<Traits> + ticks - 1) / ticks;
+    for (int group = 0; group < groups; ++group, weights += kGroupBytes<Traits>, input += rows) {
         Prefetcher ahead{weights + kPrefetchDistance, step};
         ROLLED for (int column = 0; column < kPanel; column += kHeld * kLanes) {
-            HeldWeights<format> held(weights, column);
+            HeldWeights<Traits> held(weights, column);
             int row = 0;
             ROLLED for (; row < rows - Last; row += kRowsAtOnce)
                 held.template apply<kRowsAtOnce>(input + row, sums + row * kPanel + column, ahead);
@@ -110,10 +120,66 @@ __attribute__((noinline)) void add_groups(const LinearJob& job, const char* weig
     }
 }
 
-template <Format format> void add_integer_panel(const LinearJob& job, const char* panel, float* sums) {
-    with_constant<kRowsAtOnce>((job.rows - 1) % kRowsAtOnce + 1,
-                               [&]<int Last>() { add_groups<format, Last>(job, panel + factor_bytes(format), sums); });
-}
+template <class Traits> struct IntegerPanels {
+    static constexpr int kHeaderBytes = 4 * kPanel, kFileBytes = 2 + kGroup * Traits::kBits / 8;
+    static constexpr int kRunValues = 32 / Traits::kBits;
+    static constexpr Layout kLayout{Traits::kName, kGroup, kFileBytes, kHeaderBytes, kBlock / kGroup * kGroupBytes<Traits>};
+    static constexpr auto widen_row = nullptr;
+
+    static void pack_row(const char* source, int inputs, char* panel, int column) {
+        store(panel + 4 * column, 1.0f);
+        for (int group = 0; group < inputs / kGroup; ++group, source += kFileBytes) {
+            int8_t values[kGroup];
+            for (int input = 0; input < kGroup; ++input) values[input] = Traits::from_file(source + 2, input);
+            write_group(panel, column, group, values, load<uint16_t>(source));
+        }
+    }
+
+    static void quantize_row(float* weights, int inputs, char* panel, int column) {
+        store(panel + 4 * column, normalize_row(weights, inputs));
+        for (int begin = 0; begin < inputs; begin += kGroup) {
+            int8_t values[kGroup];
+            uint16_t scale = quantize_group(Traits::kGrid, weights + begin, values);
+            write_group(panel, column, begin / kGroup, values, scale);
+        }
+    }
+
+    static void read_row(const char* panel, int column, int inputs, float* out) {
+        for (int input = 0; input < inputs; ++input) {
+            const char* group = panel + group_offset(input / kGroup);
+            auto run = load<uint32_t>(group + run_offset(column, input % kGroup));
+            float scale = widen(Halves{load<uint16_t>(group + scale_offset(column))})[0];
+            out[input] = float(Traits::from_run(run, input % kRunValues)) * scale * load<float>(panel + 4 * column);
+        }
+    }
+
+    static INLINE void stage_block(const LinearJob& job, int row, int block, const Floats* values) {
+        for (int i = 0; i < kBlock / kGroup; ++i) {
+            size_t place = size_t(block * (kBlock / kGroup) + i) * job.rows + row;
+            quantize_input<Traits>(values + i * (kGroup / kLanes), static_cast<QuantizedGroup*>(job.staged)[place]);
+        }
+    }
+
+    static void add_products(const LinearJob& job, const char* panel, float* sums) {
+        with_constant<kRowsAtOnce>((job.rows - 1) % kRowsAtOnce + 1,
+                                   [&]<int Last>() { add_groups<Traits, Last>(job, panel + kHeaderBytes, sums); });
+    }
+
+    // Applies the columns' factors.
+    static INLINE Floats finish(Floats sums, const char* panel, int column) { return sums * load(panel + 4 * column); }
+
+private:
+    static size_t group_offset(size_t group) { return kHeaderBytes + group * kGroupBytes<Traits>; }
+    static int run_offset(int column, int input) { return 4 * (input / kRunValues * kPanel + column); }
+    static int scale_offset(int column) { return kValueBytes<Traits> + 2 * column; }
+
+    static void write_group(char* panel, int column, int index, const int8_t* values, uint16_t scale) {
+        char* group = panel + group_offset(index);
+        store(group + scale_offset(column), scale);
+        for (int input = 0; input < kGroup; input += kRunValues)
+            store(group + run_offset(column, input), Traits::pack_run(values + input));
+    }
+};
 
 }  // namespace
 }  // namespace foredraft

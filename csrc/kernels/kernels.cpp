@@ -1,7 +1,6 @@
 // Compiled once for each instruction set, with FOREDRAFT_ISA as its name.
 #include "attention.h"
-#include "linear.h"
-#include "quantize.h"
+#include "formats.h"
 #include "rank.h"
 
 #define QUOTE(name) #name
@@ -9,6 +8,7 @@
 
 namespace foredraft::isa {
 
-extern const Kernels FOREDRAFT_ISA{NAME_OF(FOREDRAFT_ISA), quantize_group, stage, multiply, store_rows, attend, rank};
+extern const Kernels FOREDRAFT_ISA{NAME_OF(FOREDRAFT_ISA), kFormats, sizeof kFormats / sizeof(Format),
+                                   store_rows, attend, rank};
 
 }  // namespace foredraft::isa

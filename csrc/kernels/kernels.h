@@ -12,44 +12,23 @@ namespace foredraft {
 
 // ---- Linear layers -------------------------------------------------------------------------------------------
 
-// A matrix is a run of panels, each holding kPanel output columns. A panel is a run of blocks of kBlock inputs.
-//   f32, f16  [input][column]
-//   bf16      [input][column % 16][column / 16], so that a shift and a mask widen both halves of the panel
-//   int8      per group: [input / 4][column][input % 4], then the columns' fp16 scales
-//   int4      per group: [input / 8][column][input % 4], each byte with an input in its low half and the fourth
-//             after it in its high half, both plus 8; then the scales
-// A quantised panel starts with an fp32 factor for each column, which keeps its scales within fp16's range.
-// A gated matrix keeps gate columns in the low half of each panel and their up columns in the high half.
-enum class Format { bf16, f16, f32, int8, int4 };
-
+// A matrix is a run of panels, each holding kPanel output columns. A panel is a header and then a run of blocks of
+// kBlock inputs, whose layout each header in formats/ describes. A gated matrix keeps gate columns in the low half of
+// each panel and their up columns in the high half.
 constexpr int kPackingVersion = 2;  // of the layouts and the quantiser, since packed weights are cached on disk
 
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;
 constexpr int kBlock = 64;
-constexpr int kGroup = 32;                               // inputs that share a scale
-constexpr int kMaxLinearRows = 128;                      // of one LinearJob
+constexpr int kGroup = 32;           // inputs that share a scale
+constexpr int kMaxLinearRows = 128;  // of one LinearJob
 constexpr int kPrefetchDistance = 8192;
-constexpr int kPrefetchSlack = 32768;                    // how far past a matrix a prefetch may point
+constexpr int kPrefetchSlack = 32768;  // how far past a matrix a prefetch may point
 
-static constexpr bool is_quantized(Format format) { return format == Format::int8 || format == Format::int4; }
-static constexpr int factor_bytes(Format format) { return is_quantized(format) ? 4 * kPanel : 0; }
-
-// Of one quantised group of one panel: its values alone, and with its scales.
-static constexpr int value_bytes(Format format) { return kPanel * kGroup / (format == Format::int4 ? 2 : 1); }
-static constexpr int group_bytes(Format format) { return value_bytes(format) + 2 * kPanel; }
-
-static constexpr int block_bytes(Format format) {
-    if (is_quantized(format)) return kBlock / kGroup * group_bytes(format);
-    return kBlock * kPanel * (format == Format::f32 ? 4 : 2);
-}
-
-static constexpr size_t panel_bytes(Format format, size_t blocks) {
-    return factor_bytes(format) + blocks * block_bytes(format);
-}
+// What a gated matrix applies to its gate.
+enum class Activation { silu, gelu_tanh };
 
 struct LinearJob {
-    Format format;
     int rows, inputs, blocks;
     const float* input;  // [rows][input_stride]
     size_t input_stride;
@@ -59,9 +38,32 @@ struct LinearJob {
     const char* weights;
     const float* bias;  // [panels][kPanel], or null
     bool gated;
+    Activation activation;
     const float* residual;  // added to the output and laid out like it, or null
     float* output;          // [rows][output_stride], with room for whole panels
     size_t output_stride;
+};
+
+struct Layout {
+    const char* name;               // as safetensors or GGUF has it
+    int file_weights, file_bytes;   // a file stores so many weights of a row in so many bytes
+    int header_bytes, block_bytes;  // of a panel
+};
+
+// The kernels of one weight format. A row of the weights is a column of a panel.
+struct Format {
+    Layout layout;
+    // Packs a row that is in this format, as a file stores it.
+    void (*pack_row)(const char* source, int inputs, char* panel, int column);
+    // Converts such a row to out[inputs]. It is null for a quantised format.
+    void (*widen_row)(const char* source, int inputs, float* out);
+    // Packs floats, which are padded with zeros to whole groups, and overwrites them. It is null for a float format.
+    void (*quantize_row)(float* weights, int inputs, char* panel, int column);
+    // Converts a packed row to out[inputs].
+    void (*read_row)(const char* panel, int column, int inputs, float* out);
+    // Every row is staged before any panel is multiplied.
+    void (*stage)(const LinearJob&, int row);
+    void (*multiply)(const LinearJob&, int panel);
 };
 
 // ---- Attention -----------------------------------------------------------------------------------------------
@@ -70,11 +72,11 @@ struct LinearJob {
 constexpr int kPage = 16;
 constexpr int kValueAlign = 64;  // value_stride is head_dim rounded up to this
 
-// A row writes its key and value to `slot` of its sequence, and sees slots [0, prefix) followed by `tail`.
+// A row writes its key and value to `slot` of its sequence, and sees slots [0, prefix) followed by `ancestors`.
 struct AttentionRow {
     const int32_t* table;  // the sequence's page ids
-    const int32_t* tail;
-    int slot, prefix, tail_length;
+    const int32_t* ancestors;  // the slots of a tree node's drafted ancestors, and its own
+    int slot, prefix, ancestor_count;
     int extent;  // above every slot that the row sees, and no less than their number
 };
 
@@ -87,6 +89,7 @@ struct AttentionJob {
     size_t rope_stride;
     const float *query_norm, *key_norm;  // [head_dim] each, or null
     float eps;
+    float scale;      // of the scores
     uint16_t* cache;  // this layer's [page][kv_head][head_size]
     size_t head_size;
     float* output;  // [rows][output_stride]
@@ -108,20 +111,17 @@ struct RankJob {
     int vocabulary;
     float temperature;
     uint64_t key;
-    float inverse_temperature;  // shares = softmax(score * inverse_temperature)
+    float inverse_temperature;  // probs = softmax(score * inverse_temperature)
     int count;
     float* scratch;   // [vocabulary + kBlock]
     int32_t* tokens;  // [count], best first, the lowest id winning a tie
-    float* shares;    // [count]
+    float* probs;     // [count]
 };
 
 struct Kernels {
     const char* name;
-    // From kGroup weights no larger than fp16's, to as many values and their fp16 scale.
-    void (*quantize)(Format, const float* weights, int8_t* values, uint16_t* scale);
-    // Every row is staged before any panel is multiplied.
-    void (*stage)(const LinearJob&, int row);
-    void (*multiply)(const LinearJob&, int panel);
+    const Format* formats;
+    int format_count;
     // Every row is stored before any attends. Rows [begin, end) belong to one sequence.
     void (*store)(const AttentionJob&, int begin, int end, int kv_head);
     void (*attend)(const AttentionJob&, int begin, int end, int kv_head, float* scratch);

@@ -10,6 +10,7 @@ namespace foredraft {
 namespace {
 
 constexpr int kCandidates = 16;
+constexpr float kLargestWeight = 32768;  // of a row, once it is divided by its factor
 
 struct Grid {
     float lowest, highest;
@@ -38,14 +39,23 @@ float best_scale(const float* weights, const Grid& grid) {
     return best;
 }
 
-void quantize_group(Format format, const float* weights, int8_t* values, uint16_t* scale) {
-    Grid grid = format == Format::int4 ? Grid{-8, 7, 6.7f, 9.1f} : Grid{-127, 127, 125.2f, 127.4f};
+// Divides a row by a factor that brings its scales within fp16's range, and returns the factor.
+float normalize_row(float* weights, int inputs) {
+    float largest = 1e-25f;
+    for (int i = 0; i < inputs; ++i) largest = greater(largest, __builtin_fabsf(weights[i]));
+    float factor = largest / kLargestWeight, inverse = 1 / factor;
+    for (int i = 0; i < inputs; ++i) weights[i] *= inverse;
+    return factor;
+}
+
+// Turns kGroup weights of a normalised row into as many values, and returns their fp16 scale.
+uint16_t quantize_group(const Grid& grid, const float* weights, int8_t* values) {
     float best = best_scale(weights, grid);
-    *scale = narrow(splat(best))[0];
     for (int at = 0; at < kGroup; at += kLanes) {
         Floats steps = nearest_steps(load(weights + at) * (best == 0 ? 0 : 1 / best), grid);
         store(values + at, __builtin_convertvector(nearest_ints(steps), Bytes));
     }
+    return narrow(splat(best))[0];
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ int rank(const RankJob& job) {
         Floats largest = splat(-kInfinity);
         UNROLLED for (int at = 0; at < kBlock; at += kLanes) largest = greater(largest, load(scores + block + at));
         float block_best = max_lane(largest);
-        if ((block_best - best) * job.inverse_temperature > -20)  // smaller shares vanish in the total
+        if ((block_best - best) * job.inverse_temperature > -20)  // smaller probs vanish in the total
             for (int at = 0; at < kBlock; at += kLanes) total += exp((load(scores + block + at) - best) * job.inverse_temperature);
         for (int token = block; block_best > bar && token < block + kBlock; ++token) {
             if (!(scores[token] > bar)) continue;
@@ -57,7 +57,7 @@ int rank(const RankJob& job) {
         }
     }
     for (int i = 0; i < found; ++i)
-        job.shares[i] = exp(splat((scores[job.tokens[i]] - best) * job.inverse_temperature))[0] / sum_lanes(total);
+        job.probs[i] = exp(splat((scores[job.tokens[i]] - best) * job.inverse_temperature))[0] / sum_lanes(total);
     return found;
 }
 

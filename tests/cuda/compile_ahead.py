@@ -15,14 +15,15 @@ from triton.backends.compiler import GPUTarget
 
 from foredraft.ops.cuda.backend import CudaBackend
 from foredraft.ops.cuda.kernels.rank import rank_blocks
-from foredraft.ops.protocol import CacheShape, Norm
+from foredraft.ops.dtype import DType
+from foredraft.ops.protocol import LayerCache, Norm
 from foredraft.ops.rows import Rows
 
 META = torch.device("meta")
 MODELS = {  # hidden, inner, heads, key-value heads, head_dim, type, whether heads have norms
-    "Qwen3-8B": (4096, 12288, 32, 8, 128, torch.bfloat16, True),
-    "SmolLM2-135M": (576, 1536, 9, 3, 64, torch.float16, False),
-    "widest": (200, 200, 2, 1, 256, torch.float32, False),
+    "Qwen3-8B": (4096, 12288, 32, 8, 128, DType.BF16, True),
+    "SmolLM2-135M": (576, 1536, 9, 3, 64, DType.F16, False),
+    "widest": (200, 200, 2, 1, 256, DType.F32, False),
 }
 
 
@@ -37,16 +38,16 @@ def layer(hidden, inner, heads, kv_heads, head_dim, dtype, normed, *, row_invari
         backend.matrix(2 * kv_heads * head_dim, hidden, dtype),
     )
     if not normed:
-        qkv.load_bias(torch.zeros(len(qkv.weight)))
+        qkv.load_bias(torch.zeros(len(qkv.weight)).numpy())
     norm, head_norm = Norm(torch.ones(hidden), 1e-6), Norm(torch.ones(head_dim), 1e-6) if normed else None
 
     def forward(ops):
         x, rope_table = ops.embed(qkv), ops.rope_table([1.0] * (head_dim // 2))
         ops.write_kv(ops.linear(x, keys_values), rope_table, 0, head_norm)
-        attended = ops.attention(ops.linear(x, qkv, norm=norm), rope_table, 1, head_norm, head_norm)
+        attended = ops.attention(ops.linear(x, qkv, norm=norm), rope_table, 1, head_norm, head_norm, 0.1)
         return [ops.linear(ops.gather_output_rows(ops.linear(attended, out, residual=x)), gate_up, norm=norm)]
 
-    return backend.compile(forward, backend.kv_store(CacheShape(2, kv_heads, head_dim), 100))
+    return backend.compile(forward, backend.kv_store((LayerCache(kv_heads, head_dim),) * 2, 100))
 
 
 def main():

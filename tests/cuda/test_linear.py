@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from foredraft.ops.protocol import CacheShape, Norm
+from foredraft.ops.dtype import DType
+from foredraft.ops.protocol import LayerCache, Norm
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 
@@ -13,15 +14,17 @@ def layer(backend, dtype, outputs, inputs, *, gated):
     generator = torch.Generator().manual_seed(0)
     input_embeds = torch.randn(70, inputs, generator=generator).numpy()
     matrix = backend.matrix(outputs, inputs, dtype, gated=gated)
-    matrix.load(0, (torch.randn((1 + gated) * outputs, inputs, generator=generator) / inputs**0.5).to(dtype))
-    matrix.load_bias(torch.randn((1 + gated) * outputs, generator=generator).to(dtype))
-    norm = Norm(1 + torch.randn(inputs, generator=generator) / 4, 1e-2)
+    matrix.load(0, (torch.randn((1 + gated) * outputs, inputs, generator=generator) / inputs**0.5).numpy())
+    matrix.load_bias(
+        torch.randn((1 + gated) * outputs, generator=generator).numpy().astype(dtype.block).astype(np.float32)
+    )
+    norm = Norm(1 + torch.randn(inputs, generator=generator).numpy() / 4, 1e-2)
 
     def forward(ops):
         x = ops.input_embeds(inputs)
         return [ops.linear(x, matrix, norm=norm, residual=ops.linear(x, matrix))]
 
-    run = backend.compile(forward, backend.kv_store(CacheShape(1, 1, 2), 5))
+    run = backend.compile(forward, backend.kv_store((LayerCache(1, 2),), 5))
 
     def apply(chosen):
         rows = Rows(input_embeds=input_embeds[chosen])
@@ -32,7 +35,7 @@ def layer(backend, dtype, outputs, inputs, *, gated):
 
 
 @pytest.mark.parametrize("row_invariant", [False, True])
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float16, 4e-3), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize(("dtype", "error"), [(DType.F32, 1e-4), (DType.F16, 4e-3), (DType.BF16, 4e-2)])
 @pytest.mark.parametrize(("outputs", "inputs", "gated"), [(33, 200, False), (1030, 24, True)])
 def test_agrees_with_the_reference(cuda, row_invariant, dtype, error, outputs, inputs, gated):
     backends = cuda(row_invariant=row_invariant), ReferenceBackend()
@@ -40,7 +43,7 @@ def test_agrees_with_the_reference(cuda, row_invariant, dtype, error, outputs, i
     assert np.abs(actual - expected).max() < error * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F16, DType.BF16])
 def test_an_invariant_row_has_the_same_bits_in_any_company(cuda, dtype):
     apply = layer(cuda(row_invariant=True), dtype, 40, 200, gated=True)
     together = apply(slice(70))

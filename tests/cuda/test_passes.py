@@ -53,11 +53,11 @@ def test_passes_of_one_bucket_share_their_buffers_and_keep_their_results(cuda, t
 
 def test_padding_writes_nothing_and_spoils_nothing(cuda, target):
     ours = decoder(target, cuda())
-    with ours._store.stream.use():
-        ours._store.entries.fill_(torch.nan)
+    with ours.cache._store.stream.use():
+        ours.cache._store.entries.fill_(torch.nan)
         ours.weights.embedding.weight[0] = torch.nan  # the padding's token
     assert np.isfinite(ours.run(text([1, 2, 3, 4, 5]))).all()
-    written = ours._store.entries.isfinite().flatten(2).any(2)
+    written = ours.cache._store.entries.isfinite().flatten(2).any(2)
     assert written.nonzero().tolist() == [[layer, 64 + slot] for layer in (0, 1) for slot in range(5)]
 
 

@@ -214,7 +214,7 @@ def test_the_frozen_weights_are_the_targets_own(deep, flexed):
     own, theirs = proposer_of(llm).model.weights, engine_of(llm).target.weights
     for tuned, frozen in zip(own.layers, theirs.layers[1:], strict=True):
         assert all(getattr(tuned, name) is getattr(frozen, name) for name in ("gate_up", "down", "mlp_norm"))
-        assert tuned.qkv is not frozen.qkv
+        assert tuned.attention.qkv[0] is not frozen.attention.qkv[0]
     assert own.embedding is theirs.embedding
     assert llm._runtime.page_bytes == LLM(deep, method="plain")._runtime.page_bytes
 

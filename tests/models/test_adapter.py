@@ -16,6 +16,7 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights
 from foredraft.ops.reference.backend import ReferenceBackend
+from foredraft.ops.reference.ops import to_torch
 from foredraft.ops.rows import Rows
 from foredraft.text.tokenizer import Tokenizer
 
@@ -79,8 +80,10 @@ def test_every_tensor_is_what_peft_merges(tmp_path, monkeypatch, model, settings
     ours, unadapted = ModelSource(tmp_path / "adapter").weights(), ModelSource(base).weights()
     assert ours.names() == merged.keys()
     for name, tensor in merged.items():
-        torch.testing.assert_close(torch.cat([rows for _, rows in ours.read_chunks(name, tensor.shape)]), tensor)
-    assert any((unadapted.read(name, t.shape) - t).abs().max() > 0.05 for name, t in merged.items())
+        torch.testing.assert_close(
+            torch.cat([to_torch(rows) for _, rows in ours.read_chunks(name, tensor.shape)]), tensor
+        )
+    assert any((to_torch(unadapted.read(name, t.shape)) - t).abs().max() > 0.05 for name, t in merged.items())
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from foredraft import ForedraftError
 from foredraft.checkpoints import safetensors as checkpoint
 from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.ops.reference.ops import TORCH_DTYPES, to_torch
 
 
 @pytest.fixture
@@ -24,12 +25,12 @@ def test_chunks_join_to_the_tensor(path, monkeypatch, dtype, chunk_bytes, shape)
     tensor = torch.randn(shape).to(dtype)
     save_file({"a": torch.zeros(3), "b": tensor}, path, metadata={"format": "pt"})
     weights = Checkpoint("model", [path])
-    chunks = list(weights.read_chunks("b", shape))
+    chunks = [(first, to_torch(rows)) for first, rows in weights.read_chunks("b", shape)]
     assert len(chunks) > 1
     assert all(torch.equal(rows, tensor[first : first + len(rows)]) for first, rows in chunks)
     assert torch.equal(torch.cat([rows for _, rows in chunks]), tensor)
-    assert torch.equal(weights.read("b", shape), tensor)
-    assert weights.dtype("b") == dtype
+    assert torch.equal(to_torch(weights.read("b", shape)), tensor)
+    assert TORCH_DTYPES[weights.dtype("b")] == dtype
 
 
 def test_resident_memory_does_not_grow_with_the_file(path):

@@ -7,8 +7,11 @@ from tiny import FAMILIES, save_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from foredraft import ForedraftError
-from foredraft.models.config import parse_config
+from foredraft.models import families
+from foredraft.models.families import parse_config
 from foredraft.models.source import ModelSource
+from foredraft.models.weights import tensor_shapes
+from foredraft.ops.dtype import DType
 
 SHAPE = {
     "model_type": "llama",
@@ -16,6 +19,7 @@ SHAPE = {
     "hidden_size": 256,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
+    "pad_token_id": None,
     "num_attention_heads": 32,
 }
 LLAMA3_ROPE = {
@@ -36,15 +40,15 @@ def assert_agrees(config, fields):
     theirs = AutoConfig.for_model(**copy.deepcopy(fields))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
-    layer = model.model.layers[0]
-    assert config.rope_frequencies == tuple(type(model.model.rotary_emb)(theirs).inv_freq.tolist())
-    assert config.parameter_count == model.num_parameters()
-    assert (config.kv_heads, config.head_dim) == (theirs.num_key_value_heads, layer.self_attn.head_dim)
+    frequencies = type(model.model.rotary_emb)(theirs).inv_freq.tolist()
+    assert tensor_shapes(config) == {name: list(tensor.shape) for name, tensor in model.named_parameters()}
     assert (config.norm_eps, config.max_positions) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
-    assert config.qkv_bias == (layer.self_attn.q_proj.bias is not None)
-    assert config.out_bias == (layer.self_attn.o_proj.bias is not None)
-    assert config.mlp_bias == (layer.mlp.up_proj.bias is not None)
-    assert config.qk_norm == hasattr(layer.self_attn, "q_norm")
+    for ours, layer in zip(config.layers, model.model.layers, strict=True):
+        # Ours are computed in float64, and theirs in several steps of float32.
+        rope = pytest.approx(frequencies, rel=5e-7, abs=0) if getattr(layer.self_attn, "use_rope", True) else None
+        assert ours.mixer.rope == rope
+        assert (ours.mixer.kv_heads, ours.mixer.head_dim) == (theirs.num_key_value_heads, layer.self_attn.head_dim)
+        assert ours.mixer.scale == layer.self_attn.scaling
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,7 +57,7 @@ def test_saved_models_agree_with_transformers(tmp_path, family):
     assert_agrees(config, json.loads((tmp_path / "config.json").read_text()))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", families.FAMILIES)
 @pytest.mark.parametrize(
     "fields",
     [
@@ -81,6 +85,8 @@ def test_written_configs_agree_with_transformers(model_type, fields):
         ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}, None),
         ({"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}, 4096),
         ({"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["full_attention"] * 2}, None),
+        ({"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 8}, None),
+        ({"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 8, "no_rope_layers": [1, 0]}, 8),
     ],
 )
 def test_sliding_window(fields, window):
@@ -116,8 +122,8 @@ def test_sampling_defaults(generation, defaults):
 
 
 def test_dtype_in_either_layout():
-    assert [parse(**fields).dtype_bytes for fields in ({"dtype": "float32"}, {"torch_dtype": "float32"})] == [4, 4]
-    assert parse(dtype="float16").dtype_bytes == 2
+    assert [parse(**fields).dtype for fields in ({"dtype": "float32"}, {"torch_dtype": "float32"})] == [DType.F32] * 2
+    assert parse(dtype="float16").dtype is DType.F16
 
 
 @pytest.mark.parametrize(
@@ -146,6 +152,9 @@ def test_dtype_in_either_layout():
         ({"hidden_size": "256"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers .* at most"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers .* an entry for each layer"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
         ({"head_dim": 7}, "head_dim"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),

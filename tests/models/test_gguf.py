@@ -5,6 +5,7 @@ import json
 import os
 
 import gguf
+import logits
 import numpy as np
 import psutil
 import pytest
@@ -20,10 +21,14 @@ from foredraft import LLM, ForedraftError, SamplingParams, StructuredOutputsPara
 from foredraft.checkpoints import safetensors as checkpoint
 from foredraft.drafters.identity import identify
 from foredraft.models.source import ModelSource
+from foredraft.models.weights import load_weights
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.dtype import DType
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.text.tokenizer import Tokenizer
 
 PROMPT = "The quick brown fox"
-DOWN = "model.layers.1.mlp.down_proj.weight"
+DOWN = "blk.1.ffn_down.weight"
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +39,12 @@ def original(tmp_path_factory):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.gguf"
+
+
+def tensors_of(original):
+    """The original's tensors under the names that llama.cpp gives them."""
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), load_file(original / "model.safetensors")
+    return {names.get_name(name, try_suffixes=(".weight",)): tensor for name, tensor in tensors.items()}
 
 
 def rounded(tensor, kind):
@@ -49,8 +60,13 @@ def rounded(tensor, kind):
 def test_each_family_has_the_config_and_text_of_its_original(tmp_path, family, config):
     path = save_tiny_gguf(tmp_path, family, **config)
     ours, theirs = (dataclasses.asdict(ModelSource(model).config) for model in (path, tmp_path))
-    assert ours.pop("rope_frequencies") == pytest.approx(theirs.pop("rope_frequencies"), rel=1e-6)
-    differences = {"architecture": family.replace("mistral", "llama").replace("llama3", "llama")}
+    for our_layer, their_layer in zip(ours["layers"], theirs["layers"], strict=True):
+        our_rope, their_rope = (layer["mixer"].pop("rope") or () for layer in (our_layer, their_layer))
+        assert our_rope == pytest.approx(their_rope, rel=1e-6)
+    differences = {
+        "architecture": family.replace("mistral", "llama").replace("llama3", "llama"),
+        "names": ours["names"],
+    }
     assert ours == theirs | differences | {"eos_token_ids": {256, EOS_TOKEN_ID}}
 
     prompt = list(PROMPT.encode())
@@ -62,24 +78,22 @@ def test_each_family_has_the_config_and_text_of_its_original(tmp_path, family, c
 
 @pytest.mark.parametrize(
     ("kind", "storage"),
-    [("F16", torch.float16), ("BF16", torch.bfloat16), ("Q8_0", "int8"), ("Q4_0", "int4"), ("Q5_0", "int8")],
+    [*((dtype.name, dtype) for dtype in DType), ("Q5_0", DType.Q8_0)],
 )
 def test_weights_are_unchanged_in_chunks_that_cut_through_heads(original, path, monkeypatch, caplog, kind, storage):
     monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 5 * 64 * 4)
     source = ModelSource(convert(original, path, kind))
     weights = source.weights()
     assert (weights.storage(DOWN), weights.paths) == (storage, [path])
-    assert source.quantization == (storage if isinstance(storage, str) else None)
+    assert source.quantization == {DType.Q8_0: "int8", DType.Q4_0: "int4"}.get(storage)
     assert bool(caplog.messages) == (kind == "Q5_0")
-    for name, tensor in load_file(original / "model.safetensors").items():
+    for name, tensor in tensors_of(original).items():
         expected = rounded(tensor, kind)
-        assert torch.equal(weights.read(name, tensor.shape).float(), expected)
-        assert torch.equal(torch.cat([rows for _, rows in weights.read_chunks(name, tensor.shape)]).float(), expected)
+        assert np.array_equal(weights.read(name, tensor.shape), expected)
+        assert np.array_equal(np.concatenate([rows for _, rows in weights.read_chunks(name, tensor.shape)]), expected)
         if kind in ("Q8_0", "Q4_0") and tensor.ndim == 2:
-            restored = np.full(tensor.shape, np.nan, np.float32)
-            for first, rows in weights.read_stored(name, tensor.shape):
-                restored[first : first + len(rows.values)] = rows.values * rows.scales.astype("f4").repeat(32, axis=1)
-            assert np.array_equal(restored, expected)
+            blocks = np.concatenate([rows for _, rows in weights.read_stored(name, tensor.shape)])
+            assert np.array_equal(gguf.dequantize(blocks.view(np.uint8), GGMLQuantizationType[kind]), expected)
 
 
 @torch.no_grad()
@@ -101,6 +115,19 @@ def test_a_q4_0_file_runs_as_the_model_with_its_rounded_weights(original, path):
     assert error() < from_original / 8
 
 
+def test_projections_of_different_types_each_keep_their_own(original, path):
+    values = tensors_of(original)["blk.0.attn_v.weight"].numpy()
+    source, backend = (
+        ModelSource(convert(original, path, "Q4_0", tensors={"blk.0.attn_v.weight": values})),
+        CpuBackend(1),
+    )
+    mixed, uniform = load_weights(source.config, source.weights(), backend, quantize=None).layers
+    assert [segment.dtype for segment in mixed.attention.qkv] == [DType.Q4_0, DType.F32]
+    assert [segment.dtype for segment in uniform.attention.qkv] == [DType.Q4_0]
+    expected = logits.ours(path, logits.TOKENS, ReferenceBackend())
+    assert np.abs(logits.ours(path, logits.TOKENS, backend) - expected).mean() < 0.05 * expected.std()
+
+
 def test_k_quants_are_widened_with_one_notice(original, path, caplog):
     blocks = np.random.default_rng(0).integers(256, size=(64, 144), dtype=np.uint8)
     blocks[:, :4] = np.array([0.001, 0.002], np.float16).view(np.uint8)
@@ -109,7 +136,7 @@ def test_k_quants_are_widened_with_one_notice(original, path, caplog):
     [notice] = caplog.messages
     assert notice.startswith(f"The Q4_K weights of {path} are widened to int8")
     source = ModelSource(path)
-    assert (source.quantization, source.weights().storage(DOWN)) == ("int4", "int8")
+    assert (source.quantization, source.weights().storage(DOWN)) == ("int4", DType.Q8_0)
     [(_, rows)] = source.weights().read_stored(DOWN, [64, 256])
     assert np.array_equal(rows, gguf.dequantize(blocks, GGMLQuantizationType.Q4_K))
 
@@ -119,7 +146,7 @@ def test_resident_memory_does_not_grow_with_the_file(original, path):
     convert(original, path, tensors={"output.weight": np.zeros(shape, np.float32)})
     process = psutil.Process()
     before = process.memory_info().rss
-    peak = max(process.memory_info().rss for _ in ModelSource(path).weights().read_chunks("lm_head.weight", shape))
+    peak = max(process.memory_info().rss for _ in ModelSource(path).weights().read_chunks("output.weight", shape))
     assert peak - before < path.stat().st_size / 2
     path.unlink()
 
@@ -157,7 +184,8 @@ def test_a_quantised_copy_keeps_its_identity_and_another_model_has_its_own(tmp_p
 def test_a_fine_tune_that_leaves_the_norms_is_still_told_apart_in_safetensors(original, tmp_path):
     path = save_tiny_model(tmp_path, intermediate_size=256) / "model.safetensors"
     tensors = load_file(path)
-    save_file(tensors | {DOWN: tensors[DOWN] * 1.1}, path)
+    down = "model.layers.1.mlp.down_proj.weight"
+    save_file(tensors | {down: tensors[down] * 1.1}, path)
     assert not identify(ModelSource(original), "").has_weights_of(ModelSource(tmp_path))
 
 
@@ -167,9 +195,7 @@ def test_a_folder_with_one_model_in_several_parts(original, tmp_path, path):
     for model in (tmp_path, second):
         weights = ModelSource(model).weights()
         assert weights.paths == [first, second, third]
-        assert all(
-            weights.read(name, t.shape).equal(t) for name, t in load_file(original / "model.safetensors").items()
-        )
+        assert all(np.array_equal(weights.read(name, t.shape), t) for name, t in tensors_of(original).items())
     third.unlink()
     with pytest.raises(ForedraftError, match=f"{third.name} is missing"):
         ModelSource(first)

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import ForedraftError
 from foredraft.models.source import ModelSource
+from foredraft.ops.reference.ops import to_torch
 
 
 @pytest.mark.parametrize("shards", [False, True])
@@ -15,7 +16,7 @@ def test_every_tensor_is_what_transformers_loads(tmp_path, shards):
     weights = ModelSource(save_tiny_model(tmp_path, "qwen2", dtype="bfloat16", shards=shards)).weights()
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == shards
     for name, tensor in AutoModelForCausalLM.from_pretrained(tmp_path).state_dict().items():
-        assert torch.equal(weights.read(name, tensor.shape), tensor)
+        assert torch.equal(to_torch(weights.read(name, tensor.shape)), tensor)
 
 
 def test_generation_config_is_optional(tmp_path):

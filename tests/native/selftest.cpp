@@ -31,17 +31,17 @@ static Floats random_floats(size_t count, unsigned seed) {
     return values;
 }
 
-static std::shared_ptr<Matrix> pack(std::shared_ptr<Device> device, Format format, const Floats& values, int inputs,
-                                    bool gated = false) {
+static std::shared_ptr<Matrix> pack(std::shared_ptr<Device> device, const std::string& format, const Floats& values,
+                                    int inputs, bool gated = false) {
     auto matrix = std::make_shared<Matrix>(device, format, values.size() / inputs / (1 + gated), inputs, gated);
-    if (format == Format::f32 || is_quantized(format)) {
-        matrix->load(0, Format::f32, {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
+    if (format == "F32" || matrix->format.quantize_row) {
+        matrix->load(0, "F32", {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
         return matrix;
     }
     std::vector<uint16_t> halves;
     for (float value : values) {
         auto bits = std::bit_cast<uint32_t>(value);
-        halves.push_back(format == Format::bf16 ? bits >> 16 : (bits >> 16 & 0x8000) | (((bits >> 13) - (112 << 10)) & 0x7fff));
+        halves.push_back(format == "BF16" ? bits >> 16 : (bits >> 16 & 0x8000) | (((bits >> 13) - (112 << 10)) & 0x7fff));
     }
     matrix->load(0, format, {reinterpret_cast<const char*>(halves.data()), 2 * halves.size()});
     return matrix;
@@ -75,25 +75,26 @@ static void round_in_groups(Floats& values) {
     }
 }
 
-static void check_linear(std::shared_ptr<Device> device, Format format) {
+static void check_linear(std::shared_ptr<Device> device, const std::string& format) {
     constexpr int rows = 30, inputs = 150, outputs = 45;
     Floats x = random_floats(rows * inputs, 1), weights = random_floats(2 * outputs * inputs, 2);
     Floats norm = random_floats(inputs, 3), stored = weights, expected;
     auto matrix = pack(device, format, weights, inputs, true);
     for (int row = 0; row < 2 * outputs; ++row) matrix->read_row(row, &stored[row * inputs]);
-    expect(close(stored, weights, format == Format::int8 ? 1.0f / 250 : format == Format::int4 ? 1.0f / 4 : 0), *device, "packed weights");
+    expect(close(stored, weights, format == "Q8_0" ? 1.0f / 250 : format == "Q4_0" ? 1.0f / 4 : 0), *device, "packed weights");
 
     for (int row = 0; row < rows; ++row) {
         Floats in(&x[row * inputs], &x[row * inputs] + inputs);
         double scale = 1 / std::sqrt(std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / inputs + 0.01);
         for (int i = 0; i < inputs; ++i) in[i] *= scale * norm[i];
-        if (is_quantized(format)) round_in_groups(in);
+        if (matrix->format.quantize_row) round_in_groups(in);
         auto product = [&](int output) { return std::inner_product(in.begin(), in.end(), &stored[output * inputs], 0.0); };
         for (int i = 0; i < outputs; ++i)
             expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
     }
-    Program program(std::make_shared<KVStore>(1, 5, 1, 2));
-    program.keep(program.linear(program.embed(pack(device, Format::f32, x, inputs), false), matrix, norm, 0.01f, std::nullopt));
+    Program program(std::make_shared<KVStore>(std::vector{std::pair{1, 2}}, 5));
+    program.keep(program.linear(program.embed(pack(device, "F32", x, inputs), false), matrix, norm, 0.01f, std::nullopt,
+                                Activation::silu));
     Floats all = run(*device, program, causal(0, rows), outputs);
     expect(close(all, expected, 1e-4f), *device, "linear values");  // they reach about 100
     for (int count = 1; count < rows; ++count)
@@ -103,10 +104,10 @@ static void check_linear(std::shared_ptr<Device> device, Format format) {
 
 static Floats check_attention(std::shared_ptr<Device> device) {
     constexpr int length = 70, head_dim = 24, width = 6 * head_dim, qkv = 10 * head_dim;
-    Program program(std::make_shared<KVStore>(1, 5, 2, head_dim));
-    int input = program.embed(pack(device, Format::f32, random_floats(length * qkv, 4), qkv), false);
+    Program program(std::make_shared<KVStore>(std::vector{std::pair{2, head_dim}}, 5));
+    int input = program.embed(pack(device, "F32", random_floats(length * qkv, 4), qkv), false);
     int rope_table = program.rope_table(random_floats(head_dim / 2, 5), false);
-    program.keep(program.attention(input, rope_table, 0, Floats(head_dim, 2), {}, 0.01f));
+    program.keep(program.attention(input, rope_table, 0, Floats(head_dim, 2), {}, 0.01f, 0.2f));
     Floats all = run(*device, program, causal(0, length), width);
     for (int row = 0; row < length; ++row)
         expect(run(*device, program, causal(row, row + 1), width) == Floats(&all[row * width], &all[row * width] + width), *device,
@@ -133,8 +134,8 @@ int main() {
     for (const Kernels* kernels : supported_kernels()) {
         std::printf("checking %s\n", kernels->name);
         auto device = std::make_shared<Device>(kernels->name, 3);
-        for (Format format : {Format::bf16, Format::f16, Format::f32, Format::int8, Format::int4})
-            check_linear(device, format);
+        for (const Format& format : std::span(kernels->formats, kernels->format_count))
+            check_linear(device, format.layout.name);
         expect(close(check_attention(device), attention, 1e-5f), *device, "attention values");
         expect(close(ranking(*device), ranking(*portable), 1e-5f), *device, "ranking");
     }

@@ -3,6 +3,7 @@ import pytest
 from attention import PAGES, SHAPES, Attention, forest
 
 from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.protocol import LayerCache
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 
@@ -39,7 +40,7 @@ def test_a_block_attends_in_both_directions(cpu):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_remembered_rows_are_seen_as_if_they_had_attended(cpu, shape):
+def test_written_rows_are_seen_as_if_they_had_attended(cpu, shape):
     attention, text = Attention(cpu, *shape), list(range(37))
     expected = attention.causal([3, 9, 1], text)[-1]
     rows = Rows(input_embeds=attention.keys_values[:36])
@@ -48,8 +49,16 @@ def test_remembered_rows_are_seen_as_if_they_had_attended(cpu, shape):
     assert np.array_equal(attention.causal([7, 0, 4], text[-1:], 36)[0], expected)
 
 
+def test_layers_may_have_different_heads(cpu):
+    rows, _ = forest(0)
+    for backend in (cpu, ReferenceBackend()):
+        assert np.array_equal(
+            Attention(backend, 4, 2, 16, first_layer=LayerCache(3, 70))(rows), Attention(backend, 4, 2, 16)(rows)
+        )
+
+
 def test_copied_slots_read_like_the_originals(cpu):
-    attention, old, new = Attention(cpu, 4, 2, 24), [3, 9], [7, 0]
+    attention, old, new = Attention(cpu, 4, 2, 24, first_layer=LayerCache(1, 8)), [3, 9], [7, 0]
     expected = attention.causal(old, list(range(21)))[-1]
     attention.store.copy([locate(old, slot) for slot in range(20)], [locate(new, slot) for slot in range(20)])
     assert np.array_equal(attention.causal(new, [20], 20)[0], expected)

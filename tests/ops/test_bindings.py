@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from foredraft import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops._native import Device, Format, KVStore, Matrix, Program
+from foredraft.ops._native import Activation, Device, KVStore, Matrix, Program
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows
 
 GOOD = Rows([1, 2], [0, 1], [0, 0], [0, 1], [1, 1], [[], [1]], [[0, 1]], [1])
 
-SCALE = np.ones((1, 1), np.uint16)
+SILU, Q8_0_BLOCK = Activation.silu, np.zeros((1, 34), np.uint8)
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +29,12 @@ def device():
 
 def record(device):
     """A program over 10 tokens and 2 pages, with a result of width 8. It alone keeps its parts alive."""
-    table = Matrix(device, Format.f32, 10, 16, False)
-    table.load(0, Format.f32, np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
-    program = Program(KVStore(1, 2, 1, 4))
+    table = Matrix(device, "F32", 10, 16, False)
+    table.load(0, "F32", np.random.default_rng(0).normal(size=(10, 16)).astype(np.float32).view(np.uint8))
+    program = Program(KVStore([(1, 4)], 2))
     program.keep(
         program.gather_output_rows(
-            program.attention(program.embed(table, False), program.rope_table([1, 0.1], False), 0, [], [], 0)
+            program.attention(program.embed(table, False), program.rope_table([1, 0.1], False), 0, [], [], 0, 1)
         )
     )
     return program
@@ -60,8 +60,8 @@ def run(device, program, rows):
         {"prefixes": [0, 1]},
         {"prefixes": [33, 1]},
         {"prefixes": [1, 32]},
-        {"prefixes": [1, -1], "tails": [[], [0, 1]]},
-        {"tails": [[], [32]]},
+        {"prefixes": [1, -1], "ancestor_slots": [[], [0, 1]]},
+        {"ancestor_slots": [[], [32]]},
         {"tables": [[0, 2]]},
         {"tables": [[-1]]},
         {"tables": [[]]},
@@ -82,7 +82,7 @@ def test_bad_rows_are_refused_and_the_program_still_runs(device, change):
 def test_any_rows_run_or_are_refused(device, data):
     index = st.integers(0, 31) | st.sampled_from([-1, 32, 2**31 - 1, -(2**31)])
     pair = st.lists(index, min_size=2, max_size=2)
-    fields = {"positions": pair, "slots": pair, "prefixes": pair, "tails": st.tuples(*[st.lists(index)] * 2)}
+    fields = {"positions": pair, "slots": pair, "prefixes": pair, "ancestor_slots": st.tuples(*[st.lists(index)] * 2)}
     name = data.draw(st.sampled_from(list(fields)))
     try:
         result = run(device, record(device), replace(GOOD, **{name: data.draw(fields[name])}))
@@ -97,36 +97,41 @@ def test_any_rows_run_or_are_refused(device, data):
     [
         lambda d: Device("sse1", 1),
         lambda d: Device("portable", 0),
-        lambda d: Matrix(d, Format.f16, 0, 4, False),
-        lambda d: Matrix(d, Format.f16, 2**30, 2**30, True),
-        lambda d: Matrix(None, Format.f16, 4, 4, False),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(3, Format.f16, np.zeros((2, 8), np.uint8)),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(-1, Format.f16, np.zeros((1, 8), np.uint8)),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, Format.f16, np.zeros((1, 7), np.uint8)),
-        lambda d: Matrix(d, Format.f16, 4, 4, False).load(0, Format.f16, np.zeros((1, 16), np.uint8)[:, ::2]),
-        lambda d: Matrix(d, Format.f32, 4, 4, False).load(0, Format.f16, np.zeros((4, 8), np.uint8)),
-        lambda d: Matrix(d, Format.int4, 1, 32, False).load_quantized(0, np.full((1, 32), 8, np.int8), SCALE),
-        lambda d: Matrix(d, Format.int8, 1, 32, False).load_quantized(1, np.zeros((1, 32), np.int8), SCALE),
-        lambda d: Matrix(d, Format.int8, 1, 64, False).load_quantized(0, np.zeros((1, 64), np.int8), SCALE),
-        lambda d: Matrix(d, Format.int8, 2, 16, False).load_quantized(0, np.zeros((2, 16), np.int8), SCALE),
-        lambda d: Matrix(d, Format.f16, 1, 32, False).load_quantized(0, np.zeros((1, 32), np.int8), SCALE),
-        lambda d: Matrix(d, Format.f16, 4, 4, False, np.zeros(4095, np.uint8)),
-        lambda d: Matrix(d, Format.f16, 4, 4, False, np.zeros(4096, np.uint8)).load(
-            0, Format.f16, np.zeros((1, 8), np.uint8)
-        ),
-        lambda d: Matrix(d, Format.int8, 4, 4, False).load(0, Format.f16, np.zeros((1, 8), np.uint8), [1] * 5),
-        lambda d: Matrix(d, Format.f16, 4, 4, True).load_bias([0] * 4),
-        lambda d: KVStore(1, 0, 1, 4),
-        lambda d: KVStore(1, 1, 1, 3),
-        lambda d: KVStore(1, 1, 1, 514),
-        lambda d: KVStore(1, 1, 1, 4).copy(d, [0], [16]),
-        lambda d: KVStore(1, 1, 1, 4).copy(d, [-1], [0]),
-        lambda d: KVStore(1, 1, 1, 4).copy(d, [0, 1], [2]),
+        lambda d: Matrix(d, "F16", 0, 4, False),
+        lambda d: Matrix(d, "F16", 2**30, 2**30, True),
+        lambda d: Matrix(None, "F16", 4, 4, False),
+        lambda d: Matrix(d, "F16", 4, 4, False).load(3, "F16", np.zeros((2, 8), np.uint8)),
+        lambda d: Matrix(d, "F16", 4, 4, False).load(-1, "F16", np.zeros((1, 8), np.uint8)),
+        lambda d: Matrix(d, "F16", 4, 4, False).load(0, "F16", np.zeros((1, 7), np.uint8)),
+        lambda d: Matrix(d, "F16", 4, 4, False).load(0, "F16", np.zeros((1, 16), np.uint8)[:, ::2]),
+        lambda d: Matrix(d, "F32", 4, 4, False).load(0, "F16", np.zeros((4, 8), np.uint8)),
+        lambda d: Matrix(d, "Q9_0", 4, 4, False),
+        lambda d: Matrix(d, "Q4_0", 1, 32, False).load(0, "Q8_0", Q8_0_BLOCK),
+        lambda d: Matrix(d, "Q8_0", 1, 32, False).load(1, "Q8_0", Q8_0_BLOCK),
+        lambda d: Matrix(d, "Q8_0", 1, 64, False).load(0, "Q8_0", Q8_0_BLOCK),
+        lambda d: Matrix(d, "Q8_0", 2, 16, False).load(0, "Q8_0", Q8_0_BLOCK),
+        lambda d: Matrix(d, "Q8_0", 1, 32, False).load(0, "Q8_0", Q8_0_BLOCK, [1] * 32),
+        lambda d: Matrix(d, "F16", 1, 32, False).load(0, "Q8_0", Q8_0_BLOCK),
+        lambda d: Matrix(d, "F16", 4, 4, False, np.zeros(4095, np.uint8)),
+        lambda d: Matrix(d, "F16", 4, 4, False, np.zeros(4096, np.uint8)).load(0, "F16", np.zeros((1, 8), np.uint8)),
+        lambda d: Matrix(d, "Q8_0", 4, 4, False).load(0, "F16", np.zeros((1, 8), np.uint8), [1] * 5),
+        lambda d: Matrix(d, "F16", 4, 4, True).load_bias([0] * 4),
+        lambda d: KVStore([(1, 4)], 0),
+        lambda d: KVStore([(1, 3)], 1),
+        lambda d: KVStore([(1, 514)], 1),
+        lambda d: KVStore([(1, 4)], 1).copy(d, [0], [16]),
+        lambda d: KVStore([(1, 4)], 1).copy(d, [-1], [0]),
+        lambda d: KVStore([(1, 4)], 1).copy(d, [0, 1], [2]),
         lambda d: Program(None),
-        lambda d: run(d, Program(KVStore(1, 2, 1, 4)), GOOD),
+        lambda d: run(d, Program(KVStore([(1, 4)], 2)), GOOD),
         lambda d: record(d).embed(None, False),
         lambda d: run(None, record(d), GOOD),
-        lambda d: record(d).rope_table([1], False),
+        lambda d: record(d).rope_table([], False),
+        lambda d: (p := record(d)).attention(0, p.rope_table([1], False), 0, [], [], 0, 1),
+        lambda d: record(d).add(0, 1),
+        lambda d: record(d).add(2, 3),
+        lambda d: record(d).scale(9, 1),
+        lambda d: KVStore([], 1),
         lambda d: record(d).gather_output_rows(3),
         lambda d: record(d).gather_output_rows(5),
         lambda d: record(d).keep(5),
@@ -140,19 +145,19 @@ def test_any_rows_run_or_are_refused(device, data):
         lambda d: (p := record(d)).stack(0, p.input_embeds(15, True)),
         lambda d: (p := record(d)).stack(p.input_embeds(16, True), 0),
         lambda d: (p := record(d)).gather_output_rows(p.stack(0, p.input_embeds(16, True))),
-        lambda d: (p := record(d)).attention(p.input_embeds(16, True), 1, 0, [], [], 0),
+        lambda d: (p := record(d)).attention(p.input_embeds(16, True), 1, 0, [], [], 0, 1),
         lambda d: run(d, record(d), replace(GOOD, aux_rows=replace(GOOD, slots=[0, 99]))),
         lambda d: record(d).write_kv(0, 1, 0, [], 0),
         lambda d: record(d).write_kv(2, 1, 1, [], 0),
         lambda d: record(d).run(d, GOOD, []),
-        lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 15, False), [], 0, None),
-        lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 16, False), [1], 0, None),
-        lambda d: record(d).linear(0, Matrix(d, Format.f32, 4, 16, False), [], 0, 0),
-        lambda d: record(d).linear(0, Matrix(d, Format.f32, 8, 16, False), [], 0, 3),
-        lambda d: record(d).attention(1, 1, 0, [], [], 0),
-        lambda d: record(d).attention(0, 0, 0, [], [], 0),
-        lambda d: record(d).attention(0, 1, 1, [], [], 0),
-        lambda d: record(d).attention(0, 1, 0, [1], [], 0),
+        lambda d: record(d).linear(0, Matrix(d, "F32", 4, 15, False), [], 0, None, SILU),
+        lambda d: record(d).linear(0, Matrix(d, "F32", 4, 16, False), [1], 0, None, SILU),
+        lambda d: record(d).linear(0, Matrix(d, "F32", 4, 16, False), [], 0, 0, SILU),
+        lambda d: record(d).linear(0, Matrix(d, "F32", 8, 16, False), [], 0, 3, SILU),
+        lambda d: record(d).attention(1, 1, 0, [], [], 0, 1),
+        lambda d: record(d).attention(0, 0, 0, [], [], 0, 1),
+        lambda d: record(d).attention(0, 1, 1, [], [], 0, 1),
+        lambda d: record(d).attention(0, 1, 0, [1], [], 0, 1),
         lambda d: record(d).run(d, GOOD, [np.zeros((1, 7), np.float32)]),
         lambda d: record(d).run(d, GOOD, [np.zeros((1, 8), np.float16)]),
         lambda d: d.gumbel_top_k(np.zeros(4, np.float64), 0, 0, 1, 1),
@@ -168,7 +173,7 @@ def test_bad_shapes_are_refused(device, call):
     "input_embeds", [None, np.zeros((1, 8), np.float32), np.zeros((2, 7), np.float32), np.zeros((2, 8))]
 )
 def test_vectors_of_another_shape_are_refused(device, input_embeds):
-    program = Program(KVStore(1, 2, 1, 4))
+    program = Program(KVStore([(1, 4)], 2))
     program.keep(program.gather_output_rows(program.input_embeds(8, False)))
     good = np.arange(16, dtype=np.float32).reshape(2, 8)
     assert np.array_equal(run(device, program, replace(GOOD, input_embeds=good)), good[1:])
@@ -205,10 +210,10 @@ def test_a_forked_child_runs_without_the_workers():
 
 def test_a_signal_breaks_off_a_long_pass(device):
     """A pass that ran to its end would have written the result before Python saw the signal."""
-    program, square = Program(KVStore(1, 64, 1, 4)), Matrix(device, Format.bf16, 256, 256, False)
+    program, square = Program(KVStore([(1, 4)], 64)), Matrix(device, "BF16", 256, 256, False)
     x = program.embed(square, False)
     for _ in range(100_000):
-        x = program.linear(x, square, [], 0, None)
+        x = program.linear(x, square, [], 0, None, SILU)
     program.keep(x)
     rows, result = Rows(), np.ones((1024, 256), np.float32)
     rows.add_sequence(list(range(64)), [0] * 1024)

@@ -4,23 +4,28 @@ import pytest
 import torch
 
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.ops.protocol import CacheShape, Norm, QuantizedRows
+from foredraft.ops.dtype import DType
+from foredraft.ops.protocol import LayerCache, Norm
 from foredraft.ops.reference.backend import ReferenceBackend
+from foredraft.ops.reference.ops import TORCH_DTYPES
 from foredraft.ops.rows import Rows
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, "int8", "int4"]
+DTYPES = list(DType)
+FLOATS = [DType.BF16, DType.F16, DType.F32]
+QUANTIZED = [DType.Q8_0, DType.Q4_0]
+CACHE = (LayerCache(1, 2),)
 ROWS = 150  # more than the kernel takes at once
 
 
-def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False):
+def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False, activation="silu"):
     """A function from row numbers to their outputs. The same arguments give the same numbers on any back end."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape):
-        return torch.randn(shape, generator=generator)
+        return torch.randn(shape, generator=generator).numpy()
 
     def table(values):
-        matrix = backend.matrix(*values.shape, torch.float32)
+        matrix = backend.matrix(*values.shape, DType.F32)
         matrix.load(0, values)
         return matrix
 
@@ -35,9 +40,13 @@ def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False):
         matrix.load_bias(random(len(weights)))
 
     def forward(ops):
-        return [ops.linear(ops.embed(x), matrix, norm=norm, residual=ops.embed(residual) if fused else None)]
+        return [
+            ops.linear(
+                ops.embed(x), matrix, norm=norm, residual=ops.embed(residual) if fused else None, activation=activation
+            )
+        ]
 
-    run = backend.compile(forward, backend.kv_store(CacheShape(1, 1, 2), 10))
+    run = backend.compile(forward, backend.kv_store(CACHE, 10))
 
     def apply(numbers):
         rows = Rows(outputs=list(range(len(numbers))))
@@ -47,27 +56,46 @@ def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False):
     return apply
 
 
+def blocks(dtype, values, scales):
+    """Whole numbers [rows, inputs] and their scales [rows, inputs / 32], as a GGUF file stores them."""
+    result, groups = np.empty(scales.shape, dtype.block), values.reshape(*scales.shape, 32)
+    nibbles = (groups + 8).astype(np.uint8)
+    result["scale"] = scales
+    result["values"] = groups if dtype is DType.Q8_0 else nibbles[..., :16] | nibbles[..., 16:] << 4
+    restored = gguf.dequantize(result.view(np.uint8), gguf.GGMLQuantizationType[dtype.name])
+    assert np.array_equal(restored, values * scales.astype(np.float32).repeat(32, 1))
+    return result
+
+
 def read_back(backend, matrix, count):
     rows = Rows()
     rows.add_sequence(list(range(10)), list(range(count)))
-    return backend.compile(lambda ops: [ops.embed(matrix)], backend.kv_store(CacheShape(1, 1, 2), 10))(rows)[0]
+    return backend.compile(lambda ops: [ops.embed(matrix)], backend.kv_store(CACHE, 10))(rows)[0]
 
 
 def multiply(backend, matrix, x, norm=None):
     rows = Rows(input_embeds=x)
     rows.add_sequence([0], [0] * len(x))
-    store = backend.kv_store(CacheShape(1, 1, 2), 1)
+    store = backend.kv_store(CACHE, 1)
     return backend.compile(lambda ops: [ops.linear(ops.input_embeds(x.shape[1]), matrix, norm=norm)], store)(rows)[0]
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
+@pytest.mark.parametrize("dtype", [*FLOATS, DType.Q8_0], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (32, 64), (17, 63), (95, 129), (40, 700)])
 @pytest.mark.parametrize(("fused", "gated"), [(False, False), (True, False), (True, True)])
 def test_agrees_with_the_reference(cpu, dtype, outputs, inputs, fused, gated):
-    exact = torch.float32 if dtype == "int8" else dtype
+    exact = DType.F32 if dtype.quantized else dtype
     expected = layer(ReferenceBackend(), exact, outputs, inputs, fused=fused, gated=gated)(range(ROWS))
     actual = layer(cpu, dtype, outputs, inputs, fused=fused, gated=gated)(range(ROWS))
-    assert np.abs(actual - expected).max() < (0.02 if dtype == "int8" else 5e-6) * np.abs(expected).max()
+    assert np.abs(actual - expected).max() < (0.02 if dtype.quantized else 5e-6) * np.abs(expected).max()
+
+
+def test_a_gelu_gate_agrees_with_the_reference(cpu):
+    gelu, expected, silu = (
+        layer(backend, DType.F32, 95, 129, gated=True, activation=activation)(range(ROWS))
+        for backend, activation in [(cpu, "gelu_tanh"), (ReferenceBackend(), "gelu_tanh"), (cpu, "silu")]
+    )
+    assert np.abs(gelu - expected).max() < 5e-6 * np.abs(expected).max() < np.abs(silu - expected).mean()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -82,41 +110,41 @@ def test_a_row_has_the_same_bits_in_any_company_on_any_threads(instruction_set, 
         assert np.array_equal(threaded(numbers), alone[numbers]), count
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
-@pytest.mark.parametrize("source", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("dtype", [*FLOATS, DType.Q8_0], ids=str)
+@pytest.mark.parametrize("source", FLOATS, ids=str)
 def test_an_embedding_reads_the_packed_weights_back(cpu, dtype, source):
     values = torch.randn(70, 45, generator=torch.Generator().manual_seed(0))
     values[3] *= 1e-6  # subnormal in fp16
-    values = values.to(source).float()
+    values = values.to(TORCH_DTYPES[source]).float()
     table = cpu.matrix(70, 45, dtype)
-    table.load(0, values.to(source))
+    table.load(0, values.numpy().astype(source.block))
     actual = read_back(cpu, table, 70)
-    if dtype == "int8":
+    if dtype.quantized:
         assert (np.abs(actual - values.numpy()).max(1) <= values.abs().amax(1).numpy() / 250).all()
     else:
-        assert np.array_equal(actual, values.to(dtype).float().numpy())
+        assert np.array_equal(actual, values.to(TORCH_DTYPES[dtype]).float().numpy())
 
 
-@pytest.mark.parametrize("storage", ["int8", "int4"])
+@pytest.mark.parametrize("storage", QUANTIZED)
 def test_products_at_their_largest_do_not_saturate(cpu, storage):
     """Without VNNI, products are added in 16 bits."""
     signs = np.array([[1] * 64, [-1] * 64, [1, 1, -1, -1] * 16], np.float32)
-    low, high = (-128, 127) if storage == "int8" else (-8, 7)
+    low, high = (-128, 127) if storage is DType.Q8_0 else (-8, 7)
     values = np.where(signs > 0, high, low).astype(np.int8)
     matrix = cpu.matrix(3, 64, storage)
-    matrix.load(0, QuantizedRows(values, np.full((3, 2), 1 / high, np.float16)))
+    matrix.load(0, blocks(storage, values, np.full((3, 2), 1 / high, np.float16)))
     assert multiply(cpu, matrix, signs) == pytest.approx(signs @ values.T / high, abs=0.6)
 
 
-@pytest.mark.parametrize(("storage", "limit"), [("int8", 128), ("int4", 8)])
+@pytest.mark.parametrize(("storage", "limit"), [(DType.Q8_0, 128), (DType.Q4_0, 8)])
 def test_weights_that_come_quantised_are_kept_and_multiplied_exactly(cpu, storage, limit):
     generator = np.random.default_rng(0)
     values = generator.integers(-limit, limit, (45, 96), np.int8)
     scales = (generator.normal(size=(45, 3)) * 10.0 ** generator.integers(-7, 1, (45, 3))).astype(np.float16)
     weights = values * scales.astype(np.float32).repeat(32, 1)
     matrix = cpu.matrix(45, 96, storage)
-    matrix.load(7, QuantizedRows(values[7:], scales[7:]))
-    matrix.load(0, QuantizedRows(values[:7], scales[:7]))
+    matrix.load(7, blocks(storage, values[7:], scales[7:]))
+    matrix.load(0, blocks(storage, values[:7], scales[:7]))
     assert np.array_equal(read_back(cpu, matrix, 45), weights)
     x = generator.integers(-63, 64, (11, 96)).astype(np.float32)
     x[:, ::32], x[:, 1::32] = 127, 0  # so that every group's step is 1, and the input is not rounded
@@ -124,22 +152,22 @@ def test_weights_that_come_quantised_are_kept_and_multiplied_exactly(cpu, storag
     assert (error <= 1e-6 * np.abs(x) @ np.abs(weights).T).all()
 
 
-@pytest.mark.parametrize(("storage", "kind"), [("int8", "Q8_0"), ("int4", "Q4_0")])
-def test_quantising_loses_less_than_llama_cpps_rule_and_is_the_same_on_every_cpu(cpu, storage, kind):
+@pytest.mark.parametrize("storage", QUANTIZED)
+def test_quantising_loses_less_than_llama_cpps_rule_and_is_the_same_on_every_cpu(cpu, storage):
     weights = torch.randn(40, 256, generator=torch.Generator().manual_seed(0))
     weights[0], weights[1, :32] = 0, 0
     ours, portable = (backend.matrix(40, 256, storage) for backend in (cpu, CpuBackend(1, "portable")))
-    ours.load(0, weights)
-    portable.load(0, weights)
+    ours.load(0, weights.numpy())
+    portable.load(0, weights.numpy())
     assert np.array_equal(ours.contents(), portable.contents())
-    kind = gguf.GGMLQuantizationType[kind]
+    kind = gguf.GGMLQuantizationType[storage.name]
     theirs = gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind)
     sizes = weights.square().numpy()  # errors in large weights matter more
     errors = [(sizes * np.square(each - weights.numpy())).sum() for each in (read_back(cpu, ours, 40), theirs)]
     assert errors[0] < 0.92 * errors[1]
 
 
-@pytest.mark.parametrize("storage", ["int8", "int4"])
+@pytest.mark.parametrize("storage", QUANTIZED)
 def test_a_matrix_that_follows_its_norm_loses_less_to_the_norms_outliers(cpu, storage):
     generator = torch.Generator().manual_seed(0)
     weights, x, gains = (
@@ -151,9 +179,9 @@ def test_a_matrix_that_follows_its_norm_loses_less_to_the_norms_outliers(cpu, st
     expected = (torch.nn.functional.rms_norm(x, [256], gains, 1e-6) @ weights.T).numpy()
     errors = []
     for follows in (False, True):
-        matrix, norm = cpu.matrix(64, 256, storage), Norm(gains, 1e-6)
+        matrix, norm = cpu.matrix(64, 256, storage), Norm(gains.numpy(), 1e-6)
         if follows:
             matrix.fold_norm_scales(norm)
-        matrix.load(0, weights)
+        matrix.load(0, weights.numpy())
         errors.append(np.square(multiply(cpu, matrix, x.numpy(), norm) - expected).sum())
     assert errors[1] < 0.75 * errors[0]

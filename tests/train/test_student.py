@@ -127,7 +127,9 @@ def test_export_and_load(student, teacher, tmp_path, bits, error):
     )
     written = open_drafter(tmp_path / "out")
     for name, tensor in source.tensors().items():
-        assert (written.tensors()[name] - tensor).abs().max() <= error * tensor.abs().max(), name
+        assert abs(written.tensors()[name].astype(float) - tensor).max() <= error * abs(tensor.astype(float)).max(), (
+            name
+        )
     assert written.draft_vocab(9).tolist() == [3, 5]
     assert "auto_map" not in written.files.json
 

@@ -7,6 +7,7 @@ from vllm_engines import DRAFT, counting, engine, recording, run_backlog
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.trained import BUNDLED
 from foredraft.models.source import ModelFiles
+from foredraft.ops.reference.ops import to_torch
 from foredraft.train.export import write_checkpoint
 
 TARGET = DRAFT
@@ -18,7 +19,8 @@ def exported_drafter(tmp_path_factory):
     """The bundled drafter in 16 bits."""
     folder, source = tmp_path_factory.mktemp("dflash"), BlockSource(ModelFiles(BUNDLED / "SmolLM2-135M-Instruct"))
     extras = {"training": {}, "shortlist": source.shortlist(source.config.decoder.vocab_size).tolist()}
-    write_checkpoint(folder, source.files.json, source.tensors(), target=source.config.target, bits=16, **extras)
+    tensors = {name: to_torch(tensor) for name, tensor in source.tensors().items()}
+    write_checkpoint(folder, source.files.json, tensors, target=source.config.target, bits=16, **extras)
     return folder
 
 

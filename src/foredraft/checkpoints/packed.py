@@ -8,20 +8,21 @@ import fcntl
 import hashlib
 import json
 import logging
+import math
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.models.config import ModelConfig
 from foredraft.ops.cpu.backend import PACKING_VERSION, CpuBackend, PackedMatrix
-from foredraft.ops.protocol import Backend, Matrix, Quantization, Storage
+from foredraft.ops.dtype import DType
+from foredraft.ops.protocol import Backend, Matrix, Quantization
 
-_FORMAT = 1
+_FORMAT = 2
 _HEADER_BYTES = 1 << 15
 _FEWEST_PARAMETERS = 50_000_000  # a smaller model is quantised in a moment
 
@@ -37,9 +38,9 @@ class PackedFile:
         self._untaken = self._map()
         self.complete = self._untaken is not None
 
-    def take(self, outputs: int, inputs: int, storage: Storage, *, gated: bool) -> Matrix:
+    def take(self, outputs: int, inputs: int, dtype: DType, *, gated: bool) -> Matrix:
         assert self._untaken is not None
-        matrix = self._backend.matrix_over(self._untaken, outputs, inputs, storage, gated=gated)
+        matrix = self._backend.matrix_over(self._untaken, outputs, inputs, dtype, gated=gated)
         self._untaken = self._untaken[matrix.nbytes :]
         return matrix
 
@@ -89,19 +90,18 @@ class PackedFile:
 
 
 def open_packed(
-    sources: Sequence[Path], config: ModelConfig, quantize: Quantization | None, backend: Backend
+    sources: Sequence[Path], shapes: Mapping[str, Sequence[int]], quantize: Quantization | None, backend: Backend
 ) -> PackedFile | None:
     """The file for these weights, which need not exist yet, or None if they are not to be kept."""
     folder = cache_folder("packed")
-    if not (folder and isinstance(backend, CpuBackend) and config.parameter_count >= _FEWEST_PARAMETERS):
+    if not (folder and isinstance(backend, CpuBackend) and sum(map(math.prod, shapes.values())) >= _FEWEST_PARAMETERS):
         return None
     paths = [source.resolve() for source in sources]
     stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, paths)]
-    shape = (config.parameter_count, config.layers, config.hidden_size, config.tied_head)
     origin: dict[str, object] = {
         "format": [_FORMAT, PACKING_VERSION],
         "source": str(paths[0]),
-        "state": _digest((stamps, shape)),
+        "state": _digest((stamps, shapes)),
     }
     return PackedFile(folder / f"{_digest(list(map(str, paths)))}-{quantize or 'stored'}.packed", origin, backend)
 
@@ -120,7 +120,7 @@ def _digest(value: object) -> str:
 
 
 def _remove_orphans(folder: Path) -> None:
-    """Files whose model has been deleted."""
+    """Delete the files whose model has been deleted."""
     for path in folder.glob("*.packed"):
         with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
             if not os.path.exists(json.loads(file.read(_HEADER_BYTES))["origin"]["source"]):

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from foredraft.checkpoints.peft_config import MERGE_FIRST, AdapterConfig
 from foredraft.checkpoints.safetensors import Checkpoint, Entry, read_header
 from foredraft.errors import ForedraftError
-from foredraft.models.config import ModelConfig
+from foredraft.ops.dtype import Tensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 _TENSOR = re.compile(
@@ -26,19 +26,19 @@ _TENSOR = re.compile(
 class _Update:
     """A layer's weights become W + scale * B A. DoRA then gives each row the length that it has learnt."""
 
-    a: torch.Tensor
+    a: Tensor
     """[rank, inputs]"""
-    b: torch.Tensor
+    b: Tensor
     """[outputs, rank]"""
     scale: float
-    lengths: torch.Tensor | None
+    lengths: Tensor | None
 
-    def apply(self, rows: torch.Tensor, first: int) -> torch.Tensor:
+    def apply(self, rows: Tensor, first: int) -> Tensor:
         chosen = slice(first, first + len(rows))
-        merged = rows.float().addmm_(self.b[chosen], self.a, alpha=self.scale)
+        merged: Tensor = rows.astype(np.float32) + self.scale * (self.b[chosen] @ self.a)
         if self.lengths is not None:
-            merged *= self.lengths[chosen, None] / merged.norm(dim=1, keepdim=True)
-        return merged.to(rows.dtype)
+            merged *= self.lengths[chosen, None] / np.linalg.norm(merged, axis=1, keepdims=True)
+        return merged.astype(rows.dtype)
 
 
 class Adapter:
@@ -62,17 +62,15 @@ class Adapter:
             raise ForedraftError(f"{path} holds no tensors; save the adapter again.")
         if config.dora and _EMBEDDING in self.factors:
             raise ForedraftError(f"{name} uses DoRA on the embedding, for which there is no support; {MERGE_FIRST}.")
-
-    def adapt(self, base: ModelConfig) -> ModelConfig:
-        """It may bring a larger vocabulary, or train a head apart from the embedding that it was tied to."""
         whole = self.originals | self.replacements
         tables = [whole[name] for layer in (_EMBEDDING, _HEAD) if (name := f"{layer}.weight") in whole]
-        apart = bool(tables) or _EMBEDDING in self.factors or _HEAD in self.factors
-        vocab_size = tables[0].shape[0] if tables and tables[0].shape else base.vocab_size
-        return replace(base, vocab_size=vocab_size, tied_head=base.tied_head and not apart)
+        self.vocab_size = tables[0].shape[0] if tables and tables[0].shape else None
+        """The size of its vocabulary, if it brings an embedding or a head of its own."""
+        self.unties_head = bool(tables) or _EMBEDDING in self.factors or _HEAD in self.factors
+        """Whether it changes the head or the embedding, which then differ even if the base model ties them."""
 
     def update(self, layer: str, shape: Sequence[int]) -> _Update:
-        """For weights of this shape."""
+        """The update of a layer whose weights have this shape."""
         tensors, (outputs, inputs) = self.factors[layer], shape
         a, b = ("embedding_A", "embedding_B") if layer == _EMBEDDING else ("A", "B")
         if tensors.keys() != (expected := {a, b, "magnitude_vector"} if self._config.dora else {a, b}):
@@ -80,10 +78,10 @@ class Adapter:
             raise ForedraftError(f"{self.name} has lora_{odd} missing or astray in {layer}; save the adapter again.")
         rank = self._checkpoint.shape(tensors[a])[0]
 
-        def read(factor: str, *shape: int) -> torch.Tensor:
+        def read(factor: str, *shape: int) -> Tensor:
             if self._checkpoint.shape(tensors[factor]) != shape:
                 raise self.misfit(layer)
-            return self._checkpoint.read(tensors[factor], shape).float()
+            return self._checkpoint.read(tensors[factor], shape).astype(np.float32)
 
         scale = self._config.scale(layer, rank)
         if layer == _EMBEDDING:  # whose inputs, to peft, are the tokens
@@ -118,7 +116,7 @@ class MergedCheckpoint(Checkpoint):
             if f"{layer}.weight" not in self or len(self.shape(f"{layer}.weight")) != 2:
                 raise adapter.misfit(layer)
 
-    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+    def _rows(self, name: str, first: int, count: int) -> Tensor:
         rows, layer = super()._rows(name, first, count), name.removesuffix(".weight")
         if layer not in self._adapter.factors:
             return rows

@@ -5,8 +5,8 @@ import os
 import re
 from dataclasses import dataclass
 
+from foredraft.checkpoints.fields import Json, malformed, positive, section
 from foredraft.errors import ForedraftError
-from foredraft.models.config import Json, malformed, positive, section
 
 MERGE_FIRST = "merge it with peft's merge_and_unload, and give the saved model"
 

@@ -11,22 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.protocol import QuantizedRows, Storage
+from foredraft.ops.dtype import DType, Tensor
 
 CHUNK_BYTES = 4 << 20
-FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
-_SCALES = (".row_scale", ".column_scale")
+FLOATS = {dtype.name: dtype for dtype in DType if not dtype.quantized}
+SCALE_SUFFIXES = (".row_scale", ".column_scale")
+_INTEGERS = {"I8": np.int8, "I32": np.int32, "I64": np.int64}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Where a tensor lies."""
+    """Where a tensor lies in a file."""
 
     path: Path
     dtype: str
@@ -54,18 +53,18 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entry(name).shape
 
-    def dtype(self, name: str) -> torch.dtype:
-        """The type that the tensor is read in."""
+    def dtype(self, name: str) -> DType:
+        """The float type in which `read` and `read_chunks` return the tensor."""
         stored = self._entry(name).dtype
         if stored not in FLOATS:
             raise ForedraftError(f"{self._model_name} stores {name} as {stored}; use weights in BF16, F16 or F32.")
-        return _DTYPES[stored]
+        return FLOATS[stored]
 
-    def storage(self, name: str) -> Storage:
-        """The kind of matrix that holds the tensor as it is."""
+    def storage(self, name: str) -> DType:
+        """The type of matrix that holds the tensor best, which is a quantised one if the file's is."""
         return self.dtype(name)
 
-    def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
         """The whole tensor, which must have this shape."""
         self.check(name, shape)
         return self._rows(name, 0, shape[0])
@@ -73,14 +72,14 @@ class Checkpoint:
     def read_integers(self, name: str, size: int) -> NDArray[np.int64]:
         if (entry := self._entry(name)).dtype not in ("I32", "I64") or entry.shape != (size,):
             raise ForedraftError(f"{name} of {self._model_name} is not {size} integers; save the model again.")
-        return _read_rows(entry, 0, size).long().numpy()
+        return _read_rows(entry, 0, size).astype(np.int64)
 
-    def read_chunks(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
+    def read_chunks(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """The tensor as runs of whole rows, each with the index of its first row and about `CHUNK_BYTES` long."""
         return ((first, self._rows(name, first, count)) for first, count in self._chunks(name, shape))
 
-    def read_stored(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, torch.Tensor | QuantizedRows]]:
-        """As `read_chunks`, for a matrix of the tensor's `storage`."""
+    def read_stored(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+        """Like `read_chunks`, but quantised rows stay as they are if a matrix of the type `storage` can take them."""
         return self.read_chunks(name, shape)
 
     def check(self, name: str, shape: Sequence[int]) -> None:
@@ -93,9 +92,9 @@ class Checkpoint:
             )
 
     def _chunks(self, name: str, shape: Sequence[int]) -> list[tuple[int, int]]:
-        """The first row and the number of rows of each."""
+        """The first row and the number of rows of each chunk."""
         self.check(name, shape)
-        step = max(1, CHUNK_BYTES // (math.prod(shape[1:]) * self.dtype(name).itemsize))
+        step = max(1, CHUNK_BYTES // (math.prod(shape[1:]) * self.dtype(name).block.itemsize))
         return [(first, min(step, shape[0] - first)) for first in range(0, shape[0], step)]
 
     def _entry(self, name: str) -> Entry:
@@ -103,34 +102,27 @@ class Checkpoint:
             raise ForedraftError(f"{self._model_name} lacks the tensor {name}; download or save the whole model again.")
         return self._entries[name]
 
-    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+    def _rows(self, name: str, first: int, count: int) -> Tensor:
         return _read_rows(self._entries[name], first, count)
 
 
 class PackedCheckpoint(Checkpoint):
-    """Also reads matrices that `pack` stored in 8 bits, as if they were in bf16."""
+    """A trained drafter's tensors. A matrix that is stored as 8-bit values with row and column scales reads as bf16."""
 
     def names(self) -> set[str]:
-        return {name for name in self._entries if not name.endswith(_SCALES)}
+        return {name for name in self._entries if not name.endswith(SCALE_SUFFIXES)}
 
-    def dtype(self, name: str) -> torch.dtype:
-        return torch.bfloat16 if self._entry(name).dtype == "I8" else super().dtype(name)
+    def dtype(self, name: str) -> DType:
+        return DType.BF16 if self._entry(name).dtype == "I8" else super().dtype(name)
 
-    def _rows(self, name: str, first: int, count: int) -> torch.Tensor:
+    def _rows(self, name: str, first: int, count: int) -> Tensor:
         values = super()._rows(name, first, count)
-        if values.dtype != torch.int8 or values.ndim != 2:
+        if values.dtype != np.int8 or values.ndim != 2:
             return values
         sizes = self._entries[name].shape
-        rows, columns = (self.read(name + scale, [size]) for scale, size in zip(_SCALES, sizes, strict=True))
-        return (values * rows[first : first + count, None] * columns).bfloat16()
-
-
-def pack(name: str, matrix: torch.Tensor) -> dict[str, torch.Tensor]:
-    """A matrix as 8-bit integers, with a scale for each row and each column."""
-    columns = matrix.float().square().mean(0).sqrt().clamp_min(1e-12)
-    rows = (matrix / columns).abs().amax(1).clamp_min(1e-12) / 127
-    values = (matrix / columns / rows[:, None]).round().to(torch.int8)
-    return {name: values, name + _SCALES[0]: rows, name + _SCALES[1]: columns}
+        rows, columns = (self.read(name + scale, [size]) for scale, size in zip(SCALE_SUFFIXES, sizes, strict=True))
+        scaled: Tensor = values * rows[first : first + count, None] * columns
+        return scaled.astype(DType.BF16.block)
 
 
 def read_start(path: Path) -> bytes:
@@ -164,8 +156,7 @@ def read_header(path: Path) -> dict[str, Entry]:
 
 
 def read_bytes(entry: Entry, first: int, count: int, row_bytes: int) -> NDArray[np.uint8]:
-    """[count, row_bytes]"""
-    # PyTorch's aligned allocations fragment glibc's heap, by half a gigabyte over the chunks of one model.
+    """Read `count` rows of a tensor from row `first` on, as [count, row_bytes]."""
     data = np.empty(count * row_bytes, np.uint8)
     try:
         with entry.path.open("rb") as file:
@@ -177,10 +168,10 @@ def read_bytes(entry: Entry, first: int, count: int, row_bytes: int) -> NDArray[
     return data.reshape(count, row_bytes)
 
 
-def _read_rows(entry: Entry, first: int, count: int) -> torch.Tensor:
-    dtype = _DTYPES[entry.dtype]
+def _read_rows(entry: Entry, first: int, count: int) -> Tensor:
+    dtype = FLOATS[entry.dtype].block if entry.dtype in FLOATS else np.dtype(_INTEGERS[entry.dtype])
     data = read_bytes(entry, first, count, math.prod(entry.shape[1:]) * dtype.itemsize)
-    return torch.from_numpy(data).view(dtype).view(count, *entry.shape[1:])
+    return data.view(dtype).reshape(count, *entry.shape[1:])
 
 
 def damaged(path: Path) -> ForedraftError:

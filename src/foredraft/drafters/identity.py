@@ -1,17 +1,18 @@
 """Which model a drafter, or its training data, was made for."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, fields
 
-import torch
-
+from foredraft.checkpoints.fields import Json, malformed, section
 from foredraft.errors import ForedraftError
-from foredraft.models.config import Json, malformed, section
 from foredraft.models.source import ModelSource
+from foredraft.models.weights import tensor_shapes
+from foredraft.ops.dtype import DType, Tensor
 
 OWN_SECTION = "foredraft"
 FORMAT = 1
-"""Of a drafter's checkpoint."""
+"""The version of the format of a drafter's checkpoint."""
 
 _SAMPLED_ROWS = 4
 
@@ -37,7 +38,7 @@ class Identity:
         for field, ours, theirs in (
             ("architecture", _layers_of(self.architecture), _layers_of(config.architecture)),
             ("hidden_size", self.hidden_size, config.hidden_size),
-            ("num_hidden_layers", self.num_hidden_layers, config.layers),
+            ("num_hidden_layers", self.num_hidden_layers, len(config.layers)),
             ("tokenizer", self.tokenizer, tokenizer),
         ):
             if ours != theirs:
@@ -58,7 +59,7 @@ def identify(source: ModelSource, tokenizer: str) -> Identity:
         name=source.name,
         architecture=source.config.architecture,
         hidden_size=source.config.hidden_size,
-        num_hidden_layers=source.config.layers,
+        num_hidden_layers=len(source.config.layers),
         tokenizer=tokenizer,
         weights=_weights_digest(source),
         norms=_norms_digest(source),
@@ -67,7 +68,7 @@ def identify(source: ModelSource, tokenizer: str) -> Identity:
 
 
 def recorded_target(config: Json) -> Identity | None:
-    """From a drafter's config.json."""
+    """The target that a drafter's config.json says it was trained for, if it says so."""
     if not (own := section(config, OWN_SECTION)):
         return None
     if own.get("format") != FORMAT:
@@ -81,28 +82,30 @@ def recorded_target(config: Json) -> Identity | None:
 
 
 def _layers_of(architecture: str) -> str:
-    """Mistral's are Llama's, and its GGUF files say so."""
+    """Mistral's layers are Llama's, and its GGUF files call themselves Llama."""
     return "llama" if architecture == "mistral" else architecture
 
 
 def _norms_digest(source: ModelSource) -> str:
-    config, checkpoint, digest = source.config, source.weights(), hashlib.sha256()
-    for layer in range(config.layers):
-        for name in ("input_layernorm", "post_attention_layernorm"):
-            norm = checkpoint.read(f"model.layers.{layer}.{name}.weight", [config.hidden_size])
-            digest.update(norm.to(torch.bfloat16).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:16]
+    spec, checkpoint = source.config, source.weights()
+    names, layers = spec.names, range(len(spec.layers))
+    norms = (names.in_layer(index, part) for index in layers for part in (names.attention_norm, names.mlp_norm))
+    return _digest(checkpoint.read(f"{name}.weight", [spec.hidden_size]) for name in norms)
 
 
 def _weights_digest(source: ModelSource) -> str:
-    """Of layers that even a low-rank fine-tune changes. A copy in wider numbers has the same one."""
-    config, checkpoint, digest = source.config, source.weights(), hashlib.sha256()
-    shapes = {
-        "self_attn.v_proj": [config.kv_heads * config.head_dim, config.hidden_size],
-        "mlp.down_proj": [config.hidden_size, config.intermediate_size],
-    }
-    for layer in (0, config.layers // 2, config.layers - 1):
-        for name, shape in shapes.items():
-            _, rows = next(checkpoint.read_chunks(f"model.layers.{layer}.{name}.weight", shape))
-            digest.update(rows[:_SAMPLED_ROWS].to(torch.bfloat16).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:16]
+    """A hash of the first rows of some matrices that even a low-rank fine-tune changes."""
+    spec, checkpoint = source.config, source.weights()
+    names, layers, shapes = spec.names, len(spec.layers), tensor_shapes(spec)
+    sampled = [
+        f"{names.in_layer(index, part)}.weight"
+        for index in (0, layers // 2, layers - 1)
+        for part in (names.value, names.down)
+    ]
+    first_chunks = (next(checkpoint.read_chunks(name, shapes[name]))[1] for name in sampled)
+    return _digest(rows[:_SAMPLED_ROWS] for rows in first_chunks)
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    """The values are rounded to bf16 first, so that a copy of a model in wider numbers has the same hash."""
+    return hashlib.sha256(b"".join(tensor.astype(DType.BF16.block).tobytes() for tensor in tensors)).hexdigest()[:16]

@@ -8,12 +8,12 @@ from typing import Generic, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import CONFIG, SHORTLIST, read_json
 from foredraft.drafters.identity import Identity
 from foredraft.drafters.settings import DraftSettings
 from foredraft.drafters.source import Target
 from foredraft.errors import ForedraftError
-from foredraft.models.config import Json
 from foredraft.models.source import ModelFiles, ModelSource
 
 BUNDLED = Path(__file__).parent.parent / "bundled"
@@ -81,7 +81,7 @@ class TrainedSource(ABC, Generic[_Config]):
             self.config.target.check_shape(self.name, target, tokenizer)
         for field, ours, theirs in (
             ("hidden_size", self.config.hidden_size, target.config.hidden_size),
-            ("num_hidden_layers", self.config.target_layers, target.config.layers),
+            ("num_hidden_layers", self.config.target_layers, len(target.config.layers)),
         ):
             if ours != theirs:
                 raise ForedraftError(

@@ -147,7 +147,7 @@ class Request:
         except ForedraftError as error:
             self.fail(error)
             return []
-        target.move(self.table.pages, [length + node - 1 for node in accepted], length)
+        target.cache.commit(self.table.pages, [length + node - 1 for node in accepted], length)
         self.table.num_computed_tokens += len(accepted)
         return accepted
 

@@ -6,6 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from foredraft.checkpoints import hub
@@ -24,15 +26,14 @@ from foredraft.checkpoints.files import (
     read_json,
     weight_files,
 )
-from foredraft.checkpoints.gguf.file import read_gguf
-from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
-from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary, read_vocabulary
+from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 from foredraft.checkpoints.peft import Adapter, MergedCheckpoint
 from foredraft.checkpoints.peft_config import parse_adapter_config
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.errors import ForedraftError
-from foredraft.models.config import ModelConfig, parse_config
-from foredraft.models.gguf_config import check_architecture, parse_gguf_config, scale_rope
+from foredraft.models.families import parse_config
+from foredraft.models.spec import ModelSpec
+from foredraft.models.weights import parameter_count
 from foredraft.params import Quantization
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+))?", re.ASCII)
@@ -83,7 +84,7 @@ class ModelSource:
         files = model if isinstance(model, ModelFiles) else ModelFiles(model)
         self.name, self.folder = files.name, files.folder
         self._format = _Gguf(files) if files.gguf else _Adapted(files) if is_adapter(files.names) else _Whole(files)
-        self.config: ModelConfig = self._format.config
+        self.config: ModelSpec = self._format.config
         self.vocabulary: Path | GgufVocabulary = self._format.vocabulary
         """What its `Tokenizer` is made from."""
         self.quantization: Quantization | None = self._format.quantization
@@ -91,9 +92,9 @@ class ModelSource:
         self.converted = files.gguf is not None
         """Whether its matrices may have been rounded on their way from the original model."""
 
-    @property
+    @cached_property
     def parameter_count(self) -> int:
-        return self.config.parameter_count
+        return parameter_count(self.config)
 
     def weights(self) -> Checkpoint:
         """Open the weights, after downloading those that are not in the cache."""
@@ -101,7 +102,7 @@ class ModelSource:
 
 
 class _Whole:
-    """As transformers saves it."""
+    """A whole model in safetensors, as transformers saves it."""
 
     quantization = None
 
@@ -136,7 +137,11 @@ class _Adapted:
                 raise ForedraftError(f"{base.name} is not a whole model in safetensors; name the original model.")
             self._base = _Whole(base)
         self._adapter = Adapter(files.name, config, *files.weight_paths())
-        self.config = self._adapter.adapt(self._base.config)
+        self.config = replace(
+            self._base.config,
+            vocab_size=self._adapter.vocab_size or self._base.config.vocab_size,
+            tied_head=self._base.config.tied_head and not self._adapter.unties_head,
+        )
         self.vocabulary = files.folder if files.names.intersection(VOCABULARIES) else base.folder
 
     def weights(self) -> Checkpoint:
@@ -146,16 +151,16 @@ class _Adapted:
 
 class _Gguf:
     def __init__(self, files: ModelFiles) -> None:
+        # The gguf library is slow to import, and other formats do not need it.
+        from foredraft.checkpoints.gguf.file import read_gguf
+        from foredraft.models.gguf import GgufModel
+
         assert files.gguf
         file = read_gguf(files.gguf)
         with _prefixed(files.name):
-            check_architecture(file.metadata)
-            self.vocabulary = read_vocabulary(file.metadata)
-            config = parse_gguf_config(file, self.vocabulary.end_tokens)
-            self._checkpoint = GgufCheckpoint(files.name, file, config)
-        self.config = scale_rope(config, self._checkpoint)
-        self.quantization = self._checkpoint.quantization
-        self._name, self._unannounced = files.name, self._checkpoint.widened
+            model = GgufModel(files.name, file)
+        self.config, self.vocabulary, self.quantization = model.spec, model.vocabulary, model.quantization
+        self._name, self._checkpoint, self._unannounced = files.name, model.checkpoint, model.checkpoint.widened
 
     def weights(self) -> Checkpoint:
         if self._unannounced:

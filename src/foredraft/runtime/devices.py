@@ -88,7 +88,7 @@ def has_nvidia_driver() -> bool:
 
 
 def is_cuda(backend: Backend) -> bool:
-    return _type(str(backend.device)) == "cuda"
+    return _type(backend.device) == "cuda"
 
 
 def _on_gpu(config: DeviceConfig, *, quantized: bool) -> Hardware | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from foredraft.cache.pages import pages_for
 from foredraft.drafters.source import Needs
 from foredraft.errors import ForedraftError
-from foredraft.models.decoder import Decoder, cache_shape
+from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import estimate_bytes, load_weights
 from foredraft.ops.protocol import Backend
@@ -62,7 +62,7 @@ class Planned:
         source, stored = self.source, self.source.quantization if self.backend.quantizes else None
         needs = Needs(
             weight_bytes=estimate_bytes(source.parameter_count, source.config, stored or self.quantize),
-            page_bytes=self.backend.page_bytes(cache_shape(source.config)),
+            page_bytes=self.backend.page_bytes(source.config.cache),
         )
         return Footprint(source.name, self.backend, needs)
 
@@ -131,7 +131,7 @@ def _free_bytes(backend: Backend) -> int:
         return available_bytes()
     from foredraft.runtime import torch_devices
 
-    return torch_devices.free_bytes(str(backend.device))
+    return torch_devices.free_bytes(backend.device)
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import CONFIG, SHORTLIST, WEIGHTS
-from foredraft.checkpoints.safetensors import pack
+from foredraft.checkpoints.safetensors import SCALE_SUFFIXES
 from foredraft.data.files import write_bytes
 from foredraft.drafters.identity import FORMAT, OWN_SECTION, Identity
-from foredraft.models.config import Json
 from foredraft.train.files import write_json, write_tensors
 
 
@@ -39,3 +39,11 @@ def write_checkpoint(
     own = {"format": FORMAT, "bits": bits, "target": asdict(target), "training": training}
     kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
     write_json(folder / CONFIG, kept | {"dtype": "bfloat16", OWN_SECTION: own})
+
+
+def pack(name: str, matrix: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Stores a matrix as 8-bit integers with a scale for each row and each column, which `PackedCheckpoint` reads."""
+    columns = matrix.float().square().mean(0).sqrt().clamp_min(1e-12)
+    rows = (matrix / columns).abs().amax(1).clamp_min(1e-12) / 127
+    values = (matrix / columns / rows[:, None]).round().to(torch.int8)
+    return {name: values, name + SCALE_SUFFIXES[0]: rows, name + SCALE_SUFFIXES[1]: columns}

@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from foredraft.checkpoints.fields import section
 from foredraft.checkpoints.files import read_json
 from foredraft.data.files import replacing, write_bytes, write_error
 from foredraft.errors import ForedraftError
-from foredraft.models.config import section
 
 FORMAT = 1
 """The format version of the training data and of a run's saved state."""

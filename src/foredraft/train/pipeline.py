@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import CONFIG
 from foredraft.data.files import locked, write_bytes
 from foredraft.drafters.identity import identify
 from foredraft.errors import ForedraftError
-from foredraft.models.config import Json
 from foredraft.models.source import ModelSource
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.text.tokenizer import Tokenizer

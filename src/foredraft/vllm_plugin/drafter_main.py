@@ -14,7 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from foredraft.cache.pages import PagePool, pages_for
 from foredraft.errors import ForedraftError
-from foredraft.models.decoder import Decoder, cache_shape
+from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights
 from foredraft.ops.cores import usable_cores
@@ -60,7 +60,7 @@ def _load(start: Start) -> DraftModel:
     _compare_tokenizers(start, Tokenizer(source.vocabulary, source.name))
     weights = load_weights(source.config, source.weights(), backend, quantize="int8")
 
-    fitting = available_bytes() // backend.page_bytes(cache_shape(source.config))
+    fitting = available_bytes() // backend.page_bytes(source.config.cache)
     if settings.cache_tokens and pages_for(settings.cache_tokens) > fitting:
         raise ForedraftError(f"Free memory holds a cache of {fitting * PAGE_SIZE} tokens; lower cache_tokens to that.")
     pages = pages_for(settings.cache_tokens or 0) or min(pages_for(start.most_tokens), int(fitting * _CACHE_SHARE))

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gguf import TokenType
+from foredraft.checkpoints.fields import Json, malformed
 
-from foredraft.models.config import Json, malformed
-
+_UNUSED = 5  # gguf.TokenType.UNUSED. Importing that library would slow the start of models in other formats.
 # A file has room for few end tokens. These are the ones that generation_config.json lists beside them.
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 _LLAMA3_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>")
@@ -37,7 +36,7 @@ def read_vocabulary(metadata: Json) -> GgufVocabulary:
     if not tokens or len(types) != len(tokens):
         raise malformed("tokenizer.ggml.tokens", len(tokens) or None, f"as long as token_type ({len(types)})")
     size = len(tokens)
-    while size and (types[size - 1] == TokenType.UNUSED or tokens[size - 1] == f"[PAD{size - 1}]"):
+    while size and (types[size - 1] == _UNUSED or tokens[size - 1] == f"[PAD{size - 1}]"):
         size -= 1
     tokens, types = tokens[:size], types[:size]
 

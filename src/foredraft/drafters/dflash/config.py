@@ -1,13 +1,16 @@
 """config.json of a block-diffusion drafter, in the layout that DFlash (arXiv 2602.06036) publishes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from foredraft.checkpoints.fields import Json, count, malformed, section
 from foredraft.drafters.identity import Identity, recorded_target
 from foredraft.errors import ForedraftError
-from foredraft.models.config import Json, ModelConfig, count, malformed, parse_config, section
+from foredraft.models.families import parse_config
+from foredraft.models.spec import ModelSpec, TensorNames
 
 ARCHITECTURE = "DFlashDraftModel"
 
+_NAMES = TensorNames(embedding="embed_tokens", layers="layers", final_norm="norm")
 # Settings of other engines' variants, each with the values that describe the plain drafter.
 _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     "is_causal": (False,),
@@ -32,17 +35,18 @@ _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class BlockConfig:
-    decoder: ModelConfig
+    decoder: ModelSpec
     """The drafter's own layers, which are Qwen3's whatever the target's are."""
     block_size: int
-    """The anchor, and the drafts after it."""
+    """The rows of a block: the anchor, which is the newest committed token, and the draft tokens after it."""
     mask_token: int
     aux_hidden_layers: tuple[int, ...]
+    """The target's layers whose hidden states it reads."""
     target_layers: int
     draft_vocab_size: int | None
     """The size of a head of its own that has fewer tokens than the target's."""
     target: Identity | None
-    """Only foredraft's checkpoints say."""
+    """The model that it was trained for. Only checkpoints that foredraft wrote record this."""
 
     @property
     def hidden_size(self) -> int:
@@ -54,15 +58,17 @@ def parse_block_config(config: Json) -> BlockConfig:
     settings = {**config, **section(config, "eagle_config"), **section(config, "dflash_config")}
     _refuse_variants(settings)
     as_qwen3 = {"model_type": "qwen3", "architectures": None, "auto_map": None, "is_causal": None}
-    decoder = parse_config({**config, **as_qwen3}, {})
+    decoder = replace(parse_config({**config, **as_qwen3}, {}), names=_NAMES)
     if decoder.sliding_window:
         raise _variant("use_sliding_window", True)
     target_layers = count(settings, "num_target_layers")
     if (mask_token := count(settings, "mask_token_id", low=0)) >= decoder.vocab_size:
         raise malformed("mask_token_id", mask_token, f"below vocab_size ({decoder.vocab_size})")
-    aux_hidden_layers = settings.get("target_layer_ids") or default_aux_hidden_layers(target_layers, decoder.layers)
+    aux_hidden_layers = settings.get("target_layer_ids") or default_aux_hidden_layers(
+        target_layers, len(decoder.layers)
+    )
     if not isinstance(aux_hidden_layers, list) or not all(
-        type(tap) is int and 0 <= tap < target_layers for tap in aux_hidden_layers
+        type(layer) is int and 0 <= layer < target_layers for layer in aux_hidden_layers
     ):
         raise malformed(
             "target_layer_ids", aux_hidden_layers, f"a list of layers below num_target_layers ({target_layers})"
@@ -79,15 +85,15 @@ def parse_block_config(config: Json) -> BlockConfig:
     )
 
 
-def default_aux_hidden_layers(target_layers: int, aux_hidden_layers: int) -> list[int]:
-    """The paper's, for a config that lists none."""
-    if aux_hidden_layers == 1:
+def default_aux_hidden_layers(target_layers: int, wanted: int) -> list[int]:
+    """The target layers that the paper chooses, for a config that lists none."""
+    if wanted == 1:
         return [target_layers // 2]
-    return [round(1 + index * (target_layers - 4) / (aux_hidden_layers - 1)) for index in range(aux_hidden_layers)]
+    return [round(1 + index * (target_layers - 4) / (wanted - 1)) for index in range(wanted)]
 
 
 def _refuse_variants(settings: Json) -> None:
-    """A wrong guess at one of these would raise no error, and only ruin the drafts."""
+    """Ignoring one of these settings would raise no error, and would only ruin the drafts."""
     if settings.get("architectures") not in (None, [ARCHITECTURE]):
         raise _variant("architectures", settings["architectures"])
     for name, plain in _PLAIN_VALUES.items():

@@ -13,7 +13,6 @@ from foredraft.drafters.settings import DraftSettings
 from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.timing import TimedPass
 from foredraft.errors import ForedraftError
-from foredraft.models.decoder import cache_shape
 from foredraft.models.source import ModelFiles
 from foredraft.models.weights import estimate_bytes
 from foredraft.ops.protocol import Backend
@@ -52,7 +51,7 @@ class DFlashKind(BlockSource):
         checkpoints, quantize = self.checkpoints(settings), draft_quantization(backend)
         return Needs(
             weight_bytes=sum(estimate_bytes(c.parameter_count, c.config.decoder, quantize) for c in checkpoints),
-            page_bytes=sum(backend.page_bytes(cache_shape(c.config.decoder)) for c in checkpoints),
+            page_bytes=sum(backend.page_bytes(c.config.decoder.cache) for c in checkpoints),
             aux_hidden_layers=self.config.aux_hidden_layers,
         )
 

@@ -4,14 +4,14 @@ import logging
 import math
 from typing import ClassVar, Self
 
-import torch
-
 from foredraft.checkpoints.files import CONFIG, SECOND, is_flex_drafter, is_trained_drafter
 from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
 from foredraft.drafters.dflash.config import BlockConfig, parse_block_config
+from foredraft.drafters.dflash.tensors import tensor_shapes
 from foredraft.drafters.trained import TrainedSource
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.ops.dtype import Tensor
 
 _OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 
@@ -66,28 +66,6 @@ class BlockSource(TrainedSource[BlockConfig]):
             checkpoint.check(name, shape)
         return checkpoint
 
-    def tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         checkpoint = self.weights()
         return {name: checkpoint.read(name, shape) for name, shape in tensor_shapes(self.config).items()}
-
-
-def tensor_shapes(config: BlockConfig) -> dict[str, list[int]]:
-    """The published layout."""
-    decoder = config.decoder
-    hidden, inner, head = decoder.hidden_size, decoder.intermediate_size, decoder.head_dim
-    layer = {
-        "input_layernorm": [hidden],
-        "self_attn.q_proj": [decoder.heads * head, hidden],
-        "self_attn.k_proj": [decoder.kv_heads * head, hidden],
-        "self_attn.v_proj": [decoder.kv_heads * head, hidden],
-        "self_attn.q_norm": [head],
-        "self_attn.k_norm": [head],
-        "self_attn.o_proj": [hidden, decoder.heads * head],
-        "post_attention_layernorm": [hidden],
-        "mlp.gate_proj": [inner, hidden],
-        "mlp.up_proj": [inner, hidden],
-        "mlp.down_proj": [hidden, inner],
-    }
-    shapes = {"fc": [hidden, len(config.aux_hidden_layers) * hidden], "hidden_norm": [hidden], "norm": [hidden]}
-    shapes |= {f"layers.{index}.{name}": shape for index in range(decoder.layers) for name, shape in layer.items()}
-    return {f"{name}.weight": shape for name, shape in shapes.items()}

@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.drafters.dflash.config import BlockConfig
-from foredraft.drafters.dflash.model import BlockModel, BlockWeights
+from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.dflash.source import BlockSource
+from foredraft.drafters.dflash.tensors import block_weights
 from foredraft.errors import ForedraftError
+from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.source import ModelSource
-from foredraft.models.weights import EMBEDDING, CheckpointLoader, WeightLoader, head_name, load_layer
+from foredraft.models.weights import head_name
 from foredraft.ops.protocol import Backend, Matrix, Quantization
 
 
@@ -24,12 +25,14 @@ def load_block_model(
     """`embedding` is the target's, if that is already on this back end."""
     config, checkpoint, theirs = source.config, source.weights(), target.weights()
     hidden, vocabulary = config.decoder.hidden_size, target.config.vocab_size
-    own = CheckpointLoader(checkpoint, backend, quantize=quantize, norm_eps=config.decoder.norm_eps)
-    borrowed = CheckpointLoader(theirs, backend, quantize=quantize, norm_eps=target.config.norm_eps)
+    own = CheckpointLoader(config.decoder, checkpoint, backend, quantize=quantize)
+    borrowed = CheckpointLoader(target.config, theirs, backend, quantize=quantize)
 
     if "embed_tokens.weight" in checkpoint:
         embedding = own.matrix({"embed_tokens": vocabulary}, hidden)
-    weights = block_weights(own, config, embedding or borrowed.matrix({EMBEDDING: vocabulary}, hidden, exact=True))
+    elif embedding is None:
+        embedding = borrowed.matrix({target.config.names.embedding: vocabulary}, hidden, exact=True)
+    weights = block_weights(own, config, embedding)
 
     draft_vocab: NDArray[np.int64] | None = None
     if size := config.draft_vocab_size:
@@ -45,20 +48,3 @@ def load_block_model(
     else:
         head = borrowed.matrix({head_name(target.config, theirs): vocabulary}, hidden)
     return BlockModel(config, weights, head, draft_vocab, backend, pages)
-
-
-def block_weights(parts: WeightLoader, config: BlockConfig, embedding: Matrix) -> BlockWeights:
-    decoder = config.decoder
-    hidden, keys = decoder.hidden_size, decoder.kv_heads * decoder.head_dim
-    names = [f"layers.{index}" for index in range(decoder.layers)]
-    return BlockWeights(
-        # A few of the target's states are thousands of times the others, which 8-bit inputs would round away.
-        fuse=parts.matrix({"fc": hidden}, len(config.aux_hidden_layers) * hidden, exact=True),
-        fused_norm=parts.norm("hidden_norm", hidden),
-        keys_values=[
-            parts.matrix({f"{name}.self_attn.k_proj": keys, f"{name}.self_attn.v_proj": keys}, hidden) for name in names
-        ],
-        layers=[load_layer(parts, decoder, name) for name in names],
-        norm=parts.norm("norm", hidden),
-        embedding=embedding,
-    )

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from foredraft.checkpoints.fields import Json, count, malformed, section
 from foredraft.checkpoints.files import FLEX_SECTION
 from foredraft.drafters.identity import Identity, recorded_target
-from foredraft.models.config import Json, count, malformed, section
 
 _PUBLISHED_RANK = 256
 
@@ -16,17 +16,17 @@ class FlexConfig:
     target_layers: int
     hidden_size: int
     block_size: int
-    """The masks in a branch. The first stands where the bonus token will, so there is one draft fewer."""
+    """The mask tokens in each branch. The first stands in for the bonus token, so there is one draft token fewer."""
     rank: int
     """The width of the calibration, or 0 if there is none."""
     mask_per_slot: bool
-    """The paper has one vector for all slots."""
+    """Whether each slot of a branch has a mask embedding of its own. The paper has one for all slots."""
     through_head: bool
     """Whether the calibration corrects the state that the head reads. The paper's has a head of its own."""
     from_previous: bool
     """Whether the calibration gets the token before each slot. That is the bonus only for the first draft."""
     target: Identity | None
-    """Only foredraft's checkpoints say."""
+    """The model that it was trained for. Only checkpoints that foredraft wrote record this."""
 
     @property
     def first_layer(self) -> int:

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.drafters.flexdraft.config import FlexConfig
-from foredraft.models.decoder import Decoder, feed_forward, forward
+from foredraft.models.decoder import Decoder, forward
+from foredraft.models.layers import LayerRunner
 from foredraft.models.weights import Layer
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats, Matrix, Norm, Ops, Value
@@ -22,69 +23,64 @@ from foredraft.ops.rows import Rows
 @dataclass(frozen=True)
 class Calibration:
     mix: Matrix
-    """Of the bonus token's embedding and a mask's state."""
+    """The first layer of the MLP. It reads the bonus token's embedding beside a mask's hidden state."""
     correct: Matrix
     through_head: bool
-    """Whether that gives a change to the state, and not to the logits."""
+    """Whether the MLP's result is added to the hidden state, and not to the logits."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FlexWeights:
     masks: Matrix
-    """A row for each slot of a branch."""
+    """The mask embeddings, with a row for each slot of a branch."""
     layers: list[Layer]
-    """The target's very own, but for the projectors."""
+    """The target's last layers, with the drafter's own attention projectors in place of the target's."""
     calibration: Calibration | None
     norm: Norm
     embedding: Matrix
 
     @property
     def own_bytes(self) -> int:
-        """Of the projectors."""
-        return sum(layer.qkv.nbytes + layer.out.nbytes for layer in self.layers)
+        """The size of the attention projectors."""
+        return sum(layer.attention.nbytes for layer in self.layers)
 
     @property
     def shared_part(self) -> float:
-        """How much of the tuned layers is the target's, by bytes."""
+        """The share of the tuned layers' bytes that belongs to the target."""
         return 1 - self.own_bytes / sum(layer.nbytes for layer in self.layers)
 
 
 class Masks(Generic[Value]):
-    """The masks of one pass, on their way through the tuned layers. A mask's token is its slot in its branch."""
+    """The mask rows of one pass, on their way through the tuned layers. A mask's token is its slot in its branch."""
 
-    def __init__(self, ops: Ops[Value], weights: FlexWeights, frequencies: tuple[float, ...], first: int) -> None:
-        """`first` is the cache's number for the first tuned layer."""
+    def __init__(self, ops: Ops[Value], weights: FlexWeights, first: int) -> None:
+        """`first` is the KV cache's number for the first tuned layer."""
         self._ops = ops
+        self._runner = LayerRunner(ops)
         self._weights = weights
         self._layers = dict(enumerate(weights.layers, first))
         self._x = ops.embed(weights.masks)
-        self._rotation = ops.rope_table(frequencies)
 
     @property
     def states(self) -> Value:
-        """After the last layer, for the masks that ask for logits."""
+        """The normalised hidden states after the last layer, for the masks that ask for logits."""
         return self._ops.rms_norm(self._x, self._weights.norm)
 
     def run_alone(self) -> Value:
         for index, layer in self._layers.items():
-            self._x = feed_forward(self._ops, layer, self._attend(index))
+            self._x = self._runner.feed_forward(layer, self._attend(index))
         return self.states
 
     def feed_forward_with(self, index: int, layer: Layer, x: Value) -> Value:
-        """Finish a layer for the target's rows, and take the masks through it if it is tuned."""
-        ops = self._ops
+        """Run a layer's MLP on the target's rows `x`. In a tuned layer the masks attend, and then share that MLP."""
         if index not in self._layers:
-            return feed_forward(ops, layer, x)
-        x, self._x = ops.unstack(feed_forward(ops, layer, ops.stack(x, self._attend(index))), x)
+            return self._runner.feed_forward(layer, x)
+        both = self._runner.feed_forward(layer, self._ops.stack(x, self._attend(index)))
+        x, self._x = self._ops.unstack(both, x)
         return x
 
     def _attend(self, index: int) -> Value:
-        ops, layer, x = self._ops, self._layers[index], self._x
-        qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
-        heads = ops.attention(qkv, self._rotation, index, layer.query_norm, layer.key_norm)
-        if index + 1 not in self._layers:
-            x, heads = ops.gather_output_rows(x), ops.gather_output_rows(heads)
-        return ops.linear(heads, layer.out, residual=x)
+        return self._runner.attend(self._layers[index], index, self._x, outputs_only=index + 1 not in self._layers)
 
 
 def calibrate(ops: Ops[Value], weights: FlexWeights, states: Value, head: Matrix | None) -> Value:
@@ -102,7 +98,7 @@ def calibrate(ops: Ops[Value], weights: FlexWeights, states: Value, head: Matrix
 
 
 class FlexModel:
-    """Ready to run, in the target's own cache. `draft_vocab` gives each logit's token, unless the head is whole."""
+    """A drafter that runs in the target's KV cache. `draft_vocab` maps logits to tokens, unless the head is whole."""
 
     def __init__(
         self,
@@ -113,11 +109,14 @@ class FlexModel:
         target: Decoder,
     ) -> None:
         def masks(ops: Ops[Value]) -> Masks[Value]:
-            return Masks(ops, weights, target.config.rope_frequencies, target.config.layers - config.layers)
+            return Masks(ops, weights, len(target.config.layers) - config.layers)
 
         def beside_target(ops: Ops[Value]) -> list[Value]:
             aux_rows = masks(ops.aux_rows())
-            return [*forward(ops, target.config, target.weights, finish=aux_rows.feed_forward_with), aux_rows.states]
+            return [
+                *forward(ops, target.config, target.weights, feed_forward=aux_rows.feed_forward_with),
+                aux_rows.states,
+            ]
 
         def logits(ops: Ops[Value]) -> list[Value]:
             return [calibrate(ops, weights, ops.input_embeds(config.hidden_size), head)]
@@ -129,9 +128,9 @@ class FlexModel:
         mlp = (weights.calibration.mix, weights.calibration.correct) if weights.calibration else ()
         self.nbytes = weights.own_bytes + sum(each.nbytes for each in (*mlp, head) if each is not target.weights.head)
         self._head, self._target = head, target
-        self.run_with_target = target.compile(beside_target)
-        self._alone = target.compile(lambda ops: [masks(ops).run_alone()])
-        self._logits = target.compile(logits)
+        self.run_with_target = target.cache.compile(beside_target)
+        self._alone = target.cache.compile(lambda ops: [masks(ops).run_alone()])
+        self._logits = target.cache.compile(logits)
 
     def with_cache(self, pages: int) -> "FlexModel":
         """The same weights with a cache of their own, for the tuned layers only."""
@@ -139,15 +138,15 @@ class FlexModel:
         return FlexModel(self.config, self.weights, self._head, self.draft_vocab, tuned)
 
     def run_masks(self, rows: Rows) -> Floats:
-        """Rows of branches to states [outputs, hidden]."""
+        """Run the rows of branches, and return their hidden states [outputs, hidden]."""
         return np.asarray(self._alone(rows)[0])
 
     def calibrate(self, states: Floats, guides: list[int]) -> Logits:
-        """Logits [states, shortlist], given for each state the bonus, or the token before it if the config says so."""
+        """Logits [states, draft vocabulary], guided by the bonus token or by the token before each slot."""
         rows = Rows(input_embeds=states)
         rows.add_sequence([0] * len(guides), guides)  # nothing attends, so any pages will do
         return self._logits(rows)[0]
 
     def run(self, rows: Rows) -> Logits:
-        """All that a draft of its own takes."""
+        """Run both parts of a sequential draft, for timing."""
         return self.calibrate(self.run_masks(rows), [0] * len(rows.outputs))

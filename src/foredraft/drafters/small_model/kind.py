@@ -9,7 +9,7 @@ from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target,
 from foredraft.drafters.timing import decoder_pass
 from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
 from foredraft.errors import ForedraftError
-from foredraft.models.decoder import Decoder, cache_shape
+from foredraft.models.decoder import Decoder
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.weights import estimate_bytes, load_weights
@@ -46,7 +46,7 @@ class SmallModelKind:
         model, stored = self._model, self._model.quantization if backend.quantizes else None
         return Needs(
             weight_bytes=estimate_bytes(model.parameter_count, model.config, stored or draft_quantization(backend)),
-            page_bytes=backend.page_bytes(cache_shape(model.config)),
+            page_bytes=backend.page_bytes(model.config.cache),
         )
 
     def fetch(self, target: Target, settings: DraftSettings) -> None:

@@ -226,10 +226,10 @@ class SMCRequest(Request):
             report, ends = self._report(), [self.particles[self._population.draw(self._uniform("choice"))]]
         table, length, root = self.table, len(self.tokens), self.trie.root
         final, slots = self.trie.settle(list(filter(None, ends)), length)
-        target.move(table.pages, slots, length)
+        target.cache.commit(table.pages, slots, length)
         table.num_computed_tokens += len(final)
         if root.draft_computed:
-            self.drafter.model.decoder.move(table.pages, slots, length)
+            self.drafter.model.decoder.cache.commit(table.pages, slots, length)
             cached = takewhile(lambda node: node.draft_computed, [root, *final][:-1])
             table.num_draft_computed_tokens += len(list(cached))
 

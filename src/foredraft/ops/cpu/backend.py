@@ -6,21 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops.protocol import CacheShape, ExecutionContext, Floats, Forward, Norm, QuantizedRows, Runner, Storage
+from foredraft.ops.dtype import DType, Tensor
+from foredraft.ops.protocol import Activation, CacheSpec, ExecutionContext, Floats, Forward, Norm, Runner
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
-_FORMATS: dict[Storage, _native.Format] = {
-    torch.bfloat16: _native.Format.bf16,
-    torch.float16: _native.Format.f16,
-    torch.float32: _native.Format.f32,
-    "int8": _native.Format.int8,
-    "int4": _native.Format.int4,
-}
 PACKING_VERSION = _native.PACKING_VERSION
 _MAX_HEAD_DIM = 512
 _VALUE_ALIGN = 64
@@ -28,7 +21,7 @@ _NO_ROWS = Rows()
 
 
 class CpuBackend:
-    device, accelerated, quantizes = torch.device("cpu"), False, True
+    device, accelerated, quantizes = "cpu", False, True
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         supported = _native.instruction_sets()
@@ -58,23 +51,23 @@ class CpuBackend:
 
         return enter
 
-    def matrix(self, outputs: int, inputs: int, storage: Storage, *, gated: bool = False) -> "PackedMatrix":
-        return PackedMatrix(_native.Matrix(self._device, _FORMATS[storage], outputs, inputs, gated), storage)
+    def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> "PackedMatrix":
+        return PackedMatrix(_native.Matrix(self._device, dtype.name, outputs, inputs, gated), dtype)
 
     def matrix_over(
-        self, memory: NDArray[np.uint8], outputs: int, inputs: int, storage: Storage, *, gated: bool
+        self, memory: NDArray[np.uint8], outputs: int, inputs: int, dtype: DType, *, gated: bool
     ) -> "PackedMatrix":
-        """One whose `contents` are at the start of `memory`, and stay there."""
-        return PackedMatrix(_native.Matrix(self._device, _FORMATS[storage], outputs, inputs, gated, memory), storage)
+        """A matrix whose `contents` are already at the start of `memory`, where they stay."""
+        return PackedMatrix(_native.Matrix(self._device, dtype.name, outputs, inputs, gated, memory), dtype)
 
-    def page_bytes(self, shape: CacheShape) -> int:
-        if shape.head_dim > _MAX_HEAD_DIM:
+    def page_bytes(self, spec: CacheSpec) -> int:
+        if any(layer.head_dim > _MAX_HEAD_DIM for layer in spec):
             raise ForedraftError(f"The kernels take a head_dim of at most {_MAX_HEAD_DIM}; use device='reference'.")
-        padded_values = shape.head_dim + -shape.head_dim % _VALUE_ALIGN
-        return 2 * PAGE_SIZE * shape.layers * shape.kv_heads * (shape.head_dim + padded_values)
+        halves = sum(layer.kv_heads * (2 * layer.head_dim + -layer.head_dim % _VALUE_ALIGN) for layer in spec)
+        return 2 * PAGE_SIZE * halves
 
-    def kv_store(self, shape: CacheShape, pages: int) -> "_KVStore":
-        return _KVStore(_native.KVStore(shape.layers, pages, shape.kv_heads, shape.head_dim), self._current)
+    def kv_store(self, spec: CacheSpec, pages: int) -> "_KVStore":
+        return _KVStore(_native.KVStore([(layer.kv_heads, layer.head_dim) for layer in spec], pages), self._current)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
         program = _native.Program(store.pages)
@@ -82,12 +75,8 @@ class CpuBackend:
 
         def run(rows: Rows) -> list[Floats]:
             aux_rows = rows.aux_rows or _NO_ROWS
-            counts = {
-                1: len(rows),
-                2: len(rows.outputs),
-                4: len(aux_rows),
-                8: len(aux_rows.outputs),
-            }  # by program.h's Group
+            # The keys are the values of Group in csrc/program.h.
+            counts = {1: len(rows), 2: len(rows.outputs), 4: len(aux_rows), 8: len(aux_rows.outputs)}
             results = [np.empty((counts[group], width), np.float32) for width, group in shapes]
             program.run(self._current.device, rows, results)
             return results
@@ -112,42 +101,38 @@ class _KVStore:
 
 
 class PackedMatrix:
-    def __init__(self, packed: _native.Matrix, storage: Storage) -> None:
+    def __init__(self, packed: _native.Matrix, dtype: DType) -> None:
         self.packed = packed
         self.nbytes = packed.nbytes
-        self._storage = storage
-        self.input_scales: list[float] = []
+        self.dtype = dtype
+        self.input_scales: Floats | None = None
 
     def fold_norm_scales(self, norm: Norm) -> None:
-        """Take over the square root of the weights of the norm that feeds it, before floats are quantised into it.
+        """Take over the square root of the weights of the norm that feeds the matrix, before it is quantised.
 
         Inputs that the norm makes large then get finer weights, and crowd out their neighbours less when the inputs
         are quantised in turn. `linear` takes as much out of the norm, so the layer computes what it did.
+        These scales are computed again for cached weights, so any change to them needs a new kPackingVersion.
         """
-        sizes = norm.weight.float().abs()
-        self.input_scales = (sizes / sizes.median().clamp_min(1e-12)).clamp(0.05, 20).sqrt().tolist()
+        sizes = np.abs(norm.weight)
+        lower_median = np.sort(sizes)[(len(sizes) - 1) // 2]
+        self.input_scales = np.sqrt(np.clip(sizes / max(lower_median, np.float32(1e-12)), 0.05, 20))
 
     def contents(self) -> NDArray[np.uint8]:
         """The weights without the bias, in a layout that is the same for every instruction set."""
         return self.packed.contents()
 
-    def load(self, first_row: int, rows: torch.Tensor | QuantizedRows) -> None:
-        if isinstance(rows, QuantizedRows):
-            values, scales = np.ascontiguousarray(rows.values), np.ascontiguousarray(rows.scales)
-            self.packed.load_quantized(first_row, values, scales.view(np.uint16))
-            return
-        if isinstance(self._storage, torch.dtype):
-            rows = rows.to(self._storage)
-        self.packed.load(
-            first_row, _FORMATS[rows.dtype], rows.contiguous().view(torch.uint8).numpy(), self.input_scales
-        )
+    def load(self, first_row: int, rows: Tensor) -> None:
+        rows = np.ascontiguousarray(rows, None if self.dtype.quantized else self.dtype.block)
+        scales = [] if self.input_scales is None else self.input_scales.tolist()
+        self.packed.load(first_row, DType.of(rows).name, rows.view(np.uint8), scales)
 
-    def load_bias(self, bias: torch.Tensor) -> None:
+    def load_bias(self, bias: Floats) -> None:
         self.packed.load_bias(bias.tolist())
 
 
 class _Recorder:
-    """Its values are the program's ids for them."""
+    """Records operations in a native program. Each value is the id that the program gave it."""
 
     def __init__(self, program: _native.Program, aux_rows: bool = False) -> None:
         self._program = program
@@ -171,15 +156,32 @@ class _Recorder:
     def silu(self, x: int) -> int:
         return self._program.silu(x)
 
-    def linear(self, x: int, matrix: PackedMatrix, *, norm: Norm | None = None, residual: int | None = None) -> int:
-        weights = _weights(norm)
-        if matrix.input_scales:
-            weights = [weight / scale for weight, scale in zip(weights, matrix.input_scales, strict=True)]
-        return self._program.linear(x, matrix.packed, weights, norm.eps if norm else 0, residual)
+    def scale(self, x: int, factor: float) -> int:
+        return self._program.scale(x, factor)
 
-    def attention(self, qkv: int, rope_table: int, layer: int, query_norm: Norm | None, key_norm: Norm | None) -> int:
+    def add(self, x: int, y: int) -> int:
+        return self._program.add(x, y)
+
+    def linear(
+        self,
+        x: int,
+        matrix: PackedMatrix,
+        *,
+        norm: Norm | None = None,
+        residual: int | None = None,
+        activation: Activation = "silu",
+    ) -> int:
+        if matrix.input_scales is not None:
+            assert norm
+            norm = Norm(norm.weight / matrix.input_scales, norm.eps)
+        eps = norm.eps if norm else 0
+        return self._program.linear(x, matrix.packed, _weights(norm), eps, residual, _native.Activation[activation])
+
+    def attention(
+        self, qkv: int, rope_table: int, layer: int, query_norm: Norm | None, key_norm: Norm | None, scale: float
+    ) -> int:
         eps = query_norm.eps if query_norm else 0
-        return self._program.attention(qkv, rope_table, layer, _weights(query_norm), _weights(key_norm), eps)
+        return self._program.attention(qkv, rope_table, layer, _weights(query_norm), _weights(key_norm), eps, scale)
 
     def write_kv(self, keys_values: int, rope_table: int, layer: int, key_norm: Norm | None) -> None:
         self._program.write_kv(keys_values, rope_table, layer, _weights(key_norm), key_norm.eps if key_norm else 0)

@@ -15,9 +15,10 @@ from foredraft.ops.cuda.ops import Constants, CudaOps
 from foredraft.ops.cuda.results import CudaResults
 from foredraft.ops.cuda.shapes import ShapeTracer
 from foredraft.ops.cuda.stream import Stream, Work
+from foredraft.ops.dtype import DType
 from foredraft.ops.logits import Draw, OnDevice
-from foredraft.ops.protocol import CacheShape, ExecutionContext, Forward, Runner, Storage
-from foredraft.ops.reference.ops import TorchMatrix
+from foredraft.ops.protocol import CacheSpec, ExecutionContext, Floats, Forward, Runner
+from foredraft.ops.reference.ops import TORCH_DTYPES, TorchMatrix, to_torch
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 
@@ -30,7 +31,7 @@ class CudaBackend:
 
     def __init__(self, device: torch.device, threads: int, *, graphs: bool, row_invariant: bool) -> None:
         self.name = f"cuda ({torch.cuda.get_device_name(device) if device.type == 'cuda' else 'interpreted'})"
-        self.device = device
+        self.device = str(device)
         self.threads = threads
         self.graphs = graphs
         self.row_invariant = row_invariant
@@ -39,7 +40,7 @@ class CudaBackend:
     def try_out(self) -> None:
         """Triton builds its launcher when it is first used, and fails then if the machine has no C compiler."""
         try:
-            stream = Stream(self.device)
+            stream = Stream(torch.device(self.device))
             with stream.use():
                 CudaResults(torch.zeros(1, 16, device=self.device), stream).gumbel_top_k([(0, Draw(1, 0, 1, 1))], 16)
         except Exception as error:
@@ -49,23 +50,25 @@ class CudaBackend:
                 "compiler and Python's headers are installed, or use device='cpu'."
             ) from None
 
-    def matrix(self, outputs: int, inputs: int, storage: Storage, *, gated: bool = False) -> TorchMatrix:
-        assert isinstance(storage, torch.dtype)
-        return _Matrix(torch.empty((1 + gated) * outputs, inputs, dtype=storage, device=self.device), gated)
+    def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> TorchMatrix:
+        return _Matrix(torch.empty((1 + gated) * outputs, inputs, dtype=TORCH_DTYPES[dtype], device=self.device), gated)
 
-    def page_bytes(self, shape: CacheShape) -> int:
+    def page_bytes(self, spec: CacheSpec) -> int:
+        shape = spec[0]
+        if any((layer.kv_heads, layer.head_dim) != (shape.kv_heads, shape.head_dim) for layer in spec):
+            raise ForedraftError("The CUDA kernels need the same heads in every layer; use device='cpu'.")
         if shape.head_dim > attention.MAX_HEAD_DIM:
             raise ForedraftError(
                 f"The CUDA kernels take a head_dim of at most {attention.MAX_HEAD_DIM}; use device='cpu'."
             )
-        return 4 * PAGE_SIZE * shape.layers * shape.kv_heads * shape.head_dim
+        return 4 * PAGE_SIZE * len(spec) * shape.kv_heads * shape.head_dim
 
-    def kv_store(self, shape: CacheShape, pages: int) -> "_KVStore":
-        size = (shape.layers, pages * PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
-        return _KVStore(torch.empty(size, dtype=torch.float16, device=self.device), shape)
+    def kv_store(self, spec: CacheSpec, pages: int) -> "_KVStore":
+        size = (len(spec), pages * PAGE_SIZE, 2, spec[0].kv_heads, spec[0].head_dim)
+        return _KVStore(torch.empty(size, dtype=torch.float16, device=self.device), spec)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
-        if self.device.type == "cuda":  # the weights were loaded on the caller's stream
+        if self.device != "cpu":  # the weights were loaded on the caller's stream
             torch.cuda.current_stream(self.device).synchronize()
         return _Passes(self, forward, store)
 
@@ -74,14 +77,14 @@ class CudaBackend:
 
 
 class _Matrix(TorchMatrix):
-    def load_bias(self, bias: torch.Tensor) -> None:
-        self.bias = bias.to(self.weight)
+    def load_bias(self, bias: Floats) -> None:
+        self.bias = to_torch(bias).to(self.weight)
 
 
 class _KVStore:
-    def __init__(self, entries: torch.Tensor, shape: CacheShape) -> None:
+    def __init__(self, entries: torch.Tensor, spec: CacheSpec) -> None:
         self.entries = entries  # [layer, slot, key or value, kv head, head_dim]
-        self.shape = shape
+        self.spec = spec
         self.stream = Stream(entries.device)
         self.constants = Constants(entries.device)
 
@@ -107,8 +110,8 @@ class _Passes:
         self._forward = forward
         self._store = store
         groups = {1}
-        self._outlines = forward(ShapeTracer(store.shape, groups))
-        self._tiling = attention.tiling(max(groups), store.shape.head_dim, split=not backend.row_invariant)
+        self._outlines = forward(ShapeTracer(store.spec, groups))
+        self._tiling = attention.tiling(max(groups), store.spec[0].head_dim, split=not backend.row_invariant)
         self._passes: dict[tuple[Sizes, ...], _Pass] = {}
 
     def __call__(self, rows: Rows) -> list[OnDevice]:
@@ -132,7 +135,8 @@ class _Passes:
     def _prepare(self, sizes: Sequence[Sizes]) -> _Pass:
         store, forward, invariant = self._store, self._forward, self._backend.row_invariant
         buffers = [
-            CudaOps(each, store.entries, self._tiling, store.constants, row_invariant=invariant) for each in sizes
+            CudaOps(each, store.spec, store.entries, self._tiling, store.constants, row_invariant=invariant)
+            for each in sizes
         ]
         buffers[0].aux_ops = buffers[1] if buffers[1:] else None
         return _Pass(buffers, lambda: list(forward(buffers[0])))

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from foredraft.ops.cuda.kernels import attention, heads, linear, pointwise
 from foredraft.ops.cuda.layout import Field, Sizes, Tiling
-from foredraft.ops.protocol import Norm
+from foredraft.ops.protocol import Activation, CacheSpec, Norm
 from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
 
 
@@ -21,7 +21,7 @@ class Constants:
 
     def norm(self, norm: Norm) -> Norm:
         if id(norm) not in self._norms:
-            self._norms[id(norm)] = norm, Norm(norm.weight.to(self._device, torch.float32), norm.eps)
+            self._norms[id(norm)] = norm, Norm(torch.as_tensor(norm.weight).to(self._device, torch.float32), norm.eps)
         return self._norms[id(norm)][1]
 
     def frequencies(self, values: Sequence[float]) -> torch.Tensor:
@@ -34,7 +34,14 @@ class CudaOps(TorchOps):
     """For any rows that have been laid out with these sizes. The residual stream is fp32; products are not."""
 
     def __init__(
-        self, sizes: Sizes, cache: torch.Tensor, tiling: Tiling, constants: Constants, *, row_invariant: bool
+        self,
+        sizes: Sizes,
+        spec: CacheSpec,
+        cache: torch.Tensor,
+        tiling: Tiling,
+        constants: Constants,
+        *,
+        row_invariant: bool,
     ) -> None:
         outputs, lists = sizes.starts
         self.layout = torch.zeros(lists + sizes.lists, dtype=torch.int32, device=cache.device)
@@ -42,7 +49,7 @@ class CudaOps(TorchOps):
         self._records, self._lists = self.layout[: sizes.rows * len(Field)].view(sizes.rows, -1), self.layout[lists:]
         tokens, positions = self._records[:, Field.TOKEN], self._records[:, Field.POSITION]
         wanted = self.layout[outputs:][: sizes.outputs]
-        super().__init__(cache.shape[-2], cache.shape[-1], tokens, positions, wanted, None, Pointwise())
+        super().__init__(spec, tokens, positions, wanted, None, Pointwise())
         self._cache = cache
         self._tiling = tiling
         self._constants = constants
@@ -61,21 +68,36 @@ class CudaOps(TorchOps):
     def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return pointwise.rms_norm(x, self._constants.norm(norm), torch.float32)
 
+    def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
+        return x.float() * factor
+
     def linear(
-        self, x: torch.Tensor, matrix: TorchMatrix, *, norm: Norm | None = None, residual: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        matrix: TorchMatrix,
+        *,
+        norm: Norm | None = None,
+        residual: torch.Tensor | None = None,
+        activation: Activation = "silu",
     ) -> torch.Tensor:
         dtype = matrix.weight.dtype
         x = pointwise.rms_norm(x, self._constants.norm(norm), dtype) if norm else x.to(dtype)
         y = self._product(x, matrix.weight, None if matrix.bias is None else matrix.bias.to(dtype))
         if matrix.gated:
-            y = pointwise.gate(y)
+            y = pointwise.gate(y, activation)
         return y if residual is None else y + residual
 
     def attention(
-        self, qkv: torch.Tensor, rope_table: torch.Tensor, layer: int, query_norm: Norm | None, key_norm: Norm | None
+        self,
+        qkv: torch.Tensor,
+        rope_table: torch.Tensor,
+        layer: int,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        scale: float,
     ) -> torch.Tensor:
         queries = self._apply_rope_and_write_kv(qkv, rope_table, layer, query_norm, key_norm)
-        return attention.attend(queries, self._cache[layer], self._records, self._lists, self._tiling, qkv.dtype)
+        return attention.attend(queries, self._cache[layer], self._records, self._lists, self._tiling, qkv.dtype, scale)
 
     def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
         self._apply_rope_and_write_kv(keys_values, rope_table, layer, None, key_norm)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from foredraft.ops.protocol import CacheShape, Norm
+from foredraft.ops.protocol import Activation, CacheSpec, Norm
 from foredraft.ops.reference.ops import TorchMatrix
 from foredraft.ops.rows import Rows
 
@@ -26,15 +26,15 @@ class Shape:
 class ShapeTracer:
     """Operations that follow only the values' outlines."""
 
-    def __init__(self, shape: CacheShape, groups: set[int], aux_rows: bool = False) -> None:
+    def __init__(self, spec: CacheSpec, groups: set[int], aux_rows: bool = False) -> None:
         """`groups` gets the number of query heads to a key-value head, from each attention."""
-        self._shape = shape
+        self._spec = spec
         self._groups = groups
         self._aux_rows = aux_rows
         self._stacked: Shape | None = None
 
     def aux_rows(self) -> "ShapeTracer":
-        return ShapeTracer(self._shape, self._groups, aux_rows=True)
+        return ShapeTracer(self._spec, self._groups, aux_rows=True)
 
     def embed(self, table: TorchMatrix) -> Shape:
         return self.input_embeds(table.weight.shape[1])
@@ -51,15 +51,27 @@ class ShapeTracer:
     def silu(self, x: Shape) -> Shape:
         return x
 
+    def scale(self, x: Shape, factor: float) -> Shape:
+        return x
+
+    def add(self, x: Shape, y: Shape) -> Shape:
+        return x
+
     def linear(
-        self, x: Shape, matrix: TorchMatrix, *, norm: Norm | None = None, residual: Shape | None = None
+        self,
+        x: Shape,
+        matrix: TorchMatrix,
+        *,
+        norm: Norm | None = None,
+        residual: Shape | None = None,
+        activation: Activation = "silu",
     ) -> Shape:
         return replace(x, width=len(matrix.weight) // (1 + matrix.gated))
 
     def attention(
-        self, qkv: Shape, rope_table: Shape, layer: int, query_norm: Norm | None, key_norm: Norm | None
+        self, qkv: Shape, rope_table: Shape, layer: int, query_norm: Norm | None, key_norm: Norm | None, scale: float
     ) -> Shape:
-        keys = self._shape.kv_heads * self._shape.head_dim
+        keys = self._spec[layer].kv_heads * self._spec[layer].head_dim
         self._groups.add(qkv.width // keys - 2)
         return replace(qkv, width=qkv.width - 2 * keys)
 

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from foredraft.ops.protocol import Norm, QuantizedRows
+from foredraft.ops.dtype import DType, Tensor
+from foredraft.ops.protocol import Activation, CacheSpec, Floats, Norm
+
+TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
+
+
+def to_torch(floats: Tensor) -> torch.Tensor:
+    """A tensor of the same type on the same memory. `torch.from_numpy` does not know bfloat16."""
+    return torch.from_numpy(np.ascontiguousarray(floats).view(np.uint8)).view(TORCH_DTYPES[DType.of(floats)])
 
 
 class TorchMatrix:
@@ -15,16 +24,15 @@ class TorchMatrix:
         self.bias = bias
         self.nbytes = weight.nbytes
 
-    def load(self, first_row: int, rows: torch.Tensor | QuantizedRows) -> None:
-        assert isinstance(rows, torch.Tensor)
-        self.weight[first_row : first_row + len(rows)] = rows.to(self.weight.device)
+    def load(self, first_row: int, rows: Tensor) -> None:
+        self.weight[first_row : first_row + len(rows)] = to_torch(rows).to(self.weight.device)
 
-    def load_bias(self, bias: torch.Tensor) -> None:
-        self.bias = bias.to(self.weight.device, torch.float32)
+    def load_bias(self, bias: Floats) -> None:
+        self.bias = to_torch(bias).to(self.weight.device)
 
 
 class Pointwise:
-    """What lies between matrix products. It computes in fp32, and gives its results in the products' type."""
+    """The operations between matrix products. They compute in fp32, and give their results in the products' type."""
 
     def __init__(self, dtype: torch.dtype = torch.float32, *, fused: bool = False) -> None:
         """Fusing needs a compiler, and takes about half a minute when each function is first used."""
@@ -36,11 +44,12 @@ class Pointwise:
             self.gate = torch.compile(_gate, dynamic=True)
 
     def rms_norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-        return x if norm is None else self._rms_norm(x, norm.weight, norm.eps, self.dtype)
+        return x if norm is None else self._rms_norm(x, torch.as_tensor(norm.weight), norm.eps, self.dtype)
 
     def apply_rope(self, heads: torch.Tensor, norm: Norm | None, rope_table: torch.Tensor) -> torch.Tensor:
         """Normalise heads and apply RoPE."""
-        return self._apply_rope(heads, norm.weight if norm else None, norm.eps if norm else 0, rope_table, self.dtype)
+        weight, eps = (torch.as_tensor(norm.weight), norm.eps) if norm else (None, 0)
+        return self._apply_rope(heads, weight, eps, rope_table, self.dtype)
 
 
 class TorchOps:
@@ -48,8 +57,7 @@ class TorchOps:
 
     def __init__(
         self,
-        kv_heads: int,
-        head_dim: int,
+        cache_spec: CacheSpec,
         tokens: torch.Tensor,
         positions: torch.Tensor,
         outputs: torch.Tensor,
@@ -57,8 +65,7 @@ class TorchOps:
         pointwise: Pointwise,
     ) -> None:
         self.pointwise = pointwise
-        self._kv_heads = kv_heads
-        self._head_dim = head_dim
+        self._cache_spec = cache_spec
         self._tokens = tokens
         self._positions = positions
         self._outputs = outputs
@@ -84,27 +91,47 @@ class TorchOps:
     def silu(self, x: torch.Tensor) -> torch.Tensor:
         return functional.silu(x)
 
+    def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
+        return x * factor
+
+    def add(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return x + y
+
     def linear(
-        self, x: torch.Tensor, matrix: TorchMatrix, *, norm: Norm | None = None, residual: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        matrix: TorchMatrix,
+        *,
+        norm: Norm | None = None,
+        residual: torch.Tensor | None = None,
+        activation: Activation = "silu",
     ) -> torch.Tensor:
         dtype = self.pointwise.dtype
         bias = None if matrix.bias is None else matrix.bias.to(dtype)
         y = functional.linear(self.pointwise.rms_norm(x, norm).to(dtype), matrix.weight.to(dtype), bias)
         if matrix.gated:
-            y = self.pointwise.gate(y)
+            y = self.pointwise.gate(y, activation)
         return y if residual is None else y + residual
 
     def attention(
-        self, qkv: torch.Tensor, rope_table: torch.Tensor, layer: int, query_norm: Norm | None, key_norm: Norm | None
+        self,
+        qkv: torch.Tensor,
+        rope_table: torch.Tensor,
+        layer: int,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        scale: float,
     ) -> torch.Tensor:
-        width = 2 * self._kv_heads * self._head_dim
+        shape = self._cache_spec[layer]
+        width = 2 * shape.kv_heads * shape.head_dim
         queries, keys_values = qkv.split([qkv.shape[1] - width, width], 1)
         self.write_kv(keys_values, rope_table, layer, key_norm)
-        queries = self.pointwise.apply_rope(queries.unflatten(1, (-1, self._head_dim)), query_norm, rope_table)
-        return self._attend(layer, queries.unflatten(1, (self._kv_heads, -1)))
+        queries = self.pointwise.apply_rope(queries.unflatten(1, (-1, shape.head_dim)), query_norm, rope_table)
+        return self._attend(layer, queries.unflatten(1, (shape.kv_heads, -1)), scale)
 
     def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
-        keys, values = keys_values.unflatten(1, (2, self._kv_heads, self._head_dim)).unbind(1)
+        shape = self._cache_spec[layer]
+        keys, values = keys_values.unflatten(1, (2, shape.kv_heads, shape.head_dim)).unbind(1)
         self._write(layer, self.pointwise.apply_rope(keys, key_norm, rope_table), values)
 
     def concat(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -126,7 +153,7 @@ class TorchOps:
         """Each is [rows, kv heads, head_dim]."""
         raise NotImplementedError
 
-    def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+    def _attend(self, layer: int, queries: torch.Tensor, scale: float) -> torch.Tensor:
         """From [rows, kv heads, group, head_dim] to [rows, heads * head_dim]."""
         raise NotImplementedError
 
@@ -143,6 +170,6 @@ def _apply_rope(
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(dtype)
 
 
-def _gate(both: torch.Tensor) -> torch.Tensor:
+def _gate(both: torch.Tensor, activation: Activation) -> torch.Tensor:
     gate, up = both.chunk(2, -1)
-    return functional.silu(gate) * up
+    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up

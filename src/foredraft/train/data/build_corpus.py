@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from foredraft.checkpoints.fields import section
 from foredraft.checkpoints.files import read_json
 from foredraft.drafters.identity import Identity
 from foredraft.errors import ForedraftError
-from foredraft.models.config import section
 from foredraft.models.source import ModelSource
 from foredraft.params import check_quantize
 from foredraft.runtime.devices import DeviceConfig

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from foredraft.checkpoints.fields import Json
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.drafters.kinds import open_drafter
 from foredraft.drafters.source import Target
 from foredraft.errors import ForedraftError
-from foredraft.models.config import Json, ModelConfig
 from foredraft.models.source import ModelSource
+from foredraft.models.spec import ModelSpec
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry, Sample
 from foredraft.train.recipes.teacher import Teacher
@@ -38,7 +39,7 @@ class Stage:
     """The peak learning rate."""
 
 
-def learning_rate(learning: LearningSettings, usual: float, target: ModelConfig) -> float:
+def learning_rate(learning: LearningSettings, usual: float, target: ModelSpec) -> float:
     """Returns --learning-rate if it was given, and otherwise the method's `usual` rate scaled for this run."""
     fresh = usual * min(1, math.sqrt(_RATE_WIDTH / target.hidden_size))
     return learning.learning_rate or fresh * (TUNING_RATE if learning.init else 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from foredraft.models.config import ModelConfig
+from foredraft.models.spec import ModelSpec
 from foredraft.ops.reference.ops import Pointwise, TorchOps
 from foredraft.train.data.batches import AnchoredSample
 
@@ -33,11 +33,11 @@ class ContextOps(TorchOps):
     """Runs the contexts of several samples, and keeps each layer's keys and values in `written`."""
 
     def __init__(
-        self, config: ModelConfig, texts: Sequence[torch.Tensor], input_embeds: torch.Tensor, pointwise: Pointwise
+        self, config: ModelSpec, texts: Sequence[torch.Tensor], input_embeds: torch.Tensor, pointwise: Pointwise
     ) -> None:
         """`texts` holds each context's positions, and `input_embeds` has one row for each of those positions."""
         positions = torch.cat(list(texts)).to(input_embeds.device)
-        super().__init__(config.kv_heads, config.head_dim, positions, positions, positions, input_embeds, pointwise)
+        super().__init__(config.cache, positions, positions, positions, input_embeds, pointwise)
         self.lengths = [len(text) for text in texts]
         self.written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -50,7 +50,7 @@ class BlockOps(TorchOps):
 
     def __init__(
         self,
-        config: ModelConfig,
+        config: ModelSpec,
         context: ContextOps,
         anchors: Sequence[torch.Tensor],
         tokens: torch.Tensor,
@@ -60,9 +60,7 @@ class BlockOps(TorchOps):
     ) -> None:
         size, device = tokens.shape[1], tokens.device
         positions = (torch.cat(list(anchors))[:, None] + torch.arange(size)).flatten().to(device)
-        super().__init__(
-            config.kv_heads, config.head_dim, tokens.flatten(), positions, outputs, None, context.pointwise
-        )
+        super().__init__(config.cache, tokens.flatten(), positions, outputs, None, context.pointwise)
         self._context = context
         self._size = size
         self.weights: Attention = []
@@ -75,10 +73,10 @@ class BlockOps(TorchOps):
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         self._own = keys, values
 
-    def _attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
-        return (self._attend_fused if self._fused else self._attend_in_parts)(layer, queries)
+    def _attend(self, layer: int, queries: torch.Tensor, scale: float) -> torch.Tensor:
+        return (self._attend_fused if self._fused else self._attend_in_parts)(layer, queries, scale)
 
-    def _attend_fused(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+    def _attend_fused(self, layer: int, queries: torch.Tensor, scale: float) -> torch.Tensor:
         """Calls PyTorch's fused attention once for each sample. It does not expose the attention weights."""
         counts, group, attended = [len(mask) for mask in self._masks], queries.shape[2], []
         contexts = zip(*(part.split(self._context.lengths) for part in self._context.written[layer]), strict=True)
@@ -88,11 +86,11 @@ class BlockOps(TorchOps):
             block = torch.arange(len(mask), device=mask.device) // self._size
             query, keys, values = (each.transpose(0, 1)[None] for each in (query.flatten(1, 2), keys, values))
             seen = torch.cat([mask == 0, block[:, None] == block], 1)
-            heads = functional.scaled_dot_product_attention(query, keys, values, seen)
+            heads = functional.scaled_dot_product_attention(query, keys, values, seen, scale=scale)
             attended.append(heads[0].transpose(0, 1).flatten(1))
         return torch.cat(attended)
 
-    def _attend_in_parts(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+    def _attend_in_parts(self, layer: int, queries: torch.Tensor, scale: float) -> torch.Tensor:
         """Takes one softmax over the scores against the context and those within the block, and keeps the weights."""
         dtype, group, counts = self.pointwise.dtype, queries.shape[2], [len(mask) for mask in self._masks]
 
@@ -102,7 +100,7 @@ class BlockOps(TorchOps):
         def by_block(x: torch.Tensor) -> torch.Tensor:
             return torch.unflatten(x, 1, (-1, self._size))
 
-        queries = (queries * queries.shape[-1] ** -0.5).flatten(1, 2).transpose(0, 1).contiguous()
+        queries = (queries * scale).flatten(1, 2).transpose(0, 1).contiguous()
         own_keys, own_values = (by_block(by_head(part)) for part in self._own)
         keys, values = (by_head(part).split(self._context.lengths, 1) for part in self._context.written[layer])
         own_scores = (by_block(queries) @ own_keys.mT).flatten(1, 2)

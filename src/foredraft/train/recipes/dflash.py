@@ -10,14 +10,16 @@ from pathlib import Path
 
 import torch
 
+from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import SECOND
 from foredraft.drafters.dflash.config import ARCHITECTURE, parse_block_config
 from foredraft.drafters.dflash.kind import make_drafter
-from foredraft.drafters.dflash.source import BlockSource, tensor_shapes
+from foredraft.drafters.dflash.source import BlockSource
+from foredraft.drafters.dflash.tensors import tensor_shapes
 from foredraft.drafters.dflash.weights import load_block_model
 from foredraft.errors import ForedraftError
-from foredraft.models.config import Json, ModelConfig
 from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.spec import ModelSpec
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry
@@ -50,7 +52,7 @@ class BlockRecipe:
             k: v for k, v in self._json.get("dflash_config", {}).items() if k != "block_size"
         }
         block = parse_block_config(self._json)
-        self.layers = sorted({*block.aux_hidden_layers, config.layers - 1})
+        self.layers = sorted({*block.aux_hidden_layers, len(config.layers) - 1})
         self.parameters = sum(map(math.prod, tensor_shapes(block).values()))
 
         rate = learning_rate(learning, _RATE, config)
@@ -90,19 +92,19 @@ class BlockRecipe:
         ).tokens_per_step
 
 
-def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
+def _new_config(target: ModelSpec, layers: int, mlp_size: int | None) -> Json:
     """Returns the config.json of a new drafter, without its block size and with a placeholder for its mask token.
 
     A mask token sees the text only through attention, so there are many heads, each with its own keys and values. The
     hidden states of an early target layer say which token is where, and those of the late layers say what the target
     expects next.
     """
-    last, heads = target.layers - 1, max(_FEWEST_HEADS, target.heads)
+    last, heads = len(target.layers) - 1, max(_FEWEST_HEADS, target.layers[0].mixer.heads)
     aux_hidden_layers = sorted({min(1, last), last // 2, last * 4 // 5, last})
     return {
         "architectures": [ARCHITECTURE],
         "model_type": "qwen3",
-        "num_target_layers": target.layers,
+        "num_target_layers": len(target.layers),
         "dflash_config": {"mask_token_id": 0, "target_layer_ids": aux_hidden_layers},
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
@@ -110,7 +112,7 @@ def _new_config(target: ModelConfig, layers: int, mlp_size: int | None) -> Json:
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
-        "head_dim": target.head_dim,
+        "head_dim": target.layers[0].mixer.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "rope_theta": _ROPE_THETA,

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from foredraft.drafters.dflash.config import BlockConfig
-from foredraft.drafters.dflash.model import extend_context, fill_blocks
-from foredraft.drafters.dflash.source import tensor_shapes
-from foredraft.drafters.dflash.weights import block_weights
-from foredraft.ops.reference.ops import TorchMatrix
+from foredraft.drafters.dflash.model import extend_context, forward_blocks
+from foredraft.drafters.dflash.tensors import block_weights, tensor_shapes
+from foredraft.ops.dtype import Tensor
+from foredraft.ops.reference.ops import TorchMatrix, to_torch
 from foredraft.train.data.batches import AnchoredSample
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.attention_prior import attention_prior_loss
@@ -31,7 +31,7 @@ class BlockStudent(torch.nn.Module):
         config: BlockConfig,
         teacher: Teacher,
         entries: Sequence[Entry],
-        start: Mapping[str, torch.Tensor] | None = None,
+        start: Mapping[str, Tensor] | None = None,
         prefix_base: float = 0.0,
     ) -> None:
         """Starts from the checkpoint tensors in `start`, or else from random weights.
@@ -46,7 +46,7 @@ class BlockStudent(torch.nn.Module):
         self.register_buffer(
             "whitening", torch.stack(list(map(whitening, reply_states(teacher, config.aux_hidden_layers, entries))))
         )
-        tensors = dict(start or _fresh(config, teacher))
+        tensors = {name: to_torch(tensor) for name, tensor in start.items()} if start else _fresh(config, teacher)
         if start:
             tensors["fc.weight"] = fold(tensors["fc.weight"].float(), inverse(self.whitening))
         self._names = list(tensor_shapes(config))
@@ -107,7 +107,7 @@ class BlockStudent(torch.nn.Module):
         would not.
         """
         config, teacher, pointwise = self.config, self._teacher, self._teacher.pointwise
-        loader = TrainableLoader(self.tensors(pointwise.dtype), config.decoder.norm_eps)
+        loader = TrainableLoader(config.decoder, self.tensors(pointwise.dtype))
         weights = block_weights(loader, config, TorchMatrix(teacher.embedding))
         states = torch.cat([item.sample.states[: int(item.anchors[-1])] for item in batch])
         input_embeds = teacher.states_at(states, config.aux_hidden_layers).to(teacher.device, pointwise.dtype)
@@ -116,7 +116,7 @@ class BlockStudent(torch.nn.Module):
         outputs = wanted.flatten().nonzero()[:, 0].to(teacher.device)
         anchors = [item.anchors for item in batch]
         ops = BlockOps(config.decoder, context, anchors, tokens.to(teacher.device), outputs, keeps_weights=with_prior)
-        return pointwise.rms_norm(fill_blocks(ops, config, weights), weights.norm), ops.weights
+        return pointwise.rms_norm(forward_blocks(ops, weights), weights.norm), ops.weights
 
 
 def _fresh(config: BlockConfig, teacher: Teacher) -> dict[str, torch.Tensor]:

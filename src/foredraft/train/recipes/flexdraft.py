@@ -8,25 +8,29 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import FLEX_SECTION
 from foredraft.drafters.base import VerifiedTokens
 from foredraft.drafters.flexdraft.config import parse_flex_config
 from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
-from foredraft.drafters.flexdraft.source import FlexSource, tensor_shapes
+from foredraft.drafters.flexdraft.source import FlexSource
+from foredraft.drafters.flexdraft.tensors import tensor_shapes
 from foredraft.drafters.flexdraft.weights import load_flex_model
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
-from foredraft.models.config import Json, ModelConfig
 from foredraft.models.decoder import Decoder
+from foredraft.models.layers import LayerRunner
+from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.source import ModelFiles, ModelSource
-from foredraft.models.weights import CheckpointLoader, load_weights
+from foredraft.models.spec import ModelSpec
+from foredraft.models.weights import load_keys_values, load_weights
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.protocol import Backend, Ops, Runner, Value
 from foredraft.ops.rows import Rows
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.base import Stage, learning_rate, open_init, read_samples
-from foredraft.train.recipes.flexdraft_student import FlexStudent, load_keys_values
+from foredraft.train.recipes.flexdraft_student import FlexStudent
 from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.replay import pages_needed, papers_form, replay, total
 from foredraft.train.settings import LearningSettings
@@ -46,7 +50,7 @@ class FlexRecipe:
                 **from_previous,
             }
         self._config = parse_flex_config(self._json)
-        self.layers = [*self._config.aux_hidden_layers, target.config.layers - 1]
+        self.layers = [*self._config.aux_hidden_layers, len(target.config.layers) - 1]
         self.parameters = sum(map(math.prod, tensor_shapes(self._config, target.config).values()))
         self.stages = [Stage("flexdraft", out, 1, learning_rate(learning, _RATE, target.config))]
 
@@ -78,24 +82,24 @@ class _ReplayingProposer(FlexProposer):
     """Fills the tuned layers' KV cache from recorded hidden states, since no target runs during a replay."""
 
     def __init__(self, source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int) -> None:
-        config, tuned = target.config, range(source.config.first_layer, target.config.layers)
-        weights = load_weights(config, target.weights(), backend, quantize=None, layers=tuned)
-        decoder = Decoder(replace(config, layers=len(tuned)), weights, backend, pages)
+        spec, first = target.config, source.config.first_layer
+        weights = load_weights(spec, target.weights(), backend, quantize=None, layers=range(first, len(spec.layers)))
+        decoder = Decoder(replace(spec, layers=spec.layers[first:]), weights, backend, pages)
         model = load_flex_model(source, target, decoder, quantize="int8")
-        super().__init__(model, config.vocab_size, width=method.width, lookup=None)
-        loader = CheckpointLoader(target.weights(), backend, quantize=None, norm_eps=config.norm_eps)
+        super().__init__(model, spec.vocab_size, width=method.width, lookup=None)
+        loader = CheckpointLoader(spec, target.weights(), backend, quantize=None)
 
         def writer(index: int) -> Runner:
-            layer, keys_values = weights.layers[index], load_keys_values(loader, config, tuned[index])
+            layer, keys_values = weights.layers[index], load_keys_values(loader, first + index)
 
             def write(ops: Ops[Value]) -> list[Value]:
-                projected = ops.linear(ops.input_embeds(config.hidden_size), keys_values, norm=layer.attention_norm)
-                ops.write_kv(projected, ops.rope_table(config.rope_frequencies), index, layer.key_norm)
+                x = ops.input_embeds(spec.hidden_size)
+                LayerRunner(ops).write_kv(layer, index, x, keys_values, layer.attention_norm)
                 return []
 
-            return decoder.compile(write)
+            return decoder.cache.compile(write)
 
-        self._writers = list(map(writer, range(len(tuned))))
+        self._writers = list(map(writer, range(len(weights.layers))))
 
     def observe(self, verified: Sequence[VerifiedTokens]) -> None:
         rows = Rows()
@@ -106,20 +110,22 @@ class _ReplayingProposer(FlexProposer):
             write(replace(rows, input_embeds=np.ascontiguousarray(entering)))
 
 
-def _new_config(target: ModelConfig, learning: LearningSettings) -> Json:
+def _new_config(target: ModelSpec, learning: LearningSettings) -> Json:
     """Returns the config.json of a new drafter."""
-    layers = learning.layers or min(_LAYERS, target.layers - 1)
-    if not 0 < layers < target.layers:
-        raise ForedraftError(f"--layers must be below the model's {target.layers}, since the first cannot be tuned.")
+    layers = learning.layers or min(_LAYERS, len(target.layers) - 1)
+    if not 0 < layers < len(target.layers):
+        raise ForedraftError(
+            f"--layers must be below the model's {len(target.layers)}, since the first cannot be tuned."
+        )
     rank = _RANK if learning.mlp_size is None else learning.mlp_size
     return {
         "architectures": ["FlexDraftBiasModel"],
         "num_hidden_layers": layers,
-        "num_target_layers": target.layers,
+        "num_target_layers": len(target.layers),
         "hidden_size": target.hidden_size,
         "block_size": learning.block_size or _BLOCK_SIZE,
         FLEX_SECTION: {
-            "target_layer_ids": list(range(target.layers - layers, target.layers)),
+            "target_layer_ids": list(range(len(target.layers) - layers, len(target.layers))),
             "enable_anchor_bias_logits": rank > 0,
             "anchor_bias_rank": rank,
             "anchor_bias_through_head": True,

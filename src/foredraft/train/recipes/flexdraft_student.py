@@ -1,17 +1,25 @@
 """The trainable form of a FlexDraft drafter. Only mask tokens run, against keys and values made from stored states."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
 from foredraft.drafters.flexdraft.config import FlexConfig
 from foredraft.drafters.flexdraft.model import FlexWeights, Masks, calibrate
-from foredraft.drafters.flexdraft.source import CORRECT, MASK, MIX, tensor_shapes
-from foredraft.drafters.flexdraft.weights import load_calibration, tune_layers
-from foredraft.models.config import ModelConfig
-from foredraft.models.weights import WeightLoader, load_layer
-from foredraft.ops.reference.ops import TorchMatrix, TorchOps
+from foredraft.drafters.flexdraft.tensors import (
+    CORRECT,
+    MASK,
+    MIX,
+    load_calibration,
+    tensor_shapes,
+    tune_layers,
+    tuned_spec,
+)
+from foredraft.models.layers import LayerRunner
+from foredraft.models.loaders import ShapeRecorder
+from foredraft.models.weights import load_attention, load_keys_values, load_layer
+from foredraft.ops.dtype import Tensor
+from foredraft.ops.reference.ops import TorchMatrix, TorchOps, to_torch
 from foredraft.train.data.batches import AnchoredSample
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.dense import BlockOps, ContextOps, context_positions
@@ -23,14 +31,6 @@ from foredraft.train.recipes.whitening import fold, inverse, reply_states, white
 _COMMON_TOKENS = 8192
 _MASK_GAIN, _MASK_NOISE = 4.0, 0.2  # Both are multiples of the hidden states' standard deviation.
 _CORRECTION_GAIN = 0.15
-
-
-def load_keys_values(loader: WeightLoader, target: ModelConfig, layer: int) -> Any:
-    """Loads the target's own key and value projections of a layer, as one fused matrix."""
-    names = (f"model.layers.{layer}.self_attn.{each}_proj" for each in "kv")
-    return loader.matrix(
-        dict.fromkeys(names, target.kv_heads * target.head_dim), target.hidden_size, bias=target.qkv_bias
-    )
 
 
 class FlexStudent(torch.nn.Module):
@@ -50,13 +50,15 @@ class FlexStudent(torch.nn.Module):
         config: FlexConfig,
         teacher: Teacher,
         entries: Sequence[Entry],
-        start: Mapping[str, torch.Tensor] | None = None,
+        start: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.config, self._teacher, self._target = config, teacher, teacher.source.config
-        frozen, tuned = FrozenLoader(teacher), range(config.first_layer, config.target_layers)
-        self._frozen = [load_layer(frozen, self._target, f"model.layers.{index}") for index in tuned]
-        self._keys_values = [load_keys_values(frozen, self._target, index) for index in tuned]
+        self._tuned = tuned_spec(config, self._target)
+        frozen = FrozenLoader(teacher.source, teacher.device, teacher.pointwise.dtype)
+        tuned = range(config.first_layer, config.target_layers)
+        self._frozen = [load_layer(frozen, index) for index in tuned]
+        self._keys_values = [load_keys_values(frozen, index) for index in tuned]
 
         entering, final = reply_states(teacher, [tuned[0] - 1, tuned[-1]], entries).float()
         common = teacher.by_frequency[:_COMMON_TOKENS]
@@ -64,7 +66,7 @@ class FlexStudent(torch.nn.Module):
         spaces = teacher.embedding[common], final, teacher.head[common]
         self.register_buffer("whitenings", torch.stack(list(map(whitening, spaces))))
 
-        tensors = {name: tensor.float() for name, tensor in (start or self._fresh(entering)).items()}
+        tensors = {name: to_torch(tensor).float() for name, tensor in start.items()} if start else self._fresh(entering)
         self._names = list(tensors)
         self.register_buffer("scales", torch.tensor([_scale(name, tensors[name], entering) for name in self._names]))
         if config.rank:
@@ -103,38 +105,37 @@ class FlexStudent(torch.nn.Module):
         A branch's first slot is its anchor. `calibration_tokens` condition the calibration MLP, and are either
         [anchors] or [anchors, size].
         """
-        config, teacher, target, tensors = self.config, self._teacher, self._target, self.tensors()
-        loader, device = TrainableLoader(tensors, target.norm_eps), teacher.device
+        config, teacher, tensors = self.config, self._teacher, self.tensors()
+        loader, device = TrainableLoader(self._tuned, tensors), teacher.device
         weights = FlexWeights(
             masks=TorchMatrix(tensors[MASK].expand(config.block_size, -1)),
-            layers=tune_layers(loader, target, self._frozen),
-            calibration=load_calibration(loader, config, target.vocab_size),
+            layers=tune_layers(loader, self._frozen),
+            calibration=load_calibration(loader, config),
             norm=teacher.norm,
             embedding=TorchMatrix(teacher.embedding),
         )
         slots = torch.arange(wanted.shape[1], device=device).expand_as(wanted)
         outputs = wanted.flatten().nonzero()[:, 0].to(device)
-        ops = BlockOps(target, self._context(batch, far), [item.anchors for item in batch], slots, outputs)
-        states = Masks(ops, weights, target.rope_frequencies, 0).run_alone()
+        ops = BlockOps(self._tuned, self._context(batch, far), [item.anchors for item in batch], slots, outputs)
+        states = Masks(ops, weights, 0).run_alone()
         calibration_tokens = calibration_tokens.view(len(wanted), -1).expand_as(wanted)[wanted].to(device)
-        rows = TorchOps(target.kv_heads, target.head_dim, calibration_tokens, outputs, outputs, None, teacher.pointwise)
+        rows = TorchOps((), calibration_tokens, outputs, outputs, None, teacher.pointwise)
         return calibrate(rows, weights, states, None)
 
     @torch.no_grad()
     def _context(self, batch: Sequence[AnchoredSample], far: bool) -> ContextOps:
         """Computes the tuned layers' keys and values for each sample's context from its stored hidden states."""
-        teacher, target = self._teacher, self._target
+        teacher = self._teacher
         states = [
             teacher.states_at(item.sample.states[: int(item.anchors[-1])], self.config.aux_hidden_layers)
             for item in batch
         ]
         input_embeds = torch.cat(states).to(teacher.device)
-        ops = ContextOps(target, context_positions(batch, far), input_embeds, teacher.pointwise)
-        rope_table = ops.rope_table(target.rope_frequencies)
+        ops = ContextOps(self._tuned, context_positions(batch, far), input_embeds, teacher.pointwise)
+        runner = LayerRunner(ops)
         for index, x in enumerate(input_embeds.chunk(self.config.layers, 1)):
             layer = self._frozen[index]
-            keys_values = ops.linear(x.float(), self._keys_values[index], norm=layer.attention_norm)
-            ops.write_kv(keys_values, rope_table, index, layer.key_norm)
+            runner.write_kv(layer, index, x.float(), self._keys_values[index], layer.attention_norm)
         return ops
 
     def _fresh(self, entering: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -142,13 +143,17 @@ class FlexStudent(torch.nn.Module):
 
         The projectors copy the target's, the masks lie near the mean hidden state, and the calibration changes nothing.
         """
-        checkpoint, tensors = self._teacher.source.weights(), {}
-        for name, shape in tensor_shapes(self.config, self._target).items():
-            if name.startswith("layers."):
-                _, index, part = name.split(".", 2)
-                tensors[name] = checkpoint.read(f"model.layers.{self.config.first_layer + int(index)}.{part}", shape)
-            else:
-                tensors[name] = torch.zeros(shape)
+        tensors = {name: torch.zeros(shape) for name, shape in tensor_shapes(self.config, self._target).items()}
+        checkpoint, ours, theirs = (
+            self._teacher.source.weights(),
+            ShapeRecorder(self._tuned),
+            ShapeRecorder(self._target),
+        )
+        for index in range(self.config.layers):
+            load_attention(ours, index)
+            load_attention(theirs, self.config.first_layer + index)
+        for name, (original, shape) in zip(ours.shapes, theirs.shapes.items(), strict=True):
+            tensors[name] = to_torch(checkpoint.read(original, shape)).float()
         tensors[MASK] += entering.mean(0) + _MASK_NOISE * entering.std(0).mean() * torch.randn(tensors[MASK].shape)
         if self.config.rank:
             mix = torch.randn(tensors[f"{MIX}.weight"].shape)

@@ -17,7 +17,9 @@ class Labels:
         # Concatenate the replies, and for each of their tokens take the final hidden state that predicted it.
         replies = [item.sample.tokens[item.sample.reply_start :] for item in batch]
         target_states = torch.cat([item.sample.states[item.sample.reply_start - 1 :] for item in batch])
-        self._target_states = teacher.states_at(target_states, [teacher.source.config.layers - 1]).to(teacher.device)
+        self._target_states = teacher.states_at(target_states, [len(teacher.source.config.layers) - 1]).to(
+            teacher.device
+        )
         ends = torch.tensor([len(reply) for reply in replies]).cumsum(0)
         anchors = torch.cat([v.anchors + end - len(v.sample.tokens) for v, end in zip(batch, ends, strict=True)])
         self._places = anchors[:, None] + torch.arange(size)

@@ -4,51 +4,43 @@ from collections.abc import Mapping
 
 import torch
 
-from foredraft.models.weights import CheckpointLoader
-from foredraft.ops.protocol import Norm
-from foredraft.ops.reference.backend import ReferenceBackend
-from foredraft.ops.reference.ops import TorchMatrix
-from foredraft.train.recipes.teacher import Teacher
+from foredraft.models.loaders import Projections, WeightLoader
+from foredraft.models.source import ModelSource
+from foredraft.models.spec import ModelSpec
+from foredraft.ops.reference.ops import TorchMatrix, to_torch
 
 
-class TrainableLoader:
+class TrainableLoader(WeightLoader):
     """Builds a model's weights from the tensors that are being learnt, so that gradients reach them."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], norm_eps: float) -> None:
+    def __init__(self, spec: ModelSpec, tensors: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(spec)
         self._tensors = tensors
-        self._norm_eps = norm_eps
-
-    def norm(self, name: str, size: int) -> Norm:
-        return Norm(self._tensors[f"{name}.weight"], self._norm_eps)
 
     def matrix(
-        self, names: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False, exact: bool = False
+        self, names: Projections, inputs: int, *, bias: bool = False, gated: bool = False, **options: object
     ) -> TorchMatrix:
-        def stacked(kind: str) -> torch.Tensor:
-            parts = [self._tensors[f"{name}.{kind}"] for name in names]
+        def stacked(kind: str, *columns: int) -> torch.Tensor:
+            parts = [self._tensor(f"{name}.{kind}", [size, *columns]) for name, size in names.items()]
             return torch.cat(parts) if parts[1:] else parts[0]
 
-        return TorchMatrix(stacked("weight"), gated, stacked("bias") if bias else None)
+        return TorchMatrix(stacked("weight", inputs), gated, stacked("bias") if bias else None)
+
+    def _vector(self, name: str, size: int) -> torch.Tensor:
+        return self._tensor(name, [size])
+
+    def _tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        return self._tensors[name]
 
 
-class FrozenLoader:
+class FrozenLoader(TrainableLoader):
     """Reads weights from the target's checkpoint onto the training device. They get no gradients."""
 
-    def __init__(self, teacher: Teacher) -> None:
-        source = teacher.source
-        self._loader = CheckpointLoader(
-            source.weights(), ReferenceBackend(), quantize=None, norm_eps=source.config.norm_eps
-        )
-        self._device, self._dtype = teacher.device, teacher.pointwise.dtype
+    def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
+        """Matrices are converted to `dtype`, and norms and biases to float32."""
+        super().__init__(source.config, {})
+        self._checkpoint, self._device, self._dtype = source.weights(), device, dtype
 
-    def norm(self, name: str, size: int) -> Norm:
-        norm = self._loader.norm(name, size)
-        return Norm(norm.weight.to(self._device, torch.float32), norm.eps)
-
-    def matrix(
-        self, names: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False, exact: bool = False
-    ) -> TorchMatrix:
-        read = self._loader.matrix(names, inputs, bias=bias, gated=gated)
-        assert isinstance(read, TorchMatrix)
-        added = None if read.bias is None else read.bias.to(self._device)
-        return TorchMatrix(read.weight.to(self._device, self._dtype), gated, added)
+    def _tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        dtype = self._dtype if len(shape) == 2 else torch.float32
+        return to_torch(self._checkpoint.read(name, shape)).to(self._device, dtype)

@@ -7,10 +7,10 @@ from torch.nn import functional
 
 from foredraft.drafters.identity import Identity
 from foredraft.models.source import ModelSource
-from foredraft.models.weights import EMBEDDING, head_name
-from foredraft.ops.protocol import Norm
+from foredraft.models.weights import head_name, load_final_norm
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.data.corpus import Entry
+from foredraft.train.recipes.loaders import FrozenLoader
 
 _COMMON, _SAMPLED = 2560, 768  # The sampled softmax covers this many frequent tokens and this many random ones.
 _DRAFT_VOCAB_SIZE = 16_384
@@ -37,14 +37,12 @@ class Teacher:
         self.identity = identity
         self.device = device
         self.pointwise = pointwise
-        config, checkpoint = source.config, source.weights()
-        shape = [config.vocab_size, config.hidden_size]
-        names = EMBEDDING, head_name(config, checkpoint)
-        tables = {name: checkpoint.read(f"{name}.weight", shape).to(device, pointwise.dtype) for name in set(names)}
+        config, loader = source.config, FrozenLoader(source, device, pointwise.dtype)
+        names = config.names.embedding, head_name(config, source.weights())
+        tables = {name: loader.matrix({name: config.vocab_size}, config.hidden_size).weight for name in set(names)}
         self.embedding, head = (tables[name] for name in names)
-        # Centring leaves the softmax unchanged, and keeps the logits small enough for bf16.
         self.head = head - head.mean(0)
-        self.norm = Norm(checkpoint.read("model.norm.weight", shape[1:]).float().to(device), config.norm_eps)
+        self.norm = load_final_norm(loader)
         self._layers = list(layers)
         counts = _counts(entries, config.vocab_size)
         self.by_frequency = counts.argsort(descending=True, stable=True)
@@ -61,7 +59,7 @@ class Teacher:
     def gentle_norm(self) -> torch.Tensor:
         """Returns the target's final norm weight, scaled so that a random hidden state's logits have `_SPREAD`."""
         rows = self.head[self.by_frequency[:_COMMON]].float() * self.norm.weight
-        return self.norm.weight * _SPREAD / rows.var(0).sum().sqrt()
+        return torch.as_tensor(self.norm.weight) * _SPREAD / rows.var(0).sum().sqrt()
 
     def losses(
         self, draft_states: torch.Tensor, target_states: torch.Tensor, places: torch.Tensor, tokens: torch.Tensor

@@ -28,6 +28,7 @@ def attend(
     lists: torch.Tensor,
     tiles: Tiling,
     dtype: torch.dtype,
+    scale: float,
 ) -> torch.Tensor:
     """From fp16 [rows, heads, head_dim] and a layer's [slots, 2, kv heads, head_dim] to [rows, heads * head_dim]."""
     (rows, heads, head_dim), kv_heads = queries.shape, cache.shape[2]
@@ -37,7 +38,7 @@ def attend(
     result = queries.new_empty((rows, heads * head_dim), dtype=dtype)
     common = queries, cache, records, lists, sums, scales
     constants = {
-        "SCALE": head_dim**-0.5,
+        "SCALE": scale,
         "KV_HEADS": kv_heads,
         "GROUP": group,
         "DIM": head_dim,

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft.ops.protocol import Norm
+from foredraft.ops.protocol import Activation, Norm
 
 _GATE_BLOCK = 1024
 
@@ -17,11 +17,13 @@ def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
-def gate(both: torch.Tensor) -> torch.Tensor:
-    """silu(the left half) * the right half."""
+def gate(both: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """activation(the left half) * the right half."""
     rows, width = len(both), both.shape[1] // 2
     result = both.new_empty((rows, width))
-    _gate[rows, triton.cdiv(width, _GATE_BLOCK)](both, result, WIDTH=width, BLOCK=_GATE_BLOCK)
+    _gate[rows, triton.cdiv(width, _GATE_BLOCK)](
+        both, result, WIDTH=width, BLOCK=_GATE_BLOCK, GELU=activation == "gelu_tanh"
+    )
     return result
 
 
@@ -35,9 +37,10 @@ def _rms_norm(source, weight, result, EPS: tl.constexpr, WIDTH: tl.constexpr, BL
 
 
 @triton.jit
-def _gate(both, result, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _gate(both, result, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, filled = both + row * 2 * WIDTH + columns, columns < WIDTH
     x = tl.load(at, filled, other=0).to(tl.float32)
     up = tl.load(at + WIDTH, filled, other=0).to(tl.float32)
-    tl.store(result + row * WIDTH + columns, x / (1 + tl.exp(-x)) * up, filled)
+    z = 1.59576912 * (x + 0.044715 * x * x * x) if GELU else x  # both activations are x * sigmoid(z)
+    tl.store(result + row * WIDTH + columns, x / (1 + tl.exp(-z)) * up, filled)

@@ -1,0 +1,29 @@
+// The table of weight formats. A new format is a traits header in formats/, a line here, and a member of the Python
+// enum DType. float_panels.h and integer_panels.h say what their traits must provide.
+#pragma once
+
+#include "formats/bf16.h"
+#include "formats/f16.h"
+#include "formats/f32.h"
+#include "formats/q4_0.h"
+#include "formats/q8_0.h"
+#include "linear.h"
+
+namespace foredraft {
+namespace {
+
+template <class Panels> constexpr Format describe() {
+    return {Panels::kLayout,  Panels::pack_row, Panels::widen_row, Panels::quantize_row,
+            Panels::read_row, stage<Panels>,    multiply<Panels>};
+}
+
+constexpr Format kFormats[] = {
+    describe<FloatPanels<Bf16>>(),
+    describe<FloatPanels<F16>>(),
+    describe<FloatPanels<F32>>(),
+    describe<IntegerPanels<Q8_0>>(),
+    describe<IntegerPanels<Q4_0>>(),
+};
+
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,30 @@
+"""The tensors of a DFlash checkpoint in the published layout, and how they become the drafter's parts."""
+
+from typing import cast
+
+from foredraft.drafters.dflash.config import BlockConfig
+from foredraft.drafters.dflash.model import BlockWeights
+from foredraft.models.loaders import ShapeRecorder, WeightLoader
+from foredraft.models.weights import load_final_norm, load_keys_values, load_layer
+from foredraft.ops.protocol import Matrix
+
+
+def block_weights(loader: WeightLoader, config: BlockConfig, embedding: Matrix) -> BlockWeights:
+    """Training state lists the tensors in the order in which they are first loaded here, so that order must stay."""
+    hidden, layers = config.hidden_size, range(len(config.decoder.layers))
+    return BlockWeights(
+        # A few of the target's hidden states are thousands of times the others, which 8-bit inputs would round away.
+        fuse=loader.matrix({"fc": hidden}, len(config.aux_hidden_layers) * hidden, exact=True),
+        fused_norm=loader.norm("hidden_norm", hidden),
+        norm=load_final_norm(loader),
+        layers=[load_layer(loader, index) for index in layers],
+        keys_values=[load_keys_values(loader, index) for index in layers],
+        embedding=embedding,
+    )
+
+
+def tensor_shapes(config: BlockConfig) -> dict[str, list[int]]:
+    """The tensors that every checkpoint in the published layout has. The embedding and the head are optional."""
+    recorder = ShapeRecorder(config.decoder)
+    block_weights(recorder, config, cast(Matrix, None))
+    return recorder.shapes

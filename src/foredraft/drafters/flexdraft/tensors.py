@@ -1,0 +1,43 @@
+"""The tensors of a FlexDraft checkpoint in its authors' layout, and how they become the drafter's parts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from foredraft.drafters.flexdraft.config import FlexConfig
+from foredraft.drafters.flexdraft.model import Calibration
+from foredraft.models.loaders import ShapeRecorder, WeightLoader
+from foredraft.models.spec import ModelSpec, TensorNames
+from foredraft.models.weights import Layer, load_attention
+
+MASK, MIX, CORRECT = "mask_embedding", "anchor_bias_mlp.0", "anchor_bias_mlp.2"
+
+
+def tuned_spec(config: FlexConfig, target: ModelSpec) -> ModelSpec:
+    """The target's last layers, under the names that the drafter's checkpoint gives them."""
+    return replace(target, layers=target.layers[-config.layers :], names=TensorNames(layers="layers"))
+
+
+def tune_layers(loader: WeightLoader, frozen: Sequence[Layer]) -> list[Layer]:
+    """Copies of the target's layers that have the drafter's attention projectors and share everything else."""
+    return [replace(layer, attention=load_attention(loader, index)) for index, layer in enumerate(frozen)]
+
+
+def load_calibration(loader: WeightLoader, config: FlexConfig) -> Calibration | None:
+    if not config.rank:
+        return None
+    outputs = config.hidden_size if config.through_head else loader.spec.vocab_size
+    mix = loader.matrix({MIX: config.rank}, 2 * config.hidden_size, bias=True)
+    return Calibration(mix, loader.matrix({CORRECT: outputs}, config.rank, bias=True), config.through_head)
+
+
+def tensor_shapes(config: FlexConfig, target: ModelSpec) -> dict[str, list[int]]:
+    """Stored training state lists its tensors in this order, in which each layer begins with its o_proj."""
+    spec = tuned_spec(config, target)
+    shapes = {MASK: [config.block_size, spec.hidden_size] if config.mask_per_slot else [spec.hidden_size]}
+    for index in range(config.layers):
+        layer = ShapeRecorder(spec)
+        load_attention(layer, index)
+        shapes |= sorted(layer.shapes.items(), key=lambda item: spec.names.out not in item[0])
+    calibration = ShapeRecorder(spec)
+    load_calibration(calibration, config)
+    return shapes | calibration.shapes

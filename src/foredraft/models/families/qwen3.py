@@ -1,0 +1,31 @@
+"""Dense Qwen3: Llama's layers with an RMSNorm on each head of the queries and keys."""
+
+from dataclasses import replace
+
+from foredraft.checkpoints.fields import Json
+from foredraft.models.config import read_attention, read_mlp, read_model
+from foredraft.models.families import qwen2
+from foredraft.models.family import DraftModel, Family, GgufLayout
+from foredraft.models.spec import LayerSpec
+
+
+def read_layer(config: Json, index: int) -> LayerSpec:
+    attention = replace(read_attention(config), window=qwen2.read_qwen_window(config, index), qk_norm=True)
+    return LayerSpec(mixer=attention, ffn=read_mlp(config))
+
+
+FAMILY = Family(
+    class_name="Qwen3ForCausalLM",
+    defaults={**qwen2.FAMILY.defaults, "head_dim": 128},
+    read=lambda config: read_model(config, read_layer),
+    gguf=GgufLayout("qwen3"),
+    draft_models=(
+        DraftModel(
+            base="Qwen/Qwen3-0.6B-Base",
+            instruct="Qwen/Qwen3-0.6B",
+            parameters=596e6,
+            vocab_sizes=range(151_669, 152_065),
+            end_of_turn=151_645,
+        ),
+    ),
+)

@@ -1,0 +1,33 @@
+"""SmolLM3: Llama's layers, of which every fourth has no RoPE."""
+
+from dataclasses import replace
+
+from foredraft.checkpoints.fields import Json, count, flag
+from foredraft.models.config import per_layer, read_model, read_window
+from foredraft.models.families import llama
+from foredraft.models.family import Family, GgufLayout
+from foredraft.models.spec import LayerSpec
+
+
+def read_layer(config: Json, index: int) -> LayerSpec:
+    if config.get("no_rope_layers") is None:
+        has_rope = (index + 1) % count(config, "no_rope_layer_interval") != 0
+    else:
+        has_rope = bool(per_layer(config, "no_rope_layers", index))  # despite its name, 1 means RoPE
+    layer = llama.read_layer(config, index)
+    window = read_window(config, index, slides=flag(config, "use_sliding_window") and not has_rope)
+    return replace(layer, mixer=replace(layer.mixer, rope=layer.mixer.rope if has_rope else None, window=window))
+
+
+FAMILY = Family(
+    class_name="SmolLM3ForCausalLM",
+    defaults={
+        "max_position_embeddings": 32_768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2_000_000.0,
+        "no_rope_layer_interval": 4,  # GGUF has no key for it, and llama.cpp assumes the same
+        "tie_word_embeddings": True,
+    },
+    read=lambda config: read_model(config, read_layer),
+    gguf=GgufLayout("smollm3", interleaved_rope=True),
+)

@@ -1,0 +1,50 @@
+"""What a family's file declares: how to read its config, how GGUF stores it, and which small models draft for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from foredraft.checkpoints.fields import Json
+from foredraft.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class GgufLayout:
+    architecture: str
+    """The value of general.architecture."""
+    interleaved_rope: bool = False
+    """Whether llama.cpp's converter reorders the query and key rows so that each pair that RoPE turns is adjacent."""
+    config_fields: Callable[[Json], Json] = lambda metadata: {}
+    """Makes the family's own fields of config.json from the metadata, whose keys lack the architecture's prefix."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftModel:
+    """A published small model that shares its tokenizer with some larger models of the family."""
+
+    base: str
+    instruct: str
+    """This and `base` are names on the hub."""
+    parameters: float
+    vocab_sizes: range
+    """The targets' vocab_size lies between the size of the tokenizer and the most that it is padded to."""
+    end_of_turn: int
+    """The token at which the instruction-tuned models stop, and the base models do not."""
+    hidden_size: int | None = None
+    """The target's hidden size, where other models have a vocabulary of the same size."""
+    token: str = ""
+    """A token that the target must have, where an earlier generation of the family lacks it."""
+    word: str = ""
+    """A word that the target's name must contain, where nothing in its files tells it apart."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    class_name: str
+    """The class that config.json names under `architectures`."""
+    defaults: Json
+    """What transformers assumes for fields that config.json leaves out."""
+    read: Callable[[Json], ModelSpec]
+    """Describes a model from its config.json, in which the defaults have been filled in."""
+    gguf: GgufLayout | None = None
+    draft_models: tuple[DraftModel, ...] = ()
+    """The first that fits a target is its default drafter."""

@@ -1,0 +1,157 @@
+"""Loaders turn the names of tensors into a model's parts. One reads a checkpoint, and one only records the shapes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.checkpoints.packed import PackedFile
+from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.models.spec import ModelSpec
+from foredraft.ops.cpu.backend import PackedMatrix
+from foredraft.ops.dtype import QUANTIZED, DType
+from foredraft.ops.protocol import Backend, Matrix, Norm, Quantization
+
+Projections = Mapping[str, int]
+"""The names of linear layers that read the same input, each with its number of outputs."""
+
+
+class WeightLoader(ABC):
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(self._vector(f"{name}.weight", size) + self.spec.norm_offset, self.spec.norm_eps)
+
+    @abstractmethod
+    def matrix(
+        self,
+        names: Projections,
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        exact: bool = False,
+        fed_by: Norm | None = None,
+    ) -> Matrix:
+        """Stack the named projections in one matrix.
+
+        An `exact` matrix is never quantised. `fed_by` is a norm that every use of the matrix applies to its input,
+        which lets the quantiser lose less.
+        """
+
+    def segments(self, names: Projections, inputs: int, *, bias: bool, fed_by: Norm | None = None) -> list[Matrix]:
+        """Stack the named projections in as few matrices as their types allow. Their outputs lie side by side."""
+        return [self.matrix(names, inputs, bias=bias, fed_by=fed_by)]
+
+    @abstractmethod
+    def _vector(self, name: str, size: int) -> Any: ...
+
+
+class CheckpointLoader(WeightLoader):
+    """Moves weights from a checkpoint into a back end's layout, a few megabytes at a time.
+
+    `quantize` applies to weights that are stored as floats. Others stay as they are, if the back end can hold them.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        *,
+        quantize: Quantization | None,
+        packed: PackedFile | None = None,
+    ) -> None:
+        super().__init__(spec)
+        self._checkpoint = checkpoint
+        self._backend = backend
+        self._quantize = quantize
+        self._packed = packed
+
+    def matrix(
+        self,
+        names: Projections,
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        exact: bool = False,
+        fed_by: Norm | None = None,
+    ) -> Matrix:
+        checkpoint, dtype = self._checkpoint, _common_dtype({self._dtype(name, exact) for name in names})
+        stored = [checkpoint.storage(f"{name}.weight") for name in names]
+        chunks = [
+            (checkpoint.read_stored if storage is dtype else checkpoint.read_chunks)(f"{name}.weight", [size, inputs])
+            for (name, size), storage in zip(names.items(), stored, strict=True)
+        ]
+        outputs = sum(names.values()) // (1 + gated)
+        cached = self._packed if self._packed and self._packed.complete else None
+        result = (cached.take if cached else self._backend.matrix)(outputs, inputs, dtype, gated=gated)
+        if fed_by and dtype.quantized and not any(storage.quantized for storage in stored):
+            assert isinstance(result, PackedMatrix)
+            result.fold_norm_scales(fed_by)
+        if not cached:
+            offset = 0
+            for part, size in zip(chunks, names.values(), strict=True):
+                for first_row, rows in part:
+                    result.load(offset + first_row, rows)
+                offset += size
+            if self._packed:
+                self._packed.add(result)
+        if bias:
+            result.load_bias(np.concatenate([self._vector(f"{name}.bias", size) for name, size in names.items()]))
+        return result
+
+    def segments(self, names: Projections, inputs: int, *, bias: bool, fed_by: Norm | None = None) -> list[Matrix]:
+        runs = groupby(names.items(), lambda item: self._dtype(item[0]))
+        return [self.matrix(dict(run), inputs, bias=bias, fed_by=fed_by) for _, run in runs]
+
+    def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
+        """A projection with only the chosen outputs, which are given in rising order."""
+        result = self._backend.matrix(len(chosen), shape[1], self._dtype(name))
+        for first_row, rows in self._checkpoint.read_chunks(f"{name}.weight", shape):
+            begin, end = np.searchsorted(chosen, [first_row, first_row + len(rows)]).tolist()
+            if begin < end:
+                result.load(begin, rows[chosen[begin:end] - first_row])
+        return result
+
+    def _vector(self, name: str, size: int) -> NDArray[np.float32]:
+        return self._checkpoint.read(name, [size]).astype(np.float32)
+
+    def _dtype(self, name: str, exact: bool = False) -> DType:
+        stored = self._checkpoint.storage(f"{name}.weight")
+        if stored.quantized and self._backend.quantizes:
+            return stored
+        if exact or not self._quantize:
+            return self._checkpoint.dtype(f"{name}.weight")
+        suffers_from_4_bits = name in (self.spec.names.embedding, self.spec.names.head)
+        return DType.Q8_0 if suffers_from_4_bits else QUANTIZED[self._quantize]
+
+
+def _common_dtype(dtypes: set[DType]) -> DType:
+    """A gate and its up projection are interleaved in one matrix, so they need one type even if a file mixes them."""
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    return DType.Q8_0 if any(dtype.quantized for dtype in dtypes) else DType.F32
+
+
+class ShapeRecorder(WeightLoader):
+    """Reads nothing. After a dry run of a model's loading code, `shapes` lists its tensors in the order of loading."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.shapes: dict[str, list[int]] = {}
+
+    def matrix(self, names: Projections, inputs: int, *, bias: bool = False, **options: object) -> Any:
+        for name, size in names.items():
+            self.shapes[f"{name}.weight"] = [size, inputs]
+            if bias:
+                self.shapes[f"{name}.bias"] = [size]
+
+    def _vector(self, name: str, size: int) -> float:
+        self.shapes[name] = [size]
+        return 0.0

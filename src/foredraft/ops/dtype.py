@@ -1,0 +1,44 @@
+"""The types in which weights are stored, as NumPy types, so that reading a model needs no PyTorch."""
+
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+
+from foredraft.params import Quantization
+
+Tensor = NDArray[Any]
+"""Weights in one of the types of `DType`. In a quantised type, each element of the array is a block of weights."""
+
+
+class DType(Enum):
+    """Each member has the name that safetensors or GGUF gives it, and a header of that name in csrc/kernels/formats."""
+
+    BF16 = np.dtype(bfloat16), 1
+    F16 = np.dtype(np.float16), 1
+    F32 = np.dtype(np.float32), 1
+    Q8_0 = np.dtype([("scale", np.float16), ("values", np.int8, 32)]), 32
+    Q4_0 = np.dtype([("scale", np.float16), ("values", np.uint8, 16)]), 32
+
+    def __init__(self, block: np.dtype[Any], block_size: int) -> None:
+        self.block = block
+        """The bytes of `block_size` consecutive weights of a row, exactly as a file has them."""
+        self.block_size = block_size
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "DType":
+        return next(dtype for dtype in cls if dtype.block == tensor.dtype)
+
+    @property
+    def quantized(self) -> bool:
+        return self.block_size > 1
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.block.itemsize / self.block_size
+
+
+QUANTIZED: dict[Quantization, DType] = {"int8": DType.Q8_0, "int4": DType.Q4_0}
+"""The type that each value of the `quantize` setting stands for."""
