@@ -45,8 +45,10 @@ def decode_text(data: bytes, source: str) -> str:
             raise ForedraftError(f"{source} is {advice}")
     matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if match is None or "\0" in str(match):
-        raise ForedraftError(f"{source} is not a text file in an encoding that can be recognised; save it as UTF-8")
+    if match is None:
+        raise ForedraftError(f"{source} is neither Unicode nor Windows-1252 text; save it as UTF-8")
+    if "\0" in str(match):
+        raise ForedraftError(f"{source} has NUL bytes, so it is not a text file or is bare UTF-16; save it as UTF-8")
     if match.encoding == "cp1252":
         logging.getLogger("foredraft").warning("%s is not UTF-8: reading it as Windows-1252", source)
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
