@@ -53,7 +53,7 @@ def test_help_needs_no_heavy_import(arguments, expected):
     assert imported & {"typer", "torch", "transformers", "numpy"} == {"typer"}
 
 
-def test_ctrl_c_while_pytorch_is_imported(cli_model):
+def test_ctrl_c_while_the_engine_is_imported(cli_model):
     traced = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     with started("generate", "Hi", "--model", cli_model, *ENDLESS, env=traced) as process:
         read_until(process.stderr, b"numpy")

@@ -78,7 +78,7 @@ def model_options(
     draft: Annotated[str | None, _model("The drafter, named as --model is. Default: a known one.")] = None,
     draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
     tree_rows: Annotated[int | None, _model("The most tokens in a draft tree.")] = None,
-    tree_width: Annotated[int | None, _model("The most children of a node in a draft tree.")] = None,
+    tree_width: Annotated[int | None, _model("How many alternative tokens follow a node of a draft tree.")] = None,
     branches: Annotated[int | None, _model("Fix how many branches d2sd redrafts. Default: adapt it.")] = None,
     second_draft: Annotated[str | None, _model("d2sd's second drafter. Default: the one beside the first.")] = None,
     flex_mode: Annotated[str | None, _model("Force flexdraft's parallel or sequential mode.")] = None,

@@ -13,8 +13,8 @@ from foredraft.server.errors import ApiError
 
 MAX_TOOLS = 128
 
-# ServerSettings of other servers that would change the output, each with the values at which it would not.
-# Every other unknown field is taken to be harmless.
+# These settings of other servers would change the output, and are refused unless they have one of the listed values.
+# Every other unknown field is ignored.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("allowed_token_ids", "bad_words", "functions", "logits_processors", "lora", "samplers"), ([],)),
     **dict.fromkeys(("chat_template", "prompt_embeds", "structural_tag", "suffix"), ("",)),
