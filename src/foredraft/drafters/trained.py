@@ -100,4 +100,4 @@ class TrainedSource(ABC, Generic[_Config]):
             or not all(type(t) is int and 0 <= t < vocabulary for t in tokens)
         ):
             raise ForedraftError(f"{path} does not list token ids; delete it to draft from the whole vocabulary.")
-        return np.unique(np.array(tokens, np.int64))
+        return np.array(sorted(set(tokens)), np.int64)  # np.unique would import numpy.ma, which slows start-up.
