@@ -11,8 +11,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.results.record import Record, read_record
-from benchmarks.results.suites import SPECULATIVE
+from benchmarks.results.suites import SPECULATIVE, Record, read_record
 from foredraft.bench.canvas import render
 from foredraft.bench.cells import markdown_table, number, ratio, same_text, speed
 from foredraft.bench.store import CASES, Case, read_run

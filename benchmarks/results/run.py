@@ -15,9 +15,8 @@ import numpy as np
 import torch
 
 from benchmarks.results.peers import Launch, MissingPeerError
-from benchmarks.results.record import Record, read_record
 from benchmarks.results.samples import choose
-from benchmarks.results.suites import DRAFT_SIZE, THREADS, Suite, model_name
+from benchmarks.results.suites import DRAFT_SIZE, THREADS, Record, Suite, model_name, read_record
 from foredraft.bench.runner import run_cases, start_contenders
 from foredraft.bench.settings import BenchSettings, MethodSpec, parse_method
 from foredraft.bench.store import Store

@@ -1,12 +1,11 @@
 """Chooses the prompts of a suite."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import cycle, islice
 
 from benchmarks.results.suites import Suite, model_name
-from foredraft.data.prompts import Prompt, sample_prompts
+from foredraft.data.prompts import Prompt, by_category, sample_prompts
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.text.tokenizer import Tokenizer
@@ -27,14 +26,14 @@ def choose(prompts: Sequence[Prompt], suite: Suite, concurrency: int) -> list[Pr
         source, tokens = ModelSource(model_name(suite.size)), suite.context - suite.max_tokens - _TEMPLATE_TOKENS
         return joined(prompts, count, tokens, Tokenizer(source.vocabulary, source.name))
     if suite.lengths == "short":
-        shortest = [min(group, key=_length) for group in _by_category(prompts) if concurrency == 1]
+        shortest = [min(group, key=_length) for group in by_category(prompts) if concurrency == 1]
         prompts = [each for each in prompts if _length(each) <= _SHORT_CHARACTERS or each in shortest] or prompts
     return sample_prompts(prompts, count, seed=0)
 
 
 def joined(prompts: Sequence[Prompt], count: int, tokens: int, tokenizer: Tokenizer) -> list[Prompt]:
     """Make prompts of about `tokens` tokens, by joining those of the two longest categories in turn."""
-    groups = sorted(_by_category(prompts), key=lambda group: -statistics.mean(map(_length, group)))[:2]
+    groups = sorted(by_category(prompts), key=lambda group: -statistics.mean(map(_length, group)))[:2]
     made = []
     for category, supply in islice(cycle([(group[0].category, iter(group)) for group in groups]), count):
         ids: list[int] = []
@@ -48,10 +47,3 @@ def joined(prompts: Sequence[Prompt], count: int, tokens: int, tokenizer: Tokeni
 
 def _length(prompt: Prompt) -> int:
     return len(prompt.turns[0])
-
-
-def _by_category(prompts: Sequence[Prompt]) -> list[list[Prompt]]:
-    groups = defaultdict(list)
-    for prompt in prompts:
-        groups[prompt.category].append(prompt)
-    return list(groups.values())

@@ -1,8 +1,16 @@
-"""What `make bench` measures. All the suites together take about 90 minutes on two Ice Lake cores."""
+"""The suites of `make bench`, which take about 90 minutes on two Ice Lake cores, and the record that each keeps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from foredraft.data.files import write_bytes
+from foredraft.data.journal import to_json
+from foredraft.errors import ForedraftError
 
 THREADS = 2
 SIZES = ("135M", "360M", "1.7B")
@@ -71,3 +79,28 @@ def sweep_suite(gguf: str, lengths: Sequence[int], probabilities: Sequence[float
     """Compare llama.cpp's speculative settings. The servers share the memory pages of one GGUF file."""
     servers = [Server(f"n-max {n}, p-min {p:g}", "llama.cpp", gguf, (n, p)) for n, p in product(lengths, probabilities)]
     return Suite(methods=(), servers=(llama(gguf)[0], *servers), prompts={1: 6}, max_tokens=48, context=1024)
+
+
+@dataclass
+class Record:
+    """suite.json, which a suite keeps beside the results folders of its runs."""
+
+    terms: dict[str, Any]
+    """What is measured: the model, the prompt file, the runs and the peers. A suite resumes only under equal terms."""
+    commit: str
+    bandwidths: list[float]
+    """The memory's read bandwidth in bytes a second, before and after each run."""
+    finished: str | None = None
+    """The date on which the last run ended."""
+
+    def write(self, folder: Path) -> None:
+        write_bytes(folder / "suite.json", to_json(self, indent=1).encode())
+
+
+def read_record(folder: Path) -> Record | None:
+    try:
+        return (
+            TypeAdapter(Record).validate_json(path.read_bytes()) if (path := folder / "suite.json").exists() else None
+        )
+    except ValidationError:
+        raise ForedraftError(f"{path} is damaged; give --fresh to measure the suite again") from None

@@ -5,8 +5,10 @@ import threading
 
 import pytest
 
-from foredraft.bench.contender import arrival_delays, play
+from foredraft.bench.contender import Attempt, Reply, arrival_delays, play
+from foredraft.bench.store import Case
 from foredraft.data.files import locked
+from foredraft.data.journal import Journal
 
 
 def peers(**servers):
@@ -150,6 +152,13 @@ def test_a_damaged_folder_is_refused(serve, bench, name, edit, message):
     bench(*contenders)
     (bench.folder / name).write_text(edit((bench.folder / name).read_text()))
     assert message in bench.error(*contenders)
+
+
+def test_half_a_surrogate_pair_from_a_peer_can_be_read_back(tmp_path):
+    attempt = Attempt([[Reply(sent=0, arrivals=[1], text="\ud83d", prompt_tokens=1)]])
+    case = Case(concurrency=1, repeat=0, prompts=[0], attempts={"a": attempt})
+    Journal(tmp_path / "cases.jsonl", Case).add(case)
+    assert Journal(tmp_path / "cases.jsonl", Case).records == [case]
 
 
 def test_a_folder_in_use_or_with_other_results_is_refused(serve, bench):

@@ -73,7 +73,7 @@ def record_int8(results, folder, finished):
     facts = {"engine": "llama.cpp", "version": "7", "command": "llama-server", "batches": True}
     terms = {"model": "m", "source": "question.jsonl", "runs": ["greedy"], "missing": {}}
     terms["peers"] = dict.fromkeys(peers, facts)
-    results("record").Record(terms, "abc", [30e9, 40e9], finished).write(folder)
+    results("suites").Record(terms, "abc", [30e9, 40e9], finished).write(folder)
 
 
 def test_only_the_parts_of_finished_suites_are_refilled(results, make_bench, tmp_path):

@@ -4,9 +4,8 @@ import re
 import resource
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-
-import torch
 
 from foredraft.bench.contender import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
 from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
@@ -25,7 +24,6 @@ from foredraft.runtime.memory import available_bytes
 
 _PROCESS_BYTES = 500e6  # What a process needs besides its weights: Python, its libraries and a tokenizer.
 _DESCRIBED = ("model", "method", "draft", "overlap", "backend", "draft_device", "threads", "draft_threads", "max_batch")
-_COUNTS = ("prompt_tokens", "cached_tokens", "steps", "drafted", "accepted")
 
 
 class LocalMethod:
@@ -70,8 +68,7 @@ class LocalMethod:
         for piece in pieces:
             arrivals += [clock()] * len(piece.token_ids)
         assert piece.result
-        names = (*_COUNTS, "drafted_by_position", "accepted_by_position")
-        counts = {name: getattr(piece.result.stats, name) for name in names}
+        counts = {name: value for name, value in asdict(piece.result.stats).items() if name in Reply.__annotations__}
         return Reply(sent=sent, arrivals=arrivals, text=piece.result.text, **counts)
 
 
@@ -94,6 +91,8 @@ def check_memory(specs: Sequence[MethodSpec]) -> None:
 
 
 def _bytes_needed(spec: MethodSpec) -> float:
+    import torch  # Only the parent imports it, since it would add to a worker's peak memory.
+
     target, device = ModelSource(spec.options["model"]), spec.options.get("device", "auto")
     if torch.cuda.is_available() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
         return _PROCESS_BYTES  # The GPU's memory is checked as each method loads.

@@ -19,7 +19,7 @@ _BATCH_COLOURS = {"A": "#0072b2", "B": "#e69f00"}
 _PREFILL_HATCH = "///"
 _WHISKERS = "Whiskers: for speeds, one standard deviation over cases; for latencies, from p50 to p99."
 
-_Bar = tuple[float, tuple[float, float] | None] | None
+_Bar = tuple[float, float, float] | None
 """A bar's height, and how far its whisker reaches below and above."""
 
 
@@ -40,7 +40,7 @@ def _paint(figure: Figure, layout: list[list[str]], summary: Summary) -> None:
         "first": ("First token, s", lambda row: _latency(row.first_token)),
         "token": ("Per token, ms", lambda row: _latency(row.per_token, 1e3)),
         "whole": ("End to end, s", lambda row: _latency(row.end_to_end)),
-        "memory": ("Peak memory, GB", lambda row: (row.memory.peak / 1e9, None) if row.memory else None),
+        "memory": ("Peak memory, GB", lambda row: (row.memory.peak / 1e9, 0, 0) if row.memory else None),
     }
     for key, (title, bar) in panels.items():
         _bars(axes[key], names, summary.rows, bar).set(title=title, xlabel="concurrency")
@@ -54,37 +54,31 @@ def _paint(figure: Figure, layout: list[list[str]], summary: Summary) -> None:
 
 
 def _speed(speed: Speed | None) -> _Bar:
-    if speed is None:
-        return None
-    spread = speed.tokens_per_second.spread
-    return speed.tokens_per_second.value, (spread, spread) if spread else None
+    rate = speed.tokens_per_second if speed else None
+    return (rate.value, rate.spread or 0, rate.spread or 0) if rate else None
 
 
 def _latency(latency: Latency | None, scale: float = 1) -> _Bar:
-    return (scale * latency.p50, (0, scale * (latency.p99 - latency.p50))) if latency else None
+    return (scale * latency.p50, 0, scale * (latency.p99 - latency.p50)) if latency else None
 
 
 def _bars(axes: Axes, names: Sequence[str], rows: Sequence[Row], bar: Callable[[Row], _Bar]) -> Axes:
     """Draw a grouped bar chart. The rows come in groups, with one row for each contender."""
     width = 0.8 / len(names)
     for number, row in enumerate(rows):
-        group, slot = divmod(number, len(names))
         if found := bar(row):
-            height, whisker = found
-            reach = [[side] for side in whisker] if whisker else None
-            middle = group - 0.4 + (slot + 0.5) * width
-            axes.bar(middle, height, width, yerr=reach, color=f"C{slot}")
+            (group, slot), (height, below, above) = divmod(number, len(names)), found
+            bars = axes.bar(
+                group - 0.4 + (slot + 0.5) * width, height, width, yerr=[[below], [above]], color=f"C{slot}"
+            )
             if len(rows) <= _CROWDED:
-                decimals = (height < 100) + (height < 10)
-                side = "right" if whisker else "center"
-                axes.text(middle, height, f" {height:.{decimals}f} ", fontsize=8, ha=side, va="bottom")
+                axes.bar_label(bars, [f"{height:.{(height < 100) + (height < 10)}f}"], fontsize=8)
     if not axes.patches:
         axes.text(0.5, 0.5, "not measured", ha="center", color="grey", transform=axes.transAxes)
         axes.set_yticks([])
     groups = [label(row.category or str(row.concurrency)) for row in rows[:: len(names)]]
     axes.set_xticks(range(len(groups)), groups, rotation=90 * (len(groups) > _CROWDED + 2))
-    axes.margins(y=0.1)
-    axes.set(xlim=(-0.6, len(groups) - 0.4), ylim=(0, None))
+    axes.set(ymargin=0.1, xlim=(-0.6, len(groups) - 0.4), ylim=(0, None))
     return axes
 
 

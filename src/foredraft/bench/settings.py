@@ -12,7 +12,7 @@ from foredraft.errors import ForedraftError
 from foredraft.methods import SETTING_NAMES, find_method, with_settings
 from foredraft.params import SamplingParams, SMCParams, check_int
 
-MAX_CONCURRENCY = 1024
+_MAX_CONCURRENCY = 1024
 MIN_RATE, MAX_RATE = 0.001, 1e6
 MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep theirs in 32 bits.
 
@@ -147,9 +147,11 @@ def parse_peer(text: str) -> PeerSpec:
     return PeerSpec(parts[1] or url.netloc, f"{url.scheme}://{url.netloc}{path}", **options)
 
 
-def parse_concurrencies(text: str) -> list[int]:
+def parse_concurrencies(text: str | None, default: int) -> list[int]:
     """Parse "1,16". The values are sorted because a process's peak memory can only rise."""
-    return sorted({_parse_int("--concurrency", part, MAX_CONCURRENCY) for part in text.split(",")})
+    if text is None:
+        return [min(default, _MAX_CONCURRENCY)]
+    return sorted({_parse_int("--concurrency", part, _MAX_CONCURRENCY) for part in text.split(",")})
 
 
 def _parse_pairs(owner: str, pairs: Sequence[str], keys: Collection[str]) -> dict[str, str]:

@@ -94,7 +94,11 @@ def summarise(run: Run, cases: Sequence[Case], baseline: str) -> Summary:
         by_concurrency[case.concurrency].append(case)
         if case.concurrency == 1 and (category := prompts[case.prompts[0]]["category"]):
             by_category[category].append(case)
-    rows = [_row(run, group, name, baseline, None) for group in by_concurrency.values() for name in run.contenders]
+
+    def rows_of(group: Sequence[Case], category: str | None = None) -> list[Row]:
+        return [_row(run, group, name, baseline, category) for name in run.contenders]
+
+    rows = [row for group in by_concurrency.values() for row in rows_of(group)]
     return Summary(
         format=run.format,
         machine=run.machine,
@@ -102,11 +106,7 @@ def summarise(run: Run, cases: Sequence[Case], baseline: str) -> Summary:
         contenders=run.contenders,
         baseline=baseline,
         rows=rows,
-        categories=[
-            _row(run, group, name, baseline, category)
-            for category, group in sorted(by_category.items())
-            for name in run.contenders
-        ],
+        categories=[row for category in sorted(by_category) for row in rows_of(by_category[category], category)],
         notes=_notes(run, cases, rows),
     )
 
@@ -119,8 +119,8 @@ def _row(run: Run, cases: Sequence[Case], name: str, baseline: str, category: st
     def phase_speed(work: Callable[[Sequence[Reply]], _Work]) -> Speed | None:
         return None if backlog else _speed(list(map(work, ours)), [] if baseline_backlog else list(map(work, theirs)))
 
-    drafted = _sum_by_position(reply.drafted_by_position for reply in replies)
-    accepted = _sum_by_position(reply.accepted_by_position for reply in replies)
+    drafted = map(sum, zip_longest(*(reply.drafted_by_position for reply in replies), fillvalue=0))
+    accepted = map(sum, zip_longest(*(reply.accepted_by_position for reply in replies), fillvalue=0))
     memories = [memory for case in cases if (memory := case.attempts[name].memory)]
     return Row(
         contender=name,
@@ -235,27 +235,18 @@ def _figure(value: float, by_case: Sequence[float]) -> Figure:
     return Figure(value, statistics.stdev(by_case) if len(by_case) > 1 else None)
 
 
-def _sum_by_position(counts: Iterable[list[int]]) -> list[int]:
-    return [sum(column) for column in zip_longest(*counts, fillvalue=0)]
-
-
 def _notes(run: Run, cases: Sequence[Case], rows: Sequence[Row]) -> list[str]:
     """List what a reader should know about the figures, such as skipped prompts and queueing."""
     openings = [prompt["turns"][0][:30] for prompt in run.settings["prompts"]]
     notes = [f"Skipped {opening!r}... {why}" for opening, why in zip(openings, run.skipped, strict=True) if why]
-    notes += [
-        f"Skipped the case of {openings[case.prompts[0]]!r}... at concurrency {case.concurrency}: {case.refusal}"
-        for case in cases
-        if case.refusal
-    ]
-    repeating = {case.concurrency for case in cases if len(set(case.prompts)) < case.concurrency}
-    notes += [f"Groups of {size} were filled with copies of the same prompts." for size in sorted(repeating)]
-    notes += [
-        f"At concurrency {row.concurrency}, requests queued beyond max_batch, which hides decode and prefill speeds. "
-        "Compare throughput and latency."
-        for row in rows
-        if row.backlog
-    ]
+    for case in cases:
+        if case.refusal:
+            opening = openings[case.prompts[0]]
+            notes.append(f"Skipped the case of {opening!r}... at concurrency {case.concurrency}: {case.refusal}")
+        if len(set(case.prompts)) < case.concurrency:
+            notes.append(f"Groups of {case.concurrency} were filled with copies of the same prompts.")
+    queued = "requests queued beyond max_batch, which hides decode and prefill speeds. Compare throughput and latency."
+    notes += [f"At concurrency {row.concurrency}, {queued}" for row in rows if row.backlog]
     if run.settings["rate"]:
         notes.append("The arrival rate caps throughput, unless a contender falls behind. Compare latency.")
     return list(dict.fromkeys(notes))

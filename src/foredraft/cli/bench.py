@@ -7,14 +7,7 @@ from typing import Annotated
 
 import typer
 
-from foredraft.bench.settings import (
-    MAX_CONCURRENCY,
-    BenchSettings,
-    check_names,
-    parse_concurrencies,
-    parse_method,
-    parse_peer,
-)
+from foredraft.bench.settings import BenchSettings, check_names, parse_concurrencies, parse_method, parse_peer
 from foredraft.cli import options
 from foredraft.cli.progress import show_progress
 from foredraft.cli.terminal import notify
@@ -51,7 +44,7 @@ def bench(
     timeline: Annotated[bool, typer.Option("--timeline", help=_TIMELINE_HELP)] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
     model: Annotated[str | None, _shared(options.MODEL_HELP, "--model", "-m")] = None,
-    draft: Annotated[str | None, _shared("The drafter of the methods that use one. Default: a known partner.")] = None,
+    draft: Annotated[str | None, _shared("The drafter of the methods that use one. Default: a known one.")] = None,
     draft_tokens: Annotated[int | None, _shared("Fix the depth of every method's draft. Default: adapt it.")] = None,
     acceptance: Annotated[str | None, _shared("match (the default) or rejection, for chain.")] = None,
     overlap: options.Overlap = False,
@@ -70,12 +63,11 @@ def bench(
     chosen = read_prompts(prompts or BUILT_IN)
     if limit is not None:
         chosen = sample_prompts(chosen, check_int("--limit", limit, 1), seed)
-    default_concurrency = 1 if rate is None else min(len(chosen), MAX_CONCURRENCY)
     settings = BenchSettings(
         methods=[parse_method(text, context.params) for text in method or (_DEFAULT_METHODS if model else ())],
         peers=[parse_peer(text) for text in peer or ()],
         prompts=chosen,
-        concurrencies=[default_concurrency] if concurrency is None else parse_concurrencies(concurrency),
+        concurrencies=parse_concurrencies(concurrency, default=1 if rate is None else len(chosen)),
         rate=rate,
         repeats=repeats,
         max_tokens=max_tokens,

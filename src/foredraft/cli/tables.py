@@ -63,7 +63,7 @@ def _speeds(row: Row) -> _Cells:
 
 
 def _latencies(row: Row) -> _Cells:
-    titles = [f"{name},\n{p}" for name in ("First token, s", "Per token, ms", "End to end, s") for p in ("p50", "p99")]
+    titles = [f"{name}\n{p}" for name in ("First token, s", "Per token, ms", "End to end, s") for p in ("p50", "p99")]
     values = [*percentiles(row.first_token), *percentiles(row.per_token, ".1f", 1e3), *percentiles(row.end_to_end)]
     return dict(zip(titles, values, strict=True))
 

@@ -93,10 +93,16 @@ def read_examples(path: str | PathLike[str]) -> list[tuple[list[Message], str | 
 
 def sample_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
     """Draw prompts from each category in turn, so that a small sample covers as many categories as it can."""
-    categories = defaultdict(list)
-    for prompt in random.Random(seed).sample(prompts, len(prompts)):
-        categories[prompt.category].append(prompt)
-    return [prompt for row in zip_longest(*categories.values()) for prompt in row if prompt][:count]
+    groups = by_category(random.Random(seed).sample(prompts, len(prompts)))
+    return [prompt for row in zip_longest(*groups) for prompt in row if prompt][:count]
+
+
+def by_category(prompts: Sequence[Prompt]) -> list[list[Prompt]]:
+    """Group the prompts by category, in the order in which the categories first appear."""
+    groups = defaultdict(list)
+    for prompt in prompts:
+        groups[prompt.category].append(prompt)
+    return list(groups.values())
 
 
 def _example(record: object, prompt: Prompt) -> tuple[list[Message], str | None]:

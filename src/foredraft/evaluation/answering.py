@@ -110,16 +110,13 @@ class _Models:
             for name, spec in distinct.items()
         }
 
-    def of(self, spec: MethodSpec) -> Runtime:
-        return self._runtimes[self._name(spec)]
-
     def keep_only(self, specs: Sequence[MethodSpec]) -> None:
         for name in self._runtimes.keys() - set(map(self._name, specs)):
             self._runtimes.pop(name).close()
 
     def encode(self, job: Job) -> list[int]:
         """Return the prompt's token ids. A model without a chat template continues the bare text."""
-        runtime, question = self.of(job.spec), job.question
+        runtime, question = self._runtimes[self._name(job.spec)], job.question
         try:
             if runtime.tokenizer.has_chat_template:
                 tokens = runtime.encode(question.messages, None, self._settings.chat_template_kwargs)
@@ -130,12 +127,12 @@ class _Models:
             raise ForedraftError(f"{job.spec.name}, {job.task} question {job.number + 1}: {error}") from None
 
     def ask(self, job: Job, prompt: list[int], machine: str | None) -> Reply:
-        settings = self._settings
+        settings, runtime = self._settings, self._runtimes[self._name(job.spec)]
         sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed + job.number)
         params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, stop=job.question.stop, smc=job.spec.smc())
-        [result] = self.of(job.spec).generate([prompt], params)
+        [result] = runtime.generate([prompt], params)
         if (job.number + 1) % (2 * settings.concurrency) == 0:  # Otherwise each KV cache would fill half the memory.
-            self.of(job.spec).reset_prefix_cache()
+            runtime.reset_prefix_cache()
         return Reply(
             key=job.key,
             contender=job.spec.name,

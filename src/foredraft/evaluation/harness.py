@@ -74,8 +74,8 @@ class Exam:
             if "instruction_id_list" in self._kind.fields:
                 _check_sentence_splitter()
             if documents:
-                splits = {config["test_split"]: documents}
-                config |= {"training_split": None, "fewshot_split": None, "custom_dataset": lambda **_: _data(splits)}
+                config |= {"training_split": None, "fewshot_split": None}
+                config["custom_dataset"] = lambda **_: {config["test_split"]: datasets.Dataset.from_list(documents)}
             try:
                 self._task = ConfigurableTask(config=config)
                 self._task.build_all_requests(
@@ -126,10 +126,6 @@ def _question(request: Any) -> Question:
     opening = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
     # Many tokenizers join a line break to the indent after it. One that stands alone reads as a function's end.
     return Question(messages=messages, opening=opening.rstrip(), stop=list(generation["until"]))
-
-
-def _data(splits: dict[str, list[dict[str, Any]]]) -> Any:
-    return datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
 
 
 def _programs(replies: Sequence[Sequence[str]], documents: Sequence[dict[str, str]]) -> list[str]:
