@@ -56,18 +56,19 @@ _SAMPLING = {
 class GgufModel:
     def __init__(self, name: str, file: GgufFile) -> None:
         model_type, layout = _find_family(file.metadata)
-        prefix = f"{layout.architecture}."
-        metadata = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
-        _refuse_variants(metadata)
         self.vocabulary = read_vocabulary(file.metadata)
-        config = {"model_type": model_type, "eos_token_id": self.vocabulary.end_tokens}
-        config |= _config_fields(metadata, file) | dict(layout.config_fields(metadata))
-        generation = {field: file.metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
-        spec = parse_config(config, generation)
-        self.checkpoint = GgufCheckpoint(name, file, _interleaved_tensors(spec) if layout.interleaved_rope else {})
-        layers = tuple(self._complete_layer(layer, metadata) for layer in spec.layers)
-        # llama.cpp's converter has added any offset to the norms' weights already.
-        self.spec = replace(spec, layers=layers, names=NAMES, norm_offset=0.0)
+        if (embedding := file.tensors.get(f"{NAMES.embedding}.weight")) is None or len(embedding.shape) != 2:
+            raise ForedraftError(
+                f"The file has no matrix {NAMES.embedding}.weight; give one that holds the whole model."
+            )
+        config = {
+            "model_type": model_type,
+            "vocab_size": embedding.shape[0],
+            "eos_token_id": self.vocabulary.end_tokens,
+            "tie_word_embeddings": f"{NAMES.head}.weight" not in file.tensors,
+            "dtype": "float32" if embedding.dtype == "F32" else "float16",
+        }
+        self.spec, self.checkpoint = read_layers(name, file, layout, config)
         if unknown := self.checkpoint.names() - tensor_shapes(self.spec).keys() - {_ROPE_DIVISORS}:
             raise ForedraftError(
                 f"The tensor {min(unknown)} is no part of a plain {model_type} model; use a model with the standard "
@@ -84,19 +85,41 @@ class GgufModel:
         commonest = max(sizes, key=sizes.__getitem__, default=None)
         return next((setting for setting, dtype in QUANTIZED.items() if dtype is commonest), None)
 
-    def _complete_layer(self, layer: LayerSpec, metadata: Json) -> LayerSpec:
-        """Add what GGUF does not say in the family's own terms: the biases, the window and Llama 3's RoPE scaling."""
 
-        def has_bias(part: str) -> bool:
-            return f"{NAMES.in_layer(0, part)}.bias" in self.checkpoint
+def own_metadata(file: GgufFile, architecture: str) -> Json:
+    """The metadata whose keys begin with the architecture's name, without that prefix."""
+    prefix = f"{architecture}."
+    return {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
 
-        attention = replace(layer.mixer, qkv_bias=has_bias(NAMES.query), out_bias=has_bias(NAMES.out))
-        if window := count(metadata, "attention.sliding_window", default=0, low=0):
-            attention = replace(attention, window=window)
-        if attention.rope and _ROPE_DIVISORS in self.checkpoint:
-            divisors = self.checkpoint.read(_ROPE_DIVISORS, [len(attention.rope)]).astype(float)
-            attention = replace(attention, rope=tuple((attention.rope / divisors).tolist()))
-        return replace(layer, mixer=attention, ffn=replace(layer.ffn, bias=has_bias(NAMES.up)))
+
+def read_layers(name: str, file: GgufFile, layout: GgufLayout, config: Json) -> tuple[ModelSpec, GgufCheckpoint]:
+    """Describe the layers of a model or of a drafter, and open their tensors.
+
+    `config` has the fields of config.json that the metadata lacks, such as `model_type` and `vocab_size`.
+    """
+    metadata = own_metadata(file, layout.architecture)
+    _refuse_variants(metadata)
+    generation = {field: file.metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
+    spec = parse_config({**config, **_config_fields(metadata), **layout.config_fields(metadata)}, generation)
+    checkpoint = GgufCheckpoint(name, file, _interleaved_tensors(spec) if layout.interleaved_rope else {})
+    layers = tuple(_complete_layer(layer, metadata, checkpoint) for layer in spec.layers)
+    # llama.cpp's converter has added any offset to the norms' weights already.
+    return replace(spec, layers=layers, names=NAMES, norm_offset=0.0), checkpoint
+
+
+def _complete_layer(layer: LayerSpec, metadata: Json, checkpoint: GgufCheckpoint) -> LayerSpec:
+    """Add what GGUF does not say in the family's own terms: the biases, the window and Llama 3's RoPE scaling."""
+
+    def has_bias(part: str) -> bool:
+        return f"{NAMES.in_layer(0, part)}.bias" in checkpoint
+
+    attention = replace(layer.mixer, qkv_bias=has_bias(NAMES.query), out_bias=has_bias(NAMES.out))
+    if window := count(metadata, "attention.sliding_window", default=0, low=0):
+        attention = replace(attention, window=window)
+    if attention.rope and _ROPE_DIVISORS in checkpoint:
+        divisors = checkpoint.read(_ROPE_DIVISORS, [len(attention.rope)]).astype(float)
+        attention = replace(attention, rope=tuple((attention.rope / divisors).tolist()))
+    return replace(layer, mixer=attention, ffn=replace(layer.ffn, bias=has_bias(NAMES.up)))
 
 
 def _find_family(metadata: Json) -> tuple[str, GgufLayout]:
@@ -120,10 +143,8 @@ def _refuse_variants(metadata: Json) -> None:
         raise unsupported(f"the RoPE type {scaling!r}", "default or llama3 RoPE")
 
 
-def _config_fields(metadata: Json, file: GgufFile) -> dict[str, Any]:
+def _config_fields(metadata: Json) -> dict[str, Any]:
     """The fields of config.json that all families share."""
-    if (embedding := file.tensors.get(f"{NAMES.embedding}.weight")) is None or len(embedding.shape) != 2:
-        raise ForedraftError(f"The file has no matrix {NAMES.embedding}.weight; give one that holds the whole model.")
     fields = {name: count(metadata, key) for name, key in _COUNTS.items()}
     heads = fields["num_attention_heads"]
     head_dim = count(metadata, "attention.key_length", default=fields["hidden_size"] // heads)
@@ -131,13 +152,10 @@ def _config_fields(metadata: Json, file: GgufFile) -> dict[str, Any]:
         raise unsupported(f"rope.dimension_count {metadata['rope.dimension_count']!r}", "RoPE over the whole head")
     return {
         **fields,
-        "vocab_size": embedding.shape[0],
         "num_key_value_heads": count(metadata, "attention.head_count_kv", default=heads),
         "head_dim": head_dim,
         "rms_norm_eps": positive(metadata, "attention.layer_norm_rms_epsilon"),
         "rope_theta": metadata.get("rope.freq_base", 10_000.0),
-        "tie_word_embeddings": f"{NAMES.head}.weight" not in file.tensors,
-        "dtype": "float32" if embedding.dtype == "F32" else "float16",
     }
 
 

@@ -24,7 +24,8 @@ class GgufCheckpoint(Checkpoint):
     @property
     def widened(self) -> list[str]:
         """The file's types that have no kernels. Tensors of these types are quantised again, to 8 bits."""
-        return sorted({entry.dtype for entry in self._entries.values()} - DType.__members__.keys())
+        matrices = (entry for entry in self._entries.values() if len(entry.shape) == 2)
+        return sorted({entry.dtype for entry in matrices} - DType.__members__.keys())
 
     def dtype(self, name: str) -> DType:
         return FLOATS.get(self._entry(name).dtype, DType.F32)
@@ -59,7 +60,8 @@ class GgufCheckpoint(Checkpoint):
 
 
 def _check_type(name: str, entry: Entry) -> Entry:
-    if entry.dtype not in FLOATS and not (len(entry.shape) == 2 and _can_dequantize(entry.dtype)):
+    """A drafter's `d2t` lists token ids, and `read_integers` checks it."""
+    if name != "d2t" and entry.dtype not in FLOATS and not (len(entry.shape) == 2 and _can_dequantize(entry.dtype)):
         raise ForedraftError(f"The tensor {name} is in {entry.dtype}, which cannot be read; use a Q8_0 or Q4_0 file.")
     return entry
 
