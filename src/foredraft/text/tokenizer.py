@@ -141,9 +141,9 @@ class Tokenizer:
         SentencePiece writes a space before a text's first word. With `opening`, the token starts a text, and that space
         is left out.
         """
-        if not self.is_text(token_id):
+        token = self._backend.id_to_token(token_id)
+        if token is None or not self.is_text(token_id):
             return b""
-        token: str = self._backend.id_to_token(token_id)
         alone: str = self._backend.decode([token_id])
         if _REPLACEMENT in alone and _REPLACEMENT not in token:
             byte = _BYTE_TOKEN.fullmatch(token)
