@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -22,6 +23,9 @@ from safetensors.torch import save_file
 from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
+from foredraft.drafters.small_model import kind as small_model
+from foredraft.models.families import FAMILIES
+from foredraft.models.family import PublishedDrafter
 from foredraft.models.source import ModelSource
 
 NAME = "owner/model"
@@ -269,3 +273,42 @@ def test_both_block_drafters_come_from_one_repository_and_then_need_no_request(h
     hub.requests.clear()
     assert LLM(target, method="d2sd", draft=NAME, draft_tokens=2).generate("a", greedy(9))[0].stats.drafted
     assert not hub.requests
+
+
+@pytest.fixture
+def famous(hub, target, stranger, tmp_path, monkeypatch):
+    """A target that has both a published drafter and a small model."""
+    published = (PublishedDrafter("Famous-1B", "dflash", NAME),)
+    monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], published_drafters=published))
+    monkeypatch.setattr(small_model, "find_partner", lambda _: str(stranger))
+    hub.publish(save_block_drafter(tmp_path / "published"))
+    return shutil.copytree(target, tmp_path / "Famous-1B")
+
+
+def drafter_of(model, **settings):
+    return LLM(model, **settings)._runtime.describe()["draft"]
+
+
+def test_a_published_drafter_is_preferred_by_the_methods_that_can_use_it(hub, famous, target, stranger):
+    assert drafter_of(target) == drafter_of(famous, method="chain") == str(stranger)
+    assert not hub.requests
+    assert drafter_of(famous) == NAME
+    hub.requests.clear()
+    assert drafter_of(famous, method="dflash") == NAME
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("cause", ["offline mode", "HTTP 503", "gated", "num_hidden_layers is 3"])
+def test_auto_falls_back_from_a_published_drafter_with_one_notice(
+    hub, famous, stranger, tmp_path, monkeypatch, caplog, cause
+):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cause == "offline mode")
+    hub.failing, hub.gated = cause == "HTTP 503", cause == "gated"
+    hub.publish(save_block_drafter(tmp_path / "deeper", num_target_layers=3))
+    assert drafter_of(famous) == str(stranger)
+    [notice] = caplog.messages
+    assert all(part in notice for part in (f"Drafting with {stranger}", NAME, cause))
+    assert len(hub.requests) <= 1 or not hub.failing  # A hub that is down is not asked again.
+    assert not hub.weights_requested()
+    with pytest.raises(ForedraftError, match=cause):
+        LLM(famous, method="dflash")

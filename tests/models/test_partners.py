@@ -5,6 +5,7 @@ import pytest
 from gguf_files import write
 
 from foredraft.models.partners import find_partner
+from foredraft.models.published import find_published
 from foredraft.models.source import ModelSource
 
 FIELDS = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -23,13 +24,17 @@ SHAPES = {
 }
 
 
-def partner_of(folder, shape, eos, added_token="<|im_end|>"):
+def model_in(folder, shape, eos=2, added_token="<|im_end|>"):
     config = dict(zip(FIELDS.split(), SHAPES[shape], strict=True), eos_token_id=eos, tie_word_embeddings=True)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"content": added_token}]}))
     (folder / "model.safetensors").touch()
-    return find_partner(ModelSource(folder))
+    return ModelSource(folder)
+
+
+def partner_of(*model):
+    return find_partner(model_in(*model))
 
 
 @pytest.mark.parametrize(
@@ -87,3 +92,25 @@ def test_a_gguf_file_finds_the_partner_of_its_original(tmp_path, file, token, eo
     }
     path = write(tmp_path / file, metadata, {"token_embd.weight": np.zeros((size, 1), np.float16)})
     assert find_partner(ModelSource(path)) == partner
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "drafter"),
+    [
+        ("qwen3-4b", "Qwen/Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7"),
+        ("qwen3-4b", "/hub/models--Qwen--Qwen3-4B/snapshots/1cfa9a", "deepseek-ai/dspark_qwen3_4b_block7"),
+        ("qwen3-4b", "unsloth/Qwen3-4B-GGUF/Qwen3-4B-UD-Q4_K_XL.gguf", "deepseek-ai/dspark_qwen3_4b_block7"),
+        ("qwen3-4b", "Qwen_Qwen3-14B-bf16-00001-of-00002.gguf", "deepseek-ai/dspark_qwen3_14b_block7"),
+        ("llama3-8b", "meta-llama-3.1-8b-instruct.Q8_0.gguf", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+        ("qwen3-4b", "Qwen/Qwen3-4B-Base", None),
+        ("qwen3-4b", "Qwen3-4B-Instruct-2507-Q4_0.gguf", None),
+        ("qwen3-4b", "someone/Medical-Qwen3-4B", None),
+        ("qwen3-4b", "Qwen3-4B/checkpoint-500", None),
+        ("llama3-8b", "meta-llama/Llama-3.1-8B", None),
+        ("llama3-8b", "Qwen/Qwen3-8B", None),
+    ],
+)
+def test_a_published_drafter_is_only_for_its_own_checkpoint(tmp_path, shape, name, drafter):
+    model = model_in(tmp_path, shape)
+    model.name = name
+    assert next((published.name for published in find_published(model)), None) == drafter

@@ -1,4 +1,4 @@
-"""What a family's file declares: how to read its config, how GGUF stores it, and which small models draft for it."""
+"""What a family's file declares: how to read its config, how GGUF stores it, and which models draft for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +37,18 @@ class DraftModel:
     """A word that the target's name must contain, where nothing in its files tells it apart."""
 
 
+@dataclass(frozen=True)
+class PublishedDrafter:
+    """A drafter that was trained for one checkpoint. It does not suit that model's base or later editions."""
+
+    target: str
+    """The checkpoint's name on the hub, without its owner."""
+    kind: str
+    """The drafter's key in `KINDS`."""
+    name: str
+    """The drafter's name on the hub."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     class_name: str
@@ -46,5 +58,7 @@ class Family:
     read: Callable[[Json], ModelSpec]
     """Describes a model from its config.json, in which the defaults have been filled in."""
     gguf: GgufLayout | None = None
+    published_drafters: tuple[PublishedDrafter, ...] = ()
+    """A target's default drafter is the first of its own that the method can use."""
     draft_models: tuple[DraftModel, ...] = ()
-    """The first that fits a target is its default drafter."""
+    """The first that fits a target drafts for it if no published drafter does."""

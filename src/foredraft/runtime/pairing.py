@@ -4,10 +4,12 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 
-from foredraft.drafters.kinds import open_drafters
+from foredraft.drafters.kinds import KINDS, open_drafters
 from foredraft.drafters.source import DraftSource, Target
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, Method
+from foredraft.models.published import find_published
+from foredraft.models.source import ModelFiles
 from foredraft.runtime.devices import Hardware
 
 
@@ -30,15 +32,19 @@ def choose_drafter(
 
     if draft is not None:
         return fetched(open_drafters(draft))
-    default = None
-    try:
-        if default := next(filter(None, (kind.default_for(target) for kind in method.draft_kinds())), None):
-            return fetched([default])
-    except ForedraftError as error:
-        if not method.lookup:
-            raise
-        without = f", without {default.name}" if default else ""
-        logging.getLogger("foredraft").warning("Drafting by lookup alone%s: %s", without, error)
+    failures: list[ForedraftError] = []
+    for find in (_published, _usual):
+        default = None
+        try:
+            if default := find(target, method):
+                fetched([default])
+                _announce(f"with {default.name}", failures)
+                return default
+        except ForedraftError as error:
+            failures.append(ForedraftError(f"{default.name} cannot be used: {error}") if default else error)
+    if failures and not method.lookup:
+        raise failures[0]
+    _announce("by lookup alone", failures)
     if method.kinds and not method.lookup:
         wanted = " or ".join(kind.kind for kind in method.draft_kinds())
         raise ForedraftError(
@@ -55,6 +61,27 @@ def check_placement(source: DraftSource, method: Method, hardware: Hardware) -> 
         raise ForedraftError(
             f"{source.name} drafts in the target's own layers; drop overlap, draft_threads and draft_device."
         )
+
+
+def _published(target: Target, method: Method) -> DraftSource | None:
+    """The best drafter that was published for this checkpoint. Only one is tried, in case the hub is down."""
+    if not (published := next((each for each in find_published(target.source) if method.uses(each.kind)), None)):
+        return None
+    try:
+        return KINDS[published.kind].open(ModelFiles(published.name))
+    except ForedraftError as error:
+        raise ForedraftError(f"The published drafter, {published.name}, cannot be opened: {error}") from error
+
+
+def _usual(target: Target, method: Method) -> DraftSource | None:
+    """The default of the first of the method's kinds that has one for this target."""
+    return next(filter(None, (kind.default_for(target) for kind in method.draft_kinds())), None)
+
+
+def _announce(outcome: str, failures: Sequence[ForedraftError]) -> None:
+    """Say in one notice why the preferred drafters were passed over, if any was."""
+    if failures:
+        logging.getLogger("foredraft").warning("Drafting %s. %s", outcome, " ".join(map(str, failures)))
 
 
 def _first_suitable(candidates: Sequence[DraftSource], target: Target, method: Method) -> DraftSource:

@@ -2,7 +2,7 @@
 
 from foredraft.checkpoints.fields import Json, flag
 from foredraft.models.config import read_attention, read_mlp, read_model
-from foredraft.models.family import DraftModel, Family, GgufLayout
+from foredraft.models.family import DraftModel, Family, GgufLayout, PublishedDrafter
 from foredraft.models.spec import LayerSpec
 
 
@@ -15,6 +15,10 @@ FAMILY = Family(
     defaults={"max_position_embeddings": 2048},
     read=lambda config: read_model(config, read_layer),
     gguf=GgufLayout("llama", interleaved_rope=True),
+    published_drafters=(
+        PublishedDrafter("Llama-3.1-8B-Instruct", "dflash", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+        PublishedDrafter("MiniCPM5-2B", "dflash", "openbmb/MiniCPM5-2B-DSpark"),
+    ),
     draft_models=(
         DraftModel(
             base="HuggingFaceTB/SmolLM2-135M",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from foredraft.checkpoints.fields import Json
 from foredraft.models.config import read_attention, read_mlp, read_model
 from foredraft.models.families import qwen2
-from foredraft.models.family import DraftModel, Family, GgufLayout
+from foredraft.models.family import DraftModel, Family, GgufLayout, PublishedDrafter
 from foredraft.models.spec import LayerSpec
 
 
@@ -19,6 +19,11 @@ FAMILY = Family(
     defaults={**qwen2.FAMILY.defaults, "head_dim": 128},
     read=lambda config: read_model(config, read_layer),
     gguf=GgufLayout("qwen3"),
+    published_drafters=(
+        PublishedDrafter("Qwen3-4B", "dflash", "deepseek-ai/dspark_qwen3_4b_block7"),
+        PublishedDrafter("Qwen3-8B", "dflash", "deepseek-ai/dspark_qwen3_8b_block7"),
+        PublishedDrafter("Qwen3-14B", "dflash", "deepseek-ai/dspark_qwen3_14b_block7"),
+    ),
     draft_models=(
         DraftModel(
             base="Qwen/Qwen3-0.6B-Base",
