@@ -1,6 +1,6 @@
-"""How far quantised models stray from the 16-bit one: ours, and llama.cpp's files under llama.cpp.
+"""Measures the KL divergence of quantised models from the 16-bit one, for foredraft and for llama.cpp.
 
-Both are held against the distributions that llama.cpp saves for its F16 file, by its own formula. The text is the
+Both are compared with the distributions that llama.cpp saves for its F16 file, by its own formula. The text is the
 prompts, in runs of 512 tokens whose second halves are scored.
 
 python benchmarks/kl.py MODEL PROMPTS --llama-perplexity PROGRAM --f16 F16.gguf --theirs Q8_0.gguf Q4_0.gguf
@@ -27,7 +27,7 @@ FAINTEST = -16  # llama.cpp leaves out the tokens below this log-probability
 
 
 def read_base(path):
-    """Each run's tokens, with the log-probabilities after each of its second half but the last."""
+    """Yield each run's tokens from llama.cpp's saved logits, with log-probabilities [RUN / 2 - 1, vocabulary]."""
     length, vocabulary, runs = np.fromfile(path, np.int32, 3, offset=len(b"_logits_")).tolist()
     tokens = np.fromfile(path, np.int32, runs * length, offset=20).reshape(runs, length)
     row = np.dtype([("step", "f4"), ("lowest", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)])

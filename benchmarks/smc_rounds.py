@@ -1,4 +1,4 @@
-"""How long SMC-SD's rounds take, against what the two models' cost curves predict for the rows that they had.
+"""Compares the time of SMC-SD's rounds with what the two models' cost curves predict for their rows.
 
 A curve is the best of a few passes with no context, so plain steps take turns with the rounds as a control. The last
 column scales the curves by that control, as the engine's planner does.
@@ -19,7 +19,7 @@ from foredraft.runtime.core import Runtime, RuntimeConfig
 
 
 def count_rows(decoder):
-    """A list that gets the number of rows in each of the model's passes."""
+    """Return a list to which each of the model's forward passes adds its number of rows."""
     counts, run = [], decoder.forward
 
     def counted(rows):
@@ -57,7 +57,7 @@ def main():
             for setting in ["plain", *arguments.settings]:
                 params = SamplingParams(temperature=0.7, max_tokens=arguments.max_tokens, seed=seed, **choose(setting))
                 stream = runtime.stream(prompt.opening(), params)
-                next(stream)  # the prompt has been read
+                next(stream)  # The prefill is not timed.
                 for counts in passes:
                     counts.clear()
                 result = list(stream)[-1].result

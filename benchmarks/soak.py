@@ -20,11 +20,11 @@ from foredraft import LLM, SamplingParams
 from foredraft.data.prompts import BUILT_IN, read_prompts
 
 CASES = 96
-MOST_GROWTH = 20e6  # bytes, over the second half
+MOST_GROWTH = 20e6  # The bytes by which resident memory may grow in the second half of the run.
 
 
 def make_cases(model):
-    """Bodies of requests, each with its right reply."""
+    """Return request bodies, each with the reply that plain decoding gives to it alone."""
     prompts = [prompt.opening() for prompt in read_prompts(BUILT_IN)]
     prompts, cases = sorted(prompts, key=lambda messages: len(str(messages)))[:12], []
     with LLM(model, method="plain") as llm:

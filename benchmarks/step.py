@@ -1,4 +1,4 @@
-"""Where the time of a decoding step goes, and what a pass of the target costs by its number of rows.
+"""Shows where the time of a decoding step goes, and what a forward pass of the target costs by its number of rows.
 
 python benchmarks/step.py MODEL PROMPTS [--quantize int8] [--method auto]
 """
@@ -34,6 +34,7 @@ def watch(owner, method, totals, name):
 
 
 def mark_target(decoder, totals, running):
+    """Count the target's rows, and keep `running[0]` naming the model that the kernels are working for."""
     inner = decoder.forward
 
     def marked(rows):
@@ -47,6 +48,7 @@ def mark_target(decoder, totals, running):
 
 
 def pass_costs(decoder):
+    """Return the median milliseconds of a forward pass for each number of rows."""
     pages = list(range(pages_for(CONTEXT + ROWS[-1])))
     decoder = decoder.some_layers(slice(None), len(pages))
 
@@ -75,7 +77,7 @@ def main():
     current, totals, running = Counter(), Counter(), ["drafter"]
     watch(_native.Program, "run", current, lambda: running[0])
     watch(_native.Device, "gumbel_top_k", current, lambda: "sampling")
-    watch(_native.KVStore, "copy", current, lambda: "moving")
+    watch(_native.KVStore, "copy", current, lambda: "KV copy")
     with Runtime(
         RuntimeConfig(model=arguments.model, method=arguments.method, quantize=arguments.quantize, device="cpu")
     ) as runtime:
@@ -83,19 +85,18 @@ def main():
         mark_target(target, current, running)
         for prompt in sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0):
             stream = runtime.stream(prompt.opening(), SamplingParams(temperature=0, max_tokens=arguments.max_tokens))
-            next(stream)  # the prompt has been read
+            next(stream)  # The prefill is not timed.
             current.clear()
             started = time.perf_counter()
             tokens = sum(len(piece.token_ids) for piece in stream)
             totals.update(current, whole=time.perf_counter() - started, tokens=tokens)
         costs = pass_costs(target)
 
-    steps, parts = totals["target", "calls"], ("target", "drafter", "sampling", "moving")
+    steps, parts = totals["target", "calls"], ("target", "drafter", "sampling", "KV copy")
     totals["Python"] = totals["whole"] - sum(totals[part] for part in parts)
-    print(
-        f"{totals['tokens'] / totals['whole']:.1f} tokens/s. A step has {totals['tokens'] / steps:.2f} tokens,", end=" "
-    )
-    print(f"{totals['rows'] / steps:.1f} rows and {totals['drafter', 'calls'] / steps:.1f} passes of the drafter.")
+    tokens, rows, drafter_passes = (totals[key] / steps for key in ("tokens", "rows", ("drafter", "calls")))
+    print(f"{totals['tokens'] / totals['whole']:.1f} tokens/s.", end=" ")
+    print(f"A step has {tokens:.2f} tokens, {rows:.1f} rows and {drafter_passes:.1f} passes of the drafter.")
     for part in (*parts, "Python", "whole"):
         print(f"{part:9}{1000 * totals[part] / steps:7.2f} ms{totals[part] / totals['whole']:8.1%}")
     print("A pass, by rows:", ", ".join(f"{count}: {ms:.0f} ms" for count, ms in costs.items()))

@@ -106,7 +106,7 @@ def test_every_setting_has_an_option():
     [
         ([], b"", "prompt is empty"),
         ([" "], b"", "prompt is empty"),
-        ([], b"caf\xe9\xff", "not valid UTF-8"),
+        ([], b"caf\xe9\x81", "save it as UTF-8"),
         (["Hi", "--temperature", "nan"], b"", "temperature must be"),
         (["Hi", "--max-tokens", "-1"], b"", "max_tokens must be"),
         (["Hi", "--max-tokens", "many"], b"", "--max-tokens"),

@@ -20,9 +20,10 @@ from foredraft.models.weights import estimate_bytes
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_quantize
 from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.devices import has_nvidia_driver
 from foredraft.runtime.memory import available_bytes
 
-_PROCESS_BYTES = 500e6  # What a process needs besides its weights: Python, its libraries and a tokenizer.
+_PROCESS_BYTES = 500e6  # An allowance for all but the weights: Python, its libraries, a tokenizer and a KV cache.
 _DESCRIBED = ("model", "method", "draft", "overlap", "backend", "draft_device", "threads", "draft_threads", "max_batch")
 
 
@@ -91,15 +92,11 @@ def check_memory(specs: Sequence[MethodSpec]) -> None:
 
 
 def _bytes_needed(spec: MethodSpec) -> float:
-    import torch  # Only the parent imports it, since it would add to a worker's peak memory.
-
     target, device = ModelSource(spec.options["model"]), spec.options.get("device", "auto")
-    if torch.cuda.is_available() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
+    if has_nvidia_driver() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
         return _PROCESS_BYTES  # The GPU's memory is checked as each method loads.
     quantize = target.quantization or check_quantize(spec.options.get("quantize"))
-    method = find_method(spec.method)
-    draft = spec.options.get("draft") or (find_partner(target) if method.uses("small_model") else None)
-    drafter_bytes = (
-        open_drafter(draft).needs(Target(target), CpuBackend(1), METHODS["auto"]).weight_bytes if draft else 0
-    )
-    return _PROCESS_BYTES + estimate_bytes(target.parameter_count, target.config, quantize) + drafter_bytes
+    needed = _PROCESS_BYTES + estimate_bytes(target.parameter_count, target.config, quantize)
+    if draft := spec.options.get("draft") or (find_method(spec.method).uses("small_model") and find_partner(target)):
+        needed += open_drafter(draft).needs(Target(target), CpuBackend(1), METHODS["auto"]).weight_bytes
+    return needed

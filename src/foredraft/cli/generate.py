@@ -1,6 +1,7 @@
 """`foredraft generate`: answer one prompt, or a file of them."""
 
 import json
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -11,8 +12,9 @@ import typer
 
 from foredraft.cli.options import ModelLoader, System, model_options, option_groups, sampling_options, template_options
 from foredraft.cli.replies import figures, show_stream
-from foredraft.cli.terminal import check_decoded, configure_input, notify, write
+from foredraft.cli.terminal import check_decoded, notify, write
 from foredraft.data.prompts import Message, Prompt, read_prompts
+from foredraft.data.text import decode_text
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams
 from foredraft.results import Result
@@ -117,10 +119,9 @@ def _show(number: int, turn: int, result: Result, as_json: bool) -> None:
 
 def _read_prompt(argument: str | None) -> str:
     if argument is None or argument == "-":
-        stdin = configure_input()
-        if argument is None and stdin.isatty():
+        if argument is None and sys.stdin and sys.stdin.isatty():
             raise ForedraftError("there is no prompt; give one as an argument, on standard input or with --prompts")
-        argument = stdin.read().removesuffix("\n")
+        argument = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "standard input").removesuffix("\n")
     if not argument.strip():
         raise ForedraftError("the prompt is empty; give some text as an argument or on standard input")
     return check_decoded("the prompt", argument)

@@ -56,7 +56,7 @@ def show_scores(scores: "Scores") -> None:
 
 
 def _speeds(row: Row) -> _Cells:
-    cells = {}
+    cells: dict[str, str] = {}
     for name, figure in (("Decode", row.decode), ("Prefill", row.prompt), ("Throughput", row.throughput)):
         cells |= {name: speed(figure), f"{name}\nratio": ratio(figure)}
     return cells | {"Same\ntext": same_text(row)}

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -50,16 +51,12 @@ def plan(settings: EvalSettings, questions: Mapping[str, Sequence[Question]]) ->
     """List the jobs, question by question. All contenders share a question's seed, so exact methods give one text."""
     terms = (settings.max_tokens, settings.temperature, settings.chat_template_kwargs, version("foredraft"))
     contenders = [(spec, [spec.method, sorted(spec.options.items()), _local_files(spec)]) for spec in settings.methods]
-    return [
-        Job(spec, task, number, question, _fingerprint(contender, question, settings.seed + number, terms))
-        for task, asked in questions.items()
-        for number, question in enumerate(asked)
-        for spec, contender in contenders
-    ]
-
-
-def _fingerprint(*parts: object) -> str:
-    return hashlib.sha256(to_json(parts).encode()).hexdigest()[:24]
+    jobs = []
+    for task, asked in questions.items():
+        for (number, question), (spec, contender) in product(enumerate(asked), contenders):
+            key = hashlib.sha256(to_json([contender, question, settings.seed + number, terms]).encode())
+            jobs.append(Job(spec, task, number, question, key.hexdigest()[:24]))
+    return jobs
 
 
 def _local_files(spec: MethodSpec) -> list[tuple[str, int, int]]:
