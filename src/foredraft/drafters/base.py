@@ -26,6 +26,10 @@ class Context:
     table: PageTable
     """The sequence's KV cache pages. During a call, the drafter may use every slot from the last token's onwards."""
     sampler: Sampler
+    reuses_prefix: bool = True
+    """False if the request must not profit from the text of earlier requests."""
+    prompt: Sequence[int] = ()
+    """The tokens that the sequence began with. They are a `ChatPrompt` if the conversation behind them is known."""
 
     @property
     def free_slots(self) -> int:
@@ -146,3 +150,6 @@ class Drafter:
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
         """The step committed `tokens` after the draft's root. By default this updates the draft's acceptance rates."""
         draft.learn(tokens)
+
+    def forget(self) -> None:
+        """Drop whatever it remembers of the text of earlier requests. `reset_prefix_cache` calls this."""

@@ -42,6 +42,7 @@ class Drafting:
         self._vocab_size = vocab_size
         self._guard = Guard()
         self._job: _Job | None = None
+        self._must_forget = False
         self._worker = WorkerThread("foredraft-drafter")
 
     @property
@@ -109,6 +110,12 @@ class Drafting:
                 request.draft = draft
         self._retire(job)
 
+    def forget(self) -> None:
+        """Have the drafter forget earlier requests. If a late job is still running, that happens when it ends."""
+        self._must_forget = not self.is_free()
+        if not self._must_forget:
+            self._guard.call(self._speculation.drafter.forget)
+
     def accuracy(self) -> float:
         return self._guard.call(lambda: float(self._speculation.drafter.accuracy)) or 0.0
 
@@ -169,3 +176,5 @@ class Drafting:
             table.num_draft_computed_tokens = request.context.table.num_draft_computed_tokens
         if job.error:
             self._guard.report_error(job.error)
+        if self._must_forget:
+            self.forget()

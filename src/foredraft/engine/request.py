@@ -64,7 +64,7 @@ class Request:
         self.outbox = outbox
         self.reuses_prefix = reuses_prefix
         self.serial = next(_serials)
-        self.context = Context([], PageTable(), sampler)
+        self.context = Context([], PageTable(), sampler, reuses_prefix, prompt)
         self.draft: Draft | None = None
         """The draft of what follows `tokens`. It is held from when it is made until it is verified."""
         self.last_step = 0

@@ -62,6 +62,11 @@ class Engine:
         self.drafting.learn(batch.drafts, new_tokens)
         self.scheduler.end_step()
 
+    def forget(self) -> None:
+        """Drop the cached prefixes, and whatever the drafter remembers of earlier requests."""
+        self.scheduler.pool.forget_prefixes()
+        self.drafting.forget()
+
     def _schedule(self) -> Batch | None:
         """Choose the requests of the target's pass. Under overlap, half of those that want drafts sit it out."""
         speculation, scheduled = self.speculation, self.scheduler.schedule()

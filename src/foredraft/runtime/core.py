@@ -26,6 +26,7 @@ from foredraft.runtime.config import RuntimeConfig as RuntimeConfig
 from foredraft.runtime.startup import end_tokens, load
 from foredraft.sampling.grammar import Grammars
 from foredraft.sampling.sampler import Sampler, is_greedy
+from foredraft.text.messages import chat_prompt
 from foredraft.text.stream import TextStream
 from foredraft.text.tokenizer import TooLongError
 
@@ -100,8 +101,8 @@ class Runtime:
         return self.stream_tokens(tokens, params, continues=not _is_conversation(prompt))
 
     def reset_prefix_cache(self) -> None:
-        """Forget the cached prefixes, so that the next prompts are prefilled from their start."""
-        self.driver.between_steps(lambda: self.engine.scheduler.pool.forget_prefixes())
+        """Forget the text of earlier requests, so that the next prompts are prefilled from their start."""
+        self.driver.between_steps(lambda: self.engine.forget())
 
     def close(self) -> None:
         """Free the models and the cache."""
@@ -149,7 +150,8 @@ class Runtime:
                 f"The prompt has {len(tokens)} tokens, and the context holds {self.max_context}{window} with the "
                 f"reply; shorten it to at most {self.max_context - 1}."
             )
-        return [self._check_token("a prompt's token id", token) for token in tokens]
+        tokens = [self._check_token("a prompt's token id", token) for token in tokens]
+        return chat_prompt(tokens, prompt, chat_template_kwargs or {}) if _is_conversation(prompt) else tokens
 
     def _check_token(self, name: str, token: object) -> int:
         return check_int(name, token, 0, self.model_config.vocab_size - 1)

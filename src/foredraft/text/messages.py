@@ -12,6 +12,24 @@ Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
+# With one of these template variables, the messages alone do not say what the model is asked.
+_VARIABLES_WITH_CONTENT = ("tools", "documents", "continue_final_message")
+
+
+class ChatPrompt(list[int]):
+    """The tokens of a rendered conversation. A drafter with another tokenizer renders `messages` in its own way."""
+
+    def __init__(self, tokens: Sequence[int], messages: list[Message]) -> None:
+        super().__init__(tokens)
+        self.messages = messages
+
+
+def chat_prompt(tokens: list[int], messages: object, variables: Mapping[str, Any]) -> list[int]:
+    """Attach the conversation to its tokens, unless it is only part of what they say."""
+    if any(variables.get(name) for name in _VARIABLES_WITH_CONTENT):
+        return tokens
+    return ChatPrompt(tokens, check_messages(messages))
+
 
 def check_messages(messages: object) -> list[Message]:
     """Copy a conversation, with each message's content as one string. Other keys pass through to the template."""
