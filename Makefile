@@ -1,19 +1,24 @@
-# Every target sets up what it needs in $(VENV). docs/development.md describes them.
+# Every target sets up the environment that it needs. docs/development.md describes them.
 PYTHON ?= python3
 VENV ?= .venv
+DEMO_VENV ?= .venv-demo
 VLLM_VENV ?= .venv-vllm
 GPU_VENV ?= .venv-gpu
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --constraint constraints.txt
+DEMO_INSTALL := "$(DEMO_VENV)/bin/python" -m pip install --disable-pip-version-check --no-warn-conflicts -qq
 HAS_TORCH := $(VENV)/.has-torch
 INSTALLED := $(VENV)/.installed
+CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+# The dependencies that the demo imports. tests/test_demo.py checks that they are enough.
+DEMO_PACKAGES := huggingface-hub jinja2 ml-dtypes numpy psutil rich safetensors tokenizers
 
 .PHONY: demo install install-vllm test lint test-sanitize test-neon test-package test-vllm test-vllm-newest test-triton test-gpu bench bench-gpu
 
-demo: $(INSTALLED)
-	@"$(BIN)/python" examples/demo.py
+demo: $(DEMO_VENV)/.has-demo
+	@"$(DEMO_VENV)/bin/python" examples/demo.py
 
 install: $(INSTALLED)
 
@@ -59,10 +64,21 @@ test-vllm-newest: $(VLLM_VENV)/.has-vllm
 	PYTHONPATH="$(abspath $(VLLM_VENV))/newest" VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 \
 		"$(VLLM_VENV)/bin/python" -m pytest $(patsubst %,tests/vllm/test_%.py,tiny stock_scheduler refusals) $(ARGS)
 
+# The versions come from pyproject.toml, whose dependencies serve as pip's constraints.
+$(DEMO_VENV)/.has-demo: Makefile pyproject.toml CMakeLists.txt $(shell find csrc)
+	@$(CHECK_PYTHON)
+	$(PYTHON) -m venv "$(DEMO_VENV)"
+	@echo "Installing what the demo needs and compiling the kernels"
+	@$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		>"$(DEMO_VENV)/versions.txt"
+	@$(DEMO_INSTALL) --constraint "$(DEMO_VENV)/versions.txt" $(DEMO_PACKAGES)
+	@$(DEMO_INSTALL) --no-deps --editable .
+	@touch $@
+
 # PyPI's PyTorch for Linux brings gigabytes of CUDA. Prefer a wheel that pip's find-links setting offers, then
 # PyTorch's CPU index. If neither has one, the next rule takes PyPI's.
 $(HAS_TORCH): constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv "$(VENV)"
 ifeq ($(shell uname -s),Linux)
 	@echo "Installing PyTorch for the CPU"
