@@ -21,6 +21,7 @@ class LLM:
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.
         acceptance: match, which gives plain decoding's text, or rejection.
         overlap: Keep two batches, and draft one while the other is verified.
+        lookup_memory: Let lookup draft from the prompts and replies of earlier requests. Their text then affects speed.
         quantize: "int8" or "int4" to hold the model's weights in that format.
         max_batch: The most requests that run at once. The others wait.
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
@@ -42,6 +43,7 @@ class LLM:
         draft_tokens: int | None = None,
         acceptance: str = "match",
         overlap: bool = False,
+        lookup_memory: bool = True,
         quantize: str | None = None,
         max_batch: int = DEFAULT_MAX_BATCH,
         max_context: int | None = None,
@@ -60,6 +62,7 @@ class LLM:
             draft_tokens=draft_tokens,
             acceptance=acceptance,
             overlap=overlap,
+            lookup_memory=lookup_memory,
             quantize=quantize,
             max_batch=max_batch,
             max_context=max_context,
@@ -104,7 +107,7 @@ class LLM:
         )
 
     def reset_prefix_cache(self) -> None:
-        """Forget the cached prefixes, so that the next prompts are prefilled from their start."""
+        """Forget the text of earlier requests: the cached prefixes, and what lookup remembers."""
         self._runtime.reset_prefix_cache()
 
     def close(self) -> None:

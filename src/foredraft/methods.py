@@ -120,6 +120,8 @@ class Method(DraftSettings):
     """Whether sampled requests use SMC-SD without asking for it. The other fields then apply to greedy requests."""
     overlap: Literal["never", "if faster", "always"] = "never"
     """When one batch is drafted while another is verified."""
+    lookup_memory: bool = False
+    """Whether the drafter may draft from the text of earlier requests."""
 
     # Released names: each adds a key to `kinds`.
     small_model: InitVar[bool] = False

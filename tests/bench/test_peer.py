@@ -22,6 +22,7 @@ def test_every_sampling_field_is_sent_and_only_later_turns_may_use_the_cache(ser
     neutral = {"top_p": 1, "top_k": -1, "min_p": 0, "repeat_penalty": 1, "repetition_penalty": 1, "presence_penalty": 0}
     assert first.items() >= {"model": "mock-model", "max_tokens": 9, "temperature": 0.5, "seed": 3, **neutral}.items()
     assert (first["cache_prompt"], second["cache_prompt"]) == (False, True)
+    assert first["lookup_memory"] is second["lookup_memory"] is False
     assert [message["content"] for message in second["messages"]] == ["a b", "a b ", "c"]
 
 

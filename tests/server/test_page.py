@@ -59,7 +59,9 @@ def test_a_chat_shows_the_reply_with_its_drafts_and_speed(server, library, page)
 
 def test_a_race_compares_the_speed_and_the_text(server, page):
     page.goto(server.url)
-    ask(page, "Hello", "Race plain")
+    with page.expect_request("**/completions") as sent:
+        ask(page, "Hello", "Race plain")
+    assert sent.value.post_data_json["lookup_memory"] is False
     expect(page.locator(".verdict")).to_contain_text("the speed of plain, with the same text")
     expect(page.locator(".reply h2")).to_have_text(["tree", "plain"])
     expect(page.locator(".reply").last.locator(".draft")).to_have_count(0)

@@ -83,6 +83,7 @@ class Peer:
             )
 
     def _ask(self, messages: list[Message], sampling: Sampling, later_turn: bool = False) -> Reply:
+        reuse = {"cache_prompt": later_turn, "lookup_memory": False}  # No round may draft from an earlier one's reply.
         body = {
             "model": self._model,
             "messages": messages,
@@ -90,7 +91,7 @@ class Peer:
             "stream_options": {"include_usage": True},
             **vars(sampling),
             **_NEUTRAL,
-            **({**_NEUTRAL_EXTENSIONS, "cache_prompt": later_turn} if self._extensions else {}),
+            **(_NEUTRAL_EXTENSIONS | reuse if self._extensions else {}),
         }
         texts: list[str] = []
         times: list[float] = []

@@ -1,5 +1,6 @@
 """`foredraft serve`: an OpenAI-compatible server."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -18,7 +19,7 @@ _KEY_HELP = "Ask for this bearer token on every route but /health and the page."
 _limits, _ray = panel("Limits"), panel("Ray")
 
 
-@option_groups(model=model_options, template=template_options)
+@option_groups(model=partial(model_options, lookup_memory=False), template=template_options)
 def serve(
     *,
     host: Annotated[

@@ -151,5 +151,8 @@ class Drafter:
         """The step committed `tokens` after the draft's root. By default this updates the draft's acceptance rates."""
         draft.learn(tokens)
 
+    def remember_text(self, tokens: Sequence[int]) -> None:
+        """A request has finished with this prompt and reply, and later requests are allowed to profit from them."""
+
     def forget(self) -> None:
         """Drop whatever it remembers of the text of earlier requests. `reset_prefix_cache` calls this."""

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft, Node
-from foredraft.drafters.lookup import STRENGTHS, LookupDrafter
+from foredraft.drafters.lookup import LookupDrafter
+from foredraft.drafters.ngrams import STRENGTHS
 
 # The edges of the bins into which tokens are sorted by their probability under the draft model.
 _PROB_EDGES = (0.003, 0.02, 0.06, 0.12, 0.2, 0.3, 0.42, 0.55, 0.7, 0.82, 0.92, 0.98)
-# The factor on a token's prior odds if prompt lookup does not draft it, and if it does with each strength of match.
-_AGREEMENT_ODDS = (1.0, *(1.5 * 1.6**strength for strength in range(STRENGTHS)))
+# The factor on a token's prior odds if prompt lookup does not draft it, and if it does with each strength of match:
+# first in the request's own text, and then in that of earlier requests.
+_AGREEMENT_ODDS = (1.0, *(odds * 1.6**strength for odds in (1.5, 1.0) for strength in range(STRENGTHS)))
 
 
 class AcceptanceEstimator:
@@ -32,7 +34,7 @@ class AcceptanceEstimator:
             probs = {**probs, match.token: 0.0}
         nodes = []
         for token, prob in probs.items():
-            agreement = 1 + match.strength if match and match.token == token else 0
+            agreement = 1 + STRENGTHS * match.remembered + match.strength if match and match.token == token else 0
             nodes.append(draft.add(parent, token, self._rates[agreement][bisect_right(_PROB_EDGES, prob)]))
         return nodes
 

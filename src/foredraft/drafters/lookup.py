@@ -1,71 +1,56 @@
-"""Prompt lookup (Saxena, 2023): draft the tokens that followed the last occurrence of the text's ending."""
+"""Prompt lookup (Saxena, 2023): draft the tokens that followed the last occurrence of the text's ending.
 
-from bisect import bisect_right
+The text of earlier requests is searched too, as in SuffixDecoding (Oliaro et al., arXiv 2411.04975).
+"""
+
 from collections.abc import Sequence
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Budget, Context, Drafter
 from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.ngrams import STRENGTHS, Match, NgramIndex, NgramMemory, last_tokens
 
-_INDEXED_LENGTHS = (8, 4, 3, 2, 1)
-# Matches are sorted into bins that start at these lengths. Each bin has its own acceptance rate, with this prior.
-_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
-_PRIORS = (0.15, 0.33, 0.5, 0.6, 0.7, 0.8, 0.9)
-STRENGTHS = len(_LENGTHS)
-
-
-class Match(NamedTuple):
-    token: int
-    strength: int
-    """The match's bin, from 0 to STRENGTHS - 1. A longer match has a higher one."""
-
-
-class NgramIndex:
-    """Records where each short n-gram last occurred in a list of tokens, which may grow between calls."""
-
-    def __init__(self, tokens: list[int]) -> None:
-        self._tokens = tokens
-        self._next_position: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
-
-    def find(self, path: Sequence[int]) -> Match | None:
-        """The token that followed the longest earlier match of the ending of the tokens with `path` appended."""
-        tokens = self._tokens
-        for position in range(self._indexed, len(tokens)):
-            for length in _INDEXED_LENGTHS:
-                if length <= position:
-                    self._next_position[tuple(tokens[position - length : position])] = position
-        self._indexed = len(tokens)
-
-        ending = (*tokens[-_LENGTHS[-1] :], *path)[-_LENGTHS[-1] :]
-        for length in _INDEXED_LENGTHS:
-            if length <= len(ending) and (position := self._next_position.get(ending[-length:], 0)):
-                while length < min(len(ending), position) and tokens[position - length - 1] == ending[-length - 1]:
-                    length += 1
-                return Match(tokens[position], bisect_right(_LENGTHS, length) - 1)
-        return None
+# The prior acceptance rate of each strength of match, in the request's own text and in that of earlier requests.
+_OWN_PRIORS = (0.15, 0.33, 0.5, 0.6, 0.7, 0.8, 0.9)
+_REMEMBERED_PRIORS = (0.05, 0.15, 0.3, 0.4, 0.55, 0.7, 0.85)
 
 
 class LookupDrafter(Drafter):
-    """Drafts by prompt lookup. Each sequence has its own index, so its speed reveals nothing of another's text."""
+    """Drafts by lookup in each sequence's own text, and in any text that `remember_text` has been given."""
 
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Context, NgramIndex] = WeakKeyDictionary()
-        correction = RateCorrection()
-        self._rates = [AcceptanceRate(prior, correction) for prior in _PRIORS]
+        self._memory: NgramMemory | None = None
+        self._own_rates, self._remembered_rates = _rates(_OWN_PRIORS), _rates(_REMEMBERED_PRIORS)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         min_path_prob = budget.min_path_prob(list(drafts.values()))
         for context, draft in drafts.items():
             self.extend(context, draft, draft.root, min_path_prob)
 
+    def remember_text(self, tokens: Sequence[int]) -> None:
+        self._memory = self._memory or NgramMemory()
+        self._memory.add(tokens)
+
+    def forget(self) -> None:
+        self._memory = None
+
     def find(self, context: Context, node: Node) -> Match | None:
-        """The token that lookup would draft after `node`, if any."""
-        if context not in self._indexes:
-            self._indexes[context] = NgramIndex(context.tokens)
-        return self._indexes[context].find(node.path)
+        """The token that lookup would draft after `node`, if any.
+
+        A match in an earlier request is taken only if it is longer than the sequence's own, and more often accepted.
+        """
+        if not (index := self._indexes.get(context)):
+            index = self._indexes[context] = NgramIndex(context.tokens)
+        own = index.find(node.path)
+        if not (self._memory and context.reuses_prefix) or (own and own.strength == STRENGTHS - 1):
+            return own
+        other = self._memory.find(last_tokens(context.tokens, node.path))
+        if not (own and other):
+            return own or other
+        is_better = other.strength > own.strength and self._rate(other).accept_prob > self._rate(own).accept_prob
+        return other if is_better else own
 
     def extend(self, context: Context, draft: Draft, node: Node, min_path_prob: float) -> None:
         """Add a chain of draft tokens after a leaf. It ends with the first that is less likely than `min_path_prob`."""
@@ -73,6 +58,28 @@ class LookupDrafter(Drafter):
             if node.forced:
                 node = node.forced
             elif match := self.find(context, node):
-                node = draft.add(node, match.token, self._rates[match.strength])
+                node = draft.add(node, match.token, self._rate(match))
             else:
                 return
+
+    def _rate(self, match: Match) -> AcceptanceRate:
+        return (self._remembered_rates if match.remembered else self._own_rates)[match.strength]
+
+
+class DrafterWithLookup(Drafter):
+    """The base class of drafters that can merge lookup's draft tokens with those of a model."""
+
+    _lookup: LookupDrafter | None
+
+    def remember_text(self, tokens: Sequence[int]) -> None:
+        if self._lookup:
+            self._lookup.remember_text(tokens)
+
+    def forget(self) -> None:
+        if self._lookup:
+            self._lookup.forget()
+
+
+def _rates(priors: Sequence[float]) -> list[AcceptanceRate]:
+    correction = RateCorrection()
+    return [AcceptanceRate(prior, correction) for prior in priors]

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from foredraft.cache.pages import PageTable
@@ -109,6 +109,13 @@ class Drafting:
             for request, draft in job.drafts.items():
                 request.draft = draft
         self._retire(job)
+
+    def remember(self, requests: Iterable[Request]) -> None:
+        """Give the drafter the text of those requests that have finished, if it may keep text."""
+        if self._speculation.remembers:
+            for request in requests:
+                if request.done and request.reuses_prefix and request.params.speculate and self.is_free():
+                    self._guard.call(self._speculation.drafter.remember_text, request.tokens)
 
     def forget(self) -> None:
         """Have the drafter forget earlier requests. If a late job is still running, that happens when it ends."""

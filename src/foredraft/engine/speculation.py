@@ -24,6 +24,8 @@ class Speculation:
     """The most draft tokens on one path of a draft. With 0, the drafter is never asked for drafts."""
     max_rows: int
     """The most draft tokens that are verified for one request in a step."""
+    remembers: bool = False
+    """Whether the drafter is given the text of each request that finishes."""
     in_turn: Placement = field(default_factory=Placement)
     """The placement for steps in which the drafter and the target run one after the other."""
     overlapped: Placement | None = None

@@ -60,6 +60,7 @@ class Engine:
         finally:
             self.drafting.finish()  # Under overlap, the other batch was being drafted meanwhile.
         self.drafting.learn(batch.drafts, new_tokens)
+        self.drafting.remember(new_tokens)
         self.scheduler.end_step()
 
     def forget(self) -> None:

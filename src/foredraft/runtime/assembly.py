@@ -61,6 +61,7 @@ def assemble(
         drafter=drafter,
         max_depth=method.max_depth,
         max_rows=_ACCELERATED_ROWS if hardware.target.accelerated and method.open_rows else method.max_rows,
+        remembers=method.lookup_memory,
         in_turn=Placement(planner, in_turn[0].context, in_turn[1].context),
         overlapped=Placement(overlap_planner, split[0].context, split[1].context) if may_overlap else None,
         always_overlap=method.overlap == "always",

@@ -1,8 +1,9 @@
 """The arguments of `LLM`, as one object that the commands, the server and the benchmark also build."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from foredraft.errors import ForedraftError
 from foredraft.methods import Method, MethodChoice, choose_method
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, check_int
 from foredraft.runtime.devices import DeviceConfig
@@ -23,6 +24,8 @@ class RuntimeConfig:
     draft_tokens: int | None = None
     acceptance: str = "match"
     overlap: bool = False
+    lookup_memory: bool = False
+    """Off unless asked for, so that nothing which measures speed or serves several clients has it by accident."""
     quantize: str | None = None
     max_batch: int = DEFAULT_MAX_BATCH
     max_context: int | None = None
@@ -35,7 +38,9 @@ class RuntimeConfig:
     row_invariant: bool = False
 
     def chosen_method(self) -> Method:
-        return choose_method(
+        if not isinstance(self.lookup_memory, bool):
+            raise ForedraftError(f"lookup_memory must be True or False, not {self.lookup_memory!r}.")
+        method = choose_method(
             self.method,
             draft_tokens=self.draft_tokens,
             acceptance=self.acceptance,
@@ -44,6 +49,7 @@ class RuntimeConfig:
             draft_device=self.draft_device,
             draft_threads=self.draft_threads,
         )
+        return replace(method, lookup_memory=self.lookup_memory)
 
     def limits(self) -> Limits:
         context, cache = self.max_context, self.cache_tokens

@@ -123,6 +123,7 @@ class Body(_Open):
     json_schema: Schema | None = None
     grammar: str | None = None
     cache_prompt: bool = True
+    lookup_memory: bool = True
     return_token_ids: bool = False
     speculate: bool = True
     smc: Smc | Literal[True] | None = None

@@ -112,7 +112,7 @@ class Service:
             continues=False,
             frame=reply_grammar(layout, structured=structured, special_token=runtime.grammars.special_token),
             spelled=[token for token in map(runtime.tokenizer.token_id, layout.markers()) if token is not None],
-            reuses_prefix=body.cache_prompt,
+            reuses_prefix=self._reuses_text(body),
         )
         choices: list[Choice] = [
             ChatChoice(index, runtime.tokenizer, layout=layout, **self._choice_options(body, request))
@@ -126,12 +126,16 @@ class Service:
             prompt = runtime.encode(given)
             prompt_tokens += len(prompt)
             echo = "" if not body.echo else given if isinstance(given, str) else runtime.tokenizer.decode(prompt)
-            for request in runtime.make_requests(prompt, params, continues=True, reuses_prefix=body.cache_prompt):
+            for request in runtime.make_requests(prompt, params, continues=True, reuses_prefix=self._reuses_text(body)):
                 choices.append(
                     TextChoice(len(requests), runtime.tokenizer, echo=echo, **self._choice_options(body, request))
                 )
                 requests.append(request)
         return Prepared(requests, choices, prompt_tokens)
+
+    def _reuses_text(self, body: ChatBody | CompletionBody) -> bool:
+        """The prefix cache and lookup's memory go together: a request that declines one that exists gets neither."""
+        return body.cache_prompt and (body.lookup_memory or not self._runtime.method.lookup_memory)
 
     def _choice_options(self, body: ChatBody | CompletionBody, request: Request) -> dict[str, Any]:
         return {"method": self._runtime.method_of(request), "with_ids": body.return_token_ids}

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.drafters.base import Budget, Context, Drafter, VerifiedTokens
+from foredraft.drafters.base import Budget, Context, VerifiedTokens
 from foredraft.drafters.blocks import Block, BlockProposer, parts
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.draft import Draft, Node
-from foredraft.drafters.lookup import LookupDrafter
+from foredraft.drafters.lookup import DrafterWithLookup, LookupDrafter
 from foredraft.ops.logits import Logits
 from foredraft.ops.rows import Rows
 
@@ -47,7 +47,7 @@ class DFlashProposer(BlockProposer[BlockModel]):
         return [logits[part] for part in parts(counts)]
 
 
-class DFlashDrafter(Drafter):
+class DFlashDrafter(DrafterWithLookup):
     """Chooses a block depth from the step's prices, and drafts one block for each sequence."""
 
     draft_kind = "dflash"

@@ -105,6 +105,7 @@ async function send(racing) {
     temperature: $("temperature").valueAsNumber,
     max_tokens: $("tokens").valueAsNumber,
     seed: $("seed").value ? $("seed").valueAsNumber : Math.floor(Math.random() * 2 ** 31),
+    lookup_memory: !racing, // a race must not be won by drafting from an earlier reply
   };
   const turn = add($("log"), "section", "turn");
   add(turn, "div", "question text", question.content);
