@@ -28,7 +28,7 @@ def gpus(monkeypatch):
         accelerated, quantizes = True, False
 
         def __init__(self, device, threads, **settings):
-            self.device = device
+            self.device = str(device)
 
         def page_bytes(self, shape):
             return 10**6

@@ -133,6 +133,9 @@ def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str
     absolute = {key: _absolute(arguments[key]) for key in ("model", "draft")}
     if isinstance(method := arguments["method"], D2SDSettings):
         absolute["method"] = replace(method, second=_absolute(method.second))
+    elif isinstance(method, str) and ".py:" in method:
+        file, _, name = method.rpartition(":")
+        absolute["method"] = f"{_absolute(file)}:{name}"
     return {**arguments, **absolute, "threads": arguments["threads"] or threads}
 
 
