@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MAX_TREE_ROWS = 256
 ANY_KIND = ("*",)
 """As `Method.kinds`, this stands for every entry of `KINDS`."""
+_SMALL_MODELS = ("small_model", "translating")
 _BLOCK_WIDTH = 4
 _PAPERS_BRANCHES = 4
 _SMC_DRAFT_TOKENS = 2
@@ -171,9 +172,9 @@ METHODS = {
     for method in (
         Method(name="plain", max_depth=0, max_rows=0, open_rows=False, adaptive=False),
         Method(name="lookup", drafter="foredraft.drafters.lookup:LookupDrafter"),
-        Method(name="chain", kinds=("small_model",)),
+        Method(name="chain", kinds=_SMALL_MODELS),
         Method(name="tree", kinds=ANY_KIND, lookup=True, width=TreeSettings.width),
-        Method(name="minedraft", kinds=("small_model",), overlap="always"),
+        Method(name="minedraft", kinds=_SMALL_MODELS, overlap="always"),
         Method(name="smc", kinds=("small_model",), particles=True),
         Method(name="dflash", kinds=("dflash",), width=_BLOCK_WIDTH),
         Method(name="d2sd", kinds=("dflash",), width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),

@@ -8,7 +8,7 @@ from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cuda.results import CudaResults
 from foredraft.ops.cuda.stream import Stream
 from foredraft.ops.logits import Draw, OnDevice, with_width
-from foredraft.ops.reference.backend import gumbel_noise
+from foredraft.ops.noise import gumbel_noise
 from foredraft.sampling.filters import truncate
 
 
@@ -48,7 +48,7 @@ def test_draws_what_the_cpu_draws(place, size):
 
 def test_the_noise_is_the_references(place):
     """With flat logits, the whole order is that of the noise, and the shares give its values."""
-    noise = gumbel_noise(2**40 + 7, 300)
+    noise = gumbel_noise(2**40 + 7, range(300))
     tokens, shares = place(np.zeros((1, 300), np.float32))[0].gumbel_top_k(Draw(1, 2**40 + 7, 300, 1))
     assert tokens == np.argsort(-noise).tolist()
     assert np.log(shares) - np.log(shares[0]) == pytest.approx(noise[tokens] - noise.max(), abs=1e-4)

@@ -11,7 +11,6 @@ from foredraft import LLM, ForedraftError
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.kinds import KINDS
-from foredraft.drafters.small_model.kind import SmallModelKind
 from foredraft.drafters.source import LoadedDrafter, Needs
 from foredraft.drafters.timing import TimedPass
 
@@ -121,15 +120,11 @@ def test_it_is_refused_as_the_other_kinds_are(target, checkpoint, config, method
 
 
 def test_a_later_kind_can_take_a_checkpoint_that_an_earlier_one_refuses(target, tmp_path, monkeypatch):
-    class AnyTokenizer(SmallModelKind):
-        def check(self, target, settings):
-            pass
-
     shutil.copytree(target, tmp_path, dirs_exist_ok=True)
     tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"] |= {"a": 98, "b": 97}
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert LLM(target, draft=tmp_path)._runtime.describe()["draft"] == str(tmp_path)
+    monkeypatch.delitem(KINDS, "translating")
     with pytest.raises(ForedraftError, match="token 97"):
         LLM(target, draft=tmp_path)
-    monkeypatch.setitem(KINDS, "any_tokenizer", AnyTokenizer)
-    assert LLM(target, draft=tmp_path)._runtime.describe()["draft"] == str(tmp_path)

@@ -8,6 +8,7 @@ from blocks import save_block_drafter
 from engines import assert_idle, engine_of, greedy, outcome
 from flex import save_flex_drafter
 from tiny import FAMILIES, save_tiny_model
+from vocabularies import save_model_with_tokenizer
 
 from foredraft import LLM
 from foredraft.drafters.kinds import KINDS
@@ -16,6 +17,7 @@ from foredraft.methods import METHODS
 # How to make a random draft model of each kind for a target. A new kind needs an entry here.
 DRAFT_MODELS = {
     "small_model": lambda folder, target: target,
+    "translating": lambda folder, target: save_model_with_tokenizer(folder, "smollm"),
     "dflash": lambda folder, target: save_block_drafter(folder, second=True),
     "flexdraft": lambda folder, target: save_flex_drafter(folder, target, layers=1),
 }

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from foredraft.ops.reference.backend import ReferenceBackend, gumbel_noise
+from foredraft.ops.noise import gumbel_noise
+from foredraft.ops.reference.backend import ReferenceBackend
 
 
 @pytest.mark.parametrize("size", [1, 5, 64, 1000, 49_152])
@@ -32,7 +33,7 @@ def test_impossible_tokens_are_never_listed(cpu, temperature):
 
 def test_the_noise_is_gumbel_and_unrelated_between_keys_and_neighbours():
     size = 400_000
-    first, second = gumbel_noise(1, size), gumbel_noise(2**32 + 1, size)
+    first, second = gumbel_noise(1, range(size)), gumbel_noise(2**32 + 1, range(size))
     distance = np.abs(np.exp(-np.exp(-np.sort(first))) - np.arange(size) / size).max()
     assert distance < 1.95 / size**0.5  # Kolmogorov-Smirnov at 0.1%
     for other in (second, np.roll(first, 1), np.roll(first, 16)):

@@ -6,6 +6,7 @@ from foredraft.drafters.dflash.kind import DFlashKind
 from foredraft.drafters.flexdraft.kind import FlexDraftKind
 from foredraft.drafters.small_model.kind import SmallModelKind
 from foredraft.drafters.source import DraftSource
+from foredraft.drafters.translating.kind import TranslatingKind
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles
 
@@ -13,6 +14,7 @@ KINDS: dict[str, type[DraftSource]] = {
     "dflash": DFlashKind,
     "flexdraft": FlexDraftKind,
     "small_model": SmallModelKind,
+    "translating": TranslatingKind,
 }
 """Where several kinds could draft for a target, the earlier one is preferred."""
 

@@ -23,7 +23,7 @@ from foredraft.params import (
 )
 from foredraft.results import Piece, Result
 from foredraft.runtime.config import RuntimeConfig as RuntimeConfig
-from foredraft.runtime.startup import end_tokens, load
+from foredraft.runtime.startup import load
 from foredraft.sampling.grammar import Grammars
 from foredraft.sampling.sampler import Sampler, is_greedy
 from foredraft.text.messages import chat_prompt
@@ -50,7 +50,7 @@ class Runtime:
         self.tokenizer = loaded.tokenizer
         self.max_context = loaded.memory.max_context
         self.page_bytes = loaded.memory.page_bytes
-        self._eos_tokens = end_tokens(self.model_config, self.tokenizer)
+        self._eos_tokens = self.tokenizer.end_tokens(self.model_config)
         self.grammars = Grammars(self.tokenizer, self.model_config.vocab_size, self._eos_tokens)
         self._facts = {
             "method": self.method.name,
@@ -186,7 +186,9 @@ class Runtime:
         make: Callable[..., Request] = Request
         if smc := self._smc_for(params):
             if self.particle_drafter is None:
-                raise ForedraftError("SMC-SD needs a small model to draft with; use method='smc', or drop smc.")
+                raise ForedraftError(
+                    "SMC-SD needs a small model with the target's tokenizer; use method='smc', or drop smc."
+                )
             make, params = partial(SMCRequest, self.particle_drafter), replace(params, smc=smc)
             cache_tokens = self.engine.scheduler.pool.size * PAGE_SIZE
             max_length = max_length_with_particles(smc, len(prompt), max_length, cache_tokens)

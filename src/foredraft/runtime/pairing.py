@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from foredraft.drafters.kinds import KINDS, open_drafters
 from foredraft.drafters.source import DraftSource, Target
@@ -33,10 +34,10 @@ def choose_drafter(
     if draft is not None:
         return fetched(open_drafters(draft))
     failures: list[ForedraftError] = []
-    for find in (_published, _usual):
+    for find in (partial(_published, method), *(kind.default_for for kind in method.draft_kinds())):
         default = None
         try:
-            if default := find(target, method):
+            if default := find(target):
                 fetched([default])
                 _announce(f"with {default.name}", failures)
                 return default
@@ -63,7 +64,7 @@ def check_placement(source: DraftSource, method: Method, hardware: Hardware) -> 
         )
 
 
-def _published(target: Target, method: Method) -> DraftSource | None:
+def _published(method: Method, target: Target) -> DraftSource | None:
     """The best drafter that was published for this checkpoint. Only one is tried, in case the hub is down."""
     if not (published := next((each for each in find_published(target.source) if method.uses(each.kind)), None)):
         return None
@@ -71,11 +72,6 @@ def _published(target: Target, method: Method) -> DraftSource | None:
         return KINDS[published.kind].open(ModelFiles(published.name))
     except ForedraftError as error:
         raise ForedraftError(f"The published drafter, {published.name}, cannot be opened: {error}") from error
-
-
-def _usual(target: Target, method: Method) -> DraftSource | None:
-    """The default of the first of the method's kinds that has one for this target."""
-    return next(filter(None, (kind.default_for(target) for kind in method.draft_kinds())), None)
 
 
 def _announce(outcome: str, failures: Sequence[ForedraftError]) -> None:

@@ -8,7 +8,6 @@ from foredraft.engine.smc.drafter import ParticleDrafter
 from foredraft.engine.step import Engine
 from foredraft.methods import Method
 from foredraft.models.source import ModelSource
-from foredraft.models.spec import ModelSpec
 from foredraft.params import check_quantize
 from foredraft.runtime.assembly import assemble
 from foredraft.runtime.config import RuntimeConfig
@@ -72,9 +71,3 @@ def load(config: RuntimeConfig) -> Loaded:
         weight_bytes=decoder.nbytes + (draft.weight_bytes if draft else 0),
         on_gpu=is_cuda(hardware.target) or is_cuda(hardware.drafter),
     )
-
-
-def end_tokens(config: ModelSpec, tokenizer: Tokenizer) -> set[int]:
-    """The tokens that end a reply. Many chat fine-tunes name their end-of-turn token only in the tokenizer."""
-    eos = tokenizer.eos_token_id
-    return {*config.eos_token_ids, *([eos] if eos is not None and eos < config.vocab_size else [])}

@@ -9,6 +9,7 @@ import numpy as np
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.logits import Draw, Logits, OnDevice, Ranking
+from foredraft.ops.noise import gumbel_noise
 from foredraft.ops.protocol import Backend, Floats
 from foredraft.params import SamplingParams
 from foredraft.results import TokenLogprobs
@@ -89,6 +90,24 @@ class Sampler:
             return logits.gumbel_top_k(draw)
         key = self._key("token", self._position + len(path))
         return self._gumbel_top_k(self._process(logits, path), self.temperature, key, count, inverse_temperature)
+
+    def guess_among(
+        self, tokens: list[int], logits: Floats, vocab_size: int, path: Sequence[int], inverse_temperature: float
+    ) -> list[float]:
+        """Return the probabilities that `guess` would give a few tokens with these logits, if there were no others.
+
+        A token may be listed more than once, and then has its first logit wherever a setting depends on that.
+        """
+        spread = np.full(vocab_size, -np.inf, np.float32)
+        spread[tokens[::-1]] = logits[::-1]
+        scores = logits + (self._process(spread, path, truncated=False)[tokens] - spread[tokens])
+        if not np.isfinite(scores.max()):
+            return [0.0] * len(tokens)
+        if self.temperature:
+            min_p, top_k, top_p = self._truncation
+            scores = truncate(scores, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)
+            scores = scores + self.temperature * gumbel_noise(self._key("token", self._position + len(path)), tokens)
+        return list(softmax(scores, 1 / inverse_temperature).tolist())
 
     def probabilities(self, logits: Logits, path: Sequence[int] = ()) -> Floats:
         """Return the distribution [vocab_size] of the token after `path`. The request must not be greedy."""

@@ -18,12 +18,14 @@ from foredraft.text.reply_formats import ChatFormat
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
+    from foredraft.models.spec import ModelSpec
 
 # How vocabularies spell raw bytes. SentencePiece has one token for each byte. Byte-level BPE writes a visible Latin-1
 # byte as itself and numbers the others from U+0100.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _INVISIBLE_BYTES = [*range(0x00, 0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = dict(enumerate(_INVISIBLE_BYTES, 0x100))
+_FROM_LATIN_1 = {byte: character for character, byte in _TO_LATIN_1.items()}
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 # In transformers these are arguments of `apply_chat_template`, and no template can be given them as variables.
@@ -36,6 +38,10 @@ _TOKENS_ADDED_BY_CUT = 64  # Cutting a text between two slices adds fewer tokens
 
 class TooLongError(ForedraftError):
     """The prompt does not fit the context."""
+
+
+class OtherVocabularyError(ForedraftError):
+    """A drafter's token ids do not mean what the target's do."""
 
 
 class Tokenizer:
@@ -129,6 +135,26 @@ class Tokenizer:
         token: int | None = self._backend.token_to_id(name)
         return token
 
+    def token_name(self, token_id: int) -> str | None:
+        """Return the token as the vocabulary writes it. One token begins with another if its name does."""
+        name: str | None = self._backend.id_to_token(token_id)
+        return name
+
+    def vocabulary(self) -> dict[str, int]:
+        """Return the id of each token by its name, without the added tokens."""
+        return dict(self._backend.get_vocab(with_added_tokens=False))
+
+    def fragment_token(self, fragment: bytes) -> int | None:
+        """Return the token that stands for these bytes, which are only part of a character."""
+        names = f"<0x{fragment.hex().upper()}>", fragment.decode("latin-1").translate(_FROM_LATIN_1)
+        tokens = (token for token in map(self.token_id, names) if token is not None)
+        return next((token for token in tokens if self.token_bytes(token) == fragment), None)
+
+    def end_tokens(self, model: "ModelSpec") -> set[int]:
+        """Return the tokens that end a reply. Many chat fine-tunes name their end of turn only in the tokenizer."""
+        eos = self.eos_token_id
+        return {*model.eos_token_ids, *([eos] if eos is not None and eos < model.vocab_size else [])}
+
     def is_text(self, token_id: int) -> bool:
         """Return False for special tokens, and for the ids that only pad a model's output head."""
         if token_id in self._added:
@@ -165,7 +191,7 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """A hash of the vocabulary without its added tokens. Trained drafters store it, so it must never change."""
-        vocabulary = sorted(self._backend.get_vocab(with_added_tokens=False).items())
+        vocabulary = sorted(self.vocabulary().items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
     def check_drafter_files(self, vocabulary: "Path | GgufVocabulary", name: str) -> None:
@@ -181,7 +207,7 @@ class Tokenizer:
             ours, theirs = self._backend.id_to_token(token_id), other._backend.id_to_token(token_id)
             trailing = token_id >= shared and (token_id in self._added or token_id in other._added)
             if ours != theirs and not trailing:
-                raise ForedraftError(
+                raise OtherVocabularyError(
                     f"{other.name} cannot draft for {self.name}: token {token_id} is {_quote(theirs)} in the drafter "
                     f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer"
                 )

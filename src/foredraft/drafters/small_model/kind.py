@@ -14,10 +14,11 @@ from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.weights import estimate_bytes, load_weights
 from foredraft.ops.protocol import Backend
+from foredraft.text.tokenizer import OtherVocabularyError
 
 
 class SmallModelKind:
-    """Implements `DraftSource` for any whole model that the engine supports."""
+    """Implements `DraftSource` for any whole model that has the target's vocabulary."""
 
     kind: ClassVar[str] = "a whole model"
     runs_apart: ClassVar[bool] = True
@@ -32,15 +33,24 @@ class SmallModelKind:
 
     @classmethod
     def default_for(cls, target: Target) -> Self | None:
-        if not (name := find_partner(target.source)):
-            return None
+        name = find_partner(target.source)
+        return cls.open_default(name) if name else None
+
+    @classmethod
+    def open_default(cls, name: str) -> Self:
         try:
             return cls(ModelSource(name))
         except ForedraftError as error:
             raise ForedraftError(f"The usual drafter, {name}, cannot be opened: {error}") from error
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        target.tokenizer.check_drafter_files(self._model.vocabulary, self.name)
+        try:
+            target.tokenizer.check_drafter_files(self._model.vocabulary, self.name)
+        except OtherVocabularyError as error:
+            user = "Rejection sampling" if settings.rejection else f"The {settings.name} method"
+            raise ForedraftError(
+                f"{user} needs one vocabulary, and {error}, or use chain, tree or auto with acceptance by match."
+            ) from error
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         model, stored = self._model, self._model.quantization if backend.quantizes else None
@@ -53,9 +63,7 @@ class SmallModelKind:
         self._model.weights()
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
-        config, backend, settings = self._model.config, request.backend, request.settings
-        weights = load_weights(config, self._model.weights(), backend, quantize=draft_quantization(backend))
-        decoder = Decoder(config, weights, backend, request.pages)
+        decoder, settings = self._load_decoder(request.backend, request.pages), request.settings
         runner = DraftModelRunner(decoder, request.decoder.config.vocab_size)
         lookup = LookupDrafter() if settings.lookup else None
         return LoadedDrafter(
@@ -69,3 +77,7 @@ class SmallModelKind:
             runners=[runner],
             language_model=runner,
         )
+
+    def _load_decoder(self, backend: Backend, pages: int) -> Decoder:
+        weights = load_weights(self._model.config, self._model.weights(), backend, quantize=draft_quantization(backend))
+        return Decoder(self._model.config, weights, backend, pages)

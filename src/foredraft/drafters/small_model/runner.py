@@ -1,6 +1,7 @@
 """Runs a small model over drafts as they grow. Its KV cache uses the same page ids and slots as the target's."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Budget, Context
@@ -20,6 +21,10 @@ class DraftState:
     draft: Draft
     slots: dict[Node, tuple[int, ...]] = field(default_factory=dict)
     """For each node that has been run, the cache slots of the draft tokens down to it."""
+
+    @property
+    def expanded(self) -> Collection[Node]:
+        return self.slots
 
     @property
     def lag(self) -> int:

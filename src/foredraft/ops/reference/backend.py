@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from foredraft.ops.dtype import DType
 from foredraft.ops.logits import Ranking
+from foredraft.ops.noise import gumbel_noise
 from foredraft.ops.protocol import CacheSpec, ExecutionContext, Floats, Forward, Runner
 from foredraft.ops.reference.ops import TORCH_DTYPES, Pointwise, TorchMatrix, TorchOps
 from foredraft.ops.rows import PAGE_SIZE, Rows, locate
@@ -46,23 +46,9 @@ class ReferenceBackend:
     def gumbel_top_k(
         self, logits: Floats, temperature: float, key: int, count: int, inverse_temperature: float
     ) -> Ranking:
-        scores = logits + temperature * gumbel_noise(key, len(logits))
+        scores = logits + temperature * gumbel_noise(key, np.arange(len(logits)))
         best = [token for token in np.argsort(-scores, kind="stable")[:count].tolist() if scores[token] > -np.inf]
         return best, torch.from_numpy(scores * inverse_temperature).softmax(0)[best].tolist()
-
-
-def gumbel_noise(key: int, size: int) -> NDArray[np.float64]:
-    """The noise of token ids below `size`. Every back end draws these values, up to rounding."""
-    hashed = _scramble(_scramble(np.arange(size, dtype=np.uint32) ^ np.uint32(key % 2**32)) + np.uint32(key >> 32))
-    uniform = np.minimum(((hashed >> 1) + 0.5) / 2**31, 1 - 2**-24)
-    return np.asarray(-np.log(-np.log1p(-uniform)), np.float64)
-
-
-def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """Wellons' "lowbias32" integer hash."""
-    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
-    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return (x ^ x >> 16).astype(np.uint32)
 
 
 class _KVStore:

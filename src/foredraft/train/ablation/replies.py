@@ -13,7 +13,6 @@ from foredraft.models.source import ModelSource
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.runtime.plan import Limits, Planned, plan_memory
-from foredraft.runtime.startup import end_tokens
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.examples import Encoder, Example
 from foredraft.train.data.generate import BATCH, generate_replies
@@ -42,7 +41,7 @@ class Replies:
         pages, context = memory.pages, memory.max_context
         encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
         encoded = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
-        stops = end_tokens(target.config, tokenizer)
+        stops = tokenizer.end_tokens(target.config)
         replies = generate_replies(
             planned.decoder(pages, aux_hidden_layers), pages, tokenizer, stops, encoded, temperature=temperature
         )

@@ -14,7 +14,6 @@ from foredraft.models.source import ModelSource
 from foredraft.params import check_quantize
 from foredraft.runtime.devices import DeviceConfig
 from foredraft.runtime.plan import Limits, plan_memory, plan_target
-from foredraft.runtime.startup import end_tokens
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.data.examples import EncodedExample, Encoder, Examples, is_held_out
@@ -113,7 +112,7 @@ class CorpusBuilder:
             model, _ = plan_target(self._target, device_config, limits, quantize=quantize)
             pages = plan_memory(model, limits).pages
             decoder, tokenizer = model.decoder(pages, layers), self._encode.tokenizer
-            stops = end_tokens(self._target.config, tokenizer)
+            stops = tokenizer.end_tokens(self._target.config)
             for sample in store(
                 generate_replies(decoder, pages, tokenizer, stops, encoded(), lambda: fraction() >= 1), corpus
             ):

@@ -1,4 +1,4 @@
-"""The best tokens under keyed Gumbel noise, which is `reference.gumbel_noise`. Each program takes a block of a row."""
+"""The best tokens under keyed Gumbel noise, which is `noise.gumbel_noise`. Each program takes a block of a row."""
 
 import torch
 import triton
