@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from blocks import save_block_drafter
@@ -135,7 +136,7 @@ def test_a_cached_model_makes_no_request_and_no_noise(hub, capsys, caplog):
     expected = source.weights().read(*NORM)
     assert caplog.messages == [f"Downloading {NAME} (0.00 GB)."]
     hub.requests.clear()
-    assert ModelSource(NAME).weights().read(*NORM).equal(expected)
+    assert np.array_equal(ModelSource(NAME).weights().read(*NORM), expected)
     assert not hub.requests
     assert len(caplog.messages) == 1
 
@@ -152,7 +153,7 @@ def test_a_partly_cached_model_is_completed(hub, file):
 def test_weights_come_from_the_revision_of_the_config(hub, tmp_path):
     source = ModelSource(NAME)
     hub.publish(save_tiny_model(tmp_path / "second", seed=1))
-    assert source.weights().read(*NORM).equal(ModelSource(tmp_path / "first").weights().read(*NORM))
+    assert np.array_equal(source.weights().read(*NORM), ModelSource(tmp_path / "first").weights().read(*NORM))
 
 
 def test_telemetry_is_off_for_our_calls_only(hub):
@@ -182,10 +183,10 @@ def test_one_gguf_model_of_a_repository_is_fetched_in_all_its_parts_and_only_onc
     hub.publish(folder.parent, "other.gguf")
     assert "has no file typo.gguf; choose among" in refusal(ModelSource, f"{NAME}/typo.gguf")
     name, expected = f"{NAME}/f32/a-00001-of-00002.gguf", ModelSource(tmp_path / "first").weights().read(*NORM)
-    assert ModelSource(name).weights().read(*NORM).equal(expected)
+    assert np.array_equal(ModelSource(name).weights().read(*NORM), expected)
     assert hub.weights_requested() == {"a-00001-of-00002.gguf", "a-00002-of-00002.gguf"}
     hub.requests.clear()
-    assert ModelSource(name).weights().read(*NORM).equal(expected)
+    assert np.array_equal(ModelSource(name).weights().read(*NORM), expected)
     assert not hub.requests
 
 
@@ -195,10 +196,10 @@ def test_an_adapter_is_fetched_once(hub, target, tmp_path):
     (folder / "adapter_config.json").write_text(json.dumps(config))
     save_file({"base_model.model.model.norm.weight": torch.ones(64)}, folder / "adapter_model.safetensors")
     hub.publish(folder, "training_args.bin")
-    assert ModelSource(NAME).weights().read(*NORM).equal(torch.ones(64))
+    assert np.array_equal(ModelSource(NAME).weights().read(*NORM), np.ones(64))
     assert hub.weights_requested() == {"adapter_model.safetensors"}
     hub.requests.clear()
-    assert ModelSource(NAME).weights().read(*NORM).equal(torch.ones(64))
+    assert np.array_equal(ModelSource(NAME).weights().read(*NORM), np.ones(64))
     assert not hub.requests
 
 
@@ -263,7 +264,7 @@ def test_the_remedy_for_a_damaged_cache_works(hub):
     os.truncate(blob, 1000)
     assert f"delete {blob} and" in refusal(ModelSource(NAME).weights)
     blob.unlink()
-    assert ModelSource(NAME).weights().read(*NORM).equal(expected)
+    assert np.array_equal(ModelSource(NAME).weights().read(*NORM), expected)
 
 
 def test_both_block_drafters_come_from_one_repository_and_then_need_no_request(hub, target, tmp_path):

@@ -173,7 +173,7 @@ def test_bad_options_are_refused_before_the_model_loads(capsys):
         for options, said in [
             (["--port", str(taken.getsockname()[1])], "change --host or --port"),
             (["--api-key", ""], "--api-key must be"),
-            (["--tool-format", "mistral"], "use hermes or llama3"),
+            (["--tool-format", "mistral"], "use one of hermes, llama3, granite"),
             (["--replicas", "0"], "--replicas must be"),
         ]:
             assert run(["serve", "-m", "no/such-model", *options]) == 1
