@@ -41,6 +41,7 @@ class Teacher:
         names = config.names.embedding, head_name(config, source.weights())
         tables = {name: loader.matrix({name: config.vocab_size}, config.hidden_size).weight for name in set(names)}
         self.embedding, head = (tables[name] for name in names)
+        # Centring leaves the softmax unchanged, and keeps the logits small enough for bf16.
         self.head = head - head.mean(0)
         self.norm = load_final_norm(loader)
         self._layers = list(layers)
@@ -59,7 +60,7 @@ class Teacher:
     def gentle_norm(self) -> torch.Tensor:
         """Returns the target's final norm weight, scaled so that a random hidden state's logits have `_SPREAD`."""
         rows = self.head[self.by_frequency[:_COMMON]].float() * self.norm.weight
-        return torch.as_tensor(self.norm.weight) * _SPREAD / rows.var(0).sum().sqrt()
+        return torch.as_tensor(self.norm.weight * _SPREAD / rows.var(0).sum().sqrt())
 
     def losses(
         self, draft_states: torch.Tensor, target_states: torch.Tensor, places: torch.Tensor, tokens: torch.Tensor
