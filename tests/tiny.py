@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -87,6 +89,19 @@ def save_context_free_model(folder, probabilities, **config) -> Path:
     weights["lm_head.weight"][: len(logits), 0] = logits - logits.max()
     save_file(weights, path, {"format": "pt"})
     return Path(folder)
+
+
+def save_renumbered_model(folder, model) -> Path:
+    """A copy of a tiny model whose bytes have other token ids. It writes the same text with another tokenizer."""
+    folder = Path(shutil.copytree(model, folder))
+    weights = load_file(folder / "model.safetensors")
+    for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+        weights[name] = torch.cat([weights[name][:256].flip(0), weights[name][256:]])
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] = {symbol: 255 - byte for byte, symbol in bytes_to_unicode().items()}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 @torch.no_grad()

@@ -151,7 +151,7 @@ def check_sampling(llm, temperature, top_k):
     ranks, chances = Counter(), []
     for reply in (output.outputs[0] for output in outputs):
         for token, likeliest in zip(reply.token_ids, reply.logprobs, strict=True):
-            ranks[likeliest[token].gumbel_top_k] += 1
+            ranks[likeliest[token].rank] += 1
             weights = [math.exp(each.logprob / temperature) for each in likeliest.values()]
             chances.append(max(weights) / sum(weights))
     assert acceptance(counts) > 0.1

@@ -1,12 +1,12 @@
 """The drafter's process, with a tiny model."""
 
 import os
-import shutil
 import signal
 import sys
 
 import psutil
 import pytest
+from tiny import save_renumbered_model
 
 from foredraft import ForedraftError
 from foredraft.vllm_plugin import drafter_client as module
@@ -89,11 +89,18 @@ def test_it_keeps_to_its_cores_and_ends_when_dropped(target):
     assert not process.is_running()
 
 
-def test_a_drafter_with_another_tokenizer_is_refused(target, tmp_path):
-    other = shutil.copytree(target, tmp_path / "other")
-    file = other / "tokenizer.json"
-    file.write_text(file.read_text().replace('"a": ', '"aa": '))
+def test_a_drafter_with_another_tokenizer_drafts_in_the_targets_tokens(drafter, target, tmp_path):
+    other, drafts = launch(target, draft=str(save_renumbered_model(tmp_path / "other", target))), []
+    for client in (drafter, other):
+        client.sync({"text": list(b"Once upon a time")})
+        client.submit({"text": 3})
+        drafts.append(client.collect()["text"])
+    other.close()
+    assert drafts[0] == drafts[1]
+
+
+def test_a_drafter_that_cannot_load_is_refused_and_leaves_no_process(target, tmp_path):
     before = psutil.Process().children()
-    with pytest.raises(ForedraftError, match=r"did not start: .* cannot draft for .* token 97"):
-        launch(target, draft=str(other))
+    with pytest.raises(ForedraftError, match=r"did not start: .* has no model.safetensors"):
+        launch(target, draft=str(tmp_path))
     assert psutil.Process().children() == before

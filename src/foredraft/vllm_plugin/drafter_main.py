@@ -13,6 +13,7 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 
 from foredraft.cache.pages import PagePool, pages_for
+from foredraft.drafters.translating.translator import Translator
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
@@ -21,8 +22,8 @@ from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.runtime.memory import available_bytes
-from foredraft.text.tokenizer import Tokenizer
-from foredraft.vllm_plugin.draft_model import DraftModel
+from foredraft.text.tokenizer import OtherVocabularyError, Tokenizer
+from foredraft.vllm_plugin.draft_model import DraftModel, OtherTokenizerModel, SameTokenizerModel
 from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Start
 
 _CACHE_SHARE = 0.25  # By default the KV cache takes at most this share of the free memory.
@@ -57,14 +58,17 @@ def _load(start: Start) -> DraftModel:
         _pin(set(settings.cores))
     backend = CpuBackend(settings.threads or (usable_cores() if settings.cores else max(1, usable_cores() // 2)))
     source = ModelSource(settings.draft)
-    _compare_tokenizers(start, Tokenizer(source.vocabulary, source.name))
+    translator = _translator(start, Tokenizer(source.vocabulary, source.name))
     weights = load_weights(source.config, source.weights(), backend, quantize="int8")
 
     fitting = available_bytes() // backend.page_bytes(source.config.cache)
     if settings.cache_tokens and pages_for(settings.cache_tokens) > fitting:
         raise ForedraftError(f"Free memory holds a cache of {fitting * PAGE_SIZE} tokens; lower cache_tokens to that.")
     pages = pages_for(settings.cache_tokens or 0) or min(pages_for(start.most_tokens), int(fitting * _CACHE_SHARE))
-    return DraftModel(Decoder(source.config, weights, backend, pages), PagePool(pages), start.vocabulary)
+    decoder = Decoder(source.config, weights, backend, pages)
+    if translator:
+        return OtherTokenizerModel(decoder, pages, start.vocabulary, translator)
+    return SameTokenizerModel(decoder, PagePool(pages), start.vocabulary)
 
 
 def _pin(cores: set[int]) -> None:
@@ -77,18 +81,22 @@ def _pin(cores: set[int]) -> None:
         raise ForedraftError(f"cores {sorted(cores)} are not all open to this process; choose among its container's.")
 
 
-def _compare_tokenizers(start: Start, drafter: Tokenizer) -> None:
-    """Refuses a draft model whose tokenizer differs from the target's.
+def _translator(start: Start, drafter: Tokenizer) -> Translator | None:
+    """The translation between the two models' tokens, or None if they have the same tokenizer.
 
-    vLLM reads more kinds of tokenizer than foredraft does. Those get only a warning, since a mismatch costs speed and
-    never changes the text.
+    vLLM reads more kinds of tokenizer than foredraft does. Those are taken to be the drafter's, with a warning, since a
+    mismatch costs speed and never changes the text.
     """
     try:
         target = Tokenizer(_tokenizer_folder(start), start.tokenizer)
     except (ForedraftError, ValueError):
         _log.warning("Cannot check that %s has the same tokenizer as %s.", drafter.name, start.tokenizer)
-    else:
+        return None
+    try:
         target.check_drafter(drafter)
+    except OtherVocabularyError:
+        return Translator(target, drafter, [] if target.eos_token_id is None else [target.eos_token_id])
+    return None
 
 
 def _tokenizer_folder(start: Start) -> Path:
