@@ -4,6 +4,7 @@ import pytest
 from engines import assert_idle, greedy, outcome
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny import save_renumbered_model
 
 from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft.drafters.base import Context
@@ -15,6 +16,11 @@ PROMPT = list(range(20, 50))
 # A sampled reply of a random model does not repeat itself, so only an earlier reply can predict it.
 SAMPLED = SamplingParams(temperature=1, seed=3, max_tokens=60, ignore_eos=True)
 TEXT = st.lists(st.integers(0, 2), min_size=1, max_size=40)
+
+
+@pytest.fixture
+def renumbered_stranger(stranger, tmp_path):
+    return save_renumbered_model(tmp_path / "model", stranger)
 
 
 def follower(memory, text):
@@ -79,6 +85,8 @@ def test_poor_remembered_matches_give_way_and_leave_the_other_rates_alone():
     [
         ("lookup", "target", None),
         ("auto", "target", None),
+        ("tree", "target", "stranger"),
+        ("tree", "target", "renumbered_stranger"),
         ("tree", "target", "trained"),
         ("tree", "deep", "flexed"),
     ],

@@ -102,7 +102,8 @@ class TranscriptRunner:
     def _mark_computed(self, transcript: Transcript, length: int) -> None:
         if length > transcript.table.num_computed_tokens:
             transcript.table.num_computed_tokens = length
-            self.pool.publish(transcript.table, transcript.tokens)
+            if transcript.shared:
+                self.pool.publish(transcript.table, transcript.tokens)
 
 
 def _add_rows(rows: Rows, branches: Branches, paths: list[Path]) -> None:

@@ -26,7 +26,7 @@ class Transcript:
         self.table = PageTable()
         """Its pages in the drafter's KV cache, which holds a prefix of `tokens`."""
         self.shared = shared
-        """Whether it may reuse the pages of other sequences with the same prefix."""
+        """Whether it shares pages with other sequences that have the same prefix, in both directions."""
         self._translator = translator
         self._translated = 0  # how many of the target's tokens have been read
         self._opening = True
