@@ -98,7 +98,7 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"method": "fast"}, "plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft, auto"),
+        ({"method": "fast"}, "plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft, eagle3, auto"),
         ({"method": "chain"}, "No drafter is known"),
         ({"method": "plain", "draft": "x"}, "no draft model"),
         ({"method": "plain", "draft_tokens": 2}, "drafts nothing"),

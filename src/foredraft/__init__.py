@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from foredraft.errors import ForedraftError
     from foredraft.llm import LLM
-    from foredraft.methods import D2SDSettings, DFlashSettings, FlexDraftSettings, TreeSettings
+    from foredraft.methods import D2SDSettings, DFlashSettings, Eagle3Settings, FlexDraftSettings, TreeSettings
     from foredraft.params import SamplingParams, SMCParams, StructuredOutputsParams
     from foredraft.results import Particle, Piece, Result, SMCResult, Stats, TokenLogprobs
 
@@ -18,6 +18,7 @@ __all__ = [
     "LLM",
     "D2SDSettings",
     "DFlashSettings",
+    "Eagle3Settings",
     "FlexDraftSettings",
     "ForedraftError",
     "Particle",

@@ -15,7 +15,7 @@ class LLM:
 
     Args:
         model: A hub name, a folder or a GGUF file.
-        method: plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft or auto; a settings object;
+        method: plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft, eagle3 or auto; a settings object;
             or a drafter of your own, as a `Drafter` subclass, an instance, "module:Class" or "file.py:Class".
         draft: A small model or a trained drafter, named as `model` is. None picks a known one for the model.
         draft_tokens: A fixed depth for every draft. None lets the engine choose, step by step.

@@ -49,6 +49,19 @@ class DFlashSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Eagle3Settings:
+    """The `eagle3` method with settings of your own. Pass it as `method=`."""
+
+    rows: int | None = None
+    """The most draft tokens that the target verifies for one request in a step."""
+    width: int | None = None
+    """How many alternative tokens the drafter offers after each node. None is 3, or a chain with `draft_tokens`."""
+
+    def __post_init__(self) -> None:
+        _check_tree(self.rows, self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
 class D2SDSettings:
     """The `d2sd` method with settings of your own. Pass it as `method=`."""
 
@@ -87,13 +100,14 @@ class FlexDraftSettings:
         check_float("threshold", self.threshold, 0, 1)
 
 
-MethodSettings = TreeSettings | DFlashSettings | D2SDSettings | FlexDraftSettings
+MethodSettings = TreeSettings | DFlashSettings | D2SDSettings | FlexDraftSettings | Eagle3Settings
 MethodChoice: TypeAlias = "str | MethodSettings | type[Drafter] | Drafter"
 _SETTINGS: dict[str, type[MethodSettings]] = {
     "tree": TreeSettings,
     "dflash": DFlashSettings,
     "d2sd": D2SDSettings,
     "flexdraft": FlexDraftSettings,
+    "eagle3": Eagle3Settings,
 }
 SETTING_NAMES = tuple(dict.fromkeys(field.name for kind in _SETTINGS.values() for field in fields(kind)))
 
@@ -179,6 +193,7 @@ METHODS = {
         Method(name="dflash", kinds=("dflash",), width=_BLOCK_WIDTH),
         Method(name="d2sd", kinds=("dflash",), width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),
         Method(name="flexdraft", kinds=("flexdraft",), width=_BLOCK_WIDTH),
+        Method(name="eagle3", kinds=("eagle3",), width=TreeSettings.width),
         Method(name="auto", kinds=ANY_KIND, lookup=True, width=TreeSettings.width, overlap="if faster"),
     )
 }

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from eagles import Paper, record_nodes, save_shallow_eagle
 from engines import assert_idle, engine_of, greedy
 
 from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
@@ -86,6 +87,16 @@ def test_trained_drafters_have_the_references_logits_and_give_its_text(request, 
     errors = [np.abs(np.asarray(ours) - theirs).max() / theirs.std() for ours, theirs in pairs if theirs is not None]
     assert len(errors) >= 6
     assert max(errors) < 0.15  # bf16
+
+
+def test_eagle_has_the_papers_logits_and_gives_the_plain_text(target, tmp_path):
+    llm = on_gpu(target, method="tree", draft=save_shallow_eagle(tmp_path), draft_tokens=2)
+    nodes, paper = record_nodes(llm), Paper(target, tmp_path, [1, 2])
+    assert_plain_text(target, llm)
+    assert any(path for _, path, _ in nodes)
+    for tokens, path, logits in nodes:
+        expected = paper.logits(tokens, path)
+        assert np.abs(logits - expected).max() < 0.15 * expected.std()
 
 
 def test_a_drafter_on_the_gpu_serves_a_target_on_the_cpu(target):

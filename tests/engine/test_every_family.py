@@ -5,6 +5,7 @@ from itertools import compress
 
 import pytest
 from blocks import save_block_drafter
+from eagles import save_shallow_eagle
 from engines import assert_idle, engine_of, greedy, outcome
 from flex import save_flex_drafter
 from tiny import FAMILIES, save_tiny_model
@@ -20,6 +21,7 @@ DRAFT_MODELS = {
     "translating": lambda folder, target: save_model_with_tokenizer(folder, "smollm"),
     "dflash": lambda folder, target: save_block_drafter(folder, second=True),
     "flexdraft": lambda folder, target: save_flex_drafter(folder, target, layers=1),
+    "eagle3": lambda folder, target: save_shallow_eagle(folder),
 }
 METHODS_AND_KINDS = [
     (name, kind) for name, method in METHODS.items() for kind in [*filter(method.uses, KINDS)] or [None]

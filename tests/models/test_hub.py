@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 from blocks import save_block_drafter
+from eagles import save_shallow_eagle
 from engines import greedy
 from gguf_files import convert
 from huggingface_hub import constants
@@ -297,6 +298,16 @@ def test_a_published_drafter_is_preferred_by_the_methods_that_can_use_it(hub, fa
     hub.requests.clear()
     assert drafter_of(famous, method="dflash") == NAME
     assert not hub.requests
+
+
+def test_a_published_eagle_drafter_is_checked_before_it_is_downloaded(hub, famous, deep, tmp_path, monkeypatch):
+    published = (PublishedDrafter("Famous-1B", "eagle3", NAME),)
+    monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], published_drafters=published))
+    hub.publish(save_shallow_eagle(tmp_path / "eagle"))
+    with pytest.raises(ForedraftError, match="num_hidden_layers is 2"):
+        LLM(deep, draft=NAME)
+    assert not hub.weights_requested()
+    assert drafter_of(famous) == drafter_of(famous, method="eagle3") == NAME
 
 
 @pytest.mark.parametrize("cause", ["offline mode", "HTTP 503", "gated", "num_hidden_layers is 3"])

@@ -102,6 +102,7 @@ def test_a_gguf_file_finds_the_partner_of_its_original(tmp_path, file, token, eo
         ("qwen3-4b", "unsloth/Qwen3-4B-GGUF/Qwen3-4B-UD-Q4_K_XL.gguf", "deepseek-ai/dspark_qwen3_4b_block7"),
         ("qwen3-4b", "Qwen_Qwen3-14B-bf16-00001-of-00002.gguf", "deepseek-ai/dspark_qwen3_14b_block7"),
         ("llama3-8b", "meta-llama-3.1-8b-instruct.Q8_0.gguf", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+        ("qwen3-4b", "Qwen3-32B-Q8_0.gguf", "RedHatAI/Qwen3-32B-speculator.eagle3"),
         ("qwen3-4b", "Qwen/Qwen3-4B-Base", None),
         ("qwen3-4b", "Qwen3-4B-Instruct-2507-Q4_0.gguf", None),
         ("qwen3-4b", "someone/Medical-Qwen3-4B", None),

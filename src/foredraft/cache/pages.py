@@ -19,7 +19,7 @@ class PageTable:
     num_draft_computed_tokens: int = 0
     """The same for the drafter, which may lag."""
     digests: list[bytes] = field(default_factory=list)
-    """For each full page, a hash of all tokens up to its end."""
+    """For each full page, a hash of all tokens up to its end and of the pool's lookahead."""
 
     @property
     def capacity(self) -> int:
@@ -32,10 +32,13 @@ class PagePool:
     """Reference-counted pages. A full page never changes, so any sequence with the same prefix can share it.
 
     A full page that nobody holds stays idle, for reuse, until its room is needed.
+
+    A drafter's part of a page may depend on the `lookahead` tokens after it. Those must then match too.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, lookahead: int = 0) -> None:
         self.size = size
+        self.lookahead = lookahead
         self.touched = 0
         """Pages from this id up have never been used, and take no memory."""
         self._holders: Counter[int] = Counter()
@@ -52,7 +55,7 @@ class PagePool:
     def open(self, tokens: Sequence[int]) -> PageTable:
         """A table that holds the longest cached prefix. The last token is left out: its logits are needed."""
         table = PageTable()
-        for digest in _digests(tokens, b"", 0, (len(tokens) - 1) // PAGE_SIZE):
+        for digest in self._digests(tokens, b"", 0, len(tokens) - 1):
             if (page := self._page_of.get(digest)) is None:
                 break
             self._idle.pop(page, None)
@@ -87,9 +90,7 @@ class PagePool:
     def publish(self, table: PageTable, tokens: Sequence[int]) -> None:
         """Offer the table's newly filled pages to other sequences."""
         known, previous = len(table.digests), table.digests[-1] if table.digests else b""
-        for index, digest in enumerate(
-            _digests(tokens, previous, known, table.num_computed_tokens // PAGE_SIZE), known
-        ):
+        for index, digest in enumerate(self._digests(tokens, previous, known, table.num_computed_tokens), known):
             table.digests.append(digest)
             if digest not in self._page_of:
                 self._page_of[digest], self._digest_of[table.pages[index]] = table.pages[index], digest
@@ -112,6 +113,13 @@ class PagePool:
         assert self._page_of == {digest: page for page, digest in self._digest_of.items()}
         assert self._idle.keys() == self._digest_of.keys() - self._holders.keys()
 
+    def _digests(self, tokens: Sequence[int], previous: bytes, first_page: int, length: int) -> Iterator[bytes]:
+        """The chained hashes of the pages, from `first_page` on, that the first `length` tokens fill."""
+        for page in range(first_page, min(length, len(tokens) - self.lookahead) // PAGE_SIZE):
+            content = array("i", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE + self.lookahead])
+            previous = hashlib.sha256(previous + content.tobytes()).digest()
+            yield previous
+
     def _allocate(self) -> int:
         if self._free:
             page = self._free.pop()
@@ -128,10 +136,3 @@ class PagePool:
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
-
-
-def _digests(tokens: Sequence[int], previous: bytes, first_page: int, end_page: int) -> Iterator[bytes]:
-    for page in range(first_page, end_page):
-        content = array("i", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE])
-        previous = hashlib.sha256(previous + content.tobytes()).digest()
-        yield previous

@@ -95,6 +95,12 @@ def is_trained_drafter(config: dict[str, Any]) -> bool:
     return "dflash_config" in config or FLEX_SECTION in config or "dflash" in names or "dspark" in names
 
 
+def is_eagle_drafter(config: dict[str, Any]) -> bool:
+    """EAGLE-3's relatives count too. The authors' own checkpoints differ from a Llama only by `draft_vocab_size`."""
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    return "eagle" in names or ("draft_vocab_size" in config and not is_trained_drafter(config))
+
+
 def list_folder(folder: Path) -> set[str]:
     """The names of the files in `folder`, without dangling links."""
     try:

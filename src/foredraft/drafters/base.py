@@ -47,6 +47,8 @@ class VerifiedTokens:
     """The position of the first of the tokens."""
     states: Floats
     """[tokens, aux_hidden_layers * hidden]: the residual stream after each layer that the drafter asked for."""
+    next_tokens: Sequence[int] = ()
+    """The token that follows each of the tokens. The last one is missing if the request has ended with none."""
 
 
 Passage = VerifiedTokens  # Released name.

@@ -124,6 +124,7 @@ class BlockProposer(ABC, Generic[_Model]):
         tokens, values = sampler.guess(logits, parent.path, wanted)
         probs = dict(zip(tokens if draft_vocab is None else draft_vocab[tokens].tolist(), values, strict=True))
         if excluded is None:
+            parent.top1 = next(iter(probs), None)
             return probs
         scale = (1 - excluded.accept_prob) / max(1e-6, 1 - probs.pop(excluded.path[-1], 0.0))
         return {token: prob * scale for token, prob in list(probs.items())[: self._width]}

@@ -3,6 +3,7 @@
 import os
 
 from foredraft.drafters.dflash.kind import DFlashKind
+from foredraft.drafters.eagle.kind import EagleKind
 from foredraft.drafters.flexdraft.kind import FlexDraftKind
 from foredraft.drafters.small_model.kind import SmallModelKind
 from foredraft.drafters.source import DraftSource
@@ -13,6 +14,7 @@ from foredraft.models.source import ModelFiles
 KINDS: dict[str, type[DraftSource]] = {
     "dflash": DFlashKind,
     "flexdraft": FlexDraftKind,
+    "eagle3": EagleKind,
     "small_model": SmallModelKind,
     "translating": TranslatingKind,
 }

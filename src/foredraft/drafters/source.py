@@ -36,6 +36,8 @@ class Needs:
     """The size of one page of its own KV cache, which has as many pages as the target's."""
     aux_hidden_layers: Sequence[int] = ()
     """The target's layers whose hidden states `Drafter.observe` receives."""
+    lookahead: int = 0
+    """How many tokens beyond the end of a page that page of its KV cache depends on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,8 @@ class LoadedDrafter:
     """The arguments for the constructor of a class that replaces `drafter`; see `Drafter.draft_kind`."""
     language_model: DraftModelRunner | None = None
     """Set if the model gives next-token distributions over the target's vocabulary, which SMC-SD samples from."""
+    trained: bool = False
+    """Whether it was trained for one target. If so, the engine warns when it is almost never right."""
 
 
 class DraftSource(Protocol):

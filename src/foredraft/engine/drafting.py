@@ -145,6 +145,8 @@ class Drafting:
         """Tell each draft's drafter which tokens were committed after the draft's root."""
         for request, draft in drafts.items():
             self._guard.call(self._drafter_of(request).learn, draft, new_tokens[request])
+            if watch := self._speculation.watch:
+                watch.record(draft, new_tokens[request])
 
     def _drafter_of(self, request: Request) -> Drafter:
         return request.drafter or self._speculation.drafter

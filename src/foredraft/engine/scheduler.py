@@ -16,8 +16,8 @@ FIXED_DRAFT_ROWS = 1024
 class Scheduler:
     """First come, first served. The newest request is preempted first, and recomputes its KV cache later."""
 
-    def __init__(self, pages: int, max_batch: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, pages: int, max_batch: int, lookahead: int = 0) -> None:
+        self.pool = PagePool(pages, lookahead)
         self.waiting: deque[Request] = deque()
         """The requests that hold no pages yet. Any thread may append to it."""
         self.running: list[Request] = []
@@ -63,7 +63,7 @@ class Scheduler:
 
     def restart(self) -> None:
         """Requeue every request with an empty cache. After an interrupted step, the page counts cannot be trusted."""
-        self.pool = PagePool(self.pool.size)
+        self.pool = PagePool(self.pool.size, self.pool.lookahead)
         survivors = [request for request in self.running if not request.done and request not in tuple(self.waiting)]
         self.running = []
         self.waiting.extendleft(reversed(survivors))
@@ -103,10 +103,8 @@ class Scheduler:
         end = table.num_computed_tokens + PAGE_SIZE
         if not request.reuses_prefix or end >= len(request.tokens):
             return False
-        return any(
-            other.table.num_computed_tokens < end and other.tokens[:end] == request.tokens[:end]
-            for other in self.running
-        )
+        key = request.tokens[: end + self.pool.lookahead]
+        return any(other.table.num_computed_tokens < end and other.tokens[: len(key)] == key for other in self.running)
 
     def _evict(self, request: Request) -> None:
         self.pool.shrink(request.table, 0)

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Drafter
+from foredraft.drafters.watch import AcceptanceWatch
 from foredraft.engine.budget import Planner
 from foredraft.ops.protocol import ExecutionContext
 
@@ -32,3 +33,4 @@ class Speculation:
     """The placement for steps in which both models run at once, or None if they never do."""
     always_overlap: bool = False
     """If False, batches overlap only while the planners expect that to be faster."""
+    watch: AcceptanceWatch | None = None

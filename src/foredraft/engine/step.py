@@ -142,7 +142,8 @@ class Engine:
                 batch.extension.commit(request, accepted)
             if states is not None:
                 rows = [*range(computed), *(computed - 1 + node for node in accepted)]
-                verified.append(VerifiedTokens(request.context, request.table.pages, start, states[rows]))
+                next_tokens = request.tokens[start + 1 : start + 1 + len(rows)]
+                verified.append(VerifiedTokens(request.context, request.table.pages, start, states[rows], next_tokens))
         if verified:
             self.drafting.observe(verified)
         return new_tokens

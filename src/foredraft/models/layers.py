@@ -15,14 +15,17 @@ class LayerRunner(Generic[Value]):
         self._ops = ops
         self._rope_tables = cache(ops.rope_table)  # layers with the same frequencies share a table
 
-    def attend(self, layer: Layer, index: int, x: Value, *, outputs_only: bool = False) -> Value:
+    def attend(
+        self, layer: Layer, index: int, x: Value, *, outputs_only: bool = False, inputs: Value | None = None
+    ) -> Value:
         """The attention block, from hidden states [rows, hidden] to the same.
 
         With `outputs_only`, every row still writes its key and value, but only those that ask for logits go on.
-        That is all that a model's last layer needs.
+        That is all that a model's last layer needs. `inputs` [rows, input_size] takes the place of norm(x).
         """
         ops, weights = self._ops, layer.attention
-        qkv = self._project(x, weights.qkv, layer.attention_norm)
+        source, norm = (x, layer.attention_norm) if inputs is None else (inputs, None)
+        qkv = self._project(source, weights.qkv, norm)
         rope_table, scale = self._rope_table(layer), layer.spec.mixer.scale
         heads = ops.attention(qkv, rope_table, index, weights.query_norm, weights.key_norm, scale)
         if outputs_only:
@@ -34,7 +37,7 @@ class LayerRunner(Generic[Value]):
         inner = self._ops.linear(x, layer.gate_up, norm=layer.mlp_norm, activation=layer.spec.ffn.activation)
         return self._add_branch(layer, x, inner, layer.down, layer.post_mlp_norm)
 
-    def write_kv(self, layer: Layer, index: int, x: Value, keys_values: Sequence[Matrix], norm: Norm) -> None:
+    def write_kv(self, layer: Layer, index: int, x: Value, keys_values: Sequence[Matrix], norm: Norm | None) -> None:
         """Cache the keys and values that `keys_values` makes of norm(x), for rows that attend to nothing."""
         projected = self._project(x, keys_values, norm)
         self._ops.write_kv(projected, self._rope_table(layer), index, layer.attention.key_norm)
@@ -44,7 +47,7 @@ class LayerRunner(Generic[Value]):
         attention = layer.spec.mixer
         return self._rope_tables(attention.rope or (0.0,) * (attention.head_dim // 2))
 
-    def _project(self, x: Value, segments: Sequence[Matrix], norm: Norm) -> Value:
+    def _project(self, x: Value, segments: Sequence[Matrix], norm: Norm | None) -> Value:
         parts = [self._ops.linear(x, segment, norm=norm) for segment in segments]
         return parts[0] if len(parts) == 1 else self._ops.concat(parts)
 

@@ -20,6 +20,7 @@ from foredraft.checkpoints.files import (
     check_layout,
     gguf_models,
     is_adapter,
+    is_eagle_drafter,
     is_gguf,
     is_trained_drafter,
     list_folder,
@@ -109,11 +110,11 @@ class _Whole:
     def __init__(self, files: ModelFiles) -> None:
         self.files, self.vocabulary = files, files.folder
         generation = read_json(files.folder / GENERATION_CONFIG) if GENERATION_CONFIG in files.names else {}
-        if is_trained_drafter(files.json):
+        if is_trained_drafter(files.json) or is_eagle_drafter(files.json):
             raise ForedraftError(
                 f"{files.name} is a trained drafter, not a whole model; give it as the draft of the model it is for."
             )
-        with _prefixed(files.name):
+        with prefixed(files.name):
             self.config = parse_config(files.json, generation)
         weight_files(files.folder, files.names)
 
@@ -129,9 +130,9 @@ class _Adapted:
     def __init__(self, files: ModelFiles) -> None:
         self._settings = files.folder / ADAPTER_CONFIG
         fields = read_json(self._settings)
-        with _prefixed(files.name):
+        with prefixed(files.name):
             config = parse_adapter_config(fields)
-        with _prefixed(f"The base model of {files.name} (base_model_name_or_path in its {ADAPTER_CONFIG})"):
+        with prefixed(f"The base model of {files.name} (base_model_name_or_path in its {ADAPTER_CONFIG})"):
             base = ModelFiles(config.base)
             if base.gguf or is_adapter(base.names):
                 raise ForedraftError(f"{base.name} is not a whole model in safetensors; name the original model.")
@@ -157,7 +158,7 @@ class _Gguf:
 
         assert files.gguf
         file = read_gguf(files.gguf)
-        with _prefixed(files.name):
+        with prefixed(files.name):
             model = GgufModel(files.name, file)
         self.config, self.vocabulary, self.quantization = model.spec, model.vocabulary, model.quantization
         self._name, self._checkpoint, self._unannounced = files.name, model.checkpoint, model.checkpoint.widened
@@ -174,7 +175,8 @@ class _Gguf:
 
 
 @contextmanager
-def _prefixed(subject: str) -> Iterator[None]:
+def prefixed(subject: str) -> Iterator[None]:
+    """Begin the message of any refusal with what it is about."""
     try:
         yield
     except ForedraftError as error:

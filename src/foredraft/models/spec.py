@@ -24,6 +24,8 @@ class Attention:
     """Whether each head of the queries and of the keys is normalised before RoPE."""
     qkv_bias: bool = False
     out_bias: bool = False
+    input_size: int | None = None
+    """The width of what the queries, keys and values are made from, if that is not the normalised hidden state."""
 
     @property
     def cache(self) -> LayerCache:

@@ -143,7 +143,9 @@ def load_attention(loader: WeightLoader, index: int, fed_by: Norm | None = None)
     queries = spec.heads * spec.head_dim
     qkv = {names.in_layer(index, names.query): queries, **_key_value_projections(loader.spec, index)}
     return AttentionWeights(
-        qkv=loader.segments(qkv, hidden, bias=spec.qkv_bias, fed_by=fed_by),
+        qkv=loader.segments(
+            qkv, spec.input_size or hidden, bias=spec.qkv_bias, fed_by=None if spec.input_size else fed_by
+        ),
         query_norm=head_norm(names.query_norm),
         key_norm=head_norm(names.key_norm),
         out=loader.matrix({names.in_layer(index, names.out): hidden}, queries, bias=spec.out_bias),
@@ -152,10 +154,9 @@ def load_attention(loader: WeightLoader, index: int, fed_by: Norm | None = None)
 
 def load_keys_values(loader: WeightLoader, index: int) -> list[Matrix]:
     """A layer's key and value projections without its queries, for rows that only write to the KV cache."""
-    spec = loader.spec
-    return loader.segments(
-        _key_value_projections(spec, index), spec.hidden_size, bias=spec.layers[index].mixer.qkv_bias
-    )
+    spec, attention = loader.spec, loader.spec.layers[index].mixer
+    inputs = attention.input_size or spec.hidden_size
+    return loader.segments(_key_value_projections(spec, index), inputs, bias=attention.qkv_bias)
 
 
 def _key_value_projections(spec: ModelSpec, index: int) -> Projections:

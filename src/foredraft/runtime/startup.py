@@ -1,8 +1,9 @@
 """Start-up: from names and settings to a running engine. All that can be refused is, before weights download."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from foredraft.drafters.source import DraftSource, LoadRequest, Target
+from foredraft.drafters.source import DraftSource, LoadRequest, Needs, Target
+from foredraft.drafters.watch import AcceptanceWatch
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.smc.drafter import ParticleDrafter
 from foredraft.engine.step import Engine
@@ -48,8 +49,8 @@ def load(config: RuntimeConfig) -> Loaded:
     memory = plan_with(source) if source else plan_memory(planned, limits)
 
     # Load the weights.
-    aux_hidden_layers = source.needs(target, hardware.drafter, method).aux_hidden_layers if source else ()
-    decoder, draft = planned.decoder(memory.pages, aux_hidden_layers), None
+    needs = source.needs(target, hardware.drafter, method) if source else Needs(weight_bytes=0)
+    decoder, draft = planned.decoder(memory.pages, needs.aux_hidden_layers), None
     if source:
         with reporting_memory_errors(source.name, hardware.drafter):
             draft = source.load(
@@ -61,8 +62,10 @@ def load(config: RuntimeConfig) -> Loaded:
     # Share out the threads and find the cost curves. Timing a model takes a scratch KV cache, and so memory.
     with reporting_memory_errors(target.source.name, hardware.target):
         speculation = assemble(method, hardware, decoder, draft, runs_apart=bool(source and source.runs_apart))
+    if source and draft and draft.trained:
+        speculation = replace(speculation, watch=AcceptanceWatch(source.name, target.source.name))
     return Loaded(
-        engine=Engine(decoder, Scheduler(memory.pages, limits.max_batch), speculation),
+        engine=Engine(decoder, Scheduler(memory.pages, limits.max_batch, needs.lookahead), speculation),
         method=method,
         tokenizer=tokenizer,
         memory=memory,

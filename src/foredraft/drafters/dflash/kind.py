@@ -79,6 +79,7 @@ class DFlashKind(BlockSource):
                 prepare=lambda pages: first.with_cache(pages).run,
             ),
             runners=drafter.proposers,
+            trained=True,
         )
 
 

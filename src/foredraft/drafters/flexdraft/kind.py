@@ -43,4 +43,5 @@ class FlexDraftKind(FlexSource):
             weight_bytes=model.nbytes,
             timed_pass=proposer.timed_pass(masks_only=False),
             runners=[proposer],
+            trained=True,
         )

@@ -18,6 +18,8 @@ FAMILY = Family(
     published_drafters=(
         PublishedDrafter("Llama-3.1-8B-Instruct", "dflash", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
         PublishedDrafter("MiniCPM5-2B", "dflash", "openbmb/MiniCPM5-2B-DSpark"),
+        PublishedDrafter("Llama-3.1-8B-Instruct", "eagle3", "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"),
+        PublishedDrafter("Llama-3.3-70B-Instruct", "eagle3", "RedHatAI/Llama-3.3-70B-Instruct-speculator.eagle3"),
     ),
     draft_models=(
         DraftModel(

@@ -23,6 +23,11 @@ FAMILY = Family(
         PublishedDrafter("Qwen3-4B", "dflash", "deepseek-ai/dspark_qwen3_4b_block7"),
         PublishedDrafter("Qwen3-8B", "dflash", "deepseek-ai/dspark_qwen3_8b_block7"),
         PublishedDrafter("Qwen3-14B", "dflash", "deepseek-ai/dspark_qwen3_14b_block7"),
+        PublishedDrafter("Qwen3-1.7B", "eagle3", "AngelSlim/Qwen3-1.7B_eagle3"),
+        PublishedDrafter("Qwen3-4B", "eagle3", "deepseek-ai/eagle3_qwen3_4b_ttt7"),
+        PublishedDrafter("Qwen3-8B", "eagle3", "RedHatAI/Qwen3-8B-speculator.eagle3"),
+        PublishedDrafter("Qwen3-14B", "eagle3", "RedHatAI/Qwen3-14B-speculator.eagle3"),
+        PublishedDrafter("Qwen3-32B", "eagle3", "RedHatAI/Qwen3-32B-speculator.eagle3"),
     ),
     draft_models=(
         DraftModel(
