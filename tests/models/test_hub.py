@@ -184,10 +184,10 @@ def test_one_gguf_model_of_a_repository_is_fetched_in_all_its_parts_and_only_onc
     hub.publish(folder.parent, "other.gguf")
     assert "has no file typo.gguf; choose among" in refusal(ModelSource, f"{NAME}/typo.gguf")
     name, expected = f"{NAME}/f32/a-00001-of-00002.gguf", ModelSource(tmp_path / "first").weights().read(*NORM)
-    assert np.array_equal(ModelSource(name).weights().read(*NORM), expected)
+    assert np.array_equal(ModelSource(name).weights().read("output_norm.weight", (64,)), expected)
     assert hub.weights_requested() == {"a-00001-of-00002.gguf", "a-00002-of-00002.gguf"}
     hub.requests.clear()
-    assert np.array_equal(ModelSource(name).weights().read(*NORM), expected)
+    assert np.array_equal(ModelSource(name).weights().read("output_norm.weight", (64,)), expected)
     assert not hub.requests
 
 
