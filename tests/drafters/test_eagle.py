@@ -26,7 +26,6 @@ from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Context, VerifiedTokens
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.eagle import kind
-from foredraft.drafters.small_model.runner import DraftState
 from foredraft.engine.budget import StepBudget
 
 # For each layout, the first 16 logits at three depths, as its authors' code computed them from `random_tensors` and
@@ -51,8 +50,9 @@ def unquantised(monkeypatch):
 def stored_case_logits(llm, layout):
     """[3, 16], as in `AUTHORS_LOGITS`."""
     (tokens, states, path), runner = stored_case(layout), runner_of(llm)
-    state = DraftState(Context(tokens, PageTable([3, 1]), None), Draft(3, 3))
-    runner.observe([VerifiedTokens(state.context, [3, 1], 0, states, tokens[1:])])
+    context = Context(tokens, PageTable([3, 1]), None)
+    runner.observe([VerifiedTokens(context, [3, 1], 0, states, tokens[1:])])
+    state = runner.start(context, Draft(3, 3))
     nodes = [state.draft.root]
     for token in path:
         nodes.append(state.draft.add(nodes[-1], token, AcceptanceRate(1, RateCorrection())))
@@ -151,6 +151,8 @@ def test_a_request_that_resumes_from_cached_pages_waits_for_a_hidden_state(targe
     drafter.observe([VerifiedTokens(context, [0, 1], 0, states[:9], tokens[1:10])])
     drafter.propose({context: draft}, StepBudget())
     assert not draft.draft_nodes
+    drafter.observe([VerifiedTokens(context, [0, 1], 9, states[9:], tokens[10:])])
+    assert runner_of(llm).start(context, draft)
 
 
 def test_a_sliding_window_moves_a_page_at_a_time(target, tmp_path, unquantised):

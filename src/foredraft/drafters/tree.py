@@ -1,16 +1,43 @@
 """Drafts with a small model that has the target's vocabulary."""
 
+from abc import abstractmethod
+
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Budget, Context
-from foredraft.drafters.best_first import INVERSE_TEMPERATURE, BestFirstDrafter
+from foredraft.drafters.best_first import INVERSE_TEMPERATURE, BestFirstDrafter, State
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.small_model.runner import DraftModelRunner, DraftState
 from foredraft.ops.logits import Logits
 
 
-class TreeDrafter(BestFirstDrafter[DraftState]):
-    """A node's children are the small model's likeliest tokens after it, under the request's own sampling noise."""
+class TopTokensDrafter(BestFirstDrafter[State]):
+    """A node's children are the model's likeliest tokens after it, under the request's own sampling noise."""
+
+    @abstractmethod
+    def _read(self, nodes: dict[State, list[Node]], budget: Budget) -> Logits:
+        """Run the nodes in one pass, and return logits [nodes, the target's vocabulary]."""
+
+    def _expand(self, nodes: dict[State, list[Node]], budget: Budget) -> None:
+        logits = iter(self._read(nodes, budget))
+        expanded = [(state, node, next(logits)) for state, own in nodes.items() for node in own]
+        for state, node, row in expanded:
+            state.context.sampler.expect(row, len(node.path), self._width, INVERSE_TEMPERATURE)
+        for state, node, row in expanded:
+            self._branch(state, node, row)
+
+    def _branch(self, state: State, node: Node, logits: Logits) -> None:
+        """Give `node` its children, from the model's logits [vocabulary] after it."""
+        if node.forced:
+            return
+        tokens, probs = state.context.sampler.guess(logits, node.path, self._width, INVERSE_TEMPERATURE)
+        self._estimator.add(state.context, state.draft, node, dict(zip(tokens, probs, strict=True)))
+        if tokens:
+            node.top1 = tokens[0]
+
+
+class TreeDrafter(TopTokensDrafter[DraftState]):
+    """Drafts with a whole language model, whose KV cache may lag behind the target's."""
 
     draft_kind = "small_model"
 
@@ -29,22 +56,8 @@ class TreeDrafter(BestFirstDrafter[DraftState]):
         room = self._model.context_limit - len(state.context.tokens)
         return [node for node in super()._expandable(state) if len(node.path) < room]
 
-    def _expand(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> None:
-        logits = iter(self._model.read(nodes, budget))
-        expanded = [(state, node, next(logits)) for state, own in nodes.items() for node in own]
-        for state, node, row in expanded:
-            state.context.sampler.expect(row, len(node.path), self._width, INVERSE_TEMPERATURE)
-        for state, node, row in expanded:
-            self._branch(state, node, row)
-
-    def _branch(self, state: DraftState, node: Node, logits: Logits) -> None:
-        """Give `node` its children, from the model's logits [vocabulary] after it."""
-        if node.forced:
-            return
-        tokens, probs = state.context.sampler.guess(logits, node.path, self._width, INVERSE_TEMPERATURE)
-        self._estimator.add(state.context, state.draft, node, dict(zip(tokens, probs, strict=True)))
-        if tokens:
-            node.top1 = tokens[0]
+    def _read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Logits:
+        return self._model.read(nodes, budget)
 
 
 class SampledChainDrafter(TreeDrafter):
