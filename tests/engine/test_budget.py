@@ -7,7 +7,7 @@ from foredraft import LLM
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.draft import Draft
 from foredraft.engine.budget import MeasuredPlanner
-from foredraft.engine.costs import CostCurve
+from foredraft.engine.costs import AttentionCost, CostCurve, Load
 
 CPU = {1: 1.0, 5: 1.0, 10: 2.0}
 GPU = {1: 1.0, 100: 1.1}
@@ -47,7 +47,33 @@ def test_a_curve_interpolates_and_follows_a_lasting_change_only():
     assert curve(1) == 1
     for _ in range(8):
         curve.observe(10, 6.0)
-    assert curve(1) == 3
+    assert curve(1) == pytest.approx(3, rel=0.02)  # The shape has taken one small step too.
+
+
+def test_a_curve_learns_the_size_that_it_had_wrong():
+    curve = CostCurve({1: 1.0, 4: 1.0, 8: 1.0})
+    for _ in range(100):
+        for rows, seconds in {1: 2.0, 4: 2.0, 8: 3.0}.items():
+            curve.observe(rows, seconds)
+    assert [curve(rows) for rows in (1, 4, 8)] == pytest.approx([2, 2, 3], rel=0.02)
+
+
+def test_a_long_context_makes_rows_dearer():
+    curve = CostCurve(CPU, attention=AttentionCost(per_sequence=1e-4, per_row=2e-4))
+    assert curve(4, Load(2, 1000)) == pytest.approx(1 + 0.2 + 0.8)
+    counts = [
+        len(MeasuredPlanner(curve, None).begin(1, 1, context=n).select([chain(*[0.6] * 7)])[0]) for n in (0, 3000)
+    ]
+    assert counts == [4, 2]
+
+
+def test_the_drafters_price_includes_the_time_between_its_passes():
+    planner = MeasuredPlanner(CostCurve(CPU), CostCurve({1: 0.1, 10: 0.1}))
+    for _ in range(10):
+        budget = planner.begin(1, 1)
+        budget.charge(1, 0.1)
+        budget.finish_drafting(0.25)
+    assert planner.begin(1, 1).pass_price(1) == pytest.approx(0.25)
 
 
 class Metered:
@@ -93,8 +119,30 @@ def test_the_drafter_leaves_alone_the_prompts_of_a_load_that_it_cannot_help(monk
     metered.llm.generate([[i] * 200 for i in range(32)], greedy(2))
     assert all(load <= 5 for load, _ in passes)  # only for the last few, which leave rows free
     passes.clear()
-    metered.llm.generate([[99] * 200], greedy(1))
-    assert passes == [(1, 199)]
+    metered.llm.generate([[99] * 200], greedy(100))
+    assert passes[0] == (1, 199)
+
+
+def test_a_long_prompt_is_read_only_for_a_reply_that_repays_it(monkeypatch, target):
+    metered, rows = Metered(monkeypatch, target, target), []
+    metered.drafter.run = lambda each, run=metered.drafter.run: (rows.append(len(each)), run(each))[1]
+    metered.llm.generate([[1] * 400], greedy(3))
+    assert not rows
+    metered.llm.generate([[2] * 400], greedy(60))
+    assert sum(rows) > 400
+
+
+def test_drafting_resumes_at_once_when_the_load_drops(monkeypatch, target):
+    metered = Metered(monkeypatch, target, target)
+    *_, last = metered.llm.generate([[i] * 300 for i in range(16)], [greedy(80)] * 15 + [greedy(200)])
+    assert last.stats.steps < 80 + 120 / 3
+
+
+def test_the_drafter_is_not_called_under_a_load_that_nothing_can_help(monkeypatch, target):
+    metered, batches = Metered(monkeypatch, target, target), []
+    engine_of(metered.llm).speculation.drafter.propose = lambda drafts, budget: batches.append(len(drafts))
+    metered.llm.generate([[i] for i in range(16)], [greedy(10)] * 15 + [greedy(20)])
+    assert set(batches) == {1}
 
 
 @pytest.mark.parametrize("batch", [1, 4, 32])

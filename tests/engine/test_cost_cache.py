@@ -56,6 +56,7 @@ def test_whatever_changes_the_cost_has_a_curve_of_its_own(target, deep, timed, m
         lambda stored: stored | {"key": stored["key"] | {"format": 2}},
         lambda stored: stored | {"seconds": stored["seconds"][1:]},
         lambda stored: stored | {"seconds": stored["seconds"][::-1]},
+        lambda stored: stored | {"attention": [0, -1]},
         lambda stored: stored | {"seconds": [0, *stored["seconds"][1:]]},
         lambda stored: stored | {"seconds": [float("nan"), *stored["seconds"][1:]]},
     ],

@@ -30,6 +30,8 @@ class Context:
     """False if the request must not profit from the text of earlier requests."""
     prompt: Sequence[int] = ()
     """The tokens that the sequence began with. They are a `ChatPrompt` if the conversation behind them is known."""
+    remaining: int | None = None
+    """The most tokens that the reply may still have, if that is known."""
 
     @property
     def free_slots(self) -> int:

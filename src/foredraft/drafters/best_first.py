@@ -17,6 +17,8 @@ from foredraft.drafters.lookup import DrafterWithLookup, LookupDrafter
 # suggests for its best tokens. Sharpening the softmax corrects for that.
 INVERSE_TEMPERATURE = 1.5
 
+_TYPICAL_REPLY, _TYPICAL_STEP = 192, 2.0  # in tokens
+
 
 class GrowingDraft(Protocol):
     """How far the small model has got with one draft in this step."""
@@ -66,9 +68,10 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         return self._accuracy.value
 
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
-        """Prefill along with the target while drafting pays. Otherwise a prompt is prefilled only once it is needed."""
-        if self._expected_gain(1.0, budget.min_path_prob([])) >= budget.pass_price(1):
-            for context in contexts:
+        """Prefill along with the target if the drafts will repay that. Otherwise a prompt waits until they would."""
+        profit = self._expected_gain(1.0, budget.min_path_prob([])) - budget.pass_price(1)
+        for context in contexts:
+            if profit * _steps_left(context) >= budget.pass_price(len(context.tokens)):
                 self._prefill(context)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
@@ -113,9 +116,8 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         count, best_profit, gain, rows = 0, 0.0, 0.0, 0.0
         for taken, (state, node) in enumerate(candidates, 1):
             gain += self._expected_gain(node.path_prob, min_path_prob)
-            # Catching up on uncached tokens benefits later steps too, so its rows are spread over `max_depth` steps,
-            # which near the end of a reply is the number of tokens left.
-            rows += 1 if node.parent else 1 + state.lag / state.draft.max_depth
+            # Catching up on uncached tokens benefits the rest of the reply, so its rows are spread over those steps.
+            rows += 1 if node.parent else 1 + state.lag / _steps_left(state.context)
             if (profit := gain - budget.pass_price(rows)) >= best_profit:
                 count, best_profit = taken, profit
         chosen: dict[State, list[Node]] = {}
@@ -135,3 +137,8 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         if 1 - budget.min_path_prob([]) < budget.pass_price(1):  # At this load not even a perfect drafter would pay.
             return {}
         return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
+
+
+def _steps_left(context: Context) -> float:
+    """How many more steps a reply is expected to take."""
+    return max(1.0, min(context.remaining or _TYPICAL_REPLY, _TYPICAL_REPLY) / _TYPICAL_STEP)

@@ -5,20 +5,22 @@ With the batch's draft tokens sorted by their probability of acceptance, p[1] >=
     k = argmax over k of  p[1] + ... + p[k] - rate * (T(rows + k) - T(rows))
 
 where T is the target's cost curve, `rows` is the size of the pass without drafts, and `rate` is the tokens a second
-that the engine has recently generated at this load.
+that the engine has recently generated at this load. T also grows with the length of the sequences' contexts.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 from foredraft.drafters.acceptance import Average
 from foredraft.drafters.draft import Draft, Node
-from foredraft.engine.costs import CostCurve
+from foredraft.engine.costs import CostCurve, Load
 
 _PROBE_SHARE = 0.015  # This fraction of the time may go to trying a drafter that does not pay.
 _MIN_PATH_PROB = 0.02  # A less likely draft token is not worth its bookkeeping, even if its row is free.
 _HIDDEN_PRICE = 0.25  # Overlapped drafting costs this fraction of its time, as it takes bandwidth from the target.
+_RESTING_PRICE = 0.8  # When a row costs this many tokens, what drafting could gain does not cover its bookkeeping.
 _FORECAST_DEPTH = 8
 
 
@@ -50,6 +52,13 @@ class StepBudget:
     def charge(self, rows: int, seconds: float) -> None:
         pass
 
+    def is_resting(self) -> bool:
+        """Whether rows are so dear that the drafter should not even be called."""
+        return False
+
+    def finish_drafting(self, seconds: float) -> None:
+        """Report how long the drafter took in all, with whatever it did between the passes that it charged."""
+
     def reserve(self, rows: int) -> None:
         """Note that the target's pass will have this many more rows, whatever is selected."""
 
@@ -67,10 +76,11 @@ class StepBudget:
 class Planner:
     """Gives each step its budget. This base class knows no costs, and its budgets price nothing."""
 
-    def begin(self, sequences: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
+    def begin(self, sequences: int, rows: int, *, context: float = 0, hidden_seconds: float = 0.0) -> StepBudget:
         """The budget of a pass that has `rows` rows without drafts, with time priced at a load of `sequences`.
 
-        The first `hidden_seconds` of its drafting overlap with an earlier pass of the target.
+        `context` is the sequences' mean length. The first `hidden_seconds` of its drafting overlap with an earlier
+        pass of the target.
         """
         return StepBudget()
 
@@ -91,8 +101,8 @@ class MeasuredPlanner(Planner):
             lambda: (Average(1, weight=1, window=32), Average(1, weight=1, window=32))
         )
 
-    def begin(self, sequences: int, rows: int, *, hidden_seconds: float = 0.0) -> StepBudget:
-        return _MeasuredBudget(self, sequences, rows, hidden_seconds)
+    def begin(self, sequences: int, rows: int, *, context: float = 0, hidden_seconds: float = 0.0) -> StepBudget:
+        return _MeasuredBudget(self, sequences, rows, Load(sequences, context), hidden_seconds)
 
     def best_rate(self, requests: float, accuracy: float, *, overlapped: bool) -> float:
         def seconds(depth: int) -> float:
@@ -103,16 +113,19 @@ class MeasuredPlanner(Planner):
         accepted = accumulate(accuracy**depth for depth in range(_FORECAST_DEPTH + 1))
         return max(requests * tokens / seconds(depth) for depth, tokens in enumerate(accepted))
 
-    def rate(self, sequences: int) -> float:
-        """The tokens a second that the engine has lately been making with about this many sequences."""
-        tokens, time = self._recent[sequences.bit_length()]
-        return max(1, tokens.value / time.value) * sequences / self.target(sequences)
+    def rate(self, sequences: int, plain_seconds: float) -> float:
+        """The tokens a second that the engine has lately been making with about this many sequences.
 
-    def record(self, sequences: int, expected_tokens: float, seconds: float) -> None:
+        `plain_seconds` is how long their pass would take without drafts.
+        """
+        tokens, time = self._recent[sequences.bit_length()]
+        return max(1, tokens.value / time.value) * sequences / plain_seconds
+
+    def record(self, sequences: int, plain_seconds: float, expected_tokens: float, seconds: float) -> None:
         """Add a step to the recent throughput, and a share of its time to the allowance for probes."""
         tokens, time = self._recent[sequences.bit_length()]
         tokens.add(expected_tokens / sequences)
-        time.add(seconds / self.target(sequences))
+        time.add(seconds / plain_seconds)
         self.probe_seconds += _PROBE_SHARE * seconds
 
 
@@ -123,13 +136,17 @@ class _MeasuredBudget(StepBudget):
     rows on hard text and spare them on easy text.
     """
 
-    def __init__(self, planner: MeasuredPlanner, sequences: int, rows: int, hidden_seconds: float) -> None:
+    def __init__(self, planner: MeasuredPlanner, sequences: int, rows: int, load: Load, hidden_seconds: float) -> None:
         self._planner = planner
         self._sequences = sequences
         self._rows = rows
         self._hidden_seconds = hidden_seconds
-        self._rate = planner.rate(sequences)
-        self._pass: Callable[[int], float] = planner.target
+        self._load = load
+        self._target: Callable[[int], float] = partial(planner.target, load=load)
+        self._pass = self._target
+        self._plain_seconds = self._target(sequences)
+        self._rate = planner.rate(sequences, self._plain_seconds)
+        self._charges: list[tuple[int, float]] = []
         self._row_prices = [0.0]
         self._drafting_seconds = 0.0
         self._selected: list[Node] = []
@@ -144,28 +161,38 @@ class _MeasuredBudget(StepBudget):
         return sum(node.path_prob for node in chosen) - self._rows_price(len(chosen))
 
     def pass_price(self, rows: float) -> float:
-        seconds = self._planner.drafter(rows) if self._planner.drafter else 0.0
+        seconds = self._planner.drafter(rows, self._load) if self._planner.drafter else 0.0
         hidden = min(seconds, max(0, self._hidden_seconds - self._drafting_seconds))
         return self._rate * (seconds - (1 - _HIDDEN_PRICE) * hidden)
 
     def may_probe(self, rows: int) -> bool:
         planner = self._planner
-        if planner.drafter is None or planner.probe_seconds < planner.drafter(rows):
+        if planner.drafter is None or planner.probe_seconds < planner.drafter(rows, self._load):
             return False
         planner.probe_seconds = 0.0
         return True
 
     def charge(self, rows: int, seconds: float) -> None:
         if drafter := self._planner.drafter:
-            drafter.observe(rows, seconds)
-            self._drafting_seconds += drafter(rows)
+            self._charges.append((rows, seconds))
+            self._drafting_seconds += drafter(rows, self._load)
+
+    def is_resting(self) -> bool:
+        return self._rows_price(1) > _RESTING_PRICE
+
+    def finish_drafting(self, seconds: float) -> None:
+        """Each pass takes its share of the time between passes, so that the drafter's curve prices that too."""
+        if (drafter := self._planner.drafter) and (charged := sum(each for _, each in self._charges)):
+            for rows, own in self._charges:
+                drafter.observe(rows, own * seconds / charged, self._load)
+        self._charges = []
 
     def reserve(self, rows: int) -> None:
         self._rows += rows
         self._row_prices = [0.0]
 
     def surcharge(self, seconds: Callable[[int], float]) -> None:
-        self._pass = lambda rows: self._planner.target(rows) + seconds(rows)
+        self._pass = lambda rows: self._target(rows) + seconds(rows)
         self._row_prices = [0.0]
 
     def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
@@ -177,9 +204,9 @@ class _MeasuredBudget(StepBudget):
 
     def finish(self, seconds: float) -> None:
         expected = self._sequences + sum(node.path_prob for node in self._selected)
-        self._planner.record(self._sequences, expected, self.pass_seconds + self._drafting_seconds)
-        target, rows = self._planner.target, self._rows + len(self._selected)
-        target.observe(rows, seconds * target(rows) / self._pass(rows))
+        self._planner.record(self._sequences, self._plain_seconds, expected, self.pass_seconds + self._drafting_seconds)
+        rows = self._rows + len(self._selected)
+        self._planner.target.observe(rows, seconds * self._target(rows) / self._pass(rows), self._load)
 
     def _rows_price(self, count: int) -> float:
         """The price of `count` more rows: rate * (T(rows + count) - T(rows))."""

@@ -1,4 +1,4 @@
-"""Cost curves: how long a model's pass takes, as a function of its number of rows."""
+"""Cost curves: how long a model's pass takes, as a function of its rows and of their contexts' length."""
 
 import statistics
 import time
@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from foredraft.cache.pages import pages_for
 from foredraft.drafters.timing import TimedPass
@@ -16,17 +17,41 @@ _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
 _ACCELERATED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256)
 _ROUNDS = 5
 _SECONDS = 2.0  # Once there have been two rounds, no further round starts after this long.
+_PROBE_ROWS, _PROBE_CONTEXT = 8, 2048  # Attention is timed for one row and for so many, after so many tokens.
+
+_LARGEST_ERROR, _LARGEST_STEP, _LEARNING_RATE = 2.0, 0.06, 0.2
 
 # Timings are refuted when this many real passes in a row take less than this fraction of the time that they predict.
 _REFUTING_PASSES, _REFUTING_RATIO = 8, 0.8
 
 
-class CostCurve:
-    """Predicts seconds(rows) = level * timings(rows), interpolating linearly between the timed row counts.
+class AttentionCost(NamedTuple):
+    """The seconds that each token of context adds to a pass."""
 
-    The level is the median ratio of recent real passes to their timings, so one slow pass cannot move it. It is also
-    multiplied by the level of the `parent`, if there is one. `on_refuted` is called, once, if real passes are so much
-    faster than the timings that the machine must have been busy when those were taken.
+    per_sequence: float = 0.0
+    """For reading a sequence's keys and values, which its rows share."""
+    per_row: float = 0.0
+
+
+class Load(NamedTuple):
+    """The sequences in a pass, and the mean number of tokens in their contexts."""
+
+    sequences: float = 0
+    context: float = 0
+
+
+NO_LOAD, NO_ATTENTION = Load(), AttentionCost()
+
+
+class CostCurve:
+    """Predicts seconds = level * (shape(rows) + context * (per_sequence * sequences + per_row * rows)).
+
+    The shape starts as the timings, and is linear between the timed row counts. Real passes correct both factors. The
+    level is the median ratio of recent passes to their predictions, so one slow pass cannot move it, and it is also
+    multiplied by the level of the `parent`. What the level does not explain slowly moves the shape near that size.
+
+    `on_refuted` is called, once, if real passes are so much faster than the timings that the machine must have been
+    busy when those were taken.
     """
 
     def __init__(
@@ -34,43 +59,74 @@ class CostCurve:
         seconds: Mapping[int, float],
         parent: "CostCurve | None" = None,
         on_refuted: Callable[[], None] | None = None,
+        attention: AttentionCost = NO_ATTENTION,
     ) -> None:
         self._parent = parent
         self._on_refuted = on_refuted
+        self._attention = attention
+        self._largest_timed = largest = max(seconds)
+        # A larger pass is bound by arithmetic, so its time should be proportional to its rows.
+        seconds = {**seconds, **{factor * largest: factor * seconds[largest] for factor in (2, 4)}}
         self._rows = sorted(seconds)
-        self._seconds = [seconds[rows] for rows in self._rows]
+        self._timings = [seconds[rows] for rows in self._rows]
+        self._shape = self._timings[:]
         self._levels = deque([1.0] * 3, maxlen=15)
         self._level = 1.0
         self._fast_passes = 0
 
-    def __call__(self, rows: float) -> float:
-        return self._level * self._inherited_level() * self._timing(rows)
+    def __call__(self, rows: float, load: Load = NO_LOAD) -> float:
+        return self._level * self._inherited_level() * self._predict(self._shape, rows, load)
 
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, rows: int, seconds: float, load: Load = NO_LOAD) -> None:
         """Correct the curve with the duration of a real pass."""
-        ratio = seconds / self._timing(rows)
-        self._levels.append(ratio / self._inherited_level())
+        self._levels.append(seconds / self._predict(self._shape, rows, load) / self._inherited_level())
         self._level = statistics.median(self._levels)
-        if self._on_refuted and rows <= self._rows[-1]:
-            self._fast_passes = self._fast_passes + 1 if ratio < _REFUTING_RATIO else 0
+        self._reshape(rows, self._levels[-1] / self._level)
+        if self._on_refuted and rows <= self._largest_timed:
+            is_fast = seconds < _REFUTING_RATIO * self._predict(self._timings, rows, load)
+            self._fast_passes = self._fast_passes + 1 if is_fast else 0
             if self._fast_passes == _REFUTING_PASSES:
                 self._on_refuted()
                 self._on_refuted = None
 
     def on_share(self, share: float) -> "CostCurve":
         """An optimistic curve for this fraction of the cores, on which only arithmetic slows and not memory."""
-        row_seconds = self._seconds[-1] / self._rows[-1] / share
-        return CostCurve({rows: max(self._timing(rows), rows * row_seconds) for rows in self._rows}, self)
+        row_seconds = self._timings[-1] / self._rows[-1] / share
+        timed = zip(self._rows, self._timings, strict=True)
+        seconds = {rows: max(timing, rows * row_seconds) for rows, timing in timed if rows <= self._largest_timed}
+        return CostCurve(seconds, self, attention=self._attention._replace(per_row=self._attention.per_row / share))
 
     def _inherited_level(self) -> float:
         return self._parent._level if self._parent else 1.0
 
-    def _timing(self, rows: float) -> float:
-        if rows >= self._rows[-1]:  # So large a pass is bound by arithmetic, and its time is proportional to its rows.
-            return self._seconds[-1] * rows / self._rows[-1]
+    def _predict(self, seconds: Sequence[float], rows: float, load: Load) -> float:
+        per_sequence, per_row = self._attention
+        attending = load.context * (per_sequence * min(load.sequences, rows) + per_row * rows)
+        if rows >= self._rows[-1]:
+            return seconds[-1] * rows / self._rows[-1] + attending
+        above, weight = self._locate(rows)
+        return seconds[above - 1] + weight * (seconds[above] - seconds[above - 1]) + attending
+
+    def _locate(self, rows: float) -> tuple[int, float]:
+        """The index of the next row count up, and how far `rows` lies towards it from the one below."""
         above = max(1, bisect_left(self._rows, rows))
-        (low, high), (fast, slow) = self._rows[above - 1 : above + 1], self._seconds[above - 1 : above + 1]
-        return fast + (slow - fast) * (rows - low) / (high - low)
+        low, high = self._rows[above - 1], self._rows[above]
+        return above, (rows - low) / (high - low)
+
+    def _reshape(self, rows: int, ratio: float) -> None:
+        """Move the shape a small step towards a pass that took `ratio` times its prediction, and keep it rising."""
+        if not 1 / _LARGEST_ERROR < ratio < _LARGEST_ERROR:  # The machine was busy, or has just changed its speed.
+            return
+        shape, step = self._shape, min(max(ratio - 1, -_LARGEST_STEP), _LARGEST_STEP) * _LEARNING_RATE
+        above, weight = self._locate(min(rows, self._rows[-1]))
+        for index, share in ((above - 1, 1 - weight), (above, weight)):
+            timing = self._timings[index]
+            moved = min(max(shape[index] * (1 + share * step), timing / _LARGEST_ERROR), timing * _LARGEST_ERROR)
+            shape[:] = [
+                *(min(each, moved) for each in shape[:index]),
+                moved,
+                *(max(each, moved) for each in shape[index + 1 :]),
+            ]
 
 
 def row_counts(backend: Backend) -> Sequence[int]:
@@ -79,17 +135,34 @@ def row_counts(backend: Backend) -> Sequence[int]:
 
 
 def time_pass(timed: TimedPass) -> dict[int, float]:
-    """The seconds that a pass takes at each of `row_counts`.
-
-    The sizes are timed in interleaved rounds. Noise only ever adds time, so each size keeps its best round.
-    """
+    """The seconds that a pass takes at each of `row_counts`, with no context."""
     counts = sorted(row_counts(timed.backend), reverse=True)
-    run = timed.prepare(pages_for(counts[0]))
+    falling = accumulate(_time(timed, [(count, 0) for count in counts]), min)  # Fewer rows never truly cost more.
+    return dict(zip(counts, falling, strict=True))
 
-    def seconds(count: int) -> float:
+
+def time_attention(timed: TimedPass) -> AttentionCost:
+    """On an accelerator a longer context hardly makes a row dearer, so it is not timed there."""
+    if timed.backend.accelerated:
+        return NO_ATTENTION
+    seconds = _time(timed, [(rows, context) for rows in (1, _PROBE_ROWS) for context in (0, _PROBE_CONTEXT)])
+    one, many = (max(0.0, long - short) / _PROBE_CONTEXT for short, long in (seconds[:2], seconds[2:]))
+    per_row = min(many / _PROBE_ROWS, max(0.0, many - one) / (_PROBE_ROWS - 1))
+    return AttentionCost(many - _PROBE_ROWS * per_row, per_row)
+
+
+def _time(timed: TimedPass, cases: Sequence[tuple[int, int]]) -> list[float]:
+    """The seconds of a pass for each pair of a row count and a context length.
+
+    The cases are timed in interleaved rounds. Noise only ever adds time, so each keeps its best round.
+    """
+    pages = pages_for(max(map(sum, cases)))
+    run = timed.prepare(pages)
+
+    def seconds(count: int, context: int) -> float:
         rows = Rows(outputs=list(range(count)))
         tokens = [index * timed.vocab_size // count for index in range(count)]  # Cost may depend on the tokens.
-        rows.add_sequence(list(range(pages_for(count))), tokens)
+        rows.add_sequence(list(range(pages)), tokens, context)
         started = time.perf_counter()
         run(rows)
         return (time.perf_counter() - started) * timed.scale
@@ -97,6 +170,5 @@ def time_pass(timed: TimedPass) -> dict[int, float]:
     deadline = time.perf_counter() + _SECONDS
     rounds: list[list[float]] = []
     while len(rounds) < 2 or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
-        rounds.append([seconds(count) for count in counts])
-    falling = accumulate(map(min, zip(*rounds, strict=True)), min)  # Fewer rows never truly cost more.
-    return dict(zip(counts, falling, strict=True))
+        rounds.append([seconds(*case) for case in cases])
+    return list(map(min, zip(*rounds, strict=True)))

@@ -1,6 +1,7 @@
 """Calls the drafter's hooks, on the engine's thread or beside it. A failing or late drafter costs only its drafts."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from foredraft.cache.pages import PageTable
 from foredraft.drafters.base import Budget, Context, Drafter, VerifiedTokens
 from foredraft.drafters.draft import Draft, Node
+from foredraft.engine.budget import StepBudget
 from foredraft.engine.extension import GuardedExtension
 from foredraft.engine.guard import Guard
-from foredraft.engine.request import Request
+from foredraft.engine.request import Request, mean_length
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
@@ -61,20 +63,22 @@ class Drafting:
         requests: Sequence[Request],
         prefills: Mapping[Request, int],
         placement: Placement,
-        budget: Budget,
+        budget: StepBudget,
         *,
         in_background: bool = False,
     ) -> None:
         """Start drafting for `requests`. `prefills` gives the prompt tokens that the target computes in this step."""
         for request in requests:
             request.draft = Draft(0, 0)  # The request keeps this empty draft if the job fails.
-        drafts = {r: draft for r in requests if (draft := r.new_draft() or self._guard.call(self._new_draft, r))}
+        resting = budget.is_resting()
+        drafts = {r: draft for r in requests if (draft := r.new_draft() or self._ordinary_draft(r, resting))}
         if not (drafts or prefills) or not self.is_free():
             return
         job = _Job(drafts, {request: request.table for request in (*drafts, *prefills)})
         for request, table in job.tables.items():
             context, computed = request.context, table.num_computed_tokens + prefills.get(request, 0)
             context.tokens += request.tokens[len(context.tokens) :]
+            context.remaining = request.remaining
             context.table = replace(table, pages=table.pages[:], num_computed_tokens=computed)
         load = self._scheduler.load
 
@@ -83,8 +87,13 @@ class Drafting:
                 with placement.drafter(), self._timeline.span("drafter", "prompt" if prefills else "draft", job.tables):
                     if prefills:
                         contexts = [request.context for request in prefills]
-                        self._speculation.drafter.read_prompts(contexts, placement.planner.begin(load, load))
+                        length = mean_length(prefills)
+                        self._speculation.drafter.read_prompts(
+                            contexts, placement.planner.begin(load, load, context=length)
+                        )
+                    started = time.perf_counter()
                     self._propose(drafts, budget)
+                    budget.finish_drafting(time.perf_counter() - started)
             except Exception as error:
                 job.error = error
             job.finished.set()
@@ -162,6 +171,10 @@ class Drafting:
             for node in draft.draft_nodes:
                 if not 0 <= node.path[-1] < self._vocab_size:
                     raise ValueError(f"the draft token {node.path[-1]} is not in the target's vocabulary")
+
+    def _ordinary_draft(self, request: Request, resting: bool) -> Draft | None:
+        """While the drafter rests, only a request with a grammar gets a draft, since forced tokens are certain."""
+        return None if resting and not request.sampler.grammar else self._guard.call(self._new_draft, request)
 
     def _new_draft(self, request: Request) -> Draft | None:
         """An empty draft, as large as the free cache slots allow. A draft never causes a preemption."""

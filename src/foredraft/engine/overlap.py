@@ -11,6 +11,7 @@ from foredraft.engine.request import Request
 from foredraft.engine.speculation import Speculation
 
 _MARGIN = 1.1  # Overlap starts once it is predicted to be this much faster, and goes on while it is faster at all.
+_FORECAST_STEPS = 8  # While the number of requests stays the same, the choice is made again after so many steps.
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,13 @@ class Overlap:
         self._accuracy = accuracy
         self._speculation = speculation
         self._overlapping = False
+        self._count = self._steps = 0
 
     def arrange(self, requests: Sequence[Request]) -> OverlapPlan:
-        self._overlapping = len(requests) > 1 and self._should_overlap(len(requests))
+        self._steps += 1
+        if len(requests) != self._count or self._steps % _FORECAST_STEPS == 0:
+            self._count = len(requests)
+            self._overlapping = self._count > 1 and self._should_overlap(self._count)
         return take_turns(requests) if self._overlapping else OverlapPlan(requests)
 
     def _should_overlap(self, count: int) -> bool:

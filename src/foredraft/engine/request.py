@@ -239,3 +239,7 @@ class Request:
             stats=self._stats,
             smc=smc,
         )
+
+
+def mean_length(requests: Collection[Request]) -> float:
+    return sum(len(request.tokens) for request in requests) / len(requests)

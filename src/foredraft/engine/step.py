@@ -10,7 +10,7 @@ from foredraft.engine.budget import StepBudget
 from foredraft.engine.drafting import Drafting
 from foredraft.engine.extension import GuardedExtension
 from foredraft.engine.overlap import Overlap, OverlapPlan
-from foredraft.engine.request import Request
+from foredraft.engine.request import Request, mean_length
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
@@ -87,7 +87,7 @@ class Engine:
             has_prefill=has_prefill,
             overlap=overlap,
             placement=placement,
-            budget=placement.planner.begin(load, sum(num_tokens.values())),
+            budget=placement.planner.begin(load, sum(num_tokens.values()), context=mean_length(num_tokens)),
         )
 
     def _draft(self, batch: Batch) -> None:
@@ -106,7 +106,8 @@ class Engine:
             batch.draft_nodes = _select(batch.drafts, budget)
 
         if meanwhile:
-            later = batch.placement.planner.begin(len(meanwhile), len(meanwhile), hidden_seconds=budget.pass_seconds)
+            count, context = len(meanwhile), mean_length(meanwhile)
+            later = batch.placement.planner.begin(count, count, context=context, hidden_seconds=budget.pass_seconds)
             self.drafting.start(meanwhile, batch.prefills, batch.placement, later, in_background=True)
 
     def _take_draft(self, request: Request) -> Draft:

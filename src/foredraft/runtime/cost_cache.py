@@ -17,7 +17,7 @@ from pathlib import Path
 from foredraft.checkpoints.packed import cache_folder
 from foredraft.data.files import write_bytes
 from foredraft.drafters.timing import TimedPass
-from foredraft.engine.costs import CostCurve, row_counts, time_pass
+from foredraft.engine.costs import AttentionCost, CostCurve, row_counts, time_attention, time_pass
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
 
@@ -32,6 +32,8 @@ class _Record:
     """Everything that the timings depend on."""
     seconds: list[float]
     """One timing for each of the key's `rows`."""
+    attention: list[float]
+    """The fields of `AttentionCost`."""
     refuted: bool = False
 
 
@@ -48,7 +50,7 @@ class CostCache:
         """
         folder = cache_folder("costs")
         if folder is None or timed.backend.accelerated or timed.weight_bytes < _FEWEST_BYTES:
-            return CostCurve(time_pass(timed), parent)
+            return CostCurve(time_pass(timed), parent, attention=time_attention(timed))
         key, rows = _key(timed, threads), row_counts(timed.backend)
         path = folder / f"{timed.name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
         record = _read(path, key, len(rows))
@@ -56,10 +58,12 @@ class CostCache:
             timings = time_pass(timed)
             # Noise only adds time, so taking the faster of two timings makes the curve better each time.
             earlier = record.seconds if record else [math.inf] * len(rows)
-            record = _Record(key, [min(timings[count], old) for count, old in zip(rows, earlier, strict=True)])
+            seconds = [min(timings[count], old) for count, old in zip(rows, earlier, strict=True)]
+            record = _Record(key, seconds, list(time_attention(timed)))
             _write(path, record)
         self._records[path] = record
-        return CostCurve(dict(zip(rows, record.seconds, strict=True)), parent, on_refuted=self._refute)
+        attention = AttentionCost(*record.attention)
+        return CostCurve(dict(zip(rows, record.seconds, strict=True)), parent, self._refute, attention)
 
     def _refute(self) -> None:
         """Have the next start time all these passes again. They were probably timed together, on a busy machine."""
@@ -94,6 +98,7 @@ def _read(path: Path, key: dict[str, object], count: int) -> _Record | None:
         record = _Record(**json.loads(path.read_bytes()))
         seconds, age = record.seconds, time.time() - path.stat().st_mtime
         complete = len(seconds) == count and all(0 < each < math.inf for each in seconds)
+        complete = complete and all(0 <= each < math.inf for each in AttentionCost(*record.attention))
         if complete and seconds == sorted(seconds) and record.key == key and age < _MAX_AGE_SECONDS:
             return record
     return None
