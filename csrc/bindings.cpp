@@ -127,6 +127,7 @@ NB_MODULE(_native, module) {
         .def("silu", &Program::silu, WithoutGil())
         .def("scale", &Program::scale, WithoutGil())
         .def("add", &Program::add, WithoutGil())
+        .def("convolve", &Program::convolve, WithoutGil())
         .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), "activation"_a,
              WithoutGil())
         .def("attention", &Program::attention, WithoutGil())

@@ -117,6 +117,29 @@ int Program::add(int first, int second) {
     });
 }
 
+int Program::convolve(int input, int offsets, std::vector<float> kernel) {
+    std::lock_guard lock(busy_);
+    int width = checked(input).width, group = values_[input].groups;
+    check((group == kRows || group == kAuxRows) && checked(offsets).groups == group, "a convolution needs every row of one set");
+    check(!kernel.empty() && kernel.size() <= kMaxWidth && kernel.size() % width == 0, "the kernel's width is not the input's");
+    int taps = int(kernel.size()) / width, groups = values_[offsets].width / taps;
+    check(groups > 0 && groups * taps == values_[offsets].width && width % groups == 0, "the offsets do not suit the kernel");
+    return record(values_[input], {input, offsets}, [=, this](const Pass& pass, const Value& output) {
+        const Rows& rows = pass.set(group).rows;
+        for (int row = 0; row < rows.size(); ++row) {
+            float* to = output.row(row);
+            std::fill_n(to, width, 0.0f);
+            for (int tap = 0; tap < taps && tap <= row; ++tap) {
+                if (rows.sequences[row - tap] != rows.sequences[row]) continue;
+                if (int64_t(rows.positions[row - tap]) + tap != rows.positions[row]) continue;
+                const float *from = values_[input].row(row - tap), *offset = values_[offsets].row(row) + tap * groups;
+                for (int i = 0; i < width; ++offset)
+                    for (int end = i + width / groups; i < end; ++i) to[i] += (kernel[tap * width + i] + *offset) * from[i];
+            }
+        }
+    });
+}
+
 int Program::gather_output_rows(int input) {
     std::lock_guard lock(busy_);
     int groups = checked(input).groups;

@@ -29,6 +29,8 @@ public:
     int silu(int input);
     int scale(int input, float factor);
     int add(int first, int second);
+    // A causal convolution along rows, whose kernel[taps][width] each row shifts by its offsets[taps][groups].
+    int convolve(int input, int offsets, std::vector<float> kernel);
     // An empty norm means none.
     int linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float> norm, float eps,
                std::optional<int> residual, Activation activation);

@@ -83,6 +83,13 @@ class Ops(Protocol[Value]):
 
     def add(self, x: Value, y: Value) -> Value: ...
 
+    def convolve(self, x: Value, offsets: Value, kernel: Floats) -> Value:
+        """A causal convolution along rows: y[i] is the sum over taps t of (kernel[t] + offsets[i, t]) * x[i - t].
+
+        `kernel` is [taps, width], and `offsets` is [rows, taps * groups], with one offset for each group of adjacent
+        channels. Row i - t counts only if it is t positions before row i in the same sequence.
+        """
+
     def linear(
         self,
         x: Value,

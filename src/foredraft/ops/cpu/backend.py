@@ -162,6 +162,9 @@ class _Recorder:
     def add(self, x: int, y: int) -> int:
         return self._program.add(x, y)
 
+    def convolve(self, x: int, offsets: int, kernel: Floats) -> int:
+        return self._program.convolve(x, offsets, kernel.ravel().tolist())
+
     def linear(
         self,
         x: int,

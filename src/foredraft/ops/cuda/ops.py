@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from foredraft.ops.cuda.kernels import attention, heads, linear, pointwise
 from foredraft.ops.cuda.layout import Field, Sizes, Tiling
-from foredraft.ops.protocol import Activation, CacheSpec, Norm
+from foredraft.ops.protocol import Activation, CacheSpec, Floats, Norm
 from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
 
 
@@ -18,6 +18,7 @@ class Constants:
         self._device = device
         self._norms: dict[int, tuple[Norm, Norm]] = {}
         self._frequencies: dict[tuple[float, ...], torch.Tensor] = {}
+        self._kernels: dict[int, tuple[Floats, torch.Tensor]] = {}
 
     def norm(self, norm: Norm) -> Norm:
         if id(norm) not in self._norms:
@@ -28,6 +29,11 @@ class Constants:
         if (key := tuple(values)) not in self._frequencies:
             self._frequencies[key] = torch.tensor(key, device=self._device)
         return self._frequencies[key]
+
+    def kernel(self, kernel: Floats) -> torch.Tensor:
+        if id(kernel) not in self._kernels:
+            self._kernels[id(kernel)] = kernel, torch.from_numpy(kernel).to(self._device)
+        return self._kernels[id(kernel)][1]
 
 
 class CudaOps(TorchOps):
@@ -110,3 +116,9 @@ class CudaOps(TorchOps):
 
     def _frequencies(self, values: Sequence[float]) -> torch.Tensor:
         return self._constants.frequencies(values)
+
+    def _kernel(self, kernel: Floats) -> torch.Tensor:
+        return self._constants.kernel(kernel)
+
+    def _sequence_ids(self) -> torch.Tensor:
+        return self._records[:, Field.TABLE]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from foredraft.ops.protocol import Activation, CacheSpec, Norm
+from foredraft.ops.protocol import Activation, CacheSpec, Floats, Norm
 from foredraft.ops.reference.ops import TorchMatrix
 from foredraft.ops.rows import Rows
 
@@ -55,6 +55,9 @@ class ShapeTracer:
         return x
 
     def add(self, x: Shape, y: Shape) -> Shape:
+        return x
+
+    def convolve(self, x: Shape, offsets: Shape, kernel: Floats) -> Shape:
         return x
 
     def linear(

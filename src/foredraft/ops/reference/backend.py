@@ -73,6 +73,7 @@ class _PagedOps(TorchOps):
         super().__init__(store.spec, tokens, positions, outputs, input_embeds, Pointwise())
         self._store = store
         self._aux_rows = rows.aux_rows
+        self._sequences = indices(rows.sequences)
         tables = [rows.tables[sequence] for sequence in rows.sequences]
         self._written = indices([locate(pages, slot) for pages, slot in zip(tables, rows.slots, strict=True)])
         self._seen = [
@@ -83,6 +84,9 @@ class _PagedOps(TorchOps):
     def aux_rows(self) -> "_PagedOps":
         assert self._aux_rows is not None
         return _PagedOps(self._aux_rows, self._store)
+
+    def _sequence_ids(self) -> torch.Tensor:
+        return self._sequences
 
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         cache = self._store.entries[layer]

@@ -97,6 +97,18 @@ class TorchOps:
     def add(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return x + y
 
+    def convolve(self, x: torch.Tensor, offsets: torch.Tensor, kernel: Floats) -> torch.Tensor:
+        def earlier(values: torch.Tensor, tap: int) -> torch.Tensor:
+            return torch.cat([values.new_full((tap, *values.shape[1:]), -1), values])[: len(values)]
+
+        offsets, sequences = offsets.unflatten(1, (len(kernel), -1, 1)), self._sequence_ids()
+        weights = (self._kernel(kernel).unflatten(1, (offsets.shape[2], -1)) + offsets).flatten(2)
+        y = weights[:, 0] * x
+        for tap in range(1, len(kernel)):
+            follows = (earlier(sequences, tap) == sequences) & (earlier(self._positions, tap) == self._positions - tap)
+            y = y + torch.where(follows[:, None], weights[:, tap] * earlier(x, tap), 0)
+        return y
+
     def linear(
         self,
         x: torch.Tensor,
@@ -148,6 +160,13 @@ class TorchOps:
 
     def _frequencies(self, values: Sequence[float]) -> torch.Tensor:
         return torch.tensor(values, device=self._positions.device)
+
+    def _kernel(self, kernel: Floats) -> torch.Tensor:
+        return torch.from_numpy(kernel).to(self._positions.device)
+
+    def _sequence_ids(self) -> torch.Tensor:
+        """[rows]: a number of at least 0 that only the rows of one sequence share."""
+        raise NotImplementedError
 
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Each is [rows, kv heads, head_dim]."""
