@@ -88,7 +88,7 @@ class Paper:
             x = x + self.linear(f"{layer}.mlp.down_proj", functional.silu(gate) * up)
         return self.target.lm_head(self.norm("norm", x[len(shown) :]))
 
-    def attend(self, name, context, block):
+    def attend(self, name, context, block, seen=None):
         rows = torch.cat([context, block])
         cos, sin = Qwen3RotaryEmbedding(self.config)(rows, torch.arange(len(rows))[None])
         q, k, v = (
@@ -98,7 +98,7 @@ class Paper:
         q, k = (
             x * cos + rotate_half(x) * sin for x in (self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k))
         )
-        mixed = functional.scaled_dot_product_attention(q[:, len(context) :], k, v, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(q[:, len(context) :], k, v, seen, enable_gqa=True)
         return self.linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
     def linear(self, name, x):

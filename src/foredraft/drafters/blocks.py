@@ -2,7 +2,7 @@
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
@@ -28,6 +28,20 @@ class Block:
     depth: int
     excluded: Node | None = None
     """A child of `anchor` that is not drafted again, because this block matters only if that child is rejected."""
+
+
+Level = list[tuple[int, Node]]
+"""Nodes that are all at one depth, each with the index of its block."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LevelCosts:
+    """What decides whether trees that grow a level at a time get another level."""
+
+    pass_share: float
+    """The time to predict a level, as a fraction of a pass of the drafter."""
+    accept_prob: float
+    """This stands in for the acceptance probability of a token that has not been drafted yet."""
 
 
 def parts(counts: Sequence[int]) -> list[slice]:
@@ -107,6 +121,46 @@ class BlockProposer(ABC, Generic[_Model]):
                 self._lookup.extend(context, draft, node, min_path_prob)
         return chain
 
+    def grow_by_level(
+        self,
+        blocks: Sequence[Block],
+        predict: Callable[[Level, list[int]], list[dict[int, float]]],
+        costs: LevelCosts,
+        min_path_prob: float,
+        budget: Budget,
+    ) -> list[list[Node]]:
+        """Grow trees in which a token's probability depends on its parent. Returns each block's chain of top-1 tokens.
+
+        `predict` is given a level and the token of each of its nodes, and returns each node's children.
+        """
+        chains: list[list[Node]] = [[] for _ in blocks]
+        level = [(index, block.anchor) for index, block in enumerate(blocks)]
+        while level:
+            previous = [node.path[-1] if node.path else blocks[index].context.tokens[-1] for index, node in level]
+            for (index, node), probs in zip(level, predict(level, previous), strict=True):
+                self._add_children(blocks[index], node, probs, chains[index])
+            level = _next_level(blocks, 1 + len(level[0][1].path), costs, budget)
+        if lookup := self._lookup:
+            for block in blocks:
+                for leaf in [node for node in block.draft.best() if not node.children]:
+                    lookup.extend(block.context, block.draft, leaf, min_path_prob)
+        return chains
+
+    def _level_probs(self, blocks: Sequence[Block], level: Level, logits: Logits) -> list[dict[int, float]]:
+        """The best tokens after each node of a level, from logits [nodes, draft vocabulary]."""
+        nodes = [(blocks[index].context, row, node) for (index, node), row in zip(level, logits, strict=True)]
+        for context, row, node in nodes:
+            self._expect(context, row, len(node.path), None)
+        return [self._probs(context, row, node, None) for context, row, node in nodes]
+
+    def _add_children(self, block: Block, node: Node, probs: dict[int, float], chain: list[Node]) -> None:
+        """Add these tokens after `node`, and extend the block's chain of top-1 tokens if it ends at `node`."""
+        on_chain = node is (chain[-1] if chain else block.anchor)
+        estimator = self._after_sibling if not on_chain else self._after_top1 if chain else self._first
+        if probs:
+            top1, *_ = estimator.add(block.context, block.draft, node, probs)
+            chain += [top1] * on_chain
+
     def _for_sampler(self, logits: Logits) -> Logits:
         """Logits over a draft vocabulary move to the host, where they may be scattered over the whole vocabulary."""
         return logits if self.model.draft_vocab is None else np.asarray(logits)
@@ -128,6 +182,19 @@ class BlockProposer(ABC, Generic[_Model]):
             return probs
         scale = (1 - excluded.accept_prob) / max(1e-6, 1 - probs.pop(excluded.path[-1], 0.0))
         return {token: prob * scale for token, prob in list(probs.items())[: self._width]}
+
+
+def _next_level(blocks: Sequence[Block], depth: int, costs: LevelCosts, budget: Budget) -> Level:
+    """The nodes at this depth whose children could be worth verifying, if together they pay for being predicted."""
+    min_path_prob = budget.min_path_prob([block.draft for block in blocks])
+    level = [
+        (index, node)
+        for index, block in enumerate(blocks)
+        for node in (block.draft.best()[: block.draft.max_rows - 1] if depth < block.depth else ())
+        if len(node.path) == depth and costs.accept_prob * node.path_prob > min_path_prob
+    ]
+    gain = sum(costs.accept_prob * node.path_prob - min_path_prob for _, node in level)
+    return level if gain >= costs.pass_share * budget.pass_price(max(1, len(level))) else []
 
 
 if not TYPE_CHECKING:

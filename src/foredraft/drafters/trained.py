@@ -23,7 +23,7 @@ class TrainedConfig(Protocol):
     @property
     def hidden_size(self) -> int: ...
     @property
-    def target_layers(self) -> int: ...
+    def target_layers(self) -> int | None: ...
     @property
     def block_size(self) -> int: ...
     @property
@@ -69,7 +69,7 @@ class TrainedSource(ABC, Generic[_Config]):
         """Refuse a fixed draft depth that its blocks cannot reach. Prompt lookup can extend a shorter draft."""
         size = self.config.block_size
         if not (settings.adaptive or settings.lookup) and settings.max_depth >= size:
-            raise ForedraftError(f"{self.name} was trained for blocks of {size}; lower draft_tokens to {size - 1}.")
+            raise ForedraftError(f"{self.name} was trained on shorter drafts; lower draft_tokens to {size - 1}.")
 
     @abstractmethod
     def check_weights(self, target: ModelSource) -> None:
@@ -83,7 +83,7 @@ class TrainedSource(ABC, Generic[_Config]):
             ("hidden_size", self.config.hidden_size, target.config.hidden_size),
             ("num_hidden_layers", self.config.target_layers, len(target.config.layers)),
         ):
-            if ours != theirs:
+            if ours not in (None, theirs):
                 raise ForedraftError(
                     f"{self.name} needs a target whose {field} is {ours}, and that of {target.name} is {theirs}; use "
                     "the model that it was made for, or make a drafter for this one with `foredraft train`."

@@ -100,7 +100,7 @@ def read_layers(name: str, file: GgufFile, layout: GgufLayout, config: Json) -> 
     metadata = own_metadata(file, layout.architecture)
     _refuse_variants(metadata)
     generation = {field: file.metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
-    spec = parse_config({**config, **_config_fields(metadata), **layout.config_fields(metadata)}, generation)
+    spec = parse_config({**config, **config_fields(metadata), **layout.config_fields(metadata)}, generation)
     checkpoint = GgufCheckpoint(name, file, _interleaved_tensors(spec) if layout.interleaved_rope else {})
     layers = tuple(_complete_layer(layer, metadata, checkpoint) for layer in spec.layers)
     # llama.cpp's converter has added any offset to the norms' weights already.
@@ -143,7 +143,7 @@ def _refuse_variants(metadata: Json) -> None:
         raise unsupported(f"the RoPE type {scaling!r}", "default or llama3 RoPE")
 
 
-def _config_fields(metadata: Json) -> dict[str, Any]:
+def config_fields(metadata: Json) -> dict[str, Any]:
     """The fields of config.json that all families share."""
     fields = {name: count(metadata, key) for name, key in _COUNTS.items()}
     heads = fields["num_attention_heads"]

@@ -114,7 +114,8 @@ def load_final_norm(loader: WeightLoader) -> Norm:
     return Norm(norm.weight * spec.logit_scale, norm.eps)
 
 
-def load_layer(loader: WeightLoader, index: int) -> Layer:
+def load_layer(loader: WeightLoader, index: int, *, fuses_norms: bool = True) -> Layer:
+    """`fuses_norms` promises that each norm is applied by the `linear` that reads it, as in `LayerRunner`."""
     names, hidden, spec = loader.spec.names, loader.spec.hidden_size, loader.spec.layers[index]
 
     def norm(part: str) -> Norm:
@@ -125,10 +126,10 @@ def load_layer(loader: WeightLoader, index: int) -> Layer:
     return Layer(
         spec=spec,
         attention_norm=(attention_norm := norm(names.attention_norm)),
-        attention=load_attention(loader, index, attention_norm),
+        attention=load_attention(loader, index, attention_norm if fuses_norms else None),
         post_attention_norm=norm(names.post_attention_norm) if spec.post_norms else None,
         mlp_norm=(mlp_norm := norm(names.mlp_norm)),
-        gate_up=loader.matrix(gate_up, hidden, bias=bias, gated=True, fed_by=mlp_norm),
+        gate_up=loader.matrix(gate_up, hidden, bias=bias, gated=True, fed_by=mlp_norm if fuses_norms else None),
         down=loader.matrix({names.in_layer(index, names.down): hidden}, inner, bias=bias),
         post_mlp_norm=norm(names.post_mlp_norm) if spec.post_norms else None,
     )

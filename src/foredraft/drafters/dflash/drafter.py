@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.drafters.base import Budget, Context, VerifiedTokens
-from foredraft.drafters.blocks import Block, BlockProposer, parts
+from foredraft.drafters.blocks import Block, BlockProposer, Level, LevelCosts, parts
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import DrafterWithLookup, LookupDrafter
@@ -16,6 +16,7 @@ from foredraft.ops.logits import Logits
 from foredraft.ops.rows import Rows
 
 _REMEMBERED_BLOCKS = 64
+_ASSUMED_ACCEPT_PROB = 0.85  # A drafter with a Markov head or a selector is about this good on easy text.
 
 
 class DFlashProposer(BlockProposer[BlockModel]):
@@ -28,23 +29,60 @@ class DFlashProposer(BlockProposer[BlockModel]):
         self.model.write_kv(rows)
 
     def fill(self, blocks: Sequence[Block], budget: Budget) -> Sequence[Logits]:
-        """Adjacent blocks of one sequence are one sequence of the pass, so attention reads its KV cache once."""
-        rows, counts = Rows(), []
+        rows, spans = self._rows(blocks)
+        started = time.perf_counter()
+        logits = self._for_sampler(self.model.run(rows))
+        budget.charge(len(rows), time.perf_counter() - started)
+        return [logits[span] for span in spans]
+
+    def draft(self, blocks: Sequence[Block], min_path_prob: float, budget: Budget) -> list[list[Node]]:
+        """With a Markov head or a candidate selector, the trees grow a level at a time after the model's one pass."""
+        if (head := self.model.previous_token_head) is None:
+            return super().draft(blocks, min_path_prob, budget)
+        rows, spans = self._rows(blocks)
+        started = time.perf_counter()
+        logits, states = map(np.asarray, self.model.forward(rows))
+
+        def predict(level: Level, previous: list[int]) -> list[dict[int, float]]:
+            positions = [spans[index].start + len(node.path) for index, node in level]
+            scores, confidences = head.condition(logits, states, positions, previous)
+            probs = self._level_probs(blocks, level, scores)
+            return probs if confidences is None else list(map(with_confidence, probs, confidences.tolist()))
+
+        costs = LevelCosts(pass_share=head.level_bytes / self.model.nbytes, accept_prob=_ASSUMED_ACCEPT_PROB)
+        chains = self.grow_by_level(blocks, predict, costs, min_path_prob, budget)
+        budget.charge(len(rows), time.perf_counter() - started)
+        return chains
+
+    def _rows(self, blocks: Sequence[Block]) -> tuple[Rows, list[slice]]:
+        """The rows of the blocks, and each block's share of the outputs, which has one for each drafted position.
+
+        Adjacent blocks of one sequence are one sequence of the pass, so attention reads its KV cache once.
+        """
+        rows, counts, config = Rows(), [], self.model.config
         context, slot = None, 0
         for block in blocks:
             if block.context is not context:
                 context, slot = block.context, len(block.context.tokens) - 1
                 rows.add_sequence(context.table.pages)
-            masks = block.depth - len(block.anchor.path)
-            tokens = [context.tokens[-1], *block.anchor.path, *[self.model.config.mask_token] * masks]
+            drafted = block.depth - len(block.anchor.path)
+            masks = drafted - config.shifted  # With shifted slots, the last known token's row predicts the first.
+            tokens = [context.tokens[-1], *block.anchor.path, *[config.mask_token] * masks]
             rows.add_block(tokens, len(context.tokens) - 1, slot)
-            rows.outputs += range(len(rows) - masks, len(rows))
+            rows.outputs += range(len(rows) - drafted, len(rows))
             slot += len(tokens)
-            counts.append(masks)
-        started = time.perf_counter()
-        logits = self._for_sampler(self.model.run(rows))
-        budget.charge(len(rows), time.perf_counter() - started)
-        return [logits[part] for part in parts(counts)]
+            counts.append(drafted)
+        return rows, parts(counts)
+
+
+def with_confidence(probs: dict[int, float], confidence: float) -> dict[int, float]:
+    """Move the top-1 token's probability halfway to the confidence head's, and keep its siblings within the rest."""
+    if not probs:
+        return probs
+    (top1, prob), *siblings = probs.items()
+    blended = (prob + confidence) / 2
+    scale = (1 - blended) / (1 - prob) if blended > prob else 1
+    return {top1: blended, **{token: scale * own for token, own in siblings}}
 
 
 class DFlashDrafter(DrafterWithLookup):

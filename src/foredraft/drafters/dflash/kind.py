@@ -40,6 +40,11 @@ class DFlashKind(BlockSource):
                 f"The target_layer_ids of {second.name} differ from those of {self.name}; use drafters that were "
                 "trained together."
             )
+        if second.config.markov_rank or second.config.selector:
+            raise ForedraftError(
+                f"{second.name} has {second.config.variant}, which {settings.name} cannot use in a second drafter; use "
+                "the dflash method."
+            )
         return [self, second]
 
     def check(self, target: Target, settings: DraftSettings) -> None:

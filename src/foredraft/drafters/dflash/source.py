@@ -2,37 +2,57 @@
 
 import logging
 import math
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from foredraft.checkpoints.files import CONFIG, SECOND, is_flex_drafter, is_trained_drafter
 from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
 from foredraft.drafters.dflash.config import BlockConfig, parse_block_config
+from foredraft.drafters.dflash.heads import PREDECESSORS, SUCCESSORS, confidence_shapes
 from foredraft.drafters.dflash.tensors import tensor_shapes
 from foredraft.drafters.trained import TrainedSource
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.ops.dtype import Tensor
 
+if TYPE_CHECKING:
+    from foredraft.drafters.dflash.gguf import BlockGguf
+
 _OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
+
+
+class _Safetensors(PackedCheckpoint):
+    """DFlash2's two codebooks are published without ".weight", which the loaders expect of every matrix."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        super().__init__(files.name, files.weight_paths())
+        for name in self.names() & {PREDECESSORS, SUCCESSORS}:
+            self._entries[f"{name}.weight"] = self._entries.pop(name)
 
 
 class BlockSource(TrainedSource[BlockConfig]):
     kind: ClassVar[str] = "a block drafter"
 
-    def __init__(self, files: ModelFiles) -> None:
-        super().__init__(files, parse_block_config)
+    def __init__(self, files: ModelFiles, gguf: "BlockGguf | None" = None) -> None:
+        super().__init__(files, lambda config: parse_block_config(gguf.settings() if gguf else config))
+        self._gguf = gguf
         if "mask_embedding.pt" in files.names:
             raise ForedraftError(f"{self.name} has a mask_embedding.pt, which is a pickle; use another drafter.")
 
     @classmethod
     def open(cls, files: ModelFiles) -> Self | None:
+        if files.gguf:
+            from foredraft.drafters.dflash.gguf import BlockGguf  # The gguf library is slow to import.
+
+            gguf = BlockGguf.open(files.gguf)
+            return cls(files, gguf) if gguf else None
         return cls(files) if is_trained_drafter(files.json) and not is_flex_drafter(files.json) else None
 
     @property
     def parameter_count(self) -> int:
-        """An upper bound, which counts a whole output head copied from the target."""
-        decoder = self.config.decoder
-        return sum(map(math.prod, tensor_shapes(self.config).values())) + decoder.vocab_size * decoder.hidden_size
+        """An upper bound. It counts a whole output head, and an embedding for the layouts that usually store one."""
+        decoder, tables = self.config.decoder, 1 if "dflash_config" in self.files.json else 2
+        own = sum(map(math.prod, tensor_shapes(self.config).values()))
+        return own + tables * decoder.vocab_size * decoder.hidden_size
 
     def second(self) -> "BlockSource | None":
         """D²SD's variable-prefix drafter, if it was trained with this one."""
@@ -40,11 +60,15 @@ class BlockSource(TrainedSource[BlockConfig]):
 
     def check_shape(self, target: ModelSource, tokenizer: str) -> None:
         super().check_shape(target, tokenizer)
-        if self.config.mask_token >= target.config.vocab_size:
-            raise ForedraftError(
-                f"{self.name} has a mask_token_id beyond the vocabulary of {target.name}; use the model that it was "
-                "made for."
-            )
+        config, vocabulary = self.config, target.config.vocab_size
+        reads_tokens = config.markov_rank or config.selector
+        for misfit, what in (
+            (config.mask_token >= vocabulary, "a mask_token_id beyond the vocabulary"),
+            (max(config.aux_hidden_layers) >= len(target.config.layers), "target_layer_ids beyond the layers"),
+            (reads_tokens and config.decoder.vocab_size != vocabulary, "another vocab_size than that"),
+        ):
+            if misfit:
+                raise ForedraftError(f"{self.name} has {what} of {target.name}; use the model that it was made for.")
 
     def check_weights(self, target: ModelSource) -> None:
         if (made_for := self.config.target) and not made_for.has_weights_of(target):
@@ -56,11 +80,12 @@ class BlockSource(TrainedSource[BlockConfig]):
 
     def weights(self) -> Checkpoint:
         """Download and open the weights, and refuse them if a tensor is missing or belongs to another variant."""
-        checkpoint, shapes = PackedCheckpoint(self.name, self.files.weight_paths()), tensor_shapes(self.config)
+        checkpoint = self._gguf.checkpoint(self.name) if self._gguf else _Safetensors(self.files)
+        shapes = tensor_shapes(self.config) | confidence_shapes(self.config, checkpoint)
         if unknown := sorted(checkpoint.names() - shapes.keys() - set(_OPTIONAL_TENSORS)):
             raise ForedraftError(
                 f"{self.name} has the tensor {unknown[0]}, which belongs to a variant that is not supported; use a "
-                "plain DFlash drafter."
+                "standard DFlash, DFlash2 or DSpark drafter."
             )
         for name, shape in shapes.items():
             checkpoint.check(name, shape)

@@ -1,8 +1,10 @@
-"""The tensors of a DFlash checkpoint in the published layout, and how they become the drafter's parts."""
+"""The tensors of a block drafter under their names in safetensors, and how they become the drafter's parts."""
 
 from typing import cast
 
 from foredraft.drafters.dflash.config import BlockConfig
+from foredraft.drafters.dflash.convolution import convolution_shapes
+from foredraft.drafters.dflash.heads import head_shapes
 from foredraft.drafters.dflash.model import BlockWeights
 from foredraft.models.loaders import ShapeRecorder, WeightLoader
 from foredraft.models.weights import load_final_norm, load_keys_values, load_layer
@@ -17,14 +19,14 @@ def block_weights(loader: WeightLoader, config: BlockConfig, embedding: Matrix) 
         fuse=loader.matrix({"fc": hidden}, len(config.aux_hidden_layers) * hidden, exact=True),
         fused_norm=loader.norm("hidden_norm", hidden),
         norm=load_final_norm(loader),
-        layers=[load_layer(loader, index) for index in layers],
+        layers=[load_layer(loader, index, fuses_norms=not config.convolution) for index in layers],
         keys_values=[load_keys_values(loader, index) for index in layers],
         embedding=embedding,
     )
 
 
 def tensor_shapes(config: BlockConfig) -> dict[str, list[int]]:
-    """The tensors that every checkpoint in the published layout has. The embedding and the head are optional."""
+    """The tensors that a checkpoint must have. The embedding, the output head and the confidence head are optional."""
     recorder = ShapeRecorder(config.decoder)
     block_weights(recorder, config, cast(Matrix, None))
-    return recorder.shapes
+    return recorder.shapes | convolution_shapes(config) | head_shapes(config)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.drafters.base import Budget, Context
-from foredraft.drafters.blocks import Block, BlockProposer, parts
+from foredraft.drafters.blocks import Block, BlockProposer, Level, LevelCosts, parts
 from foredraft.drafters.dflash.drafter import DFlashDrafter
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.flexdraft.model import FlexModel
@@ -71,43 +71,14 @@ class FlexProposer(BlockProposer[FlexModel]):
         """If the calibration conditions each position on the token before it, the trees grow a level at a time."""
         if not self.model.config.from_previous:
             return super().draft(blocks, min_path_prob, budget)
-        chains: list[list[Node]] = [[] for _ in blocks]
-        level = [(index, block.anchor) for index, block in enumerate(blocks)]
         with self._mask_states(blocks, budget) as states:
-            while level:
-                before = [node.path[-1] if node.path else blocks[index].context.tokens[-1] for index, node in level]
+
+            def predict(level: Level, previous: list[int]) -> list[dict[int, float]]:
                 stacked = np.stack([states[index][len(node.path)] for index, node in level])
-                logits = self._for_sampler(self.model.calibrate(stacked, before))
-                for (index, node), row in zip(level, logits, strict=True):
-                    self._expect(blocks[index].context, row, len(node.path), None)
-                for (index, node), row in zip(level, logits, strict=True):
-                    self._add_children(blocks[index], node, row, chains[index])
-                level = self._next_level(blocks, 1 + len(level[0][1].path), budget)
-        if lookup := self._lookup:
-            for block in blocks:
-                for leaf in [node for node in block.draft.best() if not node.children]:
-                    lookup.extend(block.context, block.draft, leaf, min_path_prob)
-        return chains
+                return self._level_probs(blocks, level, self._for_sampler(self.model.calibrate(stacked, previous)))
 
-    def _add_children(self, block: Block, node: Node, logits: Logits, chain: list[Node]) -> None:
-        """Add the best tokens after `node`, and extend the block's chain of top-1 tokens if it ends at `node`."""
-        on_chain = node is (chain[-1] if chain else block.anchor)
-        estimator = self._after_sibling if not on_chain else self._after_top1 if chain else self._first
-        if probs := self._probs(block.context, logits, node, None):
-            top1, *_ = estimator.add(block.context, block.draft, node, probs)
-            chain += [top1] * on_chain
-
-    def _next_level(self, blocks: Sequence[Block], depth: int, budget: Budget) -> list[tuple[int, Node]]:
-        """The nodes at this depth whose children could be worth verifying, if together they pay for the head."""
-        min_path_prob = budget.min_path_prob([block.draft for block in blocks])
-        level = [
-            (index, node)
-            for index, block in enumerate(blocks)
-            for node in (block.draft.best()[: block.draft.max_rows - 1] if depth < block.depth else ())
-            if len(node.path) == depth and _ASSUMED_ACCEPT_PROB * node.path_prob > min_path_prob
-        ]
-        gain = sum(_ASSUMED_ACCEPT_PROB * node.path_prob - min_path_prob for _, node in level)
-        return level if gain >= _HEAD_SHARE * budget.pass_price(max(1, len(level))) else []
+            costs = LevelCosts(pass_share=_HEAD_SHARE, accept_prob=_ASSUMED_ACCEPT_PROB)
+            return self.grow_by_level(blocks, predict, costs, min_path_prob, budget)
 
     @contextmanager
     def _mask_states(self, blocks: Sequence[Block], budget: Budget) -> Iterator[list[Floats]]:

@@ -12,8 +12,9 @@ import torch
 
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import SECOND
-from foredraft.drafters.dflash.config import ARCHITECTURE, parse_block_config
+from foredraft.drafters.dflash.config import parse_block_config
 from foredraft.drafters.dflash.kind import make_drafter
+from foredraft.drafters.dflash.layouts import ARCHITECTURE
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.dflash.tensors import tensor_shapes
 from foredraft.drafters.dflash.weights import load_block_model
@@ -135,6 +136,10 @@ def _open_init(name: str, target: ModelSource, tokenizer: Tokenizer) -> BlockSou
     if second := source.second():
         second.check_shape(target, tokenizer.digest)
     for each in filter(None, (source, second)):
+        if variant := each.config.variant or (
+            "dflash_config" not in each.files.json and "another layout than DFlash's"
+        ):
+            raise ForedraftError(f"{each.name} has {variant}, which training cannot keep; leave --init out.")
         if own := {"embed_tokens.weight", "lm_head.weight"} & each.weights().names():
             raise ForedraftError(f"{each.name} has its own {min(own)}, which training cannot keep; leave --init out.")
     return source

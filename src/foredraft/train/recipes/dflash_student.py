@@ -116,7 +116,7 @@ class BlockStudent(torch.nn.Module):
         outputs = wanted.flatten().nonzero()[:, 0].to(teacher.device)
         anchors = [item.anchors for item in batch]
         ops = BlockOps(config.decoder, context, anchors, tokens.to(teacher.device), outputs, keeps_weights=with_prior)
-        return pointwise.rms_norm(forward_blocks(ops, weights), weights.norm), ops.weights
+        return pointwise.rms_norm(forward_blocks(ops, config, weights), weights.norm), ops.weights
 
 
 def _fresh(config: BlockConfig, teacher: Teacher) -> dict[str, torch.Tensor]:
