@@ -18,7 +18,7 @@ REQUESTS = 2
 def exported_drafter(tmp_path_factory):
     """The bundled drafter in 16 bits."""
     folder, source = tmp_path_factory.mktemp("dflash"), BlockSource(ModelFiles(BUNDLED / "SmolLM2-135M-Instruct"))
-    extras = {"training": {}, "shortlist": source.shortlist(source.config.decoder.vocab_size).tolist()}
+    extras = {"training": {}, "draft_vocab": source.draft_vocab(source.config.decoder.vocab_size).tolist()}
     tensors = {name: to_torch(tensor) for name, tensor in source.tensors().items()}
     write_checkpoint(folder, source.files.json, tensors, target=source.config.target, bits=16, **extras)
     return folder
@@ -43,9 +43,9 @@ def test_vllm_drafts_what_the_paper_would_and_keeps_the_text(llm, plain, exporte
         assert run_backlog(llm, REQUESTS) == plain
     paper = Paper(TARGET, exported_drafter)
     for run in runs:
-        taps = paper.taps(run.tokens)
+        states = paper.aux_hidden_layers(run.tokens)
         for step in run.steps:
-            logits = paper.logits(taps[: step.start - 1], [run.tokens[step.start - 1]])
+            logits = paper.logits(states[: step.start - 1], [run.tokens[step.start - 1]])
             drafted = [float(row[token]) for row, token in zip(logits, step.draft, strict=True)]
             assert drafted == pytest.approx(logits.amax(1).tolist(), abs=1e-3)
 
