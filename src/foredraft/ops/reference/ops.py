@@ -103,7 +103,7 @@ class TorchOps:
 
         offsets, sequences = offsets.unflatten(1, (len(kernel), -1, 1)), self._sequence_ids()
         weights = (self._kernel(kernel).unflatten(1, (offsets.shape[2], -1)) + offsets).flatten(2)
-        y = weights[:, 0] * x
+        y: torch.Tensor = weights[:, 0] * x
         for tap in range(1, len(kernel)):
             follows = (earlier(sequences, tap) == sequences) & (earlier(self._positions, tap) == self._positions - tap)
             y = y + torch.where(follows[:, None], weights[:, tap] * earlier(x, tap), 0)
