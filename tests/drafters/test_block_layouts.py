@@ -149,6 +149,9 @@ def test_conditioned_trees_are_accepted_and_give_the_plain_text(target, accurate
 def test_training_and_a_second_pass_refuse_what_they_cannot_run(target, trained, accurate, tmp_path, capsys):
     with pytest.raises(ForedraftError, match=r"(Markov head|selector), which d2sd cannot use in a second drafter"):
         LLM(target, method=D2SDSettings(second=accurate), draft=trained)
+    shutil.rmtree(accurate / "second")
+    with pytest.raises(ForedraftError, match=r"has none; use the dflash method\.$"):
+        LLM(target, method="d2sd", draft=accurate)
     assert run(train_arguments(target, tmp_path / "out", "--init", accurate))
     assert "which training cannot keep" in capsys.readouterr().err
 

@@ -30,10 +30,10 @@ class DFlashKind(BlockSource):
         second = self.second() if settings.second is None else BlockSource.open(ModelFiles(settings.second))
         if second is None:
             other = f"{settings.second} is a whole model or another kind of drafter"
+            training = f", or make one with `foredraft train --method {settings.name} --init`" * (not self.untrainable)
             raise ForedraftError(
                 f"{settings.name} needs a second block drafter, and "
-                f"{f'{self.name} has none' if settings.second is None else other}; use the dflash method, or make one "
-                f"with `foredraft train --method {settings.name} --init`."
+                f"{f'{self.name} has none' if settings.second is None else other}; use the dflash method{training}."
             )
         if second.config.aux_hidden_layers != self.config.aux_hidden_layers:
             raise ForedraftError(

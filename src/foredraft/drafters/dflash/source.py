@@ -54,6 +54,11 @@ class BlockSource(TrainedSource[BlockConfig]):
         own = sum(map(math.prod, tensor_shapes(self.config).values()))
         return own + tables * decoder.vocab_size * decoder.hidden_size
 
+    @property
+    def untrainable(self) -> str | None:
+        """What keeps `foredraft train --init` from starting with this drafter, if anything does."""
+        return self.config.variant or (None if "dflash_config" in self.files.json else "another layout than DFlash's")
+
     def second(self) -> "BlockSource | None":
         """D²SD's variable-prefix drafter, if it was trained with this one."""
         return BlockSource(self.files.part(SECOND)) if (self.files.folder / SECOND / CONFIG).is_file() else None

@@ -136,10 +136,8 @@ def _open_init(name: str, target: ModelSource, tokenizer: Tokenizer) -> BlockSou
     if second := source.second():
         second.check_shape(target, tokenizer.digest)
     for each in filter(None, (source, second)):
-        if variant := each.config.variant or (
-            "dflash_config" not in each.files.json and "another layout than DFlash's"
-        ):
-            raise ForedraftError(f"{each.name} has {variant}, which training cannot keep; leave --init out.")
+        if each.untrainable:
+            raise ForedraftError(f"{each.name} has {each.untrainable}, which training cannot keep; leave --init out.")
         if own := {"embed_tokens.weight", "lm_head.weight"} & each.weights().names():
             raise ForedraftError(f"{each.name} has its own {min(own)}, which training cannot keep; leave --init out.")
     return source
