@@ -70,7 +70,7 @@ def assert_papers_logits(paper, nodes, samples, first=lambda tokens: 0):
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
-@pytest.mark.parametrize("layout", AUTHORS_LOGITS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_has_its_authors_logits(target, tmp_path, unquantised, layout, device):
     llm = LLM(target, method="eagle3", draft=save_eagle_drafter(tmp_path, layout), draft_tokens=3, device=device)
     assert np.abs(stored_case_logits(llm, layout) - AUTHORS_LOGITS[layout]).max() < 0.01
