@@ -176,8 +176,8 @@ def swapped(target, tmp_path):
     return tmp_path
 
 
-def test_a_drafter_with_another_tokenizer_is_refused_by_name(target, swapped):
-    assert "token 97 is 'b' in the drafter and 'a' in the model" in refusal(LLM, target, draft=swapped)
+def test_a_drafter_with_another_tokenizer_is_refused_by_a_method_that_needs_one_vocabulary(target, swapped):
+    assert "token 97 is 'b' in the drafter and 'a' in the model" in refusal(LLM, target, draft=swapped, method="smc")
 
 
 def test_a_drafter_without_its_head_is_refused_by_name(target, tmp_path):

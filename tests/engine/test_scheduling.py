@@ -111,7 +111,7 @@ def test_a_broken_step_harms_only_the_call_that_met_it(llm, monkeypatch, error):
     other = llm.stream("a", greedy(60))
     next(other)
     with monkeypatch.context() as patch:
-        patch.setattr(engine_of(llm).target, "move", lambda *_: (_ for _ in ()).throw(error))
+        patch.setattr(engine_of(llm).target.cache, "commit", lambda *_: (_ for _ in ()).throw(error))
         with pytest.raises(error):
             llm.generate([LONG] * 3, greedy(60))
     assert outcome(list(other)[-1].result) == outcome(expected)

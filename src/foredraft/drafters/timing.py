@@ -25,6 +25,8 @@ class TimedPass:
     """The timed rows hold token ids below this."""
     scale: float = 1.0
     """The real pass takes this many times as long as the timed one."""
+    attention_scale: float = 1.0
+    """The real pass has this many times the layers of the timed one."""
 
 
 Cost = Callable[[float], float]
@@ -45,4 +47,5 @@ def decoder_pass(decoder: Decoder) -> TimedPass:
         prepare=lambda pages: decoder.some_layers(sample, pages).run,
         vocab_size=config.vocab_size,
         scale=weights.pass_bytes / (weights.head.nbytes + sum(layer.nbytes for layer in weights.layers[sample])),
+        attention_scale=len(weights.layers) / len(weights.layers[sample]),
     )

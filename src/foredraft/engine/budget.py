@@ -143,7 +143,7 @@ class _MeasuredBudget(StepBudget):
         self._hidden_seconds = hidden_seconds
         self._load = load
         self._target: Callable[[int], float] = partial(planner.target, load=load)
-        self._pass = self._target
+        self._pass: Callable[[int], float] = self._target
         self._plain_seconds = self._target(sequences)
         self._rate = planner.rate(sequences, self._plain_seconds)
         self._charges: list[tuple[int, float]] = []

@@ -17,7 +17,7 @@ _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
 _ACCELERATED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256)
 _ROUNDS = 5
 _SECONDS = 2.0  # Once there have been two rounds, no further round starts after this long.
-_PROBE_ROWS, _PROBE_CONTEXT = 8, 2048  # Attention is timed for one row and for so many, after so many tokens.
+_PROBE_ROWS, _PROBE_CONTEXT = 16, 4096  # Attention is timed for one row and for so many, after so many tokens.
 
 _LARGEST_ERROR, _LARGEST_STEP, _LEARNING_RATE = 2.0, 0.06, 0.2
 
@@ -138,7 +138,7 @@ def time_pass(timed: TimedPass) -> dict[int, float]:
     """The seconds that a pass takes at each of `row_counts`, with no context."""
     counts = sorted(row_counts(timed.backend), reverse=True)
     falling = accumulate(_time(timed, [(count, 0) for count in counts]), min)  # Fewer rows never truly cost more.
-    return dict(zip(counts, falling, strict=True))
+    return {count: seconds * timed.scale for count, seconds in zip(counts, falling, strict=True)}
 
 
 def time_attention(timed: TimedPass) -> AttentionCost:
@@ -146,7 +146,8 @@ def time_attention(timed: TimedPass) -> AttentionCost:
     if timed.backend.accelerated:
         return NO_ATTENTION
     seconds = _time(timed, [(rows, context) for rows in (1, _PROBE_ROWS) for context in (0, _PROBE_CONTEXT)])
-    one, many = (max(0.0, long - short) / _PROBE_CONTEXT for short, long in (seconds[:2], seconds[2:]))
+    scale = timed.attention_scale / _PROBE_CONTEXT
+    one, many = (max(0.0, long - short) * scale for short, long in (seconds[:2], seconds[2:]))
     per_row = min(many / _PROBE_ROWS, max(0.0, many - one) / (_PROBE_ROWS - 1))
     return AttentionCost(many - _PROBE_ROWS * per_row, per_row)
 
@@ -165,7 +166,7 @@ def _time(timed: TimedPass, cases: Sequence[tuple[int, int]]) -> list[float]:
         rows.add_sequence(list(range(pages)), tokens, context)
         started = time.perf_counter()
         run(rows)
-        return (time.perf_counter() - started) * timed.scale
+        return time.perf_counter() - started
 
     deadline = time.perf_counter() + _SECONDS
     rounds: list[list[float]] = []

@@ -34,7 +34,8 @@ def choose_drafter(
     if draft is not None:
         return fetched(open_drafters(draft))
     failures: list[ForedraftError] = []
-    for find in (partial(_published, method), *(kind.default_for for kind in method.draft_kinds())):
+    finders: list[Callable[[Target], DraftSource | None]] = [partial(_published, method)]
+    for find in (*finders, *(kind.default_for for kind in method.draft_kinds())):
         default = None
         try:
             if default := find(target):

@@ -182,17 +182,17 @@ class TranslatingDrafter(BestFirstDrafter[TranslatedDraft]):
 
     def _apply_settings(self, state: TranslatedDraft, node: Node, candidates: list[Candidate]) -> list[Candidate]:
         """Rate each candidate as the request's sampler would rate its first token, with the target's own noise."""
-        first_tokens = [self._tokens_alone(candidate)[:1] for candidate in candidates]
-        usable = [(each, *first) for each, first in zip(candidates, first_tokens, strict=True) if first]
-        if not usable:
+        first_tokens = {each: tokens[0] for each in candidates if (tokens := self._tokens_alone(each))}
+        if not first_tokens:
             return []
-        top = float(state.branches.logits[usable[0][0].drafter_path[:-1]].max())  # Penalties act on real logits.
-        logits = top + np.log([each.prob / usable[0][0].prob for each, _ in usable]) / INVERSE_TEMPERATURE
+        best = next(iter(first_tokens))
+        top = state.branches.logits[best.drafter_path[:-1]][best.drafter_path[-1]]  # Penalties act on real logits.
+        logits = top + np.log([each.prob / best.prob for each in first_tokens]) / INVERSE_TEMPERATURE
         probs = state.context.sampler.guess_among(
-            [token for _, token in usable], logits, self._target_vocabulary, node.path, INVERSE_TEMPERATURE
+            list(first_tokens.values()), logits, self._target_vocabulary, node.path, INVERSE_TEMPERATURE
         )
-        rated = (each._replace(prob=prob) for (each, _), prob in zip(usable, probs, strict=True) if prob > _RULED_OUT)
-        return sorted(rated, reverse=True)
+        rated = zip(probs, first_tokens, strict=True)
+        return sorted((Candidate(prob, *each[1:]) for prob, each in rated if prob > _RULED_OUT), reverse=True)
 
     def _tokens_alone(self, candidate: Candidate) -> Path:
         """The target's tokens for a candidate if it begins a new token."""

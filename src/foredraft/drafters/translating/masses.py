@@ -18,7 +18,7 @@ class Masses:
         self._total: dict[Path, float] = {(): 1.0}
         self._children: dict[Path, list[Path]] = defaultdict(list)
         self._changed: set[Path] = set()
-        self.ending = {(): 1.0}
+        self.ending: dict[Path, float] = {(): 1.0}
         """The part of a path's mass for which the drafter's tokens end exactly where the path does."""
 
     def __contains__(self, path: Path) -> bool:
