@@ -1,4 +1,4 @@
-"""The GPU table, on random weights of Qwen3-8B's shape. It downloads nothing, and needs 17 GB of temporary disk.
+"""Fills the table in docs/gpu.md, from random weights of Qwen3-8B's shape. It needs 17 GB of temporary disk.
 
 python benchmarks/gpu.py [--write docs/gpu.md] [--bandwidth GB_PER_SECOND]
 """
@@ -9,6 +9,7 @@ import re
 import statistics
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -32,14 +33,15 @@ QWEN3_8B = {
 }
 MODES = {
     "Default": {},
-    "`cuda_graphs`": {"cuda_graphs": True},
-    "With `row_invariant`": {"cuda_graphs": True, "row_invariant": True},
+    "`row_invariant=True`": {"row_invariant": True},
+    "`cuda_graphs=False`": {"cuda_graphs": False},
 }
 TABLE = re.compile(r"(?<=<!-- bench-gpu -->\n).*(?=<!-- /bench-gpu -->)", re.DOTALL)
 
 
 def save_model(folder, shape, device):
-    with device:
+    """Save a random model, and return it as transformers runs it."""
+    with torch.device(device):
         model = AutoModelForCausalLM.from_config(Qwen3Config(**shape), dtype=torch.bfloat16)
     model.save_pretrained(folder)
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a"))).save_pretrained(folder)
@@ -53,7 +55,7 @@ def seconds(work):
 
 
 def tree(context, count):
-    """The newest token and a binary tree of guesses, all of which ask for logits."""
+    """`count` rows that all ask for logits: the newest token, and a binary tree of draft tokens below it."""
     rows, paths = Rows(outputs=list(range(count))), [()]
     rows.add_sequence(range(pages_for(context + count)), [1], context - 1)
     for node in range(1, count):
@@ -63,6 +65,7 @@ def tree(context, count):
 
 
 def rated_bandwidth(device):
+    """Bytes a second: two transfers for each cycle of the memory's clock, each as wide as its bus."""
     facts = torch.cuda.get_device_properties(device)
     if not hasattr(facts, "memory_clock_rate"):
         raise SystemExit("This PyTorch does not report the memory's clock; give --bandwidth.")
@@ -70,7 +73,10 @@ def rated_bandwidth(device):
 
 
 def measure(folder, peer, settings, arguments):
-    """Medians over rounds, in each of which both contenders take a turn. Reading the prompt is left out."""
+    """The bytes that a pass reads, then the seconds of a step, a pass of 1 row, one of 32, and a step of `peer`.
+
+    Each time is the median over rounds in which both engines take a turn. Prefill is left out.
+    """
     prompt, count = [1 + place % 100 for place in range(arguments.context)], arguments.tokens
     params = SamplingParams(temperature=0, max_tokens=1 + count, ignore_eos=True)
 
@@ -81,7 +87,7 @@ def measure(folder, peer, settings, arguments):
     room = 2 * (arguments.context + count) + 64
     with Runtime(RuntimeConfig(model=folder, method="plain", device="cuda", cache_tokens=room, **settings)) as runtime:
         target, rounds = runtime.engine.target, []
-        for _ in range(1 + arguments.rounds):  # the first compiles and captures
+        for _ in range(1 + arguments.rounds):  # The first round compiles kernels and captures graphs, and is dropped.
             runtime.reset_prefix_cache()
             step = runtime.generate([prompt], params)[0].stats.decode_seconds / count
             passes = [tree(arguments.context, rows) for rows in (1, 32)]
@@ -96,8 +102,8 @@ def main():
     parser.add_argument("--bandwidth", type=float, help="in GB/s; default: from the memory's clock and bus")
     parser.add_argument("--shape", type=json.loads, default={}, help="JSON with changes to the model's config")
     parser.add_argument("--context", type=int, default=512)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.write and not TABLE.search(arguments.write.read_text()):
         raise SystemExit(f"{arguments.write} has no table between bench-gpu marks; give docs/gpu.md.")
@@ -108,7 +114,8 @@ def main():
     bandwidth = 1e9 * arguments.bandwidth if arguments.bandwidth else rated_bandwidth(backend.device)
 
     lines = [
-        f"{backend.name}, {bandwidth / 1e9:.0f} GB/s, PyTorch {torch.__version__}, context {arguments.context}:",
+        f"{backend.name}, rated at {bandwidth / 1e9:.0f} GB/s, with a context of {arguments.context} tokens.",
+        f"PyTorch {torch.__version__}, Triton {version('triton')}, transformers {version('transformers')}.",
         "",
         "| | Plain step, ms | Of the bandwidth | 32-row tree against one row | Against transformers |",
         "|---|---|---|---|---|",

@@ -30,7 +30,7 @@ class LLM:
         device: auto, cpu, cuda, cuda:N, reference, or another of PyTorch's devices for the reference back end.
         draft_device: The same for the drafter. None is the target's.
         draft_threads: How many of `threads` are the drafter's alone. None splits them only while two batches overlap.
-        cuda_graphs: On a GPU, capture each size of pass once and replay it.
+        cuda_graphs: On a GPU, capture each size of forward pass as a CUDA graph and replay it.
         row_invariant: On a GPU, use the kernels with which a seed gives the same text under every exact method.
     """
 
@@ -52,7 +52,7 @@ class LLM:
         device: str = "auto",
         draft_device: str | None = None,
         draft_threads: int | None = None,
-        cuda_graphs: bool = False,
+        cuda_graphs: bool = True,
         row_invariant: bool = False,
     ) -> None:
         config = RuntimeConfig(

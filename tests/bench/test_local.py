@@ -30,6 +30,12 @@ def test_shared_options_go_to_the_methods_that_can_use_them():
     assert chain.options == {"model": "m", "draft": "e", "draft_tokens": 5, "acceptance": "rejection"}
 
 
+@pytest.mark.parametrize("graphs", [True, False])
+def test_cuda_graphs_are_passed_on_whether_they_were_switched_on_or_off(graphs):
+    shared = {"model": "m", "cuda_graphs": graphs, "row_invariant": False}
+    assert parse_method("plain", shared).options == {"model": "m", "cuda_graphs": graphs}
+
+
 def test_a_method_can_switch_a_shared_overlap_off():
     shared = {"model": "m", "overlap": True, "draft_threads": 1, "draft_device": "cpu"}
     assert parse_method("plain", shared).options == {"model": "m"}

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from foredraft.ops.cuda.backend import CudaBackend
+from foredraft.ops.cuda.kernels import pdl
 from foredraft.ops.cuda.kernels.rank import rank_blocks
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import LayerCache, Norm
@@ -59,16 +60,16 @@ def main():
         kernels.setdefault(kernel.hash, (kernel, count))
 
     triton.JITFunction.run = compile_only
+    pdl.options = lambda _: {"PDL": target.arch >= 90, "launch_pdl": target.arch >= 90}
     passes = [layer(*model, row_invariant=True) for model in MODELS.values()]
     passes.append(layer(*MODELS["Qwen3-8B"], row_invariant=False))
-    for count in (1, 3, 32, 300):
-        rows = Rows(outputs=[0])
+    for count in (1, 3, 20, 32, 40, 64, 100, 300):
+        rows = Rows(outputs=list(range(count)))
         rows.add_sequence(range(100), [0] * count)
         for run in passes:
             run(rows)
-        integers = torch.empty(count, dtype=torch.int64, device=META)
-        logits = torch.empty(count, 151_936, dtype=torch.bfloat16, device=META)
-        rank_blocks(logits, 151_936, integers, integers, torch.empty(count, 3, device=META), count)
+        logits = torch.empty(count, 151_936, device=META)
+        rank_blocks(logits, 151_936, torch.empty(count, 6, dtype=torch.int32, device=META), count)
     for kernel, rows in kernels.values():
         facts = {"name": kernel.name, "rows": rows, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
         layouts = sorted(re.findall(r"^#mma\d* = (.*)", kernel.asm["ttgir"], re.MULTILINE))

@@ -1,4 +1,4 @@
-"""One suite for both: `make test-triton` runs it in Triton's interpreter, and `make test-gpu` on a GPU."""
+"""`make test-triton` runs this suite in Triton's interpreter, and `make test-gpu` runs it on a GPU."""
 
 import os
 from dataclasses import replace
@@ -39,7 +39,7 @@ def cuda():
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    """Every capture that is made. Without a GPU it is imitated, down to results that the next replay overwrites."""
+    """Lists each capture. Under the interpreter a graph is imitated, and its next replay overwrites its results."""
     made, real = [], Stream.capture
 
     def imitate(self, work):
@@ -53,7 +53,7 @@ def captures(monkeypatch):
         return replay
 
     def capture(self, work):
-        made.append(work)
+        made.append(self.device)  # Keeping the work would keep a closed model's memory.
         return (imitate if INTERPRETED else real)(self, work)
 
     monkeypatch.setattr(Stream, "capture", capture)

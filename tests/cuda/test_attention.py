@@ -7,7 +7,7 @@ from attention import PAGES, SHAPES, TOKENS, Attention, forest
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 
-FP16 = 4e-3  # queries and weights are rounded too, where the reference rounds only the cache
+FP16 = 4e-3  # The kernels round queries and weights to fp16 too, and the reference rounds only the cache.
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_ragged_trees_agree_with_the_reference(cuda, shape, norms):
 
 
 def test_a_split_prefix_agrees_with_the_reference(cuda):
-    """A tree whose prefix takes two splits shares a pass with one whose prefix takes none."""
+    """A tree whose prefix takes several splits shares a pass with one whose prefix takes none."""
 
     def attend(backend):
         attention, long = Attention(backend, 4, 2, 16), list(range(PAGES - 1))[::-1]
@@ -64,7 +64,7 @@ def test_a_block_attends_in_both_directions(cuda):
     assert (first != block(cuda(), 8)).any(1).tolist() == [False] * 14 + [True] * 4
 
 
-def test_a_tail_may_cross_tiles(cuda):
+def test_a_rows_ancestors_may_cross_tiles(cuda):
     rows = Rows()
     rows.add_sequence(list(range(10)), list(range(60)))
     rows.add_block(list(range(30, 100)), 60, 80)

@@ -10,7 +10,8 @@ from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 
 
-def layer(backend, dtype, outputs, inputs, *, gated):
+def layer(backend, dtype, outputs, inputs, *, gate):
+    gated = gate is not None
     generator = torch.Generator().manual_seed(0)
     input_embeds = torch.randn(70, inputs, generator=generator).numpy()
     matrix = backend.matrix(outputs, inputs, dtype, gated=gated)
@@ -22,7 +23,8 @@ def layer(backend, dtype, outputs, inputs, *, gated):
 
     def forward(ops):
         x = ops.input_embeds(inputs)
-        return [ops.linear(x, matrix, norm=norm, residual=ops.linear(x, matrix))]
+        settings = {"activation": gate} if gate else {}
+        return [ops.linear(x, matrix, norm=norm, residual=ops.linear(x, matrix, **settings), **settings)]
 
     run = backend.compile(forward, backend.kv_store((LayerCache(1, 2),), 5))
 
@@ -34,18 +36,18 @@ def layer(backend, dtype, outputs, inputs, *, gated):
     return apply
 
 
-@pytest.mark.parametrize("row_invariant", [False, True])
+@pytest.mark.parametrize(("row_invariant", "rows"), [(False, 5), (False, 20), (False, 70), (True, 5)])
 @pytest.mark.parametrize(("dtype", "error"), [(DType.F32, 1e-4), (DType.F16, 4e-3), (DType.BF16, 4e-2)])
-@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(33, 200, False), (1030, 24, True)])
-def test_agrees_with_the_reference(cuda, row_invariant, dtype, error, outputs, inputs, gated):
+@pytest.mark.parametrize(("outputs", "inputs", "gate"), [(33, 200, None), (1030, 24, "silu"), (40, 72, "gelu_tanh")])
+def test_agrees_with_the_reference(cuda, row_invariant, rows, dtype, error, outputs, inputs, gate):
     backends = cuda(row_invariant=row_invariant), ReferenceBackend()
-    actual, expected = (layer(each, dtype, outputs, inputs, gated=gated)(slice(5)) for each in backends)
+    actual, expected = (layer(each, dtype, outputs, inputs, gate=gate)(slice(rows)) for each in backends)
     assert np.abs(actual - expected).max() < error * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16, DType.BF16])
-def test_an_invariant_row_has_the_same_bits_in_any_company(cuda, dtype):
-    apply = layer(cuda(row_invariant=True), dtype, 40, 200, gated=True)
+def test_an_invariant_row_has_the_same_bits_in_any_pass(cuda, dtype):
+    apply = layer(cuda(row_invariant=True), dtype, 40, 200, gate="silu")
     together = apply(slice(70))
     for chosen in (slice(1), slice(69, 70), slice(3, 20)):
         assert np.array_equal(apply(chosen), together[chosen])

@@ -25,7 +25,7 @@ def short_measurements(monkeypatch):
 
 
 def on_gpu(model, **settings):
-    return LLM(model, device="cuda", cache_tokens=1024, **{"cuda_graphs": True} | settings)
+    return LLM(model, device="cuda", cache_tokens=1024, **settings)
 
 
 def assert_plain_text(model, llm, params=PARAMS):
@@ -68,15 +68,15 @@ def test_small_models_and_lookup_give_the_plain_text(target, settings):
 )
 def test_trained_drafters_have_the_references_logits_and_give_its_text(request, monkeypatch, model, drafter, method):
     model, drafter = map(request.getfixturevalue, (model, drafter))
-    slots, shares, fillers = {}, BlockProposer._shares, defaultdict(dict)
+    slots, probs, proposers = {}, BlockProposer._probs, defaultdict(dict)
 
-    def record(self, context, logits, parent, rival):
+    def record(self, context, logits, parent, excluded):
         ours = self.model.backend.accelerated
-        stage = fillers[ours].setdefault(self, len(fillers[ours]))
+        stage = proposers[ours].setdefault(self, len(proposers[ours]))
         slots.setdefault((ours, stage, tuple(context.tokens), parent.path), logits)
-        return shares(self, context, logits, parent, rival)
+        return probs(self, context, logits, parent, excluded)
 
-    monkeypatch.setattr(BlockProposer, "_shares", record)
+    monkeypatch.setattr(BlockProposer, "_probs", record)
     settings, chat = {"method": method, "draft": drafter, "draft_tokens": 2}, [{"role": "user", "content": PROMPTS[0]}]
     with on_gpu(model, **settings) as llm, LLM(model, device="reference", **settings) as reference:
         [result], [expected] = (each.chat(chat, greedy(10)) for each in (llm, reference))
@@ -147,14 +147,15 @@ def test_a_pass_takes_one_draw_for_the_whole_batch_and_no_logits_leave_the_devic
 def test_each_model_has_its_own_stream_and_drafts_may_be_larger(target):
     with on_gpu(target, method="minedraft", draft=target) as llm:
         engine = engine_of(llm)
-        assert engine.target._store.stream is not engine.speculation.drafter._model.decoder._store.stream
+        assert engine.target.cache._store.stream is not engine.speculation.drafter._model.decoder.cache._store.stream
         assert engine.speculation.max_rows == 64
 
 
-def test_the_command_takes_the_settings(target, capsys, captures):
+@pytest.mark.parametrize("flags", [[], ["--cuda-graphs", "--row-invariant"], ["--no-cuda-graphs"]], ids=str)
+def test_the_command_takes_the_settings(target, capsys, captures, flags):
     arguments = ["generate", "-m", str(target), "--method", "plain", "--raw", "--max-tokens", "3", "--seed", "1", "hi"]
     assert run([*arguments, "--device", "cpu"]) == 0
     expected = capsys.readouterr().out
-    assert run([*arguments, "--device", "cuda", "--cuda-graphs", "--row-invariant"]) == 0
+    assert run([*arguments, "--device", "cuda", *flags]) == 0
     assert capsys.readouterr().out == expected
-    assert captures
+    assert bool(captures) == ("--no-cuda-graphs" not in flags)

@@ -1,4 +1,4 @@
-"""Buckets, padding and static buffers, under a whole model."""
+"""Tests of the buckets, the padding and the static buffers, with a whole model."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from tiny import save_tiny_model
 from foredraft import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.ops.cuda.kernels import pointwise
-from foredraft.ops.cuda.layout import BUCKETS, Field, Tiling, lay_out
+from foredraft.ops.cuda.layout import BUCKETS, Field, Split, Tiling, lay_out
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 from foredraft.runtime.plan import Planned
@@ -26,7 +26,13 @@ def text(tokens, start=0, outputs=None, pages=(4, 1, 9)):
 
 @pytest.mark.parametrize(
     ("family", "dtype", "error"),
-    [("llama3", "float32", 0.02), ("qwen2", "float16", 0.05), ("qwen3", "bfloat16", 0.6)],
+    [
+        ("llama3", "float32", 0.02),
+        ("qwen2", "float16", 0.05),
+        ("qwen3", "bfloat16", 0.6),
+        ("smollm3", "float32", 0.02),
+        ("granite", "float32", 0.02),
+    ],
 )
 def test_logits_and_states_agree_with_the_reference(cuda, tmp_path, family, dtype, error):
     model = save_tiny_model(tmp_path, family, dtype=dtype)
@@ -63,15 +69,15 @@ def test_padding_writes_nothing_and_spoils_nothing(cuda, target):
 
 def test_a_pass_beyond_the_buckets_is_not_kept(cuda, tmp_path, captures):
     model = save_tiny_model(tmp_path, num_hidden_layers=1, num_key_value_heads=1)
-    ours = decoder(model, cuda(cuda_graphs=True))
+    ours = decoder(model, cuda())
     rows = text([row % 200 for row in range(BUCKETS[-1] + 1)], outputs=[256], pages=range(20))
     assert np.allclose(ours.run(rows), decoder(model, ReferenceBackend()).run(rows), rtol=0, atol=0.02)
     assert not captures
     assert not ours._run._passes
 
 
-def test_every_row_is_in_one_company_whose_splits_cover_it():
-    generator, tiling = np.random.default_rng(0), Tiling(company=5, keys=64, split=True)
+def test_the_splits_cover_each_shared_key_of_each_row_once():
+    generator, tiling = np.random.default_rng(0), Tiling(rows=5, keys=64, split=True)
     seen = set()
     for _ in range(200):
         rows = Rows()
@@ -80,14 +86,18 @@ def test_every_row_is_in_one_company_whose_splits_cover_it():
             rows.add_sequence(range(2600), [1] * generator.integers(20), start)
             rows.add_block([2] * generator.integers(1, 9), start, start)
         sizes, array = lay_out(rows, tiling)
-        field = array[: sizes.rows * len(Field)].reshape(sizes.rows, -1).T
+        records, splits, _, lists = sizes.sections(array)
         assert len(rows) <= sizes.rows < 2 * len(rows)
-        assert len(array) <= sizes.starts[1] + sizes.lists
-        firsts = np.flatnonzero(field[Field.COMPANY])
-        assert np.cumsum(field[Field.COMPANY, firsts]).tolist() == [*firsts[1:], len(rows)]
-        assert np.repeat(np.take(rows.sequences, firsts), field[Field.COMPANY, firsts]).tolist() == rows.sequences
-        assert field[Field.COMPANY].max() <= 5
-        assert (field[Field.SHARED] <= field[Field.SPAN] * tiling.splits(sizes.rows)).all()
+        assert len(lists) <= sizes.lists
+        covered = np.zeros(sizes.rows, int)
+        for first, count, index, end in splits[splits[:, Split.ROWS] > 0]:
+            group = slice(first, first + count)
+            assert count <= 5
+            assert len(set(rows.sequences[group])) == 1
+            assert index < tiling.splits_per_prefix(sizes.rows)
+            assert (covered[group] == index * records[group, Field.SPLIT_LENGTH]).all()
+            covered[group] = end
+        assert (covered >= records[:, Field.SHARED_LENGTH]).all()
         seen.add(sizes)
     assert len(seen) <= 2 * len(BUCKETS)
 
@@ -98,7 +108,7 @@ def test_running_out_of_memory_names_the_setting(cuda, target, monkeypatch):
 
     ours = decoder(target, cuda())
     with monkeypatch.context() as patch:
-        patch.setattr(pointwise, "gate", exhausted)
+        patch.setattr(pointwise, "rms_norm", exhausted)
         with pytest.raises(ForedraftError, match="ran out of memory in a pass; lower cache_tokens or max_batch"):
             ours.run(text([1]))
     assert np.isfinite(ours.run(text([1]))).all()

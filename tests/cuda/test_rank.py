@@ -15,7 +15,7 @@ from foredraft.sampling.filters import truncate
 @pytest.fixture
 def place(cuda):
     def on_device(logits):
-        stream = Stream(cuda().device)
+        stream = Stream(torch.device(cuda().device))
         with stream.use():
             values = torch.from_numpy(logits).to(stream.device)
         return OnDevice(CudaResults(values, stream), logits.shape[1], range(len(logits)), logits.shape[1])
@@ -34,9 +34,9 @@ def assert_agree(place, logits, draws):
     for row, draw in zip(rows, draws, strict=True):
         row.expect(draw)
     for row, values, draw in zip(rows, logits, draws, strict=True):
-        (tokens, shares), expected = row.gumbel_top_k(draw), on_host(values, draw)
+        (tokens, probs), expected = row.gumbel_top_k(draw), on_host(values, draw)
         assert tokens == expected[0], draw
-        assert shares == pytest.approx(expected[1], abs=1e-4)
+        assert probs == pytest.approx(expected[1], abs=1e-4)
 
 
 @pytest.mark.parametrize("size", [1, 5, 2048, 5000, 49_152])
@@ -47,11 +47,11 @@ def test_draws_what_the_cpu_draws(place, size):
 
 
 def test_the_noise_is_the_references(place):
-    """With flat logits, the whole order is that of the noise, and the shares give its values."""
+    """With flat logits, the whole order is that of the noise, and the probabilities give its values."""
     noise = gumbel_noise(2**40 + 7, range(300))
-    tokens, shares = place(np.zeros((1, 300), np.float32))[0].gumbel_top_k(Draw(1, 2**40 + 7, 300, 1))
+    tokens, probs = place(np.zeros((1, 300), np.float32))[0].gumbel_top_k(Draw(1, 2**40 + 7, 300, 1))
     assert tokens == np.argsort(-noise).tolist()
-    assert np.log(shares) - np.log(shares[0]) == pytest.approx(noise[tokens] - noise.max(), abs=1e-4)
+    assert np.log(probs) - np.log(probs[0]) == pytest.approx(noise[tokens] - noise.max(), abs=1e-4)
 
 
 @pytest.mark.parametrize("top_ks", [[0, 1, 20, 10**30, -1], [1, 20, 5]], ids=["sorted whole", "top only"])

@@ -21,6 +21,12 @@ from foredraft.methods import METHODS, Method
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0)
 
+# Defaults that have changed on purpose. CUDA graphs are now on unless switched off; they change only the speed.
+NEW_DEFAULTS = {"LLM(cuda_graphs=False)": "LLM(cuda_graphs=True)"} | {
+    f"{command} --cuda-graphs: switch, default False": f"{command} --cuda-graphs: switch, default None"
+    for command in ("bench", "chat", "eval", "generate", "serve")
+}
+
 
 @pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
 def release(request, tmp_path, monkeypatch):
@@ -66,7 +72,8 @@ def plain_texts():
 
 @pytest.mark.parametrize("part", PARTS)
 def test_the_interface_has_lost_nothing(part):
-    assert sorted(set(read("interface.json")[part]) - set(PARTS[part](Path("model")))) == []
+    expected = {NEW_DEFAULTS.get(line, line) for line in read("interface.json")[part]}
+    assert sorted(expected - set(PARTS[part](Path("model")))) == []
 
 
 def test_the_example_drafter_runs_unchanged(monkeypatch):

@@ -121,7 +121,9 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
         raise ForedraftError(f"{min(strays)} is among the settings of smc, not of {choice}; drop it")
     name = own.pop("name", text.strip())
     usable = {key: value for key, value in shared.items() if key in _METHOD_OPTIONS and method.takes(key)}
-    usable = {key: value for key, value in usable.items() if value is not None and value is not False}
+    # An option that was not given is left out. That is None, or False for a switch that can only be turned on.
+    usable = {key: value for key, value in usable.items() if value is not None}
+    usable = {key: value for key, value in usable.items() if value is not False or key == "cuda_graphs"}
     if "model" not in usable | own:
         raise ForedraftError(f"--method {choice} needs a model; give --model")
     spec = MethodSpec(name, choice, usable | own)

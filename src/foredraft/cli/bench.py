@@ -56,7 +56,7 @@ def bench(
     draft_threads: options.DraftThreads = None,
     device: options.Device = "auto",
     draft_device: options.DraftDevice = None,
-    cuda_graphs: options.CudaGraphs = False,
+    cuda_graphs: options.CudaGraphs = None,
     row_invariant: options.RowInvariant = False,
 ) -> None:
     """Compare the speed of methods and of other servers, taking turns on the same prompts."""

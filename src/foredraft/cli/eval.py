@@ -45,7 +45,7 @@ def evaluate(
     cache_tokens: options.CacheTokens = None,
     threads: options.Threads = None,
     device: options.Device = "auto",
-    cuda_graphs: options.CudaGraphs = False,
+    cuda_graphs: options.CudaGraphs = None,
     row_invariant: options.RowInvariant = False,
     chat_template_kwargs: Annotated[str | None, _model("The template's variables.", metavar="JSON")] = None,
 ) -> None:

@@ -66,7 +66,7 @@ Device = Annotated[str, _model("auto, cpu, cuda, cuda:N, reference, or another o
 Overlap = Annotated[bool, _model("Draft one half of the batch while the other is verified.", "--overlap")]
 DraftThreads = Annotated[int | None, _model("How many of the threads are reserved for the drafter.")]
 DraftDevice = Annotated[str | None, _model("The drafter's device. Default: the model's.")]
-CudaGraphs = Annotated[bool, _model("On a GPU, replay forward passes as CUDA graphs.", "--cuda-graphs")]
+CudaGraphs = Annotated[bool | None, _model("On a GPU, replay forward passes as CUDA graphs. Default: on.")]
 RowInvariant = Annotated[bool, _model("On a GPU, give a seed the same text under any exact method.", "--row-invariant")]
 System = Annotated[str | None, _template("A system message.")]
 
@@ -94,7 +94,7 @@ def model_options(
     draft_threads: DraftThreads = None,
     device: Device = "auto",
     draft_device: DraftDevice = None,
-    cuda_graphs: CudaGraphs = False,
+    cuda_graphs: CudaGraphs = None,
     row_invariant: RowInvariant = False,
 ) -> "ModelLoader":
     d2sd, flex = {"branches": branches, "second": second_draft}, {"mode": flex_mode, "threshold": flex_threshold}
@@ -114,7 +114,7 @@ def model_options(
         draft_threads=draft_threads,
         device=device,
         draft_device=draft_device,
-        cuda_graphs=cuda_graphs,
+        cuda_graphs=cuda_graphs is not False,
         row_invariant=row_invariant,
     )
 

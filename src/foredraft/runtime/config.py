@@ -34,7 +34,7 @@ class RuntimeConfig:
     device: str = "auto"
     draft_device: str | None = None
     draft_threads: int | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     row_invariant: bool = False
 
     def chosen_method(self) -> Method:

@@ -38,7 +38,7 @@ class DeviceConfig:
     draft_device: str | None = None
     threads: int | None = None
     draft_threads: int | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     row_invariant: bool = False
 
     def __post_init__(self) -> None:

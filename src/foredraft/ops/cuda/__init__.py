@@ -1,1 +1,1 @@
-"""The CUDA back end. Its kernels import Triton, so `backend` is imported only for a GPU that is to be used."""
+"""The CUDA back end. It needs PyTorch and Triton, so it is imported only when a GPU is about to be used."""

@@ -1,4 +1,4 @@
-"""The back end for NVIDIA GPUs: Triton kernels, cuBLAS, and CUDA graphs over padded passes."""
+"""The back end for NVIDIA GPUs. It pads each forward pass to one of a few sizes, and replays it as a CUDA graph."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -23,10 +23,9 @@ from foredraft.ops.rows import PAGE_SIZE, Rows
 
 
 class CudaBackend:
-    """`device` is the CPU under Triton's interpreter."""
+    """A `Backend` of Triton kernels and cuBLAS. Under Triton's interpreter, `device` is the CPU."""
 
     quantizes = False
-
     accelerated = True
 
     def __init__(self, device: torch.device, threads: int, *, graphs: bool, row_invariant: bool) -> None:
@@ -35,10 +34,10 @@ class CudaBackend:
         self.threads = threads
         self.graphs = graphs
         self.row_invariant = row_invariant
-        self.gumbel_top_k = CpuBackend(1).gumbel_top_k  # for logits that have been brought to the host
+        self.gumbel_top_k = CpuBackend(1).gumbel_top_k  # This serves logits that were fetched to the host.
 
     def try_out(self) -> None:
-        """Triton builds its launcher when it is first used, and fails then if the machine has no C compiler."""
+        """Run one small kernel, so that a machine on which Triton cannot work is refused before any weights load."""
         try:
             stream = Stream(torch.device(self.device))
             with stream.use():
@@ -68,12 +67,12 @@ class CudaBackend:
         return _KVStore(torch.empty(size, dtype=torch.float16, device=self.device), spec)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
-        if self.device != "cpu":  # the weights were loaded on the caller's stream
+        if self.device.startswith("cuda"):  # The weights were loaded on the caller's stream, and passes run on another.
             torch.cuda.current_stream(self.device).synchronize()
         return _Passes(self, forward, store)
 
     def execution_context(self, threads: int) -> ExecutionContext:
-        return nullcontext  # every store has a stream of its own
+        return nullcontext  # Each model already has its own stream, so passes overlap without help.
 
 
 class _Matrix(TorchMatrix):
@@ -82,8 +81,10 @@ class _Matrix(TorchMatrix):
 
 
 class _KVStore:
+    """A model's KV cache, with the stream and the constants that all passes over it share."""
+
     def __init__(self, entries: torch.Tensor, spec: CacheSpec) -> None:
-        self.entries = entries  # [layer, slot, key or value, kv head, head_dim]
+        self.entries = entries  # [layers, slots, 2 (key and value), KV heads, head_dim]
         self.spec = spec
         self.stream = Stream(entries.device)
         self.constants = Constants(entries.device)
@@ -96,21 +97,21 @@ class _KVStore:
 
 @dataclass(frozen=True)
 class _Pass:
-    """Static buffers, for the ordinary rows and any late ones, and the work that reads them."""
+    """The static buffers of the ordinary rows and of any auxiliary rows, and the work or graph that reads them."""
 
     buffers: list[CudaOps]
     work: Work
 
 
 class _Passes:
-    """A runner. It keeps a pass for each bucket of sizes that it has met."""
+    """The `Runner` for one forward function. It keeps a `_Pass` for each combination of sizes that it has met."""
 
     def __init__(self, backend: CudaBackend, forward: Forward, store: _KVStore) -> None:
         self._backend = backend
         self._forward = forward
         self._store = store
         groups = {1}
-        self._outlines = forward(ShapeTracer(store.spec, groups))
+        self._result_shapes = forward(ShapeTracer(store.spec, groups))
         self._tiling = attention.tiling(max(groups), store.spec[0].head_dim, split=not backend.row_invariant)
         self._passes: dict[tuple[Sizes, ...], _Pass] = {}
 
@@ -123,14 +124,15 @@ class _Passes:
             for ops, part, array in zip(ready.buffers, parts, arrays, strict=True):
                 ops.layout[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
                 if part.input_embeds is not None:
-                    ops.bring(torch.from_numpy(part.input_embeds))
+                    ops.load_input_embeds(torch.from_numpy(part.input_embeds))
             if not known and all(each.rows <= BUCKETS[-1] for each in sizes):
                 ready = _Pass(ready.buffers, stream.capture(ready.work)) if self._backend.graphs else ready
                 self._passes[sizes] = ready
-            # The copies outlive the next replay.
-            kept = [value[: each.count(rows)].clone() for value, each in zip(ready.work(), self._outlines, strict=True)]
-            stream.wait()  # the planner times passes by the host's clock
-        return [OnDevice(CudaResults(each, stream), each.shape[1], range(len(each)), each.shape[1]) for each in kept]
+            # The next replay overwrites the results, so the caller gets copies, without the padding.
+            padded = zip(ready.work(), self._result_shapes, strict=True)
+            results = [value[: shape.count(rows)].clone() for value, shape in padded]
+            stream.wait()  # The row budget times each pass by the host's clock.
+        return [OnDevice(CudaResults(each, stream), each.shape[1], range(len(each)), each.shape[1]) for each in results]
 
     def _prepare(self, sizes: Sequence[Sizes]) -> _Pass:
         store, forward, invariant = self._store, self._forward, self._backend.row_invariant

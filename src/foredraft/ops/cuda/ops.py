@@ -1,4 +1,4 @@
-"""The operations of a pass on the GPU. They see only tensors that are already there, so a graph can capture them."""
+"""The operations of a forward pass on the GPU. They read only device memory, so a CUDA graph can capture them."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,14 @@ from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
 
 
 class Constants:
-    """The device's copies of what a model keeps on the host. They are made in its first pass, before any capture."""
+    """The device's copies of the norm weights, RoPE frequencies and convolution kernels that a model has on the host.
+
+    A capture cannot upload anything, so each copy is made during the ordinary run that precedes it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._norms: dict[int, tuple[Norm, Norm]] = {}
+        self._norms: dict[int, tuple[Norm, Norm]] = {}  # The original is kept so that its id is not reused.
         self._frequencies: dict[tuple[float, ...], torch.Tensor] = {}
         self._kernels: dict[int, tuple[Floats, torch.Tensor]] = {}
 
@@ -37,7 +40,10 @@ class Constants:
 
 
 class CudaOps(TorchOps):
-    """For any rows that have been laid out with these sizes. The residual stream is fp32; products are not."""
+    """The operations for whichever pass has been copied into `layout`, a static buffer for passes of these `sizes`.
+
+    The residual stream is fp32. The input of a matrix product is rounded to the type of its weights.
+    """
 
     def __init__(
         self,
@@ -49,20 +55,20 @@ class CudaOps(TorchOps):
         *,
         row_invariant: bool,
     ) -> None:
-        outputs, lists = sizes.starts
-        self.layout = torch.zeros(lists + sizes.lists, dtype=torch.int32, device=cache.device)
+        self.layout = torch.zeros(sizes.starts[-1] + sizes.lists, dtype=torch.int32, device=cache.device)
         self.aux_ops: CudaOps | None = None
-        self._records, self._lists = self.layout[: sizes.rows * len(Field)].view(sizes.rows, -1), self.layout[lists:]
+        self._records, self._splits, outputs, self._lists = sizes.sections(self.layout)
         tokens, positions = self._records[:, Field.TOKEN], self._records[:, Field.POSITION]
-        wanted = self.layout[outputs:][: sizes.outputs]
-        super().__init__(spec, tokens, positions, wanted, None, Pointwise())
+        super().__init__(spec, tokens, positions, outputs, None, Pointwise())
         self._cache = cache
         self._tiling = tiling
         self._constants = constants
-        self._product = linear.linear if row_invariant else functional.linear
+        self._row_invariant = row_invariant
+        # Attention gives its result in the type of the latest matrix, so the output projection need not convert it.
+        self._weight_dtype = torch.float32
 
-    def bring(self, input_embeds: torch.Tensor) -> None:
-        """Give the rows their vectors. Padding keeps earlier ones, or zeros."""
+    def load_input_embeds(self, input_embeds: torch.Tensor) -> None:
+        """Copy [rows, width] into a static buffer. Rows of padding keep zeros, or the values of an earlier pass."""
         if self._input_embeds is None:
             self._input_embeds = self._cache.new_zeros((len(self._records), input_embeds.shape[1]), dtype=torch.float32)
         self._input_embeds[: len(input_embeds)].copy_(input_embeds, non_blocking=True)
@@ -86,9 +92,12 @@ class CudaOps(TorchOps):
         residual: torch.Tensor | None = None,
         activation: Activation = "silu",
     ) -> torch.Tensor:
-        dtype = matrix.weight.dtype
+        dtype = self._weight_dtype = matrix.weight.dtype
         x = pointwise.rms_norm(x, self._constants.norm(norm), dtype) if norm else x.to(dtype)
-        y = self._product(x, matrix.weight, None if matrix.bias is None else matrix.bias.to(dtype))
+        if self._row_invariant or len(x) <= linear.MAX_FAST_ROWS:
+            gate = activation if matrix.gated else None
+            return linear.linear(x, matrix.weight, matrix.bias, gate, residual, row_invariant=self._row_invariant)
+        y = functional.linear(x, matrix.weight, None if matrix.bias is None else matrix.bias.to(dtype))
         if matrix.gated:
             y = pointwise.gate(y, activation)
         return y if residual is None else y + residual
@@ -103,7 +112,8 @@ class CudaOps(TorchOps):
         scale: float,
     ) -> torch.Tensor:
         queries = self._apply_rope_and_write_kv(qkv, rope_table, layer, query_norm, key_norm)
-        return attention.attend(queries, self._cache[layer], self._records, self._lists, self._tiling, qkv.dtype, scale)
+        sections = self._records, self._splits, self._lists
+        return attention.attend(queries, self._cache[layer], *sections, self._tiling, self._weight_dtype, scale)
 
     def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
         self._apply_rope_and_write_kv(keys_values, rope_table, layer, None, key_norm)
@@ -121,4 +131,4 @@ class CudaOps(TorchOps):
         return self._constants.kernel(kernel)
 
     def _sequence_ids(self) -> torch.Tensor:
-        return self._records[:, Field.TABLE]
+        return self._records[:, Field.PAGE_TABLE]

@@ -1,4 +1,4 @@
-"""What must be known of a pass before it runs: which rows each result has, and how many queries share a key."""
+"""Runs a forward function without tensors, to learn which rows each result has and how many heads share a KV head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,24 +10,26 @@ from foredraft.ops.rows import Rows
 
 @dataclass(frozen=True)
 class Shape:
-    """Of a value."""
+    """Stands in for a value of [rows, width]."""
 
     width: int
     aux_rows: bool
-    selected: bool = False
+    """Whether its rows are the pass's auxiliary rows."""
+    outputs_only: bool = False
+    """Whether it has only the rows that asked for logits."""
 
     def count(self, rows: Rows) -> int:
-        """Its rows in this pass, without the padding."""
+        """The number of rows that the value has in this pass, without the padding."""
         own = rows.aux_rows if self.aux_rows else rows
         assert own is not None
-        return len(own.outputs) if self.selected else len(own)
+        return len(own.outputs) if self.outputs_only else len(own)
 
 
 class ShapeTracer:
-    """Operations that follow only the values' outlines."""
+    """An `Ops` whose values are shapes."""
 
     def __init__(self, spec: CacheSpec, groups: set[int], aux_rows: bool = False) -> None:
-        """`groups` gets the number of query heads to a key-value head, from each attention."""
+        """Each call of `attention` adds to `groups` its number of query heads for each KV head."""
         self._spec = spec
         self._groups = groups
         self._aux_rows = aux_rows
@@ -93,4 +95,4 @@ class ShapeTracer:
         return both, replace(self._stacked, width=both.width)
 
     def gather_output_rows(self, x: Shape) -> Shape:
-        return replace(x, selected=True)
+        return replace(x, outputs_only=True)

@@ -1,4 +1,4 @@
-"""A model's line of work on its GPU. Each model has its own, so a drafter runs beside its target."""
+"""A model's CUDA stream and CUDA graphs. Each model has its own, so that a drafter can run beside its target."""
 
 import gc
 import threading
@@ -13,32 +13,36 @@ from numpy.typing import NDArray
 from foredraft.errors import ForedraftError
 
 Work = Callable[[], list[torch.Tensor]]
+"""A function that launches the kernels of a forward pass and returns its results."""
 
-_ALONE = threading.RLock()  # one capture at a time in a process, and one kernel at a time in Triton's interpreter
-_LIVE: "WeakSet[Stream]" = WeakSet()
-_POOLED_STREAMS = 32  # which PyTorch hands out in turn
-_MOST_GRAPHS, _MOST_GRAPH_BYTES = 256, 1 << 30  # for one model. Further sizes of pass are not captured.
+# A process may capture only one graph at a time, and Triton's interpreter may run only one kernel at a time.
+_PROCESS_LOCK = threading.RLock()
+_LIVE_STREAMS: "WeakSet[Stream]" = WeakSet()
+_POOLED_STREAMS = 32  # PyTorch has this many streams for a device, and hands them out in turn.
+_MAX_GRAPHS, _MAX_GRAPH_BYTES = 256, 1 << 30  # Once a model has reached either, further sizes are not captured.
 
 
 class Stream:
-    """On a `device` that is no GPU, as under Triton's interpreter, work is done as it is given."""
+    """One model's stream. If `device` is not a GPU, as under Triton's interpreter, kernels run as they are launched."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = _unused_stream(device) if device.type == "cuda" else None
-        self._lock = threading.RLock() if self._stream else _ALONE
+        self._lock = threading.RLock() if self._stream else _PROCESS_LOCK
         self._graph_memory: torch.cuda._POOL_HANDLE | None = None
-        # None may go before the others, since a graph takes its stream's cuBLAS workspace with it.
+        # The graphs are freed together, because freeing one also frees the cuBLAS workspace that the others use.
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._graph_bytes = 0
-        _LIVE.add(self)
+        _LIVE_STREAMS.add(self)
 
     @contextmanager
     def use(self) -> Iterator[None]:
-        """Whatever else is done to the model's tensors, outside this, must have ended."""
-        on_device = torch.cuda.device(self.device) if self._stream else nullcontext()
+        """Make this the current stream, for one thread at a time.
+
+        It does not wait for other streams, so any work of theirs on the model's tensors must have finished.
+        """
         try:
-            with self._lock, on_device, torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            with self._lock, _current(self._stream) if self._stream else nullcontext():
                 yield
         except torch.cuda.OutOfMemoryError:
             raise ForedraftError(
@@ -46,21 +50,25 @@ class Stream:
             ) from None
 
     def upload(self, array: NDArray[np.generic]) -> torch.Tensor:
-        """Without a wait. CUDA has taken its own copy of unpinned memory by the time that this returns."""
+        """Copy an array to the device without waiting. CUDA stages unpinned memory, so the array may change at once."""
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     def wait(self) -> None:
+        """Block until everything that was launched on the stream has finished."""
         if self._stream:
             self._stream.synchronize()
 
     def capture(self, work: Work) -> Work:
-        """Each call of the result repeats the work, on the same memory. The next call of any of them spoils that."""
-        if len(self._graphs) >= _MOST_GRAPHS or self._graph_bytes >= _MOST_GRAPH_BYTES:
+        """Capture `work` in a CUDA graph, and return a function that replays it.
+
+        All of the stream's graphs share their memory, so a result is valid only until the next replay of any of them.
+        """
+        if len(self._graphs) >= _MAX_GRAPHS or self._graph_bytes >= _MAX_GRAPH_BYTES:
             return work
-        work()  # Triton compiles and cuBLAS allocates, neither of which a capture allows
+        work()  # On a first run Triton compiles and cuBLAS allocates, and a capture allows neither.
         self.wait()
         self._graphs.append(graph := torch.cuda.CUDAGraph())
-        with _ALONE, _no_collection():
+        with _PROCESS_LOCK, _no_collection():
             self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
             graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
             try:
@@ -77,14 +85,14 @@ class Stream:
 
 
 def release_memory() -> None:
-    """Give the driver what closed models held, which a traceback may have kept in a cycle."""
-    with _ALONE:
+    """Return the memory of closed models to the driver, even if a traceback has kept them in a reference cycle."""
+    with _PROCESS_LOCK:
         gc.collect()
         torch.cuda.empty_cache()
 
 
 def _unused_stream(device: torch.device) -> torch.cuda.Stream:
-    taken = [each._stream for each in list(_LIVE) if each._stream]
+    taken = [each._stream for each in list(_LIVE_STREAMS) if each._stream]
     for _ in range(_POOLED_STREAMS):
         if (stream := torch.cuda.Stream(device)) not in taken:
             return stream
@@ -92,8 +100,20 @@ def _unused_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
+def _current(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Does what `torch.cuda.stream` does, without asking the driver again which GPUs exist, which is slow."""
+    with torch.cuda.device(stream.device_index):
+        previous = torch.cuda.current_stream(stream.device_index)
+        torch.cuda.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.cuda.set_stream(previous)
+
+
+@contextmanager
 def _no_collection() -> Iterator[None]:
-    """To free an old graph would end a capture."""
+    """Pause the garbage collector, because freeing an old graph would abort a capture in progress."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
