@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from foredraft.ops.cuda.stream import Stream
 from foredraft.runtime.devices import DeviceConfig, choose_hardware
@@ -25,6 +26,18 @@ def quick_interpreter():
         return function(*arguments, **settings)
 
     with mock.patch.object(InterpretedFunction, "__call__", call_quickly):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def dot_as_on_a_gpu():
+    """A GPU sums every row of a tile in the same order. The interpreter calls BLAS, which on some CPUs does not."""
+
+    def create_dot(self, left, right, total, *precision):
+        product = np.einsum("...ik,...kj->...ij", *(each.data.astype(total.data.dtype) for each in (left, right)))
+        return TensorHandle(product + total.data, total.dtype.scalar)
+
+    with mock.patch.object(InterpreterBuilder, "create_dot", create_dot):
         yield
 
 
