@@ -204,13 +204,13 @@ class Budgeted:
 
 
 def test_where_rows_are_free_the_budget_chooses_a_second_pass(monkeypatch, target, trained):
-    both, alone = (
+    both, alone = (  # Siblings would mend most of the same mistakes, and leave a gain within the noise.
         Budgeted(monkeypatch, target, GPU, {1: 0.03, 100: 0.033}, draft=trained, method=method)
-        for method in ("d2sd", "dflash")
+        for method in (D2SDSettings(width=1), DFlashSettings(width=1))
     )
     assert len(both.second) > 0.5 * both.steps
     assert max(map(len, both.second)) > 1
-    assert both.bill < alone.bill
+    assert both.bill < 0.98 * alone.bill
 
 
 def test_where_rows_are_dear_it_spares_them(monkeypatch, target, trained):

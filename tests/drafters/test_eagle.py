@@ -78,7 +78,10 @@ def test_each_layout_has_its_authors_logits(target, tmp_path, unquantised, layou
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("F32", 0.01), ("Q8_0", 0.2)])
 @pytest.mark.parametrize("layout", GGUF_LAYOUTS)
-def test_a_gguf_file_has_the_logits_of_its_original(target, tmp_path, unquantised, layout, dtype, tolerance):
+def test_a_gguf_file_has_the_logits_of_its_original(
+    target, tmp_path, monkeypatch, unquantised, layout, dtype, tolerance
+):
+    monkeypatch.setenv("FOREDRAFT_ISA", "portable")  # Rounding in 8 bits differs between instruction sets.
     llm = LLM(target, method="eagle3", draft=save_eagle_gguf(tmp_path / "e.gguf", layout, dtype), draft_tokens=3)
     assert np.abs(stored_case_logits(llm, layout) - AUTHORS_LOGITS[layout]).max() < tolerance
 

@@ -1,6 +1,7 @@
 """A draft model with another tokenizer, inside the engine."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -122,13 +123,14 @@ def test_auto_falls_back_to_one_small_model_and_then_to_lookup(models, tmp_path,
     assert re.match("Drafting by lookup alone.*absent", notice)
 
 
-def test_a_real_model_drafts_through_translation(monkeypatch):
+@mock.patch.dict(KINDS)  # This restores the table's order too, which monkeypatch would not.
+def test_a_real_model_drafts_through_translation():
     """The two models share a tokenizer, so translating must cost almost none of the accepted tokens."""
     messages = [{"role": "user", "content": "Write a Python class for a bank account that starts at 1200."}]
     params = greedy(50, ignore_eos=False)  # It drafts nothing beyond the end of a turn.
     settings = {"method": "tree", "draft": kind.FALLBACK, "draft_tokens": 4, "quantize": "int8"}
     [direct] = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", **settings).chat(messages, params)
-    monkeypatch.delitem(KINDS, "small_model")
+    del KINDS["small_model"]
     llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", **settings)
     assert isinstance(engine_of(llm).speculation.drafter, kind.TranslatingDrafter)
     [translated] = llm.chat(messages, params)
