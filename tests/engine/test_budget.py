@@ -132,6 +132,17 @@ def test_a_long_prompt_is_read_only_for_a_reply_that_repays_it(monkeypatch, targ
     assert sum(rows) > 400
 
 
+def test_a_prompt_is_read_at_once_if_the_whole_drafts_will_repay_it(monkeypatch, target):
+    """The first token of each draft would not repay it. It must not be left for the reply to wait on, either."""
+    fix_costs(monkeypatch, CostCurve(CPU), CostCurve({1: 0.04, 10: 0.3}))
+    llm = LLM(target, method="chain", draft=target)
+    timeline, decoder, rows = llm._runtime.start_timeline(), engine_of(llm).speculation.drafter._model.decoder, []
+    decoder.run = lambda each, run=decoder.run: (rows.append((len(timeline), len(each))), run(each))[1]
+    llm.generate([[1] * 400], greedy(32))
+    end_of_prefill = max(index for index, span in enumerate(timeline) if span.name == "prompt")
+    assert sum(count for spans, count in rows if spans <= end_of_prefill) >= 399
+
+
 def test_drafting_resumes_at_once_when_the_load_drops(monkeypatch, target):
     metered = Metered(monkeypatch, target, target)
     *_, last = metered.llm.generate([[i] * 300 for i in range(16)], [greedy(80)] * 15 + [greedy(200)])

@@ -18,6 +18,7 @@ from foredraft.drafters.lookup import DrafterWithLookup, LookupDrafter
 INVERSE_TEMPERATURE = 1.5
 
 _TYPICAL_REPLY, _TYPICAL_STEP = 192, 2.0  # in tokens
+_TYPICAL_PASSES = 4
 
 
 class GrowingDraft(Protocol):
@@ -69,9 +70,9 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
 
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
         """Prefill along with the target if the drafts will repay that. Otherwise a prompt waits until they would."""
-        profit = self._expected_gain(1.0, budget.min_path_prob([])) - budget.pass_price(1)
+        profits = self._chain_profits(budget.min_path_prob([]), budget)
         for context in contexts:
-            if profit * _steps_left(context) >= budget.pass_price(len(context.tokens)):
+            if profits[0] * _repayments(context, profits) >= budget.pass_price(len(context.tokens)):
                 self._prefill(context)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
@@ -109,15 +110,21 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         sure, unsure = path_prob * (mean + spread), path_prob * (mean - spread)
         return (max(0, sure - min_path_prob) + max(0, unsure - min_path_prob)) / 2
 
+    def _chain_profits(self, min_path_prob: float, budget: Budget) -> list[float]:
+        """What each pass of a typical step gains over its price, going down a chain."""
+        price, accuracy = budget.pass_price(1), self._accuracy.value
+        return [self._expected_gain(accuracy**depth, min_path_prob) - price for depth in range(_TYPICAL_PASSES)]
+
     def _choose(self, states: list[State], min_path_prob: float, budget: Budget) -> dict[State, list[Node]]:
         """The nodes to expand in the next pass, or none if no pass would gain more than its price."""
         candidates = [(state, node) for state in states for node in self._expandable(state)]
         candidates.sort(key=lambda candidate: -candidate[1].path_prob)
+        profits = self._chain_profits(min_path_prob, budget)
         count, best_profit, gain, rows = 0, 0.0, 0.0, 0.0
         for taken, (state, node) in enumerate(candidates, 1):
             gain += self._expected_gain(node.path_prob, min_path_prob)
-            # Catching up on uncached tokens benefits the rest of the reply, so its rows are spread over those steps.
-            rows += 1 if node.parent else 1 + state.lag / _steps_left(state.context)
+            # Catching up on uncached tokens serves every later pass of the reply, so this one pays only its share.
+            rows += 1 if node.parent else 1 + state.lag / _repayments(state.context, profits)
             if (profit := gain - budget.pass_price(rows)) >= best_profit:
                 count, best_profit = taken, profit
         chosen: dict[State, list[Node]] = {}
@@ -139,6 +146,8 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
 
 
-def _steps_left(context: Context) -> float:
-    """How many more steps a reply is expected to take."""
-    return max(1.0, min(context.remaining or _TYPICAL_REPLY, _TYPICAL_REPLY) / _TYPICAL_STEP)
+def _repayments(context: Context, profits: Sequence[float]) -> float:
+    """How many times the rest of a reply should yield `profits[0]`, counting its steps and their deeper passes."""
+    tokens = min(context.remaining or _TYPICAL_REPLY, _TYPICAL_REPLY)
+    deeper = sum(profit / profits[0] for profit in profits[1 : max(1, tokens - 2)] if profit > 0)
+    return max(1.0, tokens / _TYPICAL_STEP) * (1 + deeper)
