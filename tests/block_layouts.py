@@ -166,12 +166,11 @@ class Oracle(Paper):
         self.layout, self.settings = layout, layout.settings
         self.vocabulary = torch.arange(0, VOCAB_SIZE, 2 if layout.trainer == "speculators" else 1)
 
-    def hidden(self, tokens):
-        """[depth, hidden]: row k predicts draft token k after `tokens`."""
+    def hidden(self, tokens, shown=()):
+        """[depth, hidden]: row k predicts draft token k after `tokens`. The `shown` tokens replace the first masks."""
         context = self.norm("hidden_norm", self.linear("fc", self.aux_hidden_layers(tokens)[:-1]))
-        x = self.weights["embed_tokens.weight"][[tokens[-1], *[MASK] * 5]] * self.settings.get(
-            "input_embedding_scale", 1
-        )
+        block = [tokens[-1], *shown, *[MASK] * (5 - len(shown))]
+        x = self.weights["embed_tokens.weight"][block] * self.settings.get("input_embedding_scale", 1)
         behind = torch.arange(len(context), len(context) + 6)[:, None] - torch.arange(len(context) + 6)
         for index, layer in enumerate(("layers.0", "layers.1")):
             window = WINDOW if index == 0 and "sliding_window" in self.settings else 1000
@@ -219,8 +218,10 @@ class Oracle(Paper):
 
 
 def record_scores(llm, depth):
-    """From now on, for each whole block: its committed tokens, and the scores of each expanded node's children."""
-    [proposer], blocks = engine_of(llm).speculation.drafter.proposers, []
+    """From now on, for each whole block of the drafter's last pass: its committed tokens, and the scores of each
+    expanded node's children, beginning with the anchor's.
+    """
+    proposer, blocks = engine_of(llm).speculation.drafter.proposers[-1], []
     draft, probs, scores = proposer.draft, proposer._probs, {}
 
     def recorded_probs(context, logits, parent, excluded):
@@ -230,7 +231,7 @@ def record_scores(llm, depth):
     def recorded_draft(own, *arguments):
         chains = draft(own, *arguments)
         for block in (block for block in own if block.depth == depth):
-            nodes = [block.anchor, *block.draft.draft_nodes]
+            nodes = filter(block.covers, [block.anchor, *block.draft.draft_nodes])
             blocks.append((block.context.tokens[:], {node: scores[node] for node in nodes if node in scores}))
         return chains
 
@@ -242,7 +243,7 @@ def score_errors(oracle, blocks):
     """The largest error of each node's scores. A near tie for the last of a selector's candidates may go either way."""
     errors = []
     for tokens, nodes in blocks[:: max(1, len(blocks) // 12)]:
-        hidden = oracle.hidden(tokens)
+        hidden = oracle.hidden(tokens, shown=next(iter(nodes)).path)
         for node, scores in nodes.items():
             expected = oracle.scores(hidden[len(node.path)], (*tokens, *node.path)[-1]).numpy()
             both = np.isfinite(scores) & np.isfinite(expected)

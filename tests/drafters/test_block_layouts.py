@@ -146,12 +146,26 @@ def test_conditioned_trees_are_accepted_and_give_the_plain_text(target, accurate
     assert_idle(llm)
 
 
-def test_training_and_a_second_pass_refuse_what_they_cannot_run(target, trained, accurate, tmp_path, capsys):
-    with pytest.raises(ForedraftError, match=r"(Markov head|selector), which d2sd cannot use in a second drafter"):
-        LLM(target, method=D2SDSettings(second=accurate), draft=trained)
-    shutil.rmtree(accurate / "second")
-    with pytest.raises(ForedraftError, match=r"has none; use the dflash method\.$"):
-        LLM(target, method="d2sd", draft=accurate)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_lone_drafter_is_its_own_second(target, tmp_path, monkeypatch, name):
+    """Each branch has the oracle's scores for the tokens that it was shown, from the first pass's KV cache."""
+    monkeypatch.setattr(kind, "draft_quantization", lambda _: None)
+    layout, folder = LAYOUTS[name], save_layout(tmp_path, LAYOUTS[name])
+    llm = LLM(target, method=D2SDSettings(rows=40), draft=folder, draft_tokens=layout.depth)
+    first, second = engine_of(llm).speculation.drafter.proposers
+    assert first.model is second.model
+    blocks, oracle = record_scores(llm, layout.depth), Oracle(target, folder, layout)
+    results = llm.generate(PROMPTS, greedy(12))
+    assert list(map(outcome, results)) == list(map(outcome, LLM(target, method="plain").generate(PROMPTS, greedy(12))))
+    assert score_errors(oracle, blocks).max() < 0.02
+    assert len({len(anchor.path) for _, (anchor, *_) in blocks}) >= 4
+    for _, (anchor, *below) in blocks:  # The branch replaces the first draft's token, and goes on to the block's end.
+        assert len(anchor.children) == 2
+        assert [len(node.path) for node in below] == list(range(len(anchor.path) + 1, layout.depth))
+    assert_idle(llm)
+
+
+def test_training_refuses_a_head_that_it_cannot_keep(target, accurate, tmp_path, capsys):
     assert run(train_arguments(target, tmp_path / "out", "--init", accurate))
     assert "which training cannot keep" in capsys.readouterr().err
 

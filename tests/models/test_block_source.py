@@ -123,7 +123,6 @@ def test_methods_and_drafters_that_do_not_go_together(target, copy, tmp_path):
         (target, {"method": "chain", "draft": copy}, "block drafter, which chain cannot use"),
         (target, {"method": "dflash", "draft": target}, "whole model"),
         (target, {"method": "dflash"}, "No drafter is known.*foredraft train"),
-        (target, {"method": "d2sd", "draft": lone}, "has none"),
         (target, {"method": D2SDSettings(second=target), "draft": copy}, "whole model"),
         (target, {"method": D2SDSettings(second=lone), "draft": copy}, "target_layer_ids"),
         (target, {"method": "dflash", "draft": copy, "draft_tokens": 6}, "lower draft_tokens to 5"),

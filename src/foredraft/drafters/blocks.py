@@ -29,9 +29,22 @@ class Block:
     excluded: Node | None = None
     """A child of `anchor` that is not drafted again, because this block matters only if that child is rejected."""
 
+    def offset(self, node: Node) -> int:
+        """How many levels below the anchor a node is. Its children come from that row of the block's logits."""
+        return len(node.path) - len(self.anchor.path)
+
+    def excluded_after(self, node: Node) -> Node | None:
+        return self.excluded if node is self.anchor else None
+
+    def covers(self, node: Node) -> bool:
+        """Whether the block drafts this node's children: it is below the anchor, and not on the excluded path."""
+        depth, excluded = len(self.anchor.path), self.excluded
+        is_below = node.path[:depth] == self.anchor.path and len(node.path) < self.depth
+        return is_below and not (excluded and node.path[: depth + 1] == excluded.path)
+
 
 Level = list[tuple[int, Node]]
-"""Nodes that are all at one depth, each with the index of its block."""
+"""Nodes that are all equally far below their blocks' anchors, each with the index of its block."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,12 +147,13 @@ class BlockProposer(ABC, Generic[_Model]):
         `predict` is given a level and the token of each of its nodes, and returns each node's children.
         """
         chains: list[list[Node]] = [[] for _ in blocks]
-        level = [(index, block.anchor) for index, block in enumerate(blocks)]
+        level, offset = [(index, block.anchor) for index, block in enumerate(blocks)], 0
         while level:
             previous = [node.path[-1] if node.path else blocks[index].context.tokens[-1] for index, node in level]
             for (index, node), probs in zip(level, predict(level, previous), strict=True):
                 self._add_children(blocks[index], node, probs, chains[index])
-            level = _next_level(blocks, 1 + len(level[0][1].path), costs, budget)
+            offset += 1
+            level = _next_level(blocks, offset, costs, budget)
         if lookup := self._lookup:
             for block in blocks:
                 for leaf in [node for node in block.draft.best() if not node.children]:
@@ -148,10 +162,10 @@ class BlockProposer(ABC, Generic[_Model]):
 
     def _level_probs(self, blocks: Sequence[Block], level: Level, logits: Logits) -> list[dict[int, float]]:
         """The best tokens after each node of a level, from logits [nodes, draft vocabulary]."""
-        nodes = [(blocks[index].context, row, node) for (index, node), row in zip(level, logits, strict=True)]
-        for context, row, node in nodes:
-            self._expect(context, row, len(node.path), None)
-        return [self._probs(context, row, node, None) for context, row, node in nodes]
+        nodes = [(blocks[index], row, node) for (index, node), row in zip(level, logits, strict=True)]
+        for block, row, node in nodes:
+            self._expect(block.context, row, len(node.path), block.excluded_after(node))
+        return [self._probs(block.context, row, node, block.excluded_after(node)) for block, row, node in nodes]
 
     def _add_children(self, block: Block, node: Node, probs: dict[int, float], chain: list[Node]) -> None:
         """Add these tokens after `node`, and extend the block's chain of top-1 tokens if it ends at `node`."""
@@ -184,14 +198,14 @@ class BlockProposer(ABC, Generic[_Model]):
         return {token: prob * scale for token, prob in list(probs.items())[: self._width]}
 
 
-def _next_level(blocks: Sequence[Block], depth: int, costs: LevelCosts, budget: Budget) -> Level:
-    """The nodes at this depth whose children could be worth verifying, if together they pay for being predicted."""
-    min_path_prob = budget.min_path_prob([block.draft for block in blocks])
+def _next_level(blocks: Sequence[Block], offset: int, costs: LevelCosts, budget: Budget) -> Level:
+    """The nodes this far below the anchors whose children could be worth verifying, if they pay for being predicted."""
+    min_path_prob = budget.min_path_prob(list(dict.fromkeys(block.draft for block in blocks)))
     level = [
         (index, node)
         for index, block in enumerate(blocks)
-        for node in (block.draft.best()[: block.draft.max_rows - 1] if depth < block.depth else ())
-        if len(node.path) == depth and costs.accept_prob * node.path_prob > min_path_prob
+        for node in block.draft.best()[: block.draft.max_rows - 1]
+        if block.offset(node) == offset and block.covers(node) and costs.accept_prob * node.path_prob > min_path_prob
     ]
     gain = sum(costs.accept_prob * node.path_prob - min_path_prob for _, node in level)
     return level if gain >= costs.pass_share * budget.pass_price(max(1, len(level))) else []

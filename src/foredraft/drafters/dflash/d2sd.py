@@ -47,7 +47,8 @@ class D2SDDrafter(DFlashDrafter):
 
     def observe(self, verified: Sequence[VerifiedTokens]) -> None:
         super().observe(verified)
-        self._second.observe(verified)
+        if self._second.model is not self._proposer.model:  # One model has one KV cache for both passes.
+            self._second.observe(verified)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         branches = [branch for block, chain in self._draft(drafts, budget) for branch in self._offer(block, chain)]

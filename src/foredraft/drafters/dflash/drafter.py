@@ -44,10 +44,15 @@ class DFlashProposer(BlockProposer[BlockModel]):
         logits, states = map(np.asarray, self.model.forward(rows))
 
         def predict(level: Level, previous: list[int]) -> list[dict[int, float]]:
-            positions = [spans[index].start + len(node.path) for index, node in level]
+            positions = [spans[index].start + blocks[index].offset(node) for index, node in level]
             scores, confidences = head.condition(logits, states, positions, previous)
             probs = self._level_probs(blocks, level, scores)
-            return probs if confidences is None else list(map(with_confidence, probs, confidences.tolist()))
+            if confidences is None:
+                return probs
+            return [  # A confidence is about the top-1 token, which a branch leaves out at its anchor.
+                own if blocks[index].excluded_after(node) else with_confidence(own, confidence)
+                for (index, node), own, confidence in zip(level, probs, confidences.tolist(), strict=True)
+            ]
 
         costs = LevelCosts(pass_share=head.level_bytes / self.model.nbytes, accept_prob=_ASSUMED_ACCEPT_PROB)
         chains = self.grow_by_level(blocks, predict, costs, min_path_prob, budget)

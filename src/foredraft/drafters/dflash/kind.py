@@ -1,4 +1,4 @@
-"""Finds, checks and loads a DFlash drafter, or the pair of them that D²SD uses."""
+"""Finds, checks and loads a DFlash drafter, or the one or two that D²SD uses."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -24,26 +24,22 @@ class DFlashKind(BlockSource):
     runs_apart: ClassVar[bool] = True
 
     def checkpoints(self, settings: DraftSettings) -> list[BlockSource]:
-        """This checkpoint, followed by the second drafter's if the method is D²SD."""
+        """This checkpoint, followed by a second drafter's if the method is D²SD and there is one."""
         if not settings.branches:
             return [self]
-        second = self.second() if settings.second is None else BlockSource.open(ModelFiles(settings.second))
-        if second is None:
-            other = f"{settings.second} is a whole model or another kind of drafter"
-            training = f", or make one with `foredraft train --method {settings.name} --init`" * (not self.untrainable)
+        if settings.second is None:
+            second = self.second()
+        elif (second := BlockSource.open(ModelFiles(settings.second))) is None:
             raise ForedraftError(
-                f"{settings.name} needs a second block drafter, and "
-                f"{f'{self.name} has none' if settings.second is None else other}; use the dflash method{training}."
+                f"{settings.second} is a whole model or another kind of drafter, and second takes a block drafter; "
+                "drop second."
             )
+        if second is None:
+            return [self]
         if second.config.aux_hidden_layers != self.config.aux_hidden_layers:
             raise ForedraftError(
                 f"The target_layer_ids of {second.name} differ from those of {self.name}; use drafters that were "
                 "trained together."
-            )
-        if second.config.markov_rank or second.config.selector:
-            raise ForedraftError(
-                f"{second.name} has {second.config.variant}, which {settings.name} cannot use in a second drafter; use "
-                "the dflash method."
             )
         return [self, second]
 
@@ -89,9 +85,12 @@ class DFlashKind(BlockSource):
 
 
 def make_drafter(settings: DraftSettings, vocabulary: int, models: Sequence[BlockModel]) -> DFlashDrafter:
-    """DFlash's drafter for one model, or D²SD's for two. `vocabulary` is the size of the target's."""
+    """DFlash's drafter, or D²SD's if the settings have branches. `vocabulary` is the size of the target's.
+
+    D²SD's second pass is made by the last of the models, which is the first again if there is only one.
+    """
     lookup = LookupDrafter() if settings.lookup else None
-    first, *second = (DFlashProposer(model, vocabulary, width=settings.width, lookup=lookup) for model in models)
-    if second:
-        return D2SDDrafter(first, second[0], branches=settings.branches, fixed=settings.always_branch)
+    first, second = (DFlashProposer(models[end], vocabulary, width=settings.width, lookup=lookup) for end in (0, -1))
+    if settings.branches:
+        return D2SDDrafter(first, second, branches=settings.branches, fixed=settings.always_branch)
     return DFlashDrafter(first, lookup)
