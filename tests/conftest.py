@@ -1,4 +1,6 @@
+import os
 import signal
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -16,6 +18,13 @@ settings.load_profile("foredraft")
 def interruptible():
     """A background job ignores SIGINT, and would pass that on to the processes that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The user's cache may hold cost curves and registered drafters, which would change what `auto` does."""
+    with mock.patch.dict(os.environ, FOREDRAFT_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
 
 
 @pytest.fixture(scope="session", params=_native.instruction_sets())

@@ -1,5 +1,8 @@
 """Short training runs on tiny models."""
 
+import os
+from unittest import mock
+
 from foredraft.cli import run
 
 
@@ -14,5 +17,7 @@ def train_arguments(model, out, *extra, prompts=40):
 
 
 def train(model, out, *extra, **sizes):
-    assert run(train_arguments(model, out, *extra, **sizes)) == 0
+    """The drafter is not registered, or a timing would decide what later tests draft with."""
+    with mock.patch.dict(os.environ, FOREDRAFT_CACHE="off"):
+        assert run(train_arguments(model, out, *extra, **sizes)) == 0
     return out

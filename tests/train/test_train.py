@@ -38,6 +38,11 @@ def same_weights(one, other):
     )
 
 
+@pytest.fixture(autouse=True)
+def registering_nothing(monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_CACHE", "off")
+
+
 @pytest.fixture(scope="module")
 def unbroken(stranger, tmp_path_factory):
     """For a tiny Qwen3."""

@@ -11,7 +11,15 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from foredraft.cli import options
 from foredraft.cli.terminal import exit_on_ctrl_c, notify, printable
-from foredraft.train.settings import TRAINABLE, GenerationSettings, LearningSettings, TrainSettings, parse_duration
+from foredraft.errors import ForedraftError
+from foredraft.train.settings import (
+    TRAINABLE,
+    WORK,
+    GenerationSettings,
+    LearningSettings,
+    TrainSettings,
+    parse_duration,
+)
 
 _LINE_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 
@@ -21,7 +29,10 @@ _data, _drafter, _budget = options.panel("Data"), options.panel("Drafter"), opti
 def train(
     *,
     model: Annotated[str, typer.Option("--model", "-m", help="The target: a hub name, a folder or a GGUF file.")],
-    prompts: Annotated[list[Path], typer.Option(help="Text, JSON Lines, JSON or CSV. Repeatable.")],
+    prompts: Annotated[
+        list[Path] | None,
+        typer.Option(help="Text, JSON Lines, JSON or CSV. Repeatable. Default: the model writes its own."),
+    ] = None,
     out: Annotated[Path, typer.Option(help="The drafter's folder. Rerun the command to resume.")],
     method: Annotated[str, typer.Option(help=f"One of {', '.join(TRAINABLE)}.")] = "dflash",
     budget: Annotated[str, _budget("For answering and training together: 90s, 45m, 2h.", "--time")] = "1h",
@@ -49,7 +60,7 @@ def train(
     template: dict[str, Any] = options.template_options(chat_template_kwargs=chat_template_kwargs)
     settings = TrainSettings(
         model=model,
-        prompts=prompts,
+        prompts=prompts or [],
         out=out.expanduser(),
         data=data and data.expanduser(),
         generation=GenerationSettings(
@@ -89,8 +100,27 @@ def train(
         for name, history in histories.items():
             speed, minutes = history.tokens_per_step[-1].value, history.seconds / 60
             print(f"{name}: {speed:.2f} tokens per step on held-out prompts, after {minutes:.1f} minutes of training")
-        print(printable(f"Use it with: {shlex.join(['--model', model, '--method', method, '--draft', str(out)])}"))
-        notify(f"The curves are in {out / pipeline.CURVES}. Only resuming needs {out / pipeline.WORK}.")
+        notify(f"The curves are in {out / pipeline.CURVES}. Only resuming needs {out / WORK}.")
+        _report_verdict(settings)
+
+
+def _report_verdict(settings: TrainSettings) -> None:
+    from foredraft.train.verdict import judge
+
+    flags = ["--model", settings.model, "--method", settings.learning.method, "--draft", str(settings.out)]
+    notify("Timing auto with and without the new drafter.")
+    try:
+        verdict = judge(settings)
+    except ForedraftError as error:
+        notify(f"The drafter is complete, but could not be timed. {error}")
+        print(printable(f"Try it with: {shlex.join(flags)}"))
+        return
+    print(f"auto decodes at {verdict.after:.2f}x plain's speed with this drafter, and {verdict.before:.2f}x without.")
+    if verdict.helps:
+        print("It helps" + (", so auto now chooses it for this model." if verdict.registered else "."))
+        print(printable(f"Use it with: {shlex.join(flags)}"))
+    else:
+        print("It does not help, so auto will not choose it. To train it further, use --init with a new --out.")
 
 
 class _Display:

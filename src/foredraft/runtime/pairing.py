@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from foredraft.drafters.kinds import KINDS, open_drafters
+from foredraft.drafters.kinds import KINDS, open_drafter, open_drafters
+from foredraft.drafters.registry import registered_for
 from foredraft.drafters.source import DraftSource, Target
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, Method
@@ -34,7 +35,10 @@ def choose_drafter(
     if draft is not None:
         return fetched(open_drafters(draft))
     failures: list[ForedraftError] = []
-    finders: list[Callable[[Target], DraftSource | None]] = [partial(_published, method)]
+    finders: list[Callable[[Target], DraftSource | None]] = [
+        partial(_trained_here, method),
+        partial(_published, method),
+    ]
     for find in (*finders, *(kind.default_for for kind in method.draft_kinds())):
         default = None
         try:
@@ -63,6 +67,13 @@ def check_placement(source: DraftSource, method: Method, hardware: Hardware) -> 
         raise ForedraftError(
             f"{source.name} drafts in the target's own layers; drop overlap, draft_threads and draft_device."
         )
+
+
+def _trained_here(method: Method, target: Target) -> DraftSource | None:
+    """The latest drafter that was trained on this machine for these weights, and was found to help."""
+    kinds = method.draft_kinds()
+    sources = map(open_drafter, registered_for(target) if kinds else ())
+    return next((source for source in sources if type(source) in kinds), None)
 
 
 def _published(method: Method, target: Target) -> DraftSource | None:

@@ -7,7 +7,7 @@ import json
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from pydantic import TypeAdapter
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import CONFIG
 from foredraft.data.files import locked, write_bytes
+from foredraft.data.prompts import read_examples
 from foredraft.drafters.identity import identify
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
@@ -27,18 +28,20 @@ from foredraft.train.data.batches import Batches
 from foredraft.train.data.build_corpus import CorpusBuilder
 from foredraft.train.data.corpus import Corpus, Entry
 from foredraft.train.data.examples import Examples
+from foredraft.train.data.own_prompts import TIME_SHARE, own_prompts
 from foredraft.train.export import write_checkpoint
 from foredraft.train.files import FORMAT, agree, check_format
 from foredraft.train.recipes.base import Recipe, Stage
 from foredraft.train.recipes.dflash import BlockRecipe
 from foredraft.train.recipes.flexdraft import FlexRecipe
 from foredraft.train.recipes.teacher import Teacher
-from foredraft.train.settings import LearningSettings, TrainSettings
+from foredraft.train.settings import WORK, LearningSettings, TrainSettings
 from foredraft.train.trainer.curves import plot_curves
 from foredraft.train.trainer.distributed import Display, Processes
 from foredraft.train.trainer.loop import History, Plan, fit
+from foredraft.train.verdict import time_warning
 
-WORK, CURVES, HISTORY = "work", "curves.png", "history.json"
+CURVES, HISTORY = "curves.png", "history.json"
 _GENERATION_SHARE = 0.25  # Generating replies may take at most this share of --time.
 # Disk for each drafter weight: the checkpoints, and the optimiser's state twice over while its file is replaced.
 _STATE_BYTES = 40
@@ -52,15 +55,21 @@ _RECIPES: dict[str, Callable[[LearningSettings, Path, ModelSource, Tokenizer], R
 
 def train(settings: TrainSettings, display: Display) -> dict[str, History] | None:
     """Runs or resumes training. The main process returns each stage's history by method, and the others None."""
-    out, work = settings.out, settings.out / WORK
-    data = settings.data or work / "data"
+    out, work, data = settings.out, settings.out / WORK, settings.data_folder
     if out.is_dir() and not work.is_dir() and any(path != data for path in out.iterdir()):
         raise ForedraftError(f"{out} is not empty, and holds no run to resume; choose a new folder for --out.")
-    examples = Examples(settings.prompts, own_replies=not settings.generation.regenerate)
+    records = [record for path in settings.prompts for record in read_examples(path)]
     target = ModelSource(settings.model)
     tokenizer = Tokenizer(target.vocabulary, target.name)
     recipe = _RECIPES[settings.learning.method](settings.learning, out, target, tokenizer)
     processes = Processes(settings.device, settings.threads, display)
+    is_new = not (settings.learning.init or all((stage.folder / CONFIG).exists() for stage in recipe.stages))
+    if is_new and (warning := time_warning(settings.seconds, recipe.parameters, processes.flops())):
+        processes.display.note(warning)
+    if not settings.prompts:
+        records = [(conversation, None) for conversation in own_prompts(settings, processes)]
+        settings = replace(settings, seconds=(1 - TIME_SHARE) * settings.seconds)
+    examples = Examples(records, own_replies=not settings.generation.regenerate)
     builder = CorpusBuilder(settings, data, target, tokenizer, examples)
 
     generating, layers = not builder.complete, builder.layers(recipe.layers)

@@ -11,6 +11,8 @@ from foredraft.errors import ForedraftError
 from foredraft.params import MAX_DRAFT_TOKENS, check_int, check_quantize
 
 TRAINABLE = ("dflash", "d2sd", "flexdraft")
+WORK = "work"
+"""The folder inside --out that only resuming needs."""
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -86,6 +88,7 @@ class TrainSettings:
 
     model: str
     prompts: Sequence[Path]
+    """The prompt files. With none, the model writes its own prompts."""
     out: Path
     data: Path | None
     generation: GenerationSettings
@@ -104,6 +107,10 @@ class TrainSettings:
             check_int("--threads", self.threads, 1, 1024)
         if self.device not in ("auto", "cpu"):
             raise ForedraftError(f"There is no --device {self.device!r}; use auto, which takes a GPU if any, or cpu.")
+
+    @property
+    def data_folder(self) -> Path:
+        return self.data or self.out / WORK / "data"
 
 
 def parse_duration(text: str) -> float:

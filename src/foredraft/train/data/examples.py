@@ -1,13 +1,12 @@
-"""Reads prompt files into tokenized examples, in an order that depends only on the files' contents."""
+"""Turns prompts into tokenized examples, in an order that depends only on their contents."""
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from foredraft.data.prompts import Message, read_examples
+from foredraft.data.prompts import Message
 from foredraft.errors import ForedraftError
 from foredraft.text.tokenizer import Tokenizer
 
@@ -40,19 +39,18 @@ class EncodedExample:
 
 
 class Examples:
-    """The distinct prompts of the files, shuffled by their hashes.
+    """The distinct prompts, each with its recorded reply or None, shuffled by their hashes.
 
     Duplicates are dropped so that a held-out prompt is never trained on. `digest` identifies the set when a run
     resumes.
     """
 
-    def __init__(self, paths: Sequence[Path], *, own_replies: bool) -> None:
+    def __init__(self, records: Iterable[tuple[list[Message], str | None]], *, own_replies: bool) -> None:
         by_hash = {
             hashlib.sha256(json.dumps(conversation).encode()).digest(): Example(
                 conversation, reply if own_replies else None
             )
-            for path in paths
-            for conversation, reply in read_examples(path)
+            for conversation, reply in records
         }
         self.items = [by_hash[key] for key in sorted(by_hash)]
         if len(self.items) < 2:

@@ -11,6 +11,9 @@ from foredraft.errors import ForedraftError
 from foredraft.ops.cores import usable_cores
 
 _PATIENCE = timedelta(hours=6)  # A process waits this long at a barrier for the others.
+_PROBE_SIZE = 384
+_CPU_EFFICIENCY = 0.4  # Training reaches about this share of the speed of one matrix product.
+_GPU_FLOPS = 2e13  # This is an assumption, as no real run has been timed on a GPU.
 
 
 class Display(Protocol):
@@ -67,9 +70,16 @@ class Processes:
         narrow, wide = self.mean(_product_seconds(torch.bfloat16), _product_seconds(torch.float32))
         return torch.bfloat16 if narrow < wide else torch.float32
 
+    def flops(self) -> float:
+        """Returns roughly how many floating-point operations a second all the processes reach in training."""
+        if self.device.type != "cpu":
+            return self.size * _GPU_FLOPS
+        seconds = min(_product_seconds(torch.bfloat16), _product_seconds(torch.float32))
+        return self.size * _CPU_EFFICIENCY * 2 * _PROBE_SIZE**3 / seconds
+
 
 def _product_seconds(dtype: torch.dtype) -> float:
-    matrix, times = torch.ones(384, 384, dtype=dtype), []
+    matrix, times = torch.ones(_PROBE_SIZE, _PROBE_SIZE, dtype=dtype), []
     for _ in range(5):
         started = time.perf_counter()
         torch.mm(matrix, matrix.T)
