@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from foredraft.drafters.settings import DraftSettings, Mode
 from foredraft.errors import ForedraftError
-from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int
+from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int, fill_smc
 
 if TYPE_CHECKING:
     from foredraft.drafters.base import Drafter
@@ -19,7 +19,6 @@ ANY_KIND = ("*",)
 _SMALL_MODELS = ("small_model", "translating")
 _BLOCK_WIDTH = 4
 _PAPERS_BRANCHES = 4
-_SMC_DRAFT_TOKENS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +71,7 @@ class D2SDSettings:
     branches: int | None = None
     """How many endings of a block are drafted again, the paper's K. None adapts from 0 to 4, or is 4 at fixed depth."""
     second: str | os.PathLike[str] | None = None
-    """The second drafter, as a hub name or a folder. None is the one that was trained with the first."""
+    """The second drafter, as a hub name or a folder. None is the one trained with the first, or else the first."""
 
     def __post_init__(self) -> None:
         _check_tree(self.rows, self.width)
@@ -135,6 +134,8 @@ class Method(DraftSettings):
     """Whether sampled requests use SMC-SD without asking for it. The other fields then apply to greedy requests."""
     overlap: Literal["never", "if faster", "always"] = "never"
     """When one batch is drafted while another is verified."""
+    fixed_overlap: bool = False
+    """Whether fixing the draft length or the split of the threads also makes it overlap always, as in its paper."""
     lookup_memory: bool = False
     """Whether the drafter may draft from the text of earlier requests."""
 
@@ -174,11 +175,9 @@ class Method(DraftSettings):
         return True
 
     def smc(self, asked: SMCParams | None) -> SMCParams | None:
-        """The SMC-SD settings of a sampled request that asked for these, with `draft_tokens` filled in, or None."""
+        """The SMC-SD settings of a sampled request that asked for these, with every field filled in, or None."""
         smc = asked or (SMCParams() if self.particles else None)
-        if smc is None or smc.draft_tokens:
-            return smc
-        return replace(smc, draft_tokens=self.max_depth if self.max_depth and not self.adaptive else _SMC_DRAFT_TOKENS)
+        return smc and fill_smc(smc, None if self.adaptive else self.max_depth)
 
 
 METHODS = {
@@ -188,7 +187,7 @@ METHODS = {
         Method(name="lookup", drafter="foredraft.drafters.lookup:LookupDrafter"),
         Method(name="chain", kinds=_SMALL_MODELS),
         Method(name="tree", kinds=ANY_KIND, lookup=True, width=TreeSettings.width),
-        Method(name="minedraft", kinds=_SMALL_MODELS, overlap="always"),
+        Method(name="minedraft", kinds=_SMALL_MODELS, overlap="if faster", fixed_overlap=True),
         Method(name="smc", kinds=("small_model",), particles=True),
         Method(name="dflash", kinds=("dflash",), width=_BLOCK_WIDTH),
         Method(name="d2sd", kinds=("dflash",), width=_BLOCK_WIDTH, branches=_PAPERS_BRANCHES),
@@ -250,7 +249,7 @@ def choose_method(
         method = replace(method, branches=branches, always_branch=True)
 
     _check_arguments(method, acceptance, overlap, placement)
-    if overlap:
+    if overlap or (method.fixed_overlap and (draft_tokens or placement.get("draft_threads")) is not None):
         method = replace(method, overlap="always")
     if acceptance == "rejection":
         method = replace(method, rejection=True)

@@ -22,6 +22,7 @@ MAX_DRAFT_TOKENS = 64
 MAX_PARTICLES = 64
 MAX_ROUND_ROWS = 576
 MAX_LAG = 512
+DEFAULT_GUARD = 0.7
 
 # The fields that a model's generation config may fill, each with the value that leaves the distribution alone.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -57,17 +58,25 @@ class StructuredOutputsParams:
 
 @dataclass(frozen=True, kw_only=True)
 class SMCParams:
-    """Asks for SMC-SD, which is approximate: particles are reweighted, and no draft is rejected."""
+    """Asks for SMC-SD, which is approximate: particles are reweighted where exact methods would reject a draft."""
 
     particles: int = 4
     draft_tokens: int | None = None
-    """How many tokens are drafted for each particle in a round. None is the `LLM`'s `draft_tokens`, or else 2."""
+    """How many tokens are drafted for each particle in a round. None is the `LLM`'s `draft_tokens`, or else 4
+    under a guard and 2 without.
+    """
     threshold: float = 0.5
     """Resample when the effective sample size falls below this share of the particles. With 0, it never does."""
     power: float = 1.0
     """Sample in proportion to the whole reply's probability to this power."""
     max_lag: int = 64
     """Once the particles have disagreed for more tokens than this, one of them is drawn to replace all."""
+    guard: float | None = None
+    """Where the particles' tokens hold less than this share of the target's probability, the target's token is taken.
+
+    0 is the paper's method, and the only one that uses `threshold`, `power` and `max_lag`. None is 0 if any of those
+    three is changed, and otherwise `DEFAULT_GUARD`.
+    """
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -81,6 +90,20 @@ class SMCParams:
         keep("threshold", check_float("threshold", self.threshold, 0, 1))
         keep("power", check_float("power", self.power, 0.01, 100))
         keep("max_lag", check_int("max_lag", self.max_lag, 0, MAX_LAG))
+        if self.guard is not None:
+            keep("guard", check_float("guard", self.guard, 0, 1))
+        if self.guard and _tunes_the_paper(self):
+            raise ForedraftError("threshold, power and max_lag apply only without a guard; drop them, or guard")
+
+
+def fill_smc(smc: SMCParams, draft_tokens: int | None) -> SMCParams:
+    """Give a value to each field that was left as None. `draft_tokens` is the `LLM`'s, if it has fixed them."""
+    guard = (0.0 if _tunes_the_paper(smc) else DEFAULT_GUARD) if smc.guard is None else smc.guard
+    return replace(smc, guard=guard, draft_tokens=smc.draft_tokens or draft_tokens or (4 if guard else 2))
+
+
+def _tunes_the_paper(smc: SMCParams) -> bool:
+    return any(getattr(smc, name) != getattr(SMCParams, name) for name in ("threshold", "power", "max_lag"))
 
 
 @dataclass(frozen=True, kw_only=True)

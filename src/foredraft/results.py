@@ -67,7 +67,9 @@ class SMCResult:
     collapses: int
     """How often one particle replaced all, to keep within `max_lag`."""
     fallbacks: int
-    """The rounds in which the settings ruled out every particle's draft, so each took one token from the target."""
+    """The rounds in which the target's token ended the drafts, since the guard or the settings had ruled them out."""
+    replaced: int | None = None
+    """Under a guard, how many draft tokens replaced the target's own draw. With 0, the text is plain decoding's."""
 
 
 @dataclass(frozen=True, kw_only=True)

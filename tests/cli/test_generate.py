@@ -1,10 +1,10 @@
 import inspect
 import json
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 
 import pytest
 
-from foredraft import LLM, SamplingParams, StructuredOutputsParams, TreeSettings
+from foredraft import LLM, SamplingParams, SMCParams, StructuredOutputsParams, TreeSettings
 from foredraft.cli.options import model_options, sampling_options
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -98,7 +98,8 @@ def test_every_setting_has_an_option():
     defaults = {name: parameter.default for name, parameter in inspect.signature(LLM).parameters.items()}
     assert model_options(model="m").arguments == defaults | {"model": "m"}
     smc = sampling_options(particles=3, smc_threshold=0.25, smc_power=2, smc_max_lag=7).smc
-    assert asdict(smc) == {"particles": 3, "threshold": 0.25, "power": 2, "max_lag": 7, "draft_tokens": None}
+    assert smc == SMCParams(particles=3, threshold=0.25, power=2, max_lag=7)
+    assert sampling_options(smc_guard=0.9).smc == SMCParams(guard=0.9)
 
 
 @pytest.mark.parametrize(

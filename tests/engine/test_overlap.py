@@ -175,6 +175,19 @@ def test_auto_overlaps_only_where_the_costs_say_that_it_wins(target, monkeypatch
     assert overlapped_share(own_cores) == 0
 
 
+@pytest.mark.parametrize("fixed", [{}, {"draft_threads": 1}, {"draft_tokens": 3}, {"overlap": True}], ids=str)
+def test_minedraft_merges_its_batches_unless_splitting_pays_or_was_asked_for(target, monkeypatch, fixed):
+    llm = auto_with_costs(monkeypatch, target, {1: 1, 40: 2}, {1: 0.01, 40: 0.01}, method="minedraft", **fixed)
+    assert (overlapped_share(llm) > 0.7) if fixed else (overlapped_share(llm) == 0)
+
+
+def test_minedraft_splits_again_when_the_load_makes_that_pay(target, monkeypatch):
+    knee, slow_drafter = {1: 1, 20: 1, 40: 2}, {1: 0.2, 20: 0.2, 40: 0.4}
+    monkeypatch.setattr(CostCurve, "on_share", lambda curve, share: curve)  # Each model has cores to spare.
+    llm = auto_with_costs(monkeypatch, target, knee, slow_drafter, method="minedraft")
+    assert [overlapped_share(llm, requests) > 0.7 for requests in (16, 2, 16)] == [True, False, True]
+
+
 @pytest.mark.parametrize("settings", [{"draft_device": "reference"}, {"threads": 3, "draft_threads": 2}], ids=str)
 def test_the_drafter_can_have_its_own_device_or_threads(target, text, settings):
     llm = LLM(target, method="minedraft", draft=target, draft_tokens=3, **settings)

@@ -41,7 +41,7 @@ def methods(target, trained=None, untrained=None):
         "tree": {"method": "tree", "draft": target, "draft_tokens": 4},
         "wide tree": {"method": TreeSettings(rows=40, width=6), "draft": target, "draft_tokens": 7},
         "auto": {"draft": target},
-        "minedraft": {"method": "minedraft", "draft": target},
+        "minedraft": {"method": "minedraft", "draft": target, "overlap": True},
         "fixed minedraft": {"method": "minedraft", "draft": target, "draft_tokens": 4},
         "overlapped tree": {"method": "tree", "draft": target, "draft_tokens": 3, "overlap": True},
         "dflash": {"method": "dflash", "draft": trained},

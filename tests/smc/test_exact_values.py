@@ -1,4 +1,4 @@
-"""SMC-SD's output through the real engine, against values that enumeration gives."""
+"""The output of SMC-SD in the paper's form, through the real engine, against values that enumeration gives."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ def skewed(toy):
 
 
 def sample(llm, count, tokens, prompt=(0,), fields=None, **smc):
-    params = SamplingParams(n=100, max_tokens=tokens, temperature=1, smc=SMCParams(**smc), **fields or {})
+    params = SamplingParams(n=100, max_tokens=tokens, temperature=1, smc=SMCParams(guard=0, **smc), **fields or {})
     seeds = range(math.ceil(count / 100))
     results = llm.generate([list(prompt)] * len(seeds), [replace(params, seed=seed) for seed in seeds])
     assert_idle(llm)

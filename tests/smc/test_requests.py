@@ -24,7 +24,7 @@ LETTERS = dict.fromkeys(b"abcd", 100)
 
 def sampled(max_tokens=40, smc=None, **fields):
     usual = {"temperature": 2.0, "seed": 1, "logit_bias": LETTERS, "max_tokens": max_tokens}
-    return SamplingParams(**usual | fields, smc=SMCParams(**smc or {}))
+    return SamplingParams(**usual | fields, smc=SMCParams(**{"guard": 0} | (smc or {})))
 
 
 def whole(result):
@@ -153,7 +153,9 @@ def test_each_particle_ends_at_its_own_first_stop_or_limit(llm, fields):
 
 def test_tokens_after_a_stop_or_the_limit_carry_no_weight(tmp_path):
     target, draft = (save_context_free_model(tmp_path / str(p), [p, 1 - p]) for p in (0.25, 0.5))
-    params = SamplingParams(n=50, seed=0, max_tokens=4, stop="\x00", smc=SMCParams(particles=1, draft_tokens=8))
+    params = SamplingParams(
+        n=50, seed=0, max_tokens=4, stop="\x00", smc=SMCParams(guard=0, particles=1, draft_tokens=8)
+    )
     for result in LLM(target, method="smc", draft=draft).generate("q", params):
         gain = sum(math.log((0.5, 1.5)[token]) for token in result.token_ids[1:])
         assert result.smc.log_normaliser == pytest.approx(gain, abs=1e-5)
@@ -284,7 +286,7 @@ def test_who_gets_particles(target, stranger, caplog):
         llm.generate("q", params),
         *(auto.generate("q", replace(params, smc=s)) for s in (SMCParams(), None)),
     )
-    assert (len(default.smc.particles), default.stats.steps) == (4, 4)
+    assert (default.smc.replaced is not None, len(default.stats.drafted_by_position)) == (True, 2)
     assert whole(asked) == whole(default)
     assert (unasked.exact, unasked.smc) == (True, None)
     assert not caplog.records
@@ -311,6 +313,8 @@ def test_a_reply_ends_where_the_cache_could_no_longer_hold_its_particles(target,
         (lambda _: SMCParams(power=0), "power"),
         (lambda _: SMCParams(power=np.nan), "power"),
         (lambda _: SMCParams(max_lag=-1), "max_lag"),
+        (lambda _: SMCParams(guard=1.1), "guard"),
+        (lambda _: SMCParams(guard=0.5, power=2), "only without a guard"),
         (lambda _: SamplingParams(smc={"particles": 2}), "an SMCParams"),
         (lambda _: SamplingParams(smc=SMCParams(), speculate=False), "drop smc"),
         (lambda target: LLM(target, method="smc"), "No drafter is known"),

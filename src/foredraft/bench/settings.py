@@ -24,9 +24,9 @@ _METHOD_OPTIONS: dict[str, type] = {
     **dict.fromkeys(("draft_tokens", "threads", "draft_threads", "max_batch", "max_context", "cache_tokens"), int),
     **dict.fromkeys(("rows", "width", "branches", "particles", "max_lag"), int),
     **dict.fromkeys(("overlap", "cuda_graphs", "row_invariant"), bool),
-    **{"draft_device": str, "threshold": float, "power": float},
+    **{"draft_device": str, "threshold": float, "power": float, "guard": float},
 }
-_SMC_OPTIONS = ("particles", "threshold", "power", "max_lag")
+_SMC_OPTIONS = ("particles", "threshold", "power", "max_lag", "guard")
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}
 
 

@@ -14,7 +14,7 @@ from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
-from foredraft.params import DEFAULT_MAX_BATCH, SamplingParams, SMCParams, StructuredOutputsParams
+from foredraft.params import DEFAULT_GUARD, DEFAULT_MAX_BATCH, SamplingParams, SMCParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from foredraft.runtime.core import Runtime
@@ -147,6 +147,9 @@ def sampling_options(
     logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
     speculate: Annotated[bool, _sampling("Whether to use speculative decoding.")] = True,
     particles: Annotated[int | None, _smc("The number of particles of each request. Default: 4.")] = None,
+    smc_guard: Annotated[
+        float | None, _smc(f"Least probability that drafts must cover; 0 is the paper's. Default: {DEFAULT_GUARD}.")
+    ] = None,
     smc_threshold: Annotated[
         float | None, _smc("Resample below this share of effective particles. Default: 0.5.")
     ] = None,
@@ -176,6 +179,7 @@ def sampling_options(
         )
     smc: dict[str, Any] = {
         "particles": particles,
+        "guard": smc_guard,
         "threshold": smc_threshold,
         "power": smc_power,
         "max_lag": smc_max_lag,

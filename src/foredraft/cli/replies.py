@@ -35,7 +35,9 @@ def _figures(result: Result) -> Iterator[str]:
         yield f"reply {tokens} tokens at {(tokens - 1) / stats.decode_seconds:.1f}/s"
     else:
         yield f"reply {tokens} token{'s' * (tokens != 1)}"
-    if smc := result.smc:
+    if (smc := result.smc) and smc.replaced is not None:
+        yield f"{stats.tokens_per_step:.2f} a step | approximate: drafts replaced {smc.replaced} of the model's tokens"
+    elif smc:
         size, rate = smc.effective_sample_size, smc.resampling_rate
         yield f"approximate: {size:.1f} effective particles, {rate:.0%} of rounds resampled"
     elif stats.drafted:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
+from foredraft.engine.smc.guard import GuardedRequest
 from foredraft.engine.smc.request import SMCRequest, max_length_with_particles
 from foredraft.engine.step import Engine
 from foredraft.engine.timeline import Span
@@ -189,7 +190,8 @@ class Runtime:
                 raise ForedraftError(
                     "SMC-SD needs a small model with the target's tokenizer; use method='smc', or drop smc."
                 )
-            make, params = partial(SMCRequest, self.particle_drafter), replace(params, smc=smc)
+            make = partial(GuardedRequest if smc.guard else SMCRequest, self.particle_drafter)
+            params = replace(params, smc=smc)
             cache_tokens = self.engine.scheduler.pool.size * PAGE_SIZE
             max_length = max_length_with_particles(smc, len(prompt), max_length, cache_tokens)
         grammar = self.grammars.start(params.structured_outputs, frame) if params.structured_outputs or frame else None

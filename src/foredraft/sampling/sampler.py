@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -71,6 +71,11 @@ class Sampler:
         if not tokens:
             raise self.dead_end()
         return tokens[0]
+
+    def draw_among(self, logprobs: Mapping[int, float]) -> int:
+        """Return the token that `draw` would give if only these tokens, with these log-probabilities, were allowed."""
+        tokens = list(logprobs)
+        return tokens[np.argmax(gumbel_noise(self._key("token", self._position), tokens) + list(logprobs.values()))]
 
     def dead_end(self) -> ForedraftError:
         """Return the error to raise when no token can come next."""

@@ -89,6 +89,7 @@ class Smc(_Closed):
     threshold: float | None = None
     power: float | None = None
     max_lag: int | None = None
+    guard: float | None = None
 
 
 class Body(_Open):

@@ -3,8 +3,10 @@
 Particles that have the same tokens are at the same node of a trie, and so share its row in each model's pass.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,6 +49,14 @@ class ParticleNode:
             nodes.append(node)
             node = node.parent
         return nodes[::-1]
+
+
+class Choice(NamedTuple):
+    """One particle's next draft token."""
+
+    token: int
+    logprob: float = 0.0
+    """Its log-probability under the drafter, if the particle's weight needs that."""
 
 
 def add_nodes(
@@ -93,22 +103,34 @@ class SMCDraft(Draft):
 
     def extend(self, logits: Mapping[ParticleNode, Floats], depth: int) -> None:
         """Sample one more token for each particle whose end has logits. The new nodes become the pending ones."""
-        # Truncating would leave tokens that the target allows with no probability of being drafted.
-        distributions = {end: end.sampler.distribution(z, truncated=False) for end, z in logits.items() if end.sampler}
-        children: dict[tuple[ParticleNode, int], ParticleNode] = {}
+        groups: dict[ParticleNode, list[int]] = defaultdict(list)
         for particle, end in self.ends.items():
-            if not end.sampler or (distribution := distributions.get(end)) is None:
-                continue
-            token = end.sampler.pick(distribution, f"draft {self._round} {particle}")
+            groups[end].append(particle)
+        choices: dict[int, Choice] = {}
+        for end, row in logits.items():
+            choices |= self._choose(end.sampler, row, groups[end]) if end.sampler else {}
+
+        children: dict[tuple[ParticleNode, int], ParticleNode] = {}
+        for particle, (token, logprob) in sorted(choices.items()):
+            end = self.ends[particle]
             if (end, token) not in children:
+                assert end.sampler
                 slots = (*end.slots, self._first_slot + len(self.nodes))
                 last = token in self._stop_tokens or len(slots) == self._room
                 sampler = None if last else end.sampler.after(token)
-                children[end, token] = ParticleNode(token, end, slots, sampler, depth, distribution.logprob(token))
+                children[end, token] = ParticleNode(token, end, slots, sampler, depth, logprob)
                 self.nodes.append(children[end, token])
             self.ends[particle] = children[end, token]
         self.computed += self.pending
         self.pending = [node for node in children.values() if node.sampler]
+
+    def _choose(self, sampler: Sampler, logits: Floats, particles: Sequence[int]) -> dict[int, Choice]:
+        """Sample the next token of each of these particles, which have the same text, independently."""
+        # Truncating would leave tokens that the target allows with no probability of being drafted.
+        if (distribution := sampler.distribution(logits, truncated=False)) is None:
+            return {}
+        tokens = {particle: sampler.pick(distribution, f"draft {self._round} {particle}") for particle in particles}
+        return {particle: Choice(token, distribution.logprob(token)) for particle, token in tokens.items()}
 
 
 class ParticleDrafter(Drafter):

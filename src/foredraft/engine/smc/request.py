@@ -25,7 +25,8 @@ from foredraft.sampling.distribution import Distribution
 
 def max_length_with_particles(smc: SMCParams, prompt_length: int, max_length: int, cache_tokens: int) -> int:
     """Lower `max_length` so that the cache holds the sequence together with every particle's uncommitted tokens."""
-    uncommitted = smc.particles * (min(smc.max_lag, max_length - prompt_length) + (smc.draft_tokens or 0) + 1)
+    lag = 0 if smc.guard else smc.max_lag
+    uncommitted = smc.particles * (min(lag, max_length - prompt_length) + (smc.draft_tokens or 0) + 1)
     if (room := cache_tokens - uncommitted) <= prompt_length:
         raise ForedraftError(
             f"The particles may need {uncommitted} tokens of cache beside the prompt, which it does not hold; raise "
@@ -38,6 +39,7 @@ class SMCRequest(Request):
     """Each round drafts a run for every particle, reweights the particles, adds a target token, and may resample."""
 
     drafter: ParticleDrafter
+    _draft_type = SMCDraft
 
     def __init__(self, drafter: ParticleDrafter, prompt: list[int], params: SamplingParams, **rest: Any) -> None:
         super().__init__(prompt, params, **rest)
@@ -78,7 +80,7 @@ class SMCRequest(Request):
         self.trie.forget(target_too=True)
 
     def new_draft(self) -> SMCDraft:
-        return SMCDraft(
+        return self._draft_type(
             self._unfinished(),
             self.trie.pending(by_drafter=True),
             first_slot=len(self.tokens) + len(self.trie.nodes),
@@ -117,8 +119,7 @@ class SMCRequest(Request):
         proposal, self._proposal = self._proposal, None
         self._logits = dict(zip(self._scored, np.asarray(logits), strict=True))
         try:
-            self._extend(proposal.ends if proposal else {})
-            self._select()
+            self._advance(proposal)
             drafted = proposal.nodes if proposal else []
             self._count(len(drafted), max((node.depth for node in drafted), default=0), 0)
             self._rounds += 1
@@ -134,6 +135,11 @@ class SMCRequest(Request):
 
     def _unfinished(self) -> dict[int, ParticleNode]:
         return {particle: end for particle, end in enumerate(self.particles) if end and not end.finish}
+
+    def _advance(self, proposal: SMCDraft | None) -> None:
+        """Move the particles past this round's tokens."""
+        self._extend(proposal.ends if proposal else {})
+        self._select()
 
     def _extend(self, drafted: Mapping[int, ParticleNode]) -> None:
         """Reweight each particle by its draft tokens and add the target's token. Drop drafts that zero every weight."""
