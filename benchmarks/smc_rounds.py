@@ -1,4 +1,4 @@
-"""Compares the time of SMC-SD's rounds with what the two models' cost curves predict for their rows.
+"""Compares the time of SMC-SD's unguarded rounds with what the two models' cost curves predict for their rows.
 
 A curve is the best of a few passes with no context, so plain steps take turns with the rounds as a control. The last
 column scales the curves by that control, as the engine's planner does.
@@ -34,7 +34,7 @@ def choose(setting):
     if setting == "plain":
         return {"speculate": False}
     particles, drafts = map(int, setting.split("x"))
-    return {"smc": SMCParams(particles=particles, draft_tokens=drafts)}
+    return {"smc": SMCParams(particles=particles, draft_tokens=drafts, guard=0)}
 
 
 def main():

@@ -22,7 +22,7 @@ MAX_DRAFT_TOKENS = 64
 MAX_PARTICLES = 64
 MAX_ROUND_ROWS = 576
 MAX_LAG = 512
-DEFAULT_GUARD = 0.7
+DEFAULT_GUARD = 0.8
 
 # The fields that a model's generation config may fill, each with the value that leaves the distribution alone.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}

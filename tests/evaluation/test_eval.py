@@ -97,24 +97,34 @@ def test_worked_examples_come_as_earlier_turns(files):
 
 def test_accuracy_and_speed_side_by_side(files, digits, tmp_path, capsys):
     (tmp_path / "sevens").write_text(json.dumps([{"question": f"q{n}", "answer": "#### 777"} for n in range(60)]))
-    methods = ["plain", "chain", "smc,particles=1", "smc,particles=16,threshold=0.9", f"plain,model={digits[1]},name=d"]
+    papers = ["smc,particles=1,guard=0", "smc,particles=16,threshold=0.9"]
+    methods = ["plain", "chain", *papers, "smc,particles=1", f"plain,model={digits[1]},name=d"]
     options = ["--task", f"gsm8k={tmp_path / 'sevens'}", "--max-tokens", 3, "--temperature", 1, "--timed", 4]
     command = arguments(files, *digits, tmp_path / "out", *options, *(f"--method={each}" for each in methods))
     assert run([*command, "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
-    plain, chain, one, many, drafter = scores["rows"]
-    assert [row["exact"] for row in scores["rows"]] == [True, True, False, False, True]
+    plain, chain, one, many, guarded, drafter = scores["rows"]
+    assert [row["exact"] for row in scores["rows"]] == [True, True, False, False, False, True]
+    assert guarded["accuracy"][0] >= plain["accuracy"][0]  # Only a drafted 7 passes the guard.
     for row, expected in ((plain, 0.9**3), (one, 0.9 * 0.2**2), (drafter, 0.2**3)):
         assert row["accuracy"][1] < expected < row["accuracy"][2]
     assert (chain["accuracy"], chain["difference"][0], plain["difference"]) == (plain["accuracy"], 0, None)
     assert one["difference"][2] < 0
     assert one["accuracy"][0] < many["accuracy"][0]
-    assert (one["effective_sample_size"], plain["effective_sample_size"]) == (1, None)
+    assert [row["effective_sample_size"] for row in (one, guarded, plain)] == [1, None, None]
     assert all(row["tokens_per_second"][0] > 0 and row["timed"] == 4 for row in scores["rows"])
     assert json.loads((tmp_path / "out/scores.json").read_text()) == scores
     assert (tmp_path / "out/scores.png").read_bytes().startswith(b"\x89PNG")
     assert run(command) == 0
     assert "smc,particles=16" in capsys.readouterr().out
+
+
+def test_replies_are_not_reused_under_another_default_guard(files, target, stranger, tmp_path, monkeypatch):
+    command = arguments(files, target, stranger, tmp_path, "--max-tokens", 4, "--limit", 2)
+    for guard, lines in ((0.0, 4), (0.8, 6), (0.0, 6)):
+        monkeypatch.setattr("foredraft.params.DEFAULT_GUARD", guard)
+        assert run(command) == 0
+        assert (tmp_path / "replies.jsonl").read_text().count("\n") == lines
 
 
 def test_a_killed_run_resumes_to_the_same_replies(files, target, stranger, tmp_path, monkeypatch):

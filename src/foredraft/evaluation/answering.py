@@ -21,9 +21,10 @@ from foredraft.data.prompts import Message
 from foredraft.errors import ForedraftError
 from foredraft.evaluation.scores import Reply
 from foredraft.evaluation.settings import EvalSettings
+from foredraft.methods import find_method
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.params import SamplingParams
+from foredraft.params import SamplingParams, SMCParams, fill_smc
 from foredraft.runtime.core import Runtime, RuntimeConfig
 
 
@@ -50,13 +51,21 @@ class Job:
 def plan(settings: EvalSettings, questions: Mapping[str, Sequence[Question]]) -> list[Job]:
     """List the jobs, question by question. All contenders share a question's seed, so exact methods give one text."""
     terms = (settings.max_tokens, settings.temperature, settings.chat_template_kwargs, version("foredraft"))
-    contenders = [(spec, [spec.method, sorted(spec.options.items()), _local_files(spec)]) for spec in settings.methods]
+    contenders = [(spec, _identity(spec)) for spec in settings.methods]
     jobs = []
     for task, asked in questions.items():
         for (number, question), (spec, contender) in product(enumerate(asked), contenders):
             key = hashlib.sha256(to_json([contender, question, settings.seed + number, terms]).encode())
             jobs.append(Job(spec, task, number, question, key.hexdigest()[:24]))
     return jobs
+
+
+def _identity(spec: MethodSpec) -> list[object]:
+    """List what decides a contender's text. Replies that are filed with no guard are of SMC-SD in the paper's form."""
+    identity: list[object] = [spec.method, sorted(spec.options.items()), _local_files(spec)]
+    if find_method(spec.method).particles and (guard := fill_smc(spec.smc() or SMCParams(), None).guard):
+        identity.append(guard)
+    return identity
 
 
 def _local_files(spec: MethodSpec) -> list[tuple[str, int, int]]:
@@ -130,6 +139,7 @@ class _Models:
         [result] = runtime.generate([prompt], params)
         if (job.number + 1) % (2 * settings.concurrency) == 0:  # Otherwise each KV cache would fill half the memory.
             runtime.reset_prefix_cache()
+        unguarded = result.smc if result.smc and result.smc.replaced is None else None
         return Reply(
             key=job.key,
             contender=job.spec.name,
@@ -142,9 +152,9 @@ class _Models:
             steps=result.stats.steps,
             decode_seconds=result.stats.decode_seconds,
             timed_on=machine,
-            effective_sample_size=result.smc.effective_sample_size if result.smc else None,
-            resampling_rate=result.smc.resampling_rate if result.smc else None,
-            collapses=result.smc.collapses if result.smc else 0,
+            effective_sample_size=unguarded.effective_sample_size if unguarded else None,
+            resampling_rate=unguarded.resampling_rate if unguarded else None,
+            collapses=unguarded.collapses if unguarded else 0,
         )
 
     @staticmethod

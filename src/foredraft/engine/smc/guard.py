@@ -19,7 +19,7 @@ from foredraft.ops.protocol import Floats
 from foredraft.results import SMCResult
 from foredraft.sampling.sampler import Sampler
 
-_INVERSE_TEMPERATURE = 0.8  # This turns the drafter's noisy logits into its belief about the target's draw.
+_INVERSE_TEMPERATURE = 0.5  # This turns the drafter's noisy logits into its belief about the target's draw.
 
 
 def apportion(probs: Sequence[float], count: int) -> list[int]:
