@@ -10,10 +10,19 @@ import pytest
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from foredraft.models.source import ModelSource
 from foredraft.vllm_plugin.support import NO_TOKEN, drafter_arguments
 
-TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+def downloaded(name):
+    """Return the folder of a model, so that vLLM has no need of the hub."""
+    source = ModelSource(name)
+    source.weights()
+    return str(source.folder)
+
+
+TARGET = downloaded("HuggingFaceTB/SmolLM2-360M-Instruct")
+DRAFT = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 LENGTH = 3
 # float32, because in bfloat16 the shape of a batch can flip a near-tie.
 COMMON = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256, "max_num_seqs": 6}

@@ -41,6 +41,7 @@ class FakeHub(HTTPServer):
         self.revisions = {}
         self.requests = []
         self.gated = self.failing = False
+        self.announced = None  # A commit that the main branch is said to be at, and whose files are not there.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, folder, *extra_files):
@@ -68,16 +69,19 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(503)
         elif NAME not in path:
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif hub.announced and hub.announced in path:
+            self.reply(404)
         elif "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
             self.reply(200, body=json.dumps(tree).encode())
         elif path.startswith("/api/"):
-            info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            sha = commit if commit in path else hub.announced or commit
+            info = {"id": NAME, "sha": sha, "siblings": [{"rfilename": name} for name in files]}
             self.reply(200, body=json.dumps(info).encode())
         elif hub.gated:
             self.reply(401, {"X-Error-Code": "GatedRepo"})
         else:
-            data = files[path.partition(f"{commit}/")[2]]
+            data = files[path.partition("/resolve/")[2].partition("/")[2]]
             self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}, data)
 
     def do_HEAD(self):
@@ -155,6 +159,16 @@ def test_weights_come_from_the_revision_of_the_config(hub, tmp_path):
     source = ModelSource(NAME)
     hub.publish(save_tiny_model(tmp_path / "second", seed=1))
     assert np.array_equal(source.weights().read(*NORM), ModelSource(tmp_path / "first").weights().read(*NORM))
+
+
+def test_a_mirror_that_lists_a_newer_commit_than_it_holds(hub, tmp_path):
+    hub.announced = "f" * 40
+    assert np.array_equal(
+        ModelSource(NAME).weights().read(*NORM), ModelSource(tmp_path / "first").weights().read(*NORM)
+    )
+    hub.requests.clear()
+    ModelSource(NAME).weights()
+    assert not hub.requests
 
 
 def test_telemetry_is_off_for_our_calls_only(hub):

@@ -17,9 +17,7 @@ import httpx
 import openai
 import psutil
 import pytest
-from vllm_engines import BACKLOG, COMMON, DRAFT, TARGET, conversation, minedraft
-
-from foredraft.models.source import ModelSource
+from vllm_engines import BACKLOG, COMMON, TARGET, conversation, minedraft
 
 
 def flags(arguments):
@@ -38,7 +36,6 @@ def wait_until(condition, seconds=300):
 
 @pytest.fixture(scope="module")
 def server(plain, tmp_path_factory):
-    ModelSource(DRAFT).weights()  # with both models in the cache, the server has no need of the hub
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = COMMON | minedraft() | {"host": "127.0.0.1", "port": port}

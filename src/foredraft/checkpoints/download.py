@@ -12,15 +12,18 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from foredraft.checkpoints.files import check_layout, is_gguf
+from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, check_layout, is_adapter, is_gguf
 from foredraft.errors import ForedraftError
 
 
 def download_snapshot(name: str, patterns: list[str]) -> tuple[Path, set[str]]:
     """Download the matching files of the main branch. Return their folder and the names of all the revision's files."""
     with _hub_calls(name):
-        check_layout(name, _list_remote(name, "main"))
-        folder = Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_NoProgress))
+        check_layout(name, files := _list_remote(name, "main"))
+        # As in transformers, the config decides the commit. A mirror may list a newer one than it has the files of.
+        config = ADAPTER_CONFIG if is_adapter(files) else CONFIG
+        folder = Path(hub.hf_hub_download(name, config, tqdm_class=_NoProgress)).parent
+        hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns, tqdm_class=_NoProgress)
         return folder, set(_file_sizes(name, folder))
 
 
