@@ -111,7 +111,7 @@ def test_accuracy_and_speed_side_by_side(files, digits, tmp_path, capsys):
     assert (chain["accuracy"], chain["difference"][0], plain["difference"]) == (plain["accuracy"], 0, None)
     assert one["difference"][2] < 0
     assert one["accuracy"][0] < many["accuracy"][0]
-    assert [row["effective_sample_size"] for row in (one, guarded, plain)] == [1, None, None]
+    assert [row["effective_sample_size"] for row in (one, guarded, plain)] == [1, 1, None]
     assert all(row["tokens_per_second"][0] > 0 and row["timed"] == 4 for row in scores["rows"])
     assert json.loads((tmp_path / "out/scores.json").read_text()) == scores
     assert (tmp_path / "out/scores.png").read_bytes().startswith(b"\x89PNG")
@@ -121,10 +121,22 @@ def test_accuracy_and_speed_side_by_side(files, digits, tmp_path, capsys):
 
 def test_replies_are_not_reused_under_another_default_guard(files, target, stranger, tmp_path, monkeypatch):
     command = arguments(files, target, stranger, tmp_path, "--max-tokens", 4, "--limit", 2)
-    for guard, lines in ((0.0, 4), (0.8, 6), (0.0, 6)):
+    for guard, lines in ((0.5, 4), (0.8, 6), (0.5, 6)):
         monkeypatch.setattr("foredraft.params.DEFAULT_GUARD", guard)
         assert run(command) == 0
         assert (tmp_path / "replies.jsonl").read_text().count("\n") == lines
+
+
+def test_a_run_that_began_without_a_guard_goes_on_without(files, target, stranger, tmp_path, monkeypatch, capsys):
+    def replies(folder, limit, guard):
+        monkeypatch.setattr("foredraft.params.DEFAULT_GUARD", guard)
+        assert run(arguments(files, target, stranger, tmp_path / folder, "--max-tokens", 8, "--limit", limit)) == 0
+        stored = map(json.loads, (tmp_path / folder / "replies.jsonl").read_text().splitlines())
+        return sorted((reply["contender"], reply["question"], reply["text"]) for reply in stored)
+
+    replies("resumed", 2, 0.0)
+    assert replies("resumed", 4, 0.8) == replies("unguarded", 4, 0.0) != replies("guarded", 4, 0.8)
+    assert capsys.readouterr().err.count("have no guard") == 1
 
 
 def test_a_killed_run_resumes_to_the_same_replies(files, target, stranger, tmp_path, monkeypatch):

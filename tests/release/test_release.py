@@ -26,6 +26,8 @@ NEW_DEFAULTS = {"LLM(cuda_graphs=False)": "LLM(cuda_graphs=True)"} | {
     f"{command} --cuda-graphs: switch, default False": f"{command} --cuda-graphs: switch, default None"
     for command in ("bench", "chat", "eval", "generate", "serve")
 }
+# Without --prompts, the model now writes its own.
+NEW_DEFAULTS["train requires ['--model', '--out', '--prompts']"] = "train requires ['--model', '--out']"
 
 
 @pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)

@@ -1,12 +1,12 @@
 """Generates the replies that an evaluation's folder does not have yet."""
 
 import hashlib
-from collections.abc import Generator, Mapping, Sequence
+import logging
+from collections.abc import Generator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ class Job:
     """One question for one contender."""
 
     spec: MethodSpec
+    smc: SMCParams | None
     task: str
     number: int
     question: Question
@@ -48,24 +49,45 @@ class Job:
     """A hash of everything that decides the reply's text. The reply is stored under it."""
 
 
-def plan(settings: EvalSettings, questions: Mapping[str, Sequence[Question]]) -> list[Job]:
-    """List the jobs, question by question. All contenders share a question's seed, so exact methods give one text."""
+def plan(settings: EvalSettings, questions: Mapping[str, Sequence[Question]], stored: Set[str]) -> list[Job]:
+    """List the jobs, question by question. All contenders share a question's seed, so exact methods give one text.
+
+    `stored` holds the keys of the replies that the folder has.
+    """
+    contenders = [_contender_jobs(settings, spec, questions, stored) for spec in settings.methods]
+    return [job for turn in zip(*contenders, strict=True) for job in turn]
+
+
+def _contender_jobs(
+    settings: EvalSettings, spec: MethodSpec, questions: Mapping[str, Sequence[Question]], stored: Set[str]
+) -> list[Job]:
+    """An SMC-SD contender whose stored replies are filed with no guard goes on as it began, in the paper's form."""
     terms = (settings.max_tokens, settings.temperature, settings.chat_template_kwargs, version("foredraft"))
-    contenders = [(spec, _identity(spec)) for spec in settings.methods]
-    jobs = []
-    for task, asked in questions.items():
-        for (number, question), (spec, contender) in product(enumerate(asked), contenders):
-            key = hashlib.sha256(to_json([contender, question, settings.seed + number, terms]).encode())
-            jobs.append(Job(spec, task, number, question, key.hexdigest()[:24]))
-    return jobs
+
+    def jobs(smc: SMCParams | None) -> list[Job]:
+        contender: list[object] = [spec.method, sorted(spec.options.items()), _local_files(spec)]
+        if smc and smc.guard:
+            contender.append(smc.guard)
+        return [
+            Job(spec, smc, task, number, question, _hash([contender, question, settings.seed + number, terms]))
+            for task, asked in questions.items()
+            for number, question in enumerate(asked)
+        ]
+
+    if not find_method(spec.method).particles:
+        return jobs(None)
+    given = spec.smc() or SMCParams()
+    smc, unguarded = fill_smc(given, None), jobs(replace(given, guard=0))
+    if smc.guard and any(job.key in stored for job in unguarded):
+        logging.getLogger("foredraft").warning(
+            "The stored replies of %s have no guard, so it goes on without one.", spec.name
+        )
+        return unguarded
+    return jobs(replace(given, guard=smc.guard))
 
 
-def _identity(spec: MethodSpec) -> list[object]:
-    """List what decides a contender's text. Replies that are filed with no guard are of SMC-SD in the paper's form."""
-    identity: list[object] = [spec.method, sorted(spec.options.items()), _local_files(spec)]
-    if find_method(spec.method).particles and (guard := fill_smc(spec.smc() or SMCParams(), None).guard):
-        identity.append(guard)
-    return identity
+def _hash(terms: object) -> str:
+    return hashlib.sha256(to_json(terms).encode()).hexdigest()[:24]
 
 
 def _local_files(spec: MethodSpec) -> list[tuple[str, int, int]]:
@@ -135,11 +157,10 @@ class _Models:
     def ask(self, job: Job, prompt: list[int], machine: str | None) -> Reply:
         settings, runtime = self._settings, self._runtimes[self._name(job.spec)]
         sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed + job.number)
-        params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, stop=job.question.stop, smc=job.spec.smc())
+        params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, stop=job.question.stop, smc=job.smc)
         [result] = runtime.generate([prompt], params)
         if (job.number + 1) % (2 * settings.concurrency) == 0:  # Otherwise each KV cache would fill half the memory.
             runtime.reset_prefix_cache()
-        unguarded = result.smc if result.smc and result.smc.replaced is None else None
         return Reply(
             key=job.key,
             contender=job.spec.name,
@@ -152,9 +173,9 @@ class _Models:
             steps=result.stats.steps,
             decode_seconds=result.stats.decode_seconds,
             timed_on=machine,
-            effective_sample_size=unguarded.effective_sample_size if unguarded else None,
-            resampling_rate=unguarded.resampling_rate if unguarded else None,
-            collapses=unguarded.collapses if unguarded else 0,
+            effective_sample_size=result.smc.effective_sample_size if result.smc else None,
+            resampling_rate=result.smc.resampling_rate if result.smc else None,
+            collapses=result.smc.collapses if result.smc else 0,
         )
 
     @staticmethod

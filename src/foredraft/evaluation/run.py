@@ -20,9 +20,10 @@ Progress = Callable[[Generator[tuple[int, int], None, None]], None]
 def evaluate(settings: EvalSettings, folder: Path, progress: Progress) -> Scores:
     """Generate and grade every contender's replies, and write the scores and their plot to `folder`."""
     exams = [Exam(name, file, settings.limit, settings.shots) for name, file in settings.tasks.items()]
-    jobs, rows = plan(settings, {exam.name: exam.questions for exam in exams}), []
+    questions, rows = {exam.name: exam.questions for exam in exams}, []
     with locked(folder):
         journal = Journal(folder / REPLIES, Reply, FORMAT)
+        jobs = plan(settings, questions, {reply.key for reply in journal.records})
         progress(answer(settings, jobs, journal))
         replies = {reply.key: reply for reply in journal.records}
         for exam in exams:
