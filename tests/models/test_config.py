@@ -44,7 +44,7 @@ def assert_agrees(config, fields):
     assert tensor_shapes(config) == {name: list(tensor.shape) for name, tensor in model.named_parameters()}
     assert (config.norm_eps, config.max_positions) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
     for ours, layer in zip(config.layers, model.model.layers, strict=True):
-        # Ours are computed in float64, and theirs in several steps of float32.
+        # NumPy and PyTorch may round a power differently.
         rope = pytest.approx(frequencies, rel=5e-7, abs=0) if getattr(layer.self_attn, "use_rope", True) else None
         assert ours.mixer.rope == rope
         assert (ours.mixer.kv_heads, ours.mixer.head_dim) == (theirs.num_key_value_heads, layer.self_attn.head_dim)
