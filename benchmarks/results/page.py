@@ -116,7 +116,7 @@ def _limits(runs: Sequence[Measured]) -> str:
 def _commands(runs: Sequence[Measured]) -> str:
     peers = runs[0].peers.items()
     lines = [f"# {runs[0].suite}: {name} (version: {peer['version']})\n{peer['command']}" for name, peer in peers]
-    return "\n".join(["```sh", *lines, "```"])
+    return "\n".join(["```sh", *lines, "```"]) if lines else ""
 
 
 def _caption(runs: Sequence[Measured]) -> str:
