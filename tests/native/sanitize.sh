@@ -21,5 +21,5 @@ import pytest
 spec = importlib.util.spec_from_file_location("foredraft.ops._native", library)
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-sys.exit(pytest.main(["-q", "--capture=sys", "tests/ops", "tests/model/test_decoder.py", "-k", "not smollm2"]))
+sys.exit(pytest.main(["-q", "--capture=sys", "tests/ops", "tests/models/test_decoder.py", "-k", "not smollm2"]))
 PYTHON

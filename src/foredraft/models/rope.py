@@ -9,7 +9,7 @@ from foredraft.checkpoints.fields import Json, malformed, positive, section, uns
 def rope_frequencies(config: Json, head_dim: int) -> tuple[float, ...]:
     """Pair i of a head turns by theta ** (-2 i / head_dim) radians per position, before any scaling.
 
-    Each step is rounded to float32, in transformers' order of operations, so that both rotate by the same angles.
+    That is rounded to float32, in transformers' order of operations, so that both rotate by the same angles.
     """
     rope = {
         "rope_theta": config["rope_theta"],
@@ -26,10 +26,10 @@ def rope_frequencies(config: Json, head_dim: int) -> tuple[float, ...]:
         raise unsupported(f"partial_rotary_factor {rope['partial_rotary_factor']!r}", "RoPE over the whole head")
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     frequencies = 1 / np.float_power(positive(rope, "rope_theta"), exponents).astype(np.float32)
-    return tuple((_scale_llama3(frequencies, rope) if kind == "llama3" else frequencies).tolist())
+    return tuple((_scale_llama3(frequencies.astype(np.float64), rope) if kind == "llama3" else frequencies).tolist())
 
 
-def _scale_llama3(frequencies: NDArray[np.float32], rope: Json) -> NDArray[np.floating]:
+def _scale_llama3(frequencies: NDArray[np.float64], rope: Json) -> NDArray[np.float64]:
     """Slow the pairs that turn few times in the original context, keep those that turn often, and blend between."""
     low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
     if high < low:
