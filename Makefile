@@ -62,7 +62,7 @@ test-vllm: $(VLLM_VENV)/.has-vllm
 # On x86 this vLLM needs Triton. With no GPU named it keeps Triton on, whose interpreter then runs its kernels.
 test-vllm-newest: $(VLLM_VENV)/.has-vllm
 	PYTHONPATH="$(abspath $(VLLM_VENV))/newest" VLLM_TARGET_DEVICE=cpu CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 \
-		"$(VLLM_VENV)/bin/python" -m pytest $(patsubst %,tests/vllm/test_%.py,tiny stock_scheduler refusals) $(ARGS)
+		"$(VLLM_VENV)/bin/python" -m pytest $(patsubst %,tests/vllm/test_%.py,tiny translating stock_scheduler refusals) $(ARGS)
 
 # The versions come from pyproject.toml, whose dependencies serve as pip's constraints.
 $(DEMO_VENV)/.has-demo: Makefile pyproject.toml CMakeLists.txt $(shell find csrc)

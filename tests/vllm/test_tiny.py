@@ -1,7 +1,7 @@
 """MineDraft on a tiny model, which is quick enough for a vLLM whose kernels run in Triton's interpreter."""
 
 import pytest
-from tiny import VOCAB_SIZE, save_renumbered_model
+from tiny import VOCAB_SIZE
 from vllm_engines import (
     acceptance,
     before_each_step,
@@ -36,13 +36,6 @@ def test_the_drafts_are_verified_and_the_text_is_kept(llm, tiny_plain, preempt):
     assert 0.4 < acceptance(counts) < 1
     assert scheduler.overlapped_steps > overlapped
     assert bool(counts["num_preemptions"]) == preempt
-
-
-def test_a_drafter_with_another_tokenizer_is_accepted_and_the_text_is_kept(tiny, tiny_plain, tmp_path):
-    other = str(save_renumbered_model(tmp_path / "other", tiny))
-    with engine(tiny, **minedraft(draft=other, adaptive=False, deadline=5)) as llm, counting(llm) as counts:
-        assert run_backlog(llm, 5) == tiny_plain
-    assert 0.4 < acceptance(counts) < 1
 
 
 def test_sampled_tokens_follow_the_targets_distribution(llm):
