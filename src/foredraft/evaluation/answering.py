@@ -77,13 +77,15 @@ def _contender_jobs(
     if not find_method(spec.method).particles:
         return jobs(None)
     given = spec.smc() or SMCParams()
-    smc, unguarded = fill_smc(given, None), jobs(replace(given, guard=0))
-    if smc.guard and any(job.key in stored for job in unguarded):
+    unguarded = jobs(replace(given, guard=0))
+    if not (guard := fill_smc(given, None).guard):
+        return unguarded
+    if any(job.key in stored for job in unguarded):
         logging.getLogger("foredraft").warning(
             "The stored replies of %s have no guard, so it goes on without one.", spec.name
         )
         return unguarded
-    return jobs(replace(given, guard=smc.guard))
+    return jobs(replace(given, guard=guard))
 
 
 def _hash(terms: object) -> str:
