@@ -46,9 +46,10 @@ def target(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(target, tmp_path_factory):
-    """Both block drafters for the target, trained for a few seconds: right often enough to matter."""
+    """Both block drafters for the target in the papers' form, trained for a few seconds: often right."""
     out = tmp_path_factory.mktemp("trained") / "out"
-    return train(target, out, "--method", "d2sd", "--epochs", 8, "--learning-rate", 0.004, prompts=80)
+    options = "--method d2sd --calibration none --epochs 8 --learning-rate 0.004"
+    return train(target, out, *options.split(), prompts=80)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SHORTLIST = "shortlist.json"
 SECOND = "second"
 """The folder of a second drafter, inside that of the first."""
+CALIBRATION_WEIGHTS = f"calibration/{WEIGHTS}"
+"""A block drafter's calibration. It has a folder of its own, since other engines load every file beside the config."""
 FLEX_SECTION = "flexdraft_config"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 

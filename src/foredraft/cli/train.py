@@ -50,7 +50,7 @@ def train(
     layers: Annotated[int | None, _drafter("Default: 2, or for flexdraft the target's last 4.")] = None,
     mlp_size: Annotated[int | None, _drafter("Default: 4/3 of the model's width; for flexdraft, 512.")] = None,
     block_size: Annotated[int | None, _drafter("One more than the tokens in a draft. Default: 6.")] = None,
-    calibration: Annotated[str | None, _drafter("flexdraft: from each slot's previous token, or the bonus.")] = None,
+    calibration: Annotated[str | None, _drafter("By the previous token, or none; flexdraft: or by the bonus.")] = None,
     batch: Annotated[int, _drafter("Blocks in a step, for each process.")] = 384,
     learning_rate: Annotated[float | None, _drafter("The peak. Default: by the model's width.")] = None,
     bits: Annotated[int, _drafter("16, which other engines read too, or 8.")] = 16,

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -68,8 +68,9 @@ class ModelFiles:
         part.names, part.json = {CONFIG, WEIGHTS}, read_json(part.folder / CONFIG)
         return part
 
-    def weight_paths(self) -> list[Path]:
-        paths = [self.folder / file for file in weight_files(self.folder, self.names)]
+    def weight_paths(self, extra: Iterable[str] = ()) -> list[Path]:
+        """The files of weights, followed by the `extra` files. Those that are not in the cache are downloaded."""
+        paths = [self.folder / file for file in (*weight_files(self.folder, self.names), *extra)]
         if self._repository:
             name, root = self._repository
             hub.fetch_weights(name, root, [path.relative_to(root).as_posix() for path in paths])

@@ -1,6 +1,7 @@
 """Writes a drafter in its method's published layout. What foredraft adds goes where other engines ignore it."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 import torch
 
 from foredraft.checkpoints.fields import Json
-from foredraft.checkpoints.files import CONFIG, SHORTLIST, WEIGHTS
+from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, SHORTLIST, WEIGHTS
 from foredraft.checkpoints.safetensors import SCALE_SUFFIXES
 from foredraft.data.files import write_bytes
+from foredraft.drafters.dflash.calibration import CORRECT, MIX
 from foredraft.drafters.identity import FORMAT, OWN_SECTION, Identity
 from foredraft.train.files import write_json, write_tensors
 
@@ -30,11 +32,13 @@ def write_checkpoint(
     With `bits` = 8 the matrices are quantised, and everything else is stored in bf16. config.json is written last, so a
     folder that has one is complete.
     """
-    stored: dict[str, torch.Tensor] = {}
+    files: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         packed = bits == 8 and tensor.ndim == 2 and name.endswith(".weight")
-        stored |= pack(name, tensor.detach()) if packed else {name: tensor.bfloat16()}
-    write_tensors(folder / WEIGHTS, stored, {"format": "pt"})
+        file = CALIBRATION_WEIGHTS if name.startswith((MIX, CORRECT)) else WEIGHTS
+        files[file] |= pack(name, tensor.detach()) if packed else {name: tensor.bfloat16()}
+    for file, stored in files.items():
+        write_tensors(folder / file, stored, {"format": "pt"})
     write_bytes(folder / SHORTLIST, json.dumps({"tokens": sorted(draft_vocab)}, separators=(",", ":")).encode() + b"\n")
     own = {"format": FORMAT, "bits": bits, "target": asdict(target), "training": training}
     kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}

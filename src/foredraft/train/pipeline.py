@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
-from foredraft.checkpoints.fields import Json
+from foredraft.checkpoints.fields import Json, section
 from foredraft.checkpoints.files import CONFIG
 from foredraft.data.files import locked, write_bytes
 from foredraft.data.prompts import read_examples
@@ -42,6 +42,7 @@ from foredraft.train.trainer.loop import History, Plan, fit
 from foredraft.train.verdict import time_warning
 
 CURVES, HISTORY = "curves.png", "history.json"
+_RUN = "run.json"
 _GENERATION_SHARE = 0.25  # Generating replies may take at most this share of --time.
 # Disk for each drafter weight: the checkpoints, and the optimiser's state twice over while its file is replaced.
 _STATE_BYTES = 40
@@ -58,6 +59,7 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
     out, work, data = settings.out, settings.out / WORK, settings.data_folder
     if out.is_dir() and not work.is_dir() and any(path != data for path in out.iterdir()):
         raise ForedraftError(f"{out} is not empty, and holds no run to resume; choose a new folder for --out.")
+    settings = replace(settings, learning=_with_calibration(settings.learning, work / _RUN))
     records = [record for path in settings.prompts for record in read_examples(path)]
     target = ModelSource(settings.model)
     tokenizer = Tokenizer(target.vocabulary, target.name)
@@ -86,7 +88,7 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
     def open_run() -> dict[str, Any]:
         builder.open(identity, layers)
         begun = asdict(settings.learning) | {"prompts": examples.digest, "the model's weights": identity.weights}
-        return agree(work / "run.json", begun, "choose another --out, or go back to that", answers=generating)
+        return agree(work / _RUN, begun, "choose another --out, or go back to that", answers=generating)
 
     with ExitStack() as locks:
         if processes.is_main:
@@ -120,6 +122,14 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
         histories = {stage.method: _history(stage.folder) for stage in recipe.stages}
         write_bytes(out / CURVES, plot_curves(target.name, histories))
         return histories
+
+
+def _with_calibration(learning: LearningSettings, run: Path) -> LearningSettings:
+    """A new block drafter is calibrated by default. A resumed run keeps what it was begun with, which may be None."""
+    if learning.calibration or learning.init or learning.method == "flexdraft":
+        return learning
+    begun = section(check_format(run), "settings").get("calibration") if run.exists() else "previous"
+    return replace(learning, calibration=begun)
 
 
 def _train_stage(

@@ -66,10 +66,9 @@ class LearningSettings:
                 raise ForedraftError(f"A drafter keeps the shape of its --init; drop {name}.")
         if self.block_size is not None:
             check_int("--block-size", self.block_size, 2, MAX_DRAFT_TOKENS + 1)
-        if self.calibration is not None and (
-            self.method != "flexdraft" or self.calibration not in ("previous", "bonus")
-        ):
-            raise ForedraftError("--calibration is for --method flexdraft, and takes previous or bonus.")
+        choices = ("previous", "bonus" if self.method == "flexdraft" else "none")
+        if self.calibration not in (None, *choices):
+            raise ForedraftError(f"With --method {self.method}, --calibration takes {' or '.join(choices)}.")
         check_int("--batch", self.batch, 1, 2**16)
         check_int("--seed", self.seed, 0, 2**30)
         if self.learning_rate is not None:

@@ -53,6 +53,8 @@ class BlockConfig:
     convolution: ConvolutionSpec | None
     selector: SelectorSpec | None
     """This and `convolution` are what DFlash2 adds."""
+    calibration_size: int
+    """The width of foredraft's own previous-token head, or 0 if there is none."""
     target: Identity | None
     """The model that it was trained for. Only checkpoints that foredraft wrote record this."""
 
@@ -90,6 +92,8 @@ def parse_block_config(config: Json) -> BlockConfig:
     markov_rank, selector = count(settings, "markov_rank", default=0, low=0), _read_selector(settings)
     if markov_rank and selector:
         raise unsupported_variant("both a markov_rank and selector_rank", selector.rank)
+    if (calibration_size := count(settings, "calibration_size", default=0, low=0)) and (markov_rank or selector):
+        raise unsupported_variant("another previous-token head and calibration_size", calibration_size)
     return BlockConfig(
         decoder=decoder,
         causal=tuple(_is_causal(settings, slides=bool(layer.mixer.window)) for layer in decoder.layers),
@@ -104,6 +108,7 @@ def parse_block_config(config: Json) -> BlockConfig:
         markov_rank=markov_rank,
         convolution=_read_convolution(settings, decoder.hidden_size),
         selector=selector,
+        calibration_size=calibration_size,
         target=target,
     )
 

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from foredraft.drafters.base import Budget, Context, VerifiedTokens
 from foredraft.drafters.blocks import Block, BlockProposer, Level, LevelCosts, parts
+from foredraft.drafters.dflash.heads import Parents
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.lookup import DrafterWithLookup, LookupDrafter
-from foredraft.ops.logits import Logits
+from foredraft.ops.logits import Floats, Logits
 from foredraft.ops.rows import Rows
 
 _REMEMBERED_BLOCKS = 64
-_ASSUMED_ACCEPT_PROB = 0.85  # A drafter with a Markov head or a selector is about this good on easy text.
+_ASSUMED_ACCEPT_PROB = 0.85  # A drafter with a previous-token head is about this good on easy text.
 
 
 class DFlashProposer(BlockProposer[BlockModel]):
@@ -36,16 +37,21 @@ class DFlashProposer(BlockProposer[BlockModel]):
         return [logits[span] for span in spans]
 
     def draft(self, blocks: Sequence[Block], min_path_prob: float, budget: Budget) -> list[list[Node]]:
-        """With a Markov head or a candidate selector, the trees grow a level at a time after the model's one pass."""
+        """With a head that sees the previous token, the trees grow a level at a time after the model's one pass."""
         if (head := self.model.previous_token_head) is None:
             return super().draft(blocks, min_path_prob, budget)
         rows, spans = self._rows(blocks)
         started = time.perf_counter()
         logits, states = map(np.asarray, self.model.forward(rows))
+        blank = np.zeros(head.memory_size, np.float32)
+        memories: dict[tuple[int, Node | None], Floats] = {}  # Two blocks can hold the same node.
 
         def predict(level: Level, previous: list[int]) -> list[dict[int, float]]:
             positions = [spans[index].start + blocks[index].offset(node) for index, node in level]
-            scores, confidences = head.condition(logits, states, positions, previous)
+            inherited = np.stack([memories.get((index, node.parent), blank) for index, node in level])
+            scores, confidences, handed_on = head.condition(logits, states, Parents(positions, previous, inherited))
+            if handed_on is not None:
+                memories.update(zip(level, handed_on, strict=True))
             probs = self._level_probs(blocks, level, scores)
             if confidences is None:
                 return probs

@@ -1,6 +1,7 @@
-"""Heads that make a position's scores depend on the token before it: DSpark's Markov head and DFlash2's selector.
+"""Heads that make a position's scores depend on the token before it.
 
-The block is still drafted in one pass. A head then corrects a position's logits for each parent that the tree offers.
+These are DSpark's Markov head, DFlash2's selector and foredraft's calibration. The block is still drafted in one pass.
+A head then corrects a position's logits for each parent that the tree offers.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from foredraft.cache.kv import KVCache
 from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.drafters.dflash.calibration import Calibration, calibrate
 from foredraft.drafters.dflash.config import BlockConfig
 from foredraft.models.loaders import CheckpointLoader
 from foredraft.ops.protocol import Backend, Floats, Forward, Matrix, Ops, Value
@@ -23,16 +25,29 @@ PREDECESSORS, SUCCESSORS = "candidate_selector.predecessor_codebook", "candidate
 SELECTOR_PROJECTION = "candidate_selector.hidden_projection"
 
 
+class Parents(NamedTuple):
+    """The nodes whose children are to be scored. Each field has an entry for each node."""
+
+    positions: list[int]
+    """The drafted position that predicts the node's children."""
+    tokens: list[int]
+    memories: Floats
+    """What the head handed on when it scored the node itself, or zeros for a block's anchor."""
+
+
 class Conditioned(NamedTuple):
     logits: Floats
     """[nodes, draft vocabulary]: the logits of each node's children."""
     confidences: Floats | None = None
     """[nodes]: the predicted probability that the token which is drafted after each node is accepted."""
+    memories: Floats | None = None
+    """[nodes, memory size]: what a recurrent head hands on to each node's children."""
 
 
 class PreviousTokenHead(ABC):
     level_bytes: int
     """The bytes of weights that one call of `condition` reads, which set the price of a level of the trees."""
+    memory_size = 0
 
     def __init__(self, config: BlockConfig, backend: Backend, matrices: Sequence[Matrix], forward: Forward) -> None:
         """`forward` is the pass that `_look_up` runs. It attends to nothing, so a cache of one page will do."""
@@ -44,15 +59,11 @@ class PreviousTokenHead(ABC):
         return hidden
 
     @abstractmethod
-    def condition(self, logits: Floats, states: Floats, positions: list[int], previous: list[int]) -> Conditioned:
-        """Score the children of some nodes, each of which has an entry in `positions` and in `previous`.
+    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
+        """Score the children of some nodes. `logits` and `states` have a row for each drafted position."""
 
-        `logits` and `states` have a row for each drafted position. `positions` gives the row that predicts the node's
-        children, and `previous` gives the node's own token.
-        """
-
-    def _look_up(self, tokens: list[int]) -> list[Floats]:
-        rows = Rows()
+    def _look_up(self, tokens: list[int], inputs: Floats | None = None) -> list[Floats]:
+        rows = Rows(input_embeds=inputs)
         rows.add_sequence([0] * len(tokens), tokens)
         return [np.asarray(result) for result in self._run(rows)]
 
@@ -73,8 +84,8 @@ class MarkovHead(PreviousTokenHead):
         self.level_bytes = output.nbytes
         self._confidence = _read_confidence(config, checkpoint) if f"{CONFIDENCE}.weight" in checkpoint else None
 
-    def condition(self, logits: Floats, states: Floats, positions: list[int], previous: list[int]) -> Conditioned:
-        biases, embedded = self._look_up(previous)
+    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
+        positions, (biases, embedded) = parents.positions, self._look_up(parents.tokens)
         if self._confidence is None:
             return Conditioned(logits[positions] + biases)
         weight, bias = self._confidence
@@ -103,7 +114,8 @@ class CandidateSelector(PreviousTokenHead):
     def project(self, ops: Ops[Value], hidden: Value) -> Value:
         return ops.linear(hidden, self._projection)
 
-    def condition(self, logits: Floats, states: Floats, positions: list[int], previous: list[int]) -> Conditioned:
+    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
+        positions, previous, _ = parents
         best = {position: self._gumbel_top_k(logits[position], 0, 0, self._top_k, 1)[0] for position in set(positions)}
         candidates = np.array([best[position] for position in positions], np.int64)  # [nodes, top_k]
         tokens = candidates if self._draft_vocab is None else self._draft_vocab[candidates]
@@ -113,6 +125,27 @@ class CandidateSelector(PreviousTokenHead):
         scores = np.full((len(positions), logits.shape[1]), -np.inf, np.float32)
         np.put_along_axis(scores, candidates, logits[np.array(positions)[:, None], candidates] + gains, axis=1)
         return Conditioned(scores)
+
+
+class CalibrationHead(PreviousTokenHead):
+    """A position's logits gain the LM head's logits for the calibration's correction."""
+
+    def __init__(
+        self, config: BlockConfig, calibration: Calibration, embedding: Matrix, head: Matrix, backend: Backend
+    ) -> None:
+        def forward(ops: Ops[Value]) -> list[Value]:
+            inputs = ops.input_embeds(config.hidden_size + config.calibration_size)
+            correction, memory = calibrate(ops, calibration, embedding, inputs)
+            return [ops.linear(correction, head), memory]
+
+        super().__init__(config, backend, [calibration.mix, calibration.correct], forward)
+        self.level_bytes = self.nbytes + head.nbytes
+        self.memory_size = config.calibration_size
+
+    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
+        inputs = np.concatenate([states[parents.positions], parents.memories], axis=1)
+        gains, memories = self._look_up(parents.tokens, inputs)
+        return Conditioned(logits[parents.positions] + gains, memories=memories.copy())
 
 
 def head_shapes(config: BlockConfig) -> dict[str, list[int]]:

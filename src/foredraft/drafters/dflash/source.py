@@ -4,7 +4,7 @@ import logging
 import math
 from typing import TYPE_CHECKING, ClassVar, Self
 
-from foredraft.checkpoints.files import CONFIG, SECOND, is_flex_drafter, is_trained_drafter
+from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, SECOND, is_flex_drafter, is_trained_drafter
 from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
 from foredraft.drafters.dflash.config import BlockConfig, parse_block_config
 from foredraft.drafters.dflash.heads import PREDECESSORS, SUCCESSORS, confidence_shapes
@@ -23,8 +23,8 @@ _OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 class _Safetensors(PackedCheckpoint):
     """DFlash2's two codebooks are published without ".weight", which the loaders expect of every matrix."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        super().__init__(files.name, files.weight_paths())
+    def __init__(self, files: ModelFiles, config: BlockConfig) -> None:
+        super().__init__(files.name, files.weight_paths([CALIBRATION_WEIGHTS] if config.calibration_size else []))
         for name in self.names() & {PREDECESSORS, SUCCESSORS}:
             self._entries[f"{name}.weight"] = self._entries.pop(name)
 
@@ -85,7 +85,7 @@ class BlockSource(TrainedSource[BlockConfig]):
 
     def weights(self) -> Checkpoint:
         """Download and open the weights, and refuse them if a tensor is missing or belongs to another variant."""
-        checkpoint = self._gguf.checkpoint(self.name) if self._gguf else _Safetensors(self.files)
+        checkpoint = self._gguf.checkpoint(self.name) if self._gguf else _Safetensors(self.files, self.config)
         shapes = tensor_shapes(self.config) | confidence_shapes(self.config, checkpoint)
         if unknown := sorted(checkpoint.names() - shapes.keys() - set(_OPTIONAL_TENSORS)):
             raise ForedraftError(

@@ -2,6 +2,7 @@
 
 from typing import cast
 
+from foredraft.drafters.dflash.calibration import load_calibration
 from foredraft.drafters.dflash.config import BlockConfig
 from foredraft.drafters.dflash.convolution import convolution_shapes
 from foredraft.drafters.dflash.heads import head_shapes
@@ -29,4 +30,5 @@ def tensor_shapes(config: BlockConfig) -> dict[str, list[int]]:
     """The tensors that a checkpoint must have. The embedding, the output head and the confidence head are optional."""
     recorder = ShapeRecorder(config.decoder)
     block_weights(recorder, config, cast(Matrix, None))
+    load_calibration(recorder, config)
     return recorder.shapes | convolution_shapes(config) | head_shapes(config)

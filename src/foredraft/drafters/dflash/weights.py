@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.drafters.dflash.calibration import load_calibration
 from foredraft.drafters.dflash.convolution import load_filters
-from foredraft.drafters.dflash.heads import CandidateSelector, MarkovHead, PreviousTokenHead
+from foredraft.drafters.dflash.heads import CalibrationHead, CandidateSelector, MarkovHead, PreviousTokenHead
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.dflash.tensors import block_weights
@@ -58,4 +59,6 @@ def load_block_model(
         previous_token_head = MarkovHead(config, checkpoint, own, backend)
     elif config.selector:
         previous_token_head = CandidateSelector(config, draft_vocab, own, backend)
+    elif calibration := load_calibration(own, config):
+        previous_token_head = CalibrationHead(config, calibration, embedding, head, backend)
     return BlockModel(config, weights, head, draft_vocab, backend, pages, previous_token_head)

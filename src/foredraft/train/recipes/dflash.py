@@ -52,6 +52,10 @@ class BlockRecipe:
         self._json["dflash_config"] = {
             k: v for k, v in self._json.get("dflash_config", {}).items() if k != "block_size"
         }
+        if learning.calibration == "previous":
+            self._json["dflash_config"].setdefault("calibration_size", self._json["intermediate_size"])
+        elif learning.calibration == "none":
+            self._json["dflash_config"].pop("calibration_size", None)
         block = parse_block_config(self._json)
         self.layers = sorted({*block.aux_hidden_layers, len(config.layers) - 1})
         self.parameters = sum(map(math.prod, tensor_shapes(block).values()))

@@ -1,6 +1,7 @@
 """The trainable form of a block drafter: DFlash's, or with `prefix_base` D²SD's variable-prefix drafter."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -12,6 +13,7 @@ from foredraft.ops.reference.ops import TorchMatrix, to_torch
 from foredraft.train.data.batches import AnchoredSample
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.attention_prior import attention_prior_loss
+from foredraft.train.recipes.calibration_student import CalibrationStudent
 from foredraft.train.recipes.dense import Attention, BlockOps, ContextOps, context_positions
 from foredraft.train.recipes.labels import Labels
 from foredraft.train.recipes.loaders import TrainableLoader
@@ -20,6 +22,8 @@ from foredraft.train.recipes.whitening import fold, inverse, reply_states, white
 
 # The attention prior's weight falls linearly from 3 to 0 over the first 30% of a new drafter's training.
 _PRIOR_WEIGHT, _PRIOR_SHARE = 3.0, 0.3
+# This share of the blocks is trained without the calibration, so that the drafter also suits engines that lack it.
+_UNCALIBRATED_SHARE = 0.08
 
 
 class BlockStudent(torch.nn.Module):
@@ -49,14 +53,19 @@ class BlockStudent(torch.nn.Module):
         tensors = {name: to_torch(tensor) for name, tensor in start.items()} if start else _fresh(config, teacher)
         if start:
             tensors["fc.weight"] = fold(tensors["fc.weight"].float(), inverse(self.whitening))
-        self._names = list(tensor_shapes(config))
+        self._names = list(tensor_shapes(replace(config, calibration_size=0)))
         self.weights = torch.nn.ParameterList(tensors[name].float().clone() for name in self._names)
         for name, weight in zip(self._names, self.weights, strict=True):
             # k_norm stays frozen, since vLLM on a CPU uses the first layer's in every layer. q_norm can learn nearly
             # the same scaling.
             weight.requires_grad_("k_norm" not in name)
+        self.calibration = CalibrationStudent(config, teacher, tensors) if config.calibration_size else None
 
-    def tensors(self, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Returns all the weights as the checkpoint stores them."""
+        return self._published(torch.float32) | (self.calibration.tensors() if self.calibration else {})
+
+    def _published(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """Returns the weights under the names and in the layout of a published DFlash checkpoint."""
         tensors: dict[str, torch.Tensor] = dict(zip(self._names, self.weights, strict=True))
         return tensors | {"fc.weight": fold(tensors["fc.weight"].to(dtype), self.whitening.to(dtype))}
@@ -89,6 +98,10 @@ class BlockStudent(torch.nn.Module):
         counted = (masks > 0) & labels.within
         tokens = torch.where(masks > 0, self.config.mask_token, labels.tokens)
         draft_states, attention = self.states(batch, tokens, counted, far=far, with_prior=with_prior)
+        if self.calibration:
+            device, calibrated = self._teacher.device, torch.rand(len(counted), 1) >= _UNCALIBRATED_SHARE
+            corrections = self.calibration(draft_states, labels.tokens.to(device), counted.to(device))
+            draft_states = draft_states + corrections * calibrated.expand_as(counted)[counted, None].to(device)
         return labels.loss(draft_states, counted), attention
 
     def states(
@@ -107,7 +120,7 @@ class BlockStudent(torch.nn.Module):
         would not.
         """
         config, teacher, pointwise = self.config, self._teacher, self._teacher.pointwise
-        loader = TrainableLoader(config.decoder, self.tensors(pointwise.dtype))
+        loader = TrainableLoader(config.decoder, self._published(pointwise.dtype))
         weights = block_weights(loader, config, TorchMatrix(teacher.embedding))
         states = torch.cat([item.sample.states[: int(item.anchors[-1])] for item in batch])
         input_embeds = teacher.states_at(states, config.aux_hidden_layers).to(teacher.device, pointwise.dtype)
@@ -125,7 +138,7 @@ def _fresh(config: BlockConfig, teacher: Teacher) -> dict[str, torch.Tensor]:
     They are large enough that the layers' outputs outweigh the mask token's embedding from the first step.
     """
     tensors = {}
-    for name, shape in tensor_shapes(config).items():
+    for name, shape in tensor_shapes(replace(config, calibration_size=0)).items():
         gain = 1.0 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.7
         tensors[name] = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) * gain / shape[1] ** 0.5
         if "q_norm" in name:
