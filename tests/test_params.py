@@ -10,7 +10,7 @@ from foredraft.params import with_defaults
 
 RANGES = {  # the lowest and highest values accepted, and the nearest refused
     "n": ([1, 128], [0, 129]),
-    "max_tokens": ([1, 10**30], [0]),
+    "max_tokens": ([0, 10**30], [-1]),
     "min_tokens": ([0, 10**30], [-1]),
     "top_k": ([-1, 0, 10**30], [-2]),
     "logprobs": ([0, 20], [-1, 21]),

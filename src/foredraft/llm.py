@@ -87,10 +87,18 @@ class LLM:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        parse_special: bool = True,
     ) -> list[Result]:
-        """Answer conversations, each a list of {"role": ..., "content": ...}. Results come as from `generate`."""
+        """Answer conversations, each a list of {"role": ..., "content": ...}. Results come as from `generate`.
+
+        With `parse_special=False`, text that spells a special token stays text, except in a system message.
+        """
         return self._runtime.chat(
-            conversations, params, chat_template=chat_template, chat_template_kwargs=chat_template_kwargs
+            conversations,
+            params,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            parse_special=parse_special,
         )
 
     def stream(
@@ -100,10 +108,15 @@ class LLM:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        parse_special: bool = True,
     ) -> Generator[Piece, None, None]:
         """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
         return self._runtime.stream(
-            prompt, params, chat_template=chat_template, chat_template_kwargs=chat_template_kwargs
+            prompt,
+            params,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            parse_special=parse_special,
         )
 
     def reset_prefix_cache(self) -> None:

@@ -30,7 +30,7 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that a reply must take. Set exactly one field."""
+    """The form that a reply must take. Set exactly one of the first five fields."""
 
     json: str | Mapping[str, Any] | None = None
     """A JSON schema, as a dict or as text. It is stored as text."""
@@ -40,9 +40,12 @@ class StructuredOutputsParams:
     """A context-free grammar in Lark or GBNF syntax."""
     json_object: bool = False
     """If True, the reply may be any JSON object."""
+    strict: bool = True
+    """If False, the keywords of `json` that cannot be enforced are ignored. If True, such a schema is refused."""
 
     def __post_init__(self) -> None:
         _check_flag("json_object", self.json_object)
+        _check_flag("strict", self.strict)
         forms = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
         if sum(form is not None for form in forms) != 1:
             raise ForedraftError("structured output takes exactly one of json, regex, choice, grammar and json_object")
@@ -117,7 +120,10 @@ class SamplingParams:
     n: int = 1
     """The number of independent samples of each prompt."""
     max_tokens: int | None = None
-    """The most tokens in the reply. With None, it runs until the model stops or the context is full."""
+    """The most tokens in the reply. With None, it runs until the model stops or the context is full.
+
+    0 only reads the prompt, which is of use with `prompt_logprobs`.
+    """
     min_tokens: int = 0
     """Nothing stops the reply before it has this many tokens."""
     temperature: float | None = None
@@ -140,6 +146,8 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     """Report each token's log-probability and this many of the likeliest tokens."""
+    prompt_logprobs: int | None = None
+    """The same for each token of the prompt. The prompt is then read whole, without the prefix cache."""
     structured_outputs: StructuredOutputsParams | None = None
     speculate: bool = True
     """False decodes this request without drafts."""
@@ -152,7 +160,7 @@ class SamplingParams:
 
         keep("n", check_int("n", self.n, 1, MAX_SAMPLES))
         if self.max_tokens is not None:
-            keep("max_tokens", check_int("max_tokens", self.max_tokens, 1))
+            keep("max_tokens", check_int("max_tokens", self.max_tokens, 0))
         keep("min_tokens", check_int("min_tokens", self.min_tokens, 0, self.max_tokens))
         if self.temperature is not None:
             keep("temperature", check_float("temperature", self.temperature, 0))
@@ -177,6 +185,8 @@ class SamplingParams:
             keep("seed", check_int("seed", self.seed, None))
         if self.logprobs is not None:
             keep("logprobs", check_int("logprobs", self.logprobs, 0, MAX_LOGPROBS))
+        if self.prompt_logprobs is not None:
+            keep("prompt_logprobs", check_int("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS))
         _check_flag("ignore_eos", self.ignore_eos)
         _check_flag("speculate", self.speculate)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):

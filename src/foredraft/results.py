@@ -88,6 +88,10 @@ class Result:
     stats: Stats
     smc: SMCResult | None = None
     """The particles and their statistics, if the request was decoded by SMC-SD."""
+    stop_reason: str | None = None
+    """The stop string that ended the reply, if one did."""
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    """An entry for each token of the prompt, if they were asked for. The first token has None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,5 +106,7 @@ class Piece:
     """True if these tokens are accepted draft tokens, false if the target supplied them."""
     logprobs: list[TokenLogprobs] | None = None
     """The log-probabilities of each token, if they were asked for."""
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    """Those of the prompt, if they were asked for. Only a sample's first piece has them."""
     result: Result | None = None
     """The whole result. Only a sample's last piece has it."""

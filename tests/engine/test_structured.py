@@ -75,7 +75,8 @@ def test_the_mask_reaches_the_depths_of_a_draft(target, stranger):
 
 def test_each_branch_has_its_own_place_in_the_grammar(target):
     with LLM(target, method="plain") as llm:
-        draft = Draft(4, 16, llm._runtime.grammars.start(StructuredOutputsParams(regex="a1[xy]|b22[xy]!")))
+        spec = llm._runtime.grammar_spec(following("a1[xy]|b22[xy]!"), None, "")
+        draft = Draft(4, 16, llm._runtime.grammars.start(spec))
     rate = AcceptanceRate(0.5, RateCorrection())
     a, b, c = (draft.add(draft.root, token, rate) for token in b"abc")
     draft.add(c, ord("1"), rate)

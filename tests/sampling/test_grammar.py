@@ -5,7 +5,8 @@ import pytest
 from vocabularies import byte_level, sentencepiece
 
 from foredraft import ForedraftError, StructuredOutputsParams
-from foredraft.sampling.grammar import Grammars
+from foredraft.sampling.structured.compiler import Grammars
+from foredraft.sampling.structured.spec import GrammarSpec
 
 ENDS = {256, 257}
 PADDED_SIZE = 300
@@ -27,8 +28,12 @@ def grammars(tokenizer):
     return Grammars(tokenizer, PADDED_SIZE, ENDS)
 
 
+def spec(**form):
+    return GrammarSpec(structure=vars(StructuredOutputsParams(**form)))
+
+
 def allowed_after(grammars, prefix, **form):
-    grammar = grammars.start(StructuredOutputsParams(**form))
+    grammar = grammars.start(spec(**form))
     for token_id in prefix:
         grammar = grammar.after(token_id)
     return set(np.flatnonzero(grammar.allowed()).tolist())
@@ -59,7 +64,7 @@ def test_an_empty_schema_allows_any_value(grammars):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_walk_through_the_masks_fits_the_schema(grammars, seed):
-    grammar, random, ids = grammars.start(StructuredOutputsParams(json=SCHEMA)), np.random.default_rng(seed), []
+    grammar, random, ids = grammars.start(spec(json=SCHEMA)), np.random.default_rng(seed), []
     while not ENDS.intersection(ids):
         ids.append(int(random.choice(np.flatnonzero(grammar.allowed()))))
         grammar = grammar.after(ids[-1])
@@ -71,7 +76,7 @@ def test_any_walk_through_the_masks_fits_the_schema(grammars, seed):
 @pytest.mark.parametrize("vocab_size", [258, PADDED_SIZE])
 def test_a_mask_fits_the_head_and_leaves_out_its_padding(tmp_path, vocab_size):
     tokenizer = byte_level(tmp_path, added=["<extra>"])
-    mask = Grammars(tokenizer, vocab_size, ENDS).start(StructuredOutputsParams(regex="(?s).*")).allowed()
+    mask = Grammars(tokenizer, vocab_size, ENDS).start(spec(regex="(?s).*")).allowed()
     assert (mask.shape, mask.dtype) == ((vocab_size,), np.bool_)
     assert mask[:128].all()
     assert not mask[tokenizer.size :].any()
@@ -96,9 +101,9 @@ def test_sentencepiece_tokens_are_read_with_their_spaces(tmp_path):
 )
 def test_a_bad_form_is_one_line_at_the_start(grammars, form):
     with pytest.raises(ForedraftError, match=r"\Athe structured output cannot be followed [^\n]*\Z"):
-        grammars.start(StructuredOutputsParams(**form))
+        grammars.start(spec(**form))
 
 
 def test_a_model_that_cannot_end_is_refused(tokenizer):
     with pytest.raises(ForedraftError, match="end-of-text"):
-        Grammars(tokenizer, PADDED_SIZE, ()).start(StructuredOutputsParams(regex="a"))
+        Grammars(tokenizer, PADDED_SIZE, ()).start(spec(regex="a"))

@@ -9,12 +9,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from serving import ENDLESS, PATIENCE, command, wait_for
 
-from foredraft import LLM, D2SDSettings, SamplingParams
+from foredraft import LLM, D2SDSettings, ForedraftError, SamplingParams
 from foredraft.server import cluster
 
 # `ray start`, less the dashboard's process, which asks the clouds' metadata services even when it is turned off.
@@ -74,6 +75,20 @@ def test_replicas_are_given_paths_that_hold_in_any_working_folder(tmp_path, monk
     given = {"model": "model.gguf", "draft": "owner/name", "method": D2SDSettings(second="second"), "threads": 3}
     absolute = {"model": str(tmp_path / "model.gguf"), "method": D2SDSettings(second=str(tmp_path / "second"))}
     assert cluster._for_replicas(given, 1) == given | absolute
+
+
+def test_the_guards_of_loopback_fail_loudly_when_they_do_not_apply(monkeypatch):
+    def listening(host):
+        link = SimpleNamespace(laddr=SimpleNamespace(ip=host, port=7), status=psutil.CONN_LISTEN)
+        return [SimpleNamespace(net_connections=lambda kind: [link])]
+
+    cluster._check_loopback(listening("::ffff:127.0.0.1"))
+    cluster._check_loopback(listening("::"), http_port=7)
+    with pytest.raises(ForedraftError, match="listens at :: port 7"):
+        cluster._check_loopback(listening("::"))
+    monkeypatch.setitem(sys.modules, "ray.serve._private", SimpleNamespace(replica=SimpleNamespace()))
+    with pytest.raises(ForedraftError, match="has no add_port_to_grpc_server"):
+        cluster._keep_replica_on_loopback()
 
 
 def test_one_replica_serves_on_when_the_other_is_killed(long_model):

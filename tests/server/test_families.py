@@ -15,7 +15,7 @@ from foredraft.text.tokenizer import Tokenizer
 SMOLLM3 = """
 {%- set plain = enable_thinking is false or '/no_think' in messages[0].content -%}
 {%- set opening = '<|im_start|>assistant\n' ~ ('<think>\n\n</think>\n' if plain else '') -%}
-{%- for tool in xml_tools or tools or [] %}{{ tool | string }}{% endfor -%}
+{%- for tool in xml_tools or tools or [] %}{{ tool | string }}<tool_call>{"name": ...}</tool_call>{% endfor -%}
 {%- for m in messages -%}
     {%- if m.role == 'assistant' -%}
         {{ opening }}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}
@@ -93,7 +93,7 @@ def test_a_call_and_its_result_reach_the_next_prompt(tmp_path, template, history
     with serving(LLM(folder, method="plain", threads=1)) as server:
         called = server.chat(tool_choice="required", parallel_tool_calls=False, **fields).choices[0].message
         [call] = called.tool_calls
-        assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Oslo"}')
+        assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
         messages = [*HELLO, called.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
         answer = server.chat(messages, **fields)
 

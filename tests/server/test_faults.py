@@ -8,14 +8,15 @@ import httpx
 import openai
 import pytest
 from engines import assert_idle, engine_of
+from hostile import CHAINED_REFERENCES, CHAINED_RULES, OPTIONAL_LETTERS
 from hypothesis import given
 from hypothesis import strategies as st
-from serving import ENDLESS, PATIENCE, command, serving, wait_for
+from serving import ENDLESS, HELLO, PATIENCE, command, serving, wait_for
 
 from foredraft import LLM
 from foredraft.cli import run
 from foredraft.server import settings
-from foredraft.server.guard import nesting
+from foredraft.server.json_body import measure
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ AWKWARD = st.text('[]{}"\\é')
 
 @given(st.recursive(AWKWARD, lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner)))
 def test_nesting_is_counted_outside_strings(value):
-    assert nesting(json.dumps(value, ensure_ascii=False).encode()) == depth(value)
+    assert measure(json.dumps(value, ensure_ascii=False).encode()).nesting == depth(value)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_nesting_is_counted_outside_strings(value):
         (b'{"prompt": "' + b"a" * 900_000 + b'"}', 400, "more than the 131072 tokens"),
         (b'{"prompt": "a"', 400, "not valid JSON"),
         (b"", 400, "The body"),
-        (b'{"prompt": "\xff"}', 400, "parsing the body"),
+        (b'{"prompt": "\xff"}', 400, "in UTF-8"),
         ('{"prompt": "a"}'.encode("utf-16"), 400, "UTF-8"),
         (b'{"prompt": "\\ud800"}', 400, "nicode"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "finite"),
@@ -59,6 +60,66 @@ def test_a_bad_body_is_refused(small, content, status, said):
     response = small.http.post("/v1/completions", content=content)
     assert response.status_code == status
     assert said in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"guided_json": CHAINED_REFERENCES}, "nested too deeply"),
+        ({"guided_grammar": CHAINED_RULES}, "cannot be followed"),
+        ({"guided_regex": OPTIONAL_LETTERS}, "cannot be followed"),
+        ({"guided_choice": list(map(str, range(100_000)))}, "guided_choice may have 8192 items"),
+        ({"stop": [1] * 100_000}, "stop may have 64 items"),
+        ({"messages": [1] * 100_000}, "messages may have 8192 items"),
+        ({"messages": [1] * 8000}, "messages.0: Input should be"),
+        ({"messages": HELLO * 33_000}, "32768 may be objects or lists"),
+        ({"stop_token_ids": [1] * 600_000}, "may have 524288 values"),
+        (dict.fromkeys(map(str, range(300)), 1), "more than 256 fields"),
+        ({"messages": [{"role": "user", "content": "a" * 400}], "prompt_logprobs": 20, "n": 32}, "prompt log-prob"),
+    ],
+    ids=range(11),
+)
+def test_a_request_that_would_harm_the_server_is_refused(server, fields, said):
+    response = server.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
+    assert (response.status_code, said in response.json()["error"]["message"]) == (400, True), response.text
+    assert server.chat(extra={"guided_regex": "yes"}).choices[0].message.content == "yes"
+
+
+def test_large_bodies_share_a_limit_that_spares_small_ones(small, monkeypatch):
+    monkeypatch.setattr("foredraft.server.guard.MAX_OPEN_BODIES", 1)
+    padded = {"prompt": "a", "max_tokens": 1, "padding": "x" * 600_000}
+    with small.send(padded | ENDLESS):
+        wait_for(lambda: small.metric("samples_running"))
+        assert small.http.post("/v1/completions", json=padded).status_code == 429
+        assert small.complete(max_tokens=1).choices
+    small.wait_until_idle()
+    assert small.http.post("/v1/completions", json=padded).status_code == 200
+
+
+def test_a_request_with_many_endless_samples_leaves_room_for_another(small):
+    with small.complete(stream=True, n=2, extra=ENDLESS) as stream:
+        next(stream)
+        wait_for(lambda: small.metric("samples_running") == 2)
+        assert small.complete(max_tokens=1).choices
+
+
+@pytest.mark.parametrize(
+    ("headers", "options", "status"),
+    [
+        ({"Host": "evil.test:8000", "Origin": "http://evil.test:8000"}, {}, 403),
+        ({"Host": "evil.test", "User-Agent": "Mozilla/5.0"}, {}, 403),
+        ({"Host": "127.0.0.1.evil.test", "Origin": "null"}, {}, 403),
+        ({"Host": "proxy.test"}, {}, 200),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, {}, 200),
+        ({"Host": "[::1]:8000", "User-Agent": "Mozilla/5.0"}, {}, 200),
+        ({"Host": "proxy.test", "User-Agent": "Mozilla/5.0"}, {"allowed_origins": ["https://proxy.test"]}, 200),
+        ({"Host": "evil.test", "Origin": "http://evil.test", "X-Api-Key": "k"}, {"api_key": "k"}, 200),
+    ],
+)
+def test_without_a_key_a_browser_must_name_this_machine(target, headers, options, status):
+    with serving(LLM(target, method="plain"), **options) as served:
+        response = served.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers=headers)
+    assert (response.status_code, "--allow-origin" in response.text) == (status, status == 403)
 
 
 def test_a_body_that_is_declared_too_large_or_never_comes(small, monkeypatch):
@@ -173,7 +234,7 @@ def test_bad_options_are_refused_before_the_model_loads(capsys):
         for options, said in [
             (["--port", str(taken.getsockname()[1])], "change --host or --port"),
             (["--api-key", ""], "--api-key must be"),
-            (["--tool-format", "mistral"], "use one of hermes, llama3, granite"),
+            (["--tool-format", "xml"], "use one of mistral, mistral-json, granite, llama3, hermes"),
             (["--replicas", "0"], "--replicas must be"),
         ]:
             assert run(["serve", "-m", "no/such-model", *options]) == 1

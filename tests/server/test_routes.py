@@ -195,3 +195,40 @@ def test_template_variables_come_from_the_server_and_then_the_request(target):
     with serving(LLM(target, method="plain"), **options) as served:
         extras = ({}, {"chat_template_kwargs": {"b": "55555"}})
         assert [served.chat(max_tokens=1, extra=extra).usage.prompt_tokens for extra in extras] == [3, 6]
+
+
+def test_other_servers_names_for_the_settings(server):
+    ours = {"max_tokens": 9, "repetition_penalty": 1.7, "seed": 4, "stop": ["a"]}
+    theirs = {"max_new_tokens": 9, "repeat_penalty": 1.7, "random_seed": 4, "stop_sequences": ["a"]}
+    texts = [
+        server.chat(extra=extra).choices[0].message.content for extra in (ours, theirs, ours | {"repeat_penalty": 9})
+    ]
+    assert texts[0] == texts[1] == texts[2] != server.chat(extra=ours | {"seed": 5}).choices[0].message.content
+
+
+def test_tokenize_and_detokenize(server):
+    def post(path, **body):
+        return server.http.post(path, json=body).json()
+
+    assert post("/tokenize", prompt="é!") == {"count": 3, "max_model_len": 512, "tokens": [*"é!".encode()]}
+    assert (post("/tokenize", content="ab")["tokens"], post("/tokenize", content="")["tokens"]) == ([97, 98], [])
+    assert post("/detokenize", tokens=[104, 105, 258]) == dict.fromkeys(("prompt", "content"), "hi<|im_end|>")
+    assert "from 0 to 258" in post("/detokenize", tokens=[1, 999])["error"]["message"]
+    assert "exactly one" in post("/tokenize")["error"]["message"]
+
+
+def test_the_log_probabilities_of_a_prompt(server, library):
+    [result] = library.generate("Once", SamplingParams(max_tokens=2, seed=1, logprobs=1, prompt_logprobs=1))
+    expected = [entry and entry.logprob for entry in (*result.prompt_logprobs, *result.logprobs)]
+    fields = {"echo": True, "logprobs": 1, "seed": 1}
+    assert server.complete(max_tokens=2, **fields).choices[0].logprobs.token_logprobs == expected
+    chunks = server.complete(max_tokens=2, stream=True, **fields)
+    assert [each for chunk in chunks for each in chunk.choices[0].logprobs.token_logprobs] == expected
+    [scored] = server.complete(max_tokens=0, **fields).choices
+    assert (scored.text, scored.logprobs.tokens, scored.logprobs.text_offset) == ("Once", [*"Once"], [0, 1, 2, 3])
+    assert (scored.logprobs.token_logprobs, scored.logprobs.top_logprobs[0]) == (expected[:4], None)
+
+    [first, second, *_] = server.complete(max_tokens=0, extra={"prompt_logprobs": 0}).choices[0].prompt_logprobs
+    assert (first, second) == (None, {str(ord("n")): {"logprob": expected[1], "rank": None, "decoded_token": "n"}})
+    chat = server.chat(max_tokens=1, extra={"prompt_logprobs": 2})
+    assert len(chat.prompt_logprobs) == chat.usage.prompt_tokens

@@ -9,11 +9,12 @@ from transformers import AutoTokenizer
 from vocabularies import byte_level
 
 from foredraft import LLM, StructuredOutputsParams
-from foredraft.sampling.grammar import Grammars
-from foredraft.sampling.reply_grammar import reply_grammar
+from foredraft.sampling.structured.compiler import Grammars
+from foredraft.sampling.structured.reply import reply_grammar
 from foredraft.server.chat import conversation
-from foredraft.server.protocol import ChatBody
-from foredraft.text.reply_formats import TOOL_FORMATS, ChatFormat, Function, ReplyLayout
+from foredraft.server.protocols.bodies import ChatBody
+from foredraft.text.chat_format import ChatFormat
+from foredraft.text.reply_formats import TOOL_FORMATS, Function, ReplyLayout
 from foredraft.text.reply_parser import ReplyParser
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -28,6 +29,14 @@ TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 LLAMA_CALL = '{"name": "weather", "parameters": ' + OSLO + "}"
 GRANITE_CALL = '<|tool_call|>[{"name": "weather", "arguments": ' + AWKWARD + "}]"
 GRANITE_CALLS = GRANITE_CALL[:-1] + ', {"name": "time", "arguments": {}}]'
+NAME_LAST = '<tool_call>{"arguments":' + OSLO + ',"name":"weather"} </tool_call>'
+LLAMA_CALLS = [
+    '{"type": "function", "name": "weather", "parameters": ' + OSLO + "}",
+    '{"name":"weather","arguments":' + OSLO + "}",
+    '{\n    "name": "weather",\n    "parameters": ' + OSLO + "\n}",
+]
+MISTRAL_CALLS = f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{OSLO}[TOOL_CALLS]time[ARGS]{{}}"
+MISTRAL_LIST = '[TOOL_CALLS] [{"name": "weather", "arguments": ' + OSLO + ', "id": "a1b2c3d4e"}]'
 THOUGHT = "<think>\nHm, <b>.\n</think>\n\n"
 
 
@@ -43,15 +52,16 @@ def fits(request, tmp_path_factory):
     tokenizer = byte_level(folder, added=MARKERS if request.param == "added" else ())
     if request.param == "special":
         loaded = AutoTokenizer.from_pretrained(folder)
-        loaded.add_tokens([*MARKERS, "<|python_tag|>", "<|tool_call|>"], special_tokens=True)
+        loaded.add_tokens(
+            [*MARKERS, "<|python_tag|>", "<|tool_call|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"], special_tokens=True
+        )
         loaded.save_pretrained(folder)
         tokenizer = type(tokenizer)(folder, "special")
     grammars = Grammars(tokenizer, tokenizer.size, {tokenizer.eos_token_id})
 
     def check(text, layout, structure=None):
         params = StructuredOutputsParams(**structure) if structure else None
-        frame = reply_grammar(layout, structured=bool(params), special_token=grammars.special_token)
-        place = grammars.start(params, frame)
+        place = grammars.start(reply_grammar(layout, params, grammars.special_token))
         for token in [*tokenizer.encode_reply(text), tokenizer.eos_token_id]:
             if not place.allowed()[token]:
                 return False
@@ -66,10 +76,10 @@ def fits(request, tmp_path_factory):
     [
         (
             layout(),
-            ["", "No <need>.", CALL, f"Let me see.\n{CALL}\n{TIME}"],
-            [CALL.replace("weather", "other"), CALL.replace("é", "e"), CALL[:-12], CALL + "and"],
+            ["", "No <need>.", CALL, f"Let me see.\n{CALL}\n{TIME}", f"{CALL} And\n{TIME}.", NAME_LAST],
+            [CALL.replace("weather", "other"), CALL.replace("é", "e"), CALL[:-12]],
         ),
-        (layout(must_call=True), [CALL, f"{TIME}\n{CALL}"], ["", "No.", f"So {CALL}"]),
+        (layout(must_call=True), [CALL, f"{TIME}\n{CALL}"], ["", "No.", f"So {CALL}", CALL + "and"]),
         (layout(must_call=True, callable=FUNCTIONS[1:], parallel_calls=False), [TIME], [CALL, f"{TIME}\n{TIME}"]),
         (layout(callable=[]), ["No."], [CALL, f"So {CALL}"]),
         (layout(thinking="may"), ["No.", THOUGHT + "No.", THOUGHT + CALL, f"{THOUGHT}So {CALL}"], ["<think>Hm"]),
@@ -84,6 +94,9 @@ def fits(request, tmp_path_factory):
         (layout("granite"), ["No.", GRANITE_CALL, f"So {GRANITE_CALLS}"], [GRANITE_CALL[:-1], GRANITE_CALL * 2]),
         (layout("granite", must_call=True, parallel_calls=False), [GRANITE_CALL], ["No.", GRANITE_CALLS]),
         (layout("llama3", callable=[]), ["No."], [LLAMA_CALL]),
+        (layout("llama3"), LLAMA_CALLS, [each.replace("Oslo", "Rome") for each in LLAMA_CALLS]),
+        (layout("mistral"), ["No.", MISTRAL_CALLS, f"So{MISTRAL_CALLS}"], [MISTRAL_CALLS.replace("time", "other")]),
+        (layout("mistral-json", must_call=True), [MISTRAL_LIST], ["No.", MISTRAL_LIST[:-1]]),
     ],
 )
 def test_the_grammar_enforces_the_tool_choice(fits, layout, good, bad):
@@ -107,7 +120,16 @@ def test_a_structure_binds_from_the_end_of_the_reasoning(fits, structure):
 @pytest.mark.parametrize(
     ("layout", "text", "parts"),
     [
-        (layout(), " A <tool> <tool_call>x \n", [("content", " A <tool> <tool_call>x \n")]),
+        (layout(), " A <tool> <tool_call \n", [("content", " A <tool> <tool_call \n")]),
+        (
+            layout(),
+            f"So {NAME_LAST} and {TIME}\n",
+            [("content", "So"), ("weather", OSLO), ("content", "\nand"), ("time", "{}")],
+        ),
+        (layout(), f"So {CALL[:20]}", [("content", "So")]),
+        (layout("mistral"), f"So{MISTRAL_CALLS}", [("content", "So"), ("weather", OSLO), ("time", "{}")]),
+        (layout("mistral-json"), MISTRAL_LIST, [("weather", OSLO)]),
+        *((layout("llama3"), each, [("weather", OSLO)]) for each in LLAMA_CALLS),
         (layout(), f"So \n{CALL}\n{TIME}", [("content", "So"), ("weather", AWKWARD), ("time", "{}")]),
         (layout(), CALL[:51], [("weather", '{"city')]),
         (layout(thinking="may"), f"\n{THOUGHT}A b ", [("reasoning", "Hm, <b>."), ("content", "A b ")]),
@@ -148,7 +170,10 @@ def thinker(tmp_path_factory):
         yield served
 
 
-SOON_DONE = {"logit_bias": {str(VOCAB_SIZE + 1): 5, str(EOS_TOKEN_ID): 8}, "max_tokens": 600}
+# A random model would spend its tokens on all the white space and the ids that a call may have.
+BRIEF = {str(byte): -30 for byte in b" \t\r\ni"}
+SOON_DONE = {"logit_bias": BRIEF | {str(VOCAB_SIZE + 1): 5, str(EOS_TOKEN_ID): 30}, "max_tokens": 600}
+VALID = {("weather", OSLO), ("weather", AWKWARD), ("time", "{}")}
 NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
@@ -160,7 +185,7 @@ def test_calls_and_reasoning_reach_the_client_streamed_or_not(thinker, seed):
         [streamed] = stream.get_final_completion().choices
     calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
     assert calls == [(call.function.name, call.function.arguments) for call in streamed.message.tool_calls]
-    assert {*calls} <= {("weather", OSLO), ("weather", AWKWARD), ("time", "{}")}
+    assert {(name, json.dumps(json.loads(text), ensure_ascii=False)) for name, text in calls} <= VALID
     assert (choice.finish_reason, streamed.finish_reason, choice.message.content) == ("tool_calls", "tool_calls", None)
     assert getattr(choice.message, "reasoning", None) == getattr(streamed.message, "reasoning_content", None)
     assert choice.speculation["tokens_per_step"] > 2
@@ -169,7 +194,13 @@ def test_calls_and_reasoning_reach_the_client_streamed_or_not(thinker, seed):
 def test_a_named_tool_is_called_once_and_auto_may_call(thinker):
     named = thinker.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "time"}}, extra=NO_THOUGHT)
     assert [call.function.name for call in named.choices[0].message.tool_calls] == ["time"]
-    eager = {"tools": TOOLS, "logit_bias": {str(VOCAB_SIZE + 2): 100}, "max_tokens": 90, "extra": NO_THOUGHT, "seed": 0}
+    eager = {
+        "tools": TOOLS,
+        "logit_bias": BRIEF | {str(VOCAB_SIZE + 2): 100},
+        "max_tokens": 90,
+        "extra": NO_THOUGHT,
+        "seed": 0,
+    }
     assert len(thinker.chat(**eager, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
     unable = thinker.chat(**eager, tool_choice="none").choices[0].message
     assert unable.tool_calls is None
@@ -190,7 +221,7 @@ def test_earlier_calls_reach_any_template():
         messages=[*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}, result], tools=TOOLS
     )
 
-    messages, variables = conversation(body, ChatFormat("{{ tools }} {{ m.tool_calls }} ipython"))
+    messages, variables = conversation(body, ChatFormat("{{ tools }} {{ m.tool_calls }} ipython", "llama3"))
     assert variables == {"tools": TOOLS}
     assert messages[1]["tool_calls"][0]["function"]["arguments"] == json.loads(AWKWARD)
     assert (messages[2], "tool_calls" in messages[0]) == (result, False)
@@ -199,11 +230,3 @@ def test_earlier_calls_reach_any_template():
     assert (system["role"], '{"name": "time"}' in system["content"], variables) == ("system", True, {})
     assert assistant["content"] == CALL
     assert answer == {"role": "user", "content": "<tool_response>\nRain\n</tool_response>"}
-
-
-@pytest.mark.parametrize(
-    ("template", "form"),
-    [("{{ tools }} ipython", "llama3"), ("{{ tools }} <tool_call>", "hermes"), ("<|tool_call|>", "granite")],
-)
-def test_the_template_shows_the_format(tmp_path, template, form):
-    assert byte_level(tmp_path, template=template).chat_format().tool_format == TOOL_FORMATS[form]

@@ -103,5 +103,13 @@ def test_the_file_decides_on_the_start_token_and_may_have_a_template_for_tools(t
     }
     tokenizer = rebuilt(tmp_path, metadata)
     assert tokenizer.encode("a") == [256, ord("a")]
-    assert bytes(tokenizer.encode_chat(MESSAGES)) == b"plain"
-    assert bytes(tokenizer.encode_chat(MESSAGES, template_kwargs={"tools": [{"type": "function"}]})) == b"tools"
+    assert (
+        tokenizer.encode_chat(MESSAGES) == tokenizer.encode_chat(MESSAGES, "{{ bos_token }}plain") == [256, *b"plain"]
+    )
+    assert tokenizer.encode_chat(MESSAGES, template_kwargs={"tools": [{"type": "function"}]}) == [256, *b"tools"]
+
+
+def test_the_templates_end_of_turn_ends_a_reply_whichever_end_the_file_declares(target):
+    metadata = tokenizer_metadata(target) | {"tokenizer.ggml.eos_token_id": 256}
+    assert read_vocabulary(metadata).end_tokens == [256, 258]
+    assert read_vocabulary(metadata | {"tokenizer.chat_template": "plain"}).end_tokens == [256]

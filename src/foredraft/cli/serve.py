@@ -1,4 +1,4 @@
-"""`foredraft serve`: an OpenAI-compatible server."""
+"""`foredraft serve`: a server for the clients of OpenAI and Anthropic."""
 
 from functools import partial
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from foredraft.text.reply_formats import TOOL_FORMATS
 
 _NAME_HELP = f"What requests call the model; '{ANY_NAME}' takes any name. Repeatable. Default: --model."
 _FORMAT_HELP = f"How the model writes tool calls: {', '.join(TOOL_FORMATS)}. Default: by the chat template."
+_SPECIAL_HELP = "Let text that spells a special token become that token in any message. Clients can then forge turns."
 _KEY_HELP = "Ask for this bearer token on every route but /health and the page."
 
 _limits, _ray = panel("Limits"), panel("Ray")
@@ -32,6 +33,10 @@ def serve(
         list[str] | None, typer.Option(help="A web origin that may call, or *. Repeatable.")
     ] = None,
     tool_format: Annotated[str | None, typer.Option(help=_FORMAT_HELP)] = None,
+    parse_special: Annotated[bool, typer.Option("--parse-special", help=_SPECIAL_HELP)] = False,
+    max_grammar_seconds: Annotated[
+        float, _limits("The most processor time to compile a request's schemas or grammar.")
+    ] = ServerSettings.max_grammar_seconds,
     max_body_bytes: Annotated[int, _limits("The largest request body.")] = ServerSettings.max_body_bytes,
     max_queue: Annotated[
         int, _limits("The most samples that may wait behind a full batch.")
@@ -44,7 +49,7 @@ def serve(
     model: ModelLoader,
     template: dict[str, Any],
 ) -> None:
-    """Serve a model over OpenAI's protocol, with a page to chat on."""
+    """Serve a model over OpenAI's and Anthropic's protocols, with a page to chat on."""
     names = served_model_name or []
     own = [name for name in names if name != ANY_NAME] or [model.arguments["model"]]
     settings = ServerSettings(
@@ -54,6 +59,8 @@ def serve(
         api_key=api_key,
         allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
         tool_format=tool_format,
+        parse_special=parse_special,
+        max_grammar_seconds=max_grammar_seconds,
         max_body_bytes=max_body_bytes,
         max_queue=max_queue,
         max_samples=max_samples,

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from itertools import count, groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from foredraft.cache.pages import PageTable
 from foredraft.drafters.base import Context, Drafter
 from foredraft.drafters.draft import Draft, Node
@@ -56,13 +58,18 @@ class Request:
         text: TextStream,
         outbox: Outbox,
         reuses_prefix: bool = True,
+        group: object = None,
     ) -> None:
         self.tokens = list(prompt)
         self.params = params
         self.sampler = sampler
         self.table = PageTable()
         self.outbox = outbox
-        self.reuses_prefix = reuses_prefix
+        self.reuses_prefix = reuses_prefix and params.prompt_logprobs is None
+        self.group = group
+        """What the requests of one call have in common. The scheduler shares the batch equally between groups."""
+        self.steps_running: int | None = None
+        """How many steps have passed since it last entered the batch, or None if it never has."""
         self.serial = next(_serials)
         self.context = Context([], PageTable(), sampler, reuses_prefix, prompt)
         self.draft: Draft | None = None
@@ -76,6 +83,8 @@ class Request:
         self._stop_tokens = stop_tokens
         self._text = text
         self._logprobs: list[TokenLogprobs] = []
+        self._prompt_logprobs: list[TokenLogprobs | None] | None = None if params.prompt_logprobs is None else [None]
+        self._has_sent = False
         self._stats = Stats(prompt_tokens=len(prompt))
         self._started: float | None = None
 
@@ -115,7 +124,7 @@ class Request:
 
     def start(self, table: PageTable) -> None:
         """Begin running with these cache pages, for the first time or after a preemption."""
-        self.table, self.draft = table, None
+        self.table, self.draft, self.steps_running = table, None, 0
         if self._started is None:
             self._started = time.perf_counter()
             self._stats.cached_tokens = table.num_computed_tokens
@@ -127,6 +136,20 @@ class Request:
     def adopt(self, draft: Draft) -> int:
         """Take a finished draft, and return how many rows `add_rows` will add for it outside the budget's choice."""
         return 0
+
+    def rows_to_score(self, count: int) -> range:
+        """Return which of the next `count` pending tokens predict a prompt token whose log-probability is wanted."""
+        if self._prompt_logprobs is None:
+            return range(0)
+        start = self.table.num_computed_tokens
+        return range(len(self._prompt_logprobs) - 1 - start, min(count, self._stats.prompt_tokens - 1 - start))
+
+    def score(self, logits: Logits) -> None:
+        """Record the log-probabilities of the prompt's next tokens, from the logits of `rows_to_score`."""
+        assert self._prompt_logprobs
+        for row in np.asarray(logits):
+            token = self.tokens[len(self._prompt_logprobs)]
+            self._prompt_logprobs.append(self.sampler.logprobs(row, token, self.params.prompt_logprobs or 0))
 
     def add_rows(self, rows: Rows, count: int) -> None:
         """Add the next `count` pending tokens to the target's pass, with logits if they reach the end of the text."""
@@ -159,8 +182,8 @@ class Request:
         """
         accepted: list[int] = []
         emitted: list[Emitted] = []
-        reason: FinishReason | None = None
-        for token, node in walk:
+        reason: FinishReason | None = None if self.remaining else "length"
+        for token, node in () if reason else walk:
             logprobs = None
             if self.params.logprobs is not None:
                 logprobs = self.sampler.logprobs(logits[accepted[-1] if accepted else 0], token, self.params.logprobs)
@@ -213,7 +236,7 @@ class Request:
 
     def _send(self, emitted: list[Emitted], reason: FinishReason | None, smc: SMCResult | None = None) -> None:
         """Put one piece in the outbox for each run of draft tokens, and one for each run of the target's own."""
-        runs = [list(run) for _, run in groupby(emitted, key=lambda entry: entry.from_draft)]
+        runs = [list(run) for _, run in groupby(emitted, key=lambda entry: entry.from_draft)] or [[]] * bool(reason)
         for run in runs:
             logprobs = [entry.logprobs for entry in run if entry.logprobs]
             self._logprobs += logprobs
@@ -222,11 +245,13 @@ class Request:
                     index=self._index,
                     text="".join(entry.text for entry in run),
                     token_ids=[entry.token for entry in run],
-                    from_draft=run[0].from_draft,
+                    from_draft=any(entry.from_draft for entry in run),
                     logprobs=logprobs or None,
+                    prompt_logprobs=None if self._has_sent else self._prompt_logprobs,
                     result=self._result(reason, smc) if reason and run is runs[-1] else None,
                 )
             )
+            self._has_sent = True
 
     def _result(self, reason: FinishReason, smc: SMCResult | None) -> Result:
         return Result(
@@ -238,6 +263,8 @@ class Request:
             exact=smc is None,
             stats=self._stats,
             smc=smc,
+            stop_reason=self._text.stop_reason,
+            prompt_logprobs=self._prompt_logprobs,
         )
 
 

@@ -1,6 +1,6 @@
 """Continuous batching with chunked prefill: which requests run in a step, and which are preempted for lack of cache."""
 
-from collections import deque
+from collections import Counter, deque
 
 from foredraft.cache.pages import PagePool, PageTable
 from foredraft.engine.request import Request
@@ -11,10 +11,15 @@ PREFILL_ROWS = 256
 PREFILL_ROWS_WHILE_DECODING = 64
 # The most `Request.fixed_draft_rows` in one pass, which bounds the memory for logits. The first request may exceed it.
 FIXED_DRAFT_ROWS = 1024
+# After this many steps in a full batch, a request makes way for one of another group that has not run at all.
+TURN_STEPS = 512
 
 
 class Scheduler:
-    """First come, first served. The newest request is preempted first, and recomputes its KV cache later."""
+    """Shares the batch equally between groups of requests, and is otherwise first come, first served.
+
+    The newest request of the largest group is preempted first. It later recomputes what the prefix cache has lost.
+    """
 
     def __init__(self, pages: int, max_batch: int, lookahead: int = 0) -> None:
         self.pool = PagePool(pages, lookahead)
@@ -36,17 +41,15 @@ class Scheduler:
         decoding = any(request.num_pending_tokens == 1 for request in self.running)
         room = PREFILL_ROWS_WHILE_DECODING if decoding else PREFILL_ROWS
         plan, fixed_rows = {}, 0
+        while not preempted and self._admit(room):
+            pass
         for request in self.running:
+            request.steps_running = (request.steps_running or 0) + 1
             if request.num_pending_tokens == 1:
                 rows = request.fixed_draft_rows
                 if not (rows and fixed_rows) or fixed_rows + rows <= FIXED_DRAFT_ROWS:
                     plan[request], fixed_rows = 1, fixed_rows + rows
-            elif room:
-                plan[request] = min(request.num_pending_tokens, room)
-                room -= plan[request]
-        while room and not preempted and (admitted := self._admit()):
-            plan[admitted] = min(admitted.num_pending_tokens, room)
-            room -= plan[admitted]
+        plan |= _share_prefill(self._prefilling(), room)
         return {request: count for request, count in plan.items() if request.ready or not request.is_decoding} or plan
 
     def end_step(self) -> None:
@@ -68,35 +71,74 @@ class Scheduler:
         self.running = []
         self.waiting.extendleft(reversed(survivors))
 
+    def _prefilling(self) -> list[Request]:
+        return [request for request in self.running if request.num_pending_tokens > 1]
+
     def _reserve(self) -> bool:
         """Give each running request the slots that it needs. Returns whether that took a preemption."""
         before = self.preemptions
-        index = 0
-        while index < len(self.running):
-            request = self.running[index]
-            if self.pool.grow(request.table, request.slots):
-                index += 1
-            else:
-                self.waiting.appendleft(self.running[-1])
-                self._evict(self.running[-1])
-                self.preemptions += 1
+        for request in list(self.running):
+            while request in self.running and not self.pool.grow(request.table, request.slots):
+                self._preempt(self._newest_of_largest_group())
         return self.preemptions > before
 
-    def _admit(self) -> Request | None:
-        """Start the first waiting request, if the batch and the cache have room for it."""
-        while self.waiting and self.waiting[0].done:
-            self.waiting.popleft()
-        if not self.waiting or len(self.running) == self.max_batch:
-            return None
-        request = self.waiting[0]
+    def _admit(self, room: int) -> bool:
+        """Start a waiting request, if the batch and the cache have room or another request must make way."""
+        if (request := self._next_waiting()) is None or not self._may_prefill(request, room):
+            return False
+        if len(self.running) == self.max_batch and not self._make_way(request):
+            return False
         table = self.pool.open(request.tokens if request.reuses_prefix else ())
-        if self._next_page_is_coming(request, table) or not self.pool.grow(table, request.slots):
+        is_coming = self._next_page_is_coming(request, table)
+        if is_coming or not self.pool.grow(table, request.slots):
             self.pool.shrink(table, 0)
-            return None
+            return not is_coming and self._make_way(request)
         request.start(table)
         self.running.append(request)
-        self.waiting.popleft()
-        return request
+        self.waiting.remove(request)
+        return True
+
+    def _next_waiting(self) -> Request | None:
+        """Return the first waiting request among those whose groups have the fewest running."""
+        while self.waiting and self.waiting[0].done:
+            self.waiting.popleft()
+        if not self.waiting:
+            return None
+        first, sizes = self.waiting[0], Counter(request.group for request in self.running)
+        if not sizes[first.group] or first.group is self.waiting[-1].group:  # This spares a long queue the search.
+            return first
+        return min(
+            (each for each in self.waiting.copy() if not each.done), key=lambda each: sizes[each.group], default=None
+        )
+
+    def _may_prefill(self, request: Request, room: int) -> bool:
+        """Whether this step has prefill rows to spare, or the request is shorter than another group's backlog."""
+        prefilling = self._prefilling()
+        backlog = sum(other.num_pending_tokens for other in prefilling)
+        overtakes = all(other.group is not request.group for other in prefilling) and len(request.tokens) < backlog
+        return backlog < room or overtakes
+
+    def _make_way(self, request: Request) -> bool:
+        """Preempt a request of a group that has more than its share, or has had its turn. Returns whether any did."""
+        sizes = Counter(other.group for other in self.running)
+        if max(sizes.values(), default=0) > sizes[request.group] + 1:
+            self._preempt(self._newest_of_largest_group())
+            return True
+        is_new = request.steps_running is None and not sizes[request.group]
+        for other in self.running if is_new else ():
+            if (other.steps_running or 0) > TURN_STEPS and other.is_decoding:
+                self._preempt(other, at_end=True)
+                return True
+        return False
+
+    def _newest_of_largest_group(self) -> Request:
+        sizes = Counter(request.group for request in self.running)
+        return max(reversed(self.running), key=lambda request: sizes[request.group])
+
+    def _preempt(self, request: Request, *, at_end: bool = False) -> None:
+        (self.waiting.append if at_end else self.waiting.appendleft)(request)
+        self._evict(request)
+        self.preemptions += 1
 
     def _next_page_is_coming(self, request: Request, table: PageTable) -> bool:
         """Whether a running request, such as a sample of the same prompt, will soon fill a page that this can use."""
@@ -110,3 +152,13 @@ class Scheduler:
         self.pool.shrink(request.table, 0)
         request.table = PageTable()
         self.running.remove(request)
+
+
+def _share_prefill(requests: list[Request], room: int) -> dict[Request, int]:
+    """Give half of the rows to the oldest prefill, so that it ends, and the rest to those nearest their end."""
+    counts = {request: min(request.num_pending_tokens, room // 2) for request in requests[:1]}
+    room -= sum(counts.values())
+    for request in sorted(requests, key=lambda each: each.num_pending_tokens):
+        if more := min(request.num_pending_tokens - counts.get(request, 0), room):
+            counts[request], room = counts.get(request, 0) + more, room - more
+    return counts

@@ -133,7 +133,9 @@ class Engine:
         """Append the accepted tokens to each request and show the drafter their hidden states. Returns the tokens."""
         new_tokens: dict[Request, Sequence[int]] = {}
         verified = []
-        for request, (logits, states) in outputs.items():
+        for request, (logits, states, prompt_logits) in outputs.items():
+            if len(prompt_logits):
+                request.score(prompt_logits)
             request.last_step = self.timeline.step
             length, computed = len(request.tokens), batch.num_tokens[request]
             start = request.table.num_computed_tokens - computed

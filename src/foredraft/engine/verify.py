@@ -19,6 +19,8 @@ class RequestOutputs(NamedTuple):
     """[1 + draft tokens, vocabulary]. It has no rows while the request's prefill is incomplete."""
     states: Floats | None
     """[computed tokens + draft tokens, aux_hidden_layers * hidden], if the drafter asked for hidden states."""
+    prompt_logits: Logits
+    """[`Request.rows_to_score`, vocabulary]."""
 
 
 class TargetPass:
@@ -28,9 +30,11 @@ class TargetPass:
         self.rows = rows = Rows()
         self.paths: dict[Request, list[tuple[int, ...]]] = {}
         """For each request's root and draft nodes, the cache slots of the draft tokens down to that node."""
-        self._spans: dict[Request, tuple[slice, slice]] = {}
+        self._spans: dict[Request, tuple[slice, slice, slice]] = {}
         for request, count in num_tokens.items():
-            length, first_row, first_output = len(request.tokens), len(rows), len(rows.outputs)
+            length, first_row, first_scored = len(request.tokens), len(rows), len(rows.outputs)
+            rows.outputs += (first_row + row for row in request.rows_to_score(count))
+            first_output = len(rows.outputs)
             request.add_rows(rows, count)
             slots: dict[Node | None, tuple[int, ...]] = {}
             for slot, node in enumerate(draft_nodes.get(request, ()), length):
@@ -38,14 +42,19 @@ class TargetPass:
                 rows.add_node(node.path[-1], length, slots[node])
                 rows.want_logits()
             self.paths[request] = [(), *slots.values()]
-            self._spans[request] = slice(first_output, len(rows.outputs)), slice(first_row, len(rows))
+            self._spans[request] = (
+                slice(first_output, len(rows.outputs)),
+                slice(first_row, len(rows)),
+                slice(first_scored, first_output),
+            )
 
     def split(self, results: Sequence[Logits]) -> dict[Request, RequestOutputs]:
         """Divide the results of `Decoder.forward` among the requests."""
         logits, states = results[0], np.asarray(results[1]) if len(results) > 1 else None
         outputs = {}
-        for request, (logit_rows, state_rows) in self._spans.items():
-            outputs[request] = RequestOutputs(logits[logit_rows], None if states is None else states[state_rows])
+        for request, (logit_rows, state_rows, scored_rows) in self._spans.items():
+            own_states = None if states is None else states[state_rows]
+            outputs[request] = RequestOutputs(logits[logit_rows], own_states, logits[scored_rows])
             if isinstance(logits, OnDevice):  # A GPU samples all the announced rows in one launch.
                 for row, path in zip(logits[logit_rows], self.paths[request], strict=False):
                     request.sampler.expect(row, len(path))

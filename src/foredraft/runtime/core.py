@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -25,9 +25,13 @@ from foredraft.params import (
 from foredraft.results import Piece, Result
 from foredraft.runtime.config import RuntimeConfig as RuntimeConfig
 from foredraft.runtime.startup import load
-from foredraft.sampling.grammar import Grammars
+from foredraft.sampling.grammar import Grammar
 from foredraft.sampling.sampler import Sampler, is_greedy
-from foredraft.text.messages import chat_prompt
+from foredraft.sampling.structured.compiler import DEFAULT_SECONDS, Grammars
+from foredraft.sampling.structured.reply import reply_grammar
+from foredraft.sampling.structured.spec import GrammarSpec
+from foredraft.text.messages import ContinuedPrompt, chat_prompt
+from foredraft.text.reply_formats import ReplyLayout
 from foredraft.text.stream import TextStream
 from foredraft.text.tokenizer import TooLongError
 
@@ -81,12 +85,13 @@ class Runtime:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        parse_special: bool = True,
     ) -> list[Result]:
         """Answer conversations, each a list of {"role": ..., "content": ...}. Results come as from `generate`."""
         several = _as_list("conversations", [conversations] if _is_conversation(conversations) else conversations)
         if not all(map(_is_conversation, several)):
             raise ForedraftError("A conversation is a list of messages; use [{'role': 'user', 'content': 'Hello'}].")
-        prompts = [self.encode(conversation, chat_template, chat_template_kwargs) for conversation in several]
+        prompts = [self.encode(each, chat_template, chat_template_kwargs, parse_special) for each in several]
         return self._complete(prompts, params, continues=False)
 
     def stream(
@@ -96,9 +101,10 @@ class Runtime:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        parse_special: bool = True,
     ) -> Generator[Piece, None, None]:
         """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
-        tokens = self.encode(prompt, chat_template, chat_template_kwargs)
+        tokens = self.encode(prompt, chat_template, chat_template_kwargs, parse_special)
         return self.stream_tokens(tokens, params, continues=not _is_conversation(prompt))
 
     def reset_prefix_cache(self) -> None:
@@ -133,12 +139,17 @@ class Runtime:
         prompt: Prompt | Conversation,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        parse_special: bool = True,
     ) -> list[int]:
         """The token ids of a text, a list of ids or a conversation, checked to leave room for a reply."""
         if _is_conversation(prompt):
-            tokens = self.tokenizer.encode_chat(prompt, chat_template, chat_template_kwargs, self.max_context)
-        elif chat_template is not None or chat_template_kwargs:
-            raise ForedraftError("A chat template applies only to a conversation; give a list of messages.")
+            tokens = self.tokenizer.encode_chat(
+                prompt, chat_template, chat_template_kwargs, self.max_context, parse_special=parse_special
+            )
+        elif chat_template is not None or chat_template_kwargs or not parse_special:
+            raise ForedraftError(
+                "A chat template and parse_special apply only to a conversation; give a list of messages."
+            )
         elif isinstance(prompt, str):
             tokens = self.tokenizer.encode(prompt, self.max_context) if prompt else []
         else:
@@ -164,15 +175,16 @@ class Runtime:
         outbox: Outbox | None = None,
         *,
         continues: bool,
-        frame: str | None = None,
-        spelled: Collection[int] = (),
+        layout: ReplyLayout | None = None,
         reuses_prefix: bool = True,
+        group: object = None,
+        grammar_seconds: float = DEFAULT_SECONDS,
     ) -> list[Request]:
         """Make one request for each of the `params.n` samples of a prompt, without submitting them.
 
         `continues` says that the output carries on the prompt's own text, as a completion does and a chat reply does
-        not. Without an `outbox`, each request gets its own. `frame` is passed to `Grammars.start`, and `spelled` to
-        `TextStream`.
+        not. Without an `outbox`, each request gets its own. A `layout` is for a reply that will be parsed. Requests
+        with the same `group` count as one client of the scheduler, and by default these samples form a group.
         """
         if not isinstance(params, SamplingParams | None):
             raise ForedraftError(f"params must be a SamplingParams, not {type(params).__name__}.")
@@ -183,7 +195,11 @@ class Runtime:
         if not params.ignore_eos:
             stop_tokens |= self._eos_tokens
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        max_length = min(self.max_context, len(prompt) + (params.max_tokens or self.max_context))
+        max_length = min(
+            self.max_context, len(prompt) + (self.max_context if params.max_tokens is None else params.max_tokens)
+        )
+        if params.max_tokens == 0:
+            params = replace(params, speculate=False, smc=None)
         make: Callable[..., Request] = Request
         if smc := self._smc_for(params):
             if self.particle_drafter is None:
@@ -194,7 +210,9 @@ class Runtime:
             params = replace(params, smc=smc)
             cache_tokens = self.engine.scheduler.pool.size * PAGE_SIZE
             max_length = max_length_with_particles(smc, len(prompt), max_length, cache_tokens)
-        grammar = self.grammars.start(params.structured_outputs, frame) if params.structured_outputs or frame else None
+        is_continued, group = isinstance(prompt, ContinuedPrompt), group or object()
+        written = layout.written if layout else (prompt.written or "") if isinstance(prompt, ContinuedPrompt) else ""
+        grammar = self._grammar(params, layout, written, grammar_seconds)
         return [
             make(
                 prompt,
@@ -211,12 +229,27 @@ class Runtime:
                     grammar=grammar.copy() if grammar and index else grammar,
                     backend=self.engine.target.backend,
                 ),
-                text=TextStream(self.tokenizer, prompt if continues else (), params.stop, spelled),
+                text=TextStream(self.tokenizer, prompt if continues or is_continued else (), params.stop, layout),
                 outbox=Outbox() if outbox is None else outbox,
                 reuses_prefix=reuses_prefix,
+                group=group,
             )
             for index in range(params.n)
         ]
+
+    def grammar_spec(self, params: SamplingParams, layout: ReplyLayout | None, written: str) -> GrammarSpec | None:
+        """Describe the grammar of a reply that starts with the text `written`, if it needs one."""
+        spec = reply_grammar(layout, params.structured_outputs, self.grammars.special_token)
+        return spec and replace(spec, any_spacing=bool(written))
+
+    def _grammar(
+        self, params: SamplingParams, layout: ReplyLayout | None, written: str, seconds: float
+    ) -> Grammar | None:
+        """If what a continued message holds does not start the structure, as prose does not, the structure follows."""
+        if (spec := self.grammar_spec(params, layout, written)) is None:
+            return None
+        grammar = self.grammars.start(spec, seconds)
+        return (self.grammars.after_text(grammar, written.lstrip()) if written else None) or grammar
 
     def _smc_for(self, params: SamplingParams) -> SMCParams | None:
         """The request's SMC-SD settings, or None if it is decoded exactly, as every greedy request is."""
@@ -254,7 +287,8 @@ class Runtime:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ForedraftError(f"There are {len(each)} params for {len(prompts)} prompts; give one, or one each.")
-        groups = [self.make_requests(*pair, Outbox(), continues=continues) for pair in zip(prompts, each, strict=True)]
+        make = partial(self.make_requests, continues=continues, group=object())
+        groups = [make(*pair, Outbox()) for pair in zip(prompts, each, strict=True)]
         requests = [request for group in groups for request in group]
         try:
             self.driver.submit(requests)

@@ -1,43 +1,43 @@
 """Structured output: which tokens keep a reply inside a schema, pattern or grammar. llguidance does the parsing."""
 
-import json
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
-from foredraft.params import StructuredOutputsParams
-from foredraft.text.tokenizer import Tokenizer
+from foredraft.sampling.structured.spec import unusable
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-ANSWER = "@answer"
-"""In the grammar of a whole reply, this rule stands for the request's structured output."""
-
-# Given free whitespace, a small model can write nothing else until its tokens run out.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    from llguidance import LLMatcher
 
 COSTLY_SECONDS = 0.004
 """If token masks take longer than this, they are computed on another thread, and not for draft tokens."""
 
 
-@dataclass
-class _Shared:
-    """What all the grammar states of one reply have in common."""
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    """What all the grammars of one model have in common."""
 
-    tokenizer: Tokenizer
-    vocab_size: int
+    size: int
+    """The size of the output head."""
+    tokens: int
+    """The size of the tokenizer. Higher ids only pad the output head."""
     end_tokens: Collection[int]
+    spellings: Mapping[int, list[int]]
+    """Ordinary tokens for the text of each added token, such as `<code>`, that llguidance takes for a special one."""
     background: ThreadPoolExecutor
+
+
+@dataclass
+class _Cost:
     seconds: float = 0.0
-    """The moving average of the time that the reply's token masks have taken."""
+    """The moving average of the time that one reply's token masks have taken."""
 
 
 class Grammar:
@@ -46,12 +46,16 @@ class Grammar:
     A state caches its successors, so a token mask that was computed for drafting is reused for verification.
     """
 
-    def __init__(self, shared: _Shared, matcher: "LLMatcher", token: int | None = None) -> None:
-        """Make the state that `token` leads to from the matcher's state. The matcher is not changed."""
+    def __init__(
+        self, vocabulary: Vocabulary, matcher: "LLMatcher", tokens: Sequence[int] = (), cost: _Cost | None = None
+    ) -> None:
+        """Make the state that `tokens` lead to from the matcher's state. The matcher is not changed."""
         self.error: ForedraftError | None = None
         """If llguidance has given up, the reason why no token is allowed."""
-        self._shared = shared
-        self._matcher, self._token = matcher, token
+        self._vocabulary = vocabulary
+        self._cost = cost or _Cost()
+        self._matcher, self._tokens = matcher, tokens
+        self._spelled: dict[int, list[int]] = {}  # These tokens are allowed here only as their spellings.
         self._allowed: NDArray[np.bool_] | None = None
         self._forced: int | None = None
         self._next: dict[int, Grammar] = {}
@@ -60,7 +64,7 @@ class Grammar:
     @property
     def costly(self) -> bool:
         """True if this reply's token masks are too slow to compute inside a step."""
-        return self._shared.seconds > COSTLY_SECONDS
+        return self._cost.seconds > COSTLY_SECONDS
 
     @property
     def ready(self) -> bool:
@@ -73,7 +77,7 @@ class Grammar:
             if self._allowed is None:
                 started = time.thread_time()
                 self._allowed = self._mask()
-                self._shared.seconds += (time.thread_time() - started - self._shared.seconds) / 4
+                self._cost.seconds += (time.thread_time() - started - self._cost.seconds) / 4
             return self._allowed
 
     def forced(self) -> int | None:
@@ -84,7 +88,17 @@ class Grammar:
     def after(self, token: int) -> "Grammar":
         """Return the state after a token, which must be allowed."""
         self.allowed()
-        return self._next.get(token) or self._next.setdefault(token, Grammar(self._shared, self._matcher, token))
+        if token not in self._next:
+            tokens = self._spelled.get(token, [token])
+            self._next.setdefault(token, Grammar(self._vocabulary, self._matcher, tokens, self._cost))
+        return self._next[token]
+
+    def skip(self, tokens: Sequence[int]) -> "Grammar | None":
+        """Return the state after many tokens without computing their masks, or None if they break the grammar."""
+        self.allowed()
+        state = Grammar(self._vocabulary, self._matcher, tokens)
+        state.allowed()
+        return None if state.error else state
 
     def follow(self, path: Sequence[int]) -> "Grammar | None":
         """Return the state after some draft tokens, or None if they break the grammar or its masks are too slow."""
@@ -98,101 +112,28 @@ class Grammar:
     def prepare(self) -> None:
         """Start a slow mask on another thread, so that other requests need not wait for it."""
         if not self.ready:
-            self._shared.background.submit(self.allowed)
+            self._vocabulary.background.submit(self.allowed)
 
     def copy(self) -> "Grammar":
         """Return this state for another sample. Sharing it would keep all of its successors in memory."""
-        self.allowed()
-        return Grammar(replace(self._shared), self._matcher)
+        allowed = self.allowed()
+        other = Grammar(self._vocabulary, self._matcher, cost=_Cost(self._cost.seconds))
+        other._allowed, other._forced, other._spelled = allowed, self._forced, self._spelled
+        return other
 
     def _mask(self) -> NDArray[np.bool_]:
-        shared = self._shared
+        vocabulary = self._vocabulary
         matcher = self._matcher = self._matcher.deep_copy()
-        if self._token is not None:
-            matcher.consume_token(self._token)
+        matcher.consume_tokens(list(self._tokens))
         bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
         if matcher.is_error():
-            self.error = _unusable(matcher.get_error())
-            return np.zeros(shared.vocab_size, np.bool_)
-        mask = np.unpackbits(bits, count=shared.vocab_size, bitorder="little").view(np.bool_)
-        mask[shared.tokenizer.size :] = False  # Higher ids only pad the output head.
-        if np.count_nonzero(mask) == 1 and (only := int(mask.argmax())) not in shared.end_tokens:
+            self.error = unusable(matcher.get_error())
+            return np.zeros(vocabulary.size, np.bool_)
+        mask = np.unpackbits(bits, count=vocabulary.size, bitorder="little").view(np.bool_)
+        mask[vocabulary.tokens :] = False
+        for token, spelling in vocabulary.spellings.items():
+            if not mask[token] and mask[spelling[0]] and matcher.validate_tokens(spelling) == len(spelling):
+                mask[token], self._spelled[token] = True, spelling
+        if np.count_nonzero(mask) == 1 and (only := int(mask.argmax())) not in vocabulary.end_tokens:
             self._forced = only
         return mask
-
-
-class Grammars:
-    """Compiles grammars for one model. llguidance's token table takes time and memory, so it is built on first use."""
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        background = ThreadPoolExecutor(1, "foredraft-grammar")
-        self._shared = _Shared(tokenizer, vocab_size, sorted(eos_token_ids), background)
-        self._table: LLTokenizer | None = None
-        self._table_lock = threading.Lock()
-
-    def start(self, params: StructuredOutputsParams | None, frame: str | None = None) -> Grammar:
-        """Compile `params`, and return the state before a reply's first token.
-
-        A `frame` is a Lark grammar for the whole reply, in which `params` describe only the part called ANSWER.
-        """
-        from llguidance import LLMatcher, LLParserLimits
-
-        try:
-            definition = _framed(frame, params) if frame else _definition(params)
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._token_table(), definition, log_level=0, limits=limits)
-        except ValueError as error:
-            raise _unusable(str(error)) from error
-        grammar = Grammar(replace(self._shared), matcher)
-        grammar.allowed()  # Some faults show only when the first mask is computed.
-        if grammar.error:
-            raise grammar.error
-        return grammar
-
-    def special_token(self, text: str) -> int | None:
-        """Return the id of the token with this name, if a grammar can match it only by id and not by its text."""
-        token = self._tokenizer.token_id(text)
-        return token if token is not None and self._token_table().is_special_token(token) else None
-
-    def _token_table(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        if not (ends := list(self._shared.end_tokens)):
-            raise ForedraftError("structured output needs an end-of-text token; set eos_token_id in the model's config")
-        with self._table_lock:
-            if self._table is None:
-                size = max(self._shared.vocab_size, self._tokenizer.size)
-                self._table = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=ends)
-            return self._table
-
-
-def _definition(params: StructuredOutputsParams | None) -> str:
-    from llguidance import LLMatcher, grammar_from
-
-    assert params
-    if params.regex is not None:
-        return grammar_from("regex", params.regex)
-    if params.choice is not None:
-        return grammar_from("lark", "start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in params.choice))
-    if params.grammar is not None:
-        return grammar_from("grammar", params.grammar)
-    return LLMatcher.grammar_from_json_schema(str(params.json or '{"type": "object"}'), defaults=JSON_STYLE)
-
-
-def _framed(frame: str, params: StructuredOutputsParams | None) -> str:
-    parts = []
-    if params:
-        definition = _definition(params)
-        match json.loads(definition) if definition.lstrip().startswith("{") else None:
-            case {"grammars": [dict() as first, *rest]}:
-                parts = [first | {"name": ANSWER[1:]}, *rest]
-            case _:
-                parts = [{"lark_grammar": definition, "name": ANSWER[1:]}]
-    return json.dumps({"grammars": [{"lark_grammar": frame}, *parts]})
-
-
-def _unusable(reason: str) -> ForedraftError:
-    return ForedraftError(
-        f"the structured output cannot be followed ({' '.join(reason.split()):.300}); correct or simplify it"
-    )

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
@@ -16,14 +16,19 @@ from foredraft.runtime.core import Runtime
 from foredraft.server.errors import ApiError, ErrorBody, json_response
 from foredraft.server.exchange import Exchange
 from foredraft.server.guard import Guard
-from foredraft.server.protocol import ChatBody, CompletionBody
+from foredraft.server.json_body import JsonRoute
+from foredraft.server.protocols.bodies import ChatBody, CompletionBody
+from foredraft.server.protocols.completions import CompletionWriter
+from foredraft.server.protocols.messages import MessagesBody, MessagesWriter
+from foredraft.server.protocols.responses import ResponsesBody, ResponsesWriter
+from foredraft.server.protocols.tokens import DetokenizeBody, TokenizeBody
 from foredraft.server.service import Service
 from foredraft.server.settings import ServerSettings
 
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "api", "markdown", "turns")},
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
@@ -46,18 +51,11 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
     about = {"title": "foredraft", "version": version("foredraft"), "docs_url": None, "redoc_url": None}
     app = FastAPI(lifespan=lifespan, responses=_ERRORS, **about)  # type: ignore[arg-type]
     app.state.service = service
-
-    @app.post("/v1/chat/completions", responses=_REPLY)
-    async def chat_completions(body: ChatBody) -> Response:
-        return Exchange(service, body)
-
-    @app.post("/v1/completions", responses=_REPLY)
-    async def completions(body: CompletionBody) -> Response:
-        return Exchange(service, body)
+    app.include_router(_post_routes(service))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": service.models()})
+        return json_response({"object": "list", "data": service.models(), "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -75,7 +73,7 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
 
     for path, (name, media_type) in _PAGE.items():
         app.get(path, include_in_schema=False)(_file(name, media_type))
-    for kind in (ApiError, HTTPException, RequestValidationError):
+    for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _refusal)
     app.add_middleware(Guard, settings=settings, open_paths=frozenset({"/health", *_PAGE}))
     if settings.allowed_origins:  # CORS goes outside the guard, because a browser's preflight request has no key.
@@ -83,6 +81,44 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
     return app
+
+
+def _post_routes(service: Service) -> APIRouter:
+    routes, encoder = APIRouter(route_class=JsonRoute), service.encoder
+    thinks = "enable_thinking" in service.settings.chat_template_kwargs
+
+    @routes.post("/v1/chat/completions", responses=_REPLY)
+    def chat_completions(body: ChatBody) -> Response:
+        return Exchange(service, body, partial(CompletionWriter, body))
+
+    @routes.post("/v1/completions", responses=_REPLY)
+    def completions(body: CompletionBody) -> Response:
+        return Exchange(service, body, partial(CompletionWriter, body))
+
+    @routes.post("/v1/responses", responses=_REPLY)
+    def responses(body: ResponsesBody) -> Response:
+        return Exchange(service, body.as_chat(), partial(ResponsesWriter, body))
+
+    @routes.post("/v1/messages", responses=_REPLY)
+    def messages(body: MessagesBody) -> Response:
+        return Exchange(service, body.as_chat(thinks=thinks), MessagesWriter)
+
+    @routes.post("/v1/messages/count_tokens")
+    def count_tokens(body: MessagesBody) -> Response:
+        service.check_name(body.model)
+        return json_response({"input_tokens": len(encoder.count(body.as_chat(thinks=thinks)))})
+
+    @routes.post("/tokenize")
+    def tokenize(body: TokenizeBody) -> Response:
+        service.check_name(body.model)
+        return json_response(encoder.tokenize(body))
+
+    @routes.post("/detokenize")
+    def detokenize(body: DetokenizeBody) -> Response:
+        service.check_name(body.model)
+        return json_response(encoder.detokenize(body.tokens))
+
+    return routes
 
 
 def _file(name: str, media_type: str) -> Callable[[], Response]:
@@ -94,16 +130,5 @@ async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}; /openapi.json describes the routes."
         error = ApiError(error.status_code, message, headers=error.headers)
-    elif isinstance(error, RequestValidationError):
-        error = _invalid(max(error.errors()[:16], key=lambda problem: len(problem["loc"])))
     assert isinstance(error, ApiError)
     return error.response()
-
-
-def _invalid(problem: dict[str, Any]) -> ApiError:
-    """Explain a validation error. Names of union members are left out of its location, as they are not fields."""
-    if problem["type"] == "json_invalid":
-        return ApiError(400, f"The body is not valid JSON ({problem['ctx']['error']} at {problem['loc'][-1]}).")
-    parts = [str(part) for part in problem["loc"][1:]]
-    where = ".".join(part for part in parts if "[" not in part and part not in ("str", "int", "Tool", "Smc"))[:200]
-    return ApiError(400, f"{where or 'The body'}: {problem['msg']}.", param=where or None)

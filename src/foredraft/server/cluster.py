@@ -6,11 +6,14 @@ import re
 import signal
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import psutil
 
 from foredraft.errors import ForedraftError
 from foredraft.methods import D2SDSettings
@@ -19,6 +22,7 @@ from foredraft.server.local import bind
 from foredraft.server.settings import ServerSettings, is_loopback
 
 _APP = "foredraft"
+_REMEDY = "install a supported version with `pip install 'foredraft[ray]'`"
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -31,7 +35,8 @@ class Replica:
         from foredraft.runtime.core import Runtime, RuntimeConfig
         from foredraft.server.app import make_app
 
-        if is_loopback(util.get_node_ip_address()):  # The whole cluster is then this machine.
+        self._is_local = is_loopback(util.get_node_ip_address())  # The whole cluster is then this machine.
+        if self._is_local:
             _keep_replica_on_loopback()
         self._app = make_app(
             Runtime(RuntimeConfig(**arguments)), settings, serve.get_replica_context().replica_id.unique_id
@@ -41,7 +46,9 @@ class Replica:
         return self._app
 
     def check_health(self) -> None:
-        """Ray replaces a replica whose engine has died."""
+        """Ray replaces a replica whose engine has died, or that listens where it should not."""
+        if self._is_local:
+            _check_loopback([psutil.Process()])
         if failure := self._app.state.service.runner.failure:
             raise RuntimeError(str(failure))
 
@@ -87,6 +94,8 @@ def run(
         except RuntimeError as error:
             reason = str(error).strip().rpartition("Error: ")[2].partition("\n")[0]
             raise ForedraftError(f"the replicas did not start: {reason}") from None
+        if address is None:
+            _check_loopback(psutil.Process().children(recursive=True), settings.port)
         stop = threading.Event()
         for kind in (signal.SIGTERM, signal.SIGINT):
             signal.signal(kind, lambda *_: stop.set())
@@ -116,8 +125,25 @@ def _keep_replica_on_loopback() -> None:
     """After its constructor, a replica opens a gRPC port on every interface, and Ray has no setting against that."""
     from ray.serve._private import replica
 
-    if listen := getattr(replica, "add_port_to_grpc_server", None):
-        replica.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
+    listen = _private(replica, "add_port_to_grpc_server")
+    replica.add_port_to_grpc_server = lambda server, _: listen(server, "127.0.0.1:0")
+
+
+def _private(owner: object, name: str) -> Any:
+    """Return one of Ray's private names, on which keeping it to this machine depends."""
+    if not hasattr(owner, name):
+        raise ForedraftError(f"this Ray has no {name}, so it cannot be kept on loopback; {_REMEDY}")
+    return getattr(owner, name)
+
+
+def _check_loopback(processes: Iterable[psutil.Process], http_port: int | None = None) -> None:
+    """Raise if one of the processes listens beyond this machine, other than on the port that the user chose."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for link in process.net_connections("tcp"):
+                host, port = link.laddr.ip.removeprefix("::ffff:"), link.laddr.port
+                if link.status == psutil.CONN_LISTEN and port != http_port and not is_loopback(host):
+                    raise ForedraftError(f"Ray listens at {host} port {port}, beyond loopback; {_REMEDY}")
 
 
 def _gpus(arguments: Mapping[str, Any], available: float) -> int:
@@ -155,9 +181,14 @@ def _connect(address: str | None, cores: int) -> Any:
 
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address is None:
+        from ray._private import node, ray_constants
+
+        if _private(ray_constants, "ENABLE_RAY_CLUSTER"):
+            raise ForedraftError("Ray was imported before it could be kept on loopback; serve from a new process")
+        _private(node.Node, "start_api_server")
         # Without a dashboard, Ray's API server exists only for usage reports. It is not started, because it queries
         # cloud metadata services even when those reports are off.
-        with mock.patch("ray._private.node.Node.start_api_server", create=True):
+        with mock.patch.object(node.Node, "start_api_server"):
             ray.init("local", num_cpus=cores, include_dashboard=False, object_store_memory=200 << 20, **quiet)
         return ray
     try:

@@ -1,4 +1,4 @@
-"""Errors and JSON responses in OpenAI's format."""
+"""Errors and JSON responses. An error has the fields that OpenAI's clients read, and those that Anthropic's do."""
 
 import json
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorBody(BaseModel):
+    type: str
     error: ErrorDetail
 
 
@@ -40,7 +41,8 @@ class ApiError(ForedraftError):
         self.status = status
         self._headers = headers
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.fields = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.body = {"type": "error", **self.fields}
 
     def response(self) -> Response:
         return json_response(self.body, self.status, self._headers)

@@ -1,17 +1,23 @@
-"""Middleware that checks a request's API key and the limits on its body before it is parsed."""
+"""Middleware that checks a request's API key, its host and the size of its body before it is parsed."""
 
 import asyncio
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
 
-import numpy as np
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.server import settings as limits
 from foredraft.server.errors import ApiError
-from foredraft.server.settings import MAX_NESTING, ServerSettings
+from foredraft.server.settings import MAX_OPEN_BODIES, ServerSettings, is_loopback
 
+BODY_BYTES = "foredraft.body_bytes"
+"""The key of the body's size in the scope of a request."""
+
+_SMALL_BODY_BYTES = 1 << 16
 _CLOSE = {"Connection": "close"}  # The rest of a refused body will not be read.
 
 
@@ -22,45 +28,70 @@ class Guard:
         self._app = app
         self._settings = settings
         self._open_paths = open_paths
+        self._open_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, unread = Request(scope, receive), []
-        try:
-            if scope["path"] not in self._open_paths:
-                self._check_key(request.headers)
-            if request.method == "POST":
-                self._check_type(MutableHeaders(scope=scope))
-                unread.append({"type": "http.request", "body": await self._read(request)})
-        except ApiError as error:
-            return await error.response()(scope, receive, send)
-        except ClientDisconnect:
-            return None
+        request, unread = Request(scope, receive), list[Message]()
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        await self._app(scope, replay, send)
+        with self._counted(bytearray()) as body:
+            try:
+                self._check_host(request.headers)
+                if scope["path"] not in self._open_paths:
+                    self._check_key(request.headers)
+                if request.method == "POST":
+                    self._check_type(request.headers)
+                    await self._read(request, body)
+                    unread.append({"type": "http.request", "body": bytes(body)})
+            except ApiError as error:
+                return await error.response()(scope, receive, send)
+            except ClientDisconnect:
+                return None
+            await self._app({**scope, BODY_BYTES: len(body)}, replay, send)
+
+    @contextmanager
+    def _counted(self, body: bytearray) -> Iterator[bytearray]:
+        """`_read` counts a body's bytes as they arrive, and they count until the request ends."""
+        try:
+            yield body
+        finally:
+            self._open_bytes -= len(body)
+
+    def _check_host(self, headers: Headers) -> None:
+        """Any site can point its own name at this machine, and its pages could then use a server that has no key."""
+        settings, origin = self._settings, headers.get("origin")
+        is_browser = origin is not None or headers.get("user-agent", "").startswith("Mozilla/")
+        if not is_browser or settings.api_key is not None or not is_loopback(settings.host):
+            return
+        host, allowed = _host_name("//" + headers.get("host", "")), settings.allowed_origins
+        if not (is_loopback(host) or {"*", origin} & set(allowed) or host in map(_host_name, allowed)):
+            message = (
+                f"A browser may not reach this server as {host!r:.200}; add that with --allow-origin, or set --api-key."
+            )
+            raise ApiError(403, message, code="host_not_allowed", headers=_CLOSE)
 
     def _check_key(self, headers: Headers) -> None:
         if (key := self._settings.api_key) is None:
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if not (secrets.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"):
-            message = "The API key is missing or wrong; send the header 'Authorization: Bearer KEY'."
+        offered = (given.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(secrets.compare_digest(each.encode(), key.encode()) for each in offered):
+            message = "The API key is missing or wrong; send 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     @staticmethod
-    def _check_type(headers: MutableHeaders) -> None:
+    def _check_type(headers: Headers) -> None:
         """Accept any content type, as `curl -d` needs, except from browsers: a form can be posted without CORS."""
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            if "origin" in headers:
-                raise ApiError(415, "A browser must send 'Content-Type: application/json'.")
-            headers["content-type"] = "application/json"
+        is_json = headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
+        if "origin" in headers and not is_json:
+            raise ApiError(415, "A browser must send 'Content-Type: application/json'.")
 
-    async def _read(self, request: Request) -> bytes:
-        most, body = self._settings.max_body_bytes, bytearray()
+    async def _read(self, request: Request, body: bytearray) -> None:
+        most = self._settings.max_body_bytes
         too_large = ApiError(413, f"The body has more than {most} bytes (--max-body-bytes); send less.", headers=_CLOSE)
         if (declared := request.headers.get("content-length", "")).isdecimal() and float(declared) > most:
             raise too_large
@@ -68,20 +99,18 @@ class Guard:
             async with asyncio.timeout(limits.STALL_SECONDS):
                 async for part in request.stream():
                     body += part
+                    self._open_bytes += len(part)
                     if len(body) > most:
                         raise too_large
+                    if self._open_bytes > MAX_OPEN_BODIES * most and len(body) > _SMALL_BODY_BYTES:
+                        message = "Too many large requests are open; try again shortly."
+                        raise ApiError(429, message, code="queue_full", headers=_CLOSE | {"Retry-After": "1"})
         except TimeoutError:
             raise ApiError(408, "The body took too long to arrive; send it again.", headers=_CLOSE) from None
-        if b"\0" in body[:4]:  # Python's parser would accept this, but `nesting` would miscount it.
-            raise ApiError(400, "The body is UTF-16 or UTF-32; send it as UTF-8.")
-        if nesting(bytes(body)) > MAX_NESTING:
-            raise ApiError(400, f"The JSON is nested more than {MAX_NESTING} deep; flatten it.")
-        return bytes(body)
 
 
-def nesting(text: bytes) -> int:
-    """Return the greatest depth of brackets in JSON text, ignoring those in strings."""
-    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    bare = codes[~np.logical_xor.accumulate(codes == ord('"'))] | 0x20  # Setting this bit turns [] into {}.
-    opens = bare[(bare == ord("{")) | (bare == ord("}"))] == ord("{")
-    return int(np.where(opens, 1, -1).cumsum().max(initial=0))
+def _host_name(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return url

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import sys
 from collections.abc import Callable
 
 import uvicorn
@@ -12,6 +13,8 @@ from foredraft.errors import ForedraftError
 from foredraft.server.settings import ServerSettings
 
 _KEEP_ALIVE_SECONDS = 75  # Clients and proxies keep idle connections for less, so they close them first.
+# The engine takes the GIL back after each forward pass, and by default would wait 5 ms for a busy worker every time.
+_SWITCH_SECONDS = 0.001
 
 
 def bind(settings: ServerSettings) -> socket.socket:
@@ -54,6 +57,7 @@ class Server(uvicorn.Server):
 def run(app: FastAPI, settings: ServerSettings, listener: socket.socket, announce: Callable[[str], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. Then accept no more connections, and let the open requests finish."""
     server = Server(app, settings)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     for kind in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
         signal.signal(kind, server.handle_exit)
     listener.listen()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Request
@@ -22,9 +23,12 @@ class Job:
         self._loop = asyncio.get_running_loop()
         self._deliveries: asyncio.Queue[Delivery] = asyncio.Queue()
 
-    async def next(self) -> Delivery:
-        """Wait for at least one piece, and return all that have arrived since the last call."""
-        delivery = await self._deliveries.get()
+    async def next(self, seconds: float) -> Delivery:
+        """Wait at most this long for a piece, and return all that have arrived since the last call."""
+        delivery: Delivery = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                delivery = await self._deliveries.get()
         while not self._deliveries.empty():
             delivery += self._deliveries.get_nowait()
         return delivery

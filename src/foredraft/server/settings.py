@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from foredraft.errors import ForedraftError
-from foredraft.params import MAX_PARTICLES, MAX_SAMPLES, check_int
+from foredraft.params import MAX_PARTICLES, MAX_SAMPLES, check_float, check_int
 from foredraft.text.reply_formats import TOOL_FORMATS
 
 ANY_NAME = "*"
 MAX_NESTING = 64
+MAX_PROMPT_LOGPROBS = 1 << 18
+MAX_OPEN_BODIES = 32
+"""The bodies of all open requests together may have this many times the bytes of the largest one."""
+KEEP_ALIVE_SECONDS = 5.0
+"""A stream that has been silent for this long is sent an empty event."""
 STALL_SECONDS = 60.0
 """How long a client may take to send its body, or to make room for the next part of its reply."""
 
@@ -26,7 +31,11 @@ class ServerSettings:
     chat_template_kwargs: dict[str, object] = field(default_factory=dict)
     tool_format: str | None = None
     """A key of `TOOL_FORMATS`, or None to infer the format from the chat template."""
+    parse_special: bool = False
+    """True if text that spells a special token becomes that token in every message."""
     max_body_bytes: int = 4 << 20
+    max_grammar_seconds: float = 0.5
+    """The most processor time that compiling a request's schemas or grammar may take."""
     max_queue: int = 256
     """The most samples that may wait behind a full batch."""
     max_samples: int = 32
@@ -37,6 +46,7 @@ class ServerSettings:
     def __post_init__(self) -> None:
         check_int("--port", self.port, 0, 65535)
         check_int("--max-body-bytes", self.max_body_bytes, 1024)
+        check_float("--max-grammar-seconds", self.max_grammar_seconds, 0.01, 3600)
         check_int("--max-queue", self.max_queue, 0)
         check_int("--max-samples", self.max_samples, 1, MAX_SAMPLES)
         check_int("--max-particles", self.max_particles, 1, MAX_PARTICLES)
@@ -52,6 +62,16 @@ class ServerSettings:
                 f"there is no --tool-format {self.tool_format!r}; use one of {', '.join(TOOL_FORMATS)}"
             )
 
+    @property
+    def max_values(self) -> int:
+        """The most JSON values in a body. The time to parse it depends on these more than on its bytes."""
+        return max(1 << 19, self.max_body_bytes // 8)
+
+    @property
+    def max_containers(self) -> int:
+        """The most of those values that may be objects or lists."""
+        return self.max_values // 16
+
     def url(self, port: int) -> str:
         return f"http://[{self.host}]:{port}" if ":" in self.host else f"http://{self.host}:{port}"
 
@@ -60,4 +80,4 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return f".{host}".endswith(".localhost")

@@ -37,10 +37,7 @@ def render_template(source: str, conversation: Iterable[Message], variables: Map
     If the variable `continue_final_message` is true, the prompt ends inside the last message, so that the model
     continues it. The variable may also name the field to continue, which is otherwise `content`.
     """
-    variables = {"tools": None, "documents": None, **variables}
-    if variables["tools"] is not None:
-        variables["tools"] = [_describe_function(tool) if callable(tool) else tool for tool in variables["tools"]]
-    variables = plain_data(variables)
+    variables = dict(plain_data({"tools": None, "documents": None, **described_tools(variables)}))
     messages = [_with_reasoning_aliases(plain_data(message)) for message in conversation]
     continued = variables.pop("continue_final_message", False)
     variables.setdefault("add_generation_prompt", not continued)
@@ -57,6 +54,13 @@ def render_template(source: str, conversation: Iterable[Message], variables: Map
     if not found or text.strip() not in prompt:
         raise TemplateError("it leaves out the final message, which therefore cannot be continued")
     return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def described_tools(variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the variables with a JSON schema in place of each tool that is a Python function."""
+    if (tools := variables.get("tools")) is None:
+        return variables
+    return {**variables, "tools": [_describe_function(tool) if callable(tool) else tool for tool in tools]}
 
 
 def _describe_function(function: Any) -> dict[str, Any]:

@@ -16,6 +16,8 @@ class TokenizerDefinition:
     """The text of each special token by its role, such as "bos_token". Chat templates get these as variables."""
     chat_templates: dict[str, str]
     """The Jinja source of each chat template by its name. The usual one is called "default"."""
+    chat_needs_start: bool = False
+    """True if a conversation gets the start token even when its template does not write one, as in llama.cpp."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def rebuild_tokenizer(vocabulary: GgufVocabulary, name: str) -> TokenizerDefinit
     if (start := vocabulary.bos_token) and (add_bos if vocabulary.add_bos is None else vocabulary.add_bos):
         bos = {"id": "start", "ids": [backend.token_to_id(start)], "tokens": [start]}
         backend.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[bos])
-    return TokenizerDefinition(backend, special_tokens, vocabulary.chat_templates)
+    return TokenizerDefinition(backend, special_tokens, vocabulary.chat_templates, chat_needs_start=True)
 
 
 def _byte_level(vocabulary: GgufVocabulary, pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:

@@ -13,7 +13,7 @@ Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 # With one of these template variables, the messages alone do not say what the model is asked.
-_VARIABLES_WITH_CONTENT = ("tools", "documents", "continue_final_message")
+_VARIABLES_WITH_CONTENT = ("tools", "documents")
 
 
 class ChatPrompt(list[int]):
@@ -24,8 +24,21 @@ class ChatPrompt(list[int]):
         self.messages = messages
 
 
+class ContinuedPrompt(list[int]):
+    """The tokens of a conversation that ends inside its last message."""
+
+    def __init__(self, tokens: Sequence[int], written: str | None) -> None:
+        super().__init__(tokens)
+        self.written = written
+        """That message's content so far, or None if another of its fields is continued."""
+
+
 def chat_prompt(tokens: list[int], messages: object, variables: Mapping[str, Any]) -> list[int]:
     """Attach the conversation to its tokens, unless it is only part of what they say."""
+    if continued := variables.get("continue_final_message"):
+        return ContinuedPrompt(
+            tokens, check_messages(messages)[-1]["content"] if continued in (True, "content") else None
+        )
     if any(variables.get(name) for name in _VARIABLES_WITH_CONTENT):
         return tokens
     return ChatPrompt(tokens, check_messages(messages))

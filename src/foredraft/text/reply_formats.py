@@ -1,64 +1,109 @@
-"""How each family of models writes tool calls and reasoning, and how its chat template shows which way that is.
+"""How each family of models writes tool calls and reasoning.
 
-The grammar that constrains a reply and the parser that reads it both work from these, so they cannot disagree.
+The grammar that constrains a reply and the parser that reads it both work from these entries, so they cannot disagree.
+The patterns here mean the same to Python and to llguidance.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from foredraft.text.messages import Message, plain_data
-
-THINK, END_THINK = "<think>", "</think>"
+SPACE = r"[ \t]{0,2}(?:\r?\n[ \t]{0,40})?"
+"""The white space that JSON may have between two of its parts. It is bounded, or a small model could write no more."""
+CALL_ID = "[A-Za-z0-9_-]{0,64}"
 
 Thinking = Literal["never", "may", "begun"]
-"""Whether a reply has reasoning: it cannot, it may open with THINK, or the prompt has opened the reasoning already."""
+"""Whether a reply has reasoning: it cannot, it may open with a tag, or the prompt has opened the reasoning already."""
+
+
+class Tags(NamedTuple):
+    """The markers around a part of a reply. With an empty closer, the part lasts to the reply's end."""
+
+    opener: str
+    closer: str
+
+
+REASONING_TAGS = (Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]"))
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """Return a pattern that matches any one of the texts."""
+    return "(?:" + "|".join(map(re.escape, texts)) + ")"
+
+
+def _key(pattern: str) -> str:
+    return f'"{pattern}"{SPACE}:{SPACE}'
+
+
+_COMMA = f"{SPACE},{SPACE}"
+_EXTRA = f'(?:{_key("type")}"function"|{_key("id")}"{CALL_ID}")'  # Models add these members, which say nothing.
+_EXTRAS_BEFORE, _EXTRAS_AFTER = f"(?:{_EXTRA}{_COMMA}){{0,2}}", f"(?:{_COMMA}{_EXTRA}){{0,2}}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """A call is written as `opener`, `lead`, `{"name": NAME, "<arguments_key>": ARGUMENTS`, `tail` and `closer`."""
+    """Unless there is a `name_end`, a call is a JSON object that holds the function's name and its arguments."""
 
+    signature: str
+    """A pattern that is found in the chat templates of this format, and in those of no later entry."""
     opener: str = ""
     """The marker that starts a call. A format without one can call only once, at the start of a reply."""
     closer: str = ""
-    lead: str = ""
-    arguments_key: str
-    tail: str
-    separator: str = ""
-    """If set, all calls share one opener, and this stands between one call's arguments and the next call."""
+    listed: bool = False
+    """True if all the calls share one opener, and form a JSON list."""
+    name_end: str = ""
+    """If set, a call is the bare name, optionally `id_start` and an id, this marker, and the arguments."""
+    id_start: str = ""
+    arguments_key: str = "arguments"
+    """The key under which the family writes the arguments. Replies may use either of the two that exist."""
     optional_token: str = ""
     """A special token that the model may write before a call."""
+    id_length: int | None = None
+    """The length that the family's templates demand of a call's id."""
 
-    def header(self, name: str) -> str:
-        """Return the text between the opener and the arguments."""
-        return self.lead + self._named(name)
+    @property
+    def markers(self) -> list[str]:
+        return [marker for marker in (self.opener, self.closer, self.id_start, self.name_end) if marker]
 
-    def next_header(self, name: str) -> str:
-        """Return the text between one call's arguments and those of the next, in a format with a `separator`."""
-        return self.separator + self._named(name)
+    def head(self, name: str | None) -> str:
+        """Return the pattern of a call up to its arguments. `name` is a pattern, or None if it follows them."""
+        if self.name_end:
+            return f"{name}(?:{re.escape(self.id_start)}{CALL_ID})?{re.escape(self.name_end)}"
+        named = f'{_key("name")}"{name}"{_EXTRAS_AFTER}{_COMMA}' if name else ""
+        return rf"{SPACE}\{{{SPACE}{_EXTRAS_BEFORE}{named}{_key('(?:arguments|parameters)')}"
+
+    def tail(self, name: str | None = None) -> str:
+        """Return the pattern of a call after its arguments, with the pattern `name` if `head` had none."""
+        if self.name_end:
+            return ""
+        named = f'{_EXTRAS_AFTER}{_COMMA}{_key("name")}"{name}"' if name else ""
+        return rf"{named}{_EXTRAS_AFTER}{SPACE}\}}"
 
     def write(self, calls: Sequence[tuple[str, object]]) -> str:
         """Write calls, each given as a function's name and its arguments, as the model would."""
-        ending = self.tail + self.closer
-        written = (self._named(name) + json.dumps(arguments, ensure_ascii=False) for name, arguments in calls)
-        return (
-            self.opener + self.lead + (self.separator or f"{ending}\n{self.opener}{self.lead}").join(written) + ending
-        )
-
-    def _named(self, name: str) -> str:
-        return f'{{"name": {json.dumps(name)}, "{self.arguments_key}": '
+        if self.name_end:
+            return "".join(f"{self.opener}{name}{self.name_end}{_json(arguments)}" for name, arguments in calls)
+        objects = [{"name": name, self.arguments_key: arguments} for name, arguments in calls]
+        if self.listed:
+            return self.opener + _json(objects)
+        return "\n".join("\n".join(filter(None, (self.opener, _json(each), self.closer))) for each in objects)
 
 
 TOOL_FORMATS = {
-    "hermes": ToolFormat(opener="<tool_call>", closer="</tool_call>", lead="\n", arguments_key="arguments", tail="}\n"),
-    "llama3": ToolFormat(arguments_key="parameters", tail="}", optional_token="<|python_tag|>"),
-    "granite": ToolFormat(opener="<|tool_call|>", lead="[", arguments_key="arguments", separator="}, ", tail="}]"),
+    "mistral": ToolFormat(
+        signature=r"\[ARGS\]", opener="[TOOL_CALLS]", id_start="[CALL_ID]", name_end="[ARGS]", id_length=9
+    ),
+    "mistral-json": ToolFormat(signature=r"\[TOOL_CALLS\]", opener="[TOOL_CALLS]", listed=True, id_length=9),
+    "granite": ToolFormat(signature=r"<\|tool_call\|>", opener="<|tool_call|>", listed=True),
+    "llama3": ToolFormat(
+        signature=r'(?s)\A(?=.*ipython)(?=.*"parameters")', arguments_key="parameters", optional_token="<|python_tag|>"
+    ),
+    "hermes": ToolFormat(
+        signature=r"""(?s)<tool_call>.{0,100}?\{\\?["']name""", opener="<tool_call>", closer="</tool_call>"
+    ),
 }
-
-# Each format's template holds this text. Any other template gets Hermes's format, which Qwen and SmolLM3 use too.
-_SIGNATURES = {"llama3": "ipython", "granite": "<|tool_call|>"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +122,8 @@ class ReplyLayout:
     """What one chat reply may hold: reasoning, and then an answer or tool calls."""
 
     thinking: Thinking = "never"
+    tags: Tags = REASONING_TAGS[0]
+    """The markers around the reasoning."""
     format: ToolFormat
     functions: Sequence[Function] = ()
     """The functions that the prompt lists."""
@@ -84,51 +131,13 @@ class ReplyLayout:
     """The functions that the reply may call."""
     must_call: bool = False
     parallel_calls: bool = False
+    written: str = ""
+    """The start of the answer, if the reply continues a message."""
 
     def markers(self) -> list[str]:
         """Return the texts that the parser must see, even if the tokenizer holds them as special tokens."""
-        reasoning = [THINK, END_THINK] if self.thinking != "never" else []
-        return reasoning + ([self.format.opener, self.format.closer] if self.callable else [])
+        return [*(self.tags if self.thinking != "never" else ()), *(self.format.markers if self.callable else ())]
 
 
-class ChatFormat:
-    """What a chat template can render, and how the replies of its model are written."""
-
-    def __init__(self, template: str, tool_format: str | None = None) -> None:
-        """Inspect the source of a template. `tool_format` overrules the format that it suggests."""
-        suggested = next((name for name, text in _SIGNATURES.items() if text in template), "hermes")
-        self.tool_format = TOOL_FORMATS[tool_format or suggested]
-        self.renders_tools = "tools" in template
-        self.renders_developer = "developer" in template
-        self._renders_tool_calls = "tool_calls" in template
-        self._tool_role = "tool_response" if "== 'tool_response'" in template else "tool"  # as in Granite 3.0
-        self._reasons = THINK in template or END_THINK in template
-
-    def thinking(self, prompt_end: str) -> Thinking:
-        """Tell from the end of a prompt whether the reply has reasoning. A template turns it off by closing it."""
-        if not self._reasons or prompt_end.rstrip().endswith(END_THINK):
-            return "never"
-        return "begun" if prompt_end.rstrip().endswith(THINK) else "may"
-
-    def adapt(self, message: Message) -> Message:
-        """Rewrite a message whose tool calls or tool result the template would silently drop."""
-        if message["role"] == "tool":
-            return message | {"role": self._tool_role}
-        return self.inline_tool_calls(message)
-
-    def inline_tool_calls(self, message: Message) -> Message:
-        """Move `tool_calls` into the content if the template ignores them, as those of SmolLM3 and Granite do."""
-        if self._renders_tool_calls or not message.get("tool_calls"):
-            return message
-        functions = [call.get("function", call) for call in plain_data(message["tool_calls"])]
-        calls = self.tool_format.write([(each["name"], parse_arguments(each.get("arguments"))) for each in functions])
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
-
-
-def parse_arguments(arguments: Any) -> Any:
-    """OpenAI's protocol gives a call's arguments as JSON text, and templates expect an object."""
-    try:
-        return json.loads(arguments or "{}")
-    except (TypeError, ValueError, RecursionError):
-        return arguments
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from foredraft.text.reply_formats import END_THINK, THINK, ReplyLayout
+from foredraft.text.markers import safe_length
+from foredraft.text.reply_formats import ReplyLayout, any_of
 
 _JSON_MARKS = re.compile(r'[{}"\\]')
+_LONGEST_HEAD = 2048  # No match of `ToolFormat.head` is longer than this.
 
 
 class Part(NamedTuple):
@@ -18,21 +20,22 @@ class Part(NamedTuple):
 class ReplyParser:
     """A state machine. Each state is a method that consumes what it can of the text and may name the next state.
 
-    Text is held back while it may become a marker. White space beside reasoning or a call is dropped.
+    Text is held back while it may become a marker. White space beside reasoning or a call is dropped. The reply's
+    grammar has made sure that a well-formed call follows each opener.
     """
 
     def __init__(self, layout: ReplyLayout) -> None:
-        form = layout.format
-        self._names = {form.opener + form.header(each.name): each.name for each in layout.callable}
-        self._next_names = {form.next_header(each.name): each.name for each in layout.callable if form.separator}
-        self._calls_anywhere = bool(form.opener)
-        self._ending = form.tail + form.closer
-        self._state = {"never": self._content, "may": self._opening, "begun": self._reasoning}[layout.thinking]
+        self._form, self._tags = layout.format, layout.tags
+        self._openers = [self._form.opener] if layout.callable and self._form.opener else []
+        self._may_start_with_call = bool(layout.callable) and not self._form.opener
+        self._names = {function.name for function in layout.callable}
+        self._state = {"never": self._start, "may": self._opening, "begun": self._reasoning}[layout.thinking]
         self._held = ""
         self._fresh = True  # None of the current reasoning or content has been returned yet.
         self._after_marker = layout.thinking == "begun"
         self._depth, self._in_string = 0, False
-        self._called = False
+        self._called = self._has_content = False
+        self._unnamed: list[str] | None = None  # These are the arguments of a call whose name is yet to come.
 
     def feed(self, text: str) -> Iterator[Part]:
         """Add more of the reply, and yield the parts that are now certain."""
@@ -42,39 +45,74 @@ class ReplyParser:
             state = self._state
             yield from (part for part in state() if part.text)
 
+    def resume(self, text: str) -> list[Part]:
+        """Read the start of the reply, which the caller has written. Return the parts of any call that it began."""
+        parts = [part for part in self.feed(text) if part.kind in ("call", "arguments")]
+        if self._state in (self._start, self._content) and not self._held.strip():
+            self._held = ""
+        starts = [index for index, part in enumerate(parts) if part.kind == "call"]
+        is_open = self._state in (self._arguments, self._tail) and self._unnamed is None
+        return parts[starts[-1] :] if is_open else []
+
     def finish(self) -> Iterator[Part]:
         """At the end of the reply, yield the held text that did not become a marker after all."""
         rest = self._held.lstrip() if self._fresh and self._after_marker else self._held
         if self._state == self._reasoning and rest.strip():
             yield Part("reasoning", rest.rstrip())
-        elif self._state in (self._opening, self._content) and rest and not self._called:
-            yield Part("content", rest)
+        elif self._state in (self._opening, self._start, self._content) and (rest.strip() if self._called else rest):
+            yield self._as_content(rest, fresh=self._fresh)
 
     def _opening(self) -> Iterable[Part]:
-        start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._held, self._state, self._after_marker = start[len(THINK) :], self._reasoning, True
-        elif not THINK.startswith(start):
-            self._state = self._content
+        start, opener = self._held.lstrip(), self._tags.opener
+        if start.startswith(opener):
+            self._held, self._state, self._after_marker = start[len(opener) :], self._reasoning, True
+        elif not opener.startswith(start):
+            self._state = self._start
         return ()
 
     def _reasoning(self) -> Iterable[Part]:
-        text, marker = self._take_until([END_THINK])
-        if marker:
-            self._state = self._content
+        text, found = self._take_until([self._tags.closer])
+        if found:
+            self._state = self._start
         return [Part("reasoning", text)]
 
-    def _content(self) -> Iterable[Part]:
+    def _start(self) -> Iterable[Part]:
+        """In a format without an opener, wait until it is clear whether the reply starts with a call."""
         start = self._held.lstrip()
-        at_start = self._fresh and any(name.startswith(start) or start.startswith(name) for name in self._names)
-        text, header = self._take_until(list(self._names) if self._calls_anywhere or at_start else [])
-        if not header:
-            return [Part("content", text)]
-        self._state, self._called = self._arguments, True
-        return [Part("content", text), Part("call", self._names[header])]
+        if not self._may_start_with_call or start[:1] not in "{":
+            self._state = self._content
+        elif re.match(self._form.head(any_of(self._names)), start if self._after_marker else self._held):
+            self._state = self._head
+        elif len(start) > _LONGEST_HEAD or "{" in start[1:] or "}" in start:
+            self._state = self._content
+        return ()
+
+    def _content(self) -> Iterable[Part]:
+        fresh = self._fresh
+        text, found = self._take_until(self._openers)
+        if found:
+            self._state = self._head
+        return [self._as_content(text, fresh=fresh)]
+
+    def _as_content(self, text: str, *, fresh: bool) -> Part:
+        """Content that goes on after a call starts a new line."""
+        separator = "\n" if text and fresh and self._has_content else ""
+        self._has_content |= bool(text)
+        return Part("content", separator + text)
+
+    def _head(self) -> Iterable[Part]:
+        start = self._held.lstrip().lstrip("[," if self._form.listed else "").lstrip()
+        if start.startswith("]"):
+            self._state = self._ended
+        elif found := re.match(self._form.head(r'(?P<name>[^"\[]+)'), start):
+            self._held, self._state, self._called = start[found.end() :], self._arguments, True
+            return [Part("call", found["name"])]
+        elif not self._form.name_end and (found := re.match(self._form.head(None), start)):
+            self._held, self._state, self._unnamed = start[found.end() :], self._arguments, []
+        return ()
 
     def _arguments(self) -> Iterable[Part]:
-        held, at = self._held, 0
+        held, at = self._held if self._depth else self._held.lstrip(), 0
         end = len(held)
         while mark := _JSON_MARKS.search(held, at):
             at = mark.end()
@@ -86,36 +124,34 @@ class ReplyParser:
             elif not self._in_string:
                 self._depth += 1 if mark[0] == "{" else -1
                 if not self._depth:
-                    end, self._state = at, self._closing
+                    end, self._state = at, self._tail
                     break
         self._held = held[end:]
-        return [Part("arguments", held[:end])]
-
-    def _closing(self) -> Iterable[Part]:
-        for header, name in self._next_names.items():
-            if self._held.startswith(header):
-                self._held, self._state = self._held[len(header) :], self._arguments
-                return [Part("call", name)]
-        if len(self._held) >= len(self._ending) and not any(each.startswith(self._held) for each in self._next_names):
-            self._held, self._state = self._held[len(self._ending) :], self._content
+        if self._unnamed is None:
+            return [Part("arguments", held[:end])]
+        self._unnamed.append(held[:end])
         return ()
 
-    def _take_until(self, markers: list[str]) -> tuple[str, str | None]:
-        """Take the text up to the first marker, and that marker. If there is none, take what cannot start one."""
+    def _tail(self) -> Iterable[Part]:
+        form, unnamed = self._form, self._unnamed
+        tail = form.tail(None if unnamed is None else '(?P<name>[^"]+)')
+        if not (found := re.match(tail + (rf"\s*{re.escape(form.closer)}" if form.closer else ""), self._held)):
+            return ()
+        self._held, self._unnamed, self._called = self._held[found.end() :], None, True
+        self._state = self._head if form.listed else self._content if form.opener else self._ended
+        return () if unnamed is None else [Part("call", found["name"]), Part("arguments", "".join(unnamed))]
+
+    def _ended(self) -> Iterable[Part]:
+        return ()
+
+    def _take_until(self, markers: list[str]) -> tuple[str, bool]:
+        """Take the text up to a marker, and that marker. If there is none, take what cannot start one."""
         held = self._held.lstrip() if self._fresh and self._after_marker else self._held
-        if found := [(held.find(marker), marker) for marker in markers if marker in held]:
-            at, marker = min(found)
-            self._held, self._fresh, self._after_marker = held[at + len(marker) :], True, True
-            return held[:at].rstrip(), marker
-        text = held[: _first_possible(held, markers)].rstrip() if markers else held
+        for marker in markers:
+            text, found, rest = held.partition(marker)
+            if found:
+                self._held, self._fresh, self._after_marker = rest, True, True
+                return text.rstrip(), True
+        text = held[: safe_length(held, markers)].rstrip() if markers else held
         self._held, self._fresh = held[len(text) :], self._fresh and not text
-        return text, None
-
-
-def _first_possible(text: str, markers: list[str]) -> int:
-    """Find the longest suffix of the text that may grow into a marker. All markers share their first character."""
-    first = markers[0][0]
-    at = text.find(first, max(0, len(text) - max(map(len, markers))))
-    while at >= 0 and not any(marker.startswith(text[at:]) for marker in markers):
-        at = text.find(first, at + 1)
-    return len(text) if at < 0 else at
+        return text, False

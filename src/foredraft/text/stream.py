@@ -2,8 +2,10 @@
 
 import codecs
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from foredraft.text.markers import StopScope
+from foredraft.text.reply_formats import ReplyLayout
 from foredraft.text.tokenizer import Tokenizer
 
 _MAX_INCOMPLETE_BYTES = 3
@@ -18,13 +20,19 @@ class TextStream:
         context_ids: The tokens that the reply continues, which are none for a chat reply. If there are none, or the
             last is a special token, the reply starts a new text and has no SentencePiece space before its first word.
         stop: The stop strings.
-        spelled: The special tokens whose names appear in the text. All others add nothing to it.
+        layout: The parts of a chat reply, if it is to be parsed. Stop strings then apply only to its answer.
+
+    A special token adds nothing to the text, unless a stop string or one of the layout's markers names it.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context_ids: Sequence[int], stop: Sequence[str], spelled: Collection[int] = ()
+        self, tokenizer: Tokenizer, context_ids: Sequence[int], stop: Sequence[str], layout: ReplyLayout | None = None
     ) -> None:
-        self._spelled = spelled
+        self.stop_reason: str | None = None
+        """The stop string that ended the text, if one did."""
+        self._named = [*stop, *(layout.markers() if layout else ())]
+        self._scope = StopScope.of(layout, stop) if layout and stop else StopScope()
+        self._too_early = 0  # No stop string counts that lies within this many of the held characters.
         self._tokenizer = tokenizer
         self._stop = stop
         self._opening = not (context_ids and tokenizer.is_text(context_ids[-1]))
@@ -53,17 +61,18 @@ class TextStream:
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Add a token. Returns True if it completed a stop string, which ends the text."""
-        if token_id not in self._spelled and not self._tokenizer.is_text(token_id):
+        tokenizer = self._tokenizer
+        spelling = tokenizer.spelling(token_id, opening=self._opening)
+        if not tokenizer.is_text(token_id) and not any(spelling and spelling.decode() in each for each in self._named):
             return False
-        old_length = len(self._held)
-        self._held += self._utf8.decode(self._tokenizer.spelling(token_id, opening=self._opening))
+        self._held += self._utf8.decode(spelling)
         self._opening = False
-        if may_stop and (cut := self._find_stop(old_length)) is not None:
-            self._held = self._held[:cut]
-            self.finish()
-            return True
-        self._release(self._safe_length())
-        return False
+        self._too_early = self._too_early if may_stop else len(self._held)
+        self._scope, length, self.stop_reason = self._scope.read(self._held, self._stop, self._too_early)
+        self._release(length)
+        if self.stop_reason is not None:
+            self._held = ""
+        return self.stop_reason is not None
 
     def take(self) -> str:
         """Return the text that has become safe to show since the last call."""
@@ -75,19 +84,6 @@ class TextStream:
         """Release a suffix that did not become a stop string. An incomplete character is dropped."""
         self._release(len(self._held))
 
-    def _find_stop(self, old_length: int) -> int | None:
-        """Return where the first stop string starts, among those that end in the newest text."""
-        starts = (self._held.find(stop, max(0, old_length - len(stop) + 1)) for stop in self._stop)
-        return min((start for start in starts if start >= 0), default=None)
-
-    def _safe_length(self) -> int:
-        """Return the length of the held text before any suffix that could grow into a stop string."""
-        for start in range(len(self._held)):
-            ending = self._held[start:]
-            if any(len(stop) > len(ending) and stop.startswith(ending) for stop in self._stop):
-                return start
-        return len(self._held)
-
     def _release(self, length: int) -> None:
         self._released.append(self._held[:length])
-        self._held = self._held[length:]
+        self._held, self._too_early = self._held[length:], max(0, self._too_early - length)

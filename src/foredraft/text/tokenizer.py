@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
-from foredraft.text.chat_template import render_template, select_template
+from foredraft.text.chat_format import ChatFormat
+from foredraft.text.chat_template import described_tools, render_template, select_template
+from foredraft.text.control_tokens import CUT, marked
 from foredraft.text.definition import TokenizerDefinition
 from foredraft.text.folder_tokenizer import have_same_tokenizer, read_tokenizer
-from foredraft.text.messages import check_messages
-from foredraft.text.reply_formats import ChatFormat
+from foredraft.text.messages import Message, check_messages, plain_data
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
@@ -62,6 +63,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._special_tokens = definition.special_tokens
+        self._chat_needs_start = definition.chat_needs_start
         self.chat_templates = definition.chat_templates
         """The Jinja source of each of the model's chat templates, by name."""
         self._added = self._backend.get_added_tokens_decoder()
@@ -83,8 +85,7 @@ class Tokenizer:
         """
         if not check_text("the prompt", text):
             raise ForedraftError("the prompt is empty; give it some text")
-        start = self._special_tokens.get("bos_token")
-        return self._ids(text, limit, add_special_tokens=not (start and text.startswith(start)))
+        return self._ids(text, limit, add_special_tokens=not self._has_start(text))
 
     def encode_chat(
         self,
@@ -92,8 +93,13 @@ class Tokenizer:
         template: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         limit: int | None = None,
+        *,
+        parse_special: bool = True,
     ) -> list[int]:
-        """Encode a conversation, ready for the assistant's reply. The template supplies every special token."""
+        """Encode a conversation, ready for the assistant's reply.
+
+        Unless `parse_special` is set, only the template and the system message can write special tokens.
+        """
         conversation = check_messages(messages)
         variables = _check_template_kwargs(template_kwargs)
         if template is not None:
@@ -104,19 +110,40 @@ class Tokenizer:
             )
         try:
             source = select_template(self.chat_templates, template, with_tools=variables.get("tools") is not None)
-            text = render_template(
-                source, map(ChatFormat(source).adapt, conversation), self._special_tokens | variables
-            )
+            chat_format = ChatFormat(source)
+            if not parse_special:
+                conversation, variables = self._as_text(conversation, variables, chat_format)
+            text = render_template(source, map(chat_format.adapt, conversation), self._special_tokens | variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ForedraftError(
                 f"the chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
                 "or continue raw text with generate (--raw)"
             ) from error
-        return self._ids(check_text("the conversation", text), limit)
+        first, *rest = check_text("the conversation", text).split(CUT)
+        tokens = self._ids(first, limit, add_special_tokens=self._chat_needs_start and not self._has_start(first))
+        for fragment in rest:
+            if limit is not None and len(tokens) + len(rest) > 2 * limit:
+                raise _too_long(limit)
+            tokens += self.encode_fragment(fragment, limit)
+        return tokens
 
-    def encode_reply(self, text: str) -> list[int]:
+    def encode_fragment(self, text: str, limit: int | None = None) -> list[int]:
+        """Encode text from the middle of a prompt, before which SentencePiece must not put a space."""
+        text, lead = check_text("the prompt", text), self._fragment_lead
+        tokens = self._ids("\n" + text, limit) if lead else []
+        return tokens[len(lead) :] if lead and tokens[: len(lead)] == lead else self._ids(text, limit)
+
+    def start_tokens(self) -> list[int]:
+        """Return the tokens that go before every raw prompt."""
+        return self._ids("", None, add_special_tokens=True)
+
+    def added_tokens(self) -> dict[int, str]:
+        """Return the name of each special or otherwise added token, by its id."""
+        return {token: str(added.content) for token, added in self._added.items()}
+
+    def encode_reply(self, text: str, limit: int | None = None) -> list[int]:
         """Encode text that follows a prompt."""
-        return self._ids(check_text("the reply", text), None)
+        return self._ids(check_text("the reply", text), limit)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the text of some tokens, with the names of special tokens included."""
@@ -212,6 +239,31 @@ class Tokenizer:
                     f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer"
                 )
 
+    @cached_property
+    def _fragment_lead(self) -> list[int]:
+        """The tokens of a newline at the start of a text, if the tokenizer puts a space there. Otherwise none."""
+        tokens = self._ids("\n", None)
+        return [] if b"".join(map(self.token_bytes, tokens)) == b"\n" else tokens
+
+    def _has_start(self, text: str) -> bool:
+        start = self._special_tokens.get("bos_token")
+        return bool(start and text.startswith(start))
+
+    def _as_text(
+        self, conversation: list[Message], variables: dict[str, Any], chat_format: ChatFormat
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """Mark the special tokens in what others wrote. The model's own turns keep those of reasoning and of calls."""
+        special = {name for token, name in self.added_tokens().items() if not self.is_text(token)}
+        names = dict.fromkeys(("user", "tool"), special)
+        names["assistant"] = special - {*chat_format.tool_format.markers, *(chat_format.tags or ())}
+        by_role = {
+            role: iter(marked(plain_data([each for each in conversation if each["role"] == role]), own))
+            for role, own in names.items()
+        }
+        messages = [next(by_role[each["role"]]) if each["role"] in by_role else each for each in conversation]
+        given = {name: variables[name] for name in ("tools", "documents") if variables.get(name)}
+        return messages, variables | marked(plain_data(described_tools(given)), special)
+
     def _ids(self, text: str, limit: int | None, *, add_special_tokens: bool = False) -> list[int]:
         if len(text) <= _SLICE_CHARACTERS or limit is None:
             return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
@@ -221,8 +273,12 @@ class Tokenizer:
             [encoding] = self._backend.encode_batch([text[start : start + _SLICE_CHARACTERS]])
             count += len(encoding) - _TOKENS_ADDED_BY_CUT
             if count > limit:
-                raise TooLongError(f"The prompt has more than the {limit} tokens that the context holds; shorten it.")
+                raise _too_long(limit)
         return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _too_long(limit: int) -> TooLongError:
+    return TooLongError(f"The prompt has more than the {limit} tokens that the context holds; shorten it.")
 
 
 def _load(vocabulary: "Path | GgufVocabulary", name: str) -> TokenizerDefinition:

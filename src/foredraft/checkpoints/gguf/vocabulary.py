@@ -8,7 +8,8 @@ from foredraft.checkpoints.fields import Json, malformed
 _UNUSED = 5  # gguf.TokenType.UNUSED. Importing that library would slow the start of models in other formats.
 # A file has room for few end tokens. These are the ones that generation_config.json lists beside them.
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
-_LLAMA3_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>")
+# A template that holds the first token of one of these groups ends the model's turns with any of them.
+_ENDS_OF_TURN = (("<|eot_id|>", "<|eom_id|>"), ("<|im_end|>",), ("<end_of_turn>",), ("<|end|>",))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +49,7 @@ def read_vocabulary(metadata: Json) -> GgufVocabulary:
         if key.startswith("tokenizer.chat_template") and isinstance(template, str)
     }
     ends = {token for role, token in named.items() if role != "bos"}.union(_ENDS_OF_TEXT)
-    if _LLAMA3_ENDS_OF_TURN[0] in templates.get("default", ""):
-        ends.update(_LLAMA3_ENDS_OF_TURN)
+    ends.update(*(group for group in _ENDS_OF_TURN if group[0] in templates.get("default", "")))
     return GgufVocabulary(
         model=str(metadata.get("tokenizer.ggml.model")),
         pre_tokenizer=str(metadata.get("tokenizer.ggml.pre", "default")),

@@ -1,176 +1,230 @@
-// Text from the model or the user enters the page only through textContent.
+// The page's state, and what its controls do.
+
+import { call, ServerError } from "./api.js";
+import { follow, history, interrupt, newReply, showTurn, textOf, verdict } from "./turns.js";
+
+const STORED = "foredraft-page";
+const FORMAT = 1;
+const FIELDS = ["message", "system", "method", "temperature", "tokens", "seed"];
 
 const $ = (id) => document.getElementById(id);
-const methods = new Map(); // each name, with what a request adds to get it
-let conversation = [];
-let running = null; // the AbortController of the reply under way
+const methods = new Map(); // This holds each method's name, with what a request adds to get it.
+let turns = [];
+let replaced = null; // These are the turns that Undo would bring back.
+let savedMethod = "";
+let running = null; // This is the AbortController of the reply under way.
 
-function add(parent, tag, className, text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+// A tab keeps its own conversation, and a new tab starts from the latest one. The API key is never stored.
+function save() {
+  const fields = Object.fromEntries(FIELDS.map((id) => [id, $(id).value]));
+  const state = JSON.stringify({ format: FORMAT, turns, replaced, fields: { ...fields, method: fields.method || savedMethod } });
+  try {
+    for (const storage of [sessionStorage, localStorage]) storage.setItem(STORED, state);
+  } catch {
+    notify("The browser cannot store this conversation, so a reload would lose it.");
+  }
 }
 
-function complain(message) {
+function restore() {
+  try {
+    const state = JSON.parse(sessionStorage.getItem(STORED) ?? localStorage.getItem(STORED));
+    if (state?.format !== FORMAT) return;
+    ({ turns, replaced } = state);
+    for (const id of FIELDS) $(id).value = state.fields[id];
+    savedMethod = state.fields.method;
+    for (const turn of turns) interrupt(turn, "Cut off");
+  } catch {
+    turns = [];
+  }
+}
+
+/** Shows a message under the conversation, and a button for its remedy if it has one. */
+function notify(message, label = "", remedy = null) {
   $("problem").textContent = message;
-  $("problem").hidden = !message;
+  $("notice").hidden = !message;
+  Object.assign($("remedy"), { textContent: label, hidden: !remedy, onclick: remedy });
 }
 
-async function call(path, options = {}) {
-  const key = $("key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  $("unlock").hidden = response.status !== 401;
-  if (response.ok) return response;
-  if (response.status === 401) throw new Error(key ? "That key is wrong." : "This server needs its API key.");
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+function offerUndo() {
+  if (!replaced) return notify("");
+  notify("The conversation was changed.", "Undo", () => replaceTurns(replaced));
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const blocks = (pending + part.value).split("\n\n");
-    pending = blocks.pop();
-    for (const data of blocks.map((block) => block.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
-  }
-  throw new Error("The reply was cut off.");
+function replaceTurns(others) {
+  [turns, replaced] = [others, turns];
+  draw();
+  offerUndo();
+  $("message").focus();
 }
 
-function write(parent, text, className) {
-  if (parent.lastChild?.className === className) parent.lastChild.append(text);
-  else add(parent, "span", className, text);
+/** Shows every turn and stores them. Returns the function that refreshes the last one. */
+function draw() {
+  $("log").replaceChildren();
+  $("hint").hidden = turns.length > 0;
+  const refreshes = turns.map((turn) => showTurn($("log"), turn, { onCopy: copy, onRetry: turn === turns.at(-1) && !running && retry }));
+  enableButtons();
+  save();
+  return refreshes.at(-1);
 }
 
-function newCard(row, method) {
-  const card = row.appendChild($("reply").content.firstElementChild.cloneNode(true));
-  card.querySelector("h2").textContent = method;
-  card.querySelector(".figures").textContent = "Waiting";
-  return card;
-}
-
-function describe(speed, figures, reason) {
-  const parts = [`${speed.toFixed(1)} tokens/s`, `${figures.tokens_per_step.toFixed(2)} tokens a step`];
-  if (figures.drafted) parts.push(`${figures.accepted} of ${figures.drafted} draft tokens accepted`);
-  parts.push(figures.exact ? "exact" : "approximate");
-  if (reason === "length") parts.push("cut at the limit");
-  return parts.join(" · ");
-}
-
-/** Streams one reply into its card, and returns its tokens and its speed. */
-async function answer(card, method, request) {
-  const body = JSON.stringify({ ...request, ...methods.get(method), stream: true, return_token_ids: true });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-  const reply = { tokens: [], speed: 0 };
-  const shown = card.querySelector(".figures");
-  let started;
-  for await (const { choices: [choice] } of events(response)) {
-    started ??= performance.now();
-    reply.tokens.push(...choice.token_ids);
-    const figures = choice.speculation;
-    const seconds = figures ? figures.decode_seconds : (performance.now() - started) / 1000;
-    reply.speed = seconds && (reply.tokens.length - 1) / seconds;
-    for (const field of ["reasoning", "content"].filter((field) => choice.delta[field])) {
-      write(card.querySelector(`.${field}`), choice.delta[field], choice.from_draft ? "draft" : "");
-    }
-    if (choice.delta.reasoning) card.querySelector("details").hidden = false;
-    if (figures) shown.textContent = describe(reply.speed, figures, choice.finish_reason);
-    else if (seconds > 0.1) shown.textContent = `${reply.speed.toFixed(1)} tokens/s`;
-  }
-  return reply;
-}
-
-function verdict(method, ours, plain) {
-  const same = ours.tokens.join() === plain.tokens.join() ? "the same text" : "another text";
-  if (!ours.speed || !plain.speed) return `Too short to time, with ${same}.`;
-  return `${method} ran at ${(ours.speed / plain.speed).toFixed(2)}x the speed of plain, with ${same}.`;
-}
-
-function setRunning(controller) {
-  running = controller;
-  $("stop").hidden = !running;
-  for (const id of ["send", "clear"]) $(id).disabled = Boolean(running);
+function enableButtons() {
+  $("stop").disabled = !running;
+  $("send").disabled = Boolean(running);
+  $("clear").disabled = Boolean(running) || !turns.length;
   $("race").disabled = Boolean(running) || $("method").value === "plain";
 }
 
-async function send(racing) {
-  const question = { role: "user", content: $("message").value };
-  const method = $("method").value;
-  const request = {
-    messages: [...conversation, question],
-    temperature: $("temperature").valueAsNumber,
-    max_tokens: $("tokens").valueAsNumber,
-    seed: $("seed").value ? $("seed").valueAsNumber : Math.floor(Math.random() * 2 ** 31),
-    lookup_memory: !racing, // a race must not be won by drafting from an earlier reply
-  };
-  const turn = add($("log"), "section", "turn");
-  add(turn, "div", "question text", question.content);
-  const row = add(turn, "div", "replies");
-  const cards = (racing ? [method, "plain"] : [method]).map((name) => newCard(row, name));
-  $("hint").hidden = true;
-  $("message").value = "";
-  $("log").parentElement.scrollTop = 0;
-  complain("");
-  setRunning(new AbortController());
+async function copy(text, shown) {
   try {
-    const ours = await answer(cards[0], method, request);
-    // In turn, since requests that run together share each pass of the model.
-    const plain = racing && (await answer(cards[1], "plain", request));
-    if (racing) add(turn, "p", "verdict", verdict(method, ours, plain));
+    await navigator.clipboard.writeText(text);
+    notify("Copied.");
+  } catch {
+    getSelection().selectAllChildren(shown); // A browser gives its clipboard only to loopback and HTTPS.
+    notify("The reply is selected; copy it with the browser's own command.");
+  }
+}
+
+async function request(path, body) {
+  try {
+    const response = await call(path, $("key").value.trim(), body, running?.signal);
+    $("unlock").hidden = true;
+    return response;
   } catch (error) {
-    if (error.name !== "AbortError") complain(error.message);
-    for (const shown of row.querySelectorAll(".figures")) {
-      if (shown.textContent === "Waiting") shown.textContent = "Stopped";
-    }
+    if (error.status === 401) $("unlock").hidden = false;
+    throw error;
   }
-  const content = cards[0].querySelector(".content").textContent;
-  if (content || $("problem").hidden) {
-    conversation.push(question, { role: "assistant", content });
-  } else {
-    turn.remove();
-    $("message").value ||= question.content;
-  }
-  setRunning(null);
 }
 
 async function findModel() {
-  try {
-    const [model] = (await (await call("v1/models")).json()).data;
-    $("model").textContent = model.id;
-    methods.set(model.method, {});
-    if (model.smc) methods.set("smc", { smc: true });
-    methods.set("plain", { speculate: false });
-    $("method").replaceChildren(...[...methods.keys()].map((name) => new Option(name)));
-    complain("");
-  } catch (error) {
-    complain(error.message);
-  }
-  setRunning(running);
+  const [model] = (await (await request("v1/models")).json()).data;
+  const chosen = $("method").value || savedMethod;
+  $("model").textContent = model.id;
+  methods.clear();
+  methods.set(model.method, {});
+  if (model.smc) methods.set("smc", { smc: true });
+  methods.set("plain", { speculate: false });
+  $("method").replaceChildren(...[...methods.keys()].map((name) => new Option(name, name, false, name === chosen)));
+  enableButtons();
 }
+
+function showSettings(shown) {
+  $("settings").hidden = !shown;
+  $("toggle").setAttribute("aria-expanded", shown);
+}
+
+/** Returns the settings of a request, or throws an error that names the one to correct. */
+function settings() {
+  const seed = $("seed").value.trim();
+  const problems = {
+    temperature: !$("temperature").validity.valid && "The temperature must be a number of at least 0.",
+    tokens: !$("tokens").validity.valid && "Most tokens must be a whole number of at least 1.",
+    seed: !(/^\d*$/.test(seed) && Number.isSafeInteger(Number(seed))) && `A seed is a whole number from 0 to ${Number.MAX_SAFE_INTEGER}.`,
+  };
+  for (const [id, problem] of Object.entries(problems).filter(([, each]) => each)) {
+    showSettings(true);
+    $(id).focus();
+    throw new ServerError(problem);
+  }
+  const drawn = seed ? Number(seed) : Math.floor(Math.random() * 2 ** 31);
+  return { temperature: $("temperature").valueAsNumber, max_tokens: $("tokens").valueAsNumber, seed: drawn };
+}
+
+function messagesFor(earlier, question) {
+  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
+  return [...system, ...history(earlier), { role: "user", content: question }];
+}
+
+/** Answers a question after the `earlier` turns. If no reply comes, the turns stay as they were and it returns false. */
+async function answer(earlier, question, racing) {
+  const before = turns;
+  let turn = null;
+  running = new AbortController();
+  enableButtons();
+  notify("");
+  try {
+    const fields = { ...settings(), messages: messagesFor(earlier, question), stream: true, return_token_ids: true };
+    await findModel(); // The key may be new, or the server may have been restarted with another method.
+    const names = [$("method").value, ...(racing && $("method").value !== "plain" ? ["plain"] : [])];
+    turn = { question, seed: fields.seed, replies: names.map(newReply) };
+    turns = [...earlier, turn];
+    replaced = earlier === before ? null : replaced;
+    const refresh = draw();
+    let frame = 0;
+    const changed = () => (frame ||= requestAnimationFrame(() => (refresh(), (frame = 0))));
+    document.querySelector("main").scrollTop = 0;
+    const timings = [];
+    // A race is run in turn, since requests that run together share each pass. It may not draft from an earlier reply.
+    for (const [index, name] of names.entries()) {
+      const response = await request("v1/chat/completions", { ...fields, ...methods.get(name), lookup_memory: !racing });
+      timings.push(await follow(turn.replies[index], response, changed));
+    }
+    if (timings.length > 1) turn.verdict = verdict(turn.replies, timings);
+    $("status").textContent = textOf(turn.replies[0].content);
+  } catch (error) {
+    const stopped = error.name === "AbortError";
+    if (turn) interrupt(turn, stopped ? "Stopped" : "Cut off");
+    const [reply] = turn?.replies ?? [];
+    if (!reply || !(stopped || reply.content.length || reply.reasoning.length)) turns = before;
+    if (!stopped) await explain(error, earlier, question, racing);
+  }
+  running = null;
+  draw();
+  if (document.activeElement === document.body || document.activeElement.disabled) $("message").focus();
+  return turns !== before;
+}
+
+async function explain(error, earlier, question, racing) {
+  const remembered = earlier.filter((turn) => !turn.forgotten);
+  if (error.code !== "context_length_exceeded" || !remembered.length) return notify(error.message);
+  const alone = await request("tokenize", { messages: messagesFor([], question) }).then((each) => each.json()).catch(() => null);
+  if (!alone || alone.count >= alone.max_model_len) return notify("This message is too long for the model even by itself; shorten it.");
+  const wasRetry = earlier.length < turns.length;
+  notify("The conversation is full: the model's context holds no more.", "Leave out the older half and go on", () => {
+    for (const turn of remembered.slice(0, Math.ceil(remembered.length / 2))) turn.forgotten = true;
+    return wasRetry ? retry() : send(racing);
+  });
+}
+
+async function send(racing) {
+  const question = $("message").value;
+  if (running) return;
+  if (!question.trim()) return notify("The message is empty; type something first.");
+  $("message").value = "";
+  if (!(await answer(turns, question, racing))) $("message").value = [question, $("message").value].filter(Boolean).join("\n\n");
+  save();
+}
+
+async function retry() {
+  const before = turns;
+  const last = turns.at(-1);
+  if (running || !(await answer(turns.slice(0, -1), last.question, last.replies.length > 1))) return;
+  replaced = before;
+  save();
+  if ($("notice").hidden) offerUndo();
+}
+
+const connect = () => findModel().then(offerUndo, (error) => notify(error.message));
 
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!running) send(event.submitter === $("race"));
+  send(event.submitter === $("race"));
 });
+$("ask").addEventListener("input", () => (enableButtons(), save()));
 $("message").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  $("ask").requestSubmit();
+  send(false);
 });
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  findModel();
+  connect();
 });
-$("method").addEventListener("change", () => setRunning(running));
-$("stop").addEventListener("click", () => running.abort());
-$("clear").addEventListener("click", () => {
-  conversation = [];
-  for (const turn of $("log").querySelectorAll(".turn")) turn.remove();
-  $("hint").hidden = false;
-  complain("");
-});
-findModel();
+$("toggle").addEventListener("click", () => showSettings($("settings").hidden));
+$("stop").addEventListener("click", () => running?.abort());
+$("clear").addEventListener("click", () => replaceTurns([]));
+addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+addEventListener("pagehide", save);
+
+restore();
+draw();
+connect();

@@ -3,16 +3,13 @@
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from foredraft.results import Piece, Result, TokenLogprobs
-from foredraft.text.reply_formats import ReplyLayout
-from foredraft.text.reply_parser import Part, ReplyParser
-from foredraft.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
+from foredraft.server.protocols.bodies import ChatBody, CompletionBody
+from foredraft.server.protocols.fields import Json
+from foredraft.server.protocols.writer import PartReader, Reply
+from foredraft.text.reply_parser import Part
 
 _LEAST_LOGPROB = -9999.0  # OpenAI writes this in place of minus infinity.
 
@@ -20,20 +17,17 @@ _LEAST_LOGPROB = -9999.0  # OpenAI writes this in place of minus infinity.
 class Choice(ABC):
     """The fields that completions and chat completions share."""
 
-    def __init__(self, index: int, tokenizer: Tokenizer, *, method: str, with_ids: bool) -> None:
-        self._index = index
-        self._tokenizer = tokenizer
-        self._method = method
-        self._with_ids = with_ids
+    def __init__(self, index: int, body: ChatBody | CompletionBody, reply: Reply) -> None:
+        self._index, self._body = index, body
+        self._tokenizer, self._sample = reply.tokenizer, reply.samples[index]
 
     def fragment(self, piece: Piece) -> Json:
         """Format one streamed piece. This must be called for every piece, in order."""
-        fields = self._read(piece) | self._tokens(piece.token_ids, piece.logprobs)
-        return fields | {"from_draft": piece.from_draft} | self._ending(piece.result)
+        return self._read(piece) | self._tokens(piece) | {"from_draft": piece.from_draft} | self._ending(piece.result)
 
     def whole(self, result: Result) -> Json:
         """Format a finished sample that was not streamed."""
-        return self._read_whole(result) | self._tokens(result.token_ids, result.logprobs) | self._ending(result)
+        return self._read_whole(result) | self._tokens(result) | self._ending(result)
 
     @abstractmethod
     def _read(self, piece: Piece) -> Json: ...
@@ -42,7 +36,7 @@ class Choice(ABC):
     def _read_whole(self, result: Result) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, entries: Sequence[TokenLogprobs]) -> Json: ...
+    def _logprobs(self, output: Piece | Result) -> Json | None: ...
 
     def _finish_reason(self, result: Result) -> str:
         return result.finish_reason
@@ -55,25 +49,35 @@ class Choice(ABC):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-    def _tokens(self, ids: list[int], logprobs: list[TokenLogprobs] | None) -> Json:
-        fields = {"index": self._index, "logprobs": self._logprobs(logprobs) if logprobs else None}
-        return fields | ({"token_ids": ids} if self._with_ids else {})
+    def _tokens(self, output: Piece | Result) -> Json:
+        fields: Json = {"index": self._index, "logprobs": self._logprobs(output)}
+        if output.prompt_logprobs and self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [entry and self._by_id(entry) for entry in output.prompt_logprobs]
+        return fields | ({"token_ids": output.token_ids} if self._body.return_token_ids else {})
+
+    def _by_id(self, entry: TokenLogprobs) -> Json:
+        """Describe a token of the prompt as vLLM does. One that is not among the likeliest has no rank."""
+        ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
+        return {
+            str(token): {"logprob": _finite(logprob), "rank": ranks.get(token), "decoded_token": self._name(token)}
+            for token, logprob in ({entry.token_id: entry.logprob} | entry.top).items()
+        }
 
     def _ending(self, result: Result | None) -> Json:
         if result is None:
             return {"finish_reason": None}
-        figures = {"method": self._method, "exact": result.exact, **asdict(result.stats)}
+        figures = {"method": self._sample.method, "exact": result.exact, **asdict(result.stats)}
         if result.smc:
             figures["smc"] = asdict(result.smc)
         return {"finish_reason": self._finish_reason(result), "speculation": figures}
 
 
 class TextChoice(Choice):
-    """A choice of /v1/completions. `echo` is the text to put before the reply."""
+    """A choice of /v1/completions."""
 
-    def __init__(self, index: int, tokenizer: Tokenizer, *, echo: str, **rest: Any) -> None:
-        super().__init__(index, tokenizer, **rest)
-        self._echo = echo
+    def __init__(self, index: int, body: ChatBody | CompletionBody, reply: Reply) -> None:
+        super().__init__(index, body, reply)
+        self._echo = self._sample.echo
         self._offset = 0
 
     def _read(self, piece: Piece) -> Json:
@@ -83,26 +87,34 @@ class TextChoice(Choice):
     def _read_whole(self, result: Result) -> Json:
         return {"text": self._echo + result.text}
 
-    def _logprobs(self, entries: Sequence[TokenLogprobs]) -> Json:
-        offsets = []
-        for entry in entries:
+    def _logprobs(self, output: Piece | Result) -> Json | None:
+        echoed = (output.prompt_logprobs or []) if self._body.echo and self._body.logprobs is not None else []
+        if not (entries := [*echoed, *(output.logprobs or ())]):
+            return None
+        tokens, offsets = [entry.token_id if entry else self._sample.request.tokens[0] for entry in entries], []
+        for token in tokens:
             offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(entry.token_id))
-        tops = (entry.top | {entry.token_id: entry.logprob} for entry in entries)
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
         return {
-            "tokens": [self._name(entry.token_id) for entry in entries],
-            "token_logprobs": [_finite(entry.logprob) for entry in entries],
-            "top_logprobs": [{self._name(token): _finite(value) for token, value in top.items()} for top in tops],
+            "tokens": list(map(self._name, tokens)),
+            "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
+            "top_logprobs": [entry and self._by_name(entry) for entry in entries],
             "text_offset": offsets,
+        }
+
+    def _by_name(self, entry: TokenLogprobs) -> Json:
+        return {
+            self._name(token): _finite(value) for token, value in (entry.top | {entry.token_id: entry.logprob}).items()
         }
 
 
 class ChatChoice(Choice):
     """A choice of /v1/chat/completions, whose text is split into reasoning, content and tool calls."""
 
-    def __init__(self, index: int, tokenizer: Tokenizer, *, layout: ReplyLayout, **rest: Any) -> None:
-        super().__init__(index, tokenizer, **rest)
-        self._parser = ReplyParser(layout)
+    def __init__(self, index: int, body: ChatBody | CompletionBody, reply: Reply) -> None:
+        super().__init__(index, body, reply)
+        assert reply.layout
+        self._reader = PartReader(reply.layout)
         self._calls = 0
         self._opening: Json = {"role": "assistant", "content": ""}
 
@@ -119,7 +131,7 @@ class ChatChoice(Choice):
     def _parse(self, text: str, *, last: bool) -> Json:
         fields: Json = {}
         calls: dict[int, Json] = {}
-        for part in (*self._parser.feed(text), *(self._parser.finish() if last else ())):
+        for part in self._reader.read(text, last=last):
             match part:
                 case Part("call", name):
                     function = {"name": name, "arguments": ""}
@@ -140,7 +152,7 @@ class ChatChoice(Choice):
     def _finish_reason(self, result: Result) -> str:
         return "tool_calls" if self._calls and result.finish_reason == "stop" else result.finish_reason
 
-    def _logprobs(self, entries: Sequence[TokenLogprobs]) -> Json:
+    def _logprobs(self, output: Piece | Result) -> Json | None:
         def describe(token: int, logprob: float) -> Json:
             return {
                 "token": self._name(token),
@@ -148,11 +160,13 @@ class ChatChoice(Choice):
                 "bytes": [*self._tokenizer.spelling(token)],
             }
 
+        if not output.logprobs:
+            return None
         return {
             "content": [
                 describe(entry.token_id, entry.logprob)
                 | {"top_logprobs": [describe(*top) for top in entry.top.items()]}
-                for entry in entries
+                for entry in output.logprobs
             ]
         }
 

@@ -1,17 +1,17 @@
-"""The bodies of requests: OpenAI's fields, those that vLLM and llama.cpp add, and ours.
+"""The bodies of completion and chat requests: OpenAI's fields, those that vLLM and llama.cpp add, and ours.
 
 Types are checked here. Ranges are checked by `SamplingParams`, so that the server and the library cannot disagree.
 """
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import Field, StrictInt
 
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.server.errors import ApiError
-
-MAX_TOOLS = 128
+from foredraft.server.protocols.fields import Closed, Items, Json, Open, unsupported
 
 # These settings of other servers would change the output, and are refused unless they have one of the listed values.
 # Every other unknown field is ignored.
@@ -20,46 +20,40 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("chat_template", "prompt_embeds", "structural_tag", "suffix"), ("",)),
     **dict.fromkeys(("dry_multiplier", "dynatemp_range", "mirostat", "n_probs", "top_a", "xtc_probability"), (0,)),
     **dict.fromkeys(("include_stop_str_in_output", "use_beam_search"), (False,)),
-    **dict.fromkeys(("audio", "prompt_logprobs", "truncate_prompt_tokens", "web_search_options"), ()),
+    **dict.fromkeys(("audio", "truncate_prompt_tokens", "web_search_options"), ()),
     **dict.fromkeys(("reasoning_budget", "thinking_token_budget"), (-1,)),
-    **dict.fromkeys(("best_of", "length_penalty", "repeat_penalty", "tfs_z", "typical_p"), (1,)),
+    **dict.fromkeys(("best_of", "length_penalty", "tfs_z", "typical_p"), (1,)),
     "function_call": ("none",),
     "modalities": (["text"],),
     "skip_special_tokens": (True,),
     "top_n_sigma": (0, -1),
     "verbosity": ("medium",),
 }
-_INSTEAD = {"functions": "tools", "function_call": "tool_choice", "repeat_penalty": "repetition_penalty"}
+_INSTEAD = {"functions": "tools", "function_call": "tool_choice"}
+# What other servers and protocols call our settings. Our own name wins if both are given.
+_SYNONYMS = {
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "num_predict"), "max_tokens"),
+    "min_new_tokens": "min_tokens",
+    "random_seed": "seed",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+}
 _SAME_NAME = {
     *("n", "min_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
-    *("repetition_penalty", "logit_bias", "stop_token_ids", "ignore_eos", "speculate"),
+    *("repetition_penalty", "logit_bias", "stop_token_ids", "ignore_eos", "speculate", "prompt_logprobs"),
 }
 
 Schema = dict[str, Any]
 
 
-class _Open(BaseModel):
-    """A model that accepts unknown fields, and treats a null as a missing field."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, value: Any) -> Any:
-        return {key: each for key, each in value.items() if each is not None} if isinstance(value, dict) else value
-
-
-class _Closed(_Open):
-    model_config = ConfigDict(extra="forbid")
-
-
-class StreamOptions(_Open):
+class StreamOptions(Open):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(_Open):
+class JsonSchema(Open):
     schema_: Schema | None = Field(None, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(JsonSchema):
@@ -69,21 +63,27 @@ class ResponseFormat(JsonSchema):
     json_schema: JsonSchema | None = None
 
     def structure(self) -> dict[str, Any] | None:
-        schema = (self.json_schema or self).schema_
+        schema, strict = (holder := self.json_schema or self).schema_, holder.strict
         if self.type == "json_schema" and schema is None:
             raise ApiError(400, "response_format needs json_schema.schema; add it.", param="response_format")
-        return None if self.type == "text" else {"json_object": True} if schema is None else {"json": schema}
+        return (
+            None
+            if self.type == "text"
+            else {"json_object": True}
+            if schema is None
+            else {"json": schema, "strict": strict}
+        )
 
 
-class StructuredOutputs(_Closed):
+class StructuredOutputs(Closed):
     json_: Schema | str | None = Field(None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
     json_object: bool = False
 
 
-class Smc(_Closed):
+class Smc(Closed):
     particles: int | None = None
     draft_tokens: int | None = None
     threshold: float | None = None
@@ -92,7 +92,7 @@ class Smc(_Closed):
     guard: float | None = None
 
 
-class Body(_Open):
+class Body(Open):
     """The fields that completion and chat requests share."""
 
     model: str = ""
@@ -111,15 +111,16 @@ class Body(_Open):
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    stop: list[str] | str = []
-    stop_token_ids: list[int] = []
+    stop: Items[str] | str = []
+    stop_token_ids: Items[int] = []
     ignore_eos: bool = False
     seed: int | None = None
+    prompt_logprobs: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     json_schema: Schema | None = None
     grammar: str | None = None
@@ -128,6 +129,11 @@ class Body(_Open):
     return_token_ids: bool = False
     speculate: bool = True
     smc: Smc | Literal[True] | None = None
+
+    @classmethod
+    def _renamed(cls, fields: Json) -> Json:
+        ours = {name: value for name, value in fields.items() if name not in _SYNONYMS}
+        return {_SYNONYMS[name]: value for name, value in fields.items() if name in _SYNONYMS} | ours
 
     def structure(self) -> StructuredOutputsParams | None:
         """Return the structured output, in whichever of the equivalent fields it was asked for."""
@@ -142,16 +148,14 @@ class Body(_Open):
             forms.append(self.structured_outputs.model_dump(by_alias=True))
         if len(forms) > 1:
             raise ForedraftError("The request asks for a structured output in more than one way; keep one.")
-        return StructuredOutputsParams(**forms[0]) if forms else None
+        return StructuredOutputsParams(strict=forms[0].pop("strict", False), **forms[0]) if forms else None
 
     def _params(self, logprobs: int | None, default_tokens: int | None, adds_bos: bool) -> SamplingParams:
         """Build the sampling parameters. `adds_bos` says whether this kind of prompt gets a start token."""
         for name, value in (self.model_extra or {}).items():
             harmless = (adds_bos,) if name == "add_special_tokens" else _UNSUPPORTED.get(name, (value,))
             if value not in harmless and (name, value) != ("best_of", self.n):
-                remedy = f"use {_INSTEAD[name]}" if name in _INSTEAD else "leave it out"
-                message = f"{name} would change the output, and is not supported; {remedy}."
-                raise ApiError(400, message, param=name, code="unsupported_parameter")
+                raise unsupported(name, f"use {_INSTEAD[name]}" if name in _INSTEAD else "leave it out")
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, default_tokens)
         max_tokens = next((limit for limit in limits if limit is not None), None)
         smc = Smc() if self.smc is True else self.smc
@@ -167,58 +171,74 @@ class Body(_Open):
 
 
 class CompletionBody(Body):
-    prompt: Annotated[str | list[str] | list[StrictInt] | list[list[StrictInt]], Field(examples=["Once upon a time"])]
+    prompt: Annotated[
+        str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]], Field(examples=["Once upon a time"])
+    ]
     logprobs: int | None = None
     echo: bool = False
+    suffix: str = ""
 
     def prompts(self) -> list[str] | list[list[int]]:
         prompt: Any = self.prompt
         return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
 
     def params(self) -> SamplingParams:
-        if self.echo and self.logprobs is not None:
-            raise ApiError(400, "A prompt's log-probabilities are not supported; drop echo or logprobs.", param="echo")
-        return self._params(self.logprobs, default_tokens=16, adds_bos=True)
+        if self.echo and self.suffix:
+            raise ApiError(400, "A prompt with a suffix cannot be echoed; drop echo.", param="echo")
+        params = self._params(self.logprobs, default_tokens=16, adds_bos=True)
+        if self.echo and params.logprobs is not None:
+            return replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
+        return params
 
 
-class Function(_Open):
+class Function(Open):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
 
 
-class Tool(_Open):
+class Tool(Open):
     type: Literal["function"]
     function: Function
 
 
-class CalledFunction(_Open):
+class ToolSubset(Open):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Tool]
+
+
+class AllowedTools(Open):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class CalledFunction(Open):
     name: str
     arguments: str | Schema = "{}"
 
 
-class ToolCall(_Open):
+class ToolCall(Open):
     function: CalledFunction
 
 
-class Message(_Open):
+class Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] = ""
-    tool_calls: list[ToolCall] = []
+    content: str | Items[dict[str, Any]] = ""
+    tool_calls: Items[ToolCall] = []
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])]
+    messages: Annotated[Items[Message], Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])]
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: Items[Tool] = []
+    tool_choice: Literal["none", "auto", "required", "any"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    documents: list[dict[str, str]] | None = None
+    documents: Items[dict[str, str]] | None = None
     reasoning_effort: str | None = None
     echo: Literal[False] = False
 
@@ -229,5 +249,17 @@ class ChatBody(Body):
 
     def template_variables(self) -> dict[str, Any]:
         names = {"add_generation_prompt", "continue_final_message", "documents", "reasoning_effort"}
-        thinking = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
-        return thinking | self.model_dump(include=names, exclude_none=True) | self.chat_template_kwargs
+        return self._reasoning() | self.model_dump(include=names, exclude_none=True) | self.chat_template_kwargs
+
+    def _reasoning(self) -> dict[str, Any]:
+        """Return the template's variables for whichever server's way of switching reasoning the request has used."""
+        match self.model_extra:
+            case {"reasoning": {"effort": str(effort)}}:
+                return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            case {"enable_thinking": bool(on)} | {"think": bool(on)} | {"reasoning": {"enabled": bool(on)}}:
+                return {"enable_thinking": on}
+            case {"thinking": {"type": str(kind)}}:
+                return {"enable_thinking": kind != "disabled"}
+            case {"thinking": bool(on)}:
+                return {"enable_thinking": on}
+        return {"enable_thinking": False} if self.reasoning_effort == "none" else {}

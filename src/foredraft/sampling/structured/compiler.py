@@ -1,0 +1,149 @@
+"""Compiles the grammars of one model: each distinct one once, and only after another process has survived it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from foredraft.errors import ForedraftError
+from foredraft.sampling.grammar import Grammar, Vocabulary
+from foredraft.sampling.structured.spec import GrammarSpec, Trial, unusable
+from foredraft.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+MAX_GRAMMAR_BYTES = 1 << 21
+DEFAULT_SECONDS = 10.0
+
+# The cache holds this many grammars. A grammar's memory grows with its time to compile, so their sum is bounded too.
+_CACHED_GRAMMARS, _CACHED_SECONDS = 64, 2.0
+_MOST_SPELLED_TOKENS = 64
+
+
+class _Compiled(NamedTuple):
+    start: Grammar
+    seconds: float
+
+
+class Grammars:
+    """Threads may share it. llguidance's token table takes time and memory, so it is built on first use."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_tokens = sorted(eos_token_ids)
+        self._table: LLTokenizer | None = None
+        self._table_lock, self._cache_lock = threading.Lock(), threading.Lock()
+        self._cache: OrderedDict[str, Future[_Compiled]] = OrderedDict()
+
+    def start(self, spec: GrammarSpec, seconds: float = DEFAULT_SECONDS) -> Grammar:
+        """Return the state before a reply's first token. Compiling may take `seconds` of processor time."""
+        if len(key := spec.to_json()) > MAX_GRAMMAR_BYTES:
+            raise unusable(f"with any tools it has more than {MAX_GRAMMAR_BYTES} bytes")
+        own: Future[_Compiled] = Future()
+        with self._cache_lock:
+            future = self._cache.setdefault(key, own)
+            self._cache.move_to_end(key)
+        if future is own:
+            try:
+                own.set_result(self._compile(key, seconds))
+            except BaseException as error:
+                with self._cache_lock:
+                    del self._cache[key]
+                own.set_exception(error if isinstance(error, Exception) else unusable("compiling it was interrupted"))
+                raise
+            self._evict()
+        return future.result().start.copy()
+
+    def is_compiled(self, spec: GrammarSpec) -> bool:
+        """Return True if `start` would return at once."""
+        future = self._cache.get(spec.to_json())
+        return future is not None and future.done()
+
+    def special_token(self, text: str) -> int | None:
+        """Return the id of the token with this name, if a grammar can match it only by id and not by its text."""
+        token = self._tokenizer.token_id(text)
+        return token if token is not None and self._token_table().is_special_token(token) else None
+
+    def after_text(self, grammar: Grammar, text: str) -> Grammar | None:
+        """Return the state after some text that the reply already has, or None if the grammar does not allow it."""
+        return grammar.skip(self._token_table().tokenize_str(text, parse_special=True))
+
+    def _compile(self, spec: str, seconds: float) -> _Compiled:
+        from llguidance import LLMatcher, LLParserLimits
+
+        table = self._token_table()
+        names = [name for token, name in self._tokenizer.added_tokens().items() if table.is_special_token(token)]
+        definition, taken = _vet(Trial(spec=spec, seconds=seconds, special_tokens=names, vocab_size=table.vocab_size))
+        matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        grammar = Grammar(self._vocabulary, matcher)
+        grammar.allowed()  # Some faults show only when the first mask is computed.
+        if grammar.error:
+            raise grammar.error
+        return _Compiled(grammar, taken)
+
+    def _evict(self) -> None:
+        with self._cache_lock:
+            seconds = {key: future.result().seconds for key, future in self._cache.items() if future.done()}
+            for key in list(seconds)[:-1]:
+                if len(seconds) > _CACHED_GRAMMARS or sum(seconds.values()) > _CACHED_SECONDS:
+                    del seconds[key], self._cache[key]
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        table, tokenizer = self._token_table(), self._tokenizer
+        textual = [
+            (token, name)
+            for token, name in tokenizer.added_tokens().items()
+            if table.is_special_token(token) and tokenizer.is_text(token) and token < self._vocab_size
+        ]
+        # A vocabulary that has many of these numbers them as spare ones, which no model writes.
+        used = [(token, name) for token, name in textual if not any(map(str.isdigit, name[-3:]))] or textual
+        return Vocabulary(
+            size=self._vocab_size,
+            tokens=tokenizer.size,
+            end_tokens=self._end_tokens,
+            spellings={token: table.greedy_tokenize(name) for token, name in used[:_MOST_SPELLED_TOKENS]},
+            background=ThreadPoolExecutor(1, "foredraft-grammar"),
+        )
+
+    def _token_table(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        if not self._end_tokens:
+            raise ForedraftError("structured output needs an end-of-text token; set eos_token_id in the model's config")
+        with self._table_lock:
+            if self._table is None:
+                size = max(self._vocab_size, self._tokenizer.size)
+                self._table = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=self._end_tokens)
+            return self._table
+
+
+def _vet(trial: Trial) -> tuple[str, float]:
+    """Run the `vetting` program. Return the grammar's definition, and the processor time that it took to compile."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    ended = subprocess.run(
+        [sys.executable, "-P", "-m", "foredraft.sampling.structured.vetting"],
+        input=json.dumps(vars(trial)).encode(),
+        capture_output=True,
+        env=environment,
+        start_new_session=True,  # Ctrl-C in the terminal is for the caller to handle.
+    )
+    if ended.returncode == -signal.SIGPROF:
+        raise unusable(f"compiling it takes more than {trial.seconds:g} s")
+    if ended.returncode < 0 or b"MemoryError" in ended.stderr:
+        raise unusable("it is nested too deeply, or takes too much memory to compile")
+    if ended.returncode:
+        raise unusable(ended.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    outcome = json.loads(ended.stdout)
+    if "error" in outcome:
+        raise ForedraftError(outcome["error"])
+    return outcome["definition"], outcome["seconds"]

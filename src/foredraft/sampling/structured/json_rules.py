@@ -1,0 +1,267 @@
+"""Writes Lark rules for a tool's arguments, which allow every way of writing a valid call.
+
+llguidance's own JSON grammar fixes the order of the keys and allows few escapes. A model that is held to it drops or
+renames an argument that it would have written in another place. Here the keys come in any order, and white space,
+escapes and exponents are free. Unlike in JSON Schema, an object has only its declared keys unless it says otherwise.
+"""
+
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from foredraft.sampling.structured.relax import NUMBER_KEYWORDS, STRING_KEYWORDS, TYPES, Schema
+from foredraft.sampling.structured.spec import lark_regex
+from foredraft.text.reply_formats import SPACE
+
+_TRACKED_KEYS = 64  # llguidance gives a rule a parameter of 64 bits, in which we note the keys that have been written.
+_EXPONENTS = range(-24, 25)
+_HEX = "[0-9a-fA-F]"
+_ESCAPED_CHARACTER = (
+    rf"u([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+)
+_TERMINALS = {
+    "OPEN_OBJECT": rf"\{{{SPACE}",
+    "CLOSE_OBJECT": rf"{SPACE}\}}",
+    "OPEN_ARRAY": rf"\[{SPACE}",
+    "CLOSE_ARRAY": rf"{SPACE}\]",
+    "COMMA": f"{SPACE},{SPACE}",
+    "COLON": f"{SPACE}:{SPACE}",
+    "CHARACTER": rf'[^"\\\x00-\x1F]|\\(["\\/bfnrt]|{_ESCAPED_CHARACTER})',
+}
+_UNTYPED = [kind for kind in TYPES if kind != "integer"]
+_LITERALS = {"boolean": '"true" | "false"', "null": '"null"'}
+_QUOTE = r'"\""'
+# llguidance's own formats demand a time zone and forbid escaped slashes. pydantic and zod take such values.
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9](:([0-5][0-9]|60)(\.[0-9]{1,9})?)?([Zz]|[+-][0-2][0-9]:?[0-5][0-9])?"
+_LOOSE_FORMATS = {
+    "time": _TIME,
+    "date-time": rf"[0-9]{{4}}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])([Tt ]{_TIME})?",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:({_TERMINALS['CHARACTER']})*",
+}
+
+
+def json_rule(schema: Schema) -> str:
+    """Return a rule's body that has llguidance compile the schema."""
+    style = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    return f"%json {json.dumps(schema | {'x-guidance': style})}"
+
+
+class JsonRules:
+    """Collects the rules of several schemas, which share those that are the same."""
+
+    def __init__(self) -> None:
+        self.lines = [f"{name}: {lark_regex(pattern)}" for name, pattern in _TERMINALS.items()]
+        self._by_body: dict[str, str] = {}
+        self._count = 0
+
+    def add(self, schema: Schema, *, strict: bool) -> str | None:
+        """Add rules for a `Relaxed` schema and return the first one's name, or None if `strict` cannot be kept."""
+        writer = _SchemaWriter(self, schema.get("$defs", {}), strict=strict)
+        name = writer.write({key: value for key, value in schema.items() if key != "$defs"})
+        return name if writer.exact or not strict else None
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"json_{self._count}"
+
+    def define(self, body: str, *, terminal: bool) -> str:
+        """Return the name of a rule with this body. A terminal is one regular expression, which is far faster."""
+        if body not in self._by_body:
+            name = self._by_body[body] = self.new_name().upper() if terminal else self.new_name()
+            self.lines.append(f"{name}: {body}")
+        return self._by_body[body]
+
+
+class _SchemaWriter:
+    def __init__(self, rules: JsonRules, definitions: Schema, *, strict: bool) -> None:
+        self.exact = True
+        """False once the rules allow some value that the schema does not."""
+        self._rules = rules
+        self._definitions = definitions
+        self._strict = strict
+        self._names: dict[str, str] = {}
+        self._pending: list[tuple[str, Schema | bool]] = []
+
+    def write(self, root: Schema) -> str:
+        first = self._rule(root)
+        while self._pending:
+            name, schema = self._pending.pop()
+            self._rules.lines.append(f"{name}: {self._value(self._flattened(schema))}")
+        return first
+
+    def _rule(self, schema: Schema | bool) -> str:
+        """Name the rule of a schema. Its body is written later, so a schema may contain itself."""
+        if (key := json.dumps(schema)) not in self._names:
+            self._names[key] = self._rules.new_name()
+            self._pending.append((self._names[key], schema))
+        return self._names[key]
+
+    def _flattened(self, schema: Schema | bool) -> Schema:
+        """Merge what `$ref` and `allOf` name into the schema itself."""
+        merged: Schema = {}
+        parts, followed = [schema], set()
+        for part in parts:
+            self.exact &= part is not False
+            for keyword, value in () if isinstance(part, bool) else part.items():
+                if keyword == "allOf":
+                    parts += value
+                elif keyword != "$ref":
+                    merged[keyword] = self._both(keyword, merged[keyword], value) if keyword in merged else value
+                elif value not in followed:
+                    followed.add(value)
+                    parts.append(self._definitions[value.rpartition("/")[2]])
+        declaring = [
+            part for part in parts if isinstance(part, dict) and {"properties", "additionalProperties"} & {*part}
+        ]
+        self.exact &= len(declaring) < 2
+        return merged
+
+    def _both(self, keyword: str, first: Any, second: Any) -> Any:
+        """Return a value of the keyword that stands for two. Where none is known, the first stands alone."""
+        if first == second:
+            return first
+        if keyword == "properties":
+            return first | second | {name: {"allOf": [first[name], second[name]]} for name in first if name in second}
+        if keyword == "required":
+            return list(dict.fromkeys(first + second))
+        if keyword == "anyOf":
+            return [{"allOf": [each, {"anyOf": second}]} for each in first]
+        if keyword in ("type", "enum") and (shared := [each for each in first if each in second]):
+            return shared
+        self.exact = False
+        return first
+
+    def _value(self, schema: Schema) -> str:
+        if "anyOf" in schema:
+            rest = {keyword: value for keyword, value in schema.items() if keyword != "anyOf"}
+            return " | ".join(self._rule({"allOf": [each, rest]} if rest else each) for each in schema["anyOf"])
+        if "enum" in schema:
+            return self._enum(schema)
+        return " | ".join(self._typed(schema, kind) for kind in schema.get("type", _UNTYPED))
+
+    def _typed(self, schema: Schema, kind: str) -> str:
+        if kind in ("number", "integer"):
+            return self._number(schema, kind)
+        writers = {"object": self._object, "array": self._array, "string": self._string}
+        return writers[kind](schema) if kind in writers else _LITERALS[kind]
+
+    def _enum(self, schema: Schema) -> str:
+        texts = [each for each in schema["enum"] if isinstance(each, str)]
+        others = [each for each in schema["enum"] if not isinstance(each, str)]
+        types = schema.get("type", TYPES)
+        self.exact &= schema.keys() <= {"enum", "type"} and (not texts or "string" in types)
+        forms = [self._terminal(" | ".join(map(_spellings, texts)))] if texts else []
+        if others:
+            typed = {"type": types} if self._strict else {}
+            forms.append(self._rules.define(json_rule({"enum": others, **typed}), terminal=False))
+        return " | ".join(forms)
+
+    def _object(self, schema: Schema) -> str:
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        patterns, extra = schema.get("patternProperties", {}), schema.get("additionalProperties", not properties)
+        # The required keys come first, so that their bits are adjacent.
+        declared = {name: properties.get(name, extra or True) for name in (*required, *properties)}
+        declared = {name: each for name, each in declared.items() if each is not False or name in required}
+        keys = [self._terminal(_spellings(name)) for name in declared]
+        self.exact &= len(keys) <= _TRACKED_KEYS and not {"patternProperties", "minProperties", "maxProperties"} & {
+            *schema
+        }
+        others = [
+            f"{self._rule({'type': ['string'], 'pattern': key})} COLON {self._rule(each)}"
+            for key, each in patterns.items()
+        ]
+        if extra is not False:
+            others.append(f"{self._other_key(schema, keys)} COLON {self._rule(extra)}")
+        if not keys:
+            member = f"({' | '.join(others)})"
+            return f"OPEN_OBJECT {f'({member} (COMMA {member})*)?' if others else ''} CLOSE_OBJECT"
+
+        member, rest = self._rules.new_name(), self._rules.new_name()
+        forms = [f"{other} {rest}::_" for other in others]
+        for bit, (key, each) in enumerate(zip(keys, declared.values(), strict=True)):
+            once = f"set_bit({bit}) %if bit_clear({bit})" if bit < _TRACKED_KEYS else "_"
+            forms.append(f"{key} COLON {self._rule(each)} {rest}::{once}")
+        has_room = "" if others or len(keys) > _TRACKED_KEYS else f"%if not(is_ones([0:{len(keys)}]))"
+        is_complete = f"%if is_ones([0:{min(len(required), _TRACKED_KEYS)}])" if required else ""
+        self._rules.lines.append(f"{member}::_ : " + "\n | ".join(forms))
+        self._rules.lines.append(f"{rest}::_ : COMMA {member}::_ {has_room}\n | CLOSE_OBJECT {is_complete}")
+        return f"OPEN_OBJECT {member}::0x0" + ("" if required else " | OPEN_OBJECT CLOSE_OBJECT")
+
+    def _other_key(self, schema: Schema, declared: list[str]) -> str:
+        if declared:
+            return self._terminal(f"{self._string({})} & ~({' | '.join(declared)})")
+        return self._rule({"allOf": [{"type": ["string"]}, schema.get("propertyNames", True)]})
+
+    def _array(self, schema: Schema) -> str:
+        prefix, items = schema.get("prefixItems", []), schema.get("items", True)
+        least, most = schema.get("minItems", 0), schema.get("maxItems", math.inf)
+        most = min(most, len(prefix)) if items is False else most
+        self.exact &= least <= most
+        firsts = list(map(self._rule, (prefix or [items])[: min(most, len(prefix) or 1)]))
+        body = ""
+        if most > len(firsts):
+            fewest = max(0, min(least, most) - len(firsts))
+            body = f"(COMMA {self._rule(items)}){{{fewest},{'' if most == math.inf else most - len(firsts)}}}"
+        for index in reversed(range(len(firsts))):
+            body = f"({'COMMA' if index else ''} {firsts[index]} {body}){'' if index < least else '?'}"
+        return f"OPEN_ARRAY {body} CLOSE_ARRAY"
+
+    def _string(self, schema: Schema) -> str:
+        own = {keyword: schema[keyword] for keyword in STRING_KEYWORDS if keyword in schema}
+        if not self._strict and own.get("format") in _LOOSE_FORMATS:
+            return self._terminal(f"{_QUOTE} {lark_regex(_LOOSE_FORMATS[own['format']])} {_QUOTE}")
+        if own.keys() & {"pattern", "format"}:
+            return self._rules.define(json_rule({"type": "string", **own}), terminal=False)
+        count = f"{{{own.get('minLength', 0)},{own.get('maxLength', '')}}}" if own else "*"
+        return self._terminal(f"{_QUOTE} CHARACTER{count} {_QUOTE}")
+
+    def _number(self, schema: Schema, kind: str) -> str:
+        """llguidance writes integers and bounded numbers without an exponent, so 1e-5 would end as 1."""
+        bounds = {keyword: schema[keyword] for keyword in NUMBER_KEYWORDS if keyword in schema}
+        # With an exclusive minimum of 0 and a maximum below 1, llguidance lets 0 through.
+        above_zero = {"minimum": 1e-15} if bounds.get("exclusiveMinimum") == 0 and "minimum" not in bounds else {}
+        forms = [self._rules.define(json_rule({"type": kind, **bounds, **above_zero}), terminal=False)]
+        if (bounds or kind == "integer") and "multipleOf" not in bounds:
+            for (low, high), exponents in _mantissas(bounds, kind).items():
+                mantissa = json_rule({"type": kind, "minimum": low, "maximum": high})
+                endings = "|".join(f"-0?{-each}" if each < 0 else rf"\+?0?{each}" for each in exponents)
+                forms.append(f"{self._rules.define(mantissa, terminal=False)} {self._terminal(f'/[eE]({endings})/')}")
+        return " | ".join(forms)
+
+    def _terminal(self, body: str) -> str:
+        return self._rules.define(body, terminal=True)
+
+
+def _mantissas(bounds: Schema, kind: str) -> dict[tuple[float, float], list[int]]:
+    """Return the ranges of positive mantissas, each with the exponents that keep all of it within the bounds."""
+    step, hair = Decimal(1 if kind == "integer" else "0.000001"), Decimal("1e-26")
+    given = {keyword: Decimal(str(value)) for keyword, value in bounds.items()}
+    ranges: dict[tuple[float, float], list[int]] = {}
+    for exponent in _EXPONENTS if kind == "number" else range(_EXPONENTS.stop):
+        low, high = Decimal(1), 10 - step
+        for keyword, bound in given.items():
+            scaled = max(Decimal(-1), min(Decimal(11), bound.scaleb(-exponent)))
+            margin = hair if keyword.startswith("exclusive") else 0
+            if keyword in ("minimum", "exclusiveMinimum"):
+                low = max(low, math.ceil((scaled + margin) / step) * step)
+            else:
+                high = min(high, math.floor((scaled - margin) / step) * step)
+        if low <= high:
+            ranges.setdefault((float(low), float(high)), []).append(exponent)
+    return ranges
+
+
+def _spellings(text: str) -> str:
+    """Match a JSON string of this text, in which slashes and characters beyond ASCII may be escaped or not."""
+    parts = []
+    for index, part in enumerate(re.split(r"([^\x00-\x7f]|/)", json.dumps(text, ensure_ascii=False))):
+        literal = json.dumps(part, ensure_ascii=False)
+        if index % 2:
+            escaped = r"\/" if part == "/" else json.dumps(part)[1:-1]
+            either_case = re.sub("[a-f]", lambda digit: f"[{digit[0]}{digit[0].upper()}]", re.escape(escaped))
+            parts.append(f"({literal} | {lark_regex(either_case)})")
+        elif part:
+            parts.append(literal)
+    return " ".join(parts)

@@ -1,0 +1,109 @@
+"""Writes the grammar of a whole chat reply, in llguidance's Lark: reasoning, and then an answer or tool calls."""
+
+import json
+from collections.abc import Callable
+
+from foredraft.params import StructuredOutputsParams
+from foredraft.sampling.structured.spec import ANSWER, GrammarSpec, arguments_rule, lark_regex
+from foredraft.text.reply_formats import CALL_ID, SPACE, ReplyLayout, any_of
+
+_ANYTHING = "/(?s:.*)/"
+
+
+def reply_grammar(
+    layout: ReplyLayout | None, structure: StructuredOutputsParams | None, special_token: Callable[[str], int | None]
+) -> GrammarSpec | None:
+    """Describe the grammar of a reply, or return None if it needs none. `special_token` is that of `Grammars`."""
+    fields = vars(structure) if structure else None
+    if not (layout and (layout.functions or (structure and layout.thinking != "never"))):
+        return GrammarSpec(structure=fields) if fields else None
+    frame = _FrameWriter(layout, special_token).write(structured=bool(structure))
+    return GrammarSpec(structure=fields, frame=frame, functions=list(map(vars, layout.callable)))
+
+
+class _FrameWriter:
+    def __init__(self, layout: ReplyLayout, special_token: Callable[[str], int | None]) -> None:
+        self._layout = layout
+        self._special_token = special_token
+        self._rules: list[str] = []
+
+    def write(self, *, structured: bool) -> str:
+        layout, has_prose = self._layout, not (self._layout.must_call or structured)
+        forms = []
+        if not layout.must_call:
+            forms.append(f"@{ANSWER}" if structured else "PROSE")
+        if layout.callable:
+            forms.append(self._calls(has_prose=has_prose))
+        if has_prose:
+            self._rules.append(f"PROSE: {self._prose()}")
+        return "\n".join([f"start: {self._reasoning()} ({' | '.join(forms)})", *self._rules])
+
+    def _reasoning(self) -> str:
+        layout = self._layout
+        if layout.thinking == "never":
+            return ""
+        opening, closer = "" if layout.thinking == "begun" else self._marker(layout.tags.opener), layout.tags.closer
+        self._rules.append(f"THOUGHT: {_ANYTHING} & ~{_containing(closer)}")
+        if opening.startswith('"'):  # This must be one lexeme, or prose would take the marker as its own start.
+            thought = self._up_to("thought", f"{opening} {_ANYTHING}", closer, f"({opening} THOUGHT)")
+        else:
+            thought = f"{opening} {self._up_to('thought', _ANYTHING, closer, 'THOUGHT')}"
+        return f"({thought} /\\n\\n?/?){'?' if opening else ''}"
+
+    def _prose(self) -> str:
+        """Match any text that the parser would not take for a call, or for reasoning."""
+        form = self._layout.format
+        if form.opener:
+            return f"{self._not_reasoning()} & ~{_containing(form.opener)}"
+        head = form.head(any_of(function.name for function in self._layout.functions))
+        return f"{self._not_reasoning()} & ~({lark_regex(head)} {_ANYTHING})"
+
+    def _not_reasoning(self) -> str:
+        if self._layout.thinking != "may":
+            return _ANYTHING
+        return f"({_ANYTHING} & ~(/\\s*/ {_literal(self._layout.tags.opener)} {_ANYTHING}))"
+
+    def _calls(self, *, has_prose: bool) -> str:
+        layout, form = self._layout, self._layout.format
+        forms = (self._call(function.name, arguments_rule(index)) for index, function in enumerate(layout.callable))
+        self._rules.append("call: " + "\n | ".join(forms))
+        if not form.opener:
+            token = self._special_token(form.optional_token)
+            return "call" if token is None else f"<[{token}]>? call"
+        opener, repeats = self._marker(form.opener), layout.parallel_calls
+        first = self._up_to("preamble", self._not_reasoning(), form.opener, "PROSE") if has_prose else opener
+        if form.listed:
+            more = f"({lark_regex(SPACE + ',')} call)*" if repeats else ""
+            opening, closing = lark_regex(SPACE + r"\["), lark_regex(SPACE + r"\]")
+            return f"{first} {opening} call {more} {closing}"
+        call = f"call {lark_regex(SPACE)} {self._marker(form.closer)}" if form.closer else "call"
+        if not repeats:
+            return f"{first} {call}"
+        return f"({first} {call})+ PROSE?" if has_prose else f"{opener} {call} ({lark_regex(SPACE)} {opener} {call})*"
+
+    def _call(self, name: str, arguments: str) -> str:
+        form, pattern = self._layout.format, any_of([name])
+        if form.name_end:
+            call_id = f"({self._marker(form.id_start)} {lark_regex(CALL_ID)})?"
+            return f"{_literal(name)} {call_id} {self._marker(form.name_end)} {arguments}"
+        orders = [(form.head(pattern), form.tail()), *([(form.head(None), form.tail(pattern))] if form.opener else [])]
+        return " | ".join(f"{lark_regex(head)} {arguments} {lark_regex(tail)}" for head, tail in orders)
+
+    def _up_to(self, rule: str, text: str, marker: str, text_without_marker: str) -> str:
+        """Match text up to and including the marker's first occurrence."""
+        if (token := self._special_token(marker)) is not None:
+            return f"{text_without_marker}? <[{token}]>"
+        self._rules.append(f"{rule}[lazy]: {text} {_literal(marker)}")
+        return rule
+
+    def _marker(self, text: str) -> str:
+        token = self._special_token(text)
+        return _literal(text) if token is None else f"<[{token}]>"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def _containing(text: str) -> str:
+    return f"({_ANYTHING} {_literal(text)} {_ANYTHING})"

@@ -1,0 +1,53 @@
+"""What a grammar is compiled from. It is plain data, so it can be a key of the cache and go to another process."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.errors import ForedraftError
+
+ANSWER = "answer"
+"""In a frame, the grammar with this name is the request's structured output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrammarSpec:
+    structure: Mapping[str, Any] | None = None
+    """The fields of the request's `StructuredOutputsParams`."""
+    frame: str | None = None
+    """A Lark grammar for a whole chat reply, which refers to `ANSWER` and to the `arguments_rule` of each function."""
+    functions: Sequence[Mapping[str, Any]] = ()
+    """The fields of each `Function` that the frame can call."""
+    any_spacing: bool = False
+    """True if JSON may have any white space, as text that the caller has written may."""
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """What the `vetting` program is given."""
+
+    spec: str
+    """A `GrammarSpec` as JSON."""
+    seconds: float
+    """The most processor time that compiling may take."""
+    special_tokens: Sequence[str]
+    vocab_size: int
+
+
+def arguments_rule(index: int) -> str:
+    return f"arguments_{index}"
+
+
+def lark_regex(pattern: str) -> str:
+    return "/" + pattern.replace("/", r"\/") + "/"
+
+
+def unusable(reason: str, subject: str = "the structured output") -> ForedraftError:
+    """Word one of llguidance's errors for a user. The numbered lines that it quotes may be ours, so they are cut."""
+    reason = re.split(r"\n\s*\d+ \|", reason)[0]
+    return ForedraftError(f"{subject} cannot be followed ({' '.join(reason.split()):.300}); correct or simplify it")

@@ -1,0 +1,71 @@
+"""A program that compiles one grammar on trial, under limits of time, memory and stack.
+
+A grammar can make llguidance overflow its stack or run for minutes, and neither can be caught inside a process. This
+program reads a `Trial` from its standard input, and prints the grammar's definition or an error, both as JSON. Only a
+definition that it has survived is compiled by the engine, which has a far larger stack.
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from foredraft.errors import ForedraftError
+from foredraft.sampling.structured.definition import write_definition
+from foredraft.sampling.structured.spec import GrammarSpec, Trial, unusable
+
+_MOST_BYTES = 512 << 20
+_STACK_BYTES = 2 << 20
+
+
+class _Bytes:
+    """A vocabulary of single bytes, which is quick to build. It has the model's size and its special tokens' names."""
+
+    eos_token_id, bos_token_id = 256, None
+
+    def __init__(self, special_tokens: Sequence[str], size: int) -> None:
+        self.tokens = [bytes([byte]) for byte in range(256)]
+        self.tokens += [b"\xff" + name.encode() for name in ("<end of the trial>", *special_tokens)]
+        self.tokens += [b""] * (size - len(self.tokens))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+def _compile(spec: GrammarSpec, table: LLTokenizer) -> dict[str, object]:
+    started = time.process_time()
+    try:
+        definition = write_definition(spec)
+        matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.deep_copy().compute_bitmask()
+        if matcher.is_error():
+            raise unusable(matcher.get_error())
+    except ForedraftError as error:
+        return {"error": str(error)}
+    except (ValueError, RecursionError) as error:
+        return {"error": str(unusable(str(error)))}
+    return {"definition": definition, "seconds": time.process_time() - started}
+
+
+def main() -> None:
+    trial = Trial(**json.load(sys.stdin))
+    table = LLTokenizer(TokenizerWrapper(_Bytes(trial.special_tokens, trial.vocab_size)))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # macOS has no such limit, and there the time bounds the memory.
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    signal.setitimer(signal.ITIMER_PROF, trial.seconds)  # The signal's default action ends the process.
+    outcome = ThreadPoolExecutor(1).submit(_compile, GrammarSpec(**json.loads(trial.spec)), table).result()
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    json.dump(outcome, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

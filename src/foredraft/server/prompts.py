@@ -1,0 +1,95 @@
+"""Turns the bodies of requests into tokens, and tokens back into text. This is slow, so workers call it."""
+
+from dataclasses import dataclass, replace
+
+from foredraft.params import SamplingParams, check_int
+from foredraft.runtime.core import Runtime
+from foredraft.server.chat import conversation, reply_layout
+from foredraft.server.errors import ApiError
+from foredraft.server.protocols.bodies import ChatBody, CompletionBody
+from foredraft.server.protocols.fields import Json
+from foredraft.server.protocols.tokens import TokenizeBody
+from foredraft.server.settings import MAX_PROMPT_LOGPROBS, ServerSettings
+from foredraft.text.infill import encode_infill
+from foredraft.text.messages import ContinuedPrompt
+from foredraft.text.reply_formats import ReplyLayout
+
+_TAG_TOKENS = 16  # A reasoning tag at the end of a prompt lies within this many tokens.
+_COUNTED_CONTEXTS = 2  # Tokens are counted up to this many times the context, so a client can see how much to cut.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompts:
+    """What one HTTP request asks of the engine."""
+
+    tokens: list[list[int]]
+    echoes: list[str]
+    """The text that goes before the replies to each prompt."""
+    params: SamplingParams
+    layout: ReplyLayout | None = None
+
+
+class Encoder:
+    def __init__(self, runtime: Runtime, settings: ServerSettings) -> None:
+        self._runtime, self._tokenizer, self._settings = runtime, runtime.tokenizer, settings
+        self._chat_format = runtime.tokenizer.chat_format(settings.chat_template, settings.tool_format)
+        self._most_counted = _COUNTED_CONTEXTS * runtime.max_context
+
+    def encode(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Prompts:
+        prompts = self._chat(body, params) if isinstance(body, ChatBody) else self._completion(body, params)
+        if params.prompt_logprobs is not None:
+            count = params.n * (1 + params.prompt_logprobs) * sum(map(len, prompts.tokens))
+            if count > MAX_PROMPT_LOGPROBS:
+                message = f"A request may have {MAX_PROMPT_LOGPROBS} prompt log-probabilities, not {count}; split it."
+                raise ApiError(400, message, param="prompt_logprobs")
+        return prompts
+
+    def count(self, body: ChatBody) -> list[int]:
+        """Return the tokens of a conversation, which need not fit the context."""
+        (messages, variables), settings = conversation(body, self._chat_format), self._settings
+        variables = settings.chat_template_kwargs | variables
+        return self._tokenizer.encode_chat(
+            messages, settings.chat_template, variables, self._most_counted, parse_special=settings.parse_special
+        )
+
+    def tokenize(self, body: TokenizeBody) -> Json:
+        if isinstance(source := body.source(), ChatBody):
+            tokens = self.count(source)
+        elif source and body.adds_start:
+            tokens = self._tokenizer.encode(source, self._most_counted)
+        else:
+            tokens = self._tokenizer.encode_reply(source, self._most_counted)
+        names = {"token_strs": list(map(self._tokenizer.token_name, tokens))} if body.return_token_strs else {}
+        return {"count": len(tokens), "max_model_len": self._runtime.max_context, "tokens": tokens} | names
+
+    def detokenize(self, tokens: list[int]) -> Json:
+        if len(tokens) > self._most_counted:
+            raise ApiError(400, f"tokens may have {self._most_counted} items; send fewer.", param="tokens")
+        for extreme in (min(tokens, default=0), max(tokens, default=0)):
+            check_int("each of tokens", extreme, 0, self._runtime.model_config.vocab_size - 1)
+        return dict.fromkeys(("prompt", "content"), self._tokenizer.decode(tokens))
+
+    def _chat(self, body: ChatBody, params: SamplingParams) -> Prompts:
+        (messages, variables), settings = conversation(body, self._chat_format), self._settings
+        variables = settings.chat_template_kwargs | variables
+        prompt = self._runtime.encode(messages, settings.chat_template, variables, settings.parse_special)
+        if isinstance(prompt, ContinuedPrompt):
+            thinking, written = self._chat_format.continued(self._tokenizer.decode(prompt), prompt.written)
+        else:
+            thinking, written = self._chat_format.thinking(self._tokenizer.decode(prompt[-_TAG_TOKENS:])), ""
+        structured = params.structured_outputs is not None
+        layout = reply_layout(body, self._chat_format, thinking, written, structured=structured)
+        return Prompts(tokens=[prompt], echoes=[""], params=params, layout=layout)
+
+    def _completion(self, body: CompletionBody, params: SamplingParams) -> Prompts:
+        tokens, echoes, ends = [], [], list[int]()
+        for given in body.prompts():
+            if body.suffix:
+                prefix = given if isinstance(given, str) else self._tokenizer.decode(self._runtime.encode(given))
+                prompt, ends = encode_infill(self._tokenizer, prefix, body.suffix, self._runtime.max_context)
+            tokens.append(self._runtime.encode(prompt if body.suffix else given))
+            echoes.append(
+                "" if not body.echo else given if isinstance(given, str) else self._tokenizer.decode(tokens[-1])
+            )
+        params = replace(params, stop_token_ids=(*params.stop_token_ids, *ends)) if ends else params
+        return Prompts(tokens=tokens, echoes=echoes, params=params)

@@ -1,0 +1,212 @@
+"""The Responses and Messages APIs, through OpenAI's and Anthropic's own clients, against a scripted model."""
+
+import json
+from types import SimpleNamespace
+
+import anthropic
+import openai
+import pydantic
+import pytest
+import templates
+from scripts import Script, save_model_with_markers
+from serving import ENDLESS, HELLO, NAME, serving
+
+from foredraft import LLM
+from foredraft.server import settings
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+OPENAI_TOOLS = [{"type": "function", "name": name, "parameters": SCHEMA} for name in ("weather", "time")]
+ANTHROPIC_TOOLS = [{"name": name, "input_schema": SCHEMA} for name in ("weather", "time")]
+THINKING = {"type": "enabled", "budget_tokens": 1024}
+
+
+def call(name):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {{"city": "Oslo"}}}}\n</tool_call>'
+
+
+TURNS = [f"<think>\nFirst.\n</think>\n\nLet me see.\n{call('weather')}", call("time"), "Rain at noon."]
+
+
+class City(pydantic.BaseModel):
+    city: str
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    model = save_model_with_markers(tmp_path_factory.mktemp("markers"), templates.QWEN3)
+    with serving(LLM(model, method="lookup", threads=1), api_key="secret") as server:
+        yield server
+
+
+@pytest.fixture
+def script(served, monkeypatch):
+    served.llm.reset_prefix_cache()
+    return Script(monkeypatch, served.llm)
+
+
+@pytest.fixture(scope="module")
+def clients(served):
+    """Both validate every reply against their own types."""
+    options = {"api_key": "secret", "max_retries": 0, "_strict_response_validation": True}
+    with (
+        openai.OpenAI(base_url=f"{served.url}/v1", **options) as responses,
+        anthropic.Anthropic(base_url=served.url, **options) as messages,
+    ):
+        yield SimpleNamespace(responses=responses.responses, messages=messages.messages)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_task_with_two_tools_through_the_responses_api(clients, script, streamed):
+    def respond():
+        fields = {"model": NAME, "instructions": "Be brief.", "input": history, "tools": OPENAI_TOOLS}
+        if not streamed:
+            return clients.responses.create(**fields)
+        with clients.responses.stream(**fields) as stream:
+            events = list(stream)
+            assert [event.sequence_number for event in events] == list(range(len(events)))
+            return stream.get_final_response()
+
+    script.say(*TURNS)
+    history, replies = list(HELLO), []
+    for result in ("Rain", "Noon", None):
+        replies.append(reply := respond())
+        history += [item.model_dump(exclude_none=True) for item in reply.output]
+        history += (
+            [{"type": "function_call_output", "call_id": reply.output[-1].call_id, "output": result}] if result else []
+        )
+    reasoning, message, called = replies[0].output
+    assert (reasoning.content[0].text, message.content[0].text) == ("First.", "Let me see.")
+    assert (called.name, called.arguments) == ("weather", '{"city": "Oslo"}')
+    assert (replies[2].output_text, replies[2].status) == ("Rain at noon.", "completed")
+    assert replies[0].usage.output_tokens_details.reasoning_tokens == len("First.")
+    assert script.prompts[1].startswith(f"{script.prompts[0]}{TURNS[0]}<|im_end|><|im_start|>tool\nRain")
+    for earlier, later in zip(replies, replies[1:], strict=False):
+        assert later.usage.input_tokens_details.cached_tokens > earlier.usage.total_tokens - 18
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_task_with_two_tools_through_the_messages_api(clients, script, streamed):
+    def respond():
+        fields = {"model": NAME, "system": "Be brief.", "messages": history, "tools": ANTHROPIC_TOOLS}
+        counts.append(clients.messages.count_tokens(**fields, thinking=THINKING).input_tokens)
+        if not streamed:
+            return clients.messages.create(**fields, thinking=THINKING, max_tokens=2000)
+        with clients.messages.stream(**fields, thinking=THINKING, max_tokens=2000) as stream:
+            return stream.get_final_message()
+
+    script.say(*TURNS)
+    history, replies, counts = list(HELLO), [], []
+    for result in ("Rain", "Noon", None):
+        replies.append(reply := respond())
+        history.append({"role": "assistant", "content": reply.content})
+        if result:
+            block = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": result}
+            history.append({"role": "user", "content": [block]})
+    thought, text, used = replies[0].content
+    assert (thought.thinking, text.text, used.name, used.input) == (
+        "First.",
+        "Let me see.",
+        "weather",
+        {"city": "Oslo"},
+    )
+    assert [reply.stop_reason for reply in replies] == ["tool_use", "tool_use", "end_turn"]
+    assert script.prompts[1].startswith(f"{script.prompts[0]}{TURNS[0]}<|im_end|><|im_start|>tool\nRain")
+    assert [reply.usage.input_tokens + reply.usage.cache_read_input_tokens for reply in replies] == counts
+    assert replies[2].usage.cache_read_input_tokens > counts[1]
+
+
+def test_structured_output(clients, script):
+    script.say('{"city": "Oslo"} and more')
+    assert clients.responses.parse(model=NAME, input="Where?", text_format=City).output_parsed == City(city="Oslo")
+    parsed = clients.messages.parse(model=NAME, messages=HELLO, max_tokens=99, output_format=City)
+    assert parsed.parsed_output == City(city="Oslo")
+
+
+def test_reasoning_follows_each_apis_default_and_its_switch(clients, script):
+    clients.responses.create(model=NAME, input="Hi")
+    clients.responses.create(model=NAME, input="Hi", reasoning={"effort": "none"})
+    clients.messages.create(model=NAME, messages=HELLO, max_tokens=9)
+    clients.messages.create(model=NAME, messages=HELLO, max_tokens=9, thinking={"type": "adaptive"})
+    assert ["</think>" in prompt for prompt in script.prompts] == [False, True, True, False]
+
+
+def test_limits_stops_and_a_prefilled_answer(clients, script):
+    script.say(" is blue. END")
+    cut = clients.responses.create(model=NAME, input="Hi", max_output_tokens=3)
+    assert (cut.status, cut.incomplete_details.reason, cut.output_text) == ("incomplete", "max_output_tokens", " is")
+    assert clients.messages.create(model=NAME, messages=HELLO, max_tokens=3).stop_reason == "max_tokens"
+    prefilled = [*HELLO, {"role": "assistant", "content": "The sky"}]
+    stopped = clients.messages.create(model=NAME, messages=prefilled, max_tokens=99, stop_sequences=["?", " END"])
+    assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
+        " is blue.",
+        "stop_sequence",
+        " END",
+    )
+    assert script.prompts[-1].endswith("assistant\nThe sky")
+
+
+def test_a_named_tool_is_called(clients, script):
+    script.say(call("time") + call("time"))
+    named = clients.responses.create(
+        model=NAME, input="Hi", tools=OPENAI_TOOLS, tool_choice={"type": "function", "name": "time"}
+    )
+    assert [item.name for item in named.output] == ["time"]
+    choice = {"type": "any", "disable_parallel_tool_use": True}
+    used = clients.messages.create(
+        model=NAME, messages=HELLO, max_tokens=200, tools=ANTHROPIC_TOOLS, tool_choice=choice
+    )
+    assert [block.name for block in used.content] == ["time"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"previous_response_id": "resp_1"}, "stores nothing"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+    ],
+)
+def test_what_the_responses_api_does_not_serve_is_named(clients, fields, said):
+    with pytest.raises(openai.BadRequestError, match=said):
+        clients.responses.create(**{"model": NAME, "input": "Hi"} | fields)
+
+
+def test_errors_of_the_messages_api(served, clients):
+    image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+    with pytest.raises(anthropic.BadRequestError, match="'image'") as raised:
+        clients.messages.create(model=NAME, messages=image, max_tokens=1)
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "invalid_request_error")
+    with anthropic.Anthropic(base_url=served.url, api_key="wrong") as client:
+        with pytest.raises(anthropic.AuthenticationError):
+            client.messages.create(model=NAME, messages=HELLO, max_tokens=1)
+        assert [model.id for model in client.with_options(api_key="secret").models.list()] == [NAME]
+
+
+def test_a_stream_that_fails_ends_with_its_protocols_error(served, clients, monkeypatch):
+    monkeypatch.setattr("foredraft.sampling.sampler.Sampler.guess", lambda *_: ([], []))
+    with pytest.raises(openai.APIError, match="No token can come next"):
+        list(clients.responses.create(model=NAME, input="Hi", stream=True))
+    with pytest.raises(anthropic.APIError, match="No token can come next"):
+        list(clients.messages.create(model=NAME, messages=HELLO, max_tokens=9, stream=True))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "sign"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO}, ": keep-alive"),
+        ("/v1/responses", {"input": "Hi"}, ": keep-alive"),
+        ("/v1/messages", {"messages": HELLO}, "event: ping"),
+    ],
+)
+def test_a_stream_is_kept_alive_until_its_first_token(long_model, monkeypatch, path, body, sign):
+    monkeypatch.setattr(settings, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("foredraft.engine.scheduler.TURN_STEPS", 10**9)
+    with serving(LLM(long_model, method="plain", max_batch=1, threads=1, cache_tokens=1 << 17)) as server:
+        with server.complete(stream=True, extra=ENDLESS) as other:
+            next(other)
+            with server.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 2}) as response:
+                lines = response.iter_lines()
+                assert sign in lines
+                other.close()
+                assert any(json.loads(line[6:]) for line in lines if line.startswith("data: {"))
