@@ -1,4 +1,4 @@
-"""Loads a server for a while, drops some streams, and checks every reply against the Python API's, made alone.
+"""Loads a server over its three chat protocols, drops some streams, and checks every reply against the Python API's.
 
 python benchmarks/soak.py MODEL [--requests 2000] [--clients 32]
 """
@@ -20,6 +20,8 @@ from foredraft import LLM, SamplingParams
 from foredraft.data.prompts import BUILT_IN, read_prompts
 
 CASES = 96
+PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+LAST_LINES = ("data: [DONE]", "event: response.completed", "event: response.incomplete", "event: message_stop")
 MOST_GROWTH = 20e6  # The bytes by which resident memory may grow in the second half of the run.
 
 
@@ -36,20 +38,36 @@ def make_cases(model):
     return cases
 
 
-async def ask(client, body, expected, manner):
+async def ask(client, path, body, expected, manner):
+    if path == "/v1/responses":
+        body = {"input" if name == "messages" else name: value for name, value in body.items()}
     if manner == "whole":
-        reply = (await client.post("/v1/chat/completions", json=body)).raise_for_status().json()
-        return "right" if reply["choices"][0]["message"]["content"] == expected else "wrong"
+        reply = (await client.post(path, json=body)).raise_for_status().json()
+        return "right" if whole_text(reply) == expected else "wrong"
     text, longer = "", {"max_tokens": 500} if manner == "drop" else {}
-    async with client.stream("POST", "/v1/chat/completions", json=body | longer | {"stream": True}) as response:
+    async with client.stream("POST", path, json=body | longer | {"stream": True}) as response:
         async for line in response.raise_for_status().aiter_lines():
-            if line == "data: [DONE]":
+            if line in LAST_LINES:
                 return "right" if text == expected else "wrong"
             if line.startswith("data: "):
-                text += json.loads(line[6:])["choices"][0]["delta"].get("content") or ""
+                text += new_text(json.loads(line[6:]))
             if manner == "drop" and text:
                 return "dropped" if expected.startswith(text) or text.startswith(expected) else "wrong"
     return "lost"
+
+
+def whole_text(reply):
+    if "choices" in reply:
+        return reply["choices"][0]["message"]["content"]
+    parts = reply["content"] if "content" in reply else [part for item in reply["output"] for part in item["content"]]
+    return "".join(part["text"] for part in parts)
+
+
+def new_text(event):
+    match event:
+        case {"choices": [{"delta": {"content": text}}]} | {"delta": {"text": text}} | {"delta": str(text)}:
+            return text
+    return ""
 
 
 async def soak(url, server, cases, arguments):
@@ -60,7 +78,7 @@ async def soak(url, server, cases, arguments):
             for number in numbers:
                 manner = "drop" if number % 10 == 9 else "whole" if number % 10 < 3 else "stream"
                 try:
-                    outcomes[await ask(client, *random.Random(number).choice(cases), manner)] += 1
+                    outcomes[await ask(client, PATHS[number % 3], *random.Random(number).choice(cases), manner)] += 1
                 except (httpx.HTTPError, KeyError):
                     outcomes["lost"] += 1
                 if outcomes.total() % (arguments.requests // 10) == 0:

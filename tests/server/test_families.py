@@ -69,6 +69,17 @@ def test_the_server_switches_thinking_and_splits_it_from_the_answer(smollm3):
             assert (getattr(plain, "reasoning", None), plain.content) == (None, "ab")
 
 
+def test_smollm3_does_not_reason_about_a_tools_result_unless_asked_to(smollm3):
+    def prompt_end(**fields):
+        messages = [*HELLO, {"role": "tool", "content": "Rain"}]
+        tokens = server.http.post("/tokenize", json={"messages": messages, **fields}).json()
+        return server.http.post("/detokenize", json=tokens).json()["prompt"].rpartition("assistant\n")[2]
+
+    with serving(LLM(smollm3, method="plain", threads=1)) as server:
+        ends = [prompt_end(), prompt_end(enable_thinking=False), prompt_end(enable_thinking=True)]
+    assert ends == ["<think>\n\n</think>\n"] * 2 + [""]
+
+
 def test_the_library_and_the_command_switch_thinking(smollm3, capsys):
     expected = len(Tokenizer(smollm3, "m").encode_chat(HELLO)) + len([THINK, *b"\n\n", END_THINK, *b"\n"])
     with LLM(smollm3, method="plain", threads=1) as llm:

@@ -115,6 +115,18 @@ def test_a_task_with_two_tools_through_the_messages_api(clients, script, streame
     assert replies[2].usage.cache_read_input_tokens > counts[1]
 
 
+def test_anthropics_tool_runner_is_told_that_it_must_send_the_whole_conversation(served, script):
+    def weather(city: str) -> str:
+        return f"Rain in {city}"
+
+    script.say(call("weather"), "Take a coat.")
+    with anthropic.Anthropic(base_url=served.url, api_key="secret") as client:
+        tools = [anthropic.beta_tool(weather)]
+        last = client.beta.messages.tool_runner(model=NAME, max_tokens=200, messages=HELLO, tools=tools).until_done()
+    assert last.content[0].text == "Take a coat."
+    assert all(text in script.prompts[-1] for text in ('"weather"', "Hello", "Rain in Oslo"))
+
+
 def test_structured_output(clients, script):
     script.say('{"city": "Oslo"} and more')
     assert clients.responses.parse(model=NAME, input="Where?", text_format=City).output_parsed == City(city="Oslo")

@@ -103,7 +103,7 @@ def test_allowed_tools_narrow_what_may_be_called(serve):
         ("<think>\nA\n</think>\n\nYes\nno", "\n", "A", "Yes", 0),
         ("<b>", "<b", None, "", 0),
         ("<think>\nA\n</think>\n\nYes", "</think>", "A", "", 0),
-        (f"{HERMES}Yes, no", ",", None, "Yes", 1),
+        (f"Yes {HERMES}", ",", None, "Yes", 1),
     ],
 )
 def test_stop_strings_end_the_answer_and_not_reasoning_or_a_call(serve, written, stop, reasoning, content, calls):

@@ -76,10 +76,10 @@ def fits(request, tmp_path_factory):
     [
         (
             layout(),
-            ["", "No <need>.", CALL, f"Let me see.\n{CALL}\n{TIME}", f"{CALL} And\n{TIME}.", NAME_LAST],
-            [CALL.replace("weather", "other"), CALL.replace("é", "e"), CALL[:-12]],
+            ["", "No <need>.", CALL, f"Let me see.\n{CALL}\n{TIME}", f"{CALL}\n", NAME_LAST],
+            [CALL.replace("weather", "other"), CALL.replace("é", "e"), CALL[:-12], CALL + "and"],
         ),
-        (layout(must_call=True), [CALL, f"{TIME}\n{CALL}"], ["", "No.", f"So {CALL}", CALL + "and"]),
+        (layout(must_call=True), [CALL, f"{TIME}\n{CALL}"], ["", "No.", f"So {CALL}"]),
         (layout(must_call=True, callable=FUNCTIONS[1:], parallel_calls=False), [TIME], [CALL, f"{TIME}\n{TIME}"]),
         (layout(callable=[]), ["No."], [CALL, f"So {CALL}"]),
         (layout(thinking="may"), ["No.", THOUGHT + "No.", THOUGHT + CALL, f"{THOUGHT}So {CALL}"], ["<think>Hm"]),
@@ -123,8 +123,8 @@ def test_a_structure_binds_from_the_end_of_the_reasoning(fits, structure):
         (layout(), " A <tool> <tool_call \n", [("content", " A <tool> <tool_call \n")]),
         (
             layout(),
-            f"So {NAME_LAST} and {TIME}\n",
-            [("content", "So"), ("weather", OSLO), ("content", "\nand"), ("time", "{}")],
+            f"So {NAME_LAST} {TIME}\n",
+            [("content", "So"), ("weather", OSLO), ("time", "{}")],
         ),
         (layout(), f"So {CALL[:20]}", [("content", "So")]),
         (layout("mistral"), f"So{MISTRAL_CALLS}", [("content", "So"), ("weather", OSLO), ("time", "{}")]),
@@ -133,6 +133,7 @@ def test_a_structure_binds_from_the_end_of_the_reasoning(fits, structure):
         (layout(), f"So \n{CALL}\n{TIME}", [("content", "So"), ("weather", AWKWARD), ("time", "{}")]),
         (layout(), CALL[:51], [("weather", '{"city')]),
         (layout(thinking="may"), f"\n{THOUGHT}A b ", [("reasoning", "Hm, <b>."), ("content", "A b ")]),
+        (layout(thinking="may"), "<think>a</think>\n</think>\nb", [("reasoning", "a"), ("content", "b")]),
         (layout(thinking="may"), "<thin", [("content", "<thin")]),
         (layout(thinking="may"), "A <think>b</think>", [("content", "A <think>b</think>")]),
         (layout(thinking="begun"), f"\nHm {TIME}</think>{TIME}", [("reasoning", f"Hm {TIME}"), ("time", "{}")]),

@@ -26,6 +26,7 @@ def conversation(body: ChatBody, chat_format: ChatFormat) -> tuple[list[Message]
             param="tools",
         )
     messages = list(map(chat_format.with_known_role, check_messages(list(map(_template_message, body.messages)))))
+    messages[1:] = (each | {"role": "system"} if each["role"] == "developer" else each for each in messages[1:])
     variables, tools = body.template_variables(), [tool.model_dump(exclude_unset=True) for tool in body.tools]
     if chat_format.renders_tools:
         messages = list(map(chat_format.with_rendered_calls, messages))

@@ -41,7 +41,7 @@ class ApiError(ForedraftError):
         self.status = status
         self._headers = headers
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.fields = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.fields: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
         self.body = {"type": "error", **self.fields}
 
     def response(self) -> Response:

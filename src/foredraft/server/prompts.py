@@ -11,8 +11,8 @@ from foredraft.server.protocols.fields import Json
 from foredraft.server.protocols.tokens import TokenizeBody
 from foredraft.server.settings import MAX_PROMPT_LOGPROBS, ServerSettings
 from foredraft.text.infill import encode_infill
-from foredraft.text.messages import ContinuedPrompt
-from foredraft.text.reply_formats import ReplyLayout
+from foredraft.text.messages import ContinuedPrompt, chat_prompt
+from foredraft.text.reply_formats import ReplyLayout, Thinking
 
 _TAG_TOKENS = 16  # A reasoning tag at the end of a prompt lies within this many tokens.
 _COUNTED_CONTEXTS = 2  # Tokens are counted up to this many times the context, so a client can see how much to cut.
@@ -46,11 +46,7 @@ class Encoder:
 
     def count(self, body: ChatBody) -> list[int]:
         """Return the tokens of a conversation, which need not fit the context."""
-        (messages, variables), settings = conversation(body, self._chat_format), self._settings
-        variables = settings.chat_template_kwargs | variables
-        return self._tokenizer.encode_chat(
-            messages, settings.chat_template, variables, self._most_counted, parse_special=settings.parse_special
-        )
+        return self._conversation(body, self._most_counted)
 
     def tokenize(self, body: TokenizeBody) -> Json:
         if isinstance(source := body.source(), ChatBody):
@@ -70,16 +66,29 @@ class Encoder:
         return dict.fromkeys(("prompt", "content"), self._tokenizer.decode(tokens))
 
     def _chat(self, body: ChatBody, params: SamplingParams) -> Prompts:
-        (messages, variables), settings = conversation(body, self._chat_format), self._settings
-        variables = settings.chat_template_kwargs | variables
-        prompt = self._runtime.encode(messages, settings.chat_template, variables, settings.parse_special)
+        prompt = self._conversation(body, self._runtime.max_context)
+        self._runtime.encode(prompt)  # This checks that the prompt fits the context and the model.
         if isinstance(prompt, ContinuedPrompt):
             thinking, written = self._chat_format.continued(self._tokenizer.decode(prompt), prompt.written)
         else:
-            thinking, written = self._chat_format.thinking(self._tokenizer.decode(prompt[-_TAG_TOKENS:])), ""
+            thinking, written = self._thinking(prompt), ""
         structured = params.structured_outputs is not None
         layout = reply_layout(body, self._chat_format, thinking, written, structured=structured)
         return Prompts(tokens=[prompt], echoes=[""], params=params, layout=layout)
+
+    def _conversation(self, body: ChatBody, limit: int) -> list[int]:
+        (messages, variables), settings = conversation(body, self._chat_format), self._settings
+        variables = settings.chat_template_kwargs | variables
+        tokens = self._tokenizer.encode_chat(
+            messages, settings.chat_template, variables, limit, parse_special=settings.parse_special
+        )
+        is_default = not variables.keys() & {"enable_thinking", "add_generation_prompt", "continue_final_message"}
+        if body.messages[-1].role == "tool" and is_default and self._thinking(tokens) == "may":
+            tokens += self._tokenizer.encode_fragment(self._chat_format.after_tool_result())
+        return chat_prompt(tokens, messages, variables)
+
+    def _thinking(self, prompt: list[int]) -> Thinking:
+        return self._chat_format.thinking(self._tokenizer.decode(prompt[-_TAG_TOKENS:]))
 
     def _completion(self, body: CompletionBody, params: SamplingParams) -> Prompts:
         tokens, echoes, ends = [], [], list[int]()

@@ -24,6 +24,7 @@ class Service:
     """The state that the routes share: one model, its queue and its metrics."""
 
     def __init__(self, runtime: Runtime, settings: ServerSettings, replica: str) -> None:
+        runtime.grammars.warm_up()
         self.settings = settings
         self.name = settings.names[0]
         self.runner = Runner(runtime.driver)

@@ -34,13 +34,20 @@ class ChatFormat:
     @cached_property
     def renders_later_system(self) -> bool:
         """Whether a system message may be any but the first."""
-        return self._renders("user", "assistant", "system", "user")
+        return self._renders(*["system"] * self.renders_system, "user", "assistant", "system", "user")
 
     def thinking(self, prompt_end: str) -> Thinking:
         """Tell from the end of a prompt whether the reply has reasoning. A template turns it off by closing it."""
         if self.tags is None or prompt_end.rstrip().endswith(self.tags.closer):
             return "never"
         return "begun" if prompt_end.rstrip().endswith(self.tags.opener) else "may"
+
+    def after_tool_result(self) -> str:
+        """Return the text that starts a reply to a tool's result, where the model would otherwise be free to reason.
+
+        SmolLM3, whose template has this switch, calls its tools for ever if it reasons there.
+        """
+        return "<think>\n\n</think>\n" if "/no_think" in self._template and self.tags else ""
 
     def continued(self, prompt: str, content: str | None) -> tuple[Thinking, str]:
         """For a prompt that ends inside a message, return the state of its reasoning and its answer so far.
@@ -83,12 +90,13 @@ class ChatFormat:
         return rest | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
 
     def _renders(self, *roles: str) -> bool:
-        """Render a conversation of these roles, and return whether its system message is in the result."""
-        messages = [{"role": role, "content": _PROBE if role == "system" else "text"} for role in roles]
+        """Render a conversation of these roles, and return whether all its system messages are in the result."""
+        messages = [{"role": role, "content": f"{_PROBE}{index}"} for index, role in enumerate(roles)]
         try:
-            return _PROBE in render_template(self._template, messages, {"bos_token": "", "eos_token": ""})
+            prompt = render_template(self._template, messages, {"bos_token": "", "eos_token": ""})
         except Exception:  # A template is a program, and can fail in any way.
             return False
+        return all(message["content"] in prompt for message in messages if message["role"] == "system")
 
 
 def parse_arguments(arguments: Any) -> Any:

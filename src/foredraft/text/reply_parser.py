@@ -34,7 +34,6 @@ class ReplyParser:
         self._fresh = True  # None of the current reasoning or content has been returned yet.
         self._after_marker = layout.thinking == "begun"
         self._depth, self._in_string = 0, False
-        self._called = self._has_content = False
         self._unnamed: list[str] | None = None  # These are the arguments of a call whose name is yet to come.
 
     def feed(self, text: str) -> Iterator[Part]:
@@ -59,8 +58,8 @@ class ReplyParser:
         rest = self._held.lstrip() if self._fresh and self._after_marker else self._held
         if self._state == self._reasoning and rest.strip():
             yield Part("reasoning", rest.rstrip())
-        elif self._state in (self._opening, self._start, self._content) and (rest.strip() if self._called else rest):
-            yield self._as_content(rest, fresh=self._fresh)
+        elif self._state in (self._opening, self._reasoned, self._start, self._content) and rest:
+            yield Part("content", rest)
 
     def _opening(self) -> Iterable[Part]:
         start, opener = self._held.lstrip(), self._tags.opener
@@ -73,8 +72,18 @@ class ReplyParser:
     def _reasoning(self) -> Iterable[Part]:
         text, found = self._take_until([self._tags.closer])
         if found:
-            self._state = self._start
+            self._state = self._reasoned
         return [Part("reasoning", text)]
+
+    def _reasoned(self) -> Iterable[Part]:
+        """Drop any further closers. After a tool's result, SmolLM3 often closes its reasoning twice."""
+        start, closer = self._held.lstrip(), self._tags.closer
+        while start.startswith(closer):
+            start = start.removeprefix(closer).lstrip()
+        self._held = start
+        if not closer.startswith(start):
+            self._state = self._start
+        return ()
 
     def _start(self) -> Iterable[Part]:
         """In a format without an opener, wait until it is clear whether the reply starts with a call."""
@@ -88,24 +97,17 @@ class ReplyParser:
         return ()
 
     def _content(self) -> Iterable[Part]:
-        fresh = self._fresh
         text, found = self._take_until(self._openers)
         if found:
             self._state = self._head
-        return [self._as_content(text, fresh=fresh)]
-
-    def _as_content(self, text: str, *, fresh: bool) -> Part:
-        """Content that goes on after a call starts a new line."""
-        separator = "\n" if text and fresh and self._has_content else ""
-        self._has_content |= bool(text)
-        return Part("content", separator + text)
+        return [Part("content", text)]
 
     def _head(self) -> Iterable[Part]:
         start = self._held.lstrip().lstrip("[," if self._form.listed else "").lstrip()
         if start.startswith("]"):
             self._state = self._ended
         elif found := re.match(self._form.head(r'(?P<name>[^"\[]+)'), start):
-            self._held, self._state, self._called = start[found.end() :], self._arguments, True
+            self._held, self._state = start[found.end() :], self._arguments
             return [Part("call", found["name"])]
         elif not self._form.name_end and (found := re.match(self._form.head(None), start)):
             self._held, self._state, self._unnamed = start[found.end() :], self._arguments, []
@@ -137,7 +139,7 @@ class ReplyParser:
         tail = form.tail(None if unnamed is None else '(?P<name>[^"]+)')
         if not (found := re.match(tail + (rf"\s*{re.escape(form.closer)}" if form.closer else ""), self._held)):
             return ()
-        self._held, self._unnamed, self._called = self._held[found.end() :], None, True
+        self._held, self._unnamed = self._held[found.end() :], None
         self._state = self._head if form.listed else self._content if form.opener else self._ended
         return () if unnamed is None else [Part("call", found["name"]), Part("arguments", "".join(unnamed))]
 

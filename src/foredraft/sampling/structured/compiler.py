@@ -9,6 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -62,6 +63,11 @@ class Grammars:
                 raise
             self._evict()
         return future.result().start.copy()
+
+    def warm_up(self) -> None:
+        """Build the token table now. That holds the GIL for a second or two, which would stall other requests."""
+        with suppress(ForedraftError):  # The first grammar will report it.
+            self._token_table()
 
     def is_compiled(self, spec: GrammarSpec) -> bool:
         """Return True if `start` would return at once."""
@@ -123,7 +129,10 @@ class Grammars:
         with self._table_lock:
             if self._table is None:
                 size = max(self._vocab_size, self._tokenizer.size)
-                self._table = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=self._end_tokens)
+                try:
+                    self._table = LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=self._end_tokens)
+                except ValueError as error:
+                    raise unusable(f"llguidance cannot read the model's tokenizer: {error}") from error
             return self._table
 
 
@@ -138,7 +147,9 @@ def _vet(trial: Trial) -> tuple[str, float]:
         start_new_session=True,  # Ctrl-C in the terminal is for the caller to handle.
     )
     if ended.returncode == -signal.SIGPROF:
-        raise unusable(f"compiling it takes more than {trial.seconds:g} s")
+        raise unusable(
+            f"compiling it takes more than {trial.seconds:g} s, which a server sets with --max-grammar-seconds"
+        )
     if ended.returncode < 0 or b"MemoryError" in ended.stderr:
         raise unusable("it is nested too deeply, or takes too much memory to compile")
     if ended.returncode:

@@ -38,7 +38,7 @@ def _structure(structure: Mapping[str, Any], style: Any) -> str:
         return grammar_from("regex", structure["regex"])
     if structure["choice"] is not None:
         choices = (json.dumps(choice, ensure_ascii=False) for choice in structure["choice"])
-        return grammar_from("lark", "start: " + " | ".join(choices))
+        return grammar_from("lark", "start: CHOICE\nCHOICE: " + " | ".join(choices))
     if structure["grammar"] is not None:
         return grammar_from("grammar", structure["grammar"])
     schema = structure["json"] or '{"type": "object"}'

@@ -70,16 +70,16 @@ class _FrameWriter:
         if not form.opener:
             token = self._special_token(form.optional_token)
             return "call" if token is None else f"<[{token}]>? call"
-        opener, repeats = self._marker(form.opener), layout.parallel_calls
+        opener, repeats, space = self._marker(form.opener), layout.parallel_calls, lark_regex(SPACE)
         first = self._up_to("preamble", self._not_reasoning(), form.opener, "PROSE") if has_prose else opener
         if form.listed:
             more = f"({lark_regex(SPACE + ',')} call)*" if repeats else ""
             opening, closing = lark_regex(SPACE + r"\["), lark_regex(SPACE + r"\]")
             return f"{first} {opening} call {more} {closing}"
-        call = f"call {lark_regex(SPACE)} {self._marker(form.closer)}" if form.closer else "call"
-        if not repeats:
-            return f"{first} {call}"
-        return f"({first} {call})+ PROSE?" if has_prose else f"{opener} {call} ({lark_regex(SPACE)} {opener} {call})*"
+        call = f"call {space} {self._marker(form.closer)}" if form.closer else "call"
+        # No prose may follow a call, since models use it to make up the result.
+        more = f"({space} {opener} {call})* {space}" if repeats else ""
+        return f"{first} {call} {more}"
 
     def _call(self, name: str, arguments: str) -> str:
         form, pattern = self._layout.format, any_of([name])

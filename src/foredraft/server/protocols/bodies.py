@@ -110,7 +110,7 @@ class Body(Open):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
     stop: Items[str] | str = []
     stop_token_ids: Items[int] = []
     ignore_eos: bool = False

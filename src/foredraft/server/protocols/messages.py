@@ -47,7 +47,11 @@ class MessagesBody(Open):
     def as_chat(self, *, thinks: bool) -> ChatBody:
         """In this API a model reasons only when asked to. With `thinks`, the server's own setting decides instead."""
         extra, choice = self.model_extra or {}, self.tool_choice
-        for name in filter(extra.get, ("container", "mcp_servers", "logprobs", "prompt_logprobs")):
+        if extra.get("thread"):
+            error = unsupported("thread", "this server stores nothing, so send the whole conversation as messages")
+            error.fields["error"]["details"] = {"error_code": "thread_unsupported_request"}  # The SDK then does so.
+            raise error
+        for name in filter(extra.get, ("compaction", "container", "mcp_servers", "logprobs", "prompt_logprobs")):
             raise unsupported(name)
         messages: list[Json] = []
         for turn in [*([_Turn(role="system", content=self.system)] if self.system else []), *self.messages]:
