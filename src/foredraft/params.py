@@ -50,7 +50,7 @@ class StructuredOutputsParams:
         if sum(form is not None for form in forms) != 1:
             raise ForedraftError("structured output takes exactly one of json, regex, choice, grammar and json_object")
         if self.json is not None:
-            object.__setattr__(self, "json", _check_schema(self.json))
+            object.__setattr__(self, "json", check_schema(self.json))
         if self.regex is not None:
             check_text("regex", self.regex)
         if self.choice is not None:
@@ -290,7 +290,7 @@ def _check_choices(value: object) -> tuple[str, ...]:
     return choices
 
 
-def _check_schema(value: object) -> str:
+def check_schema(value: object) -> str:
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         if not isinstance(schema, Mapping):

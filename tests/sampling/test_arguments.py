@@ -84,6 +84,8 @@ TREE = {"properties": {"value": {"type": "integer"}, "left": {"$ref": "#"}}, "re
             ['{"k0": 0, "k69": 69}'],
             ['{"k1": 1}'],
         ),
+        (holding({"const": "\x00\x7f"}), ['{"x": "\\u0000\x7f"}', '{"x": "\\u0000\\u007f"}'], ['{"x": ""}']),
+        (holding({"type": "string", "maxLength": 0}), ['{"x": ""}'], ['{"x": "a"}']),
         (holding({"type": "object", "minProperties": 0}), ['{"x": {"a": 1}}'], ['{"x": 1}']),
     ],
 )
@@ -105,6 +107,8 @@ def test_every_spelling_of_a_valid_call_is_allowed(schema, good, bad, strict):
         ({"type": "string", "format": "path"}, "format", '"/a"', "1"),
         ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, "maximum", "5", "-5"),
         ({"type": "string", "minLength": 3, "maxLength": 1}, "minLength", '"a"', '"ab"'),
+        ({"type": "string", "format": "date", "maxLength": 2}, "maxLength", '"2026-01-02"', '"a"'),
+        ({"type": "object", "propertyNames": {"enum": [1, "a"]}, "not": 1}, "not", '{"a": 1}', "{1: 1}"),
         ({"type": "string", "not": {"const": "a"}}, "not", '"b"', "1"),
     ],
 )

@@ -91,14 +91,18 @@ def test_the_library_and_the_command_switch_thinking(smollm3, capsys):
 
 
 @pytest.mark.parametrize(
-    ("template", "history"),
+    ("template", "history", "tags"),
     [
-        (SMOLLM3, f"</think>\n<tool_call>\n{CALL}\n</tool_call><|im_end|><|im_start|>user\nRain<|im_end|>"),
-        (GRANITE, f"assistant\n<|tool_call|>[{CALL}]<|im_end|><|im_start|>tool\nRain<|im_end|>"),
+        (
+            SMOLLM3,
+            f"</think>\n<tool_call>\n{CALL}\n</tool_call><|im_end|><|im_start|>user\nRain<|im_end|>",
+            "<tool_response>\n\n</tool_response>",
+        ),
+        (GRANITE, f"assistant\n<|tool_call|>[{CALL}]<|im_end|><|im_start|>tool\nRain<|im_end|>", ""),
     ],
     ids=["smollm3", "granite"],
 )
-def test_a_call_and_its_result_reach_the_next_prompt(tmp_path, template, history):
+def test_a_call_and_its_result_reach_the_next_prompt(tmp_path, template, history, tags):
     folder = save_model(tmp_path, template)
     fields = {"tools": TOOLS, "extra": {"chat_template_kwargs": NO_THINKING}, "logit_bias": {EOS_TOKEN_ID: 100}}
     with serving(LLM(folder, method="plain", threads=1)) as server:
@@ -112,7 +116,7 @@ def test_a_call_and_its_result_reach_the_next_prompt(tmp_path, template, history
     prompt = tokenizer.encode_chat(messages, None, {"tools": TOOLS, **NO_THINKING})
     assert history in tokenizer.decode(prompt)
     assert "weather" in tokenizer.decode(prompt).partition("Hello")[0]
-    assert answer.usage.prompt_tokens == len(prompt)
+    assert answer.usage.prompt_tokens == len(prompt) + len(tags)  # Only the server tags a bare result.
 
 
 def test_granite_3_0_has_its_own_role_for_tool_results(smollm3):

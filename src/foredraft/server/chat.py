@@ -4,10 +4,11 @@ import json
 from itertools import groupby
 from typing import Any
 
+from foredraft.params import check_schema
 from foredraft.server.errors import ApiError
 from foredraft.server.protocols.bodies import AllowedTools, ChatBody, Tool
 from foredraft.server.protocols.bodies import Message as MessageBody
-from foredraft.text.chat_format import ChatFormat, parse_arguments
+from foredraft.text.chat_format import ChatFormat, parse_arguments, tagged_result
 from foredraft.text.messages import Message, check_messages
 from foredraft.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, Function, ReplyLayout, Thinking
 
@@ -29,7 +30,7 @@ def conversation(body: ChatBody, chat_format: ChatFormat) -> tuple[list[Message]
     messages[1:] = (each | {"role": "system"} if each["role"] == "developer" else each for each in messages[1:])
     variables, tools = body.template_variables(), [tool.model_dump(exclude_unset=True) for tool in body.tools]
     if chat_format.renders_tools:
-        messages = list(map(chat_format.with_rendered_calls, messages))
+        messages = [chat_format.with_tagged_result(chat_format.with_rendered_calls(each)) for each in messages]
         variables |= {"tools": tools} if tools else {}
     else:
         messages = _with_tools_as_text(messages, tools, chat_format)
@@ -44,6 +45,8 @@ def reply_layout(
         Function(name=each.name, parameters=each.parameters, strict=each.strict)
         for each in (tool.function for tool in body.tools)
     ]
+    for function in functions:
+        check_schema(function.parameters or {})
     choice = body.tool_choice
     if len({function.name for function in functions}) < len(functions):
         raise ApiError(400, "Two tools have the same name; rename one.", param="tools")
@@ -87,7 +90,7 @@ def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]], ch
     result: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            results = (tagged_result(message["content"]) for message in run)
             result.append({"role": "user", "content": "\n".join(results)})
         else:
             result += map(chat_format.inline_tool_calls, run)

@@ -76,6 +76,15 @@ class ChatFormat:
     def with_rendered_calls(self, message: Message) -> Message:
         return message if "tool_calls" in self._template else self.inline_tool_calls(message)
 
+    def with_tagged_result(self, message: Message) -> Message:
+        """Tag a tool's result as Hermes's format does, if the template would pass it off as the user's own words."""
+        is_bare = (
+            not re.search("tool_calls|tool_response", self._template) and self.tool_format == TOOL_FORMATS["hermes"]
+        )
+        if message["role"] != "tool" or not is_bare or message["content"].startswith("<tool_response>"):
+            return message
+        return message | {"content": tagged_result(message["content"])}
+
     def with_known_role(self, message: Message) -> Message:
         is_unknown = message["role"] == "developer" and "developer" not in self._template
         return message | {"role": "system"} if is_unknown else message
@@ -97,6 +106,10 @@ class ChatFormat:
         except Exception:  # A template is a program, and can fail in any way.
             return False
         return all(message["content"] in prompt for message in messages if message["role"] == "system")
+
+
+def tagged_result(content: str) -> str:
+    return f"<tool_response>\n{content}\n</tool_response>"
 
 
 def parse_arguments(arguments: Any) -> Any:

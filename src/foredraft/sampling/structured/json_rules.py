@@ -149,14 +149,14 @@ class _SchemaWriter:
 
     def _enum(self, schema: Schema) -> str:
         texts = [each for each in schema["enum"] if isinstance(each, str)]
-        others = [each for each in schema["enum"] if not isinstance(each, str)]
         types = schema.get("type", TYPES)
+        others = [] if types == ["string"] else [each for each in schema["enum"] if not isinstance(each, str)]
         self.exact &= schema.keys() <= {"enum", "type"} and (not texts or "string" in types)
         forms = [self._terminal(" | ".join(map(_spellings, texts)))] if texts else []
         if others:
             typed = {"type": types} if self._strict else {}
             forms.append(self._rules.define(json_rule({"enum": others, **typed}), terminal=False))
-        return " | ".join(forms)
+        return " | ".join(forms) or self._string({})
 
     def _object(self, schema: Schema) -> str:
         properties, required = schema.get("properties", {}), schema.get("required", [])
@@ -192,7 +192,10 @@ class _SchemaWriter:
     def _other_key(self, schema: Schema, declared: list[str]) -> str:
         if declared:
             return self._terminal(f"{self._string({})} & ~({' | '.join(declared)})")
-        return self._rule({"allOf": [{"type": ["string"]}, schema.get("propertyNames", True)]})
+        names = self._flattened(schema.get("propertyNames", True))
+        return self._rule(
+            {key: names[key] for key in ("enum", *STRING_KEYWORDS) if key in names} | {"type": ["string"]}
+        )
 
     def _array(self, schema: Schema) -> str:
         prefix, items = schema.get("prefixItems", []), schema.get("items", True)
@@ -200,10 +203,7 @@ class _SchemaWriter:
         most = min(most, len(prefix)) if items is False else most
         self.exact &= least <= most
         firsts = list(map(self._rule, (prefix or [items])[: min(most, len(prefix) or 1)]))
-        body = ""
-        if most > len(firsts):
-            fewest = max(0, min(least, most) - len(firsts))
-            body = f"(COMMA {self._rule(items)}){{{fewest},{'' if most == math.inf else most - len(firsts)}}}"
+        body = _repeated(f"(COMMA {self._rule(items or True)})", least - len(firsts), most - len(firsts))
         for index in reversed(range(len(firsts))):
             body = f"({'COMMA' if index else ''} {firsts[index]} {body}){'' if index < least else '?'}"
         return f"OPEN_ARRAY {body} CLOSE_ARRAY"
@@ -214,8 +214,9 @@ class _SchemaWriter:
             return self._terminal(f"{_QUOTE} {lark_regex(_LOOSE_FORMATS[own['format']])} {_QUOTE}")
         if own.keys() & {"pattern", "format"}:
             return self._rules.define(json_rule({"type": "string", **own}), terminal=False)
-        count = f"{{{own.get('minLength', 0)},{own.get('maxLength', '')}}}" if own else "*"
-        return self._terminal(f"{_QUOTE} CHARACTER{count} {_QUOTE}")
+        least, most = own.get("minLength", 0), own.get("maxLength", math.inf)
+        self.exact &= least <= most
+        return self._terminal(f"{_QUOTE} {_repeated('CHARACTER', least, most)} {_QUOTE}")
 
     def _number(self, schema: Schema, kind: str) -> str:
         """llguidance writes integers and bounded numbers without an exponent, so 1e-5 would end as 1."""
@@ -232,6 +233,10 @@ class _SchemaWriter:
 
     def _terminal(self, body: str) -> str:
         return self._rules.define(body, terminal=True)
+
+
+def _repeated(item: str, least: int, most: float) -> str:
+    return f"{item}{{{max(0, min(least, most))},{'' if most == math.inf else most}}}" if most > 0 else ""
 
 
 def _mantissas(bounds: Schema, kind: str) -> dict[tuple[float, float], list[int]]:
@@ -256,8 +261,8 @@ def _mantissas(bounds: Schema, kind: str) -> dict[tuple[float, float], list[int]
 def _spellings(text: str) -> str:
     """Match a JSON string of this text, in which slashes and characters beyond ASCII may be escaped or not."""
     parts = []
-    for index, part in enumerate(re.split(r"([^\x00-\x7f]|/)", json.dumps(text, ensure_ascii=False))):
-        literal = json.dumps(part, ensure_ascii=False)
+    for index, part in enumerate(re.split(r"([^\x00-\x7e]|/)", json.dumps(text, ensure_ascii=False))):
+        literal = json.dumps(part, ensure_ascii=part == "\x7f")  # Lark takes that character only as an escape.
         if index % 2:
             escaped = r"\/" if part == "/" else json.dumps(part)[1:-1]
             either_case = re.sub("[a-f]", lambda digit: f"[{digit[0]}{digit[0].upper()}]", re.escape(escaped))

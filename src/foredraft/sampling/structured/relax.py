@@ -58,7 +58,7 @@ class Relaxed:
             if (enforced := self._keyword(keyword, value)) is None and keyword in _CONSTRAINTS:
                 self.ignored.append(keyword)
             kept |= enforced or {}
-        for group in (NUMBER_KEYWORDS, ("pattern", "minLength", "maxLength")):
+        for group in (NUMBER_KEYWORDS, ("pattern", "minLength", "maxLength", "format")):
             self._drop_unless_compiled(kept, group)
         if "patternProperties" in schema and "patternProperties" not in kept:
             kept["additionalProperties"] = True

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from foredraft.params import check_schema
 from foredraft.server.errors import ApiError
 from foredraft.server.protocols.bodies import ChatBody
 from foredraft.server.protocols.fields import Items, Json, Open, joined_text, not_served, unsupported
@@ -40,6 +41,7 @@ class ResponsesBody(Open):
             raise unsupported(name, "this server stores nothing, so send the whole conversation as input")
         for name in filter(extra.get, ("top_logprobs", "logprobs", "prompt_logprobs")):
             raise unsupported(name, "use /v1/chat/completions")
+        check_schema({"echoed": [self.tools, self.tool_choice, self.text.format]})  # The reply repeats these.
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
             _add_item(messages, item)
