@@ -5,6 +5,7 @@ python benchmarks/hostile.py MODEL [OPTIONS OF SERVE]
 Each must be answered or refused within a second, while /health and another client's stream go on.
 """
 
+import itertools
 import json
 import resource
 import subprocess
@@ -104,7 +105,7 @@ def watch(url):
 
 def longest_gap(beats, start):
     times = [start, *(beat for beat in beats if beat > start), time.monotonic()]
-    return max(later - earlier for earlier, later in zip(times, times[1:], strict=False))
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
 
 
 def attack(url, server):

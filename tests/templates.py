@@ -15,8 +15,8 @@ QWEN3 = (
     {%- if m.reasoning_content %}{{ '<think>\n' ~ m.reasoning_content ~ '\n</think>\n\n' }}{% endif -%}
     {{ m.content }}
     {%- for call in m.tool_calls -%}
-        {{ '\n' if m.content or not loop.first }}<tool_call>{{ '\n' }}{"name": "{{ call.function.name }}", "arguments": {{
-            call.function.arguments | tojson }}}{{ '\n' }}</tool_call>
+        {{ '\n' if m.content or not loop.first }}<tool_call>{{ '\n' -}}
+        {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}{{ '\n' }}</tool_call>
     {%- endfor -%}
     <|im_end|>
 {%- endfor -%}

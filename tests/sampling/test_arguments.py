@@ -108,7 +108,7 @@ def test_every_spelling_of_a_valid_call_is_allowed(schema, good, bad, strict):
         ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, "maximum", "5", "-5"),
         ({"type": "string", "minLength": 3, "maxLength": 1}, "minLength", '"a"', '"ab"'),
         ({"type": "string", "format": "date", "maxLength": 2}, "maxLength", '"2026-01-02"', '"a"'),
-        ({"type": "object", "propertyNames": {"enum": [1, "a"]}, "not": 1}, "not", '{"a": 1}', "{1: 1}"),
+        ({"type": "object", "propertyNames": {"enum": [1, "a"]}, "not": {"const": 1}}, "not", '{"a": 1}', "{1: 1}"),
         ({"type": "string", "not": {"const": "a"}}, "not", '"b"', "1"),
     ],
 )

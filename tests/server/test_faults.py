@@ -87,13 +87,14 @@ def test_a_request_that_would_harm_the_server_is_refused(server, fields, said):
 
 @pytest.mark.parametrize("value", ["NaN", "1e999", '"\\ud800"'])
 def test_a_tool_that_json_cannot_hold_is_refused(server, value):
-    function = '"name": "f", "parameters": {"properties": {"x": {"const": VALUE}}}'
+    function = {"name": "f", "parameters": {"properties": {"x": {"const": "VALUE"}}}}
     bodies = {
-        "/v1/chat/completions": f'{{"messages": {json.dumps(HELLO)}, "tools": [{{"type": "function", "function": {{{function}}}}}]}}',
-        "/v1/responses": '{"input": "a", "tools": [{"type": "function", "name": "f", "other": VALUE}]}',
+        "/v1/chat/completions": {"messages": HELLO, "tools": [{"type": "function", "function": function}]},
+        "/v1/responses": {"input": "a", "tools": [{"type": "function", "name": "f", "other": "VALUE"}]},
     }
     for path, body in bodies.items():
-        assert "not valid" in server.http.post(path, content=body.replace("VALUE", value)).json()["error"]["message"]
+        content = json.dumps(body).replace('"VALUE"', value)
+        assert "not valid" in server.http.post(path, content=content).json()["error"]["message"]
 
 
 def test_large_bodies_share_a_limit_that_spares_small_ones(small, monkeypatch):

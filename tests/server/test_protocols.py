@@ -1,5 +1,6 @@
 """The Responses and Messages APIs, through OpenAI's and Anthropic's own clients, against a scripted model."""
 
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -80,7 +81,7 @@ def test_a_task_with_two_tools_through_the_responses_api(clients, script, stream
     assert (replies[2].output_text, replies[2].status) == ("Rain at noon.", "completed")
     assert replies[0].usage.output_tokens_details.reasoning_tokens == len("First.")
     assert script.prompts[1].startswith(f"{script.prompts[0]}{TURNS[0]}<|im_end|><|im_start|>tool\nRain")
-    for earlier, later in zip(replies, replies[1:], strict=False):
+    for earlier, later in itertools.pairwise(replies):
         assert later.usage.input_tokens_details.cached_tokens > earlier.usage.total_tokens - 18
 
 
@@ -214,11 +215,11 @@ def test_a_stream_that_fails_ends_with_its_protocols_error(served, clients, monk
 def test_a_stream_is_kept_alive_until_its_first_token(long_model, monkeypatch, path, body, sign):
     monkeypatch.setattr(settings, "KEEP_ALIVE_SECONDS", 0.01)
     monkeypatch.setattr("foredraft.engine.scheduler.TURN_STEPS", 10**9)
-    with serving(LLM(long_model, method="plain", max_batch=1, threads=1, cache_tokens=1 << 17)) as server:
-        with server.complete(stream=True, extra=ENDLESS) as other:
-            next(other)
-            with server.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 2}) as response:
-                lines = response.iter_lines()
-                assert sign in lines
-                other.close()
-                assert any(json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+    llm = LLM(long_model, method="plain", max_batch=1, threads=1, cache_tokens=1 << 17)
+    with serving(llm) as server, server.complete(stream=True, extra=ENDLESS) as other:
+        next(other)
+        with server.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 2}) as response:
+            lines = response.iter_lines()
+            assert sign in lines
+            other.close()
+            assert any(json.loads(line[6:]) for line in lines if line.startswith("data: {"))

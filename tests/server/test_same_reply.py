@@ -1,5 +1,6 @@
 """However a reply is cut into pieces, every protocol gives the same reasoning, content and calls, streamed or whole."""
 
+import itertools
 import json
 import re
 from types import SimpleNamespace
@@ -38,7 +39,7 @@ def layout_of(form, thinking):
 
 def pieces_of(text, cuts):
     ends = sorted({0, len(text), *(cut for cut in cuts if cut < len(text))})
-    return [text[start:end] for start, end in zip(ends, ends[1:], strict=False)]
+    return [text[start:end] for start, end in itertools.pairwise(ends)]
 
 
 def write(make_writer, layout, pieces):
