@@ -3,6 +3,8 @@ import signal
 from unittest import mock
 
 import pytest
+from fake_hub import FakeHub
+from huggingface_hub import constants
 from hypothesis import settings
 from tiny import save_tiny_model
 from training import train
@@ -25,6 +27,25 @@ def own_cache(tmp_path_factory):
     """The user's cache may hold cost curves and registered drafters, which would change what `auto` does."""
     with mock.patch.dict(os.environ, FOREDRAFT_CACHE=str(tmp_path_factory.mktemp("cache"))):
         yield
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = FakeHub()
+    hub.publish(save_tiny_model(tmp_path / "first"))
+    # The client has read HF_ENDPOINT and the like at import.
+    settings = {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    yield hub
+    hub.stop()
 
 
 @pytest.fixture(scope="session", params=_native.instruction_sets())

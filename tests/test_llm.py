@@ -1,6 +1,7 @@
 """The public class: what it takes, what it pairs up, and what it refuses."""
 
 import json
+import re
 import shutil
 import weakref
 
@@ -138,6 +139,21 @@ def test_a_model_larger_than_memory_is_refused_before_the_weights(target, tmp_pa
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 10**10}))
     assert "GB of memory" in refusal(LLM, tmp_path)
+
+
+def test_a_model_that_does_not_fit_is_given_the_setting_that_does(tmp_path, monkeypatch):
+    model, advised = save_tiny_model(tmp_path, intermediate_size=8192), []
+    for room in range(400_000, 9_000_000, 100_000):
+        monkeypatch.setattr(plan, "available_bytes", lambda room=room: plan._WORKING_BYTES + room)
+        try:
+            LLM(model, method="plain").close()
+            break
+        except ForedraftError as error:
+            setting = re.search(r"--quantize (\w+)|a model of at most", str(error))[1]
+        if setting not in advised:
+            advised.append(setting)
+            assert not setting or LLM(model, method="plain", quantize=setting).generate("a", greedy(1))
+    assert advised == [None, "int4", "int8"]
 
 
 def test_the_cache_and_the_context_are_sized_from_free_memory(target, monkeypatch):

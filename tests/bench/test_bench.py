@@ -145,6 +145,7 @@ def test_another_runs_folder_is_refused_and_left_alone(serve, bench, prompt_file
         ("run.json", lambda text: text.replace('"format": 1', '"format": 2'), "format 2"),
         ("run.json", lambda text: text[:50], "damaged"),
         ("cases.jsonl", lambda text: text.replace("sent", "lost", 1), "line 1 is damaged"),
+        ("cases.jsonl", lambda text: text.replace('"a":', '"b":', 1), "cases.jsonl, line 1 is damaged"),
     ],
 )
 def test_a_damaged_folder_is_refused(serve, bench, name, edit, message):

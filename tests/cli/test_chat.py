@@ -42,3 +42,36 @@ def test_reset_keeps_the_system_message_and_exit_leaves(chat, transcript):
 def test_a_refused_message_is_left_out_and_the_chat_goes_on(chat, transcript, bad):
     status, out, err = chat(b"one\n" + bad + b"\ntwo\n")
     assert (status, out, err.count("error: ")) == (1, transcript("one", "two"), 1)
+
+
+def test_undo_takes_a_turn_back_and_retry_answers_it_again(chat, transcript):
+    status, out, _ = chat(b"one\ntwo\n/undo\nthree\n/retry\n")
+    first, third = transcript("one"), transcript("one", "three").removeprefix(transcript("one"))
+    assert (status, out) == (0, transcript("one", "two") + third * 2)
+    assert chat(b"one\n/retry\nthree\n").out == first * 2 + third
+
+
+def test_a_file_that_is_read_goes_before_the_next_message(chat, transcript, tmp_path):
+    (tmp_path / "my notes.txt").write_text("a\r\nb\r\n", "utf-16")
+    assert chat(f"/read '{tmp_path}/my notes.txt'\nWhy?\n".encode()).out == transcript("my notes.txt:\n\na\nb\n\nWhy?")
+
+
+def test_a_saved_conversation_goes_on_with_its_system_message(chat, transcript, tmp_path):
+    chat(f"one\n/save {tmp_path}/a.json\n".encode())
+    out = chat(f"/system Another.\n/load {tmp_path}/a.json\ntwo\n".encode()).out
+    assert transcript("one") + out == transcript("one", "two")
+    assert chat(b"/system Another.\none\n").out != transcript("one")
+
+
+@pytest.mark.parametrize("content", ["notes", "[]", '{"format": 1, "messages": [{"role": "user", "content": 1}]}'])
+def test_another_file_is_neither_loaded_nor_overwritten(chat, tmp_path, content):
+    (path := tmp_path / "a.json").write_text(content)
+    assert chat(f"/load {path}\n/save {path}\n".encode()).err.count("not a saved conversation") == 2
+    assert path.read_text() == content
+
+
+def test_a_full_context_drops_the_oldest_turns_and_says_so(chat, transcript):
+    turns = [letter * 150 for letter in "abc"]
+    status, out, err = chat("\n".join(turns).encode())
+    assert (status, err.count("no longer sees the oldest 1 turn")) == (0, 1)
+    assert out.startswith(transcript(*turns[:2]))

@@ -91,7 +91,7 @@ def test_options_reach_the_settings_of_the_same_name():
 
 
 def test_every_setting_has_an_option():
-    elsewhere = {"smc", "n", "logprobs", "structured_outputs"}
+    elsewhere = {"smc", "n", "logprobs", "prompt_logprobs", "structured_outputs"}
     assert {field.name for field in fields(SamplingParams)} - elsewhere <= set(
         inspect.signature(sampling_options).parameters
     )

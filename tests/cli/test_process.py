@@ -5,9 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import pytest
+from tiny import save_tiny_model
 
 FOREDRAFT = [sys.executable, "-m", "foredraft"]
 ENDLESS = ["--method", "plain", "--ignore-eos", "--logit-bias", "122=100"]  # "zzz...", until the context is full
@@ -16,7 +18,7 @@ PATIENCE = 60
 
 @contextmanager
 def started(*arguments, **options):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*FOREDRAFT, *map(str, arguments)], bufsize=0, **(pipes | options)) as process:
         try:
             yield process
@@ -41,6 +43,9 @@ def read_until(stream, ending):
         (["generate", "--help"], "Answer a prompt"),
         (["chat", "--help"], "/reset"),
         (["bench", "--help"], "Usage"),
+        (["models", "--help"], "packed"),
+        (["pull", "--help"], "Download"),
+        (["rm", "--help"], "Remove"),
         (["serve", "--help"], "--api-key"),
         (["train", "--help"], "Train a drafter"),
     ],
@@ -85,6 +90,44 @@ def test_ctrl_c_keeps_whole_results_of_a_file(cli_model, tmp_path):
     assert len(numbers) < 5000
 
 
+def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli_model, command, tmp_path):
+    file, out = tmp_path / "prompts.txt", tmp_path / "answers.jsonl"
+    file.write_text("".join(f"Hi {number}\n" for number in range(600)))
+    arguments = ["generate", "--prompts", file, "--out", out, "--max-tokens", 30, "--model", cli_model, *ENDLESS]
+    with started(*arguments) as process:
+        while not (out.exists() and out.stat().st_size):
+            assert process.poll() is None
+            time.sleep(0.002)
+    before = out.read_bytes().splitlines()[:-1]
+    assert len(before) < 599
+    assert command(*arguments).status == 0
+    after = out.read_bytes().splitlines()
+    assert after[: len(before)] == before
+    assert [json.loads(line)["prompt"] for line in after] == list(range(600))
+
+
+def test_piped_text_goes_before_the_prompt_and_an_idle_pipe_is_not_waited_for(cli_model):
+    arguments = ["generate", "Hi", "--raw", "--json", "--max-tokens", 1, "--model", cli_model, *ENDLESS]
+    with started(*arguments, stdin=subprocess.PIPE) as process:
+        out, _ = process.communicate(b"A text.\n", timeout=PATIENCE)
+    assert json.loads(out)["stats"]["prompt_tokens"] == len("A text.\n\nHi")
+    with started(*arguments, stdin=subprocess.PIPE) as process:
+        assert process.wait(PATIENCE) == 0
+        assert json.loads(process.stdout.read())["stats"]["prompt_tokens"] == len("Hi")
+        assert b"standard input is silent" in process.stderr.read()
+
+
+def test_the_cache_is_sized_to_fit_under_ulimit(tmp_path):
+    model = save_tiny_model(tmp_path, max_position_embeddings=1 << 23)  # A full context would take 2 GB or more.
+    script = (
+        "import psutil, resource, sys; from foredraft import LLM, SamplingParams; "
+        "resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + 10**9] * 2); "
+        "print(LLM(sys.argv[1], method='plain').generate('a', SamplingParams(max_tokens=1))[0].stats.prompt_tokens)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, model], capture_output=True, text=True, check=False)
+    assert done.stdout == "1\n", done.stderr
+
+
 def test_a_reader_that_leaves_ends_the_command_quietly(cli_model):
     with started("generate", "Hi", "--model", cli_model, *ENDLESS) as process:
         read_until(process.stdout, b"z")
@@ -100,20 +143,3 @@ def test_text_passes_through_an_ascii_locale(cli_model):
     ) as process:
         out, err = process.communicate(timeout=PATIENCE)
     assert (process.returncode, out) == (0, "你好\n".encode()), err
-
-
-def test_ctrl_c_at_a_terminal_stops_a_reply_and_the_chat_remembers_it(cli_model, tmp_path):
-    template = tmp_path / "template.jinja"  # It reports the history by refusing the second turn.
-    template.write_text("{{ raise_exception('kept ' + messages[1].content[:3]) if messages[1:] else 'Hi' }}")
-    keyboard, terminal = os.openpty()
-    with started("chat", "--model", cli_model, "--chat-template", template, *ENDLESS, stdin=terminal) as process:
-        os.write(keyboard, b"one\n")
-        read_until(process.stdout, b"zzz")
-        process.send_signal(signal.SIGINT)
-        read_until(process.stderr, b"[stopped]\n")
-        os.write(keyboard, b"two\n/exit\n")
-        _, err = process.communicate(timeout=PATIENCE)
-    os.close(keyboard)
-    os.close(terminal)
-    assert process.returncode == 0
-    assert b"kept zzz" in err

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from foredraft.data import records
 from foredraft.data.prompts import BUILT_IN, Prompt, read_prompts, sample_prompts
 from foredraft.errors import ForedraftError
 
@@ -38,6 +39,8 @@ def read(tmp_path):
         ("a.json", json.dumps([FIRST, SECOND])),
         ("a.json", json.dumps({"version": 1, "meta": {}, "data": ROWS})),
         ("a.json", json.dumps({"result": {"prompts": [FIRST, SECOND]}})),
+        ("a.json", json.dumps({"question": [FIRST, SECOND], "answer": ["x", "y"]})),
+        ("a.json", json.dumps({"id": {"0": 1, "1": 2}, "prompt": {"0": FIRST, "1": SECOND}})),
         ("a.csv", CSV),
         ("a.txt", CSV),
         ("a.json", CSV),
@@ -165,3 +168,18 @@ def test_the_built_in_prompts_are_mixed():
     assert len(set(prompts)) == 16
     assert {prompt.category for prompt in prompts} == {"chat", "code", "maths", "summary", "translation", "retrieval"}
     assert any(len(prompt.turns) > 1 for prompt in prompts)
+
+
+@pytest.mark.parametrize("place", range(6))
+def test_a_line_of_a_text_file_is_not_taken_for_a_header(read, place):
+    lines = ["Why?", "Name red, green and blue", "Go on", "Sort 3, 1, 2", "What now?"]
+    lines.insert(place, "input, output, state")
+    assert [prompt.turns[0] for prompt in read("\n".join(lines), "a.txt")] == lines
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_records_are_whole_across_the_chunks_of_a_long_file(read, monkeypatch, indent):
+    monkeypatch.setattr(records, "CHUNK_BYTES", 40)
+    texts = [f"é{'x' * length}" for length in range(60)]
+    content = "\n".join(json.dumps({"prompt": text}, indent=indent) for text in texts)
+    assert [prompt.turns[0] for prompt in read(content)] == texts

@@ -1,15 +1,12 @@
 """Downloads, from an imitation of the hub on the loopback interface."""
 
 import errno
-import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -19,6 +16,7 @@ import torch
 from blocks import save_block_drafter
 from eagles import save_shallow_eagle
 from engines import greedy
+from fake_hub import NAME
 from gguf_files import convert
 from huggingface_hub import constants
 from safetensors.torch import save_file
@@ -28,94 +26,9 @@ from foredraft import LLM, ForedraftError
 from foredraft.drafters.small_model import kind as small_model
 from foredraft.models.families import FAMILIES
 from foredraft.models.family import PublishedDrafter
-from foredraft.models.source import ModelSource
+from foredraft.models.source import ModelFiles, ModelSource
 
-NAME = "owner/model"
 NORM = ("model.norm.weight", (64,))
-
-
-class FakeHub(HTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.revisions = {}
-        self.requests = []
-        self.gated = self.failing = False
-        self.announced = None  # A commit that the main branch is said to be at, and whose files are not there.
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def publish(self, folder, *extra_files):
-        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
-        files |= {name: name.encode() for name in extra_files}
-        self.latest = f"{len(self.revisions):040x}"
-        self.revisions[self.latest] = files
-
-    def weights_requested(self):
-        names = {path.rpartition("/")[2] for path, _ in self.requests}
-        return {name for name in names if name.endswith((".safetensors", ".bin", ".onnx", ".gguf"))}
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        hub.requests.append((path, self.headers["User-Agent"]))
-        commit = next((commit for commit in hub.revisions if commit in path), hub.latest)
-        files = hub.revisions[commit]
-        if hub.failing:
-            self.reply(503)
-        elif NAME not in path:
-            self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        elif hub.announced and hub.announced in path:
-            self.reply(404)
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-            self.reply(200, body=json.dumps(tree).encode())
-        elif path.startswith("/api/"):
-            sha = commit if commit in path else hub.announced or commit
-            info = {"id": NAME, "sha": sha, "siblings": [{"rfilename": name} for name in files]}
-            self.reply(200, body=json.dumps(info).encode())
-        elif hub.gated:
-            self.reply(401, {"X-Error-Code": "GatedRepo"})
-        else:
-            data = files[path.partition("/resolve/")[2].partition("/")[2]]
-            self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}, data)
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def reply(self, status, headers=None, body=b""):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = FakeHub()
-    hub.publish(save_tiny_model(tmp_path / "first"))
-    # The client has read HF_ENDPOINT and the like at import.
-    settings = {
-        "ENDPOINT": hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_TELEMETRY": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    yield hub
-    hub.stop()
 
 
 def refusal(call, *arguments):
@@ -183,12 +96,9 @@ def test_an_unsupported_config_is_refused_before_the_weights(hub, tmp_path):
     assert not hub.weights_requested()
 
 
-@pytest.mark.parametrize(
-    ("file", "named"), [("model.gguf", f"as {NAME}/FILE, from model.gguf"), ("pytorch_model.bin", "pickled")]
-)
-def test_other_formats_are_refused_from_the_listing(hub, file, named):
-    hub.revisions[hub.latest] = {file: b""}
-    assert named in refusal(ModelSource, NAME)
+def test_pickled_weights_are_refused_from_the_listing(hub):
+    hub.revisions[hub.latest] = {"pytorch_model.bin": b""}
+    assert "pickled" in refusal(ModelSource, NAME)
     assert len(hub.requests) == 1
 
 
@@ -203,6 +113,24 @@ def test_one_gguf_model_of_a_repository_is_fetched_in_all_its_parts_and_only_onc
     hub.requests.clear()
     assert np.array_equal(ModelSource(name).weights().read("output_norm.weight", (64,)), expected)
     assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        (NAME, "m-Q4_K_M.gguf"),
+        (f"{NAME}:q8_0", "m-Q8_0.gguf"),
+        (f"hf.co/{NAME}:F16", "m.f16.gguf"),
+        (f"{NAME}:Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+    ],
+)
+def test_a_gguf_model_is_chosen_by_its_tag_and_then_found_in_the_cache(hub, name, file):
+    others = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "m.f16.gguf", "m-BF16.gguf", "m-UD-Q4_K_XL.gguf", "mmproj-F16.gguf"]
+    hub.revisions[hub.latest] = dict.fromkeys(others, b"GGUF")
+    assert (ModelFiles(name).gguf.name, hub.weights_requested()) == (file, {file})
+    hub.requests.clear()
+    assert (ModelFiles(name).gguf.name, hub.requests) == (file, [])
+    assert f"has no Q2_K file; give one of {NAME}:" in refusal(ModelFiles, f"{NAME}:Q2_K")
 
 
 def test_an_adapter_is_fetched_once(hub, target, tmp_path):

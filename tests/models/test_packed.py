@@ -35,7 +35,7 @@ def logits(model, quantize="int4"):
 
 
 def files(cache):
-    return sorted(path for path in cache.glob("*") if path.name != "lock")
+    return sorted(path for path in cache.glob("*") if path.name != "lock" and path.suffix != ".checked")
 
 
 def test_a_second_start_packs_nothing_and_gives_the_same_bits(cache, model, monkeypatch):
@@ -43,14 +43,20 @@ def test_a_second_start_packs_nothing_and_gives_the_same_bits(cache, model, monk
     assert len(files(cache)) == 2
     assert not np.array_equal(first["int8"], first["int4"])
     monkeypatch.delattr(PackedMatrix, "load")
+    monkeypatch.delattr(packed, "_checksum")
     for quantize, expected in first.items():
         assert np.array_equal(logits(model, quantize), expected)
 
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: b"", lambda data: data[:-1], lambda data: data[:100], lambda data: b"\xff" + data[1:]],
-    ids=["empty", "truncated", "no weights", "header"],
+    [
+        pytest.param(lambda data: b"", id="empty"),
+        pytest.param(lambda data: data[:-1], id="truncated"),
+        pytest.param(lambda data: data[:100], id="no weights"),
+        pytest.param(lambda data: b"\xff" + data[1:], id="header"),
+        pytest.param(lambda data: data[:-8192] + bytes(4096) + data[-4096:], id="overwritten"),
+    ],
 )
 def test_a_damaged_file_is_made_again(cache, model, damage):
     expected = logits(model)
@@ -59,6 +65,15 @@ def test_a_damaged_file_is_made_again(cache, model, damage):
     path.write_bytes(damage(whole))
     assert np.array_equal(logits(model), expected)
     assert path.read_bytes() == whole
+
+
+def test_a_touched_file_is_read_through_once_and_kept(cache, model, monkeypatch):
+    expected = logits(model)
+    files(cache)[0].touch()
+    monkeypatch.delattr(PackedMatrix, "load")
+    assert np.array_equal(logits(model), expected)
+    monkeypatch.delattr(packed, "_checksum")
+    assert np.array_equal(logits(model), expected)
 
 
 def test_new_weights_replace_the_old_even_under_the_old_date(cache, model, tmp_path):

@@ -124,6 +124,13 @@ def test_extra_added_tokens_pair_up_either_way(tokenizer, tmp_path):
     longer.check_drafter(tokenizer)
 
 
+def test_a_renamed_added_token_pairs_up(tmp_path):
+    target = byte_level(tmp_path / "big", added=["<|reserved_special_token_2|>"])
+    drafter = byte_level(tmp_path / "small", added=["<|finetune_right_pad_id|>"])
+    assert target.size == drafter.size
+    target.check_drafter(drafter)
+
+
 def test_a_swapped_entry_is_named(tmp_path):
     target = byte_level(tmp_path / "big", words=[b"cat", b"dog"])
     drafter = byte_level(tmp_path / "small", words=[b"cat", b"fox"])

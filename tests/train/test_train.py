@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 from engines import greedy, outcome
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import EOS_TOKEN_ID
 from training import train, train_arguments
 
@@ -244,8 +244,12 @@ def test_a_folder_is_resumed_only_as_it_was_begun(target, stranger, unbroken, tm
     [shard] = (out / "work/data").glob("shard*")
     os.truncate(shard, 999)
     assert f"{shard.name} is damaged" in error(stranger, out)
+    save_file({"stray": torch.zeros(1)}, shard)
+    assert f"{shard.name} is damaged" in error(stranger, out)
     shard.unlink()
     assert same_weights(train(stranger, out, *SHORT), unbroken)
+    os.truncate(out / "model.safetensors", 999)
+    assert "model.safetensors is damaged" in error(stranger, out)
     (out / "work/run.json").write_text('{"format": 2}')
     assert "format 2" in error(stranger, out)
 

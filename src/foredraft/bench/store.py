@@ -59,6 +59,9 @@ class Store:
         elif taken := next((name for name in (CASES, RESULTS, PLOT, TIMELINE) if (folder / name).exists()), None):
             raise ForedraftError(f"{folder} already has a {taken} but no {RUN}; choose another --out")
         self.cases = Journal(folder / CASES, Case)
+        for number, case in enumerate(self.cases.records, 1):
+            if self.run and not _belongs(case, self.run):
+                raise ForedraftError(f"{folder / CASES}, line {number} is damaged; delete it to measure it again")
 
     def begin(self, contenders: dict[str, dict[str, object]], skipped: list[str | None]) -> Run:
         self.run = Run(machine=describe_machine(), settings=self._settings_json, contenders=contenders, skipped=skipped)
@@ -79,6 +82,11 @@ class Store:
                 detail = f"{key} was {saved.get(key)!r}, is now {value!r}"
                 detail = detail if len(detail) < 120 else f"the {key} differ"
                 raise ForedraftError(f"{self.folder} holds a run {difference} ({detail}); choose another --out")
+
+
+def _belongs(case: Case, run: Run) -> bool:
+    is_complete = bool(case.refusal) or case.attempts.keys() == run.contenders.keys()
+    return is_complete and all(0 <= index < len(run.skipped) for index in case.prompts)
 
 
 def read_run(folder: Path) -> Run:

@@ -12,7 +12,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, check_layout, is_adapter, is_gguf
+from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, check_layout, gguf_models, is_adapter, is_gguf
 from foredraft.errors import ForedraftError
 
 
@@ -51,6 +51,11 @@ def start_gguf_snapshot(name: str, parts: list[str]) -> Path:
         folder = Path(hub.snapshot_download(name, allow_patterns=[], tqdm_class=_NoProgress))
         folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def list_gguf_models(name: str) -> list[str]:
+    with _hub_calls(name):
+        return gguf_models(list(filter(is_gguf, _list_remote(name, "main"))))
 
 
 def _list_remote(name: str, revision: str) -> set[str]:

@@ -25,6 +25,10 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
+class HoldsGgufError(ForedraftError):
+    """A folder or a repository has GGUF files in place of safetensors, so one of them must be chosen."""
+
+
 def check_layout(name: str, files: Collection[str]) -> None:
     """Refuse, from file names alone, anything but a transformers model or an adapter, in safetensors."""
     if WEIGHTS in files or WEIGHTS_INDEX in files:
@@ -37,7 +41,7 @@ def check_layout(name: str, files: Collection[str]) -> None:
                 "run code."
             )
     elif choices := gguf_models(files):
-        raise ForedraftError(f"{name} holds GGUF files; give one as {name}/FILE, from {', '.join(choices)}.")
+        raise HoldsGgufError(f"{name} holds GGUF files; give one as {name}/FILE, from {', '.join(choices)}.")
     elif any(file.endswith((".bin", ".pt", ".pth")) for file in files):
         raise ForedraftError(f"{name} has only pickled weights, which can run code; convert them to {WEIGHTS}.")
     else:

@@ -4,6 +4,8 @@ A cached model is used without any request. It is found by reading the cache's f
 hub's HTTP client would take a large part of start-up.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -17,6 +19,7 @@ from foredraft.checkpoints.files import (
     VOCABULARIES,
     WEIGHTS_INDEX,
     check_layout,
+    gguf_models,
     gguf_parts,
     is_adapter,
     is_trained_drafter,
@@ -24,6 +27,7 @@ from foredraft.checkpoints.files import (
     read_json,
     weight_files,
 )
+from foredraft.checkpoints.gguf.choice import choose_gguf, find_gguf
 from foredraft.errors import ForedraftError
 
 # Other programs fill the same cache, and may skip the older tokenizer files that tokenizer.json replaces.
@@ -61,9 +65,43 @@ def fetch_gguf(name: str, file: str) -> Path:
     return folder / parts[0]
 
 
+def cached_gguf(name: str, tag: str | None) -> str | None:
+    """Return the downloaded GGUF model of a repository that `tag` asks for, or without a tag the usual one."""
+    folder = _cached_snapshot(name)
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()] if folder else []
+    return find_gguf(gguf_models(files), tag)
+
+
+def published_gguf(name: str, tag: str | None) -> str:
+    """Return the same among the files that the hub lists."""
+    from foredraft.checkpoints.download import list_gguf_models
+
+    return choose_gguf(name, list_gguf_models(name), tag)
+
+
+def cached_repositories() -> list[tuple[str, Path]]:
+    """Return the name and the folder of each model repository in the cache."""
+    folders = sorted(_cache().glob("models--*--*"))
+    return [(folder.name.removeprefix("models--").replace("--", "/"), folder) for folder in folders]
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Inside this context, whatever is not in the cache is an error at once."""
+    saved, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = saved
+
+
+def _cache() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+
+
 def _cached_snapshot(name: str) -> Path | None:
     """Return the folder of the commit that the main branch was at when it was last downloaded."""
-    repository = Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{name.replace('/', '--')}"
+    repository = _cache() / f"models--{name.replace('/', '--')}"
     try:
         return repository / "snapshots" / (repository / "refs" / "main").read_text()
     except (OSError, ValueError):

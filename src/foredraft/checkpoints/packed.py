@@ -1,7 +1,8 @@
 """Quantised weights on disk, in the CPU kernels' own layout, so that a later start only maps them.
 
 A file is a line of JSON padded to `_HEADER_BYTES`, and then the matrices in the order that they are loaded. It is a
-cache: one that does not match in every respect is made again.
+cache: one that does not match in every respect is made again. Its checksum is compared only when the file's size or
+times differ from those noted beside it, so an ordinary start reads none of the weights.
 """
 
 import fcntl
@@ -11,9 +12,11 @@ import logging
 import math
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +25,10 @@ from foredraft.ops.cpu.backend import PACKING_VERSION, CpuBackend, PackedMatrix
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Backend, Matrix, Quantization
 
-_FORMAT = 2
+_FORMAT = 3
 _HEADER_BYTES = 1 << 15
+_CHECKED_BYTES = 1 << 24
+_NOTE = ".checked"
 _FEWEST_PARAMETERS = 50_000_000  # a smaller model is quantised in a moment
 
 
@@ -56,7 +61,7 @@ class PackedFile:
             with (folder / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if self._map() is None:  # or another process has just saved it
-                    _remove_orphans(folder)
+                    _remove_orphans()
                     self._write(folder / "partial")
         except OSError as error:
             logging.getLogger("foredraft").warning(
@@ -67,6 +72,7 @@ class PackedFile:
 
     def _write(self, partial: Path) -> None:
         header = {"origin": self._origin, "bytes": sum(matrix.nbytes for matrix in self._added)}
+        header["crc32"] = _checksum(matrix.contents().data for matrix in self._added)
         try:
             with partial.open("wb") as file:
                 file.write(json.dumps(header).encode().ljust(_HEADER_BYTES))
@@ -74,19 +80,64 @@ class PackedFile:
                     file.write(matrix.contents().data)
                 file.flush()
                 os.fsync(file.fileno())
+            os.utime(partial, (0, 0))  # Any later write then changes the time, however soon it comes.
             partial.replace(self._path)
+            self._path.with_suffix(_NOTE).write_text(_stamp(self._path.stat()))
         finally:
             partial.unlink(missing_ok=True)
 
     def _map(self) -> NDArray[np.uint8] | None:
-        with suppress(OSError, ValueError), self._path.open("rb") as file:
+        with suppress(OSError, ValueError, LookupError, TypeError), self._path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size - _HEADER_BYTES
-            if json.loads(file.read(_HEADER_BYTES)) == {"origin": self._origin, "bytes": size}:
+            header = json.loads(file.read(_HEADER_BYTES))
+            if (header["origin"], header["bytes"]) == (self._origin, size) and self._is_whole(file, header["crc32"]):
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 with suppress(AttributeError, OSError):
                     memory.madvise(mmap.MADV_HUGEPAGE)
                 return np.frombuffer(memory, np.uint8, offset=_HEADER_BYTES)
         return None
+
+    def _is_whole(self, file: BinaryIO, checksum: int) -> bool:
+        note, stamp = self._path.with_suffix(_NOTE), _stamp(os.fstat(file.fileno()))
+        with suppress(OSError):
+            if note.read_text() == stamp:
+                return True
+        if _checksum(iter(lambda: file.read(_CHECKED_BYTES), b"")) != checksum:
+            logging.getLogger("foredraft").warning("%s is damaged, so the weights are packed again.", self._path)
+            self._path.unlink()
+            return False
+        with suppress(OSError):
+            note.write_text(stamp)
+        return True
+
+
+class PackedCopy(NamedTuple):
+    path: Path
+    source: Path
+    """The first of the files that it was made from."""
+    nbytes: int
+
+    @property
+    def kind(self) -> str:
+        """The quantisation, or "stored" for weights that are as their file has them."""
+        return self.path.stem.rpartition("-")[2]
+
+    def remove(self) -> None:
+        for path in (self.path, self.path.with_suffix(_NOTE)):
+            path.unlink(missing_ok=True)
+
+
+def packed_copies() -> Iterator[PackedCopy]:
+    folder = cache_folder("packed")
+    for path in sorted(folder.glob("*.packed")) if folder else ():
+        try:
+            with path.open("rb") as file:
+                copy = PackedCopy(
+                    path, Path(json.loads(file.read(_HEADER_BYTES))["origin"]["source"]), path.stat().st_size
+                )
+        except (OSError, ValueError, LookupError, TypeError):
+            continue
+        yield copy
 
 
 def open_packed(
@@ -119,9 +170,19 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
-def _remove_orphans(folder: Path) -> None:
+def _checksum(parts: Iterable[bytes | memoryview]) -> int:
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _remove_orphans() -> None:
     """Delete the files whose model has been deleted."""
-    for path in folder.glob("*.packed"):
-        with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
-            if not os.path.exists(json.loads(file.read(_HEADER_BYTES))["origin"]["source"]):
-                path.unlink()
+    for copy in packed_copies():
+        if not os.path.exists(copy.source):
+            copy.remove()

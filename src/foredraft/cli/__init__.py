@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from foredraft.cli.options import METHOD_PANELS
 from foredraft.cli.terminal import INTERRUPTED, NoticeHandler, configure_output, notify
 from foredraft.errors import ForedraftError
 
@@ -19,6 +20,9 @@ _FUNCTIONS = {
     "generate": "generate",
     "chat": "chat",
     "serve": "serve",
+    "models": "models",
+    "pull": "pull",
+    "rm": "rm",
     "bench": "bench",
     "eval": "evaluate",
     "train": "train",
@@ -32,7 +36,9 @@ class _LazyCommands(Mapping[str, Any]):
         function_name = _FUNCTIONS[name]
         single = typer.Typer(add_completion=False)
         single.command(name)(getattr(import_module(f"foredraft.cli.{name}"), function_name))
-        return typer.main.get_command(single)
+        command = typer.main.get_command(single)
+        command.params.sort(key=lambda each: getattr(each, "rich_help_panel", None) in METHOD_PANELS)
+        return command
 
     def __iter__(self) -> Iterator[str]:
         return iter(_FUNCTIONS)
@@ -67,7 +73,12 @@ def _show_version(asked: bool) -> None:
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
 ) -> None:
-    """Speculative decoding: a language model answers faster, with the same text."""
+    """Speculative decoding: a language model answers faster, with the same text.
+
+    \b
+    foredraft chat -m HuggingFaceTB/SmolLM2-1.7B-Instruct
+    foredraft generate --help
+    """
 
 
 def main() -> NoReturn:

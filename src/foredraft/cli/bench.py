@@ -24,6 +24,7 @@ _RATE_HELP = "Conversations arrive at random, this many a second. Default: those
 _TIMELINE_HELP = "Time drafting and verifying, step by step. With --out, also write traces and a picture."
 
 _shared = options.panel("Model")
+_method = options.panel(options.METHODS_PANEL)
 
 
 def bench(
@@ -43,10 +44,10 @@ def bench(
     out: Annotated[Path | None, typer.Option(help="A folder for timings, JSON and a plot. Rerun to resume.")] = None,
     timeline: Annotated[bool, typer.Option("--timeline", help=_TIMELINE_HELP)] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
-    model: Annotated[str | None, _shared(options.MODEL_HELP, "--model", "-m")] = None,
-    draft: Annotated[str | None, _shared("The drafter of the methods that use one. Default: a known one.")] = None,
-    draft_tokens: Annotated[int | None, _shared("Fix the depth of every method's draft. Default: adapt it.")] = None,
-    acceptance: Annotated[str | None, _shared("match (the default) or rejection, for chain.")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help=options.MODEL_HELP)] = None,
+    draft: Annotated[str | None, _method("The drafter of the methods that use one. Default: a known one.")] = None,
+    draft_tokens: Annotated[int | None, _method("Fix the depth of every method's draft. Default: adapt it.")] = None,
+    acceptance: Annotated[str | None, _method("match (the default) or rejection, for chain.")] = None,
     overlap: options.Overlap = False,
     quantize: options.Quantize = None,
     max_batch: Annotated[int | None, _shared("Most requests that run at once. Default: the concurrency.")] = None,
@@ -59,7 +60,12 @@ def bench(
     cuda_graphs: options.CudaGraphs = None,
     row_invariant: options.RowInvariant = False,
 ) -> None:
-    """Compare the speed of methods and of other servers, taking turns on the same prompts."""
+    """Compare the speed of methods and of other servers, taking turns on the same prompts.
+
+    \b
+    foredraft bench -m HuggingFaceTB/SmolLM2-1.7B-Instruct
+    foredraft bench -m MODEL --method auto --peer llama=http://127.0.0.1:8080
+    """
     chosen = read_prompts(prompts or BUILT_IN)
     if limit is not None:
         chosen = sample_prompts(chosen, check_int("--limit", limit, 1), seed)

@@ -1,73 +1,72 @@
 """`foredraft chat`: a conversation, in which each turn finds the earlier ones in the prefix cache."""
 
-import contextlib
 import sys
 from collections.abc import Iterator
-from importlib import import_module
-from typing import Any, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
+from foredraft.cli.chatting.session import Session, Show
 from foredraft.cli.options import ModelLoader, System, model_options, option_groups, sampling_options, template_options
 from foredraft.cli.replies import show_stream
 from foredraft.cli.terminal import check_decoded, configure_input, notify
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams
 
-_HELP = "/reset starts again, /exit or Ctrl-D leaves, Ctrl-C stops a reply"
+_MARKDOWN_HELP = "On a terminal, render Markdown. Without it, accepted draft tokens are green."
 
 
 @option_groups(model=model_options, params=sampling_options, template=template_options)
-def chat(*, system: System = None, model: ModelLoader, params: SamplingParams, template: dict[str, Any]) -> None:
-    """Talk with a model, one message a line. /reset starts again and /exit leaves."""
-    opening = [{"role": "system", "content": check_decoded("--system", system)}] if system else []
-    history, failed = opening, False
+def chat(
+    *,
+    system: System = None,
+    markdown: Annotated[bool, typer.Option(help=_MARKDOWN_HELP)] = True,
+    model: ModelLoader,
+    params: SamplingParams,
+    template: dict[str, Any],
+) -> None:
+    """Talk with a model. /help lists the commands, /reset starts again and /exit leaves.
+
+    \b
+    foredraft chat -m HuggingFaceTB/SmolLM2-1.7B-Instruct
+    foredraft chat -m MODEL --quantize int4 --system "Answer in French."
+    """
+    system, failed = check_decoded("--system", system) if system else None, False
     with model.load() as runtime:
         runtime.encode([{"role": "user", "content": "?"}], **template)  # Without a template, fail before anyone types.
         stdin = configure_input()
-        for line in _messages(stdin):
-            if line.strip() == "/reset":
-                history = opening
-                notify("[new conversation]")
-                continue
-            reply: list[str] = []
+        session = Session(runtime, params, template, system, _display(markdown and not params.structured_outputs))
+        for entry in _entries(stdin):
             try:
-                asked = [*history, {"role": "user", "content": check_decoded("the message", line)}]
-                show_stream(runtime.stream(asked, params, **template), reply)
+                session.enter(check_decoded("the message", entry), typed=stdin.isatty())
             except ForedraftError as error:
-                notify(f"error: {error} (that message was left out; /reset starts again)")
+                notify(f"error: {error}")
                 failed = True
-                continue
             except KeyboardInterrupt:
                 if not stdin.isatty():
                     raise
                 notify("[stopped]")
-            if reply:
-                history = [*asked, {"role": "assistant", "content": "".join(reply)}]
     if failed and not stdin.isatty():
         raise typer.Exit(1)
 
 
-def _messages(stdin: TextIO) -> Iterator[str]:
-    """Yield the lines that are not blank, up to /exit."""
-    for line in _typed_lines() if stdin.isatty() else stdin:
-        if line.strip() == "/exit":
-            return
-        if line.strip():
-            yield line.removesuffix("\n")
+def _display(markdown: bool) -> Show:
+    if not (markdown and sys.stdout.isatty()):
+        return show_stream
+    from foredraft.cli.chatting.markdown import show_markdown
+
+    return show_markdown
 
 
-def _typed_lines() -> Iterator[str]:
-    editable = sys.stdout.isatty()
-    if editable:
-        with contextlib.suppress(ImportError):
-            import_module("readline")  # Gives `input` line editing and history.
-    notify(f"[{_HELP}]")
-    while True:
-        if not editable:  # `input` would write its prompt among the replies.
-            print("> ", end="", file=sys.stderr, flush=True)
-        try:
-            yield input("> " if editable else "")
-        except EOFError:
-            notify("")
+def _entries(stdin: TextIO) -> Iterator[str]:
+    """Yield the entries that are not blank, up to /exit. In a pipe, each line is one."""
+    entries: Iterator[str] = stdin
+    if stdin.isatty():
+        from foredraft.cli.chatting.keyboard import typed_entries
+
+        entries = typed_entries()
+    for entry in entries:
+        if entry.strip() == "/exit":
             return
+        if entry.strip():
+            yield entry.removesuffix("\n")

@@ -19,6 +19,7 @@ _TASK_HELP = f"{', '.join(TASKS)}: from the hub, or as NAME=FILE from a local co
 _CODE_HELP = "Run the code that the model writes for humaneval, in a child process with limits on time and memory."
 
 _model = options.panel("Model")
+_method = options.panel(options.METHODS_PANEL)
 
 
 def evaluate(
@@ -38,8 +39,8 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(help="A folder for replies, JSON and a plot. Rerun to resume.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
     model: options.Model,
-    draft: Annotated[str | None, _model("The drafter of the methods that use one. Default: a known one.")] = None,
-    draft_tokens: Annotated[int | None, _model("Fix the depth of every method's draft.")] = None,
+    draft: Annotated[str | None, _method("The drafter of the methods that use one. Default: a known one.")] = None,
+    draft_tokens: Annotated[int | None, _method("Fix the depth of every method's draft.")] = None,
     quantize: options.Quantize = None,
     max_context: options.MaxContext = None,
     cache_tokens: options.CacheTokens = None,
@@ -49,7 +50,12 @@ def evaluate(
     row_invariant: options.RowInvariant = False,
     chat_template_kwargs: Annotated[str | None, _model("The template's variables.", metavar="JSON")] = None,
 ) -> None:
-    """Measure the accuracy and the speed of methods side by side, on lm-eval's tasks."""
+    """Measure the accuracy and the speed of methods side by side, on lm-eval's tasks.
+
+    \b
+    foredraft eval -m HuggingFaceTB/SmolLM2-1.7B-Instruct --limit 100
+    foredraft eval -m MODEL --task ifeval --method plain --method smc --out scores
+    """
     methods = [parse_method(text, context.params) for text in method or _DEFAULT_METHODS]
     template = options.template_options(chat_template_kwargs=chat_template_kwargs)
     settings = EvalSettings(

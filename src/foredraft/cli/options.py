@@ -43,8 +43,8 @@ def option_groups(**builders: Callable[..., object]) -> Callable[[Command], Comm
     return decorate
 
 
-def panel(title: str) -> Callable[..., Any]:
-    """Return a function that declares options which --help lists under this title."""
+def panel(title: str | None) -> Callable[..., Any]:
+    """Return a function that declares options which --help lists under this title, or with None at its top."""
 
     def option(help: str, *names: str, metavar: str | None = None) -> Any:
         return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=title)
@@ -52,40 +52,46 @@ def panel(title: str) -> Callable[..., Any]:
     return option
 
 
+METHOD_PANELS = METHODS_PANEL, _SMC_PANEL = "Methods", "Methods: SMC-SD (approximate)"
+"""The help lists these last, since `auto` needs none of their options."""
+
+_everyday, _method = panel(None), panel(METHODS_PANEL)
 _model, _sampling, _ending = panel("Model"), panel("Sampling"), panel("Ending")
-_structure, _template, _smc = panel("Structured output"), panel("Chat template"), panel("SMC-SD (approximate)")
+_structure, _template, _smc = panel("Structured output"), panel("Chat template"), panel(_SMC_PANEL)
 
-MODEL_HELP = "A hub name or a folder, of a model or a PEFT adapter; or a GGUF file."
+MODEL_HELP = "OWNER/NAME or OWNER/NAME:Q4_K_M on the hub, a folder, or a GGUF file."
 
-Model = Annotated[str, _model(MODEL_HELP, "--model", "-m")]
-Quantize = Annotated[str | None, _model("int8 or int4 stores the model's weights in so many bits, cached on disk.")]
-MaxContext = Annotated[int | None, _model("The most tokens in a prompt and its reply. Default: the model's limit.")]
+Model = Annotated[str, _everyday(MODEL_HELP, "--model", "-m")]
+Quantize = Annotated[str | None, _everyday("int8 or int4 stores the model's weights in so many bits, cached on disk.")]
+MaxContext = Annotated[int | None, _everyday("The most tokens in a prompt and its reply. Default: the model's limit.")]
 CacheTokens = Annotated[int | None, _model("The size of the KV cache in tokens. Default: from free memory.")]
-Threads = Annotated[int | None, _model("The number of CPU threads. Default: one for each usable core.")]
+Threads = Annotated[int | None, _everyday("The number of CPU threads. Default: one for each usable core.")]
 Device = Annotated[str, _model("auto, cpu, cuda, cuda:N, reference, or another of PyTorch's devices.")]
-Overlap = Annotated[bool, _model("Draft one half of the batch while the other is verified.", "--overlap")]
-DraftThreads = Annotated[int | None, _model("How many of the threads are reserved for the drafter.")]
-DraftDevice = Annotated[str | None, _model("The drafter's device. Default: the model's.")]
+Overlap = Annotated[bool, _method("Draft one half of the batch while the other is verified.", "--overlap")]
+DraftThreads = Annotated[int | None, _method("How many of the threads are reserved for the drafter.")]
+DraftDevice = Annotated[str | None, _method("The drafter's device. Default: the model's.")]
 CudaGraphs = Annotated[bool | None, _model("On a GPU, replay forward passes as CUDA graphs. Default: on.")]
 RowInvariant = Annotated[bool, _model("On a GPU, give a seed the same text under any exact method.", "--row-invariant")]
-System = Annotated[str | None, _template("A system message.")]
+System = Annotated[str | None, _everyday("A system message.")]
 
 
 def model_options(
     *,
     model: Model,
-    method: Annotated[str, _model(f"One of {', '.join(METHODS)}, or module:Class.")] = "auto",
-    draft: Annotated[str | None, _model("The drafter, named as --model is. Default: a known one.")] = None,
-    draft_tokens: Annotated[int | None, _model("Fix the draft's depth. Default: adapt it.")] = None,
-    tree_rows: Annotated[int | None, _model("The most tokens in a draft tree.")] = None,
-    tree_width: Annotated[int | None, _model("How many alternative tokens follow a node of a draft tree.")] = None,
-    branches: Annotated[int | None, _model("Fix how many branches d2sd redrafts. Default: adapt it.")] = None,
-    second_draft: Annotated[str | None, _model("d2sd's second drafter. Default: the one beside the first.")] = None,
-    flex_mode: Annotated[str | None, _model("Force flexdraft's parallel or sequential mode.")] = None,
-    flex_threshold: Annotated[float | None, _model("flexdraft skips draft tokens less likely than this.")] = None,
-    acceptance: Annotated[str, _model("The acceptance rule: match or rejection.")] = "match",
+    method: Annotated[str, _method(f"One of {', '.join(METHODS)}, or module:Class.")] = "auto",
+    draft: Annotated[str | None, _method("The drafter, named as --model is. Default: a known one.")] = None,
+    draft_tokens: Annotated[int | None, _method("Fix the draft's depth. Default: adapt it.")] = None,
+    tree_rows: Annotated[int | None, _method("The most tokens in a draft tree.")] = None,
+    tree_width: Annotated[int | None, _method("How many alternative tokens follow a node of a draft tree.")] = None,
+    branches: Annotated[int | None, _method("Fix how many branches d2sd redrafts. Default: adapt it.")] = None,
+    second_draft: Annotated[str | None, _method("d2sd's second drafter. Default: the one beside the first.")] = None,
+    flex_mode: Annotated[str | None, _method("Force flexdraft's parallel or sequential mode.")] = None,
+    flex_threshold: Annotated[float | None, _method("flexdraft skips draft tokens less likely than this.")] = None,
+    acceptance: Annotated[str, _method("The acceptance rule: match or rejection.")] = "match",
     overlap: Overlap = False,
-    lookup_memory: Annotated[bool, _model("Draft from earlier requests too. Speed can then reveal their text.")] = True,
+    lookup_memory: Annotated[
+        bool, _method("Draft from earlier requests too. Speed can then reveal their text.")
+    ] = True,
     quantize: Quantize = None,
     max_batch: Annotated[int, _model("The most requests that run at once.")] = DEFAULT_MAX_BATCH,
     max_context: MaxContext = None,
@@ -136,16 +142,16 @@ class ModelLoader:
 
 def sampling_options(
     *,
-    temperature: Annotated[float | None, _sampling("0 is greedy. Default: the model's.")] = None,
+    temperature: Annotated[float | None, _everyday("0 is greedy. Default: the model's.")] = None,
     top_p: Annotated[float | None, _sampling("Keep this much probability. Default: the model's.")] = None,
     top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all. Default: the model's.")] = None,
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best. Default: the model's.")] = None,
-    seed: Annotated[int | None, _sampling("The same seed gives the same text.")] = None,
+    seed: Annotated[int | None, _everyday("The same seed gives the same text.")] = None,
     presence_penalty: Annotated[float, _sampling("Penalty for a token that the reply has, -2 to 2.")] = 0.0,
     frequency_penalty: Annotated[float, _sampling("Penalty for each use in the reply, -2 to 2.")] = 0.0,
     repetition_penalty: Annotated[float | None, _sampling("Above 1 discourages repeats. Default: the model's.")] = None,
     logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None,
-    speculate: Annotated[bool, _sampling("Whether to use speculative decoding.")] = True,
+    speculate: Annotated[bool, _method("Whether to use speculative decoding.")] = True,
     particles: Annotated[int | None, _smc("The number of particles of each request. Default: 4.")] = None,
     smc_guard: Annotated[
         float | None, _smc(f"Least probability that drafts must cover; 0 is the paper's. Default: {DEFAULT_GUARD}.")
@@ -155,7 +161,7 @@ def sampling_options(
     ] = None,
     smc_power: Annotated[float | None, _smc("Sample replies by their probability to this power. Default: 1.")] = None,
     smc_max_lag: Annotated[int | None, _smc("The most tokens that streaming may lag by. Default: 64.")] = None,
-    max_tokens: Annotated[int | None, _ending("Default: until the model stops or the context is full.")] = None,
+    max_tokens: Annotated[int | None, _everyday("Default: until the model stops or the context is full.")] = None,
     min_tokens: Annotated[int, _ending("Do not stop before this many tokens.")] = 0,
     stop: Annotated[list[str] | None, _ending("End before this text. Repeatable.")] = None,
     stop_token_ids: Annotated[list[int] | None, _ending("End at this token. Repeatable.")] = None,

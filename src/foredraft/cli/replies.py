@@ -1,5 +1,6 @@
 """How `generate` and `chat` show a reply: its text on standard output and its figures on standard error."""
 
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
@@ -21,6 +22,13 @@ def show_stream(pieces: Generator[Piece, None, None], shown: list[str]) -> None:
                 write("\n")
     if result:
         notify(figures(result))
+
+
+def show_prefill(done: int, total: int) -> None:
+    """On a terminal, show how much of a long prompt has been read. The line is erased once all of it has."""
+    if sys.stderr.isatty():
+        line = f"Reading the prompt: {done} of {total} tokens" if done < total else ""
+        print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def figures(result: Result) -> str:

@@ -49,7 +49,12 @@ def serve(
     model: ModelLoader,
     template: dict[str, Any],
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's protocols, with a page to chat on."""
+    """Serve a model over OpenAI's and Anthropic's protocols, with a page to chat on.
+
+    \b
+    foredraft serve -m HuggingFaceTB/SmolLM2-1.7B-Instruct
+    foredraft serve -m MODEL --quantize int8 --host 0.0.0.0 --api-key KEY
+    """
     names = served_model_name or []
     own = [name for name in names if name != ANY_NAME] or [model.arguments["model"]]
     settings = ServerSettings(

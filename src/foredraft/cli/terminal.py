@@ -79,6 +79,10 @@ def notify(message: str) -> None:
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
+def gigabytes(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.2f} GB"
+
+
 @contextlib.contextmanager
 def exit_on_ctrl_c() -> Iterator[None]:
     """Make Ctrl-C end the process at once, during work that has nothing to save or clean up."""

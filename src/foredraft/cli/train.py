@@ -56,7 +56,12 @@ def train(
     bits: Annotated[int, _drafter("16, which other engines read too, or 8.")] = 16,
     seed: Annotated[int, _drafter("For the first weights and the order of the data.")] = 0,
 ) -> None:
-    """Train a drafter for a model, on the model's own answers."""
+    """Train a drafter for a model, on the model's own answers.
+
+    \b
+    foredraft train -m MODEL --out my-drafter --time 2h
+    foredraft train -m MODEL --out my-drafter --prompts questions.jsonl
+    """
     template: dict[str, Any] = options.template_options(chat_template_kwargs=chat_template_kwargs)
     settings = TrainSettings(
         model=model,

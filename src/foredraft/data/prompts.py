@@ -5,32 +5,33 @@ import json
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TextIO
 
-from foredraft.data.records import field_name, read_records
+from foredraft.data.records import CONVERSATION_FIELDS, field_name, read_records
+from foredraft.data.templates import PromptTemplate
+from foredraft.data.text import open_text
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
 
 BUILT_IN = Path(__file__).with_name("built_in_prompts.jsonl")
 
 Message = dict[str, str]
-_Item = TypeVar("_Item")
 
 _TRANSCRIPT_FIELDS = ("conversations", "conversation")
-_LIST_FIELDS = ("turns", "messages", *_TRANSCRIPT_FIELDS)
 # The first rank in which a record has a field supplies its prompt. Two fields of one rank are ambiguous.
 _RANKED_FIELDS = (
-    _LIST_FIELDS,
+    CONVERSATION_FIELDS,
     ("prompt", "prompt_text", "user_prompt"),
     ("instruction", "question", "query", "problem"),
     ("text", "input"),
 )
-_PROMPT_FIELDS = tuple(chain(*_RANKED_FIELDS))
+_PROMPT_FIELDS = ("prompt", *chain(*_RANKED_FIELDS))  # Messages suggest the first.
 _REPLY_FIELDS = ("reply", "response", "completion", "output")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -62,33 +63,68 @@ class Prompt:
         return messages
 
 
-def read_prompts(path: str | PathLike[str]) -> list[Prompt]:
-    """Read a text, JSON Lines, JSON or CSV file. `docs/bench.md` lists the layouts."""
-    return _read(path, lambda _, prompt: prompt)
+class Row(NamedTuple):
+    prompt: Prompt
+    record: object
+    """The JSON value, table row or line that the prompt was read from."""
 
 
-def _read(path: str | PathLike[str], make: Callable[[object, Prompt], _Item]) -> list[_Item]:
-    prompts, silent = [], []
-    for place, record in read_records(Path(path), _PROMPT_FIELDS):
-        try:
-            if (prompt := _from_record(record)).turns:
-                prompts.append(make(record, prompt))
+class PromptFile:
+    """Each iteration reads the file from its start. With a `template`, that makes the prompts from the records."""
+
+    def __init__(self, file: TextIO, path: Path, template: PromptTemplate | None) -> None:
+        self._file, self._path, self._template = file, path, template
+        self._place = ""
+        self._has_warned = False
+
+    def __iter__(self) -> Iterator[Row]:
+        path, template, count, silent, first_silent = self._path, self._template, 0, 0, ""
+        for place, record in read_records(self._file, path, template.columns if template else _PROMPT_FIELDS):
+            self._place = place
+            with self.placing_errors():
+                prompt = Prompt((_turn(template.fill(record)),)) if template else _from_record(record)
+            if prompt.turns:
+                count += 1
+                yield Row(prompt, record)
             else:
-                silent.append(place)
+                silent, first_silent = silent + 1, first_silent or self._place
+        if not count:
+            raise ForedraftError(f"{path} holds no prompts; write one a line")
+        if silent and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("foredraft").warning(
+                "%s: left out %d conversations in which the user says nothing (first: %s)", path, silent, first_silent
+            )
+
+    @contextmanager
+    def placing_errors(self) -> Iterator[None]:
+        """Begin any error with the place of the latest record."""
+        try:
+            yield
         except ForedraftError as error:
-            raise ForedraftError(f"{path}, {place}: {error}") from None
-    if not prompts:
-        raise ForedraftError(f"{path} holds no prompts; write one a line")
-    if silent:
-        logging.getLogger("foredraft").warning(
-            "%s: left out %d conversations in which the user says nothing (first: %s)", path, len(silent), silent[0]
-        )
-    return prompts
+            raise ForedraftError(f"{self._path}, {self._place}: {error}") from None
+
+
+@contextmanager
+def open_prompts(path: str | PathLike[str], template: PromptTemplate | None = None) -> Iterator[PromptFile]:
+    """Open a text, JSON Lines, JSON or CSV file. `docs/bench.md` lists the layouts."""
+    with open_text(Path(path)) as file:
+        yield PromptFile(file, Path(path), template)
+
+
+def read_prompts(path: str | PathLike[str]) -> list[Prompt]:
+    with open_prompts(path) as rows:
+        return [row.prompt for row in rows]
 
 
 def read_examples(path: str | PathLike[str]) -> list[tuple[list[Message], str | None]]:
     """Read a prompt file as training examples: each record's messages, and the reply that it records, if any."""
-    return _read(path, _example)
+    examples = []
+    with open_prompts(path) as rows:
+        for prompt, record in rows:
+            with rows.placing_errors():
+                examples.append(_example(record, prompt))
+    return examples
 
 
 def sample_prompts(prompts: Sequence[Prompt], count: int, seed: int) -> list[Prompt]:
@@ -107,8 +143,8 @@ def by_category(prompts: Sequence[Prompt]) -> list[list[Prompt]]:
 
 def _example(record: object, prompt: Prompt) -> tuple[list[Message], str | None]:
     fields = {field_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
-    value = next((fields[name] for name in (*_LIST_FIELDS, "prompt") if _filled(fields.get(name))), record)
-    if isinstance(value, str) and value.startswith("[") and any(name in fields for name in _LIST_FIELDS):
+    value = next((fields[name] for name in (*CONVERSATION_FIELDS, "prompt") if _filled(fields.get(name))), record)
+    if isinstance(value, str) and value.startswith("[") and any(name in fields for name in CONVERSATION_FIELDS):
         value = list_in_cell(value)
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         *earlier, last = map(_message, value)
@@ -133,7 +169,7 @@ def _from_record(record: object) -> Prompt:
         return _from_record(fields["body"])
     name = _prompt_field(fields)
     prompt = _from_value(name, fields[name])
-    if name not in _LIST_FIELDS and isinstance(fields[name], str):
+    if name not in CONVERSATION_FIELDS and isinstance(fields[name], str):
         prompt = Prompt(("\n\n".join([*prompt.turns, *_material(fields, name)]),))
     system = fields.get("system") or fields.get("system_prompt")
     category = str(fields["category"]).strip() if _filled(fields.get("category")) else None
@@ -148,7 +184,7 @@ def _prompt_field(fields: Mapping[str, object]) -> str:
             raise ForedraftError(f"either {filled[0]!r} or {filled[1]!r} could be the prompt; rename one to 'prompt'")
         if filled:
             return filled[0]
-        if present and rank is not _LIST_FIELDS:
+        if present and rank is not CONVERSATION_FIELDS:
             break
     if any(name in fields for name in _PROMPT_FIELDS):
         raise ForedraftError("the prompt is empty; fill it in or remove it")
@@ -165,7 +201,7 @@ def _material(fields: Mapping[str, object], name: str) -> list[str]:
 
 
 def _from_value(name: str, value: object) -> Prompt:
-    if name in _LIST_FIELDS and isinstance(value, str) and value.startswith("["):
+    if name in CONVERSATION_FIELDS and isinstance(value, str) and value.startswith("["):
         value = list_in_cell(value)
     if not isinstance(value, list):
         return Prompt((_turn(value),))

@@ -9,6 +9,7 @@ from foredraft.drafters.base import Drafter
 from foredraft.drafters.settings import DraftSettings
 from foredraft.drafters.small_model.runner import DraftModelRunner
 from foredraft.drafters.timing import TimedPass
+from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.ops.protocol import Backend
@@ -103,3 +104,11 @@ class DraftSource(Protocol):
 def draft_quantization(backend: Backend) -> Quantization | None:
     """A draft model's rounding errors cost only speed, so it runs in 8 bits wherever the back end can."""
     return "int8" if backend.quantizes else None
+
+
+class UnavailableError(ForedraftError):
+    """A target's default drafter has this `name`, and cannot be opened."""
+
+    def __init__(self, role: str, name: str, cause: ForedraftError) -> None:
+        super().__init__(f"The {role} drafter, {name}, cannot be opened: {cause}")
+        self.name = name

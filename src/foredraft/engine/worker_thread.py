@@ -1,5 +1,6 @@
 """A thread that runs one job after another, and ends when none has come for a moment."""
 
+import os
 import threading
 from collections.abc import Callable
 
@@ -14,9 +15,12 @@ class WorkerThread:
         self._changed = threading.Condition()
         self._job: Callable[[], None] | None = None
         self._alive = False
+        self._process = os.getpid()
 
     def run(self, job: Callable[[], None]) -> None:
         """Start `job` and return at once. The previous job must have begun, and no job may raise an exception."""
+        if self._process != os.getpid():  # A fork has left the thread behind.
+            self._changed, self._alive, self._process = threading.Condition(), False, os.getpid()
         with self._changed:
             self._job = job
             if self._alive:

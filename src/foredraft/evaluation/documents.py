@@ -6,6 +6,7 @@ from typing import Any
 
 from foredraft.data.prompts import list_in_cell
 from foredraft.data.records import field_name, read_records
+from foredraft.data.text import open_text
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
 
@@ -13,7 +14,9 @@ from foredraft.params import check_text
 def read_documents(path: Path, fields: Mapping[str, type]) -> list[dict[str, Any]]:
     """Return each record's `fields`, converted to the given types. Other fields are dropped."""
     documents = []
-    for place, record in read_records(path, fields):
+    with open_text(path) as file:
+        records = list(read_records(file, path, fields))
+    for place, record in records:
         named = {field_name(key): value for key, value in record.items()} if isinstance(record, dict) else {}
         try:
             documents.append({name: _value(name, named.get(name), kind, fields) for name, kind in fields.items()})

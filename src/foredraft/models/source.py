@@ -5,10 +5,11 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from foredraft.checkpoints import hub
 from foredraft.checkpoints.files import (
@@ -17,6 +18,7 @@ from foredraft.checkpoints.files import (
     GENERATION_CONFIG,
     VOCABULARIES,
     WEIGHTS,
+    HoldsGgufError,
     check_layout,
     gguf_models,
     is_adapter,
@@ -30,14 +32,22 @@ from foredraft.checkpoints.files import (
 from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 from foredraft.checkpoints.peft import Adapter, MergedCheckpoint
 from foredraft.checkpoints.peft_config import parse_adapter_config
-from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.checkpoints.safetensors import Checkpoint, read_start
 from foredraft.errors import ForedraftError
 from foredraft.models.families import parse_config
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import parameter_count
 from foredraft.params import Quantization
 
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+))?", re.ASCII)
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+)|:(?P<tag>[\w.-]+))?", re.ASCII)
+
+
+class HubName(NamedTuple):
+    repository: str
+    file: str | None
+    """One of its GGUF files."""
+    tag: str | None
+    """The quantisation of one of its GGUF files."""
 
 
 class ModelFiles:
@@ -48,16 +58,20 @@ class ModelFiles:
             raise ForedraftError(f"A model must be a hub name or a folder, or a GGUF file, not {model!r}.")
         self.name = os.fspath(model)
         self._repository: tuple[str, Path] | None = None
-        if not (on_hub := _hub_name(model)):
-            self.folder, self.names = _open_local(self.name)
-        elif on_hub["file"]:
-            self.folder, self.names = _only(hub.fetch_gguf(on_hub["repository"], on_hub["file"]))
-        else:
-            self.folder, self.names = hub.fetch_small_files(self.name)
-            self._repository = (self.name, self.folder)
-        self.gguf = next((self.folder / file for file in gguf_models(self.names)), None)
+        self.folder, self.names = self._open_on_hub(on_hub) if (on_hub := hub_name(model)) else _open_local(self.name)
+        is_file = not on_hub and os.path.isfile(os.path.expanduser(self.name))
+        self.gguf = next((self.folder / file for file in (self.names if is_file else gguf_models(self.names))), None)
         self.json = {} if self.gguf or is_adapter(self.names) else read_json(self.folder / CONFIG)
         """Its config.json."""
+
+    def _open_on_hub(self, name: HubName) -> tuple[Path, set[str]]:
+        file = name.file or hub.cached_gguf(name.repository, name.tag)
+        if not (file or name.tag):
+            with suppress(HoldsGgufError):
+                folder, names = hub.fetch_small_files(name.repository)
+                self._repository = (name.repository, folder)
+                return folder, names
+        return _only(hub.fetch_gguf(name.repository, file or hub.published_gguf(name.repository, name.tag)))
 
     def part(self, subfolder: str) -> "ModelFiles":
         """A model that is kept inside this one's folder."""
@@ -184,13 +198,15 @@ def prefixed(subject: str) -> Iterator[None]:
         raise ForedraftError(f"{subject}: {error}") from error
 
 
-def _hub_name(model: str | os.PathLike[str]) -> re.Match[str] | None:
-    """OWNER/NAME or OWNER/NAME/FILE.gguf, unless that is a path here."""
-    if not isinstance(model, str) or os.path.exists(model) or not (found := _HUB_NAME.fullmatch(model)):
+def hub_name(model: str | os.PathLike[str]) -> HubName | None:
+    """OWNER/NAME, OWNER/NAME:TAG or OWNER/NAME/FILE.gguf, unless that is a path here. Ollama puts hf.co/ first."""
+    if not isinstance(model, str) or os.path.exists(model):
         return None
-    if is_gguf(model):
-        return found if found["file"] and not os.path.exists(found["repository"]) else None
-    return None if found["file"] else found
+    if not (found := _HUB_NAME.fullmatch(model.removeprefix("hf.co/"))):
+        return None
+    if is_gguf(model) != bool(found["file"]) or (found["file"] and os.path.exists(found["repository"])):
+        return None
+    return HubName(*found.group("repository", "file", "tag"))
 
 
 def _open_local(name: str) -> tuple[Path, set[str]]:
@@ -205,6 +221,8 @@ def _open_local(name: str) -> tuple[Path, set[str]]:
             raise ForedraftError(f"There is no file {name!r}; give a GGUF file's path, or OWNER/NAME/FILE.gguf.")
         return _only(path)
     if os.path.isfile(path):
+        if read_start(path).startswith(b"GGUF"):
+            return _only(path)
         raise ForedraftError(f"{name} is a file; give the folder that holds {CONFIG} and the weights, or a .gguf file.")
     raise ForedraftError(f"There is no folder {name!r}; give a model's folder, or its hub name as OWNER/NAME.")
 

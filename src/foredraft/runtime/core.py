@@ -38,6 +38,8 @@ from foredraft.text.tokenizer import TooLongError
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+OnPrefill = Callable[[int, int], None]
+"""Is told how many tokens of a long prompt have been read and how many it has. Its last call gives all as read."""
 
 
 class Runtime:
@@ -102,10 +104,11 @@ class Runtime:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         parse_special: bool = True,
+        on_prefill: OnPrefill | None = None,
     ) -> Generator[Piece, None, None]:
         """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
         tokens = self.encode(prompt, chat_template, chat_template_kwargs, parse_special)
-        return self.stream_tokens(tokens, params, continues=not _is_conversation(prompt))
+        return self.stream_tokens(tokens, params, continues=not _is_conversation(prompt), on_prefill=on_prefill)
 
     def reset_prefix_cache(self) -> None:
         """Forget the text of earlier requests, so that the next prompts are prefilled from their start."""
@@ -268,7 +271,13 @@ class Runtime:
         return "plain" if not request.params.speculate else "chain" if self.method.particles else self.method.name
 
     def stream_tokens(
-        self, prompt: list[int], params: SamplingParams | None, *, continues: bool, reuses_prefix: bool = True
+        self,
+        prompt: list[int],
+        params: SamplingParams | None,
+        *,
+        continues: bool,
+        reuses_prefix: bool = True,
+        on_prefill: OnPrefill | None = None,
     ) -> Generator[Piece, None, None]:
         """Stream the output for token ids. The request is checked at once, and submitted at the first `next`."""
         outbox = Outbox()
@@ -277,11 +286,25 @@ class Runtime:
         def pieces() -> Generator[Piece, None, None]:
             try:
                 self.driver.submit(requests)
+                if on_prefill:
+                    self._follow_prefill(requests[0], on_prefill)
                 yield from self._read(outbox, len(requests))
             finally:
                 self.driver.cancel(requests)
 
         return pieces()
+
+    def _follow_prefill(self, request: Request, on_prefill: OnPrefill) -> None:
+        total, has_told = len(request.tokens), False
+        try:
+            while not request.outbox:
+                self.driver.step()
+                if not request.outbox:
+                    has_told = True
+                    on_prefill(request.table.num_computed_tokens, total)
+        finally:
+            if has_told:
+                on_prefill(total, total)
 
     def _complete(self, prompts: list[list[int]], params: Params, *, continues: bool) -> list[Result]:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)

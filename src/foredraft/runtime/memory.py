@@ -1,5 +1,6 @@
 """How much more memory this process can use."""
 
+import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,9 +28,17 @@ _V2 = _Controller("sys/fs/cgroup", "memory.max", "memory.current", ("active_file
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The machine's free memory, or less inside a container. The page cache counts as free: the kernel gives it up."""
-    headrooms = (_headroom(group, controller) for group, controller in _groups(root))
+    """The machine's free memory, or less in a container or under `ulimit`. The page cache counts as free."""
+    headrooms = [*(_headroom(group, controller) for group, controller in _groups(root)), *_process_headrooms()]
     return min([int(psutil.virtual_memory().available), *(room for room in headrooms if room is not None)])
+
+
+def _process_headrooms() -> Iterator[int]:
+    """`ulimit -v` and `-d` count memory that is only reserved, as the KV cache and each thread's heap at first are."""
+    used = psutil.Process().memory_info()
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0))):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield max(0, limit - taken)
 
 
 def _groups(root: Path) -> Iterator[tuple[Path, _Controller]]:

@@ -7,7 +7,7 @@ from functools import partial
 
 from foredraft.drafters.kinds import KINDS, open_drafter, open_drafters
 from foredraft.drafters.registry import registered_for
-from foredraft.drafters.source import DraftSource, Target
+from foredraft.drafters.source import DraftSource, Target, UnavailableError
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, Method
 from foredraft.models.published import find_published
@@ -35,11 +35,7 @@ def choose_drafter(
     if draft is not None:
         return fetched(open_drafters(draft))
     failures: list[ForedraftError] = []
-    finders: list[Callable[[Target], DraftSource | None]] = [
-        partial(_trained_here, method),
-        partial(_published, method),
-    ]
-    for find in (*finders, *(kind.default_for for kind in method.draft_kinds())):
+    for find in _finders(method):
         default = None
         try:
             if default := find(target):
@@ -60,6 +56,14 @@ def choose_drafter(
     return None
 
 
+def name_default_drafter(target: Target) -> str | None:
+    """The name of the drafter that `auto` tries first, whether or not it can be opened now."""
+    try:
+        return next((source.name for find in _finders(METHODS["auto"]) if (source := find(target))), None)
+    except UnavailableError as error:
+        return error.name
+
+
 def check_placement(source: DraftSource, method: Method, hardware: Hardware) -> None:
     """Refuse to separate the target from a drafter that runs inside it."""
     apart = method.overlap == "always" or hardware.draft_threads or hardware.drafter is not hardware.target
@@ -67,6 +71,12 @@ def check_placement(source: DraftSource, method: Method, hardware: Hardware) -> 
         raise ForedraftError(
             f"{source.name} drafts in the target's own layers; drop overlap, draft_threads and draft_device."
         )
+
+
+def _finders(method: Method) -> list[Callable[[Target], DraftSource | None]]:
+    """The ways to find a default drafter, in order of preference."""
+    defaults = (kind.default_for for kind in method.draft_kinds())
+    return [partial(_trained_here, method), partial(_published, method), *defaults]
 
 
 def _trained_here(method: Method, target: Target) -> DraftSource | None:
@@ -83,7 +93,7 @@ def _published(method: Method, target: Target) -> DraftSource | None:
     try:
         return KINDS[published.kind].open(ModelFiles(published.name))
     except ForedraftError as error:
-        raise ForedraftError(f"The published drafter, {published.name}, cannot be opened: {error}") from error
+        raise UnavailableError("published", published.name, error) from error
 
 
 def _announce(outcome: str, failures: Sequence[ForedraftError]) -> None:

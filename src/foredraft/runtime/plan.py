@@ -19,7 +19,8 @@ from foredraft.runtime.memory import available_bytes
 _WORKING_BYTES = 300 << 20  # Set aside for activations, logits and loading.
 _GPU_WORKING_BYTES = 2 << 30  # A GPU also runs larger passes, and holds CUDA graphs and cuBLAS's workspace.
 _CACHE_SHARE = 0.5  # By default the KV cache takes at most this fraction of the memory that the weights leave free.
-_SMALLER_FORMATS = {None: "quantize='int8', 'int4' or ", "int8": "quantize='int4' or ", "int4": ""}
+_LEAST_USEFUL_CONTEXT = 512
+_GGUF_NAMES: dict[Quantization, str] = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +96,7 @@ def plan_memory(target: Planned, limits: Limits, drafter: Footprint | None = Non
     models = [target.footprint, *([drafter] if drafter else [])]
     devices = dict.fromkeys(model.backend.device for model in models)
     groups = ([model for model in models if model.backend.device == device] for device in devices)
-    fitting = min(_fitting_pages(group, target.quantize) for group in groups)
+    fitting = min(_fitting_pages(group, target) for group in groups)
 
     context, asked = target.source.config.context_limit(limits.max_context), limits.cache_tokens or limits.max_context
     if asked and pages_for(asked) > fitting:
@@ -112,18 +113,30 @@ def plan_memory(target: Planned, limits: Limits, drafter: Footprint | None = Non
     return MemoryPlan(pages, sum(model.needs.page_bytes for model in models), min(context, pages * PAGE_SIZE))
 
 
-def _fitting_pages(models: Sequence[Footprint], quantize: Quantization | None) -> int:
+def _fitting_pages(models: Sequence[Footprint], target: Planned) -> int:
     """How many pages fit beside the weights of these models, which are all on one device."""
     device, on_gpu = models[0].backend.device, is_cuda(models[0].backend)
     needed = sum(model.needs.weight_bytes for model in models) + (_GPU_WORKING_BYTES if on_gpu else _WORKING_BYTES)
     free = _free_bytes(models[0].backend)
     if (fitting := int((free - needed) // max(1, sum(model.needs.page_bytes for model in models)))) < 2:
-        remedy = "device='cpu' or " if on_gpu else _SMALLER_FORMATS[quantize]
+        room = free - needed + target.footprint.needs.weight_bytes
+        remedy = "device='cpu' or a smaller model" if on_gpu else _what_fits(target, room)
         raise ForedraftError(
             f"{' with '.join(model.name for model in models)} needs {needed / 1e9:.1f} GB of memory"
-            f"{f' on {device}' * on_gpu} and {free / 1e9:.1f} GB is free; use {remedy}a smaller model."
+            f"{f' on {device}' * on_gpu} and {free / 1e9:.1f} GB is free; use {remedy}."
         )
     return fitting
+
+
+def _what_fits(target: Planned, room: float) -> str:
+    """Name the most exact form of the model whose weights and a small cache fit in `room` bytes, or else a size."""
+    source = target.source
+    room -= pages_for(_LEAST_USEFUL_CONTEXT) * target.backend.page_bytes(source.config.cache)
+    for quantize, file in _GGUF_NAMES.items():
+        if (size := estimate_bytes(source.parameter_count, source.config, quantize)) <= room:
+            return f"its {file} file" if source.quantization else f"quantize={quantize!r} (--quantize {quantize})"
+    billions = source.parameter_count * max(0, room) / size / 1e9
+    return f"a model of at most {billions:.1f} billion parameters, in 4 bits"
 
 
 def _free_bytes(backend: Backend) -> int:
@@ -141,7 +154,7 @@ def reporting_memory_errors(name: str, backend: Backend) -> Iterator[None]:
         yield
     except MemoryError:
         raise ForedraftError(
-            f"Memory ran out while loading {name}; use quantize='int4' or lower cache_tokens."
+            f"Memory ran out while loading {name}; lower cache_tokens, or use a smaller model."
         ) from None
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # Naming PyTorch's class would import it on the CPU too.

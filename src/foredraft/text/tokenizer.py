@@ -228,12 +228,13 @@ class Tokenizer:
             self.check_drafter(Tokenizer(vocabulary, name))
 
     def check_drafter(self, other: "Tokenizer") -> None:
-        """Refuse a drafter whose ids mean something else. Either side may have more added tokens at the end."""
+        """Refuse a drafter whose ids mean something else. Added tokens may be more, or have other names."""
         shared = min(self.size, other.size)
         for token_id in range(max(self.size, other.size)):
             ours, theirs = self._backend.id_to_token(token_id), other._backend.id_to_token(token_id)
             trailing = token_id >= shared and (token_id in self._added or token_id in other._added)
-            if ours != theirs and not trailing:
+            renamed = token_id in self._added and token_id in other._added
+            if ours != theirs and not (trailing or renamed):
                 raise OtherVocabularyError(
                     f"{other.name} cannot draft for {self.name}: token {token_id} is {_quote(theirs)} in the drafter "
                     f"and {_quote(ours)} in the model; choose a drafter with the same tokenizer"

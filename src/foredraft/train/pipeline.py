@@ -16,7 +16,8 @@ import torch
 from pydantic import TypeAdapter
 
 from foredraft.checkpoints.fields import Json, section
-from foredraft.checkpoints.files import CONFIG
+from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, WEIGHTS
+from foredraft.checkpoints.safetensors import read_header
 from foredraft.data.files import locked, write_bytes
 from foredraft.data.prompts import read_examples
 from foredraft.drafters.identity import identify
@@ -119,6 +120,8 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
                 ) from None
         if not processes.is_main:
             return None
+        for stage in recipe.stages:
+            _check_whole(stage.folder)
         histories = {stage.method: _history(stage.folder) for stage in recipe.stages}
         write_bytes(out / CURVES, plot_curves(target.name, histories))
         return histories
@@ -194,6 +197,14 @@ def _train_stage(
         plan.state.unlink(missing_ok=True)
         shutil.rmtree(work / "trial")
     processes.barrier()
+
+
+def _check_whole(folder: Path) -> None:
+    for path in filter(Path.exists, (folder / WEIGHTS, folder / CALIBRATION_WEIGHTS)):
+        try:
+            read_header(path)
+        except ForedraftError:
+            raise ForedraftError(f"{path} is damaged; delete {folder / CONFIG} to train this drafter again.") from None
 
 
 def _history(folder: Path) -> History:

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.settings import DraftSettings
 from foredraft.drafters.small_model.runner import DraftModelRunner
-from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
+from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target, UnavailableError, draft_quantization
 from foredraft.drafters.timing import decoder_pass
 from foredraft.drafters.tree import SampledChainDrafter, TreeDrafter
 from foredraft.errors import ForedraftError
@@ -41,7 +41,7 @@ class SmallModelKind:
         try:
             return cls(ModelSource(name))
         except ForedraftError as error:
-            raise ForedraftError(f"The usual drafter, {name}, cannot be opened: {error}") from error
+            raise UnavailableError("usual", name, error) from error
 
     def check(self, target: Target, settings: DraftSettings) -> None:
         try:

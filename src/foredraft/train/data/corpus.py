@@ -109,5 +109,5 @@ def _open(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as shard:
             yield shard
-    except (SafetensorError, OSError) as error:
+    except (SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
         raise ForedraftError(f"{path} is damaged or missing; delete it and run the same command again.") from error

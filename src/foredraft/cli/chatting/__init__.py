@@ -1,0 +1,1 @@
+"""The parts of `foredraft chat`: the conversation, its commands, the keyboard and the screen."""

@@ -1,0 +1,88 @@
+"""The models on this machine's disk: in the hub's shared cache, and as packed copies in our own."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from foredraft.checkpoints import hub
+from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, gguf_models, gguf_parts, is_gguf
+from foredraft.checkpoints.gguf.choice import find_gguf, tag_of
+from foredraft.checkpoints.packed import PackedCopy, packed_copies
+from foredraft.drafters.kinds import open_drafter
+from foredraft.drafters.source import Target
+from foredraft.errors import ForedraftError
+from foredraft.models.source import ModelFiles, ModelSource, hub_name
+from foredraft.runtime.pairing import name_default_drafter
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredModel:
+    name: str
+    """What to give as the model."""
+    files: list[Path]
+    """Its files in the hub's cache, which are mostly links. A model from elsewhere has none."""
+    repository: Path | None = None
+    """Its folder in the hub's cache, if that holds no other model."""
+    packed: list[PackedCopy] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in {path.resolve() for path in self.files})
+
+
+def stored_models() -> list[StoredModel]:
+    """List the models of the hub's cache, and then the others that have a packed copy."""
+    models = [model for name, folder in hub.cached_repositories() for model in _models_of(name, folder)]
+    owners = {path.resolve(): model for model in models for path in model.files}
+    for copy in packed_copies():
+        if copy.source not in owners:
+            name = copy.source.parent if copy.source.suffix == ".safetensors" else copy.source
+            models.append(owners.setdefault(copy.source, StoredModel(name=str(name), files=[])))
+        owners[copy.source].packed.append(copy)
+    return models
+
+
+def find_stored(name: str) -> list[StoredModel]:
+    """Return what a name stands for on disk. A repository's own name stands for all of its GGUF models."""
+    if not (on_hub := hub_name(name)):
+        return [model for model in stored_models() if model.name == os.path.realpath(os.path.expanduser(name))]
+    repository = on_hub.repository
+    own = [model for model in stored_models() if (found := hub_name(model.name)) and found.repository == repository]
+    if not (on_hub.file or on_hub.tag):
+        return own
+    by_file = {path.name: model for model in own for path in model.files if is_gguf(path.name)}
+    file = Path(on_hub.file).name if on_hub.file else find_gguf(list(by_file), on_hub.tag)
+    return [by_file[file]] if file in by_file else []
+
+
+def describe_drafter(model: StoredModel) -> str:
+    """Say what `auto` would draft with, or why the model would not run. Nothing is downloaded."""
+    with hub.offline():
+        try:
+            files = ModelFiles(model.name)
+        except ForedraftError:
+            return "none: the model is incomplete, or not in safetensors or GGUF"
+        try:
+            return name_default_drafter(Target(ModelSource(files))) or "lookup"
+        except ForedraftError:
+            with suppress(ForedraftError):
+                return f"none: this is {open_drafter(model.name).kind}"
+            return "none: the model is not supported"
+
+
+def _models_of(name: str, repository: Path) -> Iterator[StoredModel]:
+    files = [path for path in repository.glob("snapshots/*/**/*") if path.is_file()]
+    by_name: dict[str, list[Path]] = {}
+    for path in files:
+        by_name.setdefault(Path(*path.relative_to(repository).parts[2:]).as_posix(), []).append(path)
+    for file in (ggufs := gguf_models(by_name)):
+        is_tagged = find_gguf(ggufs, tag_of(file)) == file and tag_of(file)
+        yield StoredModel(
+            name=f"{name}:{tag_of(file)}" if is_tagged else f"{name}/{file}",
+            files=[path for part in gguf_parts(file) for path in by_name.get(part, ())],
+            repository=None if ggufs[1:] else repository,
+        )
+    if not ggufs and by_name.keys() & {CONFIG, ADAPTER_CONFIG}:
+        yield StoredModel(name=name, files=files, repository=repository)
