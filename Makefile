@@ -4,6 +4,7 @@ VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 VLLM_VENV ?= .venv-vllm
 GPU_VENV ?= .venv-gpu
+LOWEST_VENV ?= .venv-lowest
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(abspath $(VENV))/bin
@@ -15,7 +16,7 @@ CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exi
 # The dependencies that the demo imports. tests/test_demo.py checks that they are enough.
 DEMO_PACKAGES := huggingface-hub jinja2 ml-dtypes numpy psutil rich safetensors tokenizers
 
-.PHONY: demo install install-vllm test lint test-sanitize test-neon test-package test-vllm test-vllm-newest test-triton test-gpu bench bench-gpu
+.PHONY: demo install install-vllm test lint test-sanitize test-clang test-neon test-package test-lowest wheel test-vllm test-vllm-newest test-triton test-gpu bench bench-gpu
 
 demo: $(DEMO_VENV)/.has-demo
 	@"$(DEMO_VENV)/bin/python" examples/demo.py
@@ -34,13 +35,23 @@ lint: $(INSTALLED)
 	"$(BIN)/lint-imports"
 
 test-sanitize: $(INSTALLED)
-	PATH="$(BIN):$$PATH" bash tests/native/sanitize.sh "$(BIN)/python"
+	PATH="$(BIN):$$PATH" bash tests/native/rebuild.sh sanitize "$(BIN)/python"
+
+test-clang: $(INSTALLED)
+	PATH="$(BIN):$$PATH" bash tests/native/rebuild.sh clang "$(BIN)/python"
 
 test-neon: $(INSTALLED)
 	PATH="$(BIN):$$PATH" bash tests/native/neon.sh
 
 test-package: $(INSTALLED)
 	bash tests/package/check.sh "$(BIN)/python"
+
+test-lowest:
+	@$(MAKE) --no-print-directory VENV="$(LOWEST_VENV)" "$(LOWEST_VENV)/.has-torch"
+	bash tests/package/lowest.sh "$(LOWEST_VENV)/bin/python" $(ARGS)
+
+wheel:
+	bash tests/package/wheel.sh $(PYTHON)
 
 test-triton: $(INSTALLED)
 	TRITON_INTERPRET=1 "$(BIN)/python" -m pytest tests/cuda $(ARGS)

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the tests with each dependency at its lower bound, but for PyTorch, which is left as the environment has it.
+# Usage: lowest.sh PYTHON [pytest's arguments]
+set -euo pipefail
+python=$1
+cd "$(dirname "$0")/../.."
+
+mkdir -p build
+"$python" -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+    | sed -E '/^torch/d; s/>=([^,]*).*/==\1/' >build/lowest.txt
+"$python" -m pip install --quiet --requirement build/lowest.txt --editable '.[train]' \
+    anthropic hypothesis jsonschema openai peft pexpect pyte pytest pytest-xdist
+# The tests that are left out need extras that have bounds of their own.
+"$python" -m pytest --ignore=tests/{evaluation,release,server/test_{cluster,page,schema}.py} "${@:2}"
