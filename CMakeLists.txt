@@ -22,7 +22,9 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(runtime STATIC
-  csrc/dispatch.cpp csrc/kv_store.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp csrc/program.cpp csrc/rows.cpp)
+  csrc/dispatch.cpp csrc/kv_store.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp csrc/program.cpp csrc/rows.cpp
+  csrc/scan_plan.cpp csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/pointwise.cpp
+  csrc/ops/recurrent.cpp)
 target_include_directories(runtime PUBLIC csrc)
 target_compile_options(runtime PRIVATE -Wall -Wextra)
 target_link_libraries(runtime PUBLIC Threads::Threads)

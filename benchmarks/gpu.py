@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from foredraft import ForedraftError, SamplingParams
-from foredraft.cache.pages import pages_for
+from foredraft.cache.table import pages_for
 from foredraft.ops.rows import Rows
 from foredraft.runtime.core import Runtime, RuntimeConfig
 from foredraft.runtime.devices import DeviceConfig, choose_hardware

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from foredraft.cache.pages import pages_for
+from foredraft.cache.table import pages_for
 from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 from foredraft import SamplingParams
-from foredraft.cache.pages import pages_for
+from foredraft.cache.table import pages_for
 from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.ops import _native
 from foredraft.ops.rows import Rows

@@ -38,6 +38,9 @@ static Rows copy_rows(nb::handle source, Array<const float, 2>& input_embeds) {
     copy("ancestor_slots", rows.ancestor_slots);
     copy("tables", rows.tables);
     copy("outputs", rows.outputs);
+    copy("transient_tables", rows.transient_tables);
+    copy("states", rows.states);
+    copy("blocks", rows.blocks);
     if (nb::object given = source.attr("input_embeds"); !given.is_none()) {
         check(nb::try_cast(given, input_embeds, false), "input_embeds must be one contiguous float32 matrix");
         rows.input_embeds = {input_embeds.data(), input_embeds.size()};
@@ -86,6 +89,7 @@ static void matrix_over(Matrix* self, std::shared_ptr<Device> device, const std:
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // a model may well be alive when the interpreter exits
     module.attr("PAGE_SIZE") = kPage;
+    module.attr("BLOCK_OUTPUTS") = kPanel;
     module.attr("PACKING_VERSION") = kPackingVersion;
     module.def("instruction_sets", [] {
         std::vector<std::string> names;
@@ -93,7 +97,22 @@ NB_MODULE(_native, module) {
         return names;
     });
 
-    nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
+    nb::enum_<Activation>(module, "Activation")
+        .value("silu", Activation::silu)
+        .value("gelu_tanh", Activation::gelu_tanh)
+        .value("sigmoid", Activation::sigmoid)
+        .value("clamped_swiglu", Activation::clamped_swiglu);
+
+    using Floats = std::vector<float>;
+    nb::class_<AttentionSettings>(module, "AttentionSettings")
+        .def(nb::init<Floats, Floats, Floats, Floats, float, float, float, int, bool>(), "query_norm"_a = Floats(),
+             "key_norm"_a = Floats(), "value_norm"_a = Floats(), "sinks"_a = Floats(), "eps"_a = 0, "scale"_a = 1,
+             "growth"_a = 0, "growth_period"_a = 1, "writes"_a = true);
+    nb::class_<Routing>(module, "Routing").def(nb::init<int, bool, Floats>());
+    nb::class_<DeltaSettings>(module, "DeltaSettings").def(nb::init<int, bool, Floats, Floats, Floats, Floats, float>());
+    nb::class_<LayerShape>(module, "LayerShape")
+        .def(nb::init<int, int, int, int, int, int, int>(), "kv_heads"_a = 0, "head_dim"_a = 0, "window"_a = 0,
+             "record_width"_a = 0, "state_heads"_a = 0, "key_dim"_a = 0, "value_dim"_a = 0);
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, int>())
@@ -115,7 +134,7 @@ NB_MODULE(_native, module) {
         .def_prop_ro("nbytes", &Matrix::bytes);
 
     nb::class_<KVStore>(module, "KVStore")
-        .def(nb::init<const std::vector<std::pair<int, int>>&, int>())
+        .def(nb::init<const std::vector<LayerShape>&, int, int, int>())
         .def("copy", &KVStore::copy, WithoutGil());
 
     nb::class_<Program>(module, "Program")
@@ -127,13 +146,20 @@ NB_MODULE(_native, module) {
         .def("silu", &Program::silu, WithoutGil())
         .def("scale", &Program::scale, WithoutGil())
         .def("add", &Program::add, WithoutGil())
+        .def("soft_cap", &Program::soft_cap, WithoutGil())
+        .def("gate", &Program::gate, WithoutGil())
         .def("convolve", &Program::convolve, WithoutGil())
         .def("linear", &Program::linear, "input"_a, "matrix"_a, "norm"_a, "eps"_a, "residual"_a.none(), "activation"_a,
              WithoutGil())
+        .def("linear_blocks", &Program::linear_blocks, WithoutGil())
+        .def("experts", &Program::experts, WithoutGil())
+        .def("short_conv", &Program::short_conv, WithoutGil())
+        .def("gated_delta", &Program::gated_delta, WithoutGil())
         .def("attention", &Program::attention, WithoutGil())
         .def("write_kv", &Program::write_kv, WithoutGil())
         .def("gather_output_rows", &Program::gather_output_rows, WithoutGil())
         .def("concat", &Program::concat, WithoutGil())
+        .def("columns", &Program::columns, WithoutGil())
         .def("stack", &Program::stack, WithoutGil())
         .def("unstack", &Program::unstack, WithoutGil())
         .def("keep", &Program::keep, WithoutGil())

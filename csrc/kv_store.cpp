@@ -1,23 +1,37 @@
 #include "kv_store.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "check.h"
 
 namespace foredraft {
 
-KVStore::KVStore(const std::vector<std::pair<int, int>>& shapes, int pages) : pages(pages) {
+static bool within(int value, int low, int high) { return value >= low && value <= high; }
+
+template <class T> T* KVStore::allocate(size_t count) {
+    return count ? reinterpret_cast<T*>(memory_.emplace_back(map_bytes(count * sizeof(T))).get()) : nullptr;
+}
+
+KVStore::KVStore(const std::vector<LayerShape>& shapes, int pages, int transient_pages, int states)
+    : pages(pages), transient_pages(transient_pages), states(states) {
     check(shapes.size() >= 1 && shapes.size() <= 1024, "the number of layers is out of range");
-    check(pages >= 1 && pages <= 1 << 24, "the number of pages is out of range");
-    std::vector<size_t> starts{0};
-    for (auto [kv_heads, head_dim] : shapes) {
-        check(kv_heads >= 1 && kv_heads <= 1024, "the number of heads is out of range");
-        check(head_dim >= 2 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "head_dim must be even and at most 512");
-        layers_.push_back({kv_heads, head_dim, nullptr});
-        starts.push_back(starts.back() + layers_.back().head_size() * kv_heads * pages);
+    for (int count : {pages, transient_pages, states}) check(within(count, 1, 1 << 24), "the number of pages is out of range");
+    size_t halves = 0;
+    auto size_of = [&](const Layer& layer) { return layer.head_size() * layer.kv_heads * (layer.window ? transient_pages : pages); };
+    for (const LayerShape& shape : shapes) {
+        check(within(shape.kv_heads, 0, 1024) && within(shape.state_heads, 0, 1024), "the number of heads is out of range");
+        for (int size : {shape.head_dim, shape.key_dim, shape.value_dim}) check(within(size, 0, kMaxHeadDim), "a head may have at most 512 dimensions");
+        check(shape.head_dim % 2 == 0 && !shape.head_dim == !shape.kv_heads, "head_dim must be even, and 0 only without heads");
+        check(shape.window >= 0 && within(shape.record_width, 0, 1 << 22), "a window or a record is out of range");
+        check(!shape.kv_heads || !shape.record_width, "a layer keeps either keys and values or records");
+        Layer& layer = layers_.emplace_back(Layer{shape});
+        layer.records = {allocate<float>(size_t(transient_pages) * kPage * shape.record_width), size_t(shape.record_width)};
+        layer.states = allocate<float>(states * layer.state_size());
+        halves += size_of(layer);
     }
-    memory_ = map_bytes(starts.back() * sizeof(uint16_t));
-    for (size_t i = 0; i < layers_.size(); ++i) layers_[i].data = reinterpret_cast<uint16_t*>(memory_.get()) + starts[i];
+    uint16_t* next = allocate<uint16_t>(halves);
+    for (Layer& layer : layers_) next = (layer.data = next) + size_of(layer);
 }
 
 const KVStore::Layer& KVStore::layer(int index) const {
@@ -25,23 +39,29 @@ const KVStore::Layer& KVStore::layer(int index) const {
     return layers_[index];
 }
 
-void KVStore::copy(Device& device, const std::vector<int>& sources, const std::vector<int>& destinations) {
+bool KVStore::has_transient_layers() const { return std::ranges::any_of(layers_, &Layer::is_transient); }
+
+static void copy_slot(const KVStore::Layer& layer, size_t source, size_t destination) {
+    if (auto [records, width] = layer.records; width)
+        std::memmove(records + destination * width, records + source * width, width * sizeof(float));
+    int head_dim = layer.head_dim, stride = layer.value_stride(), from_offset = source % kPage, to_offset = destination % kPage;
+    for (int head = 0; head < layer.kv_heads; ++head) {
+        auto page = [&](size_t slot) { return layer.data + (slot / kPage * layer.kv_heads + head) * layer.head_size(); };
+        uint16_t *from = page(source), *to = page(destination);
+        for (int i = 0; i < head_dim; ++i) to[i * kPage + to_offset] = from[i * kPage + from_offset];
+        std::memmove(to + head_dim * kPage + to_offset * stride, from + head_dim * kPage + from_offset * stride,
+                     head_dim * sizeof(uint16_t));
+    }
+}
+
+void KVStore::copy(Device& device, const std::vector<int>& sources, const std::vector<int>& destinations, bool transient) {
     check(sources.size() == destinations.size(), "every source needs a destination");
     for (const auto* slots : {&sources, &destinations})
-        for (int slot : *slots) check(slot >= 0 && slot < pages * kPage, "a slot lies outside the cache");
+        for (int slot : *slots) check(slot >= 0 && slot < (transient ? transient_pages : pages) * kPage, "a slot lies outside the cache");
     std::lock_guard lock(device.busy);
     device.pool.run(int(layers_.size()), [&](int index, int) {
-        const Layer& layer = layers_[index];
-        int head_dim = layer.head_dim, stride = layer.value_stride();
-        for (int head = 0; head < layer.kv_heads; ++head)
-            for (size_t pair = 0; pair < sources.size(); ++pair) {
-                auto page = [&](size_t slot) { return layer.data + (slot / kPage * layer.kv_heads + head) * layer.head_size(); };
-                uint16_t *from = page(sources[pair]), *to = page(destinations[pair]);
-                int source = sources[pair] % kPage, destination = destinations[pair] % kPage;
-                for (int i = 0; i < head_dim; ++i) to[i * kPage + destination] = from[i * kPage + source];
-                std::memmove(to + head_dim * kPage + destination * stride, from + head_dim * kPage + source * stride,
-                             head_dim * sizeof(uint16_t));
-            }
+        if (layers_[index].is_transient() != transient) return;
+        for (size_t pair = 0; pair < sources.size(); ++pair) copy_slot(layers_[index], sources[pair], destinations[pair]);
     });
 }
 

@@ -29,6 +29,7 @@ public:
     int rows() const { return gated ? 2 * outputs : outputs; }
     int blocks() const { return (inputs + kBlock - 1) / kBlock; }
     int panels() const { return (rows() + kPanel - 1) / kPanel; }
+    size_t panel_bytes() const { return format.layout.header_bytes + size_t(blocks()) * format.layout.block_bytes; }
     size_t bytes() const { return panels() * panel_bytes(); }
     const char* weights() const { return weights_.get(); }
     const float* bias() const { return biased_ ? bias_.data() : nullptr; }
@@ -41,7 +42,6 @@ public:
 private:
     int column_of(int row) const;  // counted across all panels
     char* panel_of(int row) const;
-    size_t panel_bytes() const { return format.layout.header_bytes + size_t(blocks()) * format.layout.block_bytes; }
     void quantize_row(int row, const Format& source_format, const char* source, std::span<const float> input_scales);
 
     const bool borrowed_;

@@ -30,7 +30,15 @@ public:
         });
     }
 
+    // The same for tasks that go through so many floats in all. With few, waking the threads costs more than it saves.
+    template <class Body> void run(int count, size_t floats, const Body& body) {
+        if (floats >= kParallelFloats) return run(count, body);
+        for (int task = 0; task < count; ++task) body(task, 0);
+    }
+
 private:
+    static constexpr size_t kParallelFloats = 16384;
+
     using Call = void (*)(const void* body, int task, int thread);
 
     struct alignas(64) Range {

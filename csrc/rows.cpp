@@ -9,7 +9,8 @@ namespace foredraft {
 constexpr size_t kMaxRows = 1 << 16;
 constexpr size_t kMaxTable = 1 << 24;
 
-std::vector<AttentionRow> Rows::checked(int pages) const {
+std::vector<AttentionRow> Rows::checked(bool transient, int pages) const {
+    const auto& tables = transient && !transient_tables.empty() ? transient_tables : this->tables;
     check(tokens.size() <= kMaxRows && outputs.size() <= kMaxRows, "a pass takes at most 65536 rows");
     for (size_t count : {positions.size(), sequences.size(), slots.size(), prefixes.size(), ancestor_slots.size()})
         check(count == tokens.size(), "every field needs one entry a row");
@@ -30,7 +31,7 @@ std::vector<AttentionRow> Rows::checked(int pages) const {
               "a row must see at least one slot, and no more than its sequence has");
         int extent = prefix + int(ancestors.size());
         for (int slot : ancestors) extent = std::max(extent, slot + 1);
-        result.push_back({table.data(), ancestors.data(), slots[row], prefix, int(ancestors.size()), extent});
+        result.push_back({table.data(), ancestors.data(), slots[row], prefix, int(ancestors.size()), extent, positions[row]});
     }
     return result;
 }

@@ -13,11 +13,15 @@ struct Rows {
     std::vector<std::vector<int>> ancestor_slots, tables;
     std::vector<int> outputs;
     std::span<const float> input_embeds;
+    std::vector<std::vector<int>> transient_tables;
+    std::vector<std::vector<std::pair<int, int>>> states;
+    std::vector<int> blocks;
 
     int size() const { return int(tokens.size()); }
 
-    // Checks every index but the tokens against a cache of `pages` pages. The result points into these rows.
-    std::vector<AttentionRow> checked(int pages) const;
+    // Checks the rows, and their ordinary or their transient tables against a cache of `pages` such pages. The result
+    // points into these rows.
+    std::vector<AttentionRow> checked(bool transient, int pages) const;
 };
 
 }  // namespace foredraft

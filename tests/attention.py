@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
+from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import LayerCache, Norm
+from foredraft.ops.protocol import Norm
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 PAGES = 24

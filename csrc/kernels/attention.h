@@ -2,7 +2,8 @@
 //
 // A row must get the bits that it would get as a plain decoding step. A score is one lane's sum over the head, so
 // it does not matter in which slot its key lies. Each row's scores are then put in the order of its own path, and
-// both the softmax and the sum of values run in that order.
+// both the softmax and the sum of values run in that order. Slots before a row's window get a weight of zero, which
+// changes no sum.
 #pragma once
 
 #include "kernels.h"
@@ -30,16 +31,21 @@ struct HeadCache {
     uint16_t* value(int slot) const { return page(slot) + job.head_dim * kPage + slot % kPage * job.value_stride; }
 };
 
+// A head of the input. If it has an RMSNorm, the result is put in `out`.
+INLINE const float* normalized(const AttentionJob& job, int row, int head, const float* norm, float* out) {
+    const float* in = job.qkv + row * job.qkv_stride + head * job.head_dim;
+    if (!norm) return in;
+    float factor = inverse_rms(in, job.head_dim, job.eps);
+    for (int i = 0; i < job.head_dim; ++i) out[i] = in[i] * factor * norm[i];
+    return out;
+}
+
 // Copies a query or key head, with its RMSNorm if the model has one, and applies RoPE to it.
 INLINE void rotate(const AttentionJob& job, int row, int head, const float* norm, float scale, float* out) {
-    const float* in = job.qkv + row * job.qkv_stride + head * job.head_dim;
-    int half = job.head_dim / 2;
+    const float* in = normalized(job, row, head, norm, out);
+    int half = job.rope_dim / 2;
     const float *cos = job.rope_table + row * job.rope_stride, *sin = cos + half;
-    if (norm) {
-        float factor = inverse_rms(in, job.head_dim, job.eps);
-        for (int i = 0; i < job.head_dim; ++i) out[i] = in[i] * factor * norm[i];
-        in = out;
-    }
+    for (int i = job.rope_dim; i < job.head_dim; ++i) out[i] = in[i] * scale;
     for (int i = 0; i < half; ++i) {
         float first = in[i], second = in[half + i];
         out[i] = (first * cos[i] - second * sin[i]) * scale;
@@ -62,7 +68,7 @@ void store_rows(const AttentionJob& job, int begin, int end, int kv_head) {
         to_halves(key, job.head_dim, halves);
         uint16_t* place = cache.key(job.rows[row].slot);
         for (int i = 0; i < job.head_dim; ++i) place[i * kPage] = halves[i];
-        const float* value = job.qkv + row * job.qkv_stride + (job.heads + job.kv_heads + kv_head) * job.head_dim;
+        const float* value = normalized(job, row, job.heads + job.kv_heads + kv_head, job.value_norm, key);
         to_halves(value, job.head_dim, cache.value(job.rows[row].slot));
     }
 }
@@ -92,8 +98,8 @@ __attribute__((noinline)) void span_tile(const float* factors, size_t factor_str
         UNROLLED for (int v = 0; v < kSpanVectors; ++v) store(out + r * out_stride + v * kLanes, sum[r][v]);
 }
 
-// Scores every query against slots [0, extent), and a little beyond.
-void score(const HeadCache& cache, const float* queries, int count, int extent, float* scores, size_t stride) {
+// Scores every query against slots [first, extent), and a little beyond. `first` is a multiple of kSpan.
+void score(const HeadCache& cache, const float* queries, int count, int first, int extent, float* scores, size_t stride) {
     auto keys_from = [&](int slot) {
         Span span{{}, kPage};
         int last = (extent - 1) / kLanes * kLanes;
@@ -102,7 +108,7 @@ void score(const HeadCache& cache, const float* queries, int count, int extent, 
     };
     size_t query_stride = cache.job.value_stride;
     QueryTiles tiles(count);
-    for (int slot = 0; slot < extent; slot += kSpan) {
+    for (int slot = first; slot < extent; slot += kSpan) {
         Span keys = keys_from(slot), next = keys_from(slot + kSpan);
         tiles.each([&]<int Rows>(int query) {
             span_tile<Rows, false>(queries + query * query_stride, query_stride, keys, cache.job.head_dim,
@@ -111,21 +117,28 @@ void score(const HeadCache& cache, const float* queries, int count, int extent, 
     }
 }
 
+// The index on a row's path at which its window begins.
+INLINE int window_start(const AttentionJob& job, const AttentionRow& row) {
+    return job.window ? greater(0, row.prefix + row.ancestor_count - job.window) : 0;
+}
+
 // Turns one query's scores by slot into unnormalised softmax weights in path order, and returns their sum.
-float weigh(const AttentionRow& row, float* scores, float* spare) {
+// Those in [first, start) become zero.
+float weigh(const AttentionRow& row, int first, int start, float sink, float* scores, float* spare) {
     for (int i = 0; i < row.ancestor_count; ++i) spare[i] = scores[row.ancestors[i]];
     for (int i = 0; i < row.ancestor_count; ++i) scores[row.prefix + i] = spare[i];
+    for (int i = first; i < start; ++i) scores[i] = -kInfinity;
     int length = row.prefix + row.ancestor_count;
     store(scores + length, splat(-kInfinity));
-    Floats largest = splat(-kInfinity), total{};
-    for (int at = 0; at < length; at += kLanes) largest = greater(largest, load(scores + at));
+    Floats largest = splat(sink), total{};
+    for (int at = first; at < length; at += kLanes) largest = greater(largest, load(scores + at));
     float shift = max_lane(largest);
-    for (int at = 0; at < length; at += kLanes) {
+    for (int at = first; at < length; at += kLanes) {
         Floats weights = exp(load(scores + at) - shift);
         store(scores + at, weights);
         total += weights;
     }
-    return sum_lanes(total);
+    return sum_lanes(total) + exp(splat(sink - shift))[0];
 }
 
 // Adds the values of slots [begin, end) to `count` queries' sums. `weights` starts at the weight of `begin`.
@@ -151,27 +164,38 @@ void add_values(const HeadCache& cache, int begin, int end, const float* weights
     }
 }
 
-void attend(const AttentionJob& job, int begin, int end, int kv_head, float* scratch) {
-    HeadCache cache{job, job.rows[begin].table, kv_head};
-    int group = job.heads / job.kv_heads, count = (end - begin) * group;  // query = (row - begin) * group + member
-    int extent = 0, shared = job.rows[begin].prefix;
+INLINE float query_scale(const AttentionJob& job, const AttentionRow& row) {
+    if (job.growth == 0) return job.scale;
+    return job.scale * (1 + job.growth * log(splat(1 + float(greater(0, row.position) / job.growth_period)))[0]);
+}
+
+void attend(const AttentionJob& job, int begin, int end, int first_head, int group, float* scratch) {
+    HeadCache cache{job, job.rows[begin].table, first_head / (job.heads / job.kv_heads)};
+    int count = (end - begin) * group;  // query = (row - begin) * group + member
+    int extent = 0, shared = job.rows[begin].prefix, earliest = shared;
     for (int row = begin; row < end; ++row) {
         extent = greater(extent, job.rows[row].extent);
         shared = lesser(shared, job.rows[row].prefix);
+        earliest = lesser(earliest, lesser(shared, window_start(job, job.rows[row])));
     }
+    int first = earliest / kSpan * kSpan;
     size_t width = job.value_stride, stride = round_up(extent, kSpan) + kLanes;
     float *queries = scratch, *sums = queries + count * width, *scores = sums + count * width;
     float *spare = scores + count * stride, *totals = queries;  // the queries are dead by the time of the totals
 
-    for (int query = 0; query < count; ++query)
-        rotate(job, begin + query / group, kv_head * group + query % group, job.query_norm, job.scale,
-               queries + query * width);
-    score(cache, queries, count, extent, scores, stride);
-    for (int query = 0; query < count; ++query)
-        totals[query] = weigh(job.rows[begin + query / group], scores + query * stride, spare);
+    for (int query = 0; query < count; ++query) {
+        int row = begin + query / group;
+        rotate(job, row, first_head + query % group, job.query_norm, query_scale(job, job.rows[row]), queries + query * width);
+    }
+    score(cache, queries, count, first, extent, scores, stride);
+    for (int query = 0; query < count; ++query) {
+        const AttentionRow& row = job.rows[begin + query / group];
+        float sink = job.sinks ? job.sinks[first_head + query % group] : -kInfinity;
+        totals[query] = weigh(row, first, window_start(job, row), sink, scores + query * stride, spare);
+    }
 
     __builtin_memset(sums, 0, count * width * sizeof(float));
-    add_values(cache, 0, shared, scores, stride, count, sums);
+    add_values(cache, earliest, shared, scores + earliest, stride, count, sums);
     for (int query = 0; query < count; query += group) {
         const AttentionRow& row = job.rows[begin + query / group];
         float *weights = scores + query * stride, *sum = sums + query * width;
@@ -181,8 +205,7 @@ void attend(const AttentionJob& job, int begin, int end, int kv_head, float* scr
     }
 
     for (int query = 0; query < count; ++query) {
-        float* out = job.output + (begin + query / group) * job.output_stride;
-        out += (kv_head * group + query % group) * job.head_dim;
+        float* out = job.output + (begin + query / group) * job.output_stride + (first_head + query % group) * job.head_dim;
         float factor = 1 / totals[query];
         for (int i = 0; i < job.head_dim; ++i) out[i] = sums[query * width + i] * factor;
     }

@@ -12,6 +12,22 @@ namespace {
 
 INLINE Ints add_shorts(Ints pairs) { return (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16); }
 
+// Replaces each byte, which is below 16, by that entry of the table.
+INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
+#if defined(FOREDRAFT_X86) && defined(__AVX512F__)
+    return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(indices)));
+#elif defined(FOREDRAFT_X86)
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+#elif defined(FOREDRAFT_NEON)
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+#else
+    uint8_t bytes[sizeof indices];
+    store(bytes, indices);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    return load<Words>(bytes);
+#endif
+}
+
 #if defined(FOREDRAFT_X86) && (defined(__AVX512VNNI__) || defined(__AVXVNNI__))
 
 constexpr int kByteOffset = 128;

@@ -71,7 +71,7 @@ __attribute__((noinline)) void apply_block(const char* weights, const float* inp
 template <class Traits> struct FloatPanels {
     using Weight = typename Traits::Weight;
     static constexpr size_t kSize = sizeof(Weight), kBlockBytes = kBlock * kPanel * kSize;
-    static constexpr Layout kLayout{Traits::kName, 1, kSize, 0, kBlockBytes};
+    static constexpr Layout kLayout{Traits::kName, 1, kSize, 0, kBlockBytes, kBlock, kBlock * sizeof(float)};
     static constexpr auto quantize_row = nullptr;
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {

@@ -5,6 +5,7 @@
 #include "formats/bf16.h"
 #include "formats/f16.h"
 #include "formats/f32.h"
+#include "formats/mxfp4.h"
 #include "formats/q4_0.h"
 #include "formats/q8_0.h"
 #include "linear.h"
@@ -23,6 +24,7 @@ constexpr Format kFormats[] = {
     describe<FloatPanels<F32>>(),
     describe<IntegerPanels<Q8_0>>(),
     describe<IntegerPanels<Q4_0>>(),
+    describe<IntegerPanels<Mxfp4>>(),
 };
 
 }  // namespace

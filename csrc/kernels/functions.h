@@ -1,6 +1,7 @@
 // Elementary functions on vectors, good to a few units in the last place and the same in every lane.
 #pragma once
 
+#include "kernels.h"
 #include "simd.h"
 
 namespace foredraft {
@@ -39,6 +40,23 @@ INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 
 // x (1 + tanh u) / 2, with u = sqrt(2 / pi) (x + 0.044715 x^3). That is x sigmoid(2 u).
 INLINE Floats gelu_tanh(Floats x) { return x / (1.0f + exp(-1.59576912f * (x + 0.044715f * x * x * x))); }
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
+// gpt-oss caps the gate at 7, clips the value to +-7, and gives (value + 1) gate sigmoid(1.702 gate).
+INLINE Floats clamped_swiglu(Floats gate, Floats value) {
+    gate = lesser(gate, splat(7.0f));
+    return (lesser(greater(value, splat(-7.0f)), splat(7.0f)) + 1.0f) * gate * sigmoid(1.702f * gate);
+}
+
+INLINE Floats apply_gate(Activation activation, Floats gate, Floats value) {
+    switch (activation) {
+        case Activation::silu: return silu(gate) * value;
+        case Activation::gelu_tanh: return gelu_tanh(gate) * value;
+        case Activation::sigmoid: return sigmoid(gate) * value;
+        default: return clamped_swiglu(gate, value);
+    }
+}
 
 // The factor by which RMSNorm scales `x`.
 INLINE float inverse_rms(const float* x, int size, float eps) {

@@ -7,8 +7,12 @@
 // The traits of an integer format provide:
 //   kName, kBits               its name, and the size of one value
 //   kOffset                    what the products see added to each value
-//   kGrid                      the values that the quantiser may choose (see quantize.h)
-//   from_file(values, input)   one value of a group as a file stores it, after its fp16 scale
+//   kLargest                   the most that the products see, with the offset added
+//   kGrid                      the values that the quantiser may choose (see quantize.h), if it has a quantiser
+//   kScaleBytes                the size of the scale with which a file begins each group
+//   row_factor(source, groups) a factor that brings the scales of a file's row within fp16's range
+//   scale(source, factor)      a group's scale as a file stores it, over that factor and in fp16
+//   from_file(values, input)   one value of a group as a file stores it, after its scale
 //   pack_run(values)           the run that holds the next 32 / kBits values
 //   from_run(run, input)       one of those values again
 //   quad(runs, index)          four consecutive values of each lane's run, as bytes with the offset added
@@ -32,6 +36,13 @@ constexpr int kRowsAtOnce = 2 * kHeld;                 // enough sums to hide a 
 // The size of one group of one panel: its values alone, and with its scales.
 template <class Traits> constexpr int kValueBytes = kPanel * kGroup * Traits::kBits / 8;
 template <class Traits> constexpr int kGroupBytes = kValueBytes<Traits> + 2 * kPanel;
+
+// The traits that all formats with fp16 scales share.
+struct HalfScales {
+    static constexpr int kScaleBytes = 2;
+    static float row_factor(const char*, int) { return 1; }
+    static uint16_t scale(const char* source, float) { return load<uint16_t>(source); }
+};
 
 struct QuantizedGroup {
     int8_t values[kGroup];
@@ -61,7 +72,7 @@ template <class Traits> INLINE void quantize_input(const Floats* values, Quantiz
 
 // One group of kHeld vectors of columns.
 template <class Traits> struct HeldWeights {
-    static constexpr bool kSumsInShorts = kShortProducts && Traits::kBits == 4;
+    static constexpr bool kSumsInShorts = kShortProducts && Traits::kLargest * 127 * kGroup / 2 < 1 << 15;
     static constexpr int kRuns = kValueBytes<Traits> / (4 * kPanel);  // of four bytes for each column
     static constexpr int kTicks = (kGroupBytes<Traits> / 64 + kPasses - 1) / kPasses;  // so that no line is skipped
 
@@ -121,21 +132,23 @@ __attribute__((noinline)) void add_groups(const LinearJob& job, const char* weig
 }
 
 template <class Traits> struct IntegerPanels {
-    static constexpr int kHeaderBytes = 4 * kPanel, kFileBytes = 2 + kGroup * Traits::kBits / 8;
+    static constexpr int kHeaderBytes = 4 * kPanel, kFileBytes = Traits::kScaleBytes + kGroup * Traits::kBits / 8;
     static constexpr int kRunValues = 32 / Traits::kBits;
-    static constexpr Layout kLayout{Traits::kName, kGroup, kFileBytes, kHeaderBytes, kBlock / kGroup * kGroupBytes<Traits>};
+    static constexpr Layout kLayout{Traits::kName, kGroup, kFileBytes, kHeaderBytes, kBlock / kGroup * kGroupBytes<Traits>,
+                                    kGroup, sizeof(QuantizedGroup)};
     static constexpr auto widen_row = nullptr;
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {
-        store(panel + 4 * column, 1.0f);
+        float factor = Traits::row_factor(source, inputs / kGroup);
+        store(panel + 4 * column, factor);
         for (int group = 0; group < inputs / kGroup; ++group, source += kFileBytes) {
             int8_t values[kGroup];
-            for (int input = 0; input < kGroup; ++input) values[input] = Traits::from_file(source + 2, input);
-            write_group(panel, column, group, values, load<uint16_t>(source));
+            for (int input = 0; input < kGroup; ++input) values[input] = Traits::from_file(source + Traits::kScaleBytes, input);
+            write_group(panel, column, group, values, Traits::scale(source, factor));
         }
     }
 
-    static void quantize_row(float* weights, int inputs, char* panel, int column) {
+    static void quantize(float* weights, int inputs, char* panel, int column) {
         store(panel + 4 * column, normalize_row(weights, inputs));
         for (int begin = 0; begin < inputs; begin += kGroup) {
             int8_t values[kGroup];
@@ -144,12 +157,20 @@ template <class Traits> struct IntegerPanels {
         }
     }
 
+    static constexpr auto quantize_row = [] {
+        if constexpr (requires { Traits::kGrid; }) return quantize;
+        else return nullptr;
+    }();
+
     static void read_row(const char* panel, int column, int inputs, float* out) {
-        for (int input = 0; input < inputs; ++input) {
-            const char* group = panel + group_offset(input / kGroup);
-            auto run = load<uint32_t>(group + run_offset(column, input % kGroup));
+        float factor = load<float>(panel + 4 * column);
+        for (int begin = 0; begin < inputs; begin += kGroup) {
+            const char* group = panel + group_offset(begin / kGroup);
             float scale = widen(Halves{load<uint16_t>(group + scale_offset(column))})[0];
-            out[input] = float(Traits::from_run(run, input % kRunValues)) * scale * load<float>(panel + 4 * column);
+            for (int input = 0; input < lesser(kGroup, inputs - begin); ++input) {
+                auto run = load<uint32_t>(group + run_offset(column, input));
+                out[begin + input] = float(Traits::from_run(run, input % kRunValues)) * scale * factor;
+            }
         }
     }
 

@@ -25,8 +25,8 @@ constexpr int kMaxLinearRows = 128;  // of one LinearJob
 constexpr int kPrefetchDistance = 8192;
 constexpr int kPrefetchSlack = 32768;  // how far past a matrix a prefetch may point
 
-// What a gated matrix applies to its gate.
-enum class Activation { silu, gelu_tanh };
+// How a gate g and a value u combine: activation(g) * u. gpt-oss's clamped SwiGLU also changes u; see functions.h.
+enum class Activation { silu, gelu_tanh, sigmoid, clamped_swiglu };
 
 struct LinearJob {
     int rows, inputs, blocks;
@@ -34,7 +34,7 @@ struct LinearJob {
     size_t input_stride;
     const float* norm;  // [inputs] RMSNorm weights applied to the input, or null
     float eps;
-    void* staged;  // scratch for the normalised input, [blocks][rows][kBlock] floats or smaller
+    void* staged;  // scratch for the normalised input, of at most blocks * rows * kBlock floats
     const char* weights;
     const float* bias;  // [panels][kPanel], or null
     bool gated;
@@ -48,6 +48,7 @@ struct Layout {
     const char* name;               // as safetensors or GGUF has it
     int file_weights, file_bytes;   // a file stores so many weights of a row in so many bytes
     int header_bytes, block_bytes;  // of a panel
+    int staged_inputs, staged_bytes;  // the staged input is [pieces][rows], with so many inputs in so many bytes a piece
 };
 
 // The kernels of one weight format. A row of the weights is a column of a panel.
@@ -57,13 +58,36 @@ struct Format {
     void (*pack_row)(const char* source, int inputs, char* panel, int column);
     // Converts such a row to out[inputs]. It is null for a quantised format.
     void (*widen_row)(const char* source, int inputs, float* out);
-    // Packs floats, which are padded with zeros to whole groups, and overwrites them. It is null for a float format.
+    // Packs floats, which are padded with zeros to whole groups, and overwrites them. It is null without a quantiser.
     void (*quantize_row)(float* weights, int inputs, char* panel, int column);
     // Converts a packed row to out[inputs].
     void (*read_row)(const char* panel, int column, int inputs, float* out);
     // Every row is staged before any panel is multiplied.
     void (*stage)(const LinearJob&, int row);
     void (*multiply)(const LinearJob&, int panel);
+};
+
+// ---- Pointwise operations ------------------------------------------------------------------------------------
+
+enum class Pointwise {
+    scale,     // x * factor
+    add,       // x + y
+    silu,      // silu(x)
+    gate,      // activation(y) * x
+    gate_all,  // activation(y[0]) * x
+    soft_cap,  // factor * tanh(x / factor)
+    rms_norm,  // x / sqrt(mean(x ** 2) + factor) * y
+    add_scaled,  // x + y * factor
+};
+
+// One row, or a part of one. `x` and `output` have room for whole panels.
+struct PointwiseJob {
+    Pointwise kind;
+    int width;
+    const float *x, *y;
+    float factor;
+    Activation activation;
+    float* output;
 };
 
 // ---- Attention -----------------------------------------------------------------------------------------------
@@ -78,18 +102,24 @@ struct AttentionRow {
     const int32_t* ancestors;  // the slots of a tree node's drafted ancestors, and its own
     int slot, prefix, ancestor_count;
     int extent;  // above every slot that the row sees, and no less than their number
+    int position;
 };
 
 struct AttentionJob {
     int heads, kv_heads, head_dim, value_stride;
     const AttentionRow* rows;
-    const float* qkv;  // [rows][qkv_stride]: query heads, key heads, value heads
+    int window;        // a row sees only so many of the last slots of its path, or all of them with 0
+    const float* qkv;  // [rows][qkv_stride]: query heads, then any key heads and value heads
     size_t qkv_stride;
-    const float* rope_table;  // [rows][rope_stride]: head_dim / 2 cosines, then the sines
+    const float* rope_table;  // [rows][rope_stride]: rope_dim / 2 cosines, then the sines
     size_t rope_stride;
-    const float *query_norm, *key_norm;  // [head_dim] each, or null
+    int rope_dim;  // the leading dimensions of a head that rotate
+    const float *query_norm, *key_norm, *value_norm;  // [head_dim] each, or null
     float eps;
-    float scale;      // of the scores
+    float scale;  // of the scores, which are also multiplied by 1 + growth * ln(1 + position / growth_period)
+    float growth;
+    int growth_period;
+    const float* sinks;  // [heads] scores that join the softmax and have no value, or null
     uint16_t* cache;  // this layer's [page][kv_head][head_size]
     size_t head_size;
     float* output;  // [rows][output_stride]
@@ -101,6 +131,60 @@ constexpr int kMaxHeadDim = 512;
 // Floats of scratch that `attend` needs for this many (row, head) pairs.
 static constexpr size_t attention_scratch(size_t queries, size_t extent, size_t value_stride) {
     return (queries + 1) * (extent + 2 * kValueAlign + 2 * value_stride);
+}
+
+// ---- Recurrent layers ----------------------------------------------------------------------------------------
+
+// A recurrent layer keeps each token's inputs in a slot, as attention keeps keys and values. A row's result is a
+// function of the records along its path, so draft tokens change nothing but their own slots.
+struct Records {
+    float* data;  // [page][kPage][width]
+    size_t width;
+};
+
+constexpr int kMaxTaps = 8;
+
+// LFM2's gated convolution: output = C * conv(B * u). A record is B * u.
+struct ShortConvJob {
+    int width, taps;
+    const AttentionRow* rows;
+    const float* input;  // [rows][input_stride]: B, C, u
+    size_t input_stride;
+    const float* kernel;  // [taps + 1][width]: the oldest tap first, and the bias last
+    Records records;
+    float* output;  // [rows][output_stride], with room for whole panels
+    size_t output_stride;
+};
+
+// One token of a scan, which takes a state `from` one place and leaves the next state in another. A place is the id of
+// a stored state, or else ~level for a level of the scratch. Level 0 starts as zeros.
+struct ScanStep {
+    int row, depth;  // the token is the one at `depth` on this row's path
+    bool is_row;     // whether it is the row's own token, so that it has an output
+    bool is_leaf;    // whether no step needs its state, so that `to` is not written
+    int from, to;
+};
+
+// Gated DeltaNet. A record is the token's queries, keys and values before the convolution, and then its b and a.
+struct DeltaJob {
+    int key_heads, value_heads, key_dim, value_dim, taps;
+    bool tiled;  // whether value head h uses key head h % key_heads, and not h / (value_heads / key_heads)
+    const AttentionRow* rows;
+    const float* gates;  // [rows][gate_stride]: z for each value head
+    size_t gate_stride;
+    const float* kernel;           // [taps][channels]: the oldest tap first
+    const float *rates, *dt_bias;  // [value_heads] each: the decay is exp(-rate * softplus(a + dt_bias))
+    const float* norm;             // [value_dim]
+    float eps;
+    Records records;
+    float* states;  // [state][value_heads][key_dim * value_dim rounded up to kValueAlign], in the kernel's own order
+    float* output;  // [rows][output_stride]
+    size_t output_stride;
+};
+
+// Floats of scratch that `scan` needs.
+static constexpr size_t scan_scratch(size_t steps, size_t levels, size_t key_dim, size_t value_dim) {
+    return steps * (2 * key_dim + value_dim + 4 * kValueAlign) + levels * key_dim * kValueAlign;
 }
 
 // ---- Sampling ------------------------------------------------------------------------------------------------
@@ -122,9 +206,14 @@ struct Kernels {
     const char* name;
     const Format* formats;
     int format_count;
-    // Every row is stored before any attends. Rows [begin, end) belong to one sequence.
+    void (*pointwise)(const PointwiseJob&);
+    // Every row is stored before any attends. Rows [begin, end) belong to one sequence, and the `count` query heads
+    // from `first_head` on share one key-value head.
     void (*store)(const AttentionJob&, int begin, int end, int kv_head);
-    void (*attend)(const AttentionJob&, int begin, int end, int kv_head, float* scratch);
+    void (*attend)(const AttentionJob&, int begin, int end, int first_head, int count, float* scratch);
+    // For these two, every row's record is written beforehand.
+    void (*short_conv)(const ShortConvJob&, int row);
+    void (*scan)(const DeltaJob&, const ScanStep* steps, int count, int value_head, float* scratch);
     // Returns how many tokens it found: fewer than `count` if the others score -inf or NaN.
     int (*rank)(const RankJob&);
 };

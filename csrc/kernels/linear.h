@@ -8,8 +8,6 @@
 namespace foredraft {
 namespace {
 
-INLINE Floats activate(Activation activation, Floats x) { return activation == Activation::silu ? silu(x) : gelu_tanh(x); }
-
 // Normalises a row, and puts it where the panels read it.
 template <class Panels> void stage(const LinearJob& job, int row) {
     const float* input = job.input + row * job.input_stride;
@@ -41,7 +39,7 @@ template <class Panels> void multiply(const LinearJob& job, int panel) {
     for (int row = 0; row < job.rows; ++row)
         for (int column = 0; column < width; column += kLanes) {
             Floats value = result(row, column);
-            if (job.gated) value = activate(job.activation, value) * result(row, kHalfPanel + column);
+            if (job.gated) value = apply_gate(job.activation, value, result(row, kHalfPanel + column));
             size_t at = row * job.output_stride + panel * width + column;
             store(job.output + at, job.residual ? value + load(job.residual + at) : value);
         }

@@ -13,11 +13,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cuda.backend import CudaBackend
 from foredraft.ops.cuda.kernels import pdl
 from foredraft.ops.cuda.kernels.rank import rank_blocks
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import LayerCache, Norm
+from foredraft.ops.protocol import Norm
 from foredraft.ops.rows import Rows
 
 META = torch.device("meta")

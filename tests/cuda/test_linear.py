@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import LayerCache, Norm
+from foredraft.ops.protocol import Norm
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 

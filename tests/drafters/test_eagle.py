@@ -21,7 +21,7 @@ from gguf_files import convert
 from tiny import save_tiny_model
 
 from foredraft import LLM, Eagle3Settings, ForedraftError, StructuredOutputsParams
-from foredraft.cache.pages import PageTable
+from foredraft.cache.table import PageTable
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Context, VerifiedTokens
 from foredraft.drafters.draft import Draft

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from vocabularies import FRAGMENTS, trained
 
 from foredraft import SamplingParams
-from foredraft.cache.pages import PagePool, PageTable
+from foredraft.cache.pages import PagePool
+from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.translating.drafter import TranslatingDrafter

@@ -8,24 +8,39 @@ from blocks import save_block_drafter
 from eagles import save_shallow_eagle
 from engines import assert_idle, engine_of, greedy, outcome
 from flex import save_flex_drafter
+from own_drafters import add_mtp_head, save_assistant
 from tiny import FAMILIES, save_tiny_model
 from vocabularies import save_model_with_tokenizer
 
-from foredraft import LLM
+from foredraft import LLM, ForedraftError
 from foredraft.drafters.kinds import KINDS
 from foredraft.methods import METHODS
 
 # How to make a random draft model of each kind for a target. A new kind needs an entry here.
 DRAFT_MODELS = {
-    "small_model": lambda folder, target: target,
+    "small_model": lambda folder, target: save_tiny_model(folder, "lfm2") if "qwen3_5" in target.name else target,
     "translating": lambda folder, target: save_model_with_tokenizer(folder, "smollm"),
     "dflash": lambda folder, target: save_block_drafter(folder, second=True),
     "flexdraft": lambda folder, target: save_flex_drafter(folder, target, layers=1),
     "eagle3": lambda folder, target: save_shallow_eagle(folder),
+    "mtp": lambda folder, target: target,
+    "assistant": save_assistant,
 }
-METHODS_AND_KINDS = [
-    (name, kind) for name, method in METHODS.items() for kind in [*filter(method.uses, KINDS)] or [None]
-]
+OWN_FAMILY = {"mtp": "qwen3_5", "assistant": "gemma4"}
+WITHOUT_FLEXDRAFT = [family for family in FAMILIES if family.startswith(("gemma4", "qwen3_5", "gpt")) or "moe" in family]
+
+
+def is_tested(family, method, kind):
+    """Llama gets every pair of a method and a kind. Other families get each method and each kind at least once."""
+    if kind in OWN_FAMILY:
+        return family.startswith(OWN_FAMILY[kind])
+    if kind == "flexdraft" and family in WITHOUT_FLEXDRAFT:
+        return False
+    mixed = {"tree": "small_model", "auto": "translating"}
+    return family == "llama" or kind == mixed.get(method, next(iter(METHODS[method].kinds), None))
+
+
+PAIRS = [(name, kind) for name, method in METHODS.items() for kind in [*filter(method.uses, KINDS)] or [None]]
 
 # With so few likely tokens, even a random drafter has some of its drafts accepted.
 FEW = dict.fromkeys(b"ab", 100)
@@ -41,14 +56,17 @@ def plain(tmp_path_factory):
     @cache
     def of(family):
         target = save_tiny_model(tmp_path_factory.mktemp(family), family)
+        if family.startswith(OWN_FAMILY["mtp"]):
+            add_mtp_head(target)
         with LLM(target, method="plain", max_batch=1, threads=1) as llm:
             return target, list(map(outcome, llm.generate(*CASES)))
 
     return of
 
 
-@pytest.mark.parametrize(("method", "kind"), METHODS_AND_KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "method", "kind"), [(family, *pair) for family in FAMILIES for pair in PAIRS if is_tested(family, *pair)]
+)
 def test_batched_and_preempted(plain, tmp_path, family, method, kind):
     (target, expected), drafts = plain(family), METHODS[method].takes("draft_tokens")
     draft = kind and DRAFT_MODELS[kind](tmp_path, target)
@@ -64,3 +82,27 @@ def test_batched_and_preempted(plain, tmp_path, family, method, kind):
     assert list(compress(map(outcome, results), exact)) == list(compress(expected, exact))
     accepted, drafted = (sum(getattr(result.stats, name) for result in results) for name in ("accepted", "drafted"))
     assert 0 < accepted < drafted if drafts else drafted == 0
+
+
+@pytest.mark.parametrize("family", WITHOUT_FLEXDRAFT)
+def test_flexdraft_is_refused_with_the_reason(plain, tmp_path, family):
+    draft = save_flex_drafter(tmp_path, plain("llama")[0], layers=1)
+    with pytest.raises(ForedraftError, match=r"FlexDraft drafts in the model's last .* (recurrent|gates|experts)"):
+        LLM(plain(family)[0], method="flexdraft", draft=draft)
+
+
+def test_a_recurrent_draft_model_is_refused_with_the_reason(plain):
+    with pytest.raises(ForedraftError, match="has recurrent states"):
+        LLM(plain("llama")[0], method="chain", draft=plain("qwen3_5_text")[0])
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantised_weights_and_threads(plain, tmp_path, family, quantize):
+    target, cases = plain(family)[0], [each[-3:] for each in CASES]
+    with LLM(target, method="plain", quantize=quantize, max_batch=1, threads=1) as llm:
+        expected = list(map(outcome, llm.generate(*cases)))
+    draft = DRAFT_MODELS["small_model"](tmp_path, target)
+    with LLM(target, method="tree", draft=draft, draft_tokens=4, quantize=quantize, threads=3) as llm:
+        for _ in ("cold", "warm"):
+            assert list(map(outcome, llm.generate(*cases))) == expected

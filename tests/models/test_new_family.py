@@ -17,7 +17,8 @@ from foredraft.checkpoints.fields import positive
 from foredraft.models.config import per_layer, read_attention, read_mlp, read_model, read_window
 from foredraft.models.families import FAMILIES
 from foredraft.models.family import Family
-from foredraft.models.spec import LayerSpec, TensorNames
+from foredraft.models.names import TensorNames
+from foredraft.models.spec import LayerSpec
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.backend import ReferenceBackend
 

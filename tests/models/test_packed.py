@@ -10,7 +10,8 @@ from foredraft.checkpoints import packed
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights
-from foredraft.ops.cpu.backend import CpuBackend, PackedMatrix
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.rows import Rows
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from attention import PAGES, SHAPES, Attention, forest
 
+from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.ops.protocol import LayerCache
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 

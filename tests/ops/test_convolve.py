@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import LayerCache
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows
 

@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 import torch
 
+from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import LayerCache, Norm
+from foredraft.ops.protocol import Norm
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.reference.ops import TORCH_DTYPES
 from foredraft.ops.rows import Rows

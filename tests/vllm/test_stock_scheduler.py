@@ -21,7 +21,7 @@ from vllm_engines import (
     scheduler_of,
 )
 
-from foredraft.cache.pages import pages_for
+from foredraft.cache.table import pages_for
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights

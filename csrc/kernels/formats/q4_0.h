@@ -8,10 +8,10 @@
 namespace foredraft {
 namespace {
 
-struct Q4_0 {
+struct Q4_0 : HalfScales {
     static constexpr char kName[] = "Q4_0";
     static constexpr int kBits = 4;
-    static constexpr int kOffset = 8;
+    static constexpr int kOffset = 8, kLargest = 15;
     static constexpr Grid kGrid{-8, 7, 6.7f, 9.1f};
 
     // A file keeps the first 16 inputs of a group in the low halves of its bytes.

@@ -7,10 +7,10 @@
 namespace foredraft {
 namespace {
 
-struct Q8_0 {
+struct Q8_0 : HalfScales {
     static constexpr char kName[] = "Q8_0";
     static constexpr int kBits = 8;
-    static constexpr int kOffset = kByteOffset;
+    static constexpr int kOffset = kByteOffset, kLargest = 127 + kOffset;
     static constexpr Grid kGrid{-127, 127, 125.2f, 127.4f};
 
     static int8_t from_file(const char* values, int input) { return values[input]; }

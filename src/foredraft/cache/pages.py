@@ -4,28 +4,10 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 
+from foredraft.cache.table import PageTable, pages_for
+from foredraft.cache.transient import TransientPages
 from foredraft.ops.rows import PAGE_SIZE
-
-
-@dataclass
-class PageTable:
-    """One sequence's share of the cache. Slots past the filled lengths are scratch, so a rollback costs nothing."""
-
-    pages: list[int] = field(default_factory=list)
-    num_computed_tokens: int = 0
-    """How many tokens have their keys and values in the target's cache."""
-    num_draft_computed_tokens: int = 0
-    """The same for the drafter, which may lag."""
-    digests: list[bytes] = field(default_factory=list)
-    """For each full page, a hash of all tokens up to its end and of the pool's lookahead."""
-
-    @property
-    def capacity(self) -> int:
-        return len(self.pages) * PAGE_SIZE
-
-    filled = property(lambda self: self.num_computed_tokens)  # Released name.
 
 
 class PagePool:
@@ -34,9 +16,14 @@ class PagePool:
     A full page that nobody holds stays idle, for reuse, until its room is needed.
 
     A drafter's part of a page may depend on the `lookahead` tokens after it. Those must then match too.
+
+    `transient` is for a model whose layers do not all keep every page. Each table must then be opened and closed.
     """
 
-    def __init__(self, size: int, lookahead: int = 0) -> None:
+    def __init__(self, size: int, lookahead: int = 0, transient: TransientPages | None = None) -> None:
+        if transient:
+            transient.clear()
+        self.transient = transient
         self.size = size
         self.lookahead = lookahead
         self.touched = 0
@@ -52,9 +39,15 @@ class PagePool:
     def available(self) -> int:
         return self.size - len(self._holders)
 
+    @property
+    def spare_slots(self) -> int:
+        """The most slots that a sequence could have beyond its committed tokens."""
+        transient = self.transient
+        return transient.spare_slots if transient and transient.size.pages < self.size else self.size * PAGE_SIZE
+
     def open(self, tokens: Sequence[int]) -> PageTable:
         """A table that holds the longest cached prefix. The last token is left out: its logits are needed."""
-        table = PageTable()
+        table = PageTable(num_tokens=len(tokens))
         for digest in self._digests(tokens, b"", 0, len(tokens) - 1):
             if (page := self._page_of.get(digest)) is None:
                 break
@@ -65,12 +58,21 @@ class PagePool:
             table.pages.append(page)
             table.digests.append(digest)
             table.num_computed_tokens += PAGE_SIZE
+        if self.transient:
+            self.transient.open(table)
         return table
+
+    def close(self, table: PageTable) -> None:
+        if self.transient:
+            self.transient.close(table)
+        self.shrink(table, 0)
 
     def grow(self, table: PageTable, slots: int) -> bool:
         """Add pages until the table has this many slots. Adds none, and returns False, if there are too few."""
         missing = pages_for(slots) - len(table.pages)
         if missing > self.available:
+            return False
+        if missing > 0 and self.transient and not self.transient.has_room(table, pages_for(slots), self.size):
             return False
         table.pages += (self._allocate() for _ in range(missing))
         return True
@@ -89,6 +91,9 @@ class PagePool:
 
     def publish(self, table: PageTable, tokens: Sequence[int]) -> None:
         """Offer the table's newly filled pages to other sequences."""
+        table.num_tokens = len(tokens)
+        if self.transient:
+            self.transient.advance(table)
         known, previous = len(table.digests), table.digests[-1] if table.digests else b""
         for index, digest in enumerate(self._digests(tokens, previous, known, table.num_computed_tokens), known):
             table.digests.append(digest)
@@ -102,6 +107,8 @@ class PagePool:
             self._drafted.add(page)
 
     def forget_prefixes(self) -> None:
+        if self.transient:
+            self.transient.forget_checkpoints()
         self._free += self._idle
         for record in (self._idle, self._page_of, self._digest_of):
             record.clear()
@@ -129,10 +136,8 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._digest_of.pop(page)]
+        if self.transient:
+            self.transient.drop(page)
         self._drafted.discard(page)
         self._holders[page] = 1
         return page
-
-
-def pages_for(slots: int) -> int:
-    return -(-slots // PAGE_SIZE)

@@ -9,10 +9,12 @@ from foredraft.errors import ForedraftError
 Json = Mapping[str, Any]
 
 
-def count(fields: Json, name: str, *, default: int | None = None, low: int = 1) -> int:
+def count(fields: Json, name: str, *, default: int | None = None, low: int = 1, high: float = math.inf) -> int:
     value = default if fields.get(name) is None else fields[name]
     if type(value) is not int or value < low:
         raise malformed(name, value, f"a whole number of at least {low}")
+    if value > high:
+        raise malformed(name, value, f"at most {high}")
     return value
 
 

@@ -21,7 +21,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.ops.cpu.backend import PACKING_VERSION, CpuBackend, PackedMatrix
+from foredraft.ops.cpu.backend import PACKING_VERSION, CpuBackend
+from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Backend, Matrix, Quantization
 

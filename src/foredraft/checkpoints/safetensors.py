@@ -20,7 +20,7 @@ from foredraft.ops.dtype import DType, Tensor
 CHUNK_BYTES = 4 << 20
 FLOATS = {dtype.name: dtype for dtype in DType if not dtype.quantized}
 SCALE_SUFFIXES = (".row_scale", ".column_scale")
-_INTEGERS = {"I8": np.int8, "I32": np.int32, "I64": np.int64}
+_INTEGERS = {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Checkpoint:
         self._model_name = model_name
         self.paths = [*weights, *settings]
         """Every file that the tensors depend on."""
-        self._entries = {name: entry for path in weights for name, entry in read_header(path).items()}
+        self._entries = {text_name(name): entry for path in weights for name, entry in read_header(path).items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -67,20 +67,24 @@ class Checkpoint:
     def read(self, name: str, shape: Sequence[int]) -> Tensor:
         """The whole tensor, which must have this shape."""
         self.check(name, shape)
-        return self._rows(name, 0, shape[0])
+        return self.read_rows(name, 0, shape[0])
 
     def read_integers(self, name: str, size: int) -> NDArray[np.int64]:
         if (entry := self._entry(name)).dtype not in ("I32", "I64") or entry.shape != (size,):
             raise ForedraftError(f"{name} of {self._model_name} is not {size} integers; save the model again.")
         return _read_rows(entry, 0, size).astype(np.int64)
 
-    def read_chunks(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+    def read_chunks(self, name: str, shape: Sequence[int], *, stored: bool = False) -> Iterator[tuple[int, Tensor]]:
         """The tensor as runs of whole rows, each with the index of its first row and about `CHUNK_BYTES` long."""
-        return ((first, self._rows(name, first, count)) for first, count in self._chunks(name, shape))
+        chunks = self._chunks(name, shape)
+        return ((first, self.read_rows(name, first, count, stored=stored)) for first, count in chunks)
 
-    def read_stored(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
-        """Like `read_chunks`, but quantised rows stay as they are if a matrix of the type `storage` can take them."""
-        return self.read_chunks(name, shape)
+    def read_rows(self, name: str, first: int, count: int, *, stored: bool = False) -> Tensor:
+        """Some entries of the first axis, unchecked.
+
+        With `stored`, quantised weights stay as they are if a matrix of the type `storage` can take them.
+        """
+        return self._rows(name, first, count)
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         self.dtype(name)
@@ -123,6 +127,11 @@ class PackedCheckpoint(Checkpoint):
         rows, columns = (self.read(name + scale, [size]) for scale, size in zip(SCALE_SUFFIXES, sizes, strict=True))
         scaled: Tensor = values * rows[first : first + count, None] * columns
         return scaled.astype(DType.BF16.block)
+
+
+def text_name(name: str) -> str:
+    """The name that a tensor of a multimodal model has when its language model is saved alone."""
+    return name.replace("language_model.", "", 1)
 
 
 def read_start(path: Path) -> bytes:

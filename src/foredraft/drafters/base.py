@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from foredraft.cache.pages import PageTable
+from foredraft.cache.table import PageTable
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.timing import Measure
 from foredraft.ops.logits import Logits

@@ -7,6 +7,7 @@ from dataclasses import MISSING, dataclass, fields
 from foredraft.checkpoints.fields import Json, malformed, section
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
+from foredraft.models.views import with_views
 from foredraft.models.weights import tensor_shapes
 from foredraft.ops.dtype import DType, Tensor
 
@@ -95,13 +96,14 @@ def _norms_digest(source: ModelSource) -> str:
 
 def _weights_digest(source: ModelSource) -> str:
     """A hash of the first rows of some matrices that even a low-rank fine-tune changes."""
-    spec, checkpoint = source.config, source.weights()
+    spec, checkpoint = source.config, with_views(source.weights(), source.config)
     names, layers, shapes = spec.names, len(spec.layers), tensor_shapes(spec)
-    sampled = [
+    candidates = (
         f"{names.in_layer(index, part)}.weight"
         for index in (0, layers // 2, layers - 1)
-        for part in (names.value, names.down)
-    ]
+        for part in (names.value, names.delta_out, names.conv_out, names.down, names.expert_down)
+    )
+    sampled = [name for name in candidates if name in shapes]
     first_chunks = (next(checkpoint.read_chunks(name, shapes[name]))[1] for name in sampled)
     return _digest(rows[:_SAMPLED_ROWS] for rows in first_chunks)
 

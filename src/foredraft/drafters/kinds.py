@@ -2,9 +2,11 @@
 
 import os
 
+from foredraft.drafters.assistant.kind import AssistantKind
 from foredraft.drafters.dflash.kind import DFlashKind
 from foredraft.drafters.eagle.kind import EagleKind
 from foredraft.drafters.flexdraft.kind import FlexDraftKind
+from foredraft.drafters.mtp.kind import MtpKind
 from foredraft.drafters.small_model.kind import SmallModelKind
 from foredraft.drafters.source import DraftSource
 from foredraft.drafters.translating.kind import TranslatingKind
@@ -15,6 +17,8 @@ KINDS: dict[str, type[DraftSource]] = {
     "dflash": DFlashKind,
     "flexdraft": FlexDraftKind,
     "eagle3": EagleKind,
+    "mtp": MtpKind,
+    "assistant": AssistantKind,
     "small_model": SmallModelKind,
     "translating": TranslatingKind,
 }

@@ -1,12 +1,14 @@
 """Describes a model's pass to the engine, which times it to learn how its cost grows with the number of rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from foredraft.models.decoder import Decoder
+from foredraft.models.spec import Attention, LayerSpec
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import Rows
 
+_LONG_CONTEXT = 4096
 _SAMPLE_BYTES = 400 << 20  # This is more than a CPU's caches hold, so a sample streams from memory as the model does.
 
 
@@ -26,7 +28,7 @@ class TimedPass:
     scale: float = 1.0
     """The real pass takes this many times as long as the timed one."""
     attention_scale: float = 1.0
-    """The real pass has this many times the layers of the timed one."""
+    """The real pass has this many times the attention of the timed one."""
 
 
 Cost = Callable[[float], float]
@@ -37,15 +39,33 @@ Measure = Callable[[TimedPass], Cost]
 def decoder_pass(decoder: Decoder) -> TimedPass:
     """A decoder's whole pass. On a CPU only the first layers and the head are timed, and scaled up by their bytes."""
     weights, config = decoder.weights, decoder.config
-    enough = max(2, (_SAMPLE_BYTES - weights.head.nbytes) // weights.layers[0].nbytes + 1)
-    sample = slice(None if decoder.backend.accelerated else enough)
+    sample = slice(None if decoder.backend.accelerated else _sample_size(decoder))
+
+    def prepare(pages: int) -> Callable[[Rows], object]:
+        """Any recurrent layers start from a state just before the rows, as they nearly do in a real pass."""
+        run = decoder.some_layers(sample, pages).run
+        return lambda rows: run(replace(rows, states=[[(rows.slots[0], 0)]]))
+
     return TimedPass(
         name="decoder",
         shape=(config.hidden_size, config.vocab_size, len(weights.layers), weights.head.nbytes),
         weight_bytes=weights.pass_bytes,
         backend=decoder.backend,
-        prepare=lambda pages: decoder.some_layers(sample, pages).run,
+        prepare=prepare,
         vocab_size=config.vocab_size,
-        scale=weights.pass_bytes / (weights.head.nbytes + sum(layer.nbytes for layer in weights.layers[sample])),
-        attention_scale=len(weights.layers) / len(weights.layers[sample]),
+        scale=weights.pass_bytes / replace(weights, layers=weights.layers[sample]).pass_bytes,
+        attention_scale=_attention_size(config.layers) / max(1, _attention_size(config.layers[sample])),
     )
+
+
+def _sample_size(decoder: Decoder) -> int:
+    """Enough layers to stream from memory, and to hold every kind of cache that the model has."""
+    weights, cache = decoder.weights, decoder.config.cache
+    streaming = (_SAMPLE_BYTES - weights.head.nbytes) // weights.layers[0].active_bytes + 1
+    return max(2, streaming, *(cache.index(kind) + 1 for kind in set(cache) if kind))
+
+
+def _attention_size(layers: Sequence[LayerSpec]) -> int:
+    """What a long context adds to the cost of these layers, in arbitrary units."""
+    attentions = (layer.mixer for layer in layers if isinstance(layer.mixer, Attention))
+    return sum(each.heads * each.head_dim * min(each.window or _LONG_CONTEXT, _LONG_CONTEXT) for each in attentions)

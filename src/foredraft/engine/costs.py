@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from foredraft.cache.pages import pages_for
+from foredraft.cache.table import pages_for
 from foredraft.drafters.timing import TimedPass
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import Rows

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from foredraft.cache.pages import PageTable
+from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Budget, Context, Drafter, VerifiedTokens
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.budget import StepBudget

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foredraft.cache.pages import PageTable
+from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context, Drafter
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.acceptance import accepted_tokens

@@ -1,18 +1,22 @@
 """Continuous batching with chunked prefill: which requests run in a step, and which are preempted for lack of cache."""
 
 from collections import Counter, deque
+from collections.abc import Collection
 
-from foredraft.cache.pages import PagePool, PageTable
+from foredraft.cache.pages import PagePool
+from foredraft.cache.table import PageTable
+from foredraft.cache.transient import PREFILL_ROWS, TransientPages
 from foredraft.engine.request import Request
 from foredraft.ops.rows import PAGE_SIZE
 
-# The most prompt tokens in one pass. There are fewer while other requests decode, since those wait for the whole pass.
-PREFILL_ROWS = 256
+# A pass has fewer prompt tokens than `PREFILL_ROWS` while other requests decode, since those wait for the whole pass.
 PREFILL_ROWS_WHILE_DECODING = 64
 # The most `Request.fixed_draft_rows` in one pass, which bounds the memory for logits. The first request may exceed it.
 FIXED_DRAFT_ROWS = 1024
 # After this many steps in a full batch, a request makes way for one of another group that has not run at all.
 TURN_STEPS = 512
+# A chat template adds at most this many tokens after the last message, to begin the reply.
+_HEADER_TOKENS = 16
 
 
 class Scheduler:
@@ -21,8 +25,17 @@ class Scheduler:
     The newest request of the largest group is preempted first. It later recomputes what the prefix cache has lost.
     """
 
-    def __init__(self, pages: int, max_batch: int, lookahead: int = 0) -> None:
-        self.pool = PagePool(pages, lookahead)
+    def __init__(
+        self,
+        pages: int,
+        max_batch: int,
+        lookahead: int = 0,
+        transient: TransientPages | None = None,
+        turn_ends: Collection[int] = (),
+    ) -> None:
+        """`turn_ends` are the tokens that end a message. See `PagePool` for the other arguments of the cache."""
+        self.pool = PagePool(pages, lookahead, transient)
+        self._turn_ends = turn_ends
         self.waiting: deque[Request] = deque()
         """The requests that hold no pages yet. Any thread may append to it."""
         self.running: list[Request] = []
@@ -66,7 +79,7 @@ class Scheduler:
 
     def restart(self) -> None:
         """Requeue every request with an empty cache. After an interrupted step, the page counts cannot be trusted."""
-        self.pool = PagePool(self.pool.size, self.pool.lookahead)
+        self.pool = PagePool(self.pool.size, self.pool.lookahead, self.pool.transient)
         survivors = [request for request in self.running if not request.done and request not in tuple(self.waiting)]
         self.running = []
         self.waiting.extendleft(reversed(survivors))
@@ -89,14 +102,27 @@ class Scheduler:
         if len(self.running) == self.max_batch and not self._make_way(request):
             return False
         table = self.pool.open(request.tokens if request.reuses_prefix else ())
+        table.num_tokens = len(request.tokens)
         is_coming = self._next_page_is_coming(request, table)
         if is_coming or not self.pool.grow(table, request.slots):
-            self.pool.shrink(table, 0)
+            self.pool.close(table)
             return not is_coming and self._make_way(request)
+        if self.pool.transient:
+            self.pool.transient.want_checkpoints(table, self._resume_points(request.tokens, table))
         request.start(table)
         self.running.append(request)
         self.waiting.remove(request)
         return True
+
+    def _resume_points(self, tokens: list[int], table: PageTable) -> list[int]:
+        """Where later requests are likely to part from this one.
+
+        That is where it has parted from an earlier one, after the system prompt, and before the header of the reply,
+        since templates drop the reasoning of old turns.
+        """
+        ends = [index + 1 for index, token in enumerate(tokens) if token in self._turn_ends]
+        lengths = [*ends[:1], max([len(tokens) - _HEADER_TOKENS, *ends[-1:]])]
+        return [len(table.digests) * PAGE_SIZE, *(length - self.pool.lookahead for length in lengths)]
 
     def _next_waiting(self) -> Request | None:
         """Return the first waiting request among those whose groups have the fewest running."""
@@ -149,7 +175,7 @@ class Scheduler:
         return any(other.table.num_computed_tokens < end and other.tokens[: len(key)] == key for other in self.running)
 
     def _evict(self, request: Request) -> None:
-        self.pool.shrink(request.table, 0)
+        self.pool.close(request.table)
         request.table = PageTable()
         self.running.remove(request)
 

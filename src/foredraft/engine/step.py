@@ -124,7 +124,8 @@ class Engine:
         started = time.perf_counter()
         target_pass = TargetPass(batch.num_tokens, batch.draft_nodes)
         results = batch.extension.run(target_pass, self.scheduler.pool) if batch.extension else None
-        outputs = target_pass.split(results or self.target.forward(target_pass.rows))
+        results = results or self.target.forward(target_pass.rows)
+        outputs = target_pass.split(results, final_states=self.target.gives_final_states)
         if not batch.has_prefill:
             batch.budget.finish(time.perf_counter() - started)
         return outputs
@@ -143,7 +144,9 @@ class Engine:
             new_tokens[request] = request.tokens[length:]
             if batch.extension:
                 batch.extension.commit(request, accepted)
-            if states is not None:
+            if states is not None and len(states):
+                if self.target.gives_final_states:
+                    start, computed = length - 1, 1
                 rows = [*range(computed), *(computed - 1 + node for node in accepted)]
                 next_tokens = request.tokens[start + 1 : start + 1 + len(rows)]
                 verified.append(VerifiedTokens(request.context, request.table.pages, start, states[rows], next_tokens))

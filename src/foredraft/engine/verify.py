@@ -18,7 +18,9 @@ class RequestOutputs(NamedTuple):
     logits: Logits
     """[1 + draft tokens, vocabulary]. It has no rows while the request's prefill is incomplete."""
     states: Floats | None
-    """[computed tokens + draft tokens, aux_hidden_layers * hidden], if the drafter asked for hidden states."""
+    """[computed tokens + draft tokens, aux_hidden_layers * hidden], if the drafter asked for hidden states.
+
+    With `FINAL_STATES` it has the rows of `logits` instead."""
     prompt_logits: Logits
     """[`Request.rows_to_score`, vocabulary]."""
 
@@ -48,12 +50,12 @@ class TargetPass:
                 slice(first_scored, first_output),
             )
 
-    def split(self, results: Sequence[Logits]) -> dict[Request, RequestOutputs]:
+    def split(self, results: Sequence[Logits], *, final_states: bool = False) -> dict[Request, RequestOutputs]:
         """Divide the results of `Decoder.forward` among the requests."""
         logits, states = results[0], np.asarray(results[1]) if len(results) > 1 else None
         outputs = {}
         for request, (logit_rows, state_rows, scored_rows) in self._spans.items():
-            own_states = None if states is None else states[state_rows]
+            own_states = None if states is None else states[logit_rows if final_states else state_rows]
             outputs[request] = RequestOutputs(logits[logit_rows], own_states, logits[scored_rows])
             if isinstance(logits, OnDevice):  # A GPU samples all the announced rows in one launch.
                 for row, path in zip(logits[logit_rows], self.paths[request], strict=False):

@@ -1,16 +1,19 @@
 """Readers for the fields of config.json that most families share. A family's file builds its spec from these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, positive, unsupported
 from foredraft.errors import ForedraftError
-from foredraft.models.rope import rope_frequencies
-from foredraft.models.spec import MLP, Attention, LayerSpec, ModelSpec
+from foredraft.models.rope import read_rope
+from foredraft.models.spec import MLP, Attention, LayerSpec, ModelSpec, MoE
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Activation
 from foredraft.params import SamplingParams
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 _MAX_LAYERS = 1024
+_MAX_EXPERTS, _MAX_TOP_K, _MAX_TAPS = 4096, 64, 8
 _MAX_HEAD_DIM = 4096
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _DTYPES = {"bfloat16": DType.BF16, "float16": DType.F16, "float32": DType.F32}
@@ -19,8 +22,7 @@ _SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalt
 
 def read_model(config: Json, read_layer: Callable[[Json, int], LayerSpec]) -> ModelSpec:
     """`read_layer` is given the config and the index of each layer in turn."""
-    if (layers := count(config, "num_hidden_layers")) > _MAX_LAYERS:
-        raise malformed("num_hidden_layers", layers, f"at most {_MAX_LAYERS}")
+    layers = count(config, "num_hidden_layers", high=_MAX_LAYERS)
     dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
     if dtype not in _DTYPES:
         raise unsupported(f"the dtype {dtype!r}", "bfloat16, float16 or float32 weights")
@@ -53,23 +55,46 @@ def read_attention(config: Json) -> Attention:
         kv_heads=kv_heads,
         head_dim=head_dim,
         scale=head_dim**-0.5,
-        rope=rope_frequencies(config, head_dim),
+        rope=read_rope(config, head_dim),
         qkv_bias=bias,
         out_bias=bias,
     )
 
 
-def read_mlp(config: Json, *, bias: bool = False) -> MLP:
-    if (activation := _ACTIVATIONS.get(str(config["hidden_act"]))) is None:
-        raise unsupported(f"the activation {config['hidden_act']!r}", f"one of {', '.join(_ACTIVATIONS)}")
-    return MLP(intermediate_size=count(config, "intermediate_size"), activation=activation, bias=bias)
+def read_mlp(
+    config: Json, *, bias: bool = False, size: str = "intermediate_size", activation: str = "hidden_act"
+) -> MLP:
+    """`size` and `activation` name the fields to read."""
+    if (function := _ACTIVATIONS.get(str(config[activation]))) is None:
+        raise unsupported(f"the activation {config[activation]!r}", f"one of {', '.join(_ACTIVATIONS)}")
+    return MLP(intermediate_size=count(config, size), activation=function, bias=bias)
+
+
+def read_moe(config: Json, expert: MLP, *, top_k: str = "num_experts_per_tok") -> MoE:
+    """In the kernels each expert must fill whole panels of a matrix, as those of all published models do."""
+    experts = count(config, "num_local_experts" if "num_local_experts" in config else "num_experts", high=_MAX_EXPERTS)
+    if expert.intermediate_size % 16 or count(config, "hidden_size") % 32:
+        raise unsupported("experts of this size", "a hidden_size that 32 divides, and experts' widths that 16 divides")
+    return MoE(expert=expert, experts=experts, top_k=count(config, top_k, high=min(experts, _MAX_TOP_K)))
+
+
+def read_taps(config: Json, name: str) -> int:
+    """The length of a convolution's kernel."""
+    return count(config, name, high=_MAX_TAPS)
 
 
 def read_window(config: Json, index: int, *, slides: bool) -> int | None:
     """The sliding window of one layer. `slides` says whether it has one, unless the config lists `layer_types`."""
-    if config.get("layer_types") is not None:
-        slides = per_layer(config, "layer_types", index) == "sliding_attention"
+    slides = layer_type(config, index, (FULL, SLIDING), SLIDING if slides else FULL) == SLIDING
     return count(config, "sliding_window") if slides and config.get("sliding_window") is not None else None
+
+
+def layer_type(config: Json, index: int, known: Sequence[str], usual: str) -> str:
+    """One layer's entry in `layer_types`, or `usual` if the config has no such list."""
+    kind = usual if config.get("layer_types") is None else str(per_layer(config, "layer_types", index))
+    if kind not in known:
+        raise unsupported(f"the layer type {kind!r}", f"only {' and '.join(known)} layers")
+    return kind
 
 
 def per_layer(config: Json, name: str, index: int) -> object:

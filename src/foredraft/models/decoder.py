@@ -4,12 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from foredraft.cache.kv import KVCache
+from foredraft.cache.transient import TransientSize
+from foredraft.models.blocks.per_layer import PerLayerInputs
 from foredraft.models.layers import LayerRunner
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import Layer, Weights
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Backend, Ops, Value
 from foredraft.ops.rows import Rows
+
+FINAL_STATES = (-1,)
+"""As `aux_hidden_layers`, this asks for the states that the head reads, and only for the rows that have logits."""
 
 
 class Decoder:
@@ -19,13 +24,20 @@ class Decoder:
     """
 
     def __init__(
-        self, config: ModelSpec, weights: Weights, backend: Backend, pages: int, aux_hidden_layers: Sequence[int] = ()
+        self,
+        config: ModelSpec,
+        weights: Weights,
+        backend: Backend,
+        pages: int,
+        aux_hidden_layers: Sequence[int] = (),
+        transient: TransientSize | None = None,
     ) -> None:
         self.config = config
         self.weights = weights
         self.backend = backend
         self.nbytes = weights.nbytes
-        self.cache = KVCache(config.cache, pages, backend)
+        self.gives_final_states = aux_hidden_layers == FINAL_STATES
+        self.cache = KVCache(config.cache, pages, backend, transient)
         self._run = self.cache.compile(lambda ops: forward(ops, config, weights, aux_hidden_layers))
 
     def run(self, rows: Rows) -> Logits:
@@ -53,10 +65,23 @@ def forward(
     runner, x = LayerRunner(ops), ops.embed(weights.embedding)
     if spec.embedding_scale != 1:
         x = ops.scale(x, spec.embedding_scale)
-    last, states = len(weights.layers) - 1, []
+    per_layer = PerLayerInputs(ops, weights.per_layer, x) if weights.per_layer else None
+    # Once the last layer that keeps anything has written to the cache, only the rows that ask for logits matter.
+    last_writer = max(index for index, cache in enumerate(spec.cache) if cache)
+    gathers, states = max(aux_hidden_layers, default=-1) < last_writer, []
     for index, layer in enumerate(weights.layers):
-        x = runner.attend(layer, index, x, outputs_only=index == last and last not in aux_hidden_layers)
+        outputs_only = gathers and index == last_writer
+        x = runner.attend(layer, index, x, outputs_only=outputs_only)
         x = feed_forward(index, layer, x) if feed_forward else runner.feed_forward(layer, x)
+        if per_layer and layer.per_layer:
+            if outputs_only:
+                per_layer.gather_output_rows()
+            x = per_layer.add_branch(layer.per_layer, index, x)
+        x = x if layer.scale == 1 else ops.scale(x, layer.scale)
         states.append(x)
-    logits = ops.linear(ops.gather_output_rows(x) if last in aux_hidden_layers else x, weights.head, norm=weights.norm)
+    logits = ops.linear(x if gathers else ops.gather_output_rows(x), weights.head, norm=weights.norm)
+    if spec.logit_cap:
+        logits = ops.soft_cap(logits, spec.logit_cap)
+    if aux_hidden_layers == FINAL_STATES:
+        return [logits, ops.rms_norm(x, weights.norm)]
     return [logits, ops.concat([states[index] for index in aux_hidden_layers])] if aux_hidden_layers else [logits]

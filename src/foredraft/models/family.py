@@ -1,7 +1,7 @@
 """What a family's file declares: how to read its config, how GGUF stores it, and which models draft for it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from foredraft.checkpoints.fields import Json
 from foredraft.models.spec import ModelSpec
@@ -15,6 +15,8 @@ class GgufLayout:
     """Whether llama.cpp's converter reorders the query and key rows so that each pair that RoPE turns is adjacent."""
     config_fields: Callable[[Json], Json] = lambda metadata: {}
     """Makes the family's own fields of config.json from the metadata, whose keys lack the architecture's prefix."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The fields of `TensorNames` in which the family differs from other GGUF files."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +53,20 @@ class PublishedDrafter:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    title: str
+    """What people call the family."""
     class_name: str
     """The class that config.json names under `architectures`."""
+    multimodal: Mapping[str, str] = field(default_factory=dict)
+    """The `model_type` and the class of each multimodal model that has this language model as its `text_config`."""
     defaults: Json
     """What transformers assumes for fields that config.json leaves out."""
     read: Callable[[Json], ModelSpec]
     """Describes a model from its config.json, in which the defaults have been filled in."""
+    quantized_by: str | None = None
+    """The `quant_method` of the family's pre-quantised safetensors, if those can be read."""
+    own_code: str | None = None
+    """A class that `auto_map` may name, because transformers has since taken that code in. It is never run."""
     gguf: GgufLayout | None = None
     published_drafters: tuple[PublishedDrafter, ...] = ()
     """A target's default drafter is the first of its own that the method can use."""

@@ -3,47 +3,24 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
-from foredraft.checkpoints.fields import Json, count, positive, unsupported
+from foredraft.checkpoints.fields import Json, count, unsupported
 from foredraft.checkpoints.gguf.file import GgufFile
 from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
 from foredraft.checkpoints.gguf.vocabulary import read_vocabulary
 from foredraft.errors import ForedraftError
-from foredraft.models.families import FAMILIES, parse_config
+from foredraft.models.families import FAMILIES, parse_config, unknown_architecture
 from foredraft.models.family import GgufLayout
-from foredraft.models.spec import LayerSpec, ModelSpec, TensorNames
+from foredraft.models.gguf_config import config_fields, rope_scaling
+from foredraft.models.gguf_names import NAMES, with_mtp
+from foredraft.models.spec import MLP, Attention, GatedDelta, LayerSpec, ModelSpec
+from foredraft.models.views import with_views
 from foredraft.models.weights import tensor_shapes
 from foredraft.ops.dtype import QUANTIZED, DType
 from foredraft.params import Quantization
 
-NAMES = TensorNames(
-    embedding="token_embd",
-    final_norm="output_norm",
-    head="output",
-    layers="blk",
-    attention_norm="attn_norm",
-    query="attn_q",
-    key="attn_k",
-    value="attn_v",
-    query_norm="attn_q_norm",
-    key_norm="attn_k_norm",
-    out="attn_output",
-    mlp_norm="ffn_norm",
-    gate="ffn_gate",
-    up="ffn_up",
-    down="ffn_down",
-    post_attention_norm="post_attention_norm",
-    post_mlp_norm="post_ffw_norm",
-)
 _ROPE_DIVISORS = "rope_freqs.weight"
-_COUNTS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "max_position_embeddings": "context_length",
-}
+_LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 _SAMPLING = {
     "temperature": "temp",
     "top_p": "top_p",
@@ -69,7 +46,8 @@ class GgufModel:
             "dtype": "float32" if embedding.dtype == "F32" else "float16",
         }
         self.spec, self.checkpoint = read_layers(name, file, layout, config)
-        if unknown := self.checkpoint.names() - tensor_shapes(self.spec).keys() - {_ROPE_DIVISORS}:
+        known = {*tensor_shapes(self.spec), _ROPE_DIVISORS, *_LONGROPE.values(), *_unused_tensors(self.spec, file)}
+        if unknown := with_views(self.checkpoint, self.spec).names() - known:
             raise ForedraftError(
                 f"The tensor {min(unknown)} is no part of a plain {model_type} model; use a model with the standard "
                 "layers."
@@ -100,26 +78,66 @@ def read_layers(name: str, file: GgufFile, layout: GgufLayout, config: Json) -> 
     metadata = own_metadata(file, layout.architecture)
     _refuse_variants(metadata)
     generation = {field: file.metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
-    spec = parse_config({**config, **config_fields(metadata), **layout.config_fields(metadata)}, generation)
+    own = layout.config_fields(metadata)
+    fields = {**config, **config_fields(metadata), **own, **_longrope_fields(name, file, metadata)}
+    spec = parse_config(fields, generation)
+    if metadata.get("expert_count") and not any(layer.moe for layer in spec.layers):
+        raise unknown_architecture(f"a mixture of experts with the layers of {layout.architecture}")
     checkpoint = GgufCheckpoint(name, file, _interleaved_tensors(spec) if layout.interleaved_rope else {})
-    layers = tuple(_complete_layer(layer, metadata, checkpoint) for layer in spec.layers)
-    # llama.cpp's converter has added any offset to the norms' weights already.
-    return replace(spec, layers=layers, names=NAMES, norm_offset=0.0), checkpoint
+    window = None if "layer_types" in own else count(metadata, "attention.sliding_window", default=0, low=0)
+    return replace(
+        spec,
+        layers=tuple(_complete_layer(layer, index, window, checkpoint) for index, layer in enumerate(spec.layers)),
+        names=with_mtp(replace(NAMES, **layout.names), len(spec.layers)),  # type: ignore[arg-type]
+        norm_offset=0.0,  # llama.cpp's converter has added any offset to the norms' weights already.
+        mxfp4_experts=any(entry.dtype == DType.MXFP4.name for entry in file.tensors.values()),
+    ), checkpoint
 
 
-def _complete_layer(layer: LayerSpec, metadata: Json, checkpoint: GgufCheckpoint) -> LayerSpec:
-    """Add what GGUF does not say in the family's own terms: the biases, the window and Llama 3's RoPE scaling."""
+def _complete_layer(layer: LayerSpec, index: int, window: int | None, checkpoint: GgufCheckpoint) -> LayerSpec:
+    """Add what GGUF says only by the tensors that it has, and a `window` that all layers share."""
 
-    def has_bias(part: str) -> bool:
-        return f"{NAMES.in_layer(0, part)}.bias" in checkpoint
+    def has(part: str, kind: str) -> bool:
+        return f"{NAMES.in_layer(index, part)}.{kind}" in checkpoint
 
-    attention = replace(layer.mixer, qkv_bias=has_bias(NAMES.query), out_bias=has_bias(NAMES.out))
-    if window := count(metadata, "attention.sliding_window", default=0, low=0):
-        attention = replace(attention, window=window)
-    if attention.rope and _ROPE_DIVISORS in checkpoint:
-        divisors = checkpoint.read(_ROPE_DIVISORS, [len(attention.rope)]).astype(float)
-        attention = replace(attention, rope=tuple((attention.rope / divisors).tolist()))
-    return replace(layer, mixer=attention, ffn=replace(layer.ffn, bias=has_bias(NAMES.up)))
+    mixer = layer.mixer
+    if isinstance(mixer, Attention):
+        rope = mixer.rope
+        if rope and not mixer.window and _ROPE_DIVISORS in checkpoint:
+            divisors = checkpoint.read(_ROPE_DIVISORS, [len(rope.frequencies)]).astype(float)
+            rope = replace(rope, frequencies=tuple((rope.frequencies / divisors).tolist()))
+        mixer = replace(
+            mixer,
+            rope=rope,
+            window=window or mixer.window,
+            values_from_keys=mixer.value_norm and not has(NAMES.value, "weight"),
+            qkv_bias=has(NAMES.query, "bias") or has(NAMES.qkv, "bias"),
+            out_bias=has(NAMES.out, "bias"),
+        )
+    elif isinstance(mixer, GatedDelta):
+        mixer = replace(mixer, from_llama_cpp=True)
+    else:
+        mixer = replace(mixer, bias=has(NAMES.conv, "bias"))
+    ffn = replace(layer.ffn, bias=has(NAMES.up, "bias")) if isinstance(layer.ffn, MLP) else layer.ffn
+    return replace(layer, mixer=mixer, ffn=ffn)
+
+
+def _longrope_fields(name: str, file: GgufFile, metadata: Json) -> Json:
+    """LongRoPE's lists of divisors are tensors in a GGUF file."""
+    if _LONGROPE["long_factor"] not in file.tensors:
+        return {}
+    checkpoint = GgufCheckpoint(name, file, {})
+    lists = {field: checkpoint.read(each, checkpoint.shape(each)).tolist() for field, each in _LONGROPE.items()}
+    own = {"rope_type": "longrope", "attention_factor": metadata.get("rope.scaling.attn_factor"), **lists}
+    return {"rope_parameters": {**rope_scaling(metadata), **own}}
+
+
+def _unused_tensors(spec: ModelSpec, file: GgufFile) -> list[str]:
+    """The tensors of an MTP head, and keys and values that Gemma 4 stores for layers that read those of another."""
+    prefixes = [NAMES.in_layer(len(spec.layers), "")] if spec.mtp_layer else []
+    for index, cache in enumerate(spec.cache):
+        prefixes += (NAMES.in_layer(index, part) for part in (NAMES.key, NAMES.value) if cache is None)
+    return [name for name in file.tensors if name.startswith(tuple(prefixes))]
 
 
 def _find_family(metadata: Json) -> tuple[str, GgufLayout]:
@@ -127,41 +145,22 @@ def _find_family(metadata: Json) -> tuple[str, GgufLayout]:
         raise ForedraftError(f"This GGUF file is of the type {kind!r}; give one that holds a whole language model.")
     known = {family.gguf.architecture: (name, family.gguf) for name, family in FAMILIES.items() if family.gguf}
     if (architecture := str(metadata.get("general.architecture"))) not in known:
-        raise unsupported(f"the GGUF architecture {architecture!r}", f"one of {', '.join(known)}")
+        raise unknown_architecture(f"the GGUF architecture {architecture!r}")
     return known[architecture]
 
 
 def _refuse_variants(metadata: Json) -> None:
-    if metadata.get("expert_count"):
-        raise unsupported("a mixture of experts", "dense layers")
     if metadata.get("pooling_type"):
         raise unsupported("an embedding or ranking model (pooling_type)", "a head that writes text")
     if metadata.get("attention.causal") is False:
         raise unsupported("bidirectional attention", "causal attention")
-    stretched = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear")) not in (None, 0, 1)
-    if (scaling := metadata.get("rope.scaling.type", "linear" if stretched else "none")) != "none":
-        raise unsupported(f"the RoPE type {scaling!r}", "default or llama3 RoPE")
-
-
-def config_fields(metadata: Json) -> dict[str, Any]:
-    """The fields of config.json that all families share."""
-    fields = {name: count(metadata, key) for name, key in _COUNTS.items()}
-    heads = fields["num_attention_heads"]
-    head_dim = count(metadata, "attention.key_length", default=fields["hidden_size"] // heads)
-    if metadata.get("rope.dimension_count", head_dim) != head_dim:
-        raise unsupported(f"rope.dimension_count {metadata['rope.dimension_count']!r}", "RoPE over the whole head")
-    return {
-        **fields,
-        "num_key_value_heads": count(metadata, "attention.head_count_kv", default=heads),
-        "head_dim": head_dim,
-        "rms_norm_eps": positive(metadata, "attention.layer_norm_rms_epsilon"),
-        "rope_theta": metadata.get("rope.freq_base", 10_000.0),
-    }
 
 
 def _interleaved_tensors(spec: ModelSpec) -> dict[str, int]:
+    if any(each.rope and 2 * len(each.rope.frequencies) < each.head_dim for each in spec.attentions):
+        raise unsupported("a rope.dimension_count below the head's size in this family", "RoPE over the whole head")
     return {
-        f"{NAMES.in_layer(index, part)}.{kind}": layer.mixer.head_dim
+        f"{NAMES.in_layer(index, part)}.{kind}": layer.attention.head_dim
         for index, layer in enumerate(spec.layers)
         for part in (NAMES.query, NAMES.key)
         for kind in ("weight", "bias")

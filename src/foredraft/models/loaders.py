@@ -1,7 +1,7 @@
 """Loaders turn the names of tensors into a model's parts. One reads a checkpoint, and one only records the shapes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from foredraft.checkpoints.packed import PackedFile
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.models.spec import ModelSpec
-from foredraft.ops.cpu.backend import PackedMatrix
+from foredraft.models.views import with_views
+from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.dtype import QUANTIZED, DType
-from foredraft.ops.protocol import Backend, Matrix, Norm, Quantization
+from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Quantization, Value
 
 Projections = Mapping[str, int]
 """The names of linear layers that read the same input, each with its number of outputs."""
@@ -24,7 +25,7 @@ class WeightLoader(ABC):
         self.spec = spec
 
     def norm(self, name: str, size: int) -> Norm:
-        return Norm(self._vector(f"{name}.weight", size) + self.spec.norm_offset, self.spec.norm_eps)
+        return Norm(self.array(f"{name}.weight", [size]) + self.spec.norm_offset, self.spec.norm_eps)
 
     @abstractmethod
     def matrix(
@@ -43,12 +44,21 @@ class WeightLoader(ABC):
         which lets the quantiser lose less.
         """
 
-    def segments(self, names: Projections, inputs: int, *, bias: bool, fed_by: Norm | None = None) -> list[Matrix]:
+    def segments(
+        self, names: Projections, inputs: int, *, bias: bool = False, exact: bool = False, fed_by: Norm | None = None
+    ) -> list[Matrix]:
         """Stack the named projections in as few matrices as their types allow. Their outputs lie side by side."""
-        return [self.matrix(names, inputs, bias=bias, fed_by=fed_by)]
+        return [self.matrix(names, inputs, bias=bias, exact=exact, fed_by=fed_by)]
 
     @abstractmethod
-    def _vector(self, name: str, size: int) -> Any: ...
+    def array(self, name: str, shape: list[int]) -> Any:
+        """A small tensor in float32, by its whole name."""
+
+
+def project(ops: Ops[Value], x: Value, segments: Sequence[Matrix], norm: Norm | None) -> Value:
+    """Apply the matrices of `WeightLoader.segments` to norm(x)."""
+    parts = [ops.linear(x, segment, norm=norm) for segment in segments]
+    return ops.concat(parts) if parts[1:] else parts[0]
 
 
 class CheckpointLoader(WeightLoader):
@@ -67,7 +77,7 @@ class CheckpointLoader(WeightLoader):
         packed: PackedFile | None = None,
     ) -> None:
         super().__init__(spec)
-        self._checkpoint = checkpoint
+        self._checkpoint = with_views(checkpoint, spec)
         self._backend = backend
         self._quantize = quantize
         self._packed = packed
@@ -85,7 +95,7 @@ class CheckpointLoader(WeightLoader):
         checkpoint, dtype = self._checkpoint, _common_dtype({self._dtype(name, exact) for name in names})
         stored = [checkpoint.storage(f"{name}.weight") for name in names]
         chunks = [
-            (checkpoint.read_stored if storage is dtype else checkpoint.read_chunks)(f"{name}.weight", [size, inputs])
+            checkpoint.read_chunks(f"{name}.weight", [size, inputs], stored=storage is dtype)
             for (name, size), storage in zip(names.items(), stored, strict=True)
         ]
         outputs = sum(names.values()) // (1 + gated)
@@ -103,24 +113,28 @@ class CheckpointLoader(WeightLoader):
             if self._packed:
                 self._packed.add(result)
         if bias:
-            result.load_bias(np.concatenate([self._vector(f"{name}.bias", size) for name, size in names.items()]))
+            result.load_bias(np.concatenate([self.array(f"{name}.bias", [size]) for name, size in names.items()]))
         return result
 
-    def segments(self, names: Projections, inputs: int, *, bias: bool, fed_by: Norm | None = None) -> list[Matrix]:
-        runs = groupby(names.items(), lambda item: self._dtype(item[0]))
-        return [self.matrix(dict(run), inputs, bias=bias, fed_by=fed_by) for _, run in runs]
+    def segments(
+        self, names: Projections, inputs: int, *, bias: bool = False, exact: bool = False, fed_by: Norm | None = None
+    ) -> list[Matrix]:
+        runs = groupby(names.items(), lambda item: self._dtype(item[0], exact))
+        return [self.matrix(dict(run), inputs, bias=bias, exact=exact, fed_by=fed_by) for _, run in runs]
 
     def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
-        """A projection with only the chosen outputs, which are given in rising order."""
+        """A projection with only the chosen outputs, in their order."""
+        weights = f"{name}.weight"
+        gathered = np.empty((len(chosen), shape[1]), self._checkpoint.dtype(weights).block)
+        for first_row, rows in self._checkpoint.read_chunks(weights, shape):
+            inside = (chosen >= first_row) & (chosen < first_row + len(rows))
+            gathered[inside] = rows[chosen[inside] - first_row]
         result = self._backend.matrix(len(chosen), shape[1], self._dtype(name))
-        for first_row, rows in self._checkpoint.read_chunks(f"{name}.weight", shape):
-            begin, end = np.searchsorted(chosen, [first_row, first_row + len(rows)]).tolist()
-            if begin < end:
-                result.load(begin, rows[chosen[begin:end] - first_row])
+        result.load(0, gathered)
         return result
 
-    def _vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return self._checkpoint.read(name, [size]).astype(np.float32)
+    def array(self, name: str, shape: list[int]) -> NDArray[np.float32]:
+        return self._checkpoint.read(name, shape).astype(np.float32)
 
     def _dtype(self, name: str, exact: bool = False) -> DType:
         stored = self._checkpoint.storage(f"{name}.weight")
@@ -128,7 +142,8 @@ class CheckpointLoader(WeightLoader):
             return stored
         if exact or not self._quantize:
             return self._checkpoint.dtype(f"{name}.weight")
-        suffers_from_4_bits = name in (self.spec.names.embedding, self.spec.names.head)
+        names = self.spec.names
+        suffers_from_4_bits = name in (names.embedding, names.head, names.per_layer_embedding)
         return DType.Q8_0 if suffers_from_4_bits else QUANTIZED[self._quantize]
 
 
@@ -152,6 +167,6 @@ class ShapeRecorder(WeightLoader):
             if bias:
                 self.shapes[f"{name}.bias"] = [size]
 
-    def _vector(self, name: str, size: int) -> float:
-        self.shapes[name] = [size]
-        return 0.0
+    def array(self, name: str, shape: list[int]) -> NDArray[np.float32]:
+        self.shapes[name] = shape
+        return np.zeros(shape, np.float32)

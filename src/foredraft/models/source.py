@@ -30,6 +30,7 @@ from foredraft.checkpoints.files import (
     weight_files,
 )
 from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
+from foredraft.checkpoints.mxfp4 import Mxfp4Checkpoint
 from foredraft.checkpoints.peft import Adapter, MergedCheckpoint
 from foredraft.checkpoints.peft_config import parse_adapter_config
 from foredraft.checkpoints.safetensors import Checkpoint, read_start
@@ -134,7 +135,8 @@ class _Whole:
         weight_files(files.folder, files.names)
 
     def weights(self) -> Checkpoint:
-        return Checkpoint(self.files.name, self.files.weight_paths(), [self.files.folder / CONFIG])
+        kind = Mxfp4Checkpoint if self.config.mxfp4_experts else Checkpoint
+        return kind(self.files.name, self.files.weight_paths(), [self.files.folder / CONFIG])
 
 
 class _Adapted:
@@ -181,8 +183,8 @@ class _Gguf:
     def weights(self) -> Checkpoint:
         if self._unannounced:
             logging.getLogger("foredraft").warning(
-                "The %s weights of %s are widened to int8, so they take more memory than in the file. Only Q8_0 and "
-                "Q4_0 run as they are.",
+                "The %s weights of %s are widened to int8, so they take more memory than in the file. Only Q8_0, "
+                "Q4_0 and MXFP4 run as they are.",
                 *(", ".join(self._unannounced), self._name),
             )
             self._unannounced = []

@@ -7,39 +7,46 @@ import numpy as np
 
 from foredraft.checkpoints.packed import open_packed
 from foredraft.checkpoints.safetensors import Checkpoint
-from foredraft.models.loaders import CheckpointLoader, Projections, ShapeRecorder, WeightLoader
-from foredraft.models.spec import LayerSpec, ModelSpec
+from foredraft.models.blocks.attention import AttentionWeights, load_attention
+from foredraft.models.blocks.feed_forward import FeedForward, load_feed_forward
+from foredraft.models.blocks.per_layer import PerLayerBranch, PerLayerTables, load_branch, load_tables
+from foredraft.models.blocks.recurrent import DeltaWeights, ShortConvWeights, load_delta, load_short_conv
+from foredraft.models.loaders import CheckpointLoader, ShapeRecorder, WeightLoader
+from foredraft.models.spec import GatedDelta, LayerSpec, ModelSpec, ShortConv
+from foredraft.models.views import with_views
 from foredraft.ops.dtype import QUANTIZED, DType
 from foredraft.ops.protocol import Backend, Matrix, Norm, Quantization
 
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionWeights:
-    qkv: list[Matrix]
-    """The query, key and value projections. They are one matrix, unless a file stores them in different types."""
-    query_norm: Norm | None
-    key_norm: Norm | None
-    out: Matrix
-
-    @property
-    def nbytes(self) -> int:
-        return sum(matrix.nbytes for matrix in (*self.qkv, self.out))
+Mixer = AttentionWeights | ShortConvWeights | DeltaWeights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     spec: LayerSpec
     attention_norm: Norm
-    attention: AttentionWeights
+    mixer: Mixer
     post_attention_norm: Norm | None
     mlp_norm: Norm
-    gate_up: Matrix
-    down: Matrix
+    ffn: FeedForward
     post_mlp_norm: Norm | None
+    per_layer: PerLayerBranch | None
+    scale: float
+    """What the layer's output is multiplied by."""
+
+    @property
+    def attention(self) -> AttentionWeights:
+        """The mixer, for a caller that knows it to be attention."""
+        assert isinstance(self.mixer, AttentionWeights)
+        return self.mixer
 
     @property
     def nbytes(self) -> int:
-        return self.attention.nbytes + self.gate_up.nbytes + self.down.nbytes
+        return self.mixer.nbytes + self.ffn.nbytes + (self.per_layer.nbytes if self.per_layer else 0)
+
+    @property
+    def active_bytes(self) -> int:
+        """The bytes that one token reads, which leaves out the experts that it does not choose."""
+        return self.nbytes - self.ffn.nbytes + self.ffn.active_bytes
 
 
 @dataclass(frozen=True)
@@ -49,15 +56,20 @@ class Weights:
     head: Matrix
     embedding: Matrix
     """This is the same object as `head` when the two are tied."""
+    per_layer: PerLayerTables | None
 
     @property
     def pass_bytes(self) -> int:
-        """The bytes that one pass reads."""
-        return sum(layer.nbytes for layer in self.layers) + self.head.nbytes
+        """The bytes that a pass of one row reads."""
+        projection = self.per_layer.projection.nbytes if self.per_layer else 0
+        return sum(layer.active_bytes for layer in self.layers) + self.head.nbytes + projection
 
     @property
     def nbytes(self) -> int:
-        return self.pass_bytes + (0 if self.embedding is self.head else self.embedding.nbytes)
+        tables = {self.head, self.embedding}
+        if self.per_layer:
+            tables |= {self.per_layer.embedding, self.per_layer.projection}
+        return sum(part.nbytes for part in self.layers) + sum(table.nbytes for table in tables)
 
 
 def load_weights(
@@ -69,8 +81,9 @@ def load_weights(
     layers: range | None = None,
 ) -> Weights:
     """Load all layers, or only some. A whole quantised model goes through the packed-weights cache."""
-    quantized = quantize or checkpoint.storage(f"{spec.names.in_layer(0, spec.names.up)}.weight").quantized
-    packed = open_packed(checkpoint.paths, tensor_shapes(spec), quantize, backend) if quantized and not layers else None
+    shapes, viewed = tensor_shapes(spec), with_views(checkpoint, spec)
+    quantized = quantize or any(viewed.storage(name).quantized for name in shapes)
+    packed = open_packed(checkpoint.paths, shapes, quantize, backend) if quantized and not layers else None
     loader = CheckpointLoader(spec, checkpoint, backend, quantize=quantize, packed=packed)
     weights = _load(loader, layers or range(len(spec.layers)), head_name(spec, checkpoint))
     if packed and not packed.complete:
@@ -91,10 +104,13 @@ def parameter_count(spec: ModelSpec) -> int:
 
 def estimate_bytes(parameters: int, spec: ModelSpec, quantize: Quantization | None) -> float:
     """The memory that a model's weights will take, before any of them is read."""
-    if quantize is None:
-        return parameters * spec.dtype.bytes_per_weight
-    tables = min(parameters, (1 if spec.tied_head else 2) * spec.vocab_size * spec.hidden_size)
-    return tables * DType.Q8_0.bytes_per_weight + (parameters - tables) * QUANTIZED[quantize].bytes_per_weight
+    experts = sum(moe.experts * moe.expert.intermediate_size for layer in spec.layers if (moe := layer.moe))
+    packed = 3 * experts * spec.hidden_size if spec.mxfp4_experts else 0
+    widths = (1 if spec.tied_head else 2) * spec.hidden_size + len(spec.layers) * spec.per_layer_size
+    tables = min(parameters - packed, spec.vocab_size * widths)
+    of_tables, of_rest = (DType.Q8_0, QUANTIZED[quantize]) if quantize else (spec.dtype, spec.dtype)
+    shares = (packed, DType.MXFP4), (tables, of_tables), (parameters - packed - tables, of_rest)
+    return sum(count * dtype.bytes_per_weight for count, dtype in shares)
 
 
 def _load(loader: WeightLoader, layers: range, head_name: str) -> Weights:
@@ -104,7 +120,8 @@ def _load(loader: WeightLoader, layers: range, head_name: str) -> Weights:
     head = loader.matrix({head_name: spec.vocab_size}, spec.hidden_size)
     tied = head_name == embedding_name
     embedding = head if tied else loader.matrix({embedding_name: spec.vocab_size}, spec.hidden_size)
-    return Weights(loaded, load_final_norm(loader), head, embedding)
+    per_layer = load_tables(loader) if spec.per_layer_size else None
+    return Weights(loaded, load_final_norm(loader), head, embedding, per_layer)
 
 
 def load_final_norm(loader: WeightLoader) -> Norm:
@@ -121,48 +138,26 @@ def load_layer(loader: WeightLoader, index: int, *, fuses_norms: bool = True) ->
     def norm(part: str) -> Norm:
         return loader.norm(names.in_layer(index, part), hidden)
 
-    inner, bias = spec.ffn.intermediate_size, spec.ffn.bias
-    gate_up = {names.in_layer(index, part): inner for part in (names.gate, names.up)}
     return Layer(
         spec=spec,
         attention_norm=(attention_norm := norm(names.attention_norm)),
-        attention=load_attention(loader, index, attention_norm if fuses_norms else None),
+        mixer=_load_mixer(loader, index, attention_norm if fuses_norms else None),
         post_attention_norm=norm(names.post_attention_norm) if spec.post_norms else None,
         mlp_norm=(mlp_norm := norm(names.mlp_norm)),
-        gate_up=loader.matrix(gate_up, hidden, bias=bias, gated=True, fed_by=mlp_norm if fuses_norms else None),
-        down=loader.matrix({names.in_layer(index, names.down): hidden}, inner, bias=bias),
+        ffn=load_feed_forward(loader, index, mlp_norm if fuses_norms else None),
         post_mlp_norm=norm(names.post_mlp_norm) if spec.post_norms else None,
+        per_layer=load_branch(loader, index) if loader.spec.per_layer_size else None,
+        scale=float(loader.array(names.in_layer(index, names.layer_scale), [1])[0]) if spec.scaled else 1.0,
     )
 
 
-def load_attention(loader: WeightLoader, index: int, fed_by: Norm | None = None) -> AttentionWeights:
-    names, hidden, spec = loader.spec.names, loader.spec.hidden_size, loader.spec.layers[index].mixer
-
-    def head_norm(part: str) -> Norm | None:
-        return loader.norm(names.in_layer(index, part), spec.head_dim) if spec.qk_norm else None
-
-    queries = spec.heads * spec.head_dim
-    qkv = {names.in_layer(index, names.query): queries, **_key_value_projections(loader.spec, index)}
-    return AttentionWeights(
-        qkv=loader.segments(
-            qkv, spec.input_size or hidden, bias=spec.qkv_bias, fed_by=None if spec.input_size else fed_by
-        ),
-        query_norm=head_norm(names.query_norm),
-        key_norm=head_norm(names.key_norm),
-        out=loader.matrix({names.in_layer(index, names.out): hidden}, queries, bias=spec.out_bias),
-    )
-
-
-def load_keys_values(loader: WeightLoader, index: int) -> list[Matrix]:
-    """A layer's key and value projections without its queries, for rows that only write to the KV cache."""
-    spec, attention = loader.spec, loader.spec.layers[index].mixer
-    inputs = attention.input_size or spec.hidden_size
-    return loader.segments(_key_value_projections(spec, index), inputs, bias=attention.qkv_bias)
-
-
-def _key_value_projections(spec: ModelSpec, index: int) -> Projections:
-    names, attention = spec.names, spec.layers[index].mixer
-    return {names.in_layer(index, part): attention.kv_heads * attention.head_dim for part in (names.key, names.value)}
+def _load_mixer(loader: WeightLoader, index: int, fed_by: Norm | None) -> Mixer:
+    match spec := loader.spec.layers[index].mixer:
+        case ShortConv():
+            return load_short_conv(loader, index, spec, fed_by)
+        case GatedDelta():
+            return load_delta(loader, index, spec, fed_by)
+    return load_attention(loader, index, fed_by)
 
 
 def head_name(spec: ModelSpec, checkpoint: Checkpoint) -> str:

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from foredraft.ops.rows import Rows
 
+BLOCK_OUTPUTS: int
 PAGE_SIZE: int
 PACKING_VERSION: int
 
@@ -14,6 +15,50 @@ def instruction_sets() -> list[str]: ...
 class Activation(Enum):
     silu = 0
     gelu_tanh = 1
+    sigmoid = 2
+    clamped_swiglu = 3
+
+class AttentionSettings:
+    def __init__(
+        self,
+        query_norm: Sequence[float] = ...,
+        key_norm: Sequence[float] = ...,
+        value_norm: Sequence[float] = ...,
+        sinks: Sequence[float] = ...,
+        eps: float = 0,
+        scale: float = 1,
+        growth: float = 0,
+        growth_period: int = 1,
+        writes: bool = True,
+    ) -> None: ...
+
+class Routing:
+    def __init__(self, top_k: int, renormalize: bool, scales: Sequence[float], /) -> None: ...
+
+class DeltaSettings:
+    def __init__(
+        self,
+        key_heads: int,
+        tiled: bool,
+        kernel: Sequence[float],
+        rates: Sequence[float],
+        dt_bias: Sequence[float],
+        norm: Sequence[float],
+        eps: float,
+        /,
+    ) -> None: ...
+
+class LayerShape:
+    def __init__(
+        self,
+        kv_heads: int = 0,
+        head_dim: int = 0,
+        window: int = 0,
+        record_width: int = 0,
+        state_heads: int = 0,
+        key_dim: int = 0,
+        value_dim: int = 0,
+    ) -> None: ...
 
 class Device:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
@@ -34,14 +79,14 @@ class Matrix:
     def nbytes(self) -> int: ...
 
 class KVStore:
-    def __init__(self, shapes: Sequence[tuple[int, int]], pages: int, /) -> None: ...
-    def copy(self, device: Device, sources: Sequence[int], destinations: Sequence[int], /) -> None: ...
+    def __init__(self, shapes: Sequence[LayerShape], pages: int, transient_pages: int, states: int, /) -> None: ...
+    def copy(self, device: Device, sources: Sequence[int], destinations: Sequence[int], transient: bool, /) -> None: ...
 
 class Program:
     def __init__(self, cache: KVStore, /) -> None: ...
     def embed(self, table: Matrix, aux_rows: bool, /) -> int: ...
     def input_embeds(self, width: int, aux_rows: bool, /) -> int: ...
-    def rope_table(self, frequencies: Sequence[float], aux_rows: bool, /) -> int: ...
+    def rope_table(self, frequencies: Sequence[float], factor: float, aux_rows: bool, /) -> int: ...
     def rms_norm(self, input: int, norm: Sequence[float], eps: float, /) -> int: ...
     def silu(self, input: int, /) -> int: ...
     def scale(self, input: int, factor: float, /) -> int: ...
@@ -56,17 +101,25 @@ class Program:
         residual: int | None,
         activation: Activation,
     ) -> int: ...
-    def attention(
+    def soft_cap(self, input: int, cap: float, /) -> int: ...
+    def gate(self, input: int, gates: int, activation: Activation, /) -> int: ...
+    def linear_blocks(self, input: int, matrix: Matrix, most: int, /) -> int: ...
+    def experts(
         self,
-        qkv: int,
-        rope_table: int,
-        layer: int,
-        query_norm: Sequence[float],
-        key_norm: Sequence[float],
+        input: int,
+        router_logits: int,
+        gate_up: Matrix,
+        down: Matrix,
+        norm: Sequence[float],
         eps: float,
-        scale: float,
+        activation: Activation,
+        routing: Routing,
         /,
     ) -> int: ...
+    def short_conv(self, input: int, layer: int, kernel: Sequence[float], /) -> int: ...
+    def gated_delta(self, mixed: int, controls: int, layer: int, settings: DeltaSettings, /) -> int: ...
+    def columns(self, input: int, first: int, width: int, /) -> int: ...
+    def attention(self, qkv: int, rope_table: int, layer: int, settings: AttentionSettings, /) -> int: ...
     def write_kv(
         self, keys_values: int, rope_table: int, layer: int, key_norm: Sequence[float], eps: float, /
     ) -> None: ...

@@ -21,6 +21,7 @@ class DType(Enum):
     F32 = np.dtype(np.float32), 1
     Q8_0 = np.dtype([("scale", np.float16), ("values", np.int8, 32)]), 32
     Q4_0 = np.dtype([("scale", np.float16), ("values", np.uint8, 16)]), 32
+    MXFP4 = np.dtype([("exponent", np.uint8), ("values", np.uint8, 16)]), 32
 
     def __init__(self, block: np.dtype[Any], block_size: int) -> None:
         self.block = block

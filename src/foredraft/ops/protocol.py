@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
+from foredraft.ops.cache_spec import CacheSpec
 from foredraft.ops.dtype import DType, Tensor
 from foredraft.ops.logits import Floats as Floats
 from foredraft.ops.logits import Logits, Ranking
@@ -12,7 +13,9 @@ from foredraft.ops.rows import Rows
 from foredraft.params import Quantization as Quantization
 
 Value = TypeVar("Value")
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
+"""A gate g and a value u give activation(g) * u. gpt-oss's clamped SwiGLU caps g at 7 and clips u to +-7, and then
+gives g * sigmoid(1.702 g) * (u + 1)."""
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,49 @@ class Norm:
     eps: float
 
 
-@dataclass(frozen=True)
-class LayerCache:
-    """What one layer keeps in the KV cache for each token."""
+@dataclass(frozen=True, kw_only=True)
+class AttentionOptions:
+    """What only some models' attention has."""
 
-    kv_heads: int
-    head_dim: int
-    window: int | None = None
-    """How many of the latest tokens the layer sees, if not all. The context is never longer than this."""
+    value_norm: Norm | None = None
+    sinks: Floats | None = None
+    """For each head, a score that joins the softmax and has no value."""
+    growth: float = 0.0
+    """The scores are multiplied by 1 + growth * ln(1 + position // growth_period)."""
+    growth_period: int = 1
+    writes: bool = True
+    """If False, the input holds only queries, and another layer has written the cache."""
+    outputs_only: bool = False
+    """Whether those queries are only of the rows that asked for logits."""
 
 
-CacheSpec = tuple[LayerCache, ...]
+PLAIN_ATTENTION = AttentionOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """Each row takes the `top_k` experts with the highest logits, and weighs them by a softmax."""
+
+    top_k: int
+    renormalize: bool
+    """Whether that softmax is over the chosen experts, and not over all."""
+    scales: Floats | None = None
+    """A further factor for each expert."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule:
+    """The parameters of gated DeltaNet (arXiv 2412.06464) beside its matrices."""
+
+    key_heads: int
+    tiled: bool
+    """Whether value head h uses key head h % key_heads. Otherwise neighbouring value heads share a key head."""
+    kernel: Floats
+    """[taps, channels], for the convolution of the queries, keys and values. The oldest tap is first."""
+    rates: Floats
+    dt_bias: Floats
+    """This and `rates` have an entry for each value head."""
+    norm: Norm
 
 
 class Matrix(Protocol):
@@ -50,10 +85,13 @@ class Matrix(Protocol):
 
 
 class KVStore(Protocol):
-    """The keys and values of every layer, in pages."""
+    """What every layer keeps of earlier tokens, in pages."""
 
-    def copy(self, sources: Sequence[int], destinations: Sequence[int], /) -> None:
-        """Copy slots of the whole store (see `rows.locate`). No slot is a source after it was a destination."""
+    def copy(self, sources: Sequence[int], destinations: Sequence[int], /, *, transient: bool = False) -> None:
+        """Copy slots (see `rows.locate`) in the transient layers or in the others.
+
+        No slot is a source after it was a destination.
+        """
 
 
 class Ops(Protocol[Value]):
@@ -71,8 +109,8 @@ class Ops(Protocol[Value]):
     def input_embeds(self, width: int) -> Value:
         """The vectors in `Rows.input_embeds`."""
 
-    def rope_table(self, frequencies: Sequence[float]) -> Value:
-        """RoPE's cosines and then its sines, for each row's position."""
+    def rope_table(self, frequencies: Sequence[float], factor: float = 1.0) -> Value:
+        """RoPE's cosines and then its sines for each row's position, times `factor`."""
 
     def rms_norm(self, x: Value, norm: Norm) -> Value:
         """Normalise a value. Where only a linear layer reads the result, pass the norm to `linear` instead."""
@@ -82,6 +120,12 @@ class Ops(Protocol[Value]):
     def scale(self, x: Value, factor: float) -> Value: ...
 
     def add(self, x: Value, y: Value) -> Value: ...
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        """cap * tanh(x / cap)."""
+
+    def gate(self, x: Value, gates: Value, activation: Activation) -> Value:
+        """activation(gates) * x. The gates have the width of x, or a width of 1."""
 
     def convolve(self, x: Value, offsets: Value, kernel: Floats) -> Value:
         """A causal convolution along rows: y[i] is the sum over taps t of (kernel[t] + offsets[i, t]) * x[i - t].
@@ -101,19 +145,68 @@ class Ops(Protocol[Value]):
     ) -> Value:
         """residual + matrix(norm(x)). A gated matrix gives activation(gate(x)) * up(x)."""
 
+    def linear_blocks(self, x: Value, matrix: Any, most: int) -> Value:
+        """Only the blocks of outputs that `Rows.blocks` lists, side by side, as [rows, most * BLOCK_OUTPUTS].
+
+        Columns beyond the listed blocks, or beyond the matrix's last output, are undefined.
+        """
+
+    def experts(
+        self,
+        x: Value,
+        router_logits: Value,
+        gate_up: Any,
+        down: Any,
+        *,
+        norm: Norm,
+        activation: Activation,
+        routing: Routing,
+    ) -> Value:
+        """The weighted sum of down(gate_up(norm(x))) over each row's chosen experts.
+
+        Each matrix has the outputs of all the experts, one expert after another.
+        """
+
     def attention(
-        self, qkv: Value, rope_table: Value, layer: int, query_norm: Norm | None, key_norm: Norm | None, scale: float
+        self,
+        qkv: Value,
+        rope_table: Value,
+        layer: int,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        scale: float,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Value:
         """Normalise and rotate the heads, write keys and values to the cache, and attend as the rows say.
 
         `qkv` is [rows, (heads + 2 * kv_heads) * head_dim]. The result is softmax(scale * q k) v for each head.
+        RoPE turns only the first dimensions of a head if the table is narrower than that.
         """
 
     def write_kv(self, keys_values: Value, rope_table: Value, layer: int, key_norm: Norm | None) -> None:
         """Write keys and values to the cache as `attention` does, for rows that have no queries."""
 
+    def short_conv(self, x: Value, layer: int, kernel: Floats) -> Value:
+        """C * conv(B * u), where x is B, C and u side by side, and the convolution runs along each row's path.
+
+        `kernel` is [taps + 1, width], with the oldest tap first and the bias last.
+        """
+
+    def gated_delta(self, mixed: Value, controls: Value, layer: int, rule: DeltaRule) -> Value:
+        """Gated DeltaNet along each row's path. `mixed` is q, k, v and z side by side, and `controls` is b and a.
+
+        q, k and v pass the convolution and SiLU, and q and k get unit length. Each value head then updates its state:
+
+            S = exp(-rate * softplus(a + dt_bias)) * S
+            S = S + k (sigmoid(b) * (v - Sᵀk))ᵀ
+
+        The result is norm(Sᵀq / sqrt(key_dim)) * silu(z). `Rows.states` says where S is read and saved.
+        """
+
     def concat(self, parts: Sequence[Value]) -> Value:
         """Put the values side by side."""
+
+    def columns(self, x: Value, first: int, width: int) -> Value: ...
 
     def stack(self, x: Value, aux_rows: Value) -> Value:
         """Put ordinary rows above auxiliary ones, so that a linear layer reads its weights once for both."""
@@ -146,7 +239,11 @@ class Backend(Protocol):
 
     def page_bytes(self, spec: CacheSpec) -> int: ...
 
-    def kv_store(self, spec: CacheSpec, pages: int) -> KVStore: ...
+    def state_bytes(self, spec: CacheSpec) -> int:
+        """The size of one recurrent state, over all layers."""
+
+    def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> KVStore:
+        """By default there are as many transient pages as others."""
 
     def compile(self, forward: Forward, store: Any) -> Runner:
         """Make a function from rows to the values that `forward` returns, which uses a store made by this back end."""

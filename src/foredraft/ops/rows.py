@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.ops._native import BLOCK_OUTPUTS as BLOCK_OUTPUTS
 from foredraft.ops._native import PAGE_SIZE as PAGE_SIZE
 
 
@@ -15,8 +16,8 @@ class Rows:
 
     A sequence's pages give it numbered slots. Its committed tokens fill them in order, and drafts borrow the slots
     after those. A row writes its key and value to one slot, and then sees the first `prefix` slots followed by
-    those in its `tail`. All rows of a pass write before any looks, so a tail may name a later row: that is how a
-    block attends in both directions. Rows of one sequence share the reading of its cache when they are adjacent.
+    its `ancestor_slots`. That is its path. All rows of a pass write before any looks, so a path may name a later row:
+    that is how a block attends in both directions. Adjacent rows of one sequence share the reading of its cache.
     """
 
     tokens: list[int] = field(default_factory=list)
@@ -34,6 +35,13 @@ class Rows:
     """[rows, width], for a pass that starts from these and not from the tokens."""
     aux_rows: "Rows | None" = None
     """Rows that join the pass at a later layer. In each layer they attend after these have written."""
+    transient_tables: list[Sequence[int]] = field(default_factory=list)
+    """Each sequence's page ids for the layers that read only recent slots, if they differ from `tables`."""
+    states: list[Sequence[tuple[int, int]]] = field(default_factory=list)
+    """For each sequence, pairs of a number of committed tokens and the id of the recurrent state after them. The pass
+    starts from the first pair, and saves the others. Without any, it replays each sequence from its start."""
+    blocks: Sequence[int] = ()
+    """The blocks of `BLOCK_OUTPUTS` outputs that `linear_blocks` computes."""
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -15,7 +15,6 @@ from foredraft.engine.smc.request import SMCRequest, max_length_with_particles
 from foredraft.engine.step import Engine
 from foredraft.engine.timeline import Span
 from foredraft.errors import ForedraftError
-from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import (
     SamplingParams,
     SMCParams,
@@ -131,7 +130,8 @@ class Runtime:
 
     def describe(self) -> dict[str, Any]:
         """What was loaded and how much memory it takes. `cache_bytes` counts only pages that have been used."""
-        return self._facts | {"cache_bytes": self.engine.scheduler.pool.touched * self.page_bytes}
+        transient_bytes = self.engine.target.cache.transient_bytes
+        return self._facts | {"cache_bytes": self.engine.scheduler.pool.touched * self.page_bytes + transient_bytes}
 
     def start_timeline(self) -> list[Span]:
         """Start recording the engine's work, and return the list to which its spans will be added."""
@@ -160,10 +160,9 @@ class Runtime:
         if not tokens:
             raise ForedraftError("The prompt is empty; give some text or token ids.")
         if len(tokens) >= self.max_context:
-            window = " (the model's sliding window)" if self.max_context == self.model_config.sliding_window else ""
             raise TooLongError(
-                f"The prompt has {len(tokens)} tokens, and the context holds {self.max_context}{window} with the "
-                f"reply; shorten it to at most {self.max_context - 1}."
+                f"The prompt has {len(tokens)} tokens, and the context holds {self.max_context} with the reply; "
+                f"shorten it to at most {self.max_context - 1}."
             )
         tokens = [self._check_token("a prompt's token id", token) for token in tokens]
         return chat_prompt(tokens, prompt, chat_template_kwargs or {}) if _is_conversation(prompt) else tokens
@@ -211,8 +210,7 @@ class Runtime:
                 )
             make = partial(GuardedRequest if smc.guard else SMCRequest, self.particle_drafter)
             params = replace(params, smc=smc)
-            cache_tokens = self.engine.scheduler.pool.size * PAGE_SIZE
-            max_length = max_length_with_particles(smc, len(prompt), max_length, cache_tokens)
+            max_length = max_length_with_particles(smc, len(prompt), max_length, self.engine.scheduler.pool)
         is_continued, group = isinstance(prompt, ContinuedPrompt), group or object()
         written = layout.written if layout else (prompt.written or "") if isinstance(prompt, ContinuedPrompt) else ""
         grammar = self._grammar(params, layout, written, grammar_seconds)

@@ -50,7 +50,7 @@ def load(config: RuntimeConfig) -> Loaded:
 
     # Load the weights.
     needs = source.needs(target, hardware.drafter, method) if source else Needs(weight_bytes=0)
-    decoder, draft = planned.decoder(memory.pages, needs.aux_hidden_layers), None
+    decoder, draft = planned.decoder(memory.pages, needs.aux_hidden_layers, memory.transient), None
     if source:
         with reporting_memory_errors(source.name, hardware.drafter):
             draft = source.load(
@@ -64,8 +64,10 @@ def load(config: RuntimeConfig) -> Loaded:
         speculation = assemble(method, hardware, decoder, draft, runs_apart=bool(source and source.runs_apart))
     if source and draft and draft.trained:
         speculation = replace(speculation, watch=AcceptanceWatch(source.name, target.source.name))
+    turn_ends = tokenizer.end_tokens(decoder.config)
+    scheduler = Scheduler(memory.pages, limits.max_batch, needs.lookahead, decoder.cache.transient, turn_ends)
     return Loaded(
-        engine=Engine(decoder, Scheduler(memory.pages, limits.max_batch, needs.lookahead), speculation),
+        engine=Engine(decoder, scheduler, speculation),
         method=method,
         tokenizer=tokenizer,
         memory=memory,

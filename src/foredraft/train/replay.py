@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from foredraft.cache.pages import PagePool, PageTable, pages_for
+from foredraft.cache.pages import PagePool
+from foredraft.cache.table import PageTable, pages_for
 from foredraft.drafters.base import Context, Drafter, VerifiedTokens
 from foredraft.drafters.draft import Draft
 from foredraft.engine.budget import StepBudget

@@ -6,7 +6,8 @@ vLLM verifies only chains, and takes no draft probabilities from a plugin.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from foredraft.cache.pages import PagePool, PageTable
+from foredraft.cache.pages import PagePool
+from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context, Drafter
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.small_model.runner import DraftModelRunner

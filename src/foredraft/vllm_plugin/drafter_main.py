@@ -12,7 +12,8 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from foredraft.cache.pages import PagePool, pages_for
+from foredraft.cache.pages import PagePool
+from foredraft.cache.table import pages_for
 from foredraft.drafters.translating.translator import Translator
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder

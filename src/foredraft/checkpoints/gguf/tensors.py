@@ -1,7 +1,7 @@
 """Tensors from a GGUF file, under llama.cpp's names and with their rows in transformers' order."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import gguf
 import numpy as np
@@ -24,7 +24,7 @@ class GgufCheckpoint(Checkpoint):
     @property
     def widened(self) -> list[str]:
         """The file's types that have no kernels. Tensors of these types are quantised again, to 8 bits."""
-        matrices = (entry for entry in self._entries.values() if len(entry.shape) == 2)
+        matrices = (entry for entry in self._entries.values() if len(entry.shape) > 1)
         return sorted({entry.dtype for entry in matrices} - DType.__members__.keys())
 
     def dtype(self, name: str) -> DType:
@@ -33,16 +33,14 @@ class GgufCheckpoint(Checkpoint):
     def storage(self, name: str) -> DType:
         return DType.__members__.get(self._entry(name).dtype, DType.Q8_0)
 
-    def read_stored(self, name: str, shape: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
-        if (dtype := self.storage(name)).name != self._entries[name].dtype:
-            return self.read_chunks(name, shape)
-        chunks = self._chunks(name, shape)
-        return ((first, self._row_bytes(name, first, count).view(dtype.block)) for first, count in chunks)
-
-    def _rows(self, name: str, first: int, count: int) -> Tensor:
-        entry, data = self._entries[name], self._row_bytes(name, first, count)
+    def read_rows(self, name: str, first: int, count: int, *, stored: bool = False) -> Tensor:
+        entry = self._entries[name]
+        data = self._row_bytes(name, first, count)
         if entry.dtype in FLOATS:
             return data.view(FLOATS[entry.dtype].block).reshape(count, *entry.shape[1:])
+        data = data.reshape(count, *entry.shape[1:-1], -1)
+        if stored and entry.dtype in DType.__members__:
+            return data.view(DType[entry.dtype].block)
         return gguf.dequantize(data, gguf.GGMLQuantizationType[entry.dtype])
 
     def _row_bytes(self, name: str, first: int, count: int) -> NDArray[np.uint8]:
@@ -61,7 +59,7 @@ class GgufCheckpoint(Checkpoint):
 
 def _check_type(name: str, entry: Entry) -> Entry:
     """A drafter's `d2t` lists token ids, and `read_integers` checks it."""
-    if name != "d2t" and entry.dtype not in FLOATS and not (len(entry.shape) == 2 and _can_dequantize(entry.dtype)):
+    if name != "d2t" and entry.dtype not in FLOATS and not (len(entry.shape) > 1 and _can_dequantize(entry.dtype)):
         raise ForedraftError(f"The tensor {name} is in {entry.dtype}, which cannot be read; use a Q8_0 or Q4_0 file.")
     return entry
 

@@ -6,7 +6,8 @@ from foredraft.checkpoints.fields import Json, count, flag, malformed, positive
 from foredraft.drafters.dflash.layouts import flat_settings, unsupported_variant
 from foredraft.drafters.identity import Identity, recorded_target
 from foredraft.models.families import parse_config
-from foredraft.models.spec import ModelSpec, TensorNames
+from foredraft.models.names import TensorNames
+from foredraft.models.spec import ModelSpec
 
 NAMES = TensorNames(embedding="embed_tokens", layers="layers", final_norm="norm")
 
@@ -96,7 +97,7 @@ def parse_block_config(config: Json) -> BlockConfig:
         raise unsupported_variant("another previous-token head and calibration_size", calibration_size)
     return BlockConfig(
         decoder=decoder,
-        causal=tuple(_is_causal(settings, slides=bool(layer.mixer.window)) for layer in decoder.layers),
+        causal=tuple(_is_causal(settings, slides=bool(layer.attention.window)) for layer in decoder.layers),
         block_size=rows + shifted,
         shifted=shifted,
         mask_token=mask_token,

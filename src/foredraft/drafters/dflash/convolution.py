@@ -11,6 +11,7 @@ import numpy as np
 
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.drafters.dflash.config import NAMES, BlockConfig
+from foredraft.models.blocks.feed_forward import MlpWeights
 from foredraft.models.layers import LayerRunner
 from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.weights import Layer
@@ -34,18 +35,14 @@ Filters = tuple[Convolution, ...]
 class ConvolvedLayerRunner(LayerRunner[Value]):
     def run(self, layer: Layer, index: int, x: Value, filters: tuple[Filters, ...]) -> Value:
         """One layer, from hidden states [rows, hidden] to the same. `filters` are its attention's and its MLP's."""
-        ops, weights, scale = self._ops, layer.attention, layer.spec.mixer.scale
+        ops, mlp = self._ops, layer.ffn
+        assert isinstance(mlp, MlpWeights)
 
         def attend(inputs: Value) -> Value:
-            qkv = ops.concat([ops.linear(inputs, segment) for segment in weights.qkv])
-            heads = ops.attention(qkv, self._rope_table(layer), index, weights.query_norm, weights.key_norm, scale)
-            return ops.linear(heads, weights.out)
-
-        def feed_forward(inputs: Value) -> Value:
-            return ops.linear(ops.linear(inputs, layer.gate_up, activation=layer.spec.ffn.activation), layer.down)
+            return ops.linear(self.attention_heads(layer, index, inputs, None), layer.mixer.out)
 
         x = self._add_filtered(x, layer.attention_norm, attend, filters[0])
-        return self._add_filtered(x, layer.mlp_norm, feed_forward, filters[1])
+        return self._add_filtered(x, layer.mlp_norm, lambda inputs: mlp.run(ops, inputs, None), filters[1])
 
     def _add_filtered(self, x: Value, norm: Norm, sublayer: Callable[[Value], Value], filters: Filters) -> Value:
         """x + after(sublayer(before(norm(x)))), where `filters` are the convolutions `before` and `after`."""

@@ -13,7 +13,8 @@ from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
 from foredraft.drafters.dflash import heads
 from foredraft.drafters.dflash.config import NAMES
 from foredraft.drafters.dflash.layouts import unsupported_variant
-from foredraft.models import gguf
+from foredraft.models import gguf, gguf_names
+from foredraft.models.gguf_config import config_fields
 
 _ARCHITECTURE = "dflash"
 _SETTINGS = {
@@ -38,7 +39,9 @@ _OTHER_KEYS = {
 # Each part of a tensor's name between the dots, with the same part of its name in safetensors.
 _NAME_PARTS = {
     **{
-        getattr(gguf.NAMES, part.name): getattr(NAMES, part.name) for part in fields(NAMES) if getattr(NAMES, part.name)
+        getattr(gguf_names.NAMES, part.name): getattr(NAMES, part.name)
+        for part in fields(NAMES)
+        if getattr(NAMES, part.name)
     },
     "markov_w1": heads.MARKOV_IN,
     "markov_w2": heads.MARKOV_OUT,
@@ -72,7 +75,7 @@ class BlockGguf:
         tokens = file.metadata.get("tokenizer.ggml.tokens")
         markov, reduced = file.tensors.get(f"{heads.MARKOV_IN}.weight"), file.tensors.get("d2t")
         return {
-            **gguf.config_fields(metadata),
+            **config_fields(metadata),
             "vocab_size": count(metadata, "vocab_size", default=len(tokens) if isinstance(tokens, list) else None),
             "draft_vocab_size": reduced.shape[0] if reduced else None,
             "mask_token_id": count(file.metadata, "tokenizer.ggml.mask_token_id", low=0),

@@ -19,6 +19,7 @@ from foredraft.drafters.dflash.heads import PreviousTokenHead
 from foredraft.drafters.dflash.windows import restrict
 from foredraft.models.layers import LayerRunner
 from foredraft.models.weights import Layer
+from foredraft.ops.cache_spec import without_windows
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Value
 from foredraft.ops.rows import Rows
@@ -77,7 +78,7 @@ class BlockModel:
         self.previous_token_head = previous_token_head
         self.nbytes = weights.nbytes + head.nbytes + (previous_token_head.nbytes if previous_token_head else 0)
         self._parts = config, weights, head, draft_vocab, backend
-        cache = KVCache(config.decoder.cache, pages, backend)
+        cache = KVCache(without_windows(config.decoder.cache), pages, backend)
         self._context = cache.compile(context)
         self._stages = [(layers.start, cache.compile(partial(stage, layers))) for layers in _stages(config)]
 
@@ -99,7 +100,7 @@ class BlockModel:
         results: Sequence[Logits] = ()
         for first, run in self._stages:
             inputs = replace(rows, input_embeds=np.asarray(results[0])) if first else rows
-            results = run(restrict(inputs, config.decoder.layers[first].mixer.window, causal=config.causal[first]))
+            results = run(restrict(inputs, config.decoder.layers[first].attention.window, causal=config.causal[first]))
         if cap := config.logit_softcap:
             return [cap * np.tanh(np.asarray(results[0]) / cap), *results[1:]]
         return results
@@ -108,7 +109,7 @@ class BlockModel:
 def _stages(config: BlockConfig) -> list[range]:
     """The rows of a pass say what they see, so each run of layers that see the same is a pass of its own."""
     layers = config.decoder.layers
-    runs = groupby(range(len(layers)), lambda index: (layers[index].mixer.window, config.causal[index]))
+    runs = groupby(range(len(layers)), lambda index: (layers[index].attention.window, config.causal[index]))
     return [range(run[0], run[-1] + 1) for run in (list(indices) for _, indices in runs)]
 
 

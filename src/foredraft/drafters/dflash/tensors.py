@@ -7,8 +7,9 @@ from foredraft.drafters.dflash.config import BlockConfig
 from foredraft.drafters.dflash.convolution import convolution_shapes
 from foredraft.drafters.dflash.heads import head_shapes
 from foredraft.drafters.dflash.model import BlockWeights
+from foredraft.models.blocks.attention import load_keys_values
 from foredraft.models.loaders import ShapeRecorder, WeightLoader
-from foredraft.models.weights import load_final_norm, load_keys_values, load_layer
+from foredraft.models.weights import load_final_norm, load_layer
 from foredraft.ops.protocol import Matrix
 
 

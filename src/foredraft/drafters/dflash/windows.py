@@ -1,14 +1,14 @@
 """Sliding windows and causal blocks, for the layers of a block drafter that have them.
 
-The kernels know neither. A row there sees the first `prefix` slots of its sequence and then a list of other slots, so
-both are expressed by changing what the rows of a pass say they see.
+The kernels' own window counts back from the end of a row's path, which for a block lies beyond the row. So both are
+expressed by changing what the rows of a pass say they see: the first `prefix` slots, and then a list of others.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from foredraft.cache.pages import pages_for
+from foredraft.cache.table import pages_for
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 

@@ -6,7 +6,8 @@ from foredraft.checkpoints.fields import Json, count, flag, malformed, section
 from foredraft.errors import ForedraftError
 from foredraft.models.config import read_window
 from foredraft.models.families import parse_config
-from foredraft.models.spec import ModelSpec, TensorNames
+from foredraft.models.names import TensorNames
+from foredraft.models.spec import ModelSpec
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _SPECFORGE = "LlamaForCausalLMEagle3"
@@ -116,7 +117,7 @@ def parse_eagle_config(config: Json) -> EagleConfig:
 def as_eagle_layer(decoder: ModelSpec, names: EagleNames, window: int | None) -> ModelSpec:
     """Widen an ordinary layer's attention, so that it reads an embedding and a hidden state side by side."""
     [layer] = decoder.layers
-    attention = replace(layer.mixer, input_size=2 * decoder.hidden_size, window=window)
+    attention = replace(layer.attention, input_size=2 * decoder.hidden_size, window=window)
     return replace(decoder, layers=(replace(layer, mixer=attention),), names=names)
 
 

@@ -1,19 +1,20 @@
-"""Runs EAGLE-3 over draft trees as they grow. Its KV cache uses the same page ids as the target's.
+"""Runs EAGLE-3, or an MTP head, over draft trees as they grow. Its KV cache uses the target's page ids.
 
 Slot t of that cache is made from the target's hidden states at t and from token t + 1. The last slot of a page
 therefore depends on the first token of the next page, which is why the kind asks for `Needs.lookahead`.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from foredraft.drafters.base import Budget, Context, VerifiedTokens
 from foredraft.drafters.draft import Draft, Node
-from foredraft.drafters.eagle.model import EagleModel
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.small_model.runner import DraftState
 from foredraft.drafters.tree import TopTokensDrafter
@@ -35,12 +36,59 @@ class EagleState(DraftState):
         return 1
 
 
-class EagleRunner:
-    def __init__(self, model: EagleModel) -> None:
+class StateModel(Protocol):
+    def run(self, rows: Rows, states: Floats) -> tuple[Logits, Floats]:
+        """From each row's state [rows, hidden], return logits [rows, vocabulary] and the state of its children."""
+
+
+class CachingStateModel(StateModel, Protocol):
+    @property
+    def window(self) -> int | None: ...
+
+    def write_kv(self, rows: Rows, states: Floats) -> Floats:
+        """Cache committed rows from the target's hidden states, and return the states of `rows.outputs`."""
+
+
+Model = TypeVar("Model", bound=StateModel)
+
+
+class StateRunner(ABC, Generic[Model]):
+    """Runs a model whose row for a node reads the state that it predicted at the node's parent."""
+
+    def __init__(self, model: Model) -> None:
         self._model = model
         # For each sequence, its length at the target's last pass, and the input of the root of its next draft.
         self._roots: WeakKeyDictionary[Context, tuple[int, Floats]] = WeakKeyDictionary()
 
+    @abstractmethod
+    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
+        """Note the input of each sequence's next root."""
+
+    @abstractmethod
+    def _add_rows(self, rows: Rows, state: EagleState, nodes: list[Node]) -> None:
+        """Add a sequence with a row for each node, and enter the nodes in `state.slots`."""
+
+    def start(self, context: Context, draft: Draft) -> EagleState | None:
+        """None if the target's last hidden state is missing, as when a preempted sequence finds its pages cached."""
+        if (root := self._roots.get(context)) and root[0] == len(context.tokens):
+            return EagleState(context, draft, states={None: root[1]})
+        return None
+
+    def read(self, nodes: dict[EagleState, list[Node]], budget: Budget) -> Logits:
+        """Run the nodes in one pass, and return logits [nodes, vocabulary]. A parent must be in an earlier pass."""
+        rows = Rows()
+        for state, pending in nodes.items():
+            self._add_rows(rows, state, pending)
+        ran = [(state, node) for state, pending in nodes.items() for node in pending]
+        started = time.perf_counter()
+        logits, outputs = self._model.run(rows, np.stack([state.states[node.parent] for state, node in ran]))
+        budget.charge(len(rows), time.perf_counter() - started)
+        for (state, node), output in zip(ran, outputs, strict=True):
+            state.states[node] = output
+        return logits
+
+
+class EagleRunner(StateRunner[CachingStateModel]):
     def observe(self, verified: Sequence[VerifiedTokens]) -> None:
         """Write the cache from the target's hidden states, which replace those that the drafter had predicted."""
         if not (verified := [each for each in verified if each.next_tokens]):
@@ -53,35 +101,17 @@ class EagleRunner:
         for each, root in zip(verified, self._model.write_kv(rows, states), strict=True):
             self._roots[each.context] = each.start + len(each.next_tokens) + 1, root
 
-    def start(self, context: Context, draft: Draft) -> EagleState | None:
-        """None if the target's last hidden state is missing, as when a preempted sequence finds its pages cached."""
-        if (root := self._roots.get(context)) and root[0] == len(context.tokens):
-            return EagleState(context, draft, states={None: root[1]})
-        return None
-
-    def read(self, nodes: dict[EagleState, list[Node]], budget: Budget) -> Logits:
-        """Run the nodes in one pass, and return logits [nodes, vocabulary]. A parent must be in an earlier pass.
-
-        The root's own slot may lie in a shared page. So it is run in the next slot, and its descendants see it there.
-        """
-        rows, window = Rows(), self._model.config.decoder.sliding_window
-        for state, pending in nodes.items():
-            position = len(state.context.tokens) - 2
-            # A sliding window moves a page at a time: the rows are given only the pages that reach into it.
-            first_page = max(0, position + 1 - window) // PAGE_SIZE if window else 0
-            prefix = position - first_page * PAGE_SIZE
-            rows.add_sequence(state.context.table.pages[first_page:])
-            for node in pending:
-                state.slots[node] = (*(state.slots[node.parent] if node.parent else ()), prefix + 1 + len(state.slots))
-                rows.add_node(node.path[-1] if node.parent else state.context.tokens[-1], prefix, state.slots[node])
-                rows.positions[-1] = position + len(node.path)
-        ran = [(state, node) for state, pending in nodes.items() for node in pending]
-        started = time.perf_counter()
-        logits, outputs = self._model.run(rows, np.stack([state.states[node.parent] for state, node in ran]))
-        budget.charge(len(rows), time.perf_counter() - started)
-        for (state, node), output in zip(ran, outputs, strict=True):
-            state.states[node] = output
-        return logits
+    def _add_rows(self, rows: Rows, state: EagleState, nodes: list[Node]) -> None:
+        """The root's own slot may lie in a shared page. So it is run in the next slot, where its descendants see it."""
+        position, window = len(state.context.tokens) - 2, self._model.window
+        # A sliding window moves a page at a time: the rows are given only the pages that reach into it.
+        first_page = max(0, position + 1 - window) // PAGE_SIZE if window else 0
+        prefix = position - first_page * PAGE_SIZE
+        rows.add_sequence(state.context.table.pages[first_page:])
+        for node in nodes:
+            state.slots[node] = (*(state.slots[node.parent] if node.parent else ()), prefix + 1 + len(state.slots))
+            rows.add_node(node.path[-1] if node.parent else state.context.tokens[-1], prefix, state.slots[node])
+            rows.positions[-1] = position + len(node.path)
 
 
 class EagleDrafter(TopTokensDrafter[EagleState]):
@@ -89,7 +119,7 @@ class EagleDrafter(TopTokensDrafter[EagleState]):
 
     draft_kind = "eagle3"
 
-    def __init__(self, runner: EagleRunner, *, width: int, lookup: LookupDrafter | None) -> None:
+    def __init__(self, runner: StateRunner[Any], *, width: int, lookup: LookupDrafter | None) -> None:
         super().__init__(width=width, lookup=lookup)
         self._runner = runner
 

@@ -1,16 +1,17 @@
 """An EAGLE-3 drafter in a GGUF file, as llama.cpp's converter writes it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from foredraft.checkpoints.fields import count, flag
 from foredraft.checkpoints.gguf.file import GgufFile
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.drafters.eagle.config import EagleConfig, EagleNames, as_eagle_layer, layer_ids, variant
 from foredraft.models.family import GgufLayout
-from foredraft.models.gguf import NAMES, own_metadata, read_layers
+from foredraft.models.gguf import own_metadata, read_layers
+from foredraft.models.gguf_names import NAMES
 
 LAYOUT = GgufLayout("eagle3", interleaved_rope=True)
-_NAMES = EagleNames(**asdict(NAMES) | {"layers": "blk.0"}, hidden_norm="attn_norm_2", joined_norm="enc.output_norm")
+_NAMES = replace(EagleNames(**asdict(NAMES)), layers="blk.0", hidden_norm="attn_norm_2", joined_norm="enc.output_norm")
 
 
 def read_eagle_gguf(name: str, file: GgufFile) -> tuple[EagleConfig, Checkpoint]:

@@ -17,6 +17,7 @@ from foredraft.cache.kv import KVCache
 from foredraft.drafters.eagle.config import EagleConfig
 from foredraft.drafters.eagle.weights import EagleWeights
 from foredraft.models.layers import LayerRunner
+from foredraft.ops.cache_spec import without_windows
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Backend, Floats, Matrix, Norm, Ops, Value
 from foredraft.ops.rows import Rows
@@ -37,8 +38,9 @@ class EagleModel:
 
     def __init__(self, parts: EagleParts, backend: Backend, pages: int) -> None:
         self.config = parts.config
+        self.window = parts.config.decoder.sliding_window
         self._parts = parts
-        cache = KVCache(parts.config.decoder.cache, pages, backend)
+        cache = KVCache(without_windows(parts.config.decoder.cache), pages, backend)
         self._extend_context = cache.compile(lambda ops: _extend_context(ops, parts))
         self._forward = cache.compile(lambda ops: _forward(ops, parts))
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from foredraft.drafters.eagle.config import EagleConfig, EagleNames
+from foredraft.models.blocks.attention import load_keys_values
 from foredraft.models.loaders import WeightLoader
-from foredraft.models.weights import Layer, load_final_norm, load_keys_values, load_layer
+from foredraft.models.weights import Layer, load_final_norm, load_layer
 from foredraft.ops.protocol import Matrix, Norm
 
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
 from foredraft.drafters.flexdraft.parallel import ParallelFlexDrafter
 from foredraft.drafters.flexdraft.source import FlexSource
+from foredraft.drafters.flexdraft.tensors import check_tunable
 from foredraft.drafters.flexdraft.weights import load_flex_model
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.settings import DraftSettings
@@ -19,6 +20,7 @@ class FlexDraftKind(FlexSource):
     runs_apart: ClassVar[bool] = False
 
     def check(self, target: Target, settings: DraftSettings) -> None:
+        check_tunable(self.config, target.source.config)
         self.check_shape(target.source, target.tokenizer.digest)
         self.check_depth(settings)
 

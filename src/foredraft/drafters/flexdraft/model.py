@@ -130,7 +130,7 @@ class FlexModel:
         self._head, self._target = head, target
         self.run_with_target = target.cache.compile(beside_target)
         self._alone = target.cache.compile(lambda ops: [masks(ops).run_alone()])
-        self._logits = target.cache.compile(logits)
+        self._logits = target.cache.compile_without_cache(logits)
 
     def with_cache(self, pages: int) -> "FlexModel":
         """The same weights with a cache of their own, for the tuned layers only."""

@@ -13,6 +13,7 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.weights import estimate_bytes, load_weights
+from foredraft.ops.cache_spec import state_shapes
 from foredraft.ops.protocol import Backend
 from foredraft.text.tokenizer import OtherVocabularyError
 
@@ -44,6 +45,7 @@ class SmallModelKind:
             raise UnavailableError("usual", name, error) from error
 
     def check(self, target: Target, settings: DraftSettings) -> None:
+        self._check_rewindable()
         try:
             target.tokenizer.check_drafter_files(self._model.vocabulary, self.name)
         except OtherVocabularyError as error:
@@ -77,6 +79,13 @@ class SmallModelKind:
             runners=[runner],
             language_model=runner,
         )
+
+    def _check_rewindable(self) -> None:
+        if state_shapes(self._model.config.cache):
+            raise ForedraftError(
+                f"{self.name} has recurrent states, which cannot be kept in step with the target's pages; drop draft, "
+                "or name a model without them."
+            )
 
     def _load_decoder(self, backend: Backend, pages: int) -> Decoder:
         weights = load_weights(self._model.config, self._model.weights(), backend, quantize=draft_quantization(backend))

@@ -40,6 +40,7 @@ class TranslatingKind(SmallModelKind):
         return Tokenizer(self._model.vocabulary, self.name)
 
     def check(self, target: Target, settings: DraftSettings) -> None:
+        self._check_rewindable()
         if settings.rejection:
             raise ForedraftError(
                 f"Rejection sampling needs one vocabulary, and {self.name} has another tokenizer than "

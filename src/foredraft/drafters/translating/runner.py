@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from foredraft.cache.pages import PagePool, PageTable
+from foredraft.cache.pages import PagePool
+from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Budget
 from foredraft.drafters.translating.transcript import Transcript
 from foredraft.models.decoder import Decoder

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
 
-from foredraft.cache.pages import PageTable
+from foredraft.cache.table import PageTable
 from foredraft.drafters.translating.translator import Translator
 from foredraft.errors import ForedraftError
 from foredraft.text.messages import ChatPrompt

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from foredraft.accept.smc import Population
-from foredraft.cache.pages import PageTable
+from foredraft.cache.pages import PagePool
+from foredraft.cache.table import PageTable
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.request import Emitted, Request
 from foredraft.engine.smc.drafter import ParticleDrafter, ParticleNode, SMCDraft, add_nodes
@@ -17,17 +18,17 @@ from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats
-from foredraft.ops.rows import Rows
+from foredraft.ops.rows import PAGE_SIZE, Rows
 from foredraft.params import SamplingParams, SMCParams
 from foredraft.results import Particle, SMCResult
 from foredraft.sampling.distribution import Distribution
 
 
-def max_length_with_particles(smc: SMCParams, prompt_length: int, max_length: int, cache_tokens: int) -> int:
+def max_length_with_particles(smc: SMCParams, prompt_length: int, max_length: int, pool: PagePool) -> int:
     """Lower `max_length` so that the cache holds the sequence together with every particle's uncommitted tokens."""
     lag = 0 if smc.guard else smc.max_lag
     uncommitted = smc.particles * (min(lag, max_length - prompt_length) + (smc.draft_tokens or 0) + 1)
-    if (room := cache_tokens - uncommitted) <= prompt_length:
+    if (room := pool.size * PAGE_SIZE - uncommitted) <= prompt_length or uncommitted > pool.spare_slots:
         raise ForedraftError(
             f"The particles may need {uncommitted} tokens of cache beside the prompt, which it does not hold; raise "
             "cache_tokens, or lower particles or max_lag."

@@ -5,33 +5,80 @@ from dataclasses import replace
 from foredraft.checkpoints.fields import Json, section, unsupported
 from foredraft.errors import ForedraftError
 from foredraft.models.config import read_eos_token_ids, read_sampling_defaults
-from foredraft.models.families import granite, llama, mistral, qwen2, qwen3, smollm3
+from foredraft.models.families import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    granitemoe,
+    lfm2,
+    llama,
+    ministral3,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from foredraft.models.family import Family
 from foredraft.models.spec import ModelSpec
 
 FAMILIES: dict[str, Family] = {
+    "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.UNIFIED_FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
     "granite": granite.FAMILY,
+    "granitemoe": granitemoe.FAMILY,
+    "lfm2": lfm2.FAMILY,
     "llama": llama.FAMILY,
+    "ministral3": ministral3.FAMILY,
     "mistral": mistral.FAMILY,
+    "phi3": phi3.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.MOE_FAMILY,
     "smollm3": smollm3.FAMILY,
 }
-"""The keys are the values of `model_type` in config.json."""
+"""The keys are the values of `model_type` in config.json, or in the `text_config` of a multimodal model."""
 
 _COMMON_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+_OUTER_FIELDS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "quantization", "auto_map")
 
 
 def parse_config(config: Json, generation: Json) -> ModelSpec:
     """Combine config.json and generation_config.json, refusing whatever the decoder would run wrongly."""
-    family = _find_family(config)
-    _refuse_variants(config)
-    spec = family.read({**_COMMON_DEFAULTS, **family.defaults, **config})
+    text = _text_config(config)
+    family = _find_family(text)
+    _refuse_variants(text, family)
+    spec = family.read(with_defaults(family, text))
+    ends = (read_eos_token_ids(fields, spec.vocab_size) for fields in (config, generation))
     return replace(
-        spec,
-        eos_token_ids=spec.eos_token_ids | read_eos_token_ids(generation, spec.vocab_size),
-        sampling_defaults=read_sampling_defaults(generation),
+        spec, eos_token_ids=spec.eos_token_ids.union(*ends), sampling_defaults=read_sampling_defaults(generation)
     )
+
+
+def with_defaults(family: Family, config: Json) -> Json:
+    return {**_COMMON_DEFAULTS, **family.defaults, **config}
+
+
+def unknown_architecture(found: str) -> ForedraftError:
+    titles = ", ".join(dict.fromkeys(family.title for family in FAMILIES.values()))
+    return ForedraftError(f"There is no support for {found}; use a model of one of these families: {titles}.")
+
+
+def _text_config(config: Json) -> Json:
+    """The config of the language model inside a multimodal one, which is run without its other parts."""
+    for name, family in FAMILIES.items():
+        wrapper = family.multimodal.get(str(config.get("model_type")))
+        if wrapper and (config.get("architectures") or [wrapper]) == [wrapper]:
+            outer = {field: config[field] for field in _OUTER_FIELDS if config.get(field)}
+            return {"model_type": name, **section(config, "text_config"), **outer, "architectures": None}
+    return config
 
 
 def _find_family(config: Json) -> Family:
@@ -39,20 +86,21 @@ def _find_family(config: Json) -> Family:
     classes = config.get("architectures")
     if family is None or (classes and classes != [family.class_name]):
         found = f"model_type {config.get('model_type')!r}" + (f", architectures {classes!r}" if classes else "")
-        supported = ", ".join(known.class_name for known in FAMILIES.values())
-        raise ForedraftError(f"There is no support for this architecture ({found}); use one of {supported}.")
+        raise unknown_architecture(f"this architecture ({found})")
     return family
 
 
-def _refuse_variants(config: Json) -> None:
+def _refuse_variants(config: Json, family: Family) -> None:
     """Some models borrow a supported architecture's name for layers that compute something else."""
     if quantization := config.get("quantization_config") or config.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ForedraftError(
-            f"Pre-quantised weights ({method or 'quantization_config'!r}) are not supported; "
-            "use the original model, with quantize='int8' to save memory."
-        )
-    if "AutoModelForCausalLM" in section(config, "auto_map"):
+        if not method or method != family.quantized_by:
+            raise ForedraftError(
+                f"Pre-quantised weights ({method or 'quantization_config'!r}) are not supported; "
+                "use the original model, with quantize='int8' to save memory."
+            )
+    own_code = section(config, "auto_map").get("AutoModelForCausalLM")
+    if own_code is not None and str(own_code).rpartition("--")[2] != family.own_code:
         raise unsupported("a model with its own code (auto_map)", "the standard layers")
     if config.get("is_causal") is False:
         raise unsupported("bidirectional attention (is_causal)", "causal attention")

@@ -18,7 +18,7 @@ _GGUF_KEYS = {
 
 def read_layer(config: Json, index: int) -> LayerSpec:
     layer = llama.read_layer(config, index)
-    attention = replace(layer.mixer, scale=positive(config, "attention_multiplier"))
+    attention = replace(layer.attention, scale=positive(config, "attention_multiplier"))
     return replace(layer, mixer=attention, residual_scale=positive(config, "residual_multiplier"))
 
 
@@ -37,6 +37,7 @@ def read_gguf_fields(metadata: Json) -> Json:
 
 
 FAMILY = Family(
+    title="Granite 3",
     class_name="GraniteForCausalLM",
     defaults={"max_position_embeddings": 2048, **dict.fromkeys(_GGUF_KEYS, 1.0)},
     read=read,

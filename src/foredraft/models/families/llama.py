@@ -11,6 +11,7 @@ def read_layer(config: Json, index: int) -> LayerSpec:
 
 
 FAMILY = Family(
+    title="Llama 2 and 3",
     class_name="LlamaForCausalLM",
     defaults={"max_position_embeddings": 2048},
     read=lambda config: read_model(config, read_layer),

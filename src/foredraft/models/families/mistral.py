@@ -15,6 +15,7 @@ def read_layer(config: Json, index: int) -> LayerSpec:
 
 
 FAMILY = Family(
+    title="Mistral",
     class_name="MistralForCausalLM",
     defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
     read=lambda config: read_model(config, read_layer),

@@ -33,6 +33,7 @@ def _draft_model(base: str, *, token: str = "", word: str = "") -> DraftModel:
 
 
 FAMILY = Family(
+    title="Qwen2 and Qwen2.5",
     class_name="Qwen2ForCausalLM",
     defaults={
         "max_position_embeddings": 32_768,

@@ -15,6 +15,7 @@ def read_layer(config: Json, index: int) -> LayerSpec:
 
 
 FAMILY = Family(
+    title="Qwen3",
     class_name="Qwen3ForCausalLM",
     defaults={**qwen2.FAMILY.defaults, "head_dim": 128},
     read=lambda config: read_model(config, read_layer),

@@ -16,10 +16,12 @@ def read_layer(config: Json, index: int) -> LayerSpec:
         has_rope = bool(per_layer(config, "no_rope_layers", index))  # despite its name, 1 means RoPE
     layer = llama.read_layer(config, index)
     window = read_window(config, index, slides=flag(config, "use_sliding_window") and not has_rope)
-    return replace(layer, mixer=replace(layer.mixer, rope=layer.mixer.rope if has_rope else None, window=window))
+    rope = layer.attention.rope if has_rope else None
+    return replace(layer, mixer=replace(layer.attention, rope=rope, window=window))
 
 
 FAMILY = Family(
+    title="SmolLM3",
     class_name="SmolLM3ForCausalLM",
     defaults={
         "max_position_embeddings": 32_768,

@@ -1,4 +1,4 @@
-"""The native back end: it records a pass's operations once, and the C++ kernels replay them."""
+"""The native back end, which runs the C++ kernels on threads of its own."""
 
 import os
 import threading
@@ -10,8 +10,16 @@ from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops.dtype import DType, Tensor
-from foredraft.ops.protocol import Activation, CacheSpec, ExecutionContext, Floats, Forward, Norm, Runner
+from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, state_shapes
+from foredraft.ops.cpu.matrix import PackedMatrix
+from foredraft.ops.cpu.recorder import Recorder
+from foredraft.ops.dtype import DType
+from foredraft.ops.protocol import (
+    ExecutionContext,
+    Floats,
+    Forward,
+    Runner,
+)
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 PACKING_VERSION = _native.PACKING_VERSION
@@ -61,17 +69,22 @@ class CpuBackend:
         return PackedMatrix(_native.Matrix(self._device, dtype.name, outputs, inputs, gated, memory), dtype)
 
     def page_bytes(self, spec: CacheSpec) -> int:
-        if any(layer.head_dim > _MAX_HEAD_DIM for layer in spec):
+        attending = [layer for layer in spec if isinstance(layer, LayerCache)]
+        if any(layer.head_dim > _MAX_HEAD_DIM for layer in attending):
             raise ForedraftError(f"The kernels take a head_dim of at most {_MAX_HEAD_DIM}; use device='reference'.")
-        halves = sum(layer.kv_heads * (2 * layer.head_dim + -layer.head_dim % _VALUE_ALIGN) for layer in spec)
-        return 2 * PAGE_SIZE * halves
+        halves = sum(layer.kv_heads * (layer.head_dim + _padded(layer.head_dim)) for layer in attending)
+        return PAGE_SIZE * (2 * halves + 4 * sum(layer.width for layer in spec if isinstance(layer, RecurrentCache)))
 
-    def kv_store(self, spec: CacheSpec, pages: int) -> "_KVStore":
-        return _KVStore(_native.KVStore([(layer.kv_heads, layer.head_dim) for layer in spec], pages), self._current)
+    def state_bytes(self, spec: CacheSpec) -> int:
+        return 4 * sum(heads * key_dim * _padded(value_dim) for heads, key_dim, value_dim in state_shapes(spec))
+
+    def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> "_KVStore":
+        shapes = list(map(_layer_shape, spec))
+        return _KVStore(_native.KVStore(shapes, pages, transient_pages or pages, states), self._current)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
         program = _native.Program(store.pages)
-        shapes = [program.keep(value) for value in forward(_Recorder(program))]
+        shapes = [program.keep(value) for value in forward(Recorder(program))]
 
         def run(rows: Rows) -> list[Floats]:
             aux_rows = rows.aux_rows or _NO_ROWS
@@ -82,6 +95,17 @@ class CpuBackend:
             return results
 
         return run
+
+
+def _padded(value_dim: int) -> int:
+    return value_dim + -value_dim % _VALUE_ALIGN
+
+
+def _layer_shape(layer: LayerCache | RecurrentCache | None) -> _native.LayerShape:
+    if isinstance(layer, RecurrentCache):
+        heads, key_dim, value_dim = layer.state or (0, 0, 0)
+        return _native.LayerShape(record_width=layer.width, state_heads=heads, key_dim=key_dim, value_dim=value_dim)
+    return _native.LayerShape(layer.kv_heads, layer.head_dim, layer.window or 0) if layer else _native.LayerShape()
 
 
 class _Current(threading.local):
@@ -96,111 +120,5 @@ class _KVStore:
         self.pages = pages
         self._current = current
 
-    def copy(self, sources: Sequence[int], destinations: Sequence[int], /) -> None:
-        self.pages.copy(self._current.device, sources, destinations)
-
-
-class PackedMatrix:
-    def __init__(self, packed: _native.Matrix, dtype: DType) -> None:
-        self.packed = packed
-        self.nbytes = packed.nbytes
-        self.dtype = dtype
-        self.input_scales: Floats | None = None
-
-    def fold_norm_scales(self, norm: Norm) -> None:
-        """Take over the square root of the weights of the norm that feeds the matrix, before it is quantised.
-
-        Inputs that the norm makes large then get finer weights, and crowd out their neighbours less when the inputs
-        are quantised in turn. `linear` takes as much out of the norm, so the layer computes what it did.
-        These scales are computed again for cached weights, so any change to them needs a new kPackingVersion.
-        """
-        sizes = np.abs(norm.weight)
-        lower_median = np.sort(sizes)[(len(sizes) - 1) // 2]
-        self.input_scales = np.sqrt(np.clip(sizes / max(lower_median, np.float32(1e-12)), 0.05, 20))
-
-    def contents(self) -> NDArray[np.uint8]:
-        """The weights without the bias, in a layout that is the same for every instruction set."""
-        return self.packed.contents()
-
-    def load(self, first_row: int, rows: Tensor) -> None:
-        rows = np.ascontiguousarray(rows, None if self.dtype.quantized else self.dtype.block)
-        scales = [] if self.input_scales is None else self.input_scales.tolist()
-        self.packed.load(first_row, DType.of(rows).name, rows.view(np.uint8), scales)
-
-    def load_bias(self, bias: Floats) -> None:
-        self.packed.load_bias(bias.tolist())
-
-
-class _Recorder:
-    """Records operations in a native program. Each value is the id that the program gave it."""
-
-    def __init__(self, program: _native.Program, aux_rows: bool = False) -> None:
-        self._program = program
-        self._aux_rows = aux_rows
-
-    def aux_rows(self) -> "_Recorder":
-        return _Recorder(self._program, aux_rows=True)
-
-    def embed(self, table: PackedMatrix) -> int:
-        return self._program.embed(table.packed, self._aux_rows)
-
-    def input_embeds(self, width: int) -> int:
-        return self._program.input_embeds(width, self._aux_rows)
-
-    def rope_table(self, frequencies: Sequence[float]) -> int:
-        return self._program.rope_table(frequencies, self._aux_rows)
-
-    def rms_norm(self, x: int, norm: Norm) -> int:
-        return self._program.rms_norm(x, _weights(norm), norm.eps)
-
-    def silu(self, x: int) -> int:
-        return self._program.silu(x)
-
-    def scale(self, x: int, factor: float) -> int:
-        return self._program.scale(x, factor)
-
-    def add(self, x: int, y: int) -> int:
-        return self._program.add(x, y)
-
-    def convolve(self, x: int, offsets: int, kernel: Floats) -> int:
-        return self._program.convolve(x, offsets, kernel.ravel().tolist())
-
-    def linear(
-        self,
-        x: int,
-        matrix: PackedMatrix,
-        *,
-        norm: Norm | None = None,
-        residual: int | None = None,
-        activation: Activation = "silu",
-    ) -> int:
-        if matrix.input_scales is not None:
-            assert norm
-            norm = Norm(norm.weight / matrix.input_scales, norm.eps)
-        eps = norm.eps if norm else 0
-        return self._program.linear(x, matrix.packed, _weights(norm), eps, residual, _native.Activation[activation])
-
-    def attention(
-        self, qkv: int, rope_table: int, layer: int, query_norm: Norm | None, key_norm: Norm | None, scale: float
-    ) -> int:
-        eps = query_norm.eps if query_norm else 0
-        return self._program.attention(qkv, rope_table, layer, _weights(query_norm), _weights(key_norm), eps, scale)
-
-    def write_kv(self, keys_values: int, rope_table: int, layer: int, key_norm: Norm | None) -> None:
-        self._program.write_kv(keys_values, rope_table, layer, _weights(key_norm), key_norm.eps if key_norm else 0)
-
-    def concat(self, parts: Sequence[int]) -> int:
-        return self._program.concat(parts)
-
-    def stack(self, x: int, aux_rows: int) -> int:
-        return self._program.stack(x, aux_rows)
-
-    def unstack(self, both: int, like: int) -> tuple[int, int]:
-        return self._program.unstack(both, False), self._program.unstack(both, True)
-
-    def gather_output_rows(self, x: int) -> int:
-        return self._program.gather_output_rows(x)
-
-
-def _weights(norm: Norm | None) -> list[float]:
-    return norm.weight.tolist() if norm else []
+    def copy(self, sources: Sequence[int], destinations: Sequence[int], /, *, transient: bool = False) -> None:
+        self.pages.copy(self._current.device, sources, destinations, transient)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from foredraft.ops.cache_spec import CacheSpec
 from foredraft.ops.cuda.kernels import attention, heads, linear, pointwise
 from foredraft.ops.cuda.layout import Field, Sizes, Tiling
-from foredraft.ops.protocol import Activation, CacheSpec, Floats, Norm
+from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, Floats, Norm
 from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
 
 
@@ -110,6 +111,7 @@ class CudaOps(TorchOps):
         query_norm: Norm | None,
         key_norm: Norm | None,
         scale: float,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> torch.Tensor:
         queries = self._apply_rope_and_write_kv(qkv, rope_table, layer, query_norm, key_norm)
         sections = self._records, self._splits, self._lists

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
-from foredraft.ops.protocol import Activation, CacheSpec, Floats, Norm
+from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, Floats, Norm
 from foredraft.ops.reference.ops import TorchMatrix
 from foredraft.ops.rows import Rows
+
+
+class NoKernelError(Exception):
+    """The pass has an operation that cannot be part of a CUDA graph of Triton kernels."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,16 @@ class Shape:
 class ShapeTracer:
     """An `Ops` whose values are shapes."""
 
-    def __init__(self, spec: CacheSpec, groups: set[int], aux_rows: bool = False) -> None:
+    def __init__(self, kv_heads: int, head_dim: int, groups: set[int], aux_rows: bool = False) -> None:
         """Each call of `attention` adds to `groups` its number of query heads for each KV head."""
-        self._spec = spec
+        self._kv_heads = kv_heads
+        self._head_dim = head_dim
         self._groups = groups
         self._aux_rows = aux_rows
         self._stacked: Shape | None = None
 
     def aux_rows(self) -> "ShapeTracer":
-        return ShapeTracer(self._spec, self._groups, aux_rows=True)
+        return ShapeTracer(self._kv_heads, self._head_dim, self._groups, aux_rows=True)
 
     def embed(self, table: TorchMatrix) -> Shape:
         return self.input_embeds(table.weight.shape[1])
@@ -44,7 +50,7 @@ class ShapeTracer:
     def input_embeds(self, width: int) -> Shape:
         return Shape(width, self._aux_rows)
 
-    def rope_table(self, frequencies: Sequence[float]) -> Shape:
+    def rope_table(self, frequencies: Sequence[float], factor: float = 1.0) -> Shape:
         return self.input_embeds(2 * len(frequencies))
 
     def rms_norm(self, x: Shape, norm: Norm) -> Shape:
@@ -57,6 +63,9 @@ class ShapeTracer:
         return x
 
     def add(self, x: Shape, y: Shape) -> Shape:
+        return x
+
+    def soft_cap(self, x: Shape, cap: float) -> Shape:
         return x
 
     def convolve(self, x: Shape, offsets: Shape, kernel: Floats) -> Shape:
@@ -74,9 +83,18 @@ class ShapeTracer:
         return replace(x, width=len(matrix.weight) // (1 + matrix.gated))
 
     def attention(
-        self, qkv: Shape, rope_table: Shape, layer: int, query_norm: Norm | None, key_norm: Norm | None, scale: float
+        self,
+        qkv: Shape,
+        rope_table: Shape,
+        layer: int,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        scale: float,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Shape:
-        keys = self._spec[layer].kv_heads * self._spec[layer].head_dim
+        if options is not PLAIN_ATTENTION or rope_table.width != self._head_dim:
+            raise NoKernelError
+        keys = self._kv_heads * self._head_dim
         self._groups.add(qkv.width // keys - 2)
         return replace(qkv, width=qkv.width - 2 * keys)
 
@@ -96,3 +114,8 @@ class ShapeTracer:
 
     def gather_output_rows(self, x: Shape) -> Shape:
         return replace(x, outputs_only=True)
+
+    def _refuse(self, *inputs: object, **settings: object) -> NoReturn:
+        raise NoKernelError
+
+    gate = columns = linear_blocks = experts = short_conv = gated_delta = _refuse

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from foredraft.ops.cache_spec import CacheSpec, LayerCache
 from foredraft.ops.dtype import DType, Tensor
-from foredraft.ops.protocol import Activation, CacheSpec, Floats, Norm
+from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Floats, Norm, Routing
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
 
@@ -29,6 +30,14 @@ class TorchMatrix:
 
     def load_bias(self, bias: Floats) -> None:
         self.bias = to_torch(bias).to(self.weight.device)
+
+    def some_rows(self, rows: torch.Tensor | slice) -> "TorchMatrix":
+        return TorchMatrix(self.weight[rows], bias=None if self.bias is None else self.bias[rows])
+
+    def share(self, index: int, count: int) -> "TorchMatrix":
+        """One of `count` equal runs of rows, without the gating."""
+        size = len(self.weight) // count
+        return self.some_rows(slice(index * size, (index + 1) * size))
 
 
 class Pointwise:
@@ -81,9 +90,9 @@ class TorchOps:
         assert self._input_embeds is not None
         return self._input_embeds.view(len(self._positions), width)
 
-    def rope_table(self, frequencies: Sequence[float]) -> torch.Tensor:
+    def rope_table(self, frequencies: Sequence[float], factor: float = 1.0) -> torch.Tensor:
         angles = torch.outer(self._positions.float(), self._frequencies(frequencies))
-        return torch.cat([angles.cos(), angles.sin()], -1)
+        return torch.cat([angles.cos(), angles.sin()], -1) * factor
 
     def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         return self.pointwise.rms_norm(x, norm)
@@ -96,6 +105,12 @@ class TorchOps:
 
     def add(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return x + y
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
+        return cap * torch.tanh(x / cap)
+
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return _apply_gate(gates, x, activation)
 
     def convolve(self, x: torch.Tensor, offsets: torch.Tensor, kernel: Floats) -> torch.Tensor:
         def earlier(values: torch.Tensor, tap: int) -> torch.Tensor:
@@ -125,6 +140,33 @@ class TorchOps:
             y = self.pointwise.gate(y, activation)
         return y if residual is None else y + residual
 
+    def linear_blocks(self, x: torch.Tensor, matrix: TorchMatrix, most: int) -> torch.Tensor:
+        raise NotImplementedError
+
+    def experts(
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        gate_up: TorchMatrix,
+        down: TorchMatrix,
+        *,
+        norm: Norm,
+        activation: Activation,
+        routing: Routing,
+    ) -> torch.Tensor:
+        x, count = self.rms_norm(x, norm), router_logits.shape[1]
+        best, chosen = router_logits.float().topk(routing.top_k)
+        weights = best.softmax(1) if routing.renormalize else router_logits.float().softmax(1).gather(1, chosen)
+        if routing.scales is not None:
+            weights = weights * self._kernel(routing.scales)[chosen]
+        y = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            rows, ranks = torch.where(chosen == expert)
+            gate, up = (self.linear(x[rows], gate_up.share(index, 2 * count)) for index in (expert, count + expert))
+            result = self.linear(self.gate(up, gate, activation), down.share(expert, count))
+            y = y.index_add(0, rows, result * weights[rows, ranks, None])
+        return y
+
     def attention(
         self,
         qkv: torch.Tensor,
@@ -133,21 +175,46 @@ class TorchOps:
         query_norm: Norm | None,
         key_norm: Norm | None,
         scale: float,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> torch.Tensor:
-        shape = self._cache_spec[layer]
-        width = 2 * shape.kv_heads * shape.head_dim
-        queries, keys_values = qkv.split([qkv.shape[1] - width, width], 1)
-        self.write_kv(keys_values, rope_table, layer, key_norm)
-        queries = self.pointwise.apply_rope(queries.unflatten(1, (-1, shape.head_dim)), query_norm, rope_table)
-        return self._attend(layer, queries.unflatten(1, (shape.kv_heads, -1)), scale)
+        shape, queries = self._attention_cache(layer), qkv
+        if options.writes:
+            width = 2 * shape.kv_heads * shape.head_dim
+            queries, keys_values = qkv.split([qkv.shape[1] - width, width], 1)
+            self._store_heads(keys_values, rope_table, layer, key_norm, options.value_norm)
+        heads = queries.shape[1] // shape.head_dim
+        queries = self.pointwise.apply_rope(queries.unflatten(1, (heads, shape.head_dim)), query_norm, rope_table)
+        if options.growth:
+            positions = self.gather_output_rows(self._positions) if options.outputs_only else self._positions
+            queries = queries * (1 + options.growth * torch.log1p(positions // options.growth_period))[:, None, None]
+        return self._attend(layer, queries.unflatten(1, (shape.kv_heads, heads // shape.kv_heads)), scale, options)
 
     def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
-        shape = self._cache_spec[layer]
+        self._store_heads(keys_values, rope_table, layer, key_norm, None)
+
+    def _store_heads(
+        self,
+        keys_values: torch.Tensor,
+        rope_table: torch.Tensor,
+        layer: int,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+    ) -> None:
+        shape, pointwise = self._attention_cache(layer), self.pointwise
         keys, values = keys_values.unflatten(1, (2, shape.kv_heads, shape.head_dim)).unbind(1)
-        self._write(layer, self.pointwise.apply_rope(keys, key_norm, rope_table), values)
+        self._write(layer, pointwise.apply_rope(keys, key_norm, rope_table), pointwise.rms_norm(values, value_norm))
+
+    def short_conv(self, x: torch.Tensor, layer: int, kernel: Floats) -> torch.Tensor:
+        raise NotImplementedError
+
+    def gated_delta(self, mixed: torch.Tensor, controls: torch.Tensor, layer: int, rule: DeltaRule) -> torch.Tensor:
+        raise NotImplementedError
 
     def concat(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(parts), 1)
+
+    def columns(self, x: torch.Tensor, first: int, width: int) -> torch.Tensor:
+        return x[:, first : first + width]
 
     def stack(self, x: torch.Tensor, aux_rows: torch.Tensor) -> torch.Tensor:
         return torch.cat([x, aux_rows])
@@ -157,6 +224,11 @@ class TorchOps:
 
     def gather_output_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._outputs)
+
+    def _attention_cache(self, layer: int) -> LayerCache:
+        shape = self._cache_spec[layer]
+        assert isinstance(shape, LayerCache)
+        return shape
 
     def _frequencies(self, values: Sequence[float]) -> torch.Tensor:
         return torch.tensor(values, device=self._positions.device)
@@ -172,7 +244,7 @@ class TorchOps:
         """Each is [rows, kv heads, head_dim]."""
         raise NotImplementedError
 
-    def _attend(self, layer: int, queries: torch.Tensor, scale: float) -> torch.Tensor:
+    def _attend(self, layer: int, queries: torch.Tensor, scale: float, options: AttentionOptions) -> torch.Tensor:
         """From [rows, kv heads, group, head_dim] to [rows, heads * head_dim]."""
         raise NotImplementedError
 
@@ -185,10 +257,24 @@ def _apply_rope(
     heads: torch.Tensor, weight: torch.Tensor | None, eps: float, rope_table: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     cos, sin = rope_table[:, None].chunk(2, -1)
-    first, second = (heads if weight is None else _rms_norm(heads, weight, eps, torch.float32)).chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(dtype)
+    heads = heads if weight is None else _rms_norm(heads, weight, eps, torch.float32)
+    first, second = heads[..., : rope_table.shape[1]].chunk(2, -1)
+    rest = heads[..., rope_table.shape[1] :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(dtype)
 
 
 def _gate(both: torch.Tensor, activation: Activation) -> torch.Tensor:
     gate, up = both.chunk(2, -1)
-    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+    return _apply_gate(gate, up, activation)
+
+
+def _apply_gate(gate: torch.Tensor, value: torch.Tensor, activation: Activation) -> torch.Tensor:
+    match activation:
+        case "silu":
+            return functional.silu(gate) * value
+        case "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh") * value
+        case "sigmoid":
+            return gate.sigmoid() * value
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (value.clamp(-7, 7) + 1)

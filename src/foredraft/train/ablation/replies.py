@@ -42,9 +42,8 @@ class Replies:
         encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
         encoded = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
         stops = tokenizer.end_tokens(target.config)
-        replies = generate_replies(
-            planned.decoder(pages, aux_hidden_layers), pages, tokenizer, stops, encoded, temperature=temperature
-        )
+        decoder = planned.decoder(pages, aux_hidden_layers, memory.transient)
+        replies = generate_replies(decoder, pages, tokenizer, stops, encoded, temperature=temperature)
         self._samples = sorted((sample for sample in replies if not sample.looped), key=lambda sample: sample.number)
         self.pages = pages_needed(max((len(sample.tokens) for sample in self._samples), default=0))
         self._categories = defaultdict(list)

@@ -110,8 +110,9 @@ class CorpusBuilder:
             )
             quantize = check_quantize(self._settings.generation.quantize)
             model, _ = plan_target(self._target, device_config, limits, quantize=quantize)
-            pages = plan_memory(model, limits).pages
-            decoder, tokenizer = model.decoder(pages, layers), self._encode.tokenizer
+            memory = plan_memory(model, limits)
+            pages = memory.pages
+            decoder, tokenizer = model.decoder(pages, layers, memory.transient), self._encode.tokenizer
             stops = tokenizer.end_tokens(self._target.config)
             for sample in store(
                 generate_replies(decoder, pages, tokenizer, stops, encoded(), lambda: fraction() >= 1), corpus

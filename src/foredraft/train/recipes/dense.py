@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from foredraft.models.spec import ModelSpec
+from foredraft.ops.protocol import AttentionOptions
 from foredraft.ops.reference.ops import Pointwise, TorchOps
 from foredraft.train.data.batches import AnchoredSample
 
@@ -73,7 +74,7 @@ class BlockOps(TorchOps):
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         self._own = keys, values
 
-    def _attend(self, layer: int, queries: torch.Tensor, scale: float) -> torch.Tensor:
+    def _attend(self, layer: int, queries: torch.Tensor, scale: float, options: AttentionOptions) -> torch.Tensor:
         return (self._attend_fused if self._fused else self._attend_in_parts)(layer, queries, scale)
 
     def _attend_fused(self, layer: int, queries: torch.Tensor, scale: float) -> torch.Tensor:

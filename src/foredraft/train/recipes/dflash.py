@@ -104,7 +104,7 @@ def _new_config(target: ModelSpec, layers: int, mlp_size: int | None) -> Json:
     hidden states of an early target layer say which token is where, and those of the late layers say what the target
     expects next.
     """
-    last, heads = len(target.layers) - 1, max(_FEWEST_HEADS, target.layers[0].mixer.heads)
+    last, heads = len(target.layers) - 1, max(_FEWEST_HEADS, target.attentions[0].heads)
     aux_hidden_layers = sorted({min(1, last), last // 2, last * 4 // 5, last})
     return {
         "architectures": [ARCHITECTURE],
@@ -117,7 +117,7 @@ def _new_config(target: ModelSpec, layers: int, mlp_size: int | None) -> Json:
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
-        "head_dim": target.layers[0].mixer.head_dim,
+        "head_dim": target.attentions[0].head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "rope_theta": _ROPE_THETA,

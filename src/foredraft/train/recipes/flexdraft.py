@@ -18,12 +18,13 @@ from foredraft.drafters.flexdraft.tensors import tensor_shapes
 from foredraft.drafters.flexdraft.weights import load_flex_model
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
+from foredraft.models.blocks.attention import load_keys_values
 from foredraft.models.decoder import Decoder
 from foredraft.models.layers import LayerRunner
 from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.spec import ModelSpec
-from foredraft.models.weights import load_keys_values, load_weights
+from foredraft.models.weights import load_weights
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.protocol import Backend, Ops, Runner, Value
 from foredraft.ops.rows import Rows

@@ -15,9 +15,10 @@ from foredraft.drafters.flexdraft.tensors import (
     tune_layers,
     tuned_spec,
 )
+from foredraft.models.blocks.attention import load_attention, load_keys_values
 from foredraft.models.layers import LayerRunner
 from foredraft.models.loaders import ShapeRecorder
-from foredraft.models.weights import load_attention, load_keys_values, load_layer
+from foredraft.models.weights import load_layer
 from foredraft.ops.dtype import Tensor
 from foredraft.ops.reference.ops import TorchMatrix, TorchOps, to_torch
 from foredraft.train.data.batches import AnchoredSample

@@ -7,6 +7,7 @@ import torch
 from foredraft.models.loaders import Projections, WeightLoader
 from foredraft.models.source import ModelSource
 from foredraft.models.spec import ModelSpec
+from foredraft.models.views import with_views
 from foredraft.ops.reference.ops import TorchMatrix, to_torch
 
 
@@ -21,15 +22,12 @@ class TrainableLoader(WeightLoader):
         self, names: Projections, inputs: int, *, bias: bool = False, gated: bool = False, **options: object
     ) -> TorchMatrix:
         def stacked(kind: str, *columns: int) -> torch.Tensor:
-            parts = [self._tensor(f"{name}.{kind}", [size, *columns]) for name, size in names.items()]
+            parts = [self.array(f"{name}.{kind}", [size, *columns]) for name, size in names.items()]
             return torch.cat(parts) if parts[1:] else parts[0]
 
         return TorchMatrix(stacked("weight", inputs), gated, stacked("bias") if bias else None)
 
-    def _vector(self, name: str, size: int) -> torch.Tensor:
-        return self._tensor(name, [size])
-
-    def _tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+    def array(self, name: str, shape: list[int]) -> torch.Tensor:
         return self._tensors[name]
 
 
@@ -39,8 +37,8 @@ class FrozenLoader(TrainableLoader):
     def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
         """Matrices are converted to `dtype`, and norms and biases to float32."""
         super().__init__(source.config, {})
-        self._checkpoint, self._device, self._dtype = source.weights(), device, dtype
+        self._checkpoint, self._device, self._dtype = with_views(source.weights(), source.config), device, dtype
 
-    def _tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+    def array(self, name: str, shape: list[int]) -> torch.Tensor:
         dtype = self._dtype if len(shape) == 2 else torch.float32
         return to_torch(self._checkpoint.read(name, shape)).to(self._device, dtype)

@@ -1,0 +1,34 @@
+// What the operations that multiply by a matrix share.
+#pragma once
+
+#include "matrix.h"
+
+namespace foredraft {
+
+// The floats that `rows` staged rows take at most.
+inline size_t staged_floats(const Matrix& matrix, size_t rows) { return rows * matrix.blocks() * kBlock; }
+
+// A job for the matrix's panels from `first_panel` on. The caller adds its input and its output.
+inline LinearJob linear_job(const Matrix& matrix, int first_panel, int rows, float* staged) {
+    LinearJob job{};
+    job.rows = rows;
+    job.inputs = matrix.inputs;
+    job.blocks = matrix.blocks();
+    job.staged = staged;
+    job.weights = matrix.weights() + first_panel * matrix.panel_bytes();
+    job.bias = matrix.bias() ? matrix.bias() + size_t(first_panel) * kPanel : nullptr;
+    job.gated = matrix.gated;
+    return job;
+}
+
+inline void stage_rows(Device& device, const Matrix& matrix, const LinearJob& job) {
+    device.pool.run(job.rows, size_t(job.rows) * job.inputs, [&](int row, int) { matrix.format.stage(job, row); });
+}
+
+// Calls body(begin, end) for the fewest even parts of `rows` that each fit one job.
+template <class Body> void in_parts(int rows, Body body) {
+    int parts = (rows + kMaxLinearRows - 1) / kMaxLinearRows;
+    for (int part = 0; part < parts; ++part) body(int(int64_t(rows) * part / parts), int(int64_t(rows) * (part + 1) / parts));
+}
+
+}  // namespace foredraft

@@ -1,0 +1,235 @@
+"""Who owns the memory of the layers that read only recent tokens: sliding windows, convolutions and recurrent states.
+
+Such a layer keeps a page's tokens in a *transient page*, which is lent to that page only while some sequence can still
+read it. A recurrent state is lent to a page in the same way, and is the state after that page's last token. Nothing is
+counted: when memory is needed, whatever no sequence and no checkpoint needs is taken back.
+
+A sequence can resume only where all of that is still there. A *checkpoint* keeps it there for a later request.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from foredraft.cache.table import PageTable, pages_for
+from foredraft.ops.rows import PAGE_SIZE, Rows
+
+PREFILL_ROWS = 256
+"""The most prompt tokens in one pass."""
+PREFILL_PAGES = pages_for(PREFILL_ROWS)
+STATES_PER_SEQUENCE = 2  # A pass reads one state, and may save the next.
+_MAX_CHECKPOINTS = 32
+
+
+class TransientSize(NamedTuple):
+    pages: int
+    states: int
+    """This is 0 for a model without recurrent states."""
+
+
+def pages_per_sequence(reach: int) -> int:
+    """The most transient pages that a sequence holds between passes, if no layer reads more than `reach` slots."""
+    return pages_for(reach) + 2
+
+
+class _Loans:
+    """Numbered pieces of memory, each lent to one page."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.ids: dict[int, int] = {}
+        self.free: list[int] = []
+
+    @property
+    def touched(self) -> int:
+        """Pieces from this id up have never been used, and take no memory."""
+        return len(self.ids) + len(self.free)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.ids) == self.size
+
+    def lend(self, page: int) -> None:
+        assert not self.is_full
+        self.ids[page] = self.free.pop() if self.free else len(self.ids)
+
+    def take_back(self, pages: Iterable[int]) -> None:
+        self.free += (self.ids.pop(page) for page in pages if page in self.ids)
+
+
+@dataclass
+class _Sequence:
+    """An open table, as it was after its last step."""
+
+    table: PageTable
+    start: int
+    """The page border from which it could resume. The next pass replays the tokens after that."""
+    computed: int
+
+
+class _Checkpoint(NamedTuple):
+    pages: Sequence[int]
+    """The pages that a sequence needs in order to resume after the last of them."""
+    ends_reply: bool
+
+
+class TransientPages:
+    def __init__(self, size: TransientSize, reach: int) -> None:
+        """`reach` is the most slots that any transient layer reads for one token."""
+        self.size = size
+        self._reach = reach
+        self.clear()
+
+    def clear(self) -> None:
+        self.pages, self.states = _Loans(self.size.pages), _Loans(self.size.states)
+        self._sequences: dict[int, _Sequence] = {}  # by the id of the table's list of pages, which `Rows` holds too
+        self._filled: set[int] = set()  # the pages whose transient page holds all their tokens
+        self._wanted: set[int] = set()  # the pages that get a checkpoint once they are filled
+        self._checkpoints: OrderedDict[int, _Checkpoint] = OrderedDict()  # the first is evicted first
+
+    @property
+    def spare_slots(self) -> int:
+        """How many slots beyond its committed tokens a sequence can have when it runs alone."""
+        return (self.size.pages - PREFILL_PAGES - pages_per_sequence(self._reach) - 1) * PAGE_SIZE
+
+    def open(self, table: PageTable) -> None:
+        """Take a table that holds a cached prefix back to where it can resume. It computes the rest again in place."""
+        start, filled_from = 0, 0
+        for index, page in enumerate(table.pages):
+            filled_from, end = filled_from if page in self._filled else index + 1, (index + 1) * PAGE_SIZE
+            if filled_from <= self._first_page(end) and (page in self.states.ids or not self.size.states):
+                start = end
+        # A chat goes on from the end of a reply only once, but may often return to its first checkpoint.
+        passed = [page for page in table.pages[: start // PAGE_SIZE] if page in self._checkpoints]
+        for page in (*passed[:1], *passed[-1:]):
+            self._checkpoints.move_to_end(page, last=not self._checkpoints[page].ends_reply)
+        table.num_computed_tokens = start
+        self._sequences[id(table.pages)] = _Sequence(table, start, start)
+
+    def want_checkpoints(self, table: PageTable, lengths: Iterable[int]) -> None:
+        """Keep what is needed to resume from the last page border at or before each of these numbers of tokens."""
+        first = table.num_computed_tokens // PAGE_SIZE
+        self._wanted.update(table.pages[end - 1] for length in lengths if (end := length // PAGE_SIZE) > first)
+
+    def has_room(self, table: PageTable, pages: int, pool_size: int) -> bool:
+        """Whether every open table will get what it needs, if this one grows to so many pages."""
+        sequences = self._sequences.values()
+        if self.size.states and STATES_PER_SEQUENCE * len(sequences) > self.size.states:
+            return False
+        claims = (self._claim(each, pages if each.table is table else len(each.table.pages)) for each in sequences)
+        return self.size.pages >= pool_size or PREFILL_PAGES + sum(claims) <= self.size.pages
+
+    def advance(self, table: PageTable) -> None:
+        """Note how far a step has taken the table, which lets go of what lies too far back."""
+        sequence, end = self._sequences[id(table.pages)], table.num_computed_tokens // PAGE_SIZE
+        self._filled.update(table.pages[sequence.computed // PAGE_SIZE : end])
+        sequence.computed = table.num_computed_tokens
+        for index in range(sequence.start // PAGE_SIZE, end):
+            if table.pages[index] in self.states.ids or not self.size.states:
+                sequence.start = (index + 1) * PAGE_SIZE
+                if table.pages[index] in self._wanted:
+                    self._keep(sequence, ends_reply=False)
+
+    def close(self, table: PageTable) -> None:
+        """Keep a checkpoint where the table ends, for the next turn of its chat or for after its preemption."""
+        sequence = self._sequences.pop(id(table.pages))
+        if sequence.start and table.pages[sequence.start // PAGE_SIZE - 1] not in self._checkpoints:
+            self._keep(sequence, ends_reply=True)
+
+    def drop(self, page: int) -> None:
+        """The page is about to hold other tokens."""
+        self.pages.take_back([page])
+        self.states.take_back([page])
+        self._filled.discard(page)
+        self._wanted.discard(page)
+        self._checkpoints.pop(page, None)
+
+    def forget_checkpoints(self) -> None:
+        self._checkpoints.clear()
+
+    def resolve(self, rows: Rows) -> Rows:
+        """Lend what a pass will write, and return its rows with their `transient_tables` and `states`."""
+        parts = [rows] if rows.aux_rows is None else [rows, rows.aux_rows]
+        written = {
+            part.tables[sequence][slot // PAGE_SIZE]
+            for part in parts
+            for sequence, slot in zip(part.sequences, part.slots, strict=True)
+        }
+        for page in written - self.pages.ids.keys():
+            self._lend(self.pages, page, written)
+        resolved = [replace(part, transient_tables=list(map(self.translate, part.tables))) for part in parts]
+        states = self._plan_states(rows) if self.size.states else []
+        return replace(resolved[0], aux_rows=resolved[1] if resolved[1:] else None, states=states)
+
+    def translate(self, pages: Sequence[int]) -> list[int]:
+        """The transient page of each page. One that has none is never read, so any id will do for it."""
+        ids = self.pages.ids
+        return [ids.get(page, 0) for page in pages]
+
+    def _plan_states(self, rows: Rows) -> list[Sequence[tuple[int, int]]]:
+        """Each sequence saves its state at its last page border, and at those of its checkpoints if there is room."""
+        lengths = [0] * len(rows.tables)
+        for sequence, prefix in zip(rows.sequences, rows.prefixes, strict=True):
+            lengths[sequence] = max(lengths[sequence], prefix)
+        starts = [self._sequences[id(pages)].start for pages in rows.tables]
+        borders = [range(start + PAGE_SIZE, end + 1, PAGE_SIZE) for start, end in zip(starts, lengths, strict=True)]
+        last_pages = {_page_before(pages, own[-1]) for pages, own in zip(rows.tables, borders, strict=True) if own}
+        saved, spare = set(last_pages), self.size.states - STATES_PER_SEQUENCE * len(self._sequences)
+        plans: list[Sequence[tuple[int, int]]] = []
+        for pages, start, own in zip(rows.tables, starts, borders, strict=True):
+            plan = [(start, self.states.ids[_page_before(pages, start)] if start else 0)]
+            for border in own:
+                if (page := _page_before(pages, border)) in self._wanted and len(saved) < len(last_pages) + spare:
+                    saved.add(page)
+                if page in saved and page not in self.states.ids:
+                    self._lend(self.states, page, saved)
+                    plan.append((border, self.states.ids[page]))
+            plans.append(plan)
+        return plans
+
+    def _lend(self, loans: _Loans, page: int, in_use: set[int]) -> None:
+        """Memory that has been used is preferred to fresh memory, and that to the oldest checkpoint's."""
+        if not loans.free:
+            self._collect(loans, in_use)
+        while loans.is_full:
+            self._checkpoints.popitem(last=False)
+            self._collect(loans, in_use)
+        loans.lend(page)
+
+    def _collect(self, loans: _Loans, in_use: set[int]) -> None:
+        sequences = self._sequences.values()
+        if loans is self.states:
+            held = (_page_before(each.table.pages, each.start) for each in sequences if each.start)
+            needed = in_use.union(self._checkpoints, held)
+        else:
+            needed = in_use.union(*(each.pages for each in self._checkpoints.values()), *map(self._held, sequences))
+            self._filled &= needed
+        loans.take_back(loans.ids.keys() - needed)
+
+    def _held(self, sequence: _Sequence) -> list[int]:
+        """The pages that the sequence may still read. Those of the rest of its prompt are not among them yet."""
+        table = sequence.table
+        end = pages_for(sequence.computed) if sequence.computed < table.num_tokens - 1 else None
+        return table.pages[self._first_page(sequence.start) : end]
+
+    def _claim(self, sequence: _Sequence, pages: int) -> int:
+        """The most transient pages that a sequence of so many pages will hold, beside those of a prompt's chunk."""
+        committed = pages_for(sequence.table.num_tokens)
+        held = pages_for(sequence.computed + 1) - self._first_page(sequence.start)
+        return max(held, min(committed, pages_per_sequence(self._reach))) + max(0, pages - committed)
+
+    def _keep(self, sequence: _Sequence, *, ends_reply: bool) -> None:
+        pages = sequence.table.pages[self._first_page(sequence.start) : sequence.start // PAGE_SIZE]
+        self._wanted.discard(pages[-1])
+        self._checkpoints[pages[-1]] = _Checkpoint(pages, ends_reply)
+        if len(self._checkpoints) > _MAX_CHECKPOINTS:
+            self._checkpoints.popitem(last=False)
+
+    def _first_page(self, start: int) -> int:
+        """The index of the first page that is read when the token at `start` is computed."""
+        return max(0, start - self._reach) // PAGE_SIZE
+
+
+def _page_before(pages: Sequence[int], border: int) -> int:
+    return pages[border // PAGE_SIZE - 1]

@@ -1,0 +1,36 @@
+"""Ministral 3: Mistral's layers with YaRN, and attention scores that grow slowly with the position."""
+
+from dataclasses import replace
+
+from foredraft.checkpoints.fields import Json, count, positive
+from foredraft.models.config import read_model
+from foredraft.models.families import mistral
+from foredraft.models.family import Family, GgufLayout
+from foredraft.models.gguf_config import rope_scaling
+from foredraft.models.rope import rope_parameters
+from foredraft.models.spec import LayerSpec
+
+_GROWTH = "llama_4_scaling_beta"
+
+
+def read_layer(config: Json, index: int) -> LayerSpec:
+    layer, rope = mistral.read_layer(config, index), rope_parameters(config)
+    if not rope.get(_GROWTH):
+        return layer
+    growth, period = positive(rope, _GROWTH), count(rope, "original_max_position_embeddings")
+    return replace(layer, mixer=replace(layer.attention, growth=growth, growth_period=period))
+
+
+def read_gguf_fields(metadata: Json) -> Json:
+    own = {"mscale": 1.0, "mscale_all_dim": metadata.get("rope.scaling.yarn_log_multiplier")}
+    return {"rope_parameters": {**rope_scaling(metadata), **own, _GROWTH: metadata.get("attention.temperature_scale")}}
+
+
+FAMILY = Family(
+    title="Ministral 3",
+    class_name="Ministral3ForCausalLM",
+    multimodal={"mistral3": "Mistral3ForConditionalGeneration"},
+    defaults={"max_position_embeddings": 262_144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5},
+    read=lambda config: read_model(config, read_layer),
+    gguf=GgufLayout("mistral3", interleaved_rope=True, config_fields=read_gguf_fields),
+)

@@ -1,0 +1,48 @@
+"""What each layer of a model keeps of earlier tokens."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """The keys and values that an attention layer keeps for each token."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+    """How many of the latest tokens the layer sees, counting the row's own, if not all."""
+
+
+@dataclass(frozen=True)
+class RecurrentCache:
+    """A recurrent layer keeps a record of each recent token's inputs, from which it can replay the token."""
+
+    width: int
+    """The floats in a record."""
+    window: int
+    """The number of records that its convolution reads."""
+    state: tuple[int, int, int] | None = None
+    """The heads, key dimensions and value dimensions of its recurrent state, if it has one."""
+
+
+CacheSpec = tuple[LayerCache | RecurrentCache | None, ...]
+"""A layer that reads the cache of another has None."""
+
+
+def is_transient(layer: LayerCache | RecurrentCache | None) -> bool:
+    """Whether the layer reads only recent slots. Those lie in transient pages, which are numbered apart."""
+    return bool(layer and layer.window)
+
+
+def reach(spec: CacheSpec) -> int:
+    """The most slots that any transient layer reads for one token, or 0 if there is no such layer."""
+    return max((layer.window or 0 for layer in spec if layer), default=0)
+
+
+def state_shapes(spec: CacheSpec) -> list[tuple[int, int, int]]:
+    return [layer.state for layer in spec if isinstance(layer, RecurrentCache) and layer.state]
+
+
+def without_windows(spec: CacheSpec) -> CacheSpec:
+    """The cache of a drafter that applies its windows itself, by choosing what its rows see."""
+    return tuple(replace(layer, window=None) if isinstance(layer, LayerCache) else layer for layer in spec)
