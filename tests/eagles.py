@@ -104,11 +104,11 @@ def save_eagle_drafter(folder, layout="original", *, states=None, tensors=None, 
     return folder
 
 
-def save_shallow_eagle(folder) -> Path:
-    """For a tiny target of two layers, with which it shares the embedding and the head."""
+def save_shallow_eagle(folder, depth=2) -> Path:
+    """For a tiny target of `depth` layers, with which it shares the embedding and the head."""
     shared = {"embed_tokens.weight": None, "lm_head.weight": None}
     return save_eagle_drafter(
-        folder, "deepspec", states=2, tensors=shared, target_layer_ids=[0, 1], num_target_layers=2
+        folder, "deepspec", states=2, tensors=shared, target_layer_ids=[0, 1], num_target_layers=depth
     )
 
 

@@ -22,6 +22,12 @@ def save_flex_drafter(folder, target, *, layers=2, seed=0, key="flexdraft_config
     for index in range(layers):
         prefix = f"model.layers.{depth - layers + index}."
         shapes |= {f"layers.{index}.{n.removeprefix(prefix)}": t.shape for n, t in theirs.items() if prefix in n}
+    if published["model_type"] in ("lfm2", "phi3"):  # These name their tensors otherwise, or fuse them.
+        keys = hidden * published["num_key_value_heads"] // published["num_attention_heads"]
+        own = {f"{part}_proj": [size, hidden] for part, size in zip("qkvo", (hidden, keys, keys, hidden), strict=True)}
+        own |= {"q_norm": [16], "k_norm": [16]} if published["model_type"] == "lfm2" else {}
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("layers.")}
+        shapes |= {f"layers.{i}.self_attn.{part}.weight": own[part] for i in range(layers) for part in own}
     weights = {}
     for name, shape in shapes.items():
         noise = torch.randn(shape, generator=generator)

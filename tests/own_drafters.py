@@ -15,7 +15,9 @@ def add_mtp_head(target) -> Path:
     config = json.loads((target / "config.json").read_text())
     sizes = {name: config[name] for name in ("vocab_size", "hidden_size")}
     one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], **sizes}
-    donor = load_file(save_tiny_model(target / "donor", config["model_type"], seed=1, **one_layer) / "model.safetensors")
+    donor = load_file(
+        save_tiny_model(target / "donor", config["model_type"], seed=1, **one_layer) / "model.safetensors"
+    )
     head = {name.replace("model.", "mtp."): donor[name] for name in donor if name.startswith(("model.l", "model.n"))}
     generator, hidden = torch.Generator().manual_seed(2), config["hidden_size"]
     head["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden, generator=generator) / hidden**0.5

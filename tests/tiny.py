@@ -34,7 +34,7 @@ _GRANITE = {
     "logits_scaling": 1.5,
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_GEMMA = {"head_dim": 32, "sliding_window": 21, "final_logit_softcapping": 9.0}
+_GEMMA = {"head_dim": 32, "sliding_window": 21, "final_logit_softcapping": 9.0, "tie_word_embeddings": False}
 _GEMMA4 = _GEMMA | {"global_head_dim": 64, "layer_types": ["sliding_attention", "full_attention"]}
 _QWEN3_5 = {
     "head_dim": 32,

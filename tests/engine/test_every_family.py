@@ -15,19 +15,27 @@ from vocabularies import save_model_with_tokenizer
 from foredraft import LLM, ForedraftError
 from foredraft.drafters.kinds import KINDS
 from foredraft.methods import METHODS
+from foredraft.models.source import ModelSource
+
+
+def depth_of(target):
+    return len(ModelSource(target).config.layers)
+
 
 # How to make a random draft model of each kind for a target. A new kind needs an entry here.
 DRAFT_MODELS = {
     "small_model": lambda folder, target: save_tiny_model(folder, "lfm2") if "qwen3_5" in target.name else target,
     "translating": lambda folder, target: save_model_with_tokenizer(folder, "smollm"),
-    "dflash": lambda folder, target: save_block_drafter(folder, second=True),
+    "dflash": lambda folder, target: save_block_drafter(folder, second=True, num_target_layers=depth_of(target)),
     "flexdraft": lambda folder, target: save_flex_drafter(folder, target, layers=1),
-    "eagle3": lambda folder, target: save_shallow_eagle(folder),
+    "eagle3": lambda folder, target: save_shallow_eagle(folder, depth_of(target)),
     "mtp": lambda folder, target: target,
     "assistant": save_assistant,
 }
 OWN_FAMILY = {"mtp": "qwen3_5", "assistant": "gemma4"}
-WITHOUT_FLEXDRAFT = [family for family in FAMILIES if family.startswith(("gemma4", "qwen3_5", "gpt")) or "moe" in family]
+WITHOUT_FLEXDRAFT = [
+    family for family in FAMILIES if family.startswith(("gemma4", "qwen3_5", "gpt")) or "moe" in family
+]
 
 
 def is_tested(family, method, kind):

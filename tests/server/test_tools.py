@@ -6,11 +6,8 @@ import pytest
 from serving import HELLO, serving
 from tiny import CHAT_TEMPLATE, EOS_TOKEN_ID, VOCAB_SIZE, save_tiny_model
 from transformers import AutoTokenizer
-from vocabularies import byte_level
 
-from foredraft import LLM, StructuredOutputsParams
-from foredraft.sampling.structured.compiler import Grammars
-from foredraft.sampling.structured.reply import reply_grammar
+from foredraft import LLM
 from foredraft.server.chat import conversation
 from foredraft.server.protocols.bodies import ChatBody
 from foredraft.text.chat_format import ChatFormat
@@ -43,32 +40,6 @@ THOUGHT = "<think>\nHm, <b>.\n</think>\n\n"
 def layout(form="hermes", **fields):
     usual = {"functions": FUNCTIONS, "callable": FUNCTIONS, "parallel_calls": True}
     return ReplyLayout(format=TOOL_FORMATS[form], **usual | fields)
-
-
-@pytest.fixture(scope="module", params=["spelled", "added", "special"])
-def fits(request, tmp_path_factory):
-    """Whether a reply is allowed, for each way in which a tokenizer may hold the markers."""
-    folder = tmp_path_factory.mktemp(request.param)
-    tokenizer = byte_level(folder, added=MARKERS if request.param == "added" else ())
-    if request.param == "special":
-        loaded = AutoTokenizer.from_pretrained(folder)
-        loaded.add_tokens(
-            [*MARKERS, "<|python_tag|>", "<|tool_call|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"], special_tokens=True
-        )
-        loaded.save_pretrained(folder)
-        tokenizer = type(tokenizer)(folder, "special")
-    grammars = Grammars(tokenizer, tokenizer.size, {tokenizer.eos_token_id})
-
-    def check(text, layout, structure=None):
-        params = StructuredOutputsParams(**structure) if structure else None
-        place = grammars.start(reply_grammar(layout, params, grammars.special_token))
-        for token in [*tokenizer.encode_reply(text), tokenizer.eos_token_id]:
-            if not place.allowed()[token]:
-                return False
-            place = place.after(token)
-        return True
-
-    return check
 
 
 @pytest.mark.parametrize(

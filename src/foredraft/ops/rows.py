@@ -58,11 +58,14 @@ class Rows:
         self.ancestor_slots += [()] * len(tokens)
 
     def add_node(self, token: int, prefix: int, path: Sequence[int]) -> None:
-        """Add a tree node to the latest sequence. `path` is the slots of its drafted ancestors, then its own."""
+        """Add a tree node to the latest sequence. `path` is the slots of its drafted ancestors, then its own.
+
+        With an empty path it is the root: the last of the `prefix` committed tokens.
+        """
         self.sequences.append(len(self.tables) - 1)
         self.tokens.append(token)
         self.positions.append(prefix + len(path) - 1)
-        self.slots.append(path[-1])
+        self.slots.append(path[-1] if path else prefix - 1)
         self.prefixes.append(prefix)
         self.ancestor_slots.append(path)
 

@@ -57,6 +57,7 @@ class Runtime:
         self.max_context = loaded.memory.max_context
         self.page_bytes = loaded.memory.page_bytes
         self._eos_tokens = self.tokenizer.end_tokens(self.model_config)
+        self._rewrites = self.tokenizer.chat_format().rewrites
         self.grammars = Grammars(self.tokenizer, self.model_config.vocab_size, self._eos_tokens)
         self._facts = {
             "method": self.method.name,
@@ -214,6 +215,8 @@ class Runtime:
         is_continued, group = isinstance(prompt, ContinuedPrompt), group or object()
         written = layout.written if layout else (prompt.written or "") if isinstance(prompt, ContinuedPrompt) else ""
         grammar = self._grammar(params, layout, written, grammar_seconds)
+        context = prompt if continues or is_continued else ()
+        rewrites = None if continues or layout else self._rewrites
         return [
             make(
                 prompt,
@@ -230,7 +233,7 @@ class Runtime:
                     grammar=grammar.copy() if grammar and index else grammar,
                     backend=self.engine.target.backend,
                 ),
-                text=TextStream(self.tokenizer, prompt if continues or is_continued else (), params.stop, layout),
+                text=TextStream(self.tokenizer, context, params.stop, layout, rewrites),
                 outbox=Outbox() if outbox is None else outbox,
                 reuses_prefix=reuses_prefix,
                 group=group,

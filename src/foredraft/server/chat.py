@@ -59,7 +59,7 @@ def reply_layout(
     allowed = [function for function in functions if function.name in names]
     if len(allowed) < max(len(names), must_call):
         raise ApiError(400, "tool_choice asks for a tool that is not in tools; add it.", param="tool_choice")
-    if structured and allowed and not (must_call or chat_format.tool_format.opener):
+    if structured and allowed and not (must_call or chat_format.tool_format.opener or chat_format.tool_format.channels):
         message = "This model's calls cannot be told from a structured answer; set tool_choice to none or required."
         raise ApiError(400, message, param="tool_choice")
     if functions and body.ignore_eos:

@@ -9,7 +9,7 @@ from typing import Any
 
 from foredraft.text.chat_template import render_template
 from foredraft.text.messages import Message, plain_data
-from foredraft.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, Thinking
+from foredraft.text.reply_formats import AS_THINK_TAGS, HARMONY_TAGS, REASONING_TAGS, TOOL_FORMATS, Thinking
 
 _PROBE = "FOREDRAFT_PROBE"
 
@@ -18,13 +18,16 @@ class ChatFormat:
     def __init__(self, template: str, tool_format: str | None = None) -> None:
         """Inspect the source of a template. `tool_format` overrules the format that it shows."""
         shown = next((name for name, form in TOOL_FORMATS.items() if re.search(form.signature, template)), None)
-        self.renders_tools = re.search(r"\btools\b", template) is not None
+        self.renders_tools = re.search(r"\btools\b(?!['\"])", template) is not None
         """If False, the prompt itself must list the tools and show how to call them."""
         self.knows_tool_format = bool(tool_format or shown) or not self.renders_tools
         """False if the template has the model call tools in a format that has no entry."""
         self.tool_format = TOOL_FORMATS[tool_format or shown or "hermes"]
-        self.tags = next((tags for tags in REASONING_TAGS if any(tag in template for tag in tags)), None)
+        shown_tags = next((tags for tags in REASONING_TAGS if any(tag in template for tag in tags)), None)
+        self.tags = HARMONY_TAGS if self.tool_format.channels else shown_tags
         """The markers around the model's reasoning, if it reasons."""
+        self.rewrites = AS_THINK_TAGS.get(self.tags, {}) if self.tags else {}
+        """What a reply that is not parsed shows in place of each of some markers."""
         self._template = template
 
     @cached_property
@@ -66,7 +69,7 @@ class ChatFormat:
 
     def adapt(self, message: Message) -> Message:
         """Rewrite a message that the template would silently drop, or refuse."""
-        message = self.with_known_role(message)
+        message = self._with_reasoning(self.with_known_role(message))
         if length := self.tool_format.id_length:
             message = _with_short_ids(message, length)
         if message["role"] == "tool" and "== 'tool_response'" in self._template:  # Granite 3.0 has a role of its own.
@@ -97,6 +100,21 @@ class ChatFormat:
         calls = self.tool_format.write([(each["name"], parse_arguments(each.get("arguments"))) for each in functions])
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
+
+    def _with_reasoning(self, message: Message) -> Message:
+        """Give an earlier reply's reasoning under the names that templates read, wherever the client has put it."""
+        if message["role"] != "assistant":
+            return message
+        reasoning, content = message.get("reasoning_content") or message.get("reasoning"), message["content"]
+        if self.rewrites and (shown := re.match(r"(?s)\s*<think>(.*?)</think>\s*", content)):
+            reasoning, content = shown[1].strip(), content[shown.end() :]
+        if not isinstance(reasoning, str):
+            return message
+        # gpt-oss's template refuses a call that has both content and reasoning.
+        names = ["reasoning_content", *([] if content and message.get("tool_calls") else ["thinking"])]
+        return (
+            dict.fromkeys(names, reasoning) | {k: v for k, v in message.items() if v is not None} | {"content": content}
+        )
 
     def _renders(self, *roles: str) -> bool:
         """Render a conversation of these roles, and return whether all its system messages are in the result."""

@@ -40,10 +40,18 @@ _LLAMA3_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    """A pattern that starts a new word at each capital letter."""
+    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{upper}{_LOWER}{lower}{ending}" for upper, lower in ("*+", "+*"))
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
+
+
 _LLAMA3 = PreTokenizer((_LLAMA3_WORDS,), ignore_merges=True, add_bos=True)
 _QWEN2 = PreTokenizer((_LLAMA3_WORDS.replace("{1,3}", ""),), nfc=True)
 _SINGLE_DIGITS = PreTokenizer((r"\p{N}", _GPT2_WORDS))
@@ -59,7 +67,12 @@ PRE_TOKENIZERS = {
     "smaug-bpe": PreTokenizer((_LLAMA3_WORDS,), ignore_merges=True),  # SmolLM3's files have this name.
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
-    "tekken": PreTokenizer((_TEKKEN_WORDS,), ignore_merges=True, add_bos=True),
+    "qwen35": PreTokenizer((_QWEN3_5_WORDS,), nfc=True),
+    "lfm2": _LLAMA3,
+    "dbrx": PreTokenizer((_LLAMA3_WORDS,)),  # Phi-4's files have this name.
+    "minicpm5": PreTokenizer((r"\p{N}{1,3}", _LLAMA3_WORDS.replace("{1,3}", "+")), ignore_merges=True),
+    "gpt-4o": PreTokenizer((_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),), ignore_merges=True),
+    "tekken": PreTokenizer((_cased_words("", r"\p{N}"),), ignore_merges=True, add_bos=True),
 }
 """The known pre-tokenizers, under the names that llama.cpp writes to `tokenizer.ggml.pre`."""
 

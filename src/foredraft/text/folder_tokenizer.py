@@ -25,7 +25,10 @@ _DEFAULT_TOKENS = {
     "GPT2Tokenizer": {},
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "Qwen3_5Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
+_BYTE_LEVEL_CLASSES = {"Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+_WITHOUT_OWN_CLASS = ("mistral", "mistral3", "ministral3", "granite", "granitemoe", "phi3")
 
 
 def read_tokenizer(folder: Path, name: str) -> TokenizerDefinition:
@@ -41,11 +44,11 @@ def read_tokenizer(folder: Path, name: str) -> TokenizerDefinition:
         )
     backend = tokenizers.Tokenizer.from_file(str(folder / _DEFINITION))
 
-    # These two classes of transformers replace the steps in tokenizer.json, which older files have wrong. So does
+    # These classes of transformers replace the steps in tokenizer.json, which older files have wrong. So does
     # GPT-2's, but it is not followed: many models only borrow its name, and would lose steps of their own, such as
     # SmolLM2's splitting of digits. A reply would then encode to other tokens than the model wrote.
-    if tokenizer_class == "Qwen2Tokenizer":
-        use_byte_level(backend, PRE_TOKENIZERS["qwen2"])
+    if tokenizer_class in _BYTE_LEVEL_CLASSES:
+        use_byte_level(backend, PRE_TOKENIZERS[_BYTE_LEVEL_CLASSES[tokenizer_class]])
     elif tokenizer_class == "LlamaTokenizer" and not isinstance(backend.decoder, decoders.ByteLevel):
         no_space = settings.get("add_prefix_space") is False
         use_sentencepiece(backend, "never" if no_space else "always" if settings.get("legacy") else "first")
@@ -85,9 +88,11 @@ def _tokenizer_class(folder: Path, settings: dict[str, Any]) -> str:
     model_type = config.get("model_type")
     if named == "GPT2Tokenizer" or "auto_map" in settings:
         return named
-    if model_type == "qwen2" or (model_type == "qwen3" and not named):
+    if model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not named):
         return "Qwen2Tokenizer"
-    return "TokenizersBackend" if model_type in ("mistral", "granite") else named
+    if str(model_type).startswith("qwen3_5") and named in ("", "Qwen2Tokenizer"):
+        return "Qwen3_5Tokenizer"
+    return "TokenizersBackend" if model_type in _WITHOUT_OWN_CLASS else named
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]) -> dict[str, str]:

@@ -21,6 +21,8 @@ def rebuild_tokenizer(vocabulary: GgufVocabulary, name: str) -> TokenizerDefinit
     """Build the tokenizer that a GGUF file describes. `name` is the model's, for error messages."""
     if vocabulary.model == "llama":
         backend, add_bos = _sentencepiece(vocabulary), True
+    elif vocabulary.model == "gemma4":
+        backend, add_bos = _with_spaces(vocabulary, _listed_merges(vocabulary)), True
     elif vocabulary.model == "gpt2" and (pre_tokenizer := PRE_TOKENIZERS.get(vocabulary.pre_tokenizer)):
         backend, add_bos = _byte_level(vocabulary, pre_tokenizer), pre_tokenizer.add_bos
     else:
@@ -45,9 +47,14 @@ def rebuild_tokenizer(vocabulary: GgufVocabulary, name: str) -> TokenizerDefinit
     return TokenizerDefinition(backend, special_tokens, vocabulary.chat_templates, chat_needs_start=True)
 
 
+def _listed_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
+    return [(left, right) for left, right in (merge.split(" ") for merge in vocabulary.merges)]
+
+
 def _byte_level(vocabulary: GgufVocabulary, pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:
-    merges = [(left, right) for left, right in (merge.split(" ") for merge in vocabulary.merges)]
-    model = models.BPE(_base_vocabulary(vocabulary), merges, ignore_merges=pre_tokenizer.ignore_merges)
+    model = models.BPE(
+        _base_vocabulary(vocabulary), _listed_merges(vocabulary), ignore_merges=pre_tokenizer.ignore_merges
+    )
     use_byte_level(backend := tokenizers.Tokenizer(model), pre_tokenizer)
     return backend
 
@@ -62,6 +69,11 @@ def _sentencepiece(vocabulary: GgufVocabulary) -> tokenizers.Tokenizer:
         for cut in range(1, len(token))
         if token[:cut] in scores and token[cut:] in scores
     ]
+    return _with_spaces(vocabulary, merges)
+
+
+def _with_spaces(vocabulary: GgufVocabulary, merges: list[tuple[str, str]]) -> tokenizers.Tokenizer:
+    """BPE over whole characters, with SentencePiece's sign for a space."""
     backend = tokenizers.Tokenizer(models.BPE(_base_vocabulary(vocabulary), merges, byte_fallback=True))
     use_sentencepiece(backend, "first" if vocabulary.add_space else "never")
     return backend

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from foredraft.text.reply_formats import ReplyLayout, Tags
 
+# Beside reasoning, stop strings spare the header of gpt-oss's answer, and its calls.
+_HARMONY_PARTS = (Tags("<|channel|>final", "<|message|>"), Tags("<|channel|>commentary", ""), Tags("to=functions.", ""))
+
 
 def safe_length(text: str, markers: Sequence[str]) -> int:
     """Return the length of the text before any suffix that could grow into one of the markers."""
@@ -35,6 +38,10 @@ class StopScope(NamedTuple):
         def exempt(tags: Tags) -> tuple[Tags, ...]:
             return () if any(tag and tag in text for tag in tags for text in stop) else (tags,)
 
+        if layout.format.channels:
+            thought = Tags(layout.tags.opener, "<|end|><|start|>assistant")
+            closer = thought.closer if layout.thinking == "begun" else None
+            return cls((thought, *_HARMONY_PARTS), (), closer, answering=bool(layout.written))
         reasoning = exempt(layout.tags) if layout.thinking != "never" else ()
         calls = exempt(Tags(layout.format.opener or "{", layout.format.closer)) if layout.callable else ()
         closer = layout.tags.closer if reasoning and layout.thinking == "begun" else None

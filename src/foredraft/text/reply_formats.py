@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from foredraft.text.call_syntax import GEMMA_QUOTE, Syntax, write_calls
+
 SPACE = r"[ \t]{0,2}(?:\r?\n[ \t]{0,40})?"
 """The white space that JSON may have between two of its parts. It is bounded, or a small model could write no more."""
 CALL_ID = "[A-Za-z0-9_-]{0,64}"
@@ -25,7 +27,18 @@ class Tags(NamedTuple):
     closer: str
 
 
-REASONING_TAGS = (Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]"))
+GEMMA_TAGS, HARMONY_TAGS = Tags("<|channel>thought", "<channel|>"), Tags("<|channel|>analysis<|message|>", "<|end|>")
+REASONING_TAGS = (Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]"), GEMMA_TAGS)
+AS_THINK_TAGS = {
+    GEMMA_TAGS: {"<|channel>thought": "<think>", "<channel|>": "</think>\n\n"},
+    HARMONY_TAGS: {
+        "<|channel|>analysis<|message|>": "<think>\n",
+        "<|end|><|start|>assistant<|channel|>final<|message|>": "\n</think>\n\n",
+        "<|channel|>final<|message|>": "",
+    },
+}
+"""For a reply that is not parsed, what is shown in place of markers that mix special tokens with ordinary words."""
+_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -44,13 +57,17 @@ _EXTRAS_BEFORE, _EXTRAS_AFTER = f"(?:{_EXTRA}{_COMMA}){{0,2}}", f"(?:{_COMMA}{_E
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """Unless there is a `name_end`, a call is a JSON object that holds the function's name and its arguments."""
+    """Unless another field says otherwise, a call is a JSON object that holds the function's name and its arguments."""
 
     signature: str
     """A pattern that is found in the chat templates of this format, and in those of no later entry."""
     opener: str = ""
     """The marker that starts a call. A format without one can call only once, at the start of a reply."""
     closer: str = ""
+    syntax: Syntax = "json"
+    """How the text between the two is written."""
+    channels: bool = False
+    """True for harmony, in which reasoning, the answer and a call are each a message with a header."""
     listed: bool = False
     """True if all the calls share one opener, and form a JSON list."""
     name_end: str = ""
@@ -65,7 +82,8 @@ class ToolFormat:
 
     @property
     def markers(self) -> list[str]:
-        return [marker for marker in (self.opener, self.closer, self.id_start, self.name_end) if marker]
+        own = _HARMONY_MARKERS if self.channels else (GEMMA_QUOTE,) if self.syntax == "gemma" else ()
+        return [marker for marker in (self.opener, self.closer, self.id_start, self.name_end, *own) if marker]
 
     def head(self, name: str | None) -> str:
         """Return the pattern of a call up to its arguments. `name` is a pattern, or None if it follows them."""
@@ -83,6 +101,12 @@ class ToolFormat:
 
     def write(self, calls: Sequence[tuple[str, object]]) -> str:
         """Write calls, each given as a function's name and its arguments, as the model would."""
+        if self.syntax != "json":
+            bodies = write_calls(self.syntax, calls)
+            return ("\n" if self.syntax == "xml" else "").join(self.opener + body + self.closer for body in bodies)
+        if self.channels:
+            header = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
+            return "".join(header.format(name) + _json(arguments) for name, arguments in calls[:1])
         if self.name_end:
             return "".join(f"{self.opener}{name}{self.name_end}{_json(arguments)}" for name, arguments in calls)
         objects = [{"name": name, self.arguments_key: arguments} for name, arguments in calls]
@@ -92,6 +116,17 @@ class ToolFormat:
 
 
 TOOL_FORMATS = {
+    "harmony": ToolFormat(signature=r"<\|channel\|>analysis", channels=True),
+    "gemma4": ToolFormat(signature=r"<\|tool_call>", opener="<|tool_call>", closer="<tool_call|>", syntax="gemma"),
+    "qwen-xml": ToolFormat(
+        signature="(?s)<function=.{0,200}<parameter=", opener="<tool_call>", closer="</tool_call>", syntax="xml"
+    ),
+    "lfm": ToolFormat(
+        signature=r"<\|tool_call_start\|>|List of tools: ",
+        opener="<|tool_call_start|>",
+        closer="<|tool_call_end|>",
+        syntax="python",
+    ),
     "mistral": ToolFormat(
         signature=r"\[ARGS\]", opener="[TOOL_CALLS]", id_start="[CALL_ID]", name_end="[ARGS]", id_length=9
     ),
@@ -136,7 +171,8 @@ class ReplyLayout:
 
     def markers(self) -> list[str]:
         """Return the texts that the parser must see, even if the tokenizer holds them as special tokens."""
-        return [*(self.tags if self.thinking != "never" else ()), *(self.format.markers if self.callable else ())]
+        of_format = self.format.markers if self.callable or self.format.channels else ()
+        return [*(self.tags if self.thinking != "never" else ()), *of_format]
 
 
 def _json(value: object) -> str:

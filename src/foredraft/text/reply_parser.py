@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from foredraft.text.call_syntax import read_calls
 from foredraft.text.markers import safe_length
 from foredraft.text.reply_formats import ReplyLayout, any_of
 
@@ -28,13 +29,14 @@ class ReplyParser:
         self._form, self._tags = layout.format, layout.tags
         self._openers = [self._form.opener] if layout.callable and self._form.opener else []
         self._may_start_with_call = bool(layout.callable) and not self._form.opener
-        self._names = {function.name for function in layout.callable}
+        self._names = {function.name: function.parameters for function in layout.callable}
         self._state = {"never": self._start, "may": self._opening, "begun": self._reasoning}[layout.thinking]
         self._held = ""
         self._fresh = True  # None of the current reasoning or content has been returned yet.
         self._after_marker = layout.thinking == "begun"
         self._depth, self._in_string = 0, False
         self._unnamed: list[str] | None = None  # These are the arguments of a call whose name is yet to come.
+        self._body: list[str] = []  # This is the text so far of a call that is not JSON.
 
     def feed(self, text: str) -> Iterator[Part]:
         """Add more of the reply, and yield the parts that are now certain."""
@@ -99,8 +101,20 @@ class ReplyParser:
     def _content(self) -> Iterable[Part]:
         text, found = self._take_until(self._openers)
         if found:
-            self._state = self._head
+            self._state = self._head if self._form.syntax == "json" else self._translated
         return [Part("content", text)]
+
+    def _translated(self) -> Iterable[Part]:
+        """Hold a call that is not JSON back until it ends, and then give it as JSON."""
+        text, found, rest = self._held.partition(self._form.closer)
+        length = len(text) if found else safe_length(text, [self._form.closer])
+        self._body.append(text[:length])
+        self._held = rest if found else text[length:]
+        if not found:
+            return ()
+        calls = read_calls(self._form.syntax, "".join(self._body), self._names)
+        self._body, self._state = [], self._content
+        return [part for name, arguments in calls for part in (Part("call", name), Part("arguments", arguments))]
 
     def _head(self) -> Iterable[Part]:
         start = self._held.lstrip().lstrip("[," if self._form.listed else "").lstrip()

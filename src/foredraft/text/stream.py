@@ -2,9 +2,9 @@
 
 import codecs
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from foredraft.text.markers import StopScope
+from foredraft.text.markers import StopScope, safe_length
 from foredraft.text.reply_formats import ReplyLayout
 from foredraft.text.tokenizer import Tokenizer
 
@@ -21,16 +21,24 @@ class TextStream:
             last is a special token, the reply starts a new text and has no SentencePiece space before its first word.
         stop: The stop strings.
         layout: The parts of a chat reply, if it is to be parsed. Stop strings then apply only to its answer.
+        rewrites: Markers, each with the text that takes its place.
 
-    A special token adds nothing to the text, unless a stop string or one of the layout's markers names it.
+    A special token adds nothing to the text, unless a stop string or one of those markers names it.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context_ids: Sequence[int], stop: Sequence[str], layout: ReplyLayout | None = None
+        self,
+        tokenizer: Tokenizer,
+        context_ids: Sequence[int],
+        stop: Sequence[str],
+        layout: ReplyLayout | None = None,
+        rewrites: Mapping[str, str] | None = None,
     ) -> None:
         self.stop_reason: str | None = None
         """The stop string that ended the text, if one did."""
-        self._named = [*stop, *(layout.markers() if layout else ())]
+        self._named = [*stop, *(layout.markers() if layout else ()), *(rewrites or ())]
+        self._rewrites = rewrites or {}
+        self._unrewritten = ""  # This may be the start of a marker that is to be rewritten.
         self._scope = StopScope.of(layout, stop) if layout and stop else StopScope()
         self._too_early = 0  # No stop string counts that lies within this many of the held characters.
         self._tokenizer = tokenizer
@@ -65,7 +73,7 @@ class TextStream:
         spelling = tokenizer.spelling(token_id, opening=self._opening)
         if not tokenizer.is_text(token_id) and not any(spelling and spelling.decode() in each for each in self._named):
             return False
-        self._held += self._utf8.decode(spelling)
+        self._held += self._rewritten(self._utf8.decode(spelling))
         self._opening = False
         self._too_early = self._too_early if may_stop else len(self._held)
         self._scope, length, self.stop_reason = self._scope.read(self._held, self._stop, self._too_early)
@@ -82,7 +90,20 @@ class TextStream:
 
     def finish(self) -> None:
         """Release a suffix that did not become a stop string. An incomplete character is dropped."""
+        if self.stop_reason is None and not self._unrewritten.startswith("<|"):  # Half a marker is dropped too.
+            self._held += self._unrewritten
+        self._unrewritten = ""
         self._release(len(self._held))
+
+    def _rewritten(self, more: str) -> str:
+        if not self._rewrites:
+            return more
+        text = self._unrewritten + more
+        for marker, shown in self._rewrites.items():
+            text = text.replace(marker, shown)
+        length = safe_length(text, list(self._rewrites))
+        self._unrewritten = text[length:]
+        return text[:length]
 
     def _release(self, length: int) -> None:
         self._released.append(self._held[:length])

@@ -9,13 +9,20 @@ _UNUSED = 5  # gguf.TokenType.UNUSED. Importing that library would slow the star
 # A file has room for few end tokens. These are the ones that generation_config.json lists beside them.
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 # A template that holds the first token of one of these groups ends the model's turns with any of them.
-_ENDS_OF_TURN = (("<|eot_id|>", "<|eom_id|>"), ("<|im_end|>",), ("<end_of_turn>",), ("<|end|>",))
+_ENDS_OF_TURN = (
+    ("<|eot_id|>", "<|eom_id|>"),
+    ("<|im_end|>",),
+    ("<end_of_turn>", "<eos>"),
+    ("<turn|>", "<|tool_response>", "<eos>"),
+    ("<|return|>", "<|call|>"),
+    ("<|end|>",),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GgufVocabulary:
     model: str
-    """Byte-level BPE is called gpt2, and SentencePiece llama."""
+    """Byte-level BPE is called gpt2, SentencePiece llama, and Gemma 4's BPE over characters gemma4."""
     pre_tokenizer: str
     """llama.cpp's name for the way that byte-level BPE splits a text into words."""
     tokens: list[str]
@@ -50,6 +57,8 @@ def read_vocabulary(metadata: Json) -> GgufVocabulary:
     }
     ends = {token for role, token in named.items() if role != "bos"}.union(_ENDS_OF_TEXT)
     ends.update(*(group for group in _ENDS_OF_TURN if group[0] in templates.get("default", "")))
+    if "<|return|>" in ends:  # For gpt-oss, this other token ends only one of a reply's messages.
+        ends.discard("<|end|>")
     return GgufVocabulary(
         model=str(metadata.get("tokenizer.ggml.model")),
         pre_tokenizer=str(metadata.get("tokenizer.ggml.pre", "default")),

@@ -20,7 +20,7 @@ class AssistantRunner(StateRunner[AssistantModel]):
         rows.add_sequence(state.context.table.pages)
         for node in nodes:
             state.slots[node] = ()
-            rows.add_node(node.path[-1] if node.parent else tokens[-1], len(tokens) - 2, [len(tokens) - 2])
+            rows.add_node(node.path[-1] if node.parent else tokens[-1], len(tokens) - 1, ())
             rows.positions[-1] += 1
 
 

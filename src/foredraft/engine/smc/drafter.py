@@ -67,7 +67,7 @@ def add_nodes(
     Returns those of them that are `wanted`, in the order in which the pass will give their logits.
     """
     for node in nodes:
-        rows.add_node(node.token, length if node.slots else length - 1, node.slots or (length - 1,))
+        rows.add_node(node.token, length, node.slots)
         if node in wanted:
             rows.want_logits()
     return [node for node in nodes if node in wanted]

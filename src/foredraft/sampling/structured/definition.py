@@ -7,9 +7,11 @@ from typing import Any
 from llguidance import LLMatcher, grammar_from
 
 from foredraft.errors import ForedraftError
+from foredraft.sampling.structured.call_rules import add_arguments
 from foredraft.sampling.structured.json_rules import JsonRules, json_rule
 from foredraft.sampling.structured.relax import Relaxed, Schema
 from foredraft.sampling.structured.spec import ANSWER, GrammarSpec, arguments_rule, unusable
+from foredraft.text.call_syntax import Syntax
 
 # Given free white space, a small model can write nothing else until its tokens run out.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -21,8 +23,11 @@ def write_definition(spec: GrammarSpec) -> str:
     if spec.frame is None:
         assert answer is not None
         return answer
-    rules = JsonRules()
-    calls = [f"{arguments_rule(index)}: {_arguments(rules, **each)}" for index, each in enumerate(spec.functions)]
+    rules = JsonRules(spec.closer, spec.quote_token)
+    calls = [
+        f"{arguments_rule(index)}: {_arguments(rules, spec.syntax, **each)}"
+        for index, each in enumerate(spec.functions)
+    ]
     grammars = [{"lark_grammar": "\n".join([spec.frame, *calls, *rules.lines])}]
     if answer is not None:
         match json.loads(answer) if answer.lstrip().startswith("{") else None:
@@ -48,7 +53,7 @@ def _structure(structure: Mapping[str, Any], style: Any) -> str:
     return LLMatcher.grammar_from_json_schema(Relaxed(json.loads(schema)).schema, defaults=style | {"lenient": True})
 
 
-def _arguments(rules: JsonRules, name: str, parameters: Schema | None, strict: bool) -> str:
+def _arguments(rules: JsonRules, syntax: Syntax, name: str, parameters: Schema | None, strict: bool) -> str:
     """Return the body of the rule for a function's arguments, and add the rules that it needs."""
     original: Schema = {**(parameters or {"properties": {}}), "type": "object"}
     relaxed = Relaxed(original)
@@ -60,5 +65,9 @@ def _arguments(rules: JsonRules, name: str, parameters: Schema | None, strict: b
         )
     if relaxed.schema.get("properties") == {} and "anyOf" not in relaxed.schema:  # The function takes no arguments.
         relaxed.schema.setdefault("additionalProperties", False)
-    rule = None if strict and relaxed.ignored else rules.add(relaxed.schema, strict=strict)
+    rule = None if strict and relaxed.ignored else add_arguments(rules, syntax, relaxed.schema, strict=strict)
+    if rule is None and syntax != "json":
+        raise ForedraftError(
+            f"the schema of the strict tool {name} cannot be enforced in this model's format of calls; drop strict"
+        )
     return rule or json_rule(original)

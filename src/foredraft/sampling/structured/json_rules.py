@@ -8,12 +8,13 @@ escapes and exponents are free. Unlike in JSON Schema, an object has only its de
 import json
 import math
 import re
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from foredraft.sampling.structured.relax import NUMBER_KEYWORDS, STRING_KEYWORDS, TYPES, Schema
 from foredraft.sampling.structured.spec import lark_regex
-from foredraft.text.reply_formats import SPACE
+from foredraft.text.reply_formats import SPACE, any_of
 
 _TRACKED_KEYS = 64  # llguidance gives a rule a parameter of 64 bits, in which we note the keys that have been written.
 _EXPONENTS = range(-24, 25)
@@ -31,11 +32,10 @@ _TERMINALS = {
     "CHARACTER": rf'[^"\\\x00-\x1F]|\\(["\\/bfnrt]|{_ESCAPED_CHARACTER})',
 }
 _UNTYPED = [kind for kind in TYPES if kind != "integer"]
-_LITERALS = {"boolean": '"true" | "false"', "null": '"null"'}
 _QUOTE = r'"\""'
 # llguidance's own formats demand a time zone and forbid escaped slashes. pydantic and zod take such values.
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9](:([0-5][0-9]|60)(\.[0-9]{1,9})?)?([Zz]|[+-][0-2][0-9]:?[0-5][0-9])?"
-_LOOSE_FORMATS = {
+LOOSE_FORMATS = {
     "time": _TIME,
     "date-time": rf"[0-9]{{4}}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])([Tt ]{_TIME})?",
     "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:({_TERMINALS['CHARACTER']})*",
@@ -51,16 +51,13 @@ def json_rule(schema: Schema) -> str:
 class JsonRules:
     """Collects the rules of several schemas, which share those that are the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, closer: str = "", quote_token: int | None = None) -> None:
+        """The syntaxes that are not JSON need the marker that ends a call, and the id of any token that quotes."""
+        self.closer = closer
+        self.quote_token = quote_token
         self.lines = [f"{name}: {lark_regex(pattern)}" for name, pattern in _TERMINALS.items()]
         self._by_body: dict[str, str] = {}
         self._count = 0
-
-    def add(self, schema: Schema, *, strict: bool) -> str | None:
-        """Add rules for a `Relaxed` schema and return the first one's name, or None if `strict` cannot be kept."""
-        writer = _SchemaWriter(self, schema.get("$defs", {}), strict=strict)
-        name = writer.write({key: value for key, value in schema.items() if key != "$defs"})
-        return name if writer.exact or not strict else None
 
     def new_name(self) -> str:
         self._count += 1
@@ -74,7 +71,19 @@ class JsonRules:
         return self._by_body[body]
 
 
-class _SchemaWriter:
+class Brackets(NamedTuple):
+    """The Lark expressions before, between and after the members of an object."""
+
+    opening: str
+    comma: str
+    closing: str
+
+
+class SchemaWriter:
+    """Writes the rules of one schema for JSON. The writers of the other syntaxes change how parts are spelled."""
+
+    literals: ClassVar = {"boolean": '"true" | "false"', "null": '"null"'}
+
     def __init__(self, rules: JsonRules, definitions: Schema, *, strict: bool) -> None:
         self.exact = True
         """False once the rules allow some value that the schema does not."""
@@ -85,11 +94,14 @@ class _SchemaWriter:
         self._pending: list[tuple[str, Schema | bool]] = []
 
     def write(self, root: Schema) -> str:
-        first = self._rule(root)
+        first = self._root(root)
         while self._pending:
             name, schema = self._pending.pop()
             self._rules.lines.append(f"{name}: {self._value(self._flattened(schema))}")
         return first
+
+    def _root(self, schema: Schema) -> str:
+        return self._rule(schema)
 
     def _rule(self, schema: Schema | bool) -> str:
         """Name the rule of a schema. Its body is written later, so a schema may contain itself."""
@@ -145,53 +157,87 @@ class _SchemaWriter:
         if kind in ("number", "integer"):
             return self._number(schema, kind)
         writers = {"object": self._object, "array": self._array, "string": self._string}
-        return writers[kind](schema) if kind in writers else _LITERALS[kind]
+        return writers[kind](schema) if kind in writers else self.literals[kind]
 
     def _enum(self, schema: Schema) -> str:
         texts = [each for each in schema["enum"] if isinstance(each, str)]
         types = schema.get("type", TYPES)
         others = [] if types == ["string"] else [each for each in schema["enum"] if not isinstance(each, str)]
         self.exact &= schema.keys() <= {"enum", "type"} and (not texts or "string" in types)
-        forms = [self._terminal(" | ".join(map(_spellings, texts)))] if texts else []
+        forms = [self._texts(texts)] if texts else []
         if others:
             typed = {"type": types} if self._strict else {}
             forms.append(self._rules.define(json_rule({"enum": others, **typed}), terminal=False))
         return " | ".join(forms) or self._string({})
 
+    def _texts(self, texts: list[str]) -> str:
+        return self._terminal(" | ".join(map(_spellings, texts)))
+
     def _object(self, schema: Schema) -> str:
+        declared, extra = self._declared(schema)
+        patterns = schema.get("patternProperties", {})
+        members = [f"{self._key(name)} COLON {self._rule(each)}" for name, each in declared.items()]
+        others = [f"{self._patterned_key(key)} COLON {self._rule(each)}" for key, each in patterns.items()]
+        if extra is not False:
+            others.append(f"{self._other_key(schema, list(declared))} COLON {self._rule(extra)}")
+        return self._any_order(schema, Brackets("OPEN_OBJECT", "COMMA", "CLOSE_OBJECT"), members, others)
+
+    def _named_members(
+        self, root: Schema, brackets: Brackets, member: Callable[[str, Schema | bool], str], any_key: str
+    ) -> str:
+        """Name a rule for arguments whose keys are bare. `member` writes one from a key's expression and a schema."""
+        schema = self._flattened(root)
+        if "anyOf" in schema:
+            rest = {keyword: value for keyword, value in schema.items() if keyword != "anyOf"}
+            options = [self._flattened({"allOf": [each, rest]}) for each in schema["anyOf"]]
+        else:
+            options = [schema]
+        forms = []
+        for option in options:
+            declared, extra = self._declared(option)
+            members = [member(json.dumps(name), each) for name, each in declared.items()]
+            key = lark_regex(any_key) + (f" & ~{lark_regex(any_of(declared))}" if declared else "")
+            is_open = extra is not False or "patternProperties" in option
+            self.exact &= not {"anyOf", "propertyNames"} & {*option}
+            forms.append(self._any_order(option, brackets, members, [member(f"({key})", extra or True)] * is_open))
+        return self._rules.define(" | ".join(forms), terminal=False)
+
+    def _declared(self, schema: Schema) -> tuple[dict[str, Schema | bool], Schema | bool]:
+        """Return the schemas of an object's own keys, with the required keys first, and that of any other key."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
-        patterns, extra = schema.get("patternProperties", {}), schema.get("additionalProperties", not properties)
-        # The required keys come first, so that their bits are adjacent.
+        extra = schema.get("additionalProperties", not properties)
         declared = {name: properties.get(name, extra or True) for name in (*required, *properties)}
         declared = {name: each for name, each in declared.items() if each is not False or name in required}
-        keys = [self._terminal(_spellings(name)) for name in declared]
-        self.exact &= len(keys) <= _TRACKED_KEYS and not {"patternProperties", "minProperties", "maxProperties"} & {
-            *schema
-        }
-        others = [
-            f"{self._rule({'type': ['string'], 'pattern': key})} COLON {self._rule(each)}"
-            for key, each in patterns.items()
-        ]
-        if extra is not False:
-            others.append(f"{self._other_key(schema, keys)} COLON {self._rule(extra)}")
-        if not keys:
-            member = f"({' | '.join(others)})"
-            return f"OPEN_OBJECT {f'({member} (COMMA {member})*)?' if others else ''} CLOSE_OBJECT"
+        unenforced = {"patternProperties", "minProperties", "maxProperties"} & {*schema}
+        self.exact &= len(declared) <= _TRACKED_KEYS and not unenforced
+        return declared, extra
 
+    def _any_order(self, schema: Schema, brackets: Brackets, members: list[str], others: list[str]) -> str:
+        """Allow each of the `members` once, and the `others` any number of times."""
+        (opening, comma, closing), required = brackets, len(schema.get("required", []))
+        if not members:
+            other = f"({' | '.join(others)})"
+            return f"{opening} {f'({other} ({comma} {other})*)?' if others else ''} {closing}"
         member, rest = self._rules.new_name(), self._rules.new_name()
         forms = [f"{other} {rest}::_" for other in others]
-        for bit, (key, each) in enumerate(zip(keys, declared.values(), strict=True)):
+        for bit, each in enumerate(members):
             once = f"set_bit({bit}) %if bit_clear({bit})" if bit < _TRACKED_KEYS else "_"
-            forms.append(f"{key} COLON {self._rule(each)} {rest}::{once}")
-        has_room = "" if others or len(keys) > _TRACKED_KEYS else f"%if not(is_ones([0:{len(keys)}]))"
-        is_complete = f"%if is_ones([0:{min(len(required), _TRACKED_KEYS)}])" if required else ""
+            forms.append(f"{each} {rest}::{once}")
+        has_room = "" if others or len(members) > _TRACKED_KEYS else f"%if not(is_ones([0:{len(members)}]))"
+        is_complete = f"%if is_ones([0:{min(required, _TRACKED_KEYS)}])" if required else ""
         self._rules.lines.append(f"{member}::_ : " + "\n | ".join(forms))
-        self._rules.lines.append(f"{rest}::_ : COMMA {member}::_ {has_room}\n | CLOSE_OBJECT {is_complete}")
-        return f"OPEN_OBJECT {member}::0x0" + ("" if required else " | OPEN_OBJECT CLOSE_OBJECT")
+        self._rules.lines.append(f"{rest}::_ : {comma} {member}::_ {has_room}\n | {closing} {is_complete}")
+        return f"{opening} {member}::0x0" + ("" if required else f" | {opening} {closing}")
+
+    def _key(self, name: str) -> str:
+        return self._terminal(_spellings(name))
+
+    def _patterned_key(self, pattern: str) -> str:
+        return self._rule({"type": ["string"], "pattern": pattern})
 
     def _other_key(self, schema: Schema, declared: list[str]) -> str:
         if declared:
-            return self._terminal(f"{self._string({})} & ~({' | '.join(declared)})")
+            return self._terminal(f"{self._string({})} & ~({' | '.join(map(self._key, declared))})")
         names = self._flattened(schema.get("propertyNames", True))
         return self._rule(
             {key: names[key] for key in ("enum", *STRING_KEYWORDS) if key in names} | {"type": ["string"]}
@@ -210,8 +256,8 @@ class _SchemaWriter:
 
     def _string(self, schema: Schema) -> str:
         own = {keyword: schema[keyword] for keyword in STRING_KEYWORDS if keyword in schema}
-        if not self._strict and own.get("format") in _LOOSE_FORMATS:
-            return self._terminal(f"{_QUOTE} {lark_regex(_LOOSE_FORMATS[own['format']])} {_QUOTE}")
+        if not self._strict and own.get("format") in LOOSE_FORMATS:
+            return self._terminal(f"{_QUOTE} {lark_regex(LOOSE_FORMATS[own['format']])} {_QUOTE}")
         if own.keys() & {"pattern", "format"}:
             return self._rules.define(json_rule({"type": "string", **own}), terminal=False)
         least, most = own.get("minLength", 0), own.get("maxLength", math.inf)

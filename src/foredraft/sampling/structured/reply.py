@@ -1,10 +1,12 @@
 """Writes the grammar of a whole chat reply, in llguidance's Lark: reasoning, and then an answer or tool calls."""
 
 import json
+import re
 from collections.abc import Callable
 
 from foredraft.params import StructuredOutputsParams
 from foredraft.sampling.structured.spec import ANSWER, GrammarSpec, arguments_rule, lark_regex
+from foredraft.text.call_syntax import GEMMA_QUOTE
 from foredraft.text.reply_formats import CALL_ID, SPACE, ReplyLayout, any_of
 
 _ANYTHING = "/(?s:.*)/"
@@ -15,10 +17,18 @@ def reply_grammar(
 ) -> GrammarSpec | None:
     """Describe the grammar of a reply, or return None if it needs none. `special_token` is that of `Grammars`."""
     fields = vars(structure) if structure else None
-    if not (layout and (layout.functions or (structure and layout.thinking != "never"))):
+    is_framed = layout and (layout.thinking != "never" or (layout.format.channels and not layout.written))
+    if not (layout and (layout.functions or (structure and is_framed))):
         return GrammarSpec(structure=fields) if fields else None
-    frame = _FrameWriter(layout, special_token).write(structured=bool(structure))
-    return GrammarSpec(structure=fields, frame=frame, functions=list(map(vars, layout.callable)))
+    writer = (_HarmonyWriter if layout.format.channels else _FrameWriter)(layout, special_token)
+    return GrammarSpec(
+        structure=fields,
+        frame=writer.write(structured=bool(structure)),
+        functions=list(map(vars, layout.callable)),
+        syntax=layout.format.syntax,
+        closer=layout.format.closer,
+        quote_token=special_token(GEMMA_QUOTE),
+    )
 
 
 class _FrameWriter:
@@ -72,6 +82,9 @@ class _FrameWriter:
             return "call" if token is None else f"<[{token}]>? call"
         opener, repeats, space = self._marker(form.opener), layout.parallel_calls, lark_regex(SPACE)
         first = self._up_to("preamble", self._not_reasoning(), form.opener, "PROSE") if has_prose else opener
+        if form.syntax == "python":
+            more = f"({lark_regex(f'{SPACE},{SPACE}')} call)*" if repeats else ""
+            return f'{first} "[" call {more} "]" {self._marker(form.closer)}'
         if form.listed:
             more = f"({lark_regex(SPACE + ',')} call)*" if repeats else ""
             opening, closing = lark_regex(SPACE + r"\["), lark_regex(SPACE + r"\]")
@@ -83,6 +96,9 @@ class _FrameWriter:
 
     def _call(self, name: str, arguments: str) -> str:
         form, pattern = self._layout.format, any_of([name])
+        if form.syntax != "json":
+            head = {"xml": f"{SPACE}<function={pattern}>", "gemma": f"call:{pattern}", "python": pattern}[form.syntax]
+            return f"{lark_regex(head)} {arguments}"
         if form.name_end:
             call_id = f"({self._marker(form.id_start)} {lark_regex(CALL_ID)})?"
             return f"{_literal(name)} {call_id} {self._marker(form.name_end)} {arguments}"
@@ -97,8 +113,32 @@ class _FrameWriter:
         return rule
 
     def _marker(self, text: str) -> str:
-        token = self._special_token(text)
-        return _literal(text) if token is None else f"<[{token}]>"
+        """Match a marker, which may be a run of special tokens and text."""
+        parts = ((part, self._special_token(part)) for part in filter(None, re.split("(<[^<>]+>)", text)))
+        return " ".join(_literal(part) if token is None else f"<[{token}]>" for part, token in parts)
+
+
+class _HarmonyWriter(_FrameWriter):
+    """Writes the frame of gpt-oss's messages; see `text/harmony.py`."""
+
+    def write(self, *, structured: bool) -> str:
+        layout, marker = self._layout, self._marker
+        self._rules.append(f"TEXT: {_ANYTHING} & ~{_containing('<|end|>')}")
+        ended = f"{self._up_to('ended', _ANYTHING, '<|end|>', 'TEXT')} {marker('<|start|>assistant')}"
+        thought = {"never": "", "may": f"({marker(layout.tags.opener)} {ended})?", "begun": ended}[layout.thinking]
+        header = "" if layout.written else marker("<|channel|>final<|message|>")
+        forms = [] if layout.must_call else [f"{header} {f'@{ANSWER}' if structured else 'TEXT?'}"]
+        if layout.callable:
+            calls = (self._call(each.name, arguments_rule(index)) for index, each in enumerate(layout.callable))
+            self._rules.append("call: " + "\n | ".join(calls))
+            forms.append(f"({marker('<|channel|>commentary<|message|>')} {ended})? call")
+        return "\n".join([f"start: {thought} ({' | '.join(forms)})", *self._rules])
+
+    def _call(self, name: str, arguments: str) -> str:
+        """The recipient comes before the channel or after it."""
+        marker, recipient = self._marker, _literal(f" to=functions.{name}")
+        channel, kind = marker("<|channel|>commentary"), f'(" "? {marker("<|constrain|>")} "json" | " json")?'
+        return f"({recipient} {channel} | {channel} {recipient}) {kind} {marker('<|message|>')} {arguments}"
 
 
 def _literal(text: str) -> str:

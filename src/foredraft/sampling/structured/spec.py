@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.errors import ForedraftError
+from foredraft.text.call_syntax import Syntax
 
 ANSWER = "answer"
 """In a frame, the grammar with this name is the request's structured output."""
@@ -20,6 +21,10 @@ class GrammarSpec:
     """A Lark grammar for a whole chat reply, which refers to `ANSWER` and to the `arguments_rule` of each function."""
     functions: Sequence[Mapping[str, Any]] = ()
     """The fields of each `Function` that the frame can call."""
+    syntax: Syntax = "json"
+    """How their arguments are written. The next two fields are for `JsonRules`."""
+    closer: str = ""
+    quote_token: int | None = None
     any_spacing: bool = False
     """True if JSON may have any white space, as text that the caller has written may."""
 
