@@ -5,6 +5,7 @@ DEMO_VENV ?= .venv-demo
 VLLM_VENV ?= .venv-vllm
 GPU_VENV ?= .venv-gpu
 LOWEST_VENV ?= .venv-lowest
+LLAMA_SOURCE ?= $(VENV)/llama.cpp
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BIN := $(abspath $(VENV))/bin
@@ -16,7 +17,7 @@ CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exi
 # The dependencies that the demo imports. tests/test_demo.py checks that they are enough.
 DEMO_PACKAGES := huggingface-hub jinja2 ml-dtypes numpy psutil rich safetensors tokenizers
 
-.PHONY: demo install install-vllm test lint test-sanitize test-clang test-neon test-package test-lowest wheel test-vllm test-vllm-newest test-triton test-gpu bench bench-gpu
+.PHONY: demo install install-vllm test lint test-sanitize test-clang test-neon test-package test-lowest wheel test-gguf test-vllm test-vllm-newest test-triton test-gpu bench bench-gpu
 
 demo: $(DEMO_VENV)/.has-demo
 	@"$(DEMO_VENV)/bin/python" examples/demo.py
@@ -67,6 +68,9 @@ bench: $(INSTALLED)
 bench-gpu: $(GPU_VENV)/.has-cuda
 	"$(GPU_VENV)/bin/python" benchmarks/gpu.py --write docs/gpu.md $(ARGS)
 
+test-gguf: $(INSTALLED) $(LLAMA_SOURCE)/convert_hf_to_gguf.py
+	LLAMA_SOURCE="$(abspath $(LLAMA_SOURCE))" "$(BIN)/python" -m pytest tests/llama_cpp $(ARGS)
+
 test-vllm: $(VLLM_VENV)/.has-vllm
 	"$(VLLM_VENV)/bin/python" -m pytest tests/vllm $(ARGS)
 
@@ -102,6 +106,10 @@ endif
 $(INSTALLED): $(HAS_TORCH) pyproject.toml CMakeLists.txt $(shell find csrc)
 	@echo "Installing the other dependencies and compiling the kernels; this takes a few minutes"
 	@$(INSTALL) -qq --editable '.[dev]'
+	@touch $@
+
+$(LLAMA_SOURCE)/convert_hf_to_gguf.py: tests/llama_cpp/fetch.sh | $(INSTALLED)
+	bash tests/llama_cpp/fetch.sh "$(BIN)/python" "$(LLAMA_SOURCE)"
 	@touch $@
 
 # PyPI's PyTorch is the CUDA build.

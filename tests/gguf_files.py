@@ -77,6 +77,7 @@ def _shape(config):
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": getattr(config, "head_dim", None),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": getattr(config, "sliding_window", None),
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
         "embedding_scale": getattr(config, "embedding_multiplier", None),
         "attention.scale": getattr(config, "attention_multiplier", None),

@@ -72,5 +72,5 @@ STRICT_TURNS = (
     + _NO_ALTERNATION
     + "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}<|im_start|>assistant:"
 )
-# Like Qwen3-Coder's, it has Hermes's markers around another format.
+# It has Hermes's markers around a format that no known family writes.
 XML_CALLS = _LISTED + "<tool_call><function=NAME></function></tool_call>{{ messages[-1].content }}"

@@ -121,6 +121,9 @@ _SETTINGS = {
     "smollm3": {"no_rope_layer_interval": 2, "tie_word_embeddings": False},
 }
 FAMILIES = [*families.FAMILIES, "llama3", "gemma4_moe"]
+# In these families every layer has attention and an MLP, and every projection has a tensor of its own.
+LLAMA_LIKE = ["granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
+WITHOUT_FLEXDRAFT = [each for each in FAMILIES if each.startswith(("gemma4", "qwen3_5", "gpt")) or "moe" in each]
 
 COMMON = {
     "vocab_size": VOCAB_SIZE,

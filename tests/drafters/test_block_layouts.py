@@ -174,7 +174,7 @@ def test_training_refuses_a_head_that_it_cannot_keep(target, accurate, tmp_path,
     ("metadata", "named"),
     [
         ({"dflash.attention.value_scale": 0.7}, "attention.value_scale"),
-        ({"dflash.rope.scaling.type": "yarn"}, "yarn"),
+        ({"dflash.rope.scaling.type": "dynamic"}, "dynamic"),
         ({"dflash.rope.dimension_count": 12}, "rope.dimension_count"),
         ({"dflash.target_layers": [0, 1]}, "from 1 on"),
         ({"dflash.target_layers": [1, 3]}, "beyond the layers"),

@@ -200,7 +200,7 @@ def test_it_borrows_the_embedding_and_the_head_of_a_gguf_target(target, tmp_path
         ("original", {"num_hidden_layers": 2}, "variant with num_hidden_layers = 2"),
         ("original", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state = False"),
         ("original", {"architectures": ["EagleLlamaForCausalLM"]}, "EagleLlamaForCausalLM"),
-        ("original", {"rope_scaling": {"rope_type": "yarn"}}, "RoPE type 'yarn'"),
+        ("original", {"rope_scaling": {"rope_type": "dynamic"}}, "RoPE type 'dynamic'"),
         ("original", {"vocab_size": 300}, "whose vocab_size is 300"),
         ("original", {"hidden_size": 128}, "whose hidden_size is 128"),
         ("original", {"tensors": {"d2t": DRAFT_VOCAB}}, "offsets, not ids"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
-from tiny import FAMILIES, VOCAB_SIZE, save_tiny_model
+from tiny import FAMILIES, WITHOUT_FLEXDRAFT, VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.drafters.flexdraft import kind as loading
@@ -109,7 +109,7 @@ def test_a_ragged_batch_has_the_text_of_plain_decoding(deep, flexed, load, mode,
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in WITHOUT_FLEXDRAFT])
 def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, family, mode):
     """Qwen3 has head norms of its own, and Qwen2 biases. Random drafters leave the text alone too."""
     target = save_tiny_model(tmp_path / "target", family, num_hidden_layers=3)
@@ -213,7 +213,7 @@ def test_the_frozen_weights_are_the_targets_own(deep, flexed):
     llm = LLM(deep, method="flexdraft", draft=flexed)
     own, theirs = proposer_of(llm).model.weights, engine_of(llm).target.weights
     for tuned, frozen in zip(own.layers, theirs.layers[1:], strict=True):
-        assert all(getattr(tuned, name) is getattr(frozen, name) for name in ("gate_up", "down", "mlp_norm"))
+        assert all(getattr(tuned, name) is getattr(frozen, name) for name in ("ffn", "mlp_norm"))
         assert tuned.attention.qkv[0] is not frozen.attention.qkv[0]
     assert own.embedding is theirs.embedding
     assert llm._runtime.page_bytes == LLM(deep, method="plain")._runtime.page_bytes

@@ -9,7 +9,7 @@ from eagles import save_shallow_eagle
 from engines import assert_idle, engine_of, greedy, outcome
 from flex import save_flex_drafter
 from own_drafters import add_mtp_head, save_assistant
-from tiny import FAMILIES, save_tiny_model
+from tiny import FAMILIES, WITHOUT_FLEXDRAFT, save_tiny_model
 from vocabularies import save_model_with_tokenizer
 
 from foredraft import LLM, ForedraftError
@@ -33,9 +33,6 @@ DRAFT_MODELS = {
     "assistant": save_assistant,
 }
 OWN_FAMILY = {"mtp": "qwen3_5", "assistant": "gemma4"}
-WITHOUT_FLEXDRAFT = [
-    family for family in FAMILIES if family.startswith(("gemma4", "qwen3_5", "gpt")) or "moe" in family
-]
 
 
 def is_tested(family, method, kind):

@@ -44,7 +44,7 @@ def copy(trained, tmp_path):
         ({"rope_is_neox_style": False}, "rope_is_neox_style"),
         ({"aux_hidden_state_layer_ids": [1, 2]}, "aux_hidden_state_layer_ids"),
         ({"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
         ({"tensors": {"markov_head.weight": torch.ones(2)}}, "markov_head.weight"),
         ({"tensors": {"layers.1.self_attn.k_norm.weight": None}}, "lacks the tensor layers.1.self_attn.k_norm"),

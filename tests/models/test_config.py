@@ -3,8 +3,9 @@ import json
 
 import pytest
 import torch
-from tiny import FAMILIES, save_tiny_model
+from tiny import LLAMA_LIKE, save_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft import ForedraftError
 from foredraft.models import families
@@ -30,6 +31,8 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 8192,
 }
 
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
+
 
 def parse(generation=None, **fields):
     return parse_config(SHAPE | fields, generation or {})
@@ -46,18 +49,18 @@ def assert_agrees(config, fields):
     for ours, layer in zip(config.layers, model.model.layers, strict=True):
         # NumPy and PyTorch may round a power differently.
         rope = pytest.approx(frequencies, rel=5e-7, abs=0) if getattr(layer.self_attn, "use_rope", True) else None
-        assert ours.mixer.rope == rope
+        assert (ours.mixer.rope and ours.mixer.rope.frequencies) == rope
         assert (ours.mixer.kv_heads, ours.mixer.head_dim) == (theirs.num_key_value_heads, layer.self_attn.head_dim)
         assert ours.mixer.scale == layer.self_attn.scaling
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*LLAMA_LIKE, "llama3"])
 def test_saved_models_agree_with_transformers(tmp_path, family):
     config = ModelSource(save_tiny_model(tmp_path, family)).config
     assert_agrees(config, json.loads((tmp_path / "config.json").read_text()))
 
 
-@pytest.mark.parametrize("model_type", families.FAMILIES)
+@pytest.mark.parametrize("model_type", LLAMA_LIKE)
 @pytest.mark.parametrize(
     "fields",
     [
@@ -72,6 +75,34 @@ def test_saved_models_agree_with_transformers(tmp_path, family):
 def test_written_configs_agree_with_transformers(model_type, fields):
     fields = SHAPE | fields | {"model_type": model_type}
     assert_agrees(parse_config(fields, {}), fields)
+
+
+@pytest.mark.parametrize("model_type", families.FAMILIES)
+def test_a_familys_defaults_are_those_of_transformers(model_type):
+    """A config that says little must describe the same model as the one in which transformers has filled in the rest."""
+    theirs = AutoConfig.for_model(model_type)
+    needed = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    sizes = ("num_experts", "num_local_experts", "moe_intermediate_size", "shared_expert_intermediate_size")
+    whole = json.loads(theirs.to_json_string(use_diff=False))
+    little = {name: whole[name] for name in ("model_type", "eos_token_id", *needed, *sizes) if name in whole}
+    assert parse_config(little, {}) == parse_config(whole, {})
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        YARN,
+        YARN | {"beta_fast": 20.0, "beta_slow": 2.0, "truncate": False, "attention_factor": 1.3},
+        YARN | {"mscale": 0.7, "mscale_all_dim": 0.4, "partial_rotary_factor": 0.5},
+    ],
+    ids=str,
+)
+def test_scaled_rope_agrees_with_transformers(rope):
+    fields = SHAPE | {"head_dim": 128, "max_position_embeddings": 32_768, "rope_parameters": rope | {"rope_theta": 1e6}}
+    frequencies, factor = ROPE_INIT_FUNCTIONS[rope["rope_type"]](AutoConfig.for_model(**copy.deepcopy(fields)), "cpu")
+    ours = parse_config(fields, {}).layers[0].mixer.rope
+    assert [*ours.frequencies, ours.factor] == pytest.approx([*frequencies.tolist(), factor], rel=1e-6, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -95,9 +126,7 @@ def test_sliding_window(fields, window):
 
 def test_context_limit():
     windowed = parse(model_type="mistral", sliding_window=8, max_position_embeddings=64)
-    assert [windowed.context_limit(requested) for requested in (None, 5, 8)] == [8, 5, 8]
-    with pytest.raises(ForedraftError, match="sliding window; use at most 8"):
-        windowed.context_limit(9)
+    assert [windowed.context_limit(requested) for requested in (None, 5, 9)] == [64, 5, 9]
     with pytest.raises(ForedraftError, match="context length; use at most 64"):
         parse(max_position_embeddings=64).context_limit(65)
     with pytest.raises(ForedraftError, match="max_context"):
@@ -129,7 +158,7 @@ def test_dtype_in_either_layout():
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3.* Gemma 4, .* Qwen3.5"),
         ({"model_type": None}, "model_type"),
         ({"model_type": ["llama"]}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
@@ -139,11 +168,12 @@ def test_dtype_in_either_layout():
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"quantization": {"bits": 4}}, "quantised"),
         ({"torch_dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"type": "linear"}}, "factor .* missing"),
+        ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1]}}, "long_factor .* 4 numbers"),
         ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "by layer type"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 2}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor"),
         ({"rope_scaling": LLAMA3_ROPE | {"high_freq_factor": 0.5}}, "high_freq_factor"),
         ({"rope_scaling": "llama3"}, "rope_scaling"),
@@ -155,6 +185,12 @@ def test_dtype_in_either_layout():
         ({"num_hidden_layers": 10**9}, "num_hidden_layers .* at most"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers .* an entry for each layer"),
         ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 32}, "num_experts_per_tok"),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 5}, "linear_num_key_heads .* a divisor"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "capped attention"),
+        ({"model_type": "gpt_oss", "num_local_experts": 4, "swiglu_limit": 3.0}, "swiglu_limit"),
+        ({"model_type": "lfm2", "layer_types": ["conv", "mamba"]}, "mamba"),
         ({"head_dim": 7}, "head_dim"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),

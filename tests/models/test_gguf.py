@@ -14,7 +14,7 @@ from engines import greedy, outcome, refusal
 from gguf import GGMLQuantizationType
 from gguf_files import convert, save_tiny_gguf
 from safetensors.torch import load_file, save_file
-from tiny import EOS_TOKEN_ID, FAMILIES, SPECIAL_TOKENS, VOCAB_SIZE, save_tiny_model
+from tiny import EOS_TOKEN_ID, LLAMA_LIKE, SPECIAL_TOKENS, VOCAB_SIZE, save_tiny_model
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams, StructuredOutputsParams
@@ -55,13 +55,14 @@ def rounded(tensor, kind):
 
 @pytest.mark.parametrize(
     ("family", "config"),
-    [*((family, {}) for family in FAMILIES), ("llama", {"attention_bias": True, "mlp_bias": True})],
+    [*((family, {}) for family in LLAMA_LIKE), ("llama3", {}), ("llama", {"attention_bias": True, "mlp_bias": True})],
 )
 def test_each_family_has_the_config_and_text_of_its_original(tmp_path, family, config):
+    """`make test-gguf` converts every family with llama.cpp's own script."""
     path = save_tiny_gguf(tmp_path, family, **config)
     ours, theirs = (dataclasses.asdict(ModelSource(model).config) for model in (path, tmp_path))
     for our_layer, their_layer in zip(ours["layers"], theirs["layers"], strict=True):
-        our_rope, their_rope = (layer["mixer"].pop("rope") or () for layer in (our_layer, their_layer))
+        our_rope, their_rope = ((layer["mixer"].pop("rope") or {}).get("frequencies", ()) for layer in (our_layer, their_layer))
         assert our_rope == pytest.approx(their_rope, rel=1e-6)
     differences = {
         "architecture": family.replace("mistral", "llama").replace("llama3", "llama"),
@@ -91,8 +92,8 @@ def test_weights_are_unchanged_in_chunks_that_cut_through_heads(original, path, 
         expected = rounded(tensor, kind)
         assert np.array_equal(weights.read(name, tensor.shape), expected)
         assert np.array_equal(np.concatenate([rows for _, rows in weights.read_chunks(name, tensor.shape)]), expected)
-        if kind in ("Q8_0", "Q4_0") and tensor.ndim == 2:
-            blocks = np.concatenate([rows for _, rows in weights.read_stored(name, tensor.shape)])
+        if kind in ("Q8_0", "Q4_0", "MXFP4") and tensor.ndim == 2:
+            blocks = np.concatenate([rows for _, rows in weights.read_chunks(name, tensor.shape, stored=True)])
             assert np.array_equal(gguf.dequantize(blocks.view(np.uint8), GGMLQuantizationType[kind]), expected)
 
 
@@ -137,7 +138,7 @@ def test_k_quants_are_widened_with_one_notice(original, path, caplog):
     assert notice.startswith(f"The Q4_K weights of {path} are widened to int8")
     source = ModelSource(path)
     assert (source.quantization, source.weights().storage(DOWN)) == ("int4", DType.Q8_0)
-    [(_, rows)] = source.weights().read_stored(DOWN, [64, 256])
+    [(_, rows)] = source.weights().read_chunks(DOWN, [64, 256], stored=True)
     assert np.array_equal(rows, gguf.dequantize(blocks, GGMLQuantizationType.Q4_K))
 
 
@@ -222,13 +223,12 @@ def test_llama_3_ends_its_turn_only_if_it_has_turns(original, path, template, en
 @pytest.mark.parametrize(
     ("metadata", "named"),
     [
-        ({"general.architecture": "qwen3moe"}, "architecture 'qwen3moe'"),
+        ({"general.architecture": "deepseek2"}, "architecture 'deepseek2'"),
         ({"general.type": "adapter"}, "type 'adapter'"),
         ({"llama.expert_count": 8}, "mixture of experts"),
         ({"llama.pooling_type": 3}, "embedding or ranking"),
         ({"llama.attention.causal": False}, "bidirectional"),
-        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}, "'yarn'"),
-        ({"llama.rope.scale_linear": 4.0}, "'linear'"),
+        ({"llama.rope.scaling.type": "dynamic", "llama.rope.scaling.factor": 4.0}, "'dynamic'"),
         ({"llama.rope.dimension_count": 8}, "rope.dimension_count 8"),
         ({"llama.block_count": None}, "block_count in the model's config is missing"),
         ({"llama.block_count": 1}, "tensor blk.1."),

@@ -34,6 +34,12 @@ static Floats random_floats(size_t count, unsigned seed) {
 static std::shared_ptr<Matrix> pack(std::shared_ptr<Device> device, const std::string& format, const Floats& values,
                                     int inputs, bool gated = false) {
     auto matrix = std::make_shared<Matrix>(device, format, values.size() / inputs / (1 + gated), inputs, gated);
+    if (format == "MXFP4") {  // It has no quantiser, so its blocks are made up.
+        std::vector<char> bytes(values.size() / 32 * 17);
+        for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = char(i % 17 ? int(values[i] * 128) ^ int(i / 7) : 122 + i % 3);
+        matrix->load(0, format, bytes);
+        return matrix;
+    }
     if (format == "F32" || matrix->format.quantize_row) {
         matrix->load(0, "F32", {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
         return matrix;
@@ -60,6 +66,8 @@ static Rows causal(int begin, int end) {
     return rows;
 }
 
+static Program program_with(LayerShape layer) { return Program(std::make_shared<KVStore>(std::vector{layer}, 5, 5, 1)); }
+
 static Floats run(Device& device, Program& program, const Rows& rows, int width) {
     Floats result(rows.size() * width);
     program.run(device, rows, {}, {result}, [] {});
@@ -76,23 +84,24 @@ static void round_in_groups(Floats& values) {
 }
 
 static void check_linear(std::shared_ptr<Device> device, const std::string& format) {
-    constexpr int rows = 30, inputs = 150, outputs = 45;
+    const int rows = 30, inputs = format == "MXFP4" ? 160 : 150, outputs = 45;
     Floats x = random_floats(rows * inputs, 1), weights = random_floats(2 * outputs * inputs, 2);
     Floats norm = random_floats(inputs, 3), stored = weights, expected;
     auto matrix = pack(device, format, weights, inputs, true);
     for (int row = 0; row < 2 * outputs; ++row) matrix->read_row(row, &stored[row * inputs]);
-    expect(close(stored, weights, format == "Q8_0" ? 1.0f / 250 : format == "Q4_0" ? 1.0f / 4 : 0), *device, "packed weights");
+    if (format != "MXFP4")
+        expect(close(stored, weights, format == "Q8_0" ? 1.0f / 250 : format == "Q4_0" ? 1.0f / 4 : 0), *device, "packed weights");
 
     for (int row = 0; row < rows; ++row) {
         Floats in(&x[row * inputs], &x[row * inputs] + inputs);
         double scale = 1 / std::sqrt(std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / inputs + 0.01);
         for (int i = 0; i < inputs; ++i) in[i] *= scale * norm[i];
-        if (matrix->format.quantize_row) round_in_groups(in);
+        if (!matrix->format.widen_row) round_in_groups(in);
         auto product = [&](int output) { return std::inner_product(in.begin(), in.end(), &stored[output * inputs], 0.0); };
         for (int i = 0; i < outputs; ++i)
             expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
     }
-    Program program(std::make_shared<KVStore>(std::vector{std::pair{1, 2}}, 5));
+    Program program = program_with({1, 2});
     program.keep(program.linear(program.embed(pack(device, "F32", x, inputs), false), matrix, norm, 0.01f, std::nullopt,
                                 Activation::silu));
     Floats all = run(*device, program, causal(0, rows), outputs);
@@ -102,22 +111,56 @@ static void check_linear(std::shared_ptr<Device> device, const std::string& form
                *device, "linear row invariance");
 }
 
-static Floats check_attention(std::shared_ptr<Device> device) {
-    constexpr int length = 70, head_dim = 24, width = 6 * head_dim, qkv = 10 * head_dim;
-    Program program(std::make_shared<KVStore>(std::vector{std::pair{2, head_dim}}, 5));
-    int input = program.embed(pack(device, "F32", random_floats(length * qkv, 4), qkv), false);
-    int rope_table = program.rope_table(random_floats(head_dim / 2, 5), false);
-    program.keep(program.attention(input, rope_table, 0, Floats(head_dim, 2), {}, 0.01f, 0.2f));
-    Floats all = run(*device, program, causal(0, length), width);
-    for (int row = 0; row < length; ++row)
-        expect(run(*device, program, causal(row, row + 1), width) == Floats(&all[row * width], &all[row * width] + width), *device,
-               "attention row invariance");
-    Rows tree = causal(length - 3, length);
+constexpr int kLength = 70;
+
+// Returns a layer's results for a text, after checking that single rows and the nodes of a tree get the same bits.
+static Floats check_paths(Device& device, Program& program, int result) {
+    int width = program.keep(result).first;
+    Floats all = run(device, program, causal(0, kLength), width);
+    for (int row = 0; row < kLength; ++row)
+        expect(run(device, program, causal(row, row + 1), width) == Floats(&all[row * width], &all[row * width] + width), device,
+               "row invariance of a layer");
+    Rows tree = causal(kLength - 3, kLength);
     tree.slots = {79, 67, 72};
     tree.prefixes = {67, 67, 67};
     tree.ancestor_slots = {{79}, {79, 67}, {79, 67, 72}};
-    expect(run(*device, program, tree, width) == Floats(all.end() - 3 * width, all.end()), *device, "tree attention");
+    expect(run(device, program, tree, width) == Floats(all.end() - 3 * width, all.end()), device, "the nodes of a tree");
     return all;
+}
+
+static int random_input(std::shared_ptr<Device> device, Program& program, int width) {
+    return program.embed(pack(device, "F32", random_floats(kLength * width, width), width), false);
+}
+
+static Floats check_attention(std::shared_ptr<Device> device, int window) {
+    constexpr int head_dim = 24;
+    Program program = program_with({2, head_dim, window});
+    int rope_table = program.rope_table(random_floats(window ? 5 : head_dim / 2, 5), 1, false);
+    AttentionSettings settings{.query_norm = Floats(head_dim, 2), .sinks = random_floats(window ? 6 : 0, 6), .eps = 0.01f, .scale = 0.2f};
+    return check_paths(*device, program, program.attention(random_input(device, program, 10 * head_dim), rope_table, 0, settings));
+}
+
+static Floats check_short_conv(std::shared_ptr<Device> device) {
+    Program program = program_with({.window = 3, .record_width = 21});
+    return check_paths(*device, program, program.short_conv(random_input(device, program, 3 * 21), 0, random_floats(4 * 21, 7)));
+}
+
+static Floats check_gated_delta(std::shared_ptr<Device> device) {
+    constexpr int heads = 2, key_dim = 12, value_dim = 22, channels = 2 * key_dim + heads * value_dim;
+    Program program = program_with({0, 0, 4, channels + 2 * heads, heads, key_dim, value_dim});
+    int mixed = random_input(device, program, channels + heads * value_dim), controls = random_input(device, program, 2 * heads);
+    DeltaSettings settings{1, false, random_floats(4 * channels, 8), {0.1f, 1}, {-3, 1}, random_floats(value_dim, 9), 0.01f};
+    return check_paths(*device, program, program.gated_delta(mixed, controls, 0, settings));
+}
+
+static Floats check_experts(std::shared_ptr<Device> device) {
+    constexpr int experts = 4, width = 32, inner = 16;
+    Program program = program_with({1, 2});
+    auto gate_up = pack(device, "F32", random_floats(2 * experts * inner * width, 10), width, true);
+    auto down = pack(device, "F32", random_floats(experts * width * inner, 11), inner);
+    int x = random_input(device, program, width), logits = random_input(device, program, experts);
+    int sum = program.experts(x, logits, gate_up, down, {}, 0, Activation::clamped_swiglu, {2, true, {}});
+    return check_paths(*device, program, program.soft_cap(program.scale(sum, 0.1f), 2));
 }
 
 static Floats ranking(const Device& device) {
@@ -130,13 +173,15 @@ static Floats ranking(const Device& device) {
 
 int main() {
     auto portable = std::make_shared<Device>("portable", 1);
-    Floats attention = check_attention(portable);
     for (const Kernels* kernels : supported_kernels()) {
         std::printf("checking %s\n", kernels->name);
         auto device = std::make_shared<Device>(kernels->name, 3);
         for (const Format& format : std::span(kernels->formats, kernels->format_count))
             check_linear(device, format.layout.name);
-        expect(close(check_attention(device), attention, 1e-5f), *device, "attention values");
+        for (int window : {0, 19})
+            expect(close(check_attention(device, window), check_attention(portable, window), 1e-5f), *device, "attention values");
+        for (auto check : {check_short_conv, check_gated_delta, check_experts})
+            expect(close(check(device), check(portable), 1e-5f), *device, "the values of a recurrent layer or of experts");
         expect(close(ranking(*device), ranking(*portable), 1e-5f), *device, "ranking");
     }
     std::printf("%d passed, %d failed\n", passed, failed);

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from attention import PAGES, SHAPES, Attention, forest
+from attention import PAGES, SHAPES, VARIANTS, Attention, assert_nodes_are_plain_steps, forest
 
 from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
@@ -19,12 +19,16 @@ def test_ragged_trees_agree_with_the_reference(cpu, shape, norms):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_node_has_the_bits_of_a_plain_step(instruction_set, shape):
-    rows, texts = forest(1)
-    together = Attention(CpuBackend(3, instruction_set), *shape)(rows)
-    plain, pages = Attention(CpuBackend(1, instruction_set), *shape), list(range(PAGES))
-    for actual, text in list(zip(together, texts, strict=True))[::3]:
-        plain.causal(pages, text[:-1])
-        assert np.array_equal(actual, plain.causal(pages, text[-1:], len(text) - 1)[0])
+    assert_nodes_are_plain_steps(lambda backend: Attention(backend, *shape), instruction_set)
+
+
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_variants_agree_with_the_reference_and_with_plain_steps(cpu, instruction_set, variant):
+    rows, _ = forest(0)
+    expected = Attention(ReferenceBackend(), 4, 2, 16, **variant)(rows)
+    assert np.abs(Attention(cpu, 4, 2, 16, **variant)(rows) - expected).max() < 1e-3
+    assert np.abs(Attention(cpu, 4, 2, 16)(rows) - expected).max() > 0.1
+    assert_nodes_are_plain_steps(lambda backend: Attention(backend, 4, 2, 16, **variant), instruction_set)
 
 
 def test_a_block_attends_in_both_directions(cpu):

@@ -9,7 +9,7 @@ from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.reference.ops import TORCH_DTYPES
-from foredraft.ops.rows import Rows
+from foredraft.ops.rows import BLOCK_OUTPUTS, Rows
 
 DTYPES = list(DType)
 FLOATS = [DType.BF16, DType.F16, DType.F32]
@@ -33,6 +33,8 @@ def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False, activati
     x, residual = table(random(ROWS, inputs)), table(random(ROWS, outputs))
     weights = random((1 + gated) * outputs, inputs) / inputs**0.5
     matrix = backend.matrix(outputs, inputs, dtype, gated=gated)
+    if dtype is DType.MXFP4:  # The kernels have no quantiser for it.
+        weights = mxfp4_blocks(weights)
     split = len(weights) // 3
     matrix.load(split, weights[split:])
     matrix.load(0, weights[:split])
@@ -68,6 +70,10 @@ def blocks(dtype, values, scales):
     return result
 
 
+def mxfp4_blocks(values):
+    return gguf.quantize(values, gguf.GGMLQuantizationType.MXFP4).view(DType.MXFP4.block)
+
+
 def read_back(backend, matrix, count):
     rows = Rows()
     rows.add_sequence(list(range(10)), list(range(count)))
@@ -91,20 +97,22 @@ def test_agrees_with_the_reference(cpu, dtype, outputs, inputs, fused, gated):
     assert np.abs(actual - expected).max() < (0.02 if dtype.quantized else 5e-6) * np.abs(expected).max()
 
 
-def test_a_gelu_gate_agrees_with_the_reference(cpu):
-    gelu, expected, silu = (
+@pytest.mark.parametrize("gate", ["gelu_tanh", "sigmoid", "clamped_swiglu"])
+def test_other_gates_agree_with_the_reference(cpu, gate):
+    actual, expected, silu = (
         layer(backend, DType.F32, 95, 129, gated=True, activation=activation)(range(ROWS))
-        for backend, activation in [(cpu, "gelu_tanh"), (ReferenceBackend(), "gelu_tanh"), (cpu, "silu")]
+        for backend, activation in [(cpu, gate), (ReferenceBackend(), gate), (cpu, "silu")]
     )
-    assert np.abs(gelu - expected).max() < 5e-6 * np.abs(expected).max() < np.abs(silu - expected).mean()
+    assert np.abs(actual - expected).max() < 5e-6 * np.abs(expected).max() < np.abs(silu - expected).mean()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_row_has_the_same_bits_in_any_company_on_any_threads(instruction_set, dtype, gated):
-    single = layer(CpuBackend(1, instruction_set), dtype, 75, 200, fused=True, gated=gated)
+    inputs = 224 if dtype is DType.MXFP4 else 200  # A file has only whole blocks.
+    single = layer(CpuBackend(1, instruction_set), dtype, 75, inputs, fused=True, gated=gated)
     alone = np.concatenate([single([row]) for row in range(ROWS)])
-    threaded = layer(CpuBackend(3, instruction_set), dtype, 75, 200, fused=True, gated=gated)
+    threaded = layer(CpuBackend(3, instruction_set), dtype, 75, inputs, fused=True, gated=gated)
     generator = np.random.default_rng(0)
     for count in [*range(1, 28), 127, 128, 129, ROWS]:
         numbers = generator.permutation(ROWS)[:count].tolist()
@@ -151,6 +159,30 @@ def test_weights_that_come_quantised_are_kept_and_multiplied_exactly(cpu, storag
     x[:, ::32], x[:, 1::32] = 127, 0  # so that every group's step is 1, and the input is not rounded
     error = np.abs(multiply(cpu, matrix, x) - x.astype(float) @ weights.T)
     assert (error <= 1e-6 * np.abs(x) @ np.abs(weights).T).all()
+
+
+def test_mxfp4_is_kept_and_multiplied_exactly(cpu):
+    generator = np.random.default_rng(0)
+    stored = mxfp4_blocks((generator.normal(size=(45, 96)) * 4.0 ** generator.integers(-20, 20, (45, 1))).astype("f"))
+    weights = gguf.dequantize(stored.view(np.uint8), gguf.GGMLQuantizationType.MXFP4)
+    matrix = cpu.matrix(45, 96, DType.MXFP4)
+    matrix.load(0, stored)
+    assert np.array_equal(read_back(cpu, matrix, 45), weights)
+    x = generator.integers(-63, 64, (11, 96)).astype(np.float32)
+    x[:, ::32], x[:, 1::32] = 127, 0
+    error = np.abs(multiply(cpu, matrix, x) - x.astype(float) @ weights.T)
+    assert (error <= 1e-6 * np.abs(x) @ np.abs(weights).T).all()
+
+
+def test_blocks_of_outputs_have_the_bits_of_the_whole(cpu):
+    generator = np.random.default_rng(0)
+    x, matrix = generator.normal(size=(5, 70)).astype("f"), cpu.matrix(7 * BLOCK_OUTPUTS, 70, DType.Q8_0)
+    matrix.load(0, generator.normal(size=(7 * BLOCK_OUTPUTS, 70)).astype("f"))
+    rows = Rows(input_embeds=x, blocks=[1, 4, 6])
+    rows.add_sequence([0], [0] * len(x))
+    run = cpu.compile(lambda ops: [ops.linear_blocks(ops.input_embeds(70), matrix, 4)], cpu.kv_store(CACHE, 1))
+    expected = multiply(cpu, matrix, x).reshape(5, 7, -1)[:, rows.blocks]
+    assert np.array_equal(run(rows)[0].reshape(5, 4, -1)[:, :3], expected)
 
 
 @pytest.mark.parametrize("storage", QUANTIZED)

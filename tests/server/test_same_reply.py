@@ -15,9 +15,9 @@ from foredraft.server.protocols.completions import CompletionWriter
 from foredraft.server.protocols.messages import MessagesWriter
 from foredraft.server.protocols.responses import ResponsesBody, ResponsesWriter
 from foredraft.server.protocols.writer import Reply, Sample
+from foredraft.text.harmony import reply_parser
 from foredraft.text.markers import StopScope
-from foredraft.text.reply_formats import TOOL_FORMATS, Function, ReplyLayout
-from foredraft.text.reply_parser import ReplyParser
+from foredraft.text.reply_formats import HARMONY_TAGS, TOOL_FORMATS, Function, ReplyLayout
 
 FUNCTIONS = [Function(name="get"), Function(name="get.all")]
 FRAGMENTS = ["a", "é", " ", "\n", "<", "[", "{", "}", '"', "\\", "<tool", "</thi", "[TOOL", "<|tool"]
@@ -34,7 +34,22 @@ CUTS = st.sets(st.integers(0, 300))
 
 
 def layout_of(form, thinking):
-    return ReplyLayout(format=TOOL_FORMATS[form], thinking=thinking, functions=FUNCTIONS, callable=FUNCTIONS)
+    tags = {"tags": HARMONY_TAGS} if form == "harmony" else {}
+    return ReplyLayout(format=TOOL_FORMATS[form], thinking=thinking, functions=FUNCTIONS, callable=FUNCTIONS, **tags)
+
+
+def as_written(layout, reasoning, content, calls):
+    opener, closer = ("", layout.tags.closer) if layout.thinking == "begun" else layout.tags
+    parts = ["" if layout.thinking == "never" else f"{opener}\n{reasoning}\n{closer}"]
+    if layout.format.channels:
+        parts.append(content and f"<|channel|>{'commentary' if calls else 'final'}<|message|>{content}<|end|>")
+        return "<|start|>assistant".join(filter(None, [*parts, layout.format.write(calls)]))
+    return f"{parts[0]}\n\n{content}{layout.format.write(calls) if calls else ''}"
+
+
+def can_be_written(arguments, syntax):
+    """Only JSON has escapes for any key, and for the markers themselves."""
+    return syntax == "json" or all(key == "a" and "<" not in str(value) for key, value in arguments.items())
 
 
 def pieces_of(text, cuts):
@@ -109,10 +124,10 @@ def message_parts(block, *, whole):
 def test_every_protocol_gives_the_reply_that_was_written(form, thinking, reasoning, content, calls, cuts):
     layout = layout_of(form, thinking)
     reasoning = "" if thinking == "never" else reasoning
+    calls = [call for call in calls if can_be_written(call[1], layout.format.syntax)]
     if not layout.format.opener:
-        content, calls = "" if calls else content, calls[:1]
-    thought = {"never": "", "may": f"<think>\n{reasoning}\n</think>\n\n", "begun": f"{reasoning}</think>"}[thinking]
-    pieces = pieces_of(thought + content + (layout.format.write(calls) if calls else ""), cuts)
+        content, calls = "" if calls and not layout.format.channels else content, calls[:1]
+    pieces = pieces_of(as_written(layout, reasoning, content, calls), cuts)
 
     whole, events = write(lambda reply: CompletionWriter(ChatBody(messages=HELLO), reply), layout, pieces)
     views = [
@@ -140,7 +155,7 @@ def test_every_protocol_gives_the_reply_that_was_written(form, thinking, reasoni
 @given(st.sampled_from(list(TOOL_FORMATS)), st.sampled_from(["never", "may", "begun"]), ANYTHING, CUTS)
 def test_any_text_at_all_parses_alike_in_any_pieces(form, thinking, text, cuts):
     def parse(pieces):
-        parser = ReplyParser(layout_of(form, thinking))
+        parser = reply_parser(layout_of(form, thinking))
         parts = [*(part for piece in pieces for part in parser.feed(piece)), *parser.finish()]
         return [(kind, each) for kind, more in parts for each in ([more] if kind == "call" else more)]
 

@@ -157,8 +157,9 @@ def _refuse_variants(metadata: Json) -> None:
 
 
 def _interleaved_tensors(spec: ModelSpec) -> dict[str, int]:
-    if any(each.rope and 2 * len(each.rope.frequencies) < each.head_dim for each in spec.attentions):
-        raise unsupported("a rope.dimension_count below the head's size in this family", "RoPE over the whole head")
+    for each in spec.attentions:
+        if each.rope and (turning := 2 * len(each.rope.frequencies)) < each.head_dim:
+            raise unsupported(f"rope.dimension_count {turning} in this family", "RoPE over the whole head")
     return {
         f"{NAMES.in_layer(index, part)}.{kind}": layer.attention.head_dim
         for index, layer in enumerate(spec.layers)

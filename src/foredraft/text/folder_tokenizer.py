@@ -90,7 +90,7 @@ def _tokenizer_class(folder: Path, settings: dict[str, Any]) -> str:
         return named
     if model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not named):
         return "Qwen2Tokenizer"
-    if str(model_type).startswith("qwen3_5") and named in ("", "Qwen2Tokenizer"):
+    if model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text") or (model_type == "qwen3_5_text" and not named):
         return "Qwen3_5Tokenizer"
     return "TokenizersBackend" if model_type in _WITHOUT_OWN_CLASS else named
 

@@ -3,7 +3,7 @@
 Its metadata is translated to the settings of a config.json, and its tensors get the names that safetensors uses.
 """
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -36,13 +36,13 @@ _OTHER_KEYS = {
     *("attention.layer_norm_rms_epsilon", "attention.sliding_window_pattern"),
     *("rope.freq_base", "rope.dimension_count", "rope.dimension_sections"),
 }
+_QWEN3_PARTS = (
+    *("embedding", "final_norm", "head", "layers", "attention_norm", "mlp_norm"),
+    *("query", "key", "value", "query_norm", "key_norm", "out", "gate", "up", "down"),
+)
 # Each part of a tensor's name between the dots, with the same part of its name in safetensors.
 _NAME_PARTS = {
-    **{
-        getattr(gguf_names.NAMES, part.name): getattr(NAMES, part.name)
-        for part in fields(NAMES)
-        if getattr(NAMES, part.name)
-    },
+    **{getattr(gguf_names.NAMES, part): getattr(NAMES, part) for part in _QWEN3_PARTS},
     "markov_w1": heads.MARKOV_IN,
     "markov_w2": heads.MARKOV_OUT,
     "conf_proj": heads.CONFIDENCE,
@@ -72,10 +72,12 @@ class BlockGguf:
         metadata = gguf.own_metadata(file, _ARCHITECTURE)
         if unknown := sorted(metadata.keys() - _SETTINGS.keys() - _OTHER_KEYS):
             raise unsupported_variant(f"{_ARCHITECTURE}.{unknown[0]}", metadata[unknown[0]])
+        if (shared := config_fields(metadata))["partial_rotary_factor"] != 1:
+            raise unsupported_variant(f"{_ARCHITECTURE}.rope.dimension_count", metadata["rope.dimension_count"])
         tokens = file.metadata.get("tokenizer.ggml.tokens")
         markov, reduced = file.tensors.get(f"{heads.MARKOV_IN}.weight"), file.tensors.get("d2t")
         return {
-            **config_fields(metadata),
+            **shared,
             "vocab_size": count(metadata, "vocab_size", default=len(tokens) if isinstance(tokens, list) else None),
             "draft_vocab_size": reduced.shape[0] if reduced else None,
             "mask_token_id": count(file.metadata, "tokenizer.ggml.mask_token_id", low=0),
