@@ -59,7 +59,9 @@ def save_block_drafter(folder, *, seed=0, tensors=None, second=False, dflash=Non
     (folder / "config.json").write_text(json.dumps(published | config))
     save_file({k: v for k, v in (weights | (tensors or {})).items() if v is not None}, folder / "model.safetensors")
     if second:
-        save_block_drafter(folder / "second", seed=seed + 1, num_target_layers=(published | config)["num_target_layers"])
+        save_block_drafter(
+            folder / "second", seed=seed + 1, num_target_layers=(published | config)["num_target_layers"]
+        )
     return folder
 
 

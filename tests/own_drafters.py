@@ -3,10 +3,17 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
+from eagles import record_nodes
+from engines import greedy
+from logits import FP16_CACHE
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE, save_random_model, save_tiny_model, tiny_config
-from transformers import AutoConfig
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from foredraft import LLM
 
 
 def add_mtp_head(target) -> Path:
@@ -55,3 +62,63 @@ def save_assistant(folder, target, *, clusters=7, chosen=7, vocab_size=VOCAB_SIZ
         ordering = torch.randperm(vocab_size, generator=torch.Generator().manual_seed(4))
         save_file(load_file(path) | {"masked_embedding.token_ordering": ordering}, path, {"format": "pt"})
     return Path(folder)
+
+
+def unquantise_drafters(monkeypatch):
+    for kind in ("mtp", "assistant"):
+        monkeypatch.setattr(f"foredraft.drafters.{kind}.kind.draft_quantization", lambda backend: None)
+
+
+def mtp_logits(folder):
+    """The head's logits after committed tokens and draft tokens, rebuilt from transformers' layers with no cache."""
+    target, donor = (AutoModelForCausalLM.from_pretrained(each) for each in (folder, folder / "donor"))
+    weights = load_file(folder / "model.safetensors")
+
+    def norm(part, x):
+        weight = 1 + weights[f"mtp.pre_fc_norm_{part}.weight"]
+        return functional.rms_norm(x, x.shape[-1:], weight, target.config.rms_norm_eps)
+
+    @torch.no_grad()
+    def logits(tokens, path):
+        states = target.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        for depth in range(len(path) + 1):
+            embedded = target.model.embed_tokens(torch.tensor([[*tokens[1:], *path[:depth]]]))
+            fused = torch.cat([norm("embedding", embedded), norm("hidden", states)], -1) @ weights["mtp.fc.weight"].T
+            states = torch.cat([states, donor.model(inputs_embeds=fused).last_hidden_state[:, -1:]], 1)
+        return target.lm_head(states[0, -1]).numpy()
+
+    return logits
+
+
+def assistant_logits(target_folder, folder):
+    """The same from transformers' assistant, called as its assisted generation calls it."""
+    target, assistant = map(AutoModelForCausalLM.from_pretrained, (target_folder, folder))
+
+    @torch.no_grad()
+    def logits(tokens, path):
+        read = target.model(torch.tensor([tokens[:-1]]), return_shared_kv_states=True)
+        state, window = read.last_hidden_state[:, -1:], target.config.sliding_window
+        shared = dict(read.shared_kv_states)
+        # The target's cache would have kept only a window of these.
+        shared["sliding_attention"] = tuple(each[:, :, -window:] for each in shared["sliding_attention"])
+        for token in (tokens[-1], *path):
+            inputs = torch.cat([target.model.embed_tokens(torch.tensor([[token]])), state], -1)
+            out = assistant(
+                inputs_embeds=inputs, position_ids=torch.tensor([[len(tokens) - 1]]), shared_kv_states=shared
+            )
+            state = out.last_hidden_state
+        return out.logits[0, -1].numpy()
+
+    return logits
+
+
+def assert_drafts_like(expected, model, **settings):
+    """At nodes all over the trees of two requests, on a cold cache and on a warm one."""
+    llm = LLM(model, method="tree", draft_tokens=4, **settings)
+    nodes, params = record_nodes(llm), greedy(30, logit_bias=dict.fromkeys(b"ab", 100))
+    for _ in ("cold", "warm"):
+        results = llm.generate(["q", "0123456789" * 5], params)
+    assert all(result.stats.accepted for result in results)
+    assert max(len(path) for _, path, _ in nodes) > 1
+    for tokens, path, logits in nodes[:: len(nodes) // 25]:
+        assert np.abs(logits - expected(tokens, path)).max() < FP16_CACHE

@@ -9,11 +9,21 @@ from foredraft.sampling.sampler import Sampler
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<code>"]
 SPECIAL = ["<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
 SPECIAL += ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"]
+SPECIAL += [
+    "<|tool_call>",
+    "<tool_call|>",
+    '<|"|>',
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+]
+SPECIAL += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
 
 
 def save_model_with_markers(folder, template):
     """Its tokenizer has the markers of every family."""
-    save_tiny_model(folder, vocab_size=VOCAB_SIZE + len(ADDED + SPECIAL), max_position_embeddings=4096)
+    save_tiny_model(folder, vocab_size=VOCAB_SIZE + len(ADDED + SPECIAL), max_position_embeddings=8192)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(ADDED)
     tokenizer.add_tokens(SPECIAL, special_tokens=True)

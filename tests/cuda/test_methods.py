@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from eagles import Paper, record_nodes, save_shallow_eagle
 from engines import assert_idle, engine_of, greedy
+from own_drafters import add_mtp_head, save_assistant
+from tiny import save_tiny_model
 
-from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
+from foredraft import LLM, D2SDSettings, FlexDraftSettings, ForedraftError, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.blocks import BlockProposer
 from foredraft.engine import costs
@@ -97,6 +99,20 @@ def test_eagle_has_the_papers_logits_and_gives_the_plain_text(target, tmp_path):
     for tokens, path, logits in nodes:
         expected = paper.logits(tokens, path)
         assert np.abs(logits - expected).max() < 0.15 * expected.std()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "lfm2"])
+def test_trees_on_a_family_that_runs_as_pytorch_operations(tmp_path, family):
+    draft = model = save_tiny_model(tmp_path / "target", family)
+    if family == "qwen3_5_moe_text":
+        add_mtp_head(model)
+    elif family == "gemma4_text":
+        draft = save_assistant(tmp_path / "assistant", model)
+    params = greedy(40, logit_bias=dict.fromkeys(b"ab", 100))
+    results = assert_plain_text(model, on_gpu(model, method="tree", draft=draft, draft_tokens=3), params)
+    assert all(result.stats.accepted for result in results)
+    with pytest.raises(ForedraftError, match="row_invariant"):
+        on_gpu(model, method="plain", row_invariant=True)
 
 
 def test_a_drafter_on_the_gpu_serves_a_target_on_the_cpu(target):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tiny import save_tiny_model
+from tiny import FAMILIES, LLAMA_LIKE, save_tiny_model
 
 from foredraft import ForedraftError
 from foredraft.models.source import ModelSource
@@ -32,6 +32,7 @@ def text(tokens, start=0, outputs=None, pages=(4, 1, 9)):
         ("qwen3", "bfloat16", 0.6),
         ("smollm3", "float32", 0.02),
         ("granite", "float32", 0.02),
+        *((family, "float32", 0.02) for family in FAMILIES if family not in (*LLAMA_LIKE, "llama3")),
     ],
 )
 def test_logits_and_states_agree_with_the_reference(cuda, tmp_path, family, dtype, error):
@@ -60,10 +61,11 @@ def test_passes_of_one_bucket_share_their_buffers_and_keep_their_results(cuda, t
 def test_padding_writes_nothing_and_spoils_nothing(cuda, target):
     ours = decoder(target, cuda())
     with ours.cache._store.stream.use():
-        ours.cache._store.entries.fill_(torch.nan)
+        for entries in ours.cache._store.entries:
+            entries.fill_(torch.nan)
         ours.weights.embedding.weight[0] = torch.nan  # the padding's token
     assert np.isfinite(ours.run(text([1, 2, 3, 4, 5]))).all()
-    written = ours.cache._store.entries.isfinite().flatten(2).any(2)
+    written = torch.stack(ours.cache._store.entries).isfinite().flatten(2).any(2)
     assert written.nonzero().tolist() == [[layer, 64 + slot] for layer in (0, 1) for slot in range(5)]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
-from tiny import FAMILIES, WITHOUT_FLEXDRAFT, VOCAB_SIZE, save_tiny_model
+from tiny import FAMILIES, VOCAB_SIZE, WITHOUT_FLEXDRAFT, save_tiny_model
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.drafters.flexdraft import kind as loading

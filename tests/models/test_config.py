@@ -79,7 +79,7 @@ def test_written_configs_agree_with_transformers(model_type, fields):
 
 @pytest.mark.parametrize("model_type", families.FAMILIES)
 def test_a_familys_defaults_are_those_of_transformers(model_type):
-    """A config that says little must describe the same model as the one in which transformers has filled in the rest."""
+    """A short config must describe the same model as the one in which transformers has filled in the rest."""
     theirs = AutoConfig.for_model(model_type)
     needed = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     sizes = ("num_experts", "num_local_experts", "moe_intermediate_size", "shared_expert_intermediate_size")

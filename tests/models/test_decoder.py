@@ -2,27 +2,38 @@
 
 import numpy as np
 import pytest
-import torch
-from logits import FP16_CACHE, FP32_CACHE, TOKENS, ours, theirs
+from logits import FP16_CACHE, TOKENS, assert_agree, ours, theirs
+from published_layouts import WRAPPERS, save_in_mxfp4, save_multimodal, save_with_stacked_experts
 from safetensors.torch import load_file, save_file
 from tiny import FAMILIES, save_tiny_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.ops.reference.backend import ReferenceBackend
-
-
-def assert_agree(model, tokens=TOKENS):
-    expected = theirs(model, tokens)
-    assert expected.std() > 10 * FP16_CACHE
-    assert np.abs(ours(model, tokens, ReferenceBackend(torch.float32)) - expected).max() < FP32_CACHE
-    assert np.abs(ours(model, tokens, CpuBackend(2)) - expected).max() < FP16_CACHE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_each_family(tmp_path, family, dtype):
     assert_agree(save_tiny_model(tmp_path, family, dtype=dtype, shards=dtype == "bfloat16"))
+
+
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_the_text_model_inside_a_multimodal_checkpoint(tmp_path, family):
+    # transformers' multimodal Gemma 3 ignores a cap on the logits, which no real one has.
+    settings = {"gemma3_text": {"final_logit_softcapping": None}, "gemma4_text": {"pad_token_id": 256}}.get(family, {})
+    whole = save_multimodal(tmp_path / "whole", save_tiny_model(tmp_path / "text", family, **settings))
+    assert_agree(whole, loader=AutoModelForImageTextToText)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
+def test_stacked_experts(tmp_path, family):
+    original = save_tiny_model(tmp_path / "apart", family)
+    assert_agree(save_with_stacked_experts(tmp_path / "stacked", original), original)
+
+
+def test_experts_in_mxfp4(tmp_path):
+    original = save_tiny_model(tmp_path / "floats", "gpt_oss")
+    assert_agree(save_in_mxfp4(tmp_path / "packed", original), original, quantised=True)
 
 
 def test_biases_and_odd_sizes(tmp_path):
@@ -56,7 +67,7 @@ def test_smollm2():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = "The capital of France is Paris. def add(a, b):\n    return a + b\n\nOnce upon a time there lived 3 bears."
     tokens = AutoTokenizer.from_pretrained(name)(text)["input_ids"]
-    assert_agree(name, tokens)
+    assert_agree(name, tokens=tokens)
     assert (
         ours(name, tokens, CpuBackend(2), quantize="int8").argmax(1) == theirs(name, tokens).argmax(1)
     ).mean() > 0.85

@@ -62,7 +62,9 @@ def test_each_family_has_the_config_and_text_of_its_original(tmp_path, family, c
     path = save_tiny_gguf(tmp_path, family, **config)
     ours, theirs = (dataclasses.asdict(ModelSource(model).config) for model in (path, tmp_path))
     for our_layer, their_layer in zip(ours["layers"], theirs["layers"], strict=True):
-        our_rope, their_rope = ((layer["mixer"].pop("rope") or {}).get("frequencies", ()) for layer in (our_layer, their_layer))
+        our_rope, their_rope = (
+            (layer["mixer"].pop("rope") or {}).get("frequencies", ()) for layer in (our_layer, their_layer)
+        )
         assert our_rope == pytest.approx(their_rope, rel=1e-6)
     differences = {
         "architecture": family.replace("mistral", "llama").replace("llama3", "llama"),

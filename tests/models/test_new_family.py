@@ -13,12 +13,10 @@ from tiny import save_tiny_model
 from torch import float32
 
 from foredraft import LLM
-from foredraft.checkpoints.fields import positive
 from foredraft.models.config import read_mlp, read_model, read_moe
 from foredraft.models.families import FAMILIES, mistral
 from foredraft.models.family import Family
 from foredraft.models.names import TensorNames
-from foredraft.models.spec import LayerSpec
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.backend import ReferenceBackend
 
@@ -65,6 +63,8 @@ def test_its_logits_agree_with_transformers(mixtral, registered, instruction_set
 
 def test_it_is_quantised_and_drafts_for_itself(mixtral, registered):
     [plain] = LLM(mixtral, method="plain", quantize="int8").generate("Hello", greedy(30))
-    [drafted] = LLM(mixtral, method="tree", draft=mixtral, draft_tokens=3, quantize="int8").generate("Hello", greedy(30))
+    [drafted] = LLM(mixtral, method="tree", draft=mixtral, draft_tokens=3, quantize="int8").generate(
+        "Hello", greedy(30)
+    )
     assert outcome(drafted) == outcome(plain)
     assert drafted.stats.accepted > 15

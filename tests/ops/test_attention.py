@@ -3,7 +3,6 @@ import pytest
 from attention import PAGES, SHAPES, VARIANTS, Attention, assert_nodes_are_plain_steps, forest
 
 from foredraft.ops.cache_spec import LayerCache
-from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 

@@ -14,7 +14,17 @@ from hypothesis import strategies as st
 
 from foredraft import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops._native import Activation, AttentionSettings, DeltaSettings, Device, KVStore, LayerShape, Matrix, Program, Routing
+from foredraft.ops._native import (
+    Activation,
+    AttentionSettings,
+    DeltaSettings,
+    Device,
+    KVStore,
+    LayerShape,
+    Matrix,
+    Program,
+    Routing,
+)
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows
 
@@ -59,7 +69,9 @@ def record(device):
     program = Program(store(2))
     program.keep(
         program.gather_output_rows(
-            program.attention(program.embed(table, False), program.rope_table([1, 0.1], 1, False), 0, AttentionSettings())
+            program.attention(
+                program.embed(table, False), program.rope_table([1, 0.1], 1, False), 0, AttentionSettings()
+            )
         )
     )
     return program

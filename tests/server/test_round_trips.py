@@ -1,20 +1,13 @@
 """A call, its result and the answer, under a template of each family; and what else a chat's structure touches."""
 
-import json
-
 import openai
 import pytest
 import templates
+from round_trips import ARGUMENTS, HERMES, REPLIES, TOOLS, assert_round_trip
 from scripts import Script, save_model_with_markers
 from serving import HELLO, serving
 
 from foredraft import LLM
-
-PARAMETERS = {"properties": {"unit": {"type": "string"}, "city": {"type": "string"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
-ARGUMENTS = '{"city": "Z\\u00fcrich <code>", "unit": "m\\/s"}'
-CALL = '{"name": "weather", "arguments": ' + ARGUMENTS + "}"
-HERMES = f"<tool_call>\n{CALL}\n</tool_call>"
 
 
 @pytest.fixture(scope="module")
@@ -34,32 +27,20 @@ def serve(model, monkeypatch, request):
     return start
 
 
-@pytest.mark.parametrize(
-    ("template", "written"),
-    [
-        (templates.QWEN3, f"<think>\nHm.\n</think>\n\n{HERMES}"),
-        (templates.LLAMA3, '<|python_tag|>{"type": "function", ' + CALL[1:].replace("arguments", "parameters")),
-        (templates.GRANITE, f"<|tool_call|>[{CALL}]"),
-        (templates.MISTRAL, f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{ARGUMENTS}"),
-        (templates.MISTRAL_JSON, f'[TOOL_CALLS][{CALL[:-1]}, "id": "abcdefghi"}}]'),
-        (templates.STRICT_TURNS, HERMES),
-    ],
-    ids=["qwen3", "llama3", "granite", "mistral", "mistral-json", "no tools"],
-)
-def test_the_call_is_the_models_own_and_reaches_the_next_prompt_with_its_result(serve, template, written):
-    server, script = serve(chat_template=template)
-    script.say(written, "It rains.")
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Be kind."}, *HELLO]
-    [choice] = server.chat(messages, tools=TOOLS, temperature=0).choices
-    [call] = choice.message.tool_calls
-    assert (call.function.name, call.function.arguments, choice.finish_reason) == ("weather", ARGUMENTS, "tool_calls")
+IMITATIONS = {
+    "qwen3": templates.QWEN3,
+    "llama3": templates.LLAMA3,
+    "granite": templates.GRANITE,
+    "mistral": templates.MISTRAL,
+    "mistral-json": templates.MISTRAL_JSON,
+    "hermes": templates.STRICT_TURNS,
+}
 
-    messages += [choice.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
-    assert server.chat(messages, tools=TOOLS, temperature=0).choices[0].message.content == "It rains."
-    first, second = script.prompts
-    assert all(text in first for text in ("Be brief.", "Be kind.", '"weather"', "Hello"))
-    history = second.partition("Hello")[2]
-    assert history.index(json.dumps(json.loads(ARGUMENTS), ensure_ascii=False)) < history.index("Rain")
+
+@pytest.mark.parametrize("form", IMITATIONS)
+def test_the_call_is_the_models_own_and_reaches_the_next_prompt_with_its_result(serve, form):
+    """tests/llama_cpp does the same with the real templates, and with those of the other families."""
+    assert_round_trip(*serve(chat_template=IMITATIONS[form]), REPLIES[form])
 
 
 def test_an_unknown_format_is_said_to_be_unknown_unless_it_is_named(serve):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, unsupported
@@ -46,8 +47,9 @@ class GgufModel:
             "dtype": "float32" if embedding.dtype == "F32" else "float16",
         }
         self.spec, self.checkpoint = read_layers(name, file, layout, config)
-        known = {*tensor_shapes(self.spec), _ROPE_DIVISORS, *_LONGROPE.values(), *_unused_tensors(self.spec, file)}
-        if unknown := with_views(self.checkpoint, self.spec).names() - known:
+        present = with_views(self.checkpoint, self.spec).names()
+        known = {*tensor_shapes(self.spec), _ROPE_DIVISORS, *_LONGROPE.values(), *_unused_tensors(self.spec, present)}
+        if unknown := present - known:
             raise ForedraftError(
                 f"The tensor {min(unknown)} is no part of a plain {model_type} model; use a model with the standard "
                 "layers."
@@ -110,7 +112,7 @@ def _complete_layer(layer: LayerSpec, index: int, window: int | None, checkpoint
             mixer,
             rope=rope,
             window=window or mixer.window,
-            values_from_keys=mixer.value_norm and not has(NAMES.value, "weight"),
+            values_from_keys=mixer.value_norm and not (has(NAMES.value, "weight") or has(NAMES.qkv, "weight")),
             qkv_bias=has(NAMES.query, "bias") or has(NAMES.qkv, "bias"),
             out_bias=has(NAMES.out, "bias"),
         )
@@ -132,12 +134,12 @@ def _longrope_fields(name: str, file: GgufFile, metadata: Json) -> Json:
     return {"rope_parameters": {**rope_scaling(metadata), **own}}
 
 
-def _unused_tensors(spec: ModelSpec, file: GgufFile) -> list[str]:
+def _unused_tensors(spec: ModelSpec, names: Iterable[str]) -> list[str]:
     """The tensors of an MTP head, and keys and values that Gemma 4 stores for layers that read those of another."""
     prefixes = [NAMES.in_layer(len(spec.layers), "")] if spec.mtp_layer else []
     for index, cache in enumerate(spec.cache):
         prefixes += (NAMES.in_layer(index, part) for part in (NAMES.key, NAMES.value) if cache is None)
-    return [name for name in file.tensors if name.startswith(tuple(prefixes))]
+    return [name for name in names if name.startswith(tuple(prefixes))]
 
 
 def _find_family(metadata: Json) -> tuple[str, GgufLayout]:

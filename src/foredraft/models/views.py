@@ -5,7 +5,7 @@ outputs of every expert, one expert after another.
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import itemgetter
 
 import numpy as np
@@ -19,8 +19,12 @@ Views = Iterator[tuple[str, View]]
 
 
 def with_views(checkpoint: Checkpoint, spec: ModelSpec) -> Checkpoint:
-    views = {name: view for index in range(len(spec.layers)) for name, view in _Layer(checkpoint, spec, index).views()}
-    return ViewedCheckpoint(checkpoint, views) if views else checkpoint
+    # A query with a gate may itself be part of a fused tensor, so it is split in a second round.
+    for find in (_Layer.views, _Layer.gated_queries):
+        layers = (_Layer(checkpoint, spec, index) for index in range(len(spec.layers)))
+        if views := dict(chain.from_iterable(map(find, layers))):
+            checkpoint = ViewedCheckpoint(checkpoint, views)
+    return checkpoint
 
 
 class _Layer:
@@ -34,7 +38,8 @@ class _Layer:
     def views(self) -> Views:
         names, mixer, ffn = self._names, self._spec.mixer, self._spec.ffn
         if isinstance(mixer, Attention):
-            yield from self._attention(mixer)
+            queries, keys = (1 + mixer.gated) * mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
+            yield from self._split(names.qkv, {names.query: queries, names.key: keys, names.value: keys})
         if isinstance(mixer, ShortConv):
             yield from self._reshaped(names.conv, [mixer.width, mixer.taps], [mixer.width, 1, mixer.taps])
         if isinstance(mixer, GatedDelta):
@@ -46,16 +51,19 @@ class _Layer:
             yield from self._experts(moe, "weight")
             yield from self._experts(moe, "bias") if moe.expert.bias else ()
 
-    def _shape(self, part: str) -> tuple[int, ...] | None:
-        return self._checkpoint.shape(self._prefix + part) if self._prefix + part in self._checkpoint else None
-
-    def _attention(self, spec: Attention) -> Views:
-        names, size, keys = self._names, spec.head_dim, spec.kv_heads * spec.head_dim
-        yield from self._split(names.qkv, {names.query: spec.heads * size, names.key: keys, names.value: keys})
-        for kind, columns in (("weight", [self._hidden]), ("bias", []))[: spec.gated * (1 + spec.qkv_bias)]:
+    def gated_queries(self) -> Views:
+        """The query projection of gated attention holds each head's query and then that head's gate."""
+        names, spec = self._names, self._spec.mixer
+        if not isinstance(spec, Attention) or not spec.gated:
+            return
+        size = spec.head_dim
+        for kind, columns in (("weight", [self._hidden]), ("bias", []))[: 1 + spec.qkv_bias]:
             for part, rows in ((names.query, slice(size)), (names.output_gate, slice(size, None))):
                 source, shape = f"{self._prefix}{names.query}.{kind}", [2 * spec.heads * size, *columns]
                 yield f"{self._prefix}{part}.{kind}", View([source], shape, 2 * size, itemgetter(rows))
+
+    def _shape(self, part: str) -> tuple[int, ...] | None:
+        return self._checkpoint.shape(self._prefix + part) if self._prefix + part in self._checkpoint else None
 
     def _split(self, fused: str, parts: Mapping[str, int]) -> Views:
         """The projections that the checkpoint stores one after another as `fused`, if it does."""
