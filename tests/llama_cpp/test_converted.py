@@ -21,6 +21,7 @@ AS_THE_REAL_ONES = {
     "gemma3_text": {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "layer_types": None},
     "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
     "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "gemma4_unified_text": {"moe_intermediate_size": 32},
     "mistral": {"sliding_window": None},
 }
 

@@ -5,7 +5,7 @@ outputs of every expert, one expert after another.
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate, chain
+from itertools import accumulate
 from operator import itemgetter
 
 import numpy as np
@@ -19,12 +19,8 @@ Views = Iterator[tuple[str, View]]
 
 
 def with_views(checkpoint: Checkpoint, spec: ModelSpec) -> Checkpoint:
-    # A query with a gate may itself be part of a fused tensor, so it is split in a second round.
-    for find in (_Layer.views, _Layer.gated_queries):
-        layers = (_Layer(checkpoint, spec, index) for index in range(len(spec.layers)))
-        if views := dict(chain.from_iterable(map(find, layers))):
-            checkpoint = ViewedCheckpoint(checkpoint, views)
-    return checkpoint
+    views = {name: view for index in range(len(spec.layers)) for name, view in _Layer(checkpoint, spec, index).views()}
+    return ViewedCheckpoint(checkpoint, views) if views else checkpoint
 
 
 class _Layer:
@@ -38,8 +34,7 @@ class _Layer:
     def views(self) -> Views:
         names, mixer, ffn = self._names, self._spec.mixer, self._spec.ffn
         if isinstance(mixer, Attention):
-            queries, keys = (1 + mixer.gated) * mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-            yield from self._split(names.qkv, {names.query: queries, names.key: keys, names.value: keys})
+            yield from self._attention(mixer)
         if isinstance(mixer, ShortConv):
             yield from self._reshaped(names.conv, [mixer.width, mixer.taps], [mixer.width, 1, mixer.taps])
         if isinstance(mixer, GatedDelta):
@@ -51,19 +46,20 @@ class _Layer:
             yield from self._experts(moe, "weight")
             yield from self._experts(moe, "bias") if moe.expert.bias else ()
 
-    def gated_queries(self) -> Views:
-        """The query projection of gated attention holds each head's query and then that head's gate."""
-        names, spec = self._names, self._spec.mixer
-        if not isinstance(spec, Attention) or not spec.gated:
-            return
-        size = spec.head_dim
-        for kind, columns in (("weight", [self._hidden]), ("bias", []))[: 1 + spec.qkv_bias]:
-            for part, rows in ((names.query, slice(size)), (names.output_gate, slice(size, None))):
-                source, shape = f"{self._prefix}{names.query}.{kind}", [2 * spec.heads * size, *columns]
-                yield f"{self._prefix}{part}.{kind}", View([source], shape, 2 * size, itemgetter(rows))
-
     def _shape(self, part: str) -> tuple[int, ...] | None:
         return self._checkpoint.shape(self._prefix + part) if self._prefix + part in self._checkpoint else None
+
+    def _attention(self, spec: Attention) -> Views:
+        """The query projection of gated attention holds each head's query and then that head's gate."""
+        names, size = self._names, spec.head_dim
+        queries, keys = (1 + spec.gated) * spec.heads * size, spec.kv_heads * size
+        views = dict(self._split(names.qkv, {names.query: queries, names.key: keys, names.value: keys}))
+        for kind, columns in (("weight", [self._hidden]), ("bias", []))[: spec.gated * (1 + spec.qkv_bias)]:
+            name = f"{self._prefix}{names.query}.{kind}"
+            both = views.get(name) or View([name], [queries, *columns], 2 * size, np.asarray)
+            for half, part in enumerate((names.query, names.output_gate)):
+                views[f"{self._prefix}{part}.{kind}"] = _half_of_each_head(both, size, half)
+        yield from views.items()
 
     def _split(self, fused: str, parts: Mapping[str, int]) -> Views:
         """The projections that the checkpoint stores one after another as `fused`, if it does."""
@@ -110,3 +106,11 @@ class _Layer:
             return selected
 
         return View([self._prefix + source], [spec.experts, *(shape[::-1] if transposed else shape)], 1, select)
+
+
+def _half_of_each_head(view: View, size: int, half: int) -> View:
+    def select(stored: Tensor) -> Tensor:
+        rows = view.select(stored)
+        return rows.reshape(-1, 2, size, *rows.shape[1:])[:, half].reshape(-1, *rows.shape[1:])
+
+    return view._replace(select=select)
