@@ -85,7 +85,9 @@ def main() -> None:
             for name, command in (peer.split("=", 1) for peer in arguments.peer):
                 speeds[name].append(time_peer(command, arguments))
         cost = tree_cost(runtime)
-    rows = ([name, *(f"{statistics.median(each):.1f}" for each in zip(*runs, strict=True))] for name, runs in speeds.items())
+    rows = (
+        [name, *(f"{statistics.median(each):.1f}" for each in zip(*runs, strict=True))] for name, runs in speeds.items()
+    )
     print(markdown_table(("Engine", "Prompt, tokens/s", "Decoding"), rows))
     print(f"\nA tree of {len(TREE)} rows takes {cost:.2f} times as long as one row.")
 

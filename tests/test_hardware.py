@@ -33,6 +33,9 @@ def gpus(monkeypatch):
         def page_bytes(self, shape):
             return 10**6
 
+        def state_bytes(self, shape):
+            return 0
+
         def try_out(self):
             if state.broken:
                 raise ForedraftError("Triton cannot run a kernel.")

@@ -163,11 +163,9 @@ def test_the_cache_and_the_context_are_sized_from_free_memory(target, monkeypatc
     assert 32 < 1 + len(result.token_ids) == engine_of(llm).scheduler.pool.size * 16 < 512
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
+def test_a_sliding_window_does_not_bound_the_context(tmp_path):
     model = save_tiny_model(tmp_path, "mistral", sliding_window=8)
-    assert "sliding window" in refusal(LLM, model, max_context=40)
-    assert "sliding window" in refusal(LLM(model).generate, "a" * 40)
-    assert len(LLM(model).generate("abc", greedy(40))[0].token_ids) == 5
+    assert len(LLM(model, max_context=90).generate("a" * 40, greedy(40))[0].token_ids) == 40
 
 
 @pytest.mark.parametrize("acceptance", ["match", "rejection"])

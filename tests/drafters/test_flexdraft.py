@@ -7,7 +7,7 @@ import pytest
 import torch
 from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
-from tiny import FAMILIES, VOCAB_SIZE, WITHOUT_FLEXDRAFT, save_tiny_model
+from tiny import LLAMA_LIKE, VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.drafters.flexdraft import kind as loading
@@ -109,7 +109,7 @@ def test_a_ragged_batch_has_the_text_of_plain_decoding(deep, flexed, load, mode,
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in WITHOUT_FLEXDRAFT])
+@pytest.mark.parametrize("family", [*LLAMA_LIKE, "llama3"])
 def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, family, mode):
     """Qwen3 has head norms of its own, and Qwen2 biases. Random drafters leave the text alone too."""
     target = save_tiny_model(tmp_path / "target", family, num_hidden_layers=3)

@@ -20,7 +20,7 @@ def test_each_family(tmp_path, family, dtype):
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_the_text_model_inside_a_multimodal_checkpoint(tmp_path, family):
     # transformers' multimodal Gemma 3 ignores a cap on the logits, which no real one has.
-    settings = {"gemma3_text": {"final_logit_softcapping": None}, "gemma4_text": {"pad_token_id": 256}}.get(family, {})
+    settings = {"final_logit_softcapping": None} if family == "gemma3_text" else {"pad_token_id": 256}
     whole = save_multimodal(tmp_path / "whole", save_tiny_model(tmp_path / "text", family, **settings))
     assert_agree(whole, loader=AutoModelForImageTextToText)
 

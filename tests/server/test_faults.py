@@ -246,7 +246,10 @@ def test_bad_options_are_refused_before_the_model_loads(capsys):
         for options, said in [
             (["--port", str(taken.getsockname()[1])], "change --host or --port"),
             (["--api-key", ""], "--api-key must be"),
-            (["--tool-format", "xml"], "use one of mistral, mistral-json, granite, llama3, hermes"),
+            (
+                ["--tool-format", "xml"],
+                "use one of harmony, gemma4, qwen-xml, lfm, mistral, mistral-json, granite, llama3, hermes",
+            ),
             (["--replicas", "0"], "--replicas must be"),
         ]:
             assert run(["serve", "-m", "no/such-model", *options]) == 1

@@ -44,7 +44,8 @@ def as_written(layout, reasoning, content, calls):
     if layout.format.channels:
         parts.append(content and f"<|channel|>{'commentary' if calls else 'final'}<|message|>{content}<|end|>")
         return "<|start|>assistant".join(filter(None, [*parts, layout.format.write(calls)]))
-    return f"{parts[0]}\n\n{content}{layout.format.write(calls) if calls else ''}"
+    gap = "\n\n" if layout.thinking == "may" else ""
+    return f"{parts[0]}{gap}{content}{layout.format.write(calls) if calls else ''}"
 
 
 def can_be_written(arguments, syntax):

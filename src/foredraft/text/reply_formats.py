@@ -47,10 +47,12 @@ def any_of(texts: Iterable[str]) -> str:
 
 
 def _key(pattern: str) -> str:
-    return f'"{pattern}"{SPACE}:{SPACE}'
+    return f'"{pattern}" ?: ?'
 
 
-_COMMA = f"{SPACE},{SPACE}"
+# A call's own members are at most two levels deep. More room would only let a weak model waste a forced call's tokens.
+_BREAK = r" {0,2}(?:\r?\n(?: {0,16}|\t{1,2}))?"
+_COMMA = f" ?,{_BREAK}"
 _EXTRA = f'(?:{_key("type")}"function"|{_key("id")}"{CALL_ID}")'  # Models add these members, which say nothing.
 _EXTRAS_BEFORE, _EXTRAS_AFTER = f"(?:{_EXTRA}{_COMMA}){{0,2}}", f"(?:{_COMMA}{_EXTRA}){{0,2}}"
 
@@ -85,19 +87,24 @@ class ToolFormat:
         own = _HARMONY_MARKERS if self.channels else (GEMMA_QUOTE,) if self.syntax == "gemma" else ()
         return [marker for marker in (self.opener, self.closer, self.id_start, self.name_end, *own) if marker]
 
-    def head(self, name: str | None) -> str:
-        """Return the pattern of a call up to its arguments. `name` is a pattern, or None if it follows them."""
+    def head(self, name: str | None, *, extras: bool = True) -> str:
+        """Return the pattern of a call up to its arguments. `name` is a pattern, or None if it follows them.
+
+        `extras` allows a `type` and an `id` among the members of the call.
+        """
         if self.name_end:
             return f"{name}(?:{re.escape(self.id_start)}{CALL_ID})?{re.escape(self.name_end)}"
-        named = f'{_key("name")}"{name}"{_EXTRAS_AFTER}{_COMMA}' if name else ""
-        return rf"{SPACE}\{{{SPACE}{_EXTRAS_BEFORE}{named}{_key('(?:arguments|parameters)')}"
+        before, after = (_EXTRAS_BEFORE, _EXTRAS_AFTER) if extras else ("", "")
+        named = f'{_key("name")}"{name}"{after}{_COMMA}' if name else ""
+        return rf"{_BREAK}\{{{_BREAK}{before}{named}{_key('(?:arguments|parameters)')}{_BREAK}"
 
-    def tail(self, name: str | None = None) -> str:
+    def tail(self, name: str | None = None, *, extras: bool = True) -> str:
         """Return the pattern of a call after its arguments, with the pattern `name` if `head` had none."""
         if self.name_end:
             return ""
-        named = f'{_EXTRAS_AFTER}{_COMMA}{_key("name")}"{name}"' if name else ""
-        return rf"{named}{_EXTRAS_AFTER}{SPACE}\}}"
+        after = _EXTRAS_AFTER if extras else ""
+        named = f'{after}{_COMMA}{_key("name")}"{name}"' if name else ""
+        return rf"{named}{after}{_BREAK}\}}"
 
     def write(self, calls: Sequence[tuple[str, object]]) -> str:
         """Write calls, each given as a function's name and its arguments, as the model would."""

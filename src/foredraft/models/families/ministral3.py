@@ -11,6 +11,15 @@ from foredraft.models.rope import rope_parameters
 from foredraft.models.spec import LayerSpec
 
 _GROWTH = "llama_4_scaling_beta"
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16_384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    _GROWTH: 0.1,
+}
 
 
 def read_layer(config: Json, index: int) -> LayerSpec:
@@ -30,7 +39,13 @@ FAMILY = Family(
     title="Ministral 3",
     class_name="Ministral3ForCausalLM",
     multimodal={"mistral3": "Mistral3ForConditionalGeneration"},
-    defaults={"max_position_embeddings": 262_144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5},
+    defaults={
+        "max_position_embeddings": 262_144,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": _YARN,
+    },
     read=lambda config: read_model(config, read_layer),
     gguf=GgufLayout("mistral3", interleaved_rope=True, config_fields=read_gguf_fields),
 )

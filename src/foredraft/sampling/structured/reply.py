@@ -102,7 +102,12 @@ class _FrameWriter:
         if form.name_end:
             call_id = f"({self._marker(form.id_start)} {lark_regex(CALL_ID)})?"
             return f"{_literal(name)} {call_id} {self._marker(form.name_end)} {arguments}"
-        orders = [(form.head(pattern), form.tail()), *([(form.head(None), form.tail(pattern))] if form.opener else [])]
+        # A forced call spends no tokens on members that say nothing, unless its family always writes an id.
+        extras = not self._layout.must_call or form.id_length is not None
+        orders = [
+            (form.head(pattern, extras=extras), form.tail(extras=extras)),
+            *([(form.head(None, extras=extras), form.tail(pattern, extras=extras))] if form.opener else []),
+        ]
         return " | ".join(f"{lark_regex(head)} {arguments} {lark_regex(tail)}" for head, tail in orders)
 
     def _up_to(self, rule: str, text: str, marker: str, text_without_marker: str) -> str:
