@@ -6,9 +6,10 @@ import peft
 import pytest
 import torch
 from engines import greedy, refusal
+from published_layouts import save_multimodal
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE, save_tiny_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from foredraft import LLM
 from foredraft.checkpoints import safetensors as checkpoint
@@ -32,10 +33,10 @@ def tied(tmp_path_factory):
 
 
 @torch.no_grad()
-def save_adapter(folder, base, *, vocab_size=None, **settings):
+def save_adapter(folder, base, *, vocab_size=None, loader=AutoModelForCausalLM, **settings):
     """Returns the model with the adapter beside its weights, as it was trained."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(str(base))
+    model = loader.from_pretrained(str(base))
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     defaults = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "down_proj"], "task_type": "CAUSAL_LM"}
@@ -186,3 +187,12 @@ def test_an_adapter_is_no_base(target, tmp_path):
     save_adapter(tmp_path, target)
     edit_config(tmp_path, base_model_name_or_path=str(tmp_path))
     assert "not a whole model" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "ministral3"])
+def test_an_adapter_of_a_multimodal_model(tmp_path, family):
+    """In the second family, it also changes the part that sees images."""
+    base = save_multimodal(tmp_path / "base", save_tiny_model(tmp_path / "text", family))
+    patterns = {"alpha_pattern": {r"language_model\.layers\.1\..*": 20}}
+    trained = save_adapter(tmp_path / "adapter", base, loader=AutoModelForImageTextToText, **patterns)
+    assert (logits(tmp_path / "adapter", TOKENS) - trained(torch.tensor([TOKENS])).logits[0]).abs().max() < 1e-3

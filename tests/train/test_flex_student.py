@@ -1,11 +1,13 @@
 """FlexDraft in training, against the paper's equations and against the engine."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from engines import greedy
 from flex import FlexPaper, save_flex_drafter
+from safetensors.torch import load_file
 from tiny import save_tiny_model
 from training import train, train_arguments
 
@@ -172,3 +174,11 @@ def test_what_cannot_be_trained_is_refused(deep, flexed, trained, tmp_path, caps
     ):
         assert run(train_arguments(deep, tmp_path / "out", "--method", "flexdraft", *options)) != 0
         assert words in " ".join(capsys.readouterr().err.split())
+
+
+def test_new_projectors_start_as_the_targets_even_where_those_are_fused(entries, tmp_path):
+    model = save_tiny_model(tmp_path / "model", "phi3", num_hidden_layers=3)
+    config = replace(open_drafter(save_flex_drafter(tmp_path, model)).config, through_head=True)
+    ours = FlexStudent(config, teacher_of(model, entries), entries).tensors()
+    fused = torch.cat([ours[f"layers.1.self_attn.{part}_proj.weight"] for part in "qkv"])
+    assert torch.allclose(fused, load_file(model / "model.safetensors")["model.layers.2.self_attn.qkv_proj.weight"])

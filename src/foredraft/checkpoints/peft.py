@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from foredraft.checkpoints.peft_config import MERGE_FIRST, AdapterConfig
-from foredraft.checkpoints.safetensors import Checkpoint, Entry, read_header
+from foredraft.checkpoints.safetensors import Checkpoint, Entry, read_header, text_name
 from foredraft.errors import ForedraftError
 from foredraft.ops.dtype import Tensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+_OTHER_SENSES = re.compile(r"\.(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 _TENSOR = re.compile(
     r"""base_model\.model\.(?P<layer>((?!lora_).)+?)\.(
         (modules_to_save\.|(?P<frozen>base_layer\.|original_module\.))?(?P<whole>weight|bias)
@@ -52,7 +53,9 @@ class Adapter:
         self.factors: dict[str, dict[str, str]] = {}
         """For each layer that it updates, the names of the update's tensors."""
         for tensor, entry in read_header(path).items():
-            if not (found := _TENSOR.fullmatch(tensor)):
+            if _OTHER_SENSES.search(tensor):
+                continue
+            if not (found := _TENSOR.fullmatch(text_name(tensor))):
                 raise ForedraftError(f"{name} has the tensor {tensor}, which is no part of plain LoRA; {MERGE_FIRST}.")
             if found["whole"]:
                 (self.originals if found["frozen"] else self.replacements)[f"{found['layer']}.{found['whole']}"] = entry
@@ -76,14 +79,14 @@ class Adapter:
         if tensors.keys() != (expected := {a, b, "magnitude_vector"} if self._config.dora else {a, b}):
             odd = min(tensors.keys() ^ expected)
             raise ForedraftError(f"{self.name} has lora_{odd} missing or astray in {layer}; save the adapter again.")
-        rank = self._checkpoint.shape(tensors[a])[0]
+        rank = self._checkpoint.shape(text_name(tensors[a]))[0]
 
         def read(factor: str, *shape: int) -> Tensor:
-            if self._checkpoint.shape(tensors[factor]) != shape:
+            if self._checkpoint.shape(name := text_name(tensors[factor])) != shape:
                 raise self.misfit(layer)
-            return self._checkpoint.read(tensors[factor], shape).astype(np.float32)
+            return self._checkpoint.read(name, shape).astype(np.float32)
 
-        scale = self._config.scale(layer, rank)
+        scale = self._config.scale(tensors[a].removeprefix("base_model.model.").partition(".lora_")[0], rank)
         if layer == _EMBEDDING:  # whose inputs, to peft, are the tokens
             return _Update(read(b, inputs, rank).T, read(a, rank, outputs).T, scale, None)
         lengths = read("magnitude_vector", outputs) if self._config.dora else None

@@ -18,6 +18,7 @@ from foredraft.drafters.flexdraft.tensors import (
 from foredraft.models.blocks.attention import load_attention, load_keys_values
 from foredraft.models.layers import LayerRunner
 from foredraft.models.loaders import ShapeRecorder
+from foredraft.models.views import with_views
 from foredraft.models.weights import load_layer
 from foredraft.ops.dtype import Tensor
 from foredraft.ops.reference.ops import TorchMatrix, TorchOps, to_torch
@@ -145,11 +146,8 @@ class FlexStudent(torch.nn.Module):
         The projectors copy the target's, the masks lie near the mean hidden state, and the calibration changes nothing.
         """
         tensors = {name: torch.zeros(shape) for name, shape in tensor_shapes(self.config, self._target).items()}
-        checkpoint, ours, theirs = (
-            self._teacher.source.weights(),
-            ShapeRecorder(self._tuned),
-            ShapeRecorder(self._target),
-        )
+        checkpoint = with_views(self._teacher.source.weights(), self._target)
+        ours, theirs = ShapeRecorder(self._tuned), ShapeRecorder(self._target)
         for index in range(self.config.layers):
             load_attention(ours, index)
             load_attention(theirs, self.config.first_layer + index)
