@@ -17,6 +17,8 @@ Matrix::Matrix(std::shared_ptr<Device> owner, const std::string& format, int out
     : device(std::move(owner)), format(format_named(*device, format)), outputs(outputs), inputs(inputs), gated(gated),
       borrowed_(memory) {
     check(outputs >= 1 && outputs <= kMaxSide && inputs >= 1 && inputs <= kMaxSide, "a matrix side is out of range");
+    check(this->format.layout.staged_inputs <= kBlock || inputs % this->format.layout.staged_inputs == 0,
+          "the format needs whole superblocks");
     std::lock_guard lock(device->busy);
     check(!memory || size >= bytes(), "the memory is too small for the matrix");
     weights_ = memory ? std::const_pointer_cast<char>(memory) : device->arena.allocate(bytes());

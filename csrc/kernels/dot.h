@@ -3,6 +3,7 @@
 //   dot4(sum, w, x)   adds to each lane the products of its four bytes. x's are signed, and none is -128.
 //   kShortProducts    whether each pair of products is added in 16 bits, and so must fit them
 //   dot2(sum, w, x)   if so, leaves the pairs' sums in the halves of each lane, which saves widening them
+//   multiplied(sum, m)  what dot2 has added up, times the whole number from which `multiplier` made m
 #pragma once
 
 #include "simd.h"
@@ -10,7 +11,18 @@
 namespace foredraft {
 namespace {
 
-INLINE Ints add_shorts(Ints pairs) { return (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16); }
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Narrows whole numbers that each fit a byte. For AVX2, GCC would take the vector apart.
+INLINE Bytes to_bytes(Ints values) {
+#if defined(FOREDRAFT_X86) && !defined(__AVX512F__)
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+    return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+    return __builtin_convertvector(values, Bytes);
+#endif
+}
 
 // Replaces each byte, which is below 16, by that entry of the table.
 INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
@@ -40,6 +52,7 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) {
 #endif
 }
 INLINE Ints dot2(Ints sum, Ints w, Ints x) { return dot4(sum, w, x); }
+INLINE Ints multiplied(Ints sum, Ints multiplier) { return sum * multiplier; }
 
 #elif defined(FOREDRAFT_X86)
 
@@ -58,6 +71,10 @@ INLINE Ints dot2(Ints sum, Ints w, Ints x) {
     asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
     return sum;
 }
+INLINE Ints multiplied(Ints sum, Ints multiplier) {
+    asm("vpmaddwd %1, %0, %0" : "+v"(sum) : "v"(multiplier));
+    return sum;
+}
 
 #else
 
@@ -70,15 +87,17 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) {
     int8x16_t a = vreinterpretq_s8_s32(w), b = vreinterpretq_s8_s32(x);
     return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #else
-    using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-    using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
     auto even = [](Ints bytes) { return Shorts(UnsignedShorts(bytes) << 8) >> 8; };
-    return sum + add_shorts(Ints(even(w) * even(x) + (Shorts(w) >> 8) * (Shorts(x) >> 8)));
+    Ints pairs = Ints(even(w) * even(x) + (Shorts(w) >> 8) * (Shorts(x) >> 8));
+    return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 #endif
 }
 INLINE Ints dot2(Ints sum, Ints w, Ints x) { return dot4(sum, w, x); }
+INLINE Ints multiplied(Ints sum, Ints multiplier) { return sum * multiplier; }
 
 #endif
+
+INLINE Ints multiplier(Ints whole) { return kShortProducts ? Ints((Words(whole) & 0xffffu) | Words(whole) << 16) : whole; }
 
 }  // namespace
 }  // namespace foredraft

@@ -1,12 +1,15 @@
 // The table of weight formats. A new format is a traits header in formats/, a line here, and a member of the Python
-// enum DType. float_panels.h and integer_panels.h say what their traits must provide.
+// enum DType. float_panels.h, integer_panels.h and superblock_panels.h say what their traits must provide.
 #pragma once
 
 #include "formats/bf16.h"
 #include "formats/f16.h"
 #include "formats/f32.h"
+#include "formats/iq4.h"
+#include "formats/k_quants.h"
 #include "formats/mxfp4.h"
 #include "formats/q4_0.h"
+#include "formats/q5_0.h"
 #include "formats/q8_0.h"
 #include "linear.h"
 
@@ -25,6 +28,14 @@ constexpr Format kFormats[] = {
     describe<IntegerPanels<Q8_0>>(),
     describe<IntegerPanels<Q4_0>>(),
     describe<IntegerPanels<Mxfp4>>(),
+    describe<IntegerPanels<Q5_0>>(),
+    describe<IntegerPanels<IQ4_NL>>(),
+    describe<SuperblockPanels<Q2_K>>(),
+    describe<SuperblockPanels<Q3_K>>(),
+    describe<SuperblockPanels<Q4_K>>(),
+    describe<SuperblockPanels<Q5_K>>(),
+    describe<SuperblockPanels<Q6_K>>(),
+    describe<SuperblockPanels<IQ4_XS>>(),
 };
 
 }  // namespace

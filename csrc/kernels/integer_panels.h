@@ -2,24 +2,16 @@
 // stays in registers while every row passes by, so it is unpacked once. Within a group the sums are exact.
 //
 // A panel starts with an fp32 factor for each column, which keeps its scales within fp16's range. Each group then has
-// its values, as runs of four bytes [run][column], followed by the columns' fp16 scales.
+// its codes (see bit_planes.h), followed by the columns' fp16 scales.
 //
-// The traits of an integer format provide:
-//   kName, kBits               its name, and the size of one value
-//   kOffset                    what the products see added to each value
-//   kLargest                   the most that the products see, with the offset added
-//   kGrid                      the values that the quantiser may choose (see quantize.h), if it has a quantiser
-//   kScaleBytes                the size of the scale with which a file begins each group
+// Besides what codes.h lists, the traits provide:
+//   kScaleBytes                the size of the scale with which a file begins each group; `file_quad` gets the rest
 //   row_factor(source, groups) a factor that brings the scales of a file's row within fp16's range
 //   scale(source, factor)      a group's scale as a file stores it, over that factor and in fp16
-//   from_file(values, input)   one value of a group as a file stores it, after its scale
-//   pack_run(values)           the run that holds the next 32 / kBits values
-//   from_run(run, input)       one of those values again
-//   quad(runs, index)          four consecutive values of each lane's run, as bytes with the offset added
+//   kGrid, kZero               if it has a quantiser, the weights that it may choose (see quantize.h) and the code of 0
 #pragma once
 
-#include "dot.h"
-#include "functions.h"
+#include "codes.h"
 #include "kernels.h"
 #include "prefetch.h"
 #include "quantize.h"
@@ -28,14 +20,15 @@
 namespace foredraft {
 namespace {
 
-constexpr int kQuads = kGroup / 4;
 constexpr int kHeld = kAccumulators / 12 > 1 ? 2 : 1;  // vectors of columns whose group the registers hold
 constexpr int kPasses = kPanel / (kHeld * kLanes);
 constexpr int kRowsAtOnce = 2 * kHeld;                 // enough sums to hide a product's latency
 
-// The size of one group of one panel: its values alone, and with its scales.
-template <class Traits> constexpr int kValueBytes = kPanel * kGroup * Traits::kBits / 8;
-template <class Traits> constexpr int kGroupBytes = kValueBytes<Traits> + 2 * kPanel;
+// The size of one group of one panel: its codes alone, and with its scales.
+template <class Traits> constexpr int kCodeBytes = BitPlanes<Traits::kBits>::kBytes;
+template <class Traits> constexpr int kGroupBytes = kCodeBytes<Traits> + 2 * kPanel;
+
+template <class Traits> constexpr bool kSumsInShorts = kShortProducts && kQuadsInSum<Traits> >= kQuads;
 
 // The traits that all formats with fp16 scales share.
 struct HalfScales {
@@ -50,30 +43,13 @@ struct QuantizedGroup {
     int32_t start;  // cancels the weights' offset
 };
 
-// What must come to at most 127 steps. Rounding then takes a pair to 128 at most.
-template <class Traits> INLINE Floats extent(Floats values) {
-    Floats sizes = magnitude(values);
-    if (!kShortProducts || Traits::kBits == 4) return sizes;
-    using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
-    return sizes + Floats(Pairs(sizes) >> 32);
-}
-
 template <class Traits> INLINE void quantize_input(const Floats* values, QuantizedGroup& group) {
-    Floats largest{}, total{};
-    for (int i = 0; i < kGroup / kLanes; ++i) largest = greater(largest, extent<Traits>(values[i]));
-    float scale = group.scale = greater(max_lane(largest), 1e-30f) / 127;
-    for (int i = 0; i < kGroup / kLanes; ++i) {
-        Ints steps = lesser(greater(nearest_ints(values[i] * (1 / scale)), splat(-127)), splat(127));
-        store(group.values + i * kLanes, __builtin_convertvector(steps, Bytes));
-        total += to_floats(steps);
-    }
-    group.start = -Traits::kOffset * int32_t(sum_lanes(total));
+    group.scale = round_inputs<Traits>(values, kGroup, group.values);
+    group.start = kSumsInShorts<Traits> ? start_of<Traits>(group.values, kQuads) : -Traits::kOffset * sum_of(group.values, kGroup);
 }
 
 // One group of kHeld vectors of columns.
 template <class Traits> struct HeldWeights {
-    static constexpr bool kSumsInShorts = kShortProducts && Traits::kLargest * 127 * kGroup / 2 < 1 << 15;
-    static constexpr int kRuns = kValueBytes<Traits> / (4 * kPanel);  // of four bytes for each column
     static constexpr int kTicks = (kGroupBytes<Traits> / 64 + kPasses - 1) / kPasses;  // so that no line is skipped
 
     Ints quads[kQuads][kHeld];
@@ -81,12 +57,9 @@ template <class Traits> struct HeldWeights {
 
     INLINE HeldWeights(const char* group, int column) {
         UNROLLED for (int v = 0; v < kHeld; ++v) {
-            scales[v] = widen(load<Halves>(group + kValueBytes<Traits> + 2 * (column + v * kLanes)));
-            UNROLLED for (int run = 0; run < kRuns; ++run) {
-                Words bytes = load<Words>(group + 4 * (run * kPanel + column + v * kLanes));
-                UNROLLED for (int i = 0; i < kQuads / kRuns; ++i)
-                    quads[run * (kQuads / kRuns) + i][v] = Traits::quad(bytes, i);
-            }
+            scales[v] = widen(load<Halves>(group + kCodeBytes<Traits> + 2 * (column + v * kLanes)));
+            UNROLLED for (int index = 0; index < kQuads; ++index)
+                quads[index][v] = Traits::bytes(BitPlanes<Traits::kBits>::quad(group, column + v * kLanes, index));
         }
     }
 
@@ -94,18 +67,18 @@ template <class Traits> struct HeldWeights {
     template <int Rows> INLINE void apply(const QuantizedGroup* input, float* sums, Prefetcher& ahead) const {
         Ints total[Rows][kHeld];
         UNROLLED for (int r = 0; r < Rows; ++r)
-            UNROLLED for (int v = 0; v < kHeld; ++v) total[r][v] = kSumsInShorts ? Ints{} : splat(input[r].start);
+            UNROLLED for (int v = 0; v < kHeld; ++v) total[r][v] = splat(input[r].start);
         UNROLLED for (int quad = 0; quad < kQuads; ++quad)
             UNROLLED for (int r = 0; r < Rows; ++r) {
                 int done = quad * Rows + r;
                 ahead.tick((done + 1) * kTicks / (kQuads * Rows) - done * kTicks / (kQuads * Rows));
                 Ints x = splat(load<int32_t>(input[r].values + 4 * quad));
                 UNROLLED for (int v = 0; v < kHeld; ++v)
-                    total[r][v] = kSumsInShorts ? dot2(total[r][v], quads[quad][v], x) : dot4(total[r][v], quads[quad][v], x);
+                    total[r][v] = kSumsInShorts<Traits> ? dot2(total[r][v], quads[quad][v], x) : dot4(total[r][v], quads[quad][v], x);
             }
         UNROLLED for (int r = 0; r < Rows; ++r)
             UNROLLED for (int v = 0; v < kHeld; ++v) {
-                Ints whole = kSumsInShorts ? add_shorts(total[r][v]) + input[r].start : total[r][v];
+                Ints whole = kSumsInShorts<Traits> ? multiplied(total[r][v], multiplier(splat(1))) : total[r][v];
                 float* sum = sums + r * kPanel + v * kLanes;
                 store(sum, fma(to_floats(whole), scales[v] * input[r].scale, load(sum)));
             }
@@ -133,7 +106,6 @@ __attribute__((noinline)) void add_groups(const LinearJob& job, const char* weig
 
 template <class Traits> struct IntegerPanels {
     static constexpr int kHeaderBytes = 4 * kPanel, kFileBytes = Traits::kScaleBytes + kGroup * Traits::kBits / 8;
-    static constexpr int kRunValues = 32 / Traits::kBits;
     static constexpr Layout kLayout{Traits::kName, kGroup, kFileBytes, kHeaderBytes, kBlock / kGroup * kGroupBytes<Traits>,
                                     kGroup, sizeof(QuantizedGroup)};
     static constexpr auto widen_row = nullptr;
@@ -141,11 +113,9 @@ template <class Traits> struct IntegerPanels {
     static void pack_row(const char* source, int inputs, char* panel, int column) {
         float factor = Traits::row_factor(source, inputs / kGroup);
         store(panel + 4 * column, factor);
-        for (int group = 0; group < inputs / kGroup; ++group, source += kFileBytes) {
-            int8_t values[kGroup];
-            for (int input = 0; input < kGroup; ++input) values[input] = Traits::from_file(source + Traits::kScaleBytes, input);
-            write_group(panel, column, group, values, Traits::scale(source, factor));
-        }
+        for (int group = 0; group < inputs / kGroup; ++group, source += kFileBytes)
+            write_group(panel, column, group, Traits::scale(source, factor),
+                        [&](int quad) { return Traits::file_quad(source + Traits::kScaleBytes, 4 * quad); });
     }
 
     static void quantize(float* weights, int inputs, char* panel, int column) {
@@ -153,7 +123,8 @@ template <class Traits> struct IntegerPanels {
         for (int begin = 0; begin < inputs; begin += kGroup) {
             int8_t values[kGroup];
             uint16_t scale = quantize_group(Traits::kGrid, weights + begin, values);
-            write_group(panel, column, begin / kGroup, values, scale);
+            for (int8_t& value : values) value = int8_t(value + Traits::kZero);
+            write_group(panel, column, begin / kGroup, scale, [&](int quad) { return load<uint32_t>(values + 4 * quad); });
         }
     }
 
@@ -167,10 +138,9 @@ template <class Traits> struct IntegerPanels {
         for (int begin = 0; begin < inputs; begin += kGroup) {
             const char* group = panel + group_offset(begin / kGroup);
             float scale = widen(Halves{load<uint16_t>(group + scale_offset(column))})[0];
-            for (int input = 0; input < lesser(kGroup, inputs - begin); ++input) {
-                auto run = load<uint32_t>(group + run_offset(column, input));
-                out[begin + input] = float(Traits::from_run(run, input % kRunValues)) * scale * factor;
-            }
+            float whole[kGroup];
+            read_weights<Traits>(group, column, whole);
+            for (int input = 0; input < lesser(kGroup, inputs - begin); ++input) out[begin + input] = whole[input] * scale * factor;
         }
     }
 
@@ -191,14 +161,12 @@ template <class Traits> struct IntegerPanels {
 
 private:
     static size_t group_offset(size_t group) { return kHeaderBytes + group * kGroupBytes<Traits>; }
-    static int run_offset(int column, int input) { return 4 * (input / kRunValues * kPanel + column); }
-    static int scale_offset(int column) { return kValueBytes<Traits> + 2 * column; }
+    static int scale_offset(int column) { return kCodeBytes<Traits> + 2 * column; }
 
-    static void write_group(char* panel, int column, int index, const int8_t* values, uint16_t scale) {
+    template <class Quads> static INLINE void write_group(char* panel, int column, int index, uint16_t scale, Quads quad_at) {
         char* group = panel + group_offset(index);
         store(group + scale_offset(column), scale);
-        for (int input = 0; input < kGroup; input += kRunValues)
-            store(group + run_offset(column, input), Traits::pack_run(values + input));
+        BitPlanes<Traits::kBits>::pack(group, column, quad_at);
     }
 };
 

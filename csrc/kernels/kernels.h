@@ -15,7 +15,7 @@ namespace foredraft {
 // A matrix is a run of panels, each holding kPanel output columns. A panel is a header and then a run of blocks of
 // kBlock inputs, whose layout each header in formats/ describes. A gated matrix keeps gate columns in the low half of
 // each panel and their up columns in the high half.
-constexpr int kPackingVersion = 2;  // of the layouts and the quantiser, since packed weights are cached on disk
+constexpr int kPackingVersion = 3;  // of the layouts and the quantiser, since packed weights are cached on disk
 
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;

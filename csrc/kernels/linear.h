@@ -12,10 +12,11 @@ namespace {
 template <class Panels> void stage(const LinearJob& job, int row) {
     const float* input = job.input + row * job.input_stride;
     float scale = job.norm ? inverse_rms(input, job.inputs, job.eps) : 1;
-    for (int block = 0; block < job.blocks; ++block) {
-        Floats values[kBlock / kLanes];
-        UNROLLED for (int i = 0; i < kBlock / kLanes; ++i) {
-            int at = block * kBlock + i * kLanes;
+    constexpr int size = greater(kBlock, Panels::kLayout.staged_inputs);
+    for (int block = 0; block < job.blocks * kBlock / size; ++block) {
+        Floats values[size / kLanes];
+        UNROLLED for (int i = 0; i < size / kLanes; ++i) {
+            int at = block * size + i * kLanes;
             values[i] = load_within(input, at, job.inputs);
             if (job.norm) values[i] = values[i] * scale * load_within(job.norm, at, job.inputs);
         }

@@ -42,8 +42,8 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
-template <class T> INLINE T lesser(T a, T b) { return b < a ? b : a; }
-template <class T> INLINE T greater(T a, T b) { return b > a ? b : a; }
+template <class T> constexpr INLINE T lesser(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr INLINE T greater(T a, T b) { return b > a ? b : a; }
 constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
 
 template <class T = Floats> INLINE T load(const void* from) {

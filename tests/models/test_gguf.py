@@ -10,7 +10,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from engines import greedy, outcome, refusal
+from blocks_of_weights import random_blocks
+from engines import engine_of, greedy, outcome, refusal
 from gguf import GGMLQuantizationType
 from gguf_files import convert, save_tiny_gguf
 from safetensors.torch import load_file, save_file
@@ -20,6 +21,7 @@ from transformers import AutoModelForCausalLM
 from foredraft import LLM, ForedraftError, SamplingParams, StructuredOutputsParams
 from foredraft.checkpoints import safetensors as checkpoint
 from foredraft.drafters.identity import identify
+from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights
 from foredraft.ops.cpu.backend import CpuBackend
@@ -81,20 +83,20 @@ def test_each_family_has_the_config_and_text_of_its_original(tmp_path, family, c
 
 @pytest.mark.parametrize(
     ("kind", "storage"),
-    [*((dtype.name, dtype) for dtype in DType), ("Q5_0", DType.Q8_0)],
+    [*((name, DType[name]) for name in ("BF16", "F16", "F32", "Q8_0", "Q4_0", "Q5_0", "MXFP4")), ("Q5_1", DType.Q8_0)],
 )
 def test_weights_are_unchanged_in_chunks_that_cut_through_heads(original, path, monkeypatch, caplog, kind, storage):
     monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 5 * 64 * 4)
     source = ModelSource(convert(original, path, kind))
     weights = source.weights()
     assert (weights.storage(DOWN), weights.paths) == (storage, [path])
-    assert source.quantization == {DType.Q8_0: "int8", DType.Q4_0: "int4"}.get(storage)
-    assert bool(caplog.messages) == (kind == "Q5_0")
+    assert (source.quantized and source.quantized.dtype) == (storage if kind[0] == "Q" else None)
+    assert bool(caplog.messages) == (kind == "Q5_1")
     for name, tensor in tensors_of(original).items():
         expected = rounded(tensor, kind)
         assert np.array_equal(weights.read(name, tensor.shape), expected)
         assert np.array_equal(np.concatenate([rows for _, rows in weights.read_chunks(name, tensor.shape)]), expected)
-        if kind in ("Q8_0", "Q4_0", "MXFP4") and tensor.ndim == 2:
+        if kind in ("Q8_0", "Q4_0", "Q5_0", "MXFP4") and tensor.ndim == 2:
             blocks = np.concatenate([rows for _, rows in weights.read_chunks(name, tensor.shape, stored=True)])
             assert np.array_equal(gguf.dequantize(blocks.view(np.uint8), GGMLQuantizationType[kind]), expected)
 
@@ -131,17 +133,40 @@ def test_projections_of_different_types_each_keep_their_own(original, path):
     assert np.abs(logits.ours(path, logits.TOKENS, backend) - expected).mean() < 0.05 * expected.std()
 
 
-def test_k_quants_are_widened_with_one_notice(original, path, caplog):
-    blocks = np.random.default_rng(0).integers(256, size=(64, 144), dtype=np.uint8)
-    blocks[:, :4] = np.array([0.001, 0.002], np.float16).view(np.uint8)
-    convert(original, path, "Q4_0", tensors={"blk.1.ffn_down.weight": (blocks, GGMLQuantizationType.Q4_K)})
+def test_a_type_without_kernels_is_widened_with_one_notice(original, path, caplog):
+    blocks = gguf.quantize(np.random.default_rng(0).normal(size=(64, 256)).astype("f") / 16, GGMLQuantizationType.Q4_1)
+    convert(original, path, "Q4_0", tensors={"blk.1.ffn_down.weight": (blocks, GGMLQuantizationType.Q4_1)})
     assert len(LLM(path, method="plain").generate(PROMPT, greedy(3))[0].token_ids) == 3
     [notice] = caplog.messages
-    assert notice.startswith(f"The Q4_K weights of {path} are widened to int8")
+    assert notice.startswith(f"The Q4_1 weights of {path} are widened to int8")
     source = ModelSource(path)
-    assert (source.quantization, source.weights().storage(DOWN)) == ("int4", DType.Q8_0)
+    assert (source.quantized.dtype, source.weights().storage(DOWN)) == (DType.Q4_0, DType.Q8_0)
     [(_, rows)] = source.weights().read_chunks(DOWN, [64, 256], stored=True)
-    assert np.array_equal(rows, gguf.dequantize(blocks, GGMLQuantizationType.Q4_K))
+    assert np.array_equal(rows, gguf.dequantize(blocks, GGMLQuantizationType.Q4_1))
+
+
+def test_a_mixture_of_k_quants_runs_as_it_is(tmp_path, caplog):
+    """As in Q4_K_M, the values have another type than the queries and keys, with which they share an input."""
+    original = save_tiny_model(tmp_path, hidden_size=256, intermediate_size=512, tie_word_embeddings=True)
+    kinds = {"token_embd": "Q6_K", "attn_v": "Q6_K", "attn_output": "Q5_K", "ffn_down": "IQ4_XS"}
+    tensors = {}
+    for index, each in enumerate(gguf.GGUFReader(convert(original, tmp_path / "floats.gguf")).tensors):
+        if each.data.ndim == 2:
+            dtype = DType[kinds.get(each.name.split(".")[-2], "Q4_K")]
+            blocks = random_blocks(dtype, *each.data.shape, size=each.data.std(), seed=index)
+            tensors[each.name] = blocks.view(np.uint8), GGMLQuantizationType[dtype.name]
+    path = convert(original, tmp_path / "mixed.gguf", tensors=tensors)
+    expected = logits.ours(path, logits.TOKENS, ReferenceBackend())
+    assert np.abs(logits.ours(path, logits.TOKENS, CpuBackend(2)) - expected).mean() < 0.05 * expected.std()
+    llm = LLM(path, method="chain", draft=path, draft_tokens=3, quantize="int8")
+    [drafted], [plain] = (each.generate(PROMPT, greedy(30)) for each in (llm, LLM(path, method="plain")))
+    assert outcome(drafted) == outcome(plain)
+    assert engine_of(llm).target.nbytes < 1.05 * sum(blocks.nbytes for blocks, _ in tensors.values())
+    assert not caplog.messages
+
+    source, chosen = ModelSource(path), np.array([7, 258, 3])
+    loader = CheckpointLoader(source.config, source.weights(), CpuBackend(1), quantize="int8")
+    assert loader.some_rows("token_embd", [259, 256], chosen).dtype is DType.Q6_K  # as a drafter's shortlist is made
 
 
 def test_resident_memory_does_not_grow_with_the_file(original, path):

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -31,12 +32,21 @@ static Floats random_floats(size_t count, unsigned seed) {
     return values;
 }
 
+// For each format without a quantiser: where a block has the exponents of its factors, and values that keep weights small.
+static const std::map<std::string, std::vector<std::pair<int, int>>> kSmallFactors = {
+    {"MXFP4", {{0, 122}}},  {"Q5_0", {{1, 40}}},          {"IQ4_NL", {{1, 28}}},        {"Q2_K", {{81, 28}, {83, 28}}},
+    {"Q3_K", {{109, 24}}},  {"Q4_K", {{1, 12}, {3, 24}}}, {"Q5_K", {{1, 8}, {3, 24}}},  {"Q6_K", {{209, 4}}},
+    {"IQ4_XS", {{1, 4}}}};
+
 static std::shared_ptr<Matrix> pack(std::shared_ptr<Device> device, const std::string& format, const Floats& values,
                                     int inputs, bool gated = false) {
     auto matrix = std::make_shared<Matrix>(device, format, values.size() / inputs / (1 + gated), inputs, gated);
-    if (format == "MXFP4") {  // It has no quantiser, so its blocks are made up.
-        std::vector<char> bytes(values.size() / 32 * 17);
-        for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = char(i % 17 ? int(values[i] * 128) ^ int(i / 7) : 122 + i % 3);
+    if (!matrix->format.widen_row && !matrix->format.quantize_row) {  // It has no quantiser, so its blocks are made up.
+        const Layout& layout = matrix->format.layout;
+        std::vector<char> bytes(values.size() / layout.file_weights * layout.file_bytes);
+        for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = char(int(values[i] * 128) ^ int(i / 7));
+        for (size_t block = 0; block < bytes.size(); block += layout.file_bytes)
+            for (auto [at, byte] : kSmallFactors.at(format)) bytes[block + at] = char(byte + block % 3);
         matrix->load(0, format, bytes);
         return matrix;
     }
@@ -74,29 +84,29 @@ static Floats run(Device& device, Program& program, const Rows& rows, int width)
     return result;
 }
 
-// Rounds as the 8-bit kernel rounds its input.
-static void round_in_groups(Floats& values) {
-    for (size_t begin = 0; begin < values.size(); begin += kGroup) {
-        std::span group(&values[begin], std::min<size_t>(kGroup, values.size() - begin));
+// Rounds as the 8-bit kernels round their input, in groups of `size`.
+static void round_in_groups(Floats& values, size_t size) {
+    for (size_t begin = 0; begin < values.size(); begin += size) {
+        std::span group(&values[begin], std::min(size, values.size() - begin));
         float step = std::abs(std::ranges::max(group, {}, [](float value) { return std::abs(value); })) / 127;
         for (float& value : group) value = std::nearbyint(value / step) * step;
     }
 }
 
 static void check_linear(std::shared_ptr<Device> device, const std::string& format) {
-    const int rows = 30, inputs = format == "MXFP4" ? 160 : 150, outputs = 45;
+    const int rows = 30, inputs = kSmallFactors.contains(format) ? 256 : 150, outputs = 45;
     Floats x = random_floats(rows * inputs, 1), weights = random_floats(2 * outputs * inputs, 2);
     Floats norm = random_floats(inputs, 3), stored = weights, expected;
     auto matrix = pack(device, format, weights, inputs, true);
     for (int row = 0; row < 2 * outputs; ++row) matrix->read_row(row, &stored[row * inputs]);
-    if (format != "MXFP4")
+    if (!kSmallFactors.contains(format))
         expect(close(stored, weights, format == "Q8_0" ? 1.0f / 250 : format == "Q4_0" ? 1.0f / 4 : 0), *device, "packed weights");
 
     for (int row = 0; row < rows; ++row) {
         Floats in(&x[row * inputs], &x[row * inputs] + inputs);
         double scale = 1 / std::sqrt(std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / inputs + 0.01);
         for (int i = 0; i < inputs; ++i) in[i] *= scale * norm[i];
-        if (!matrix->format.widen_row) round_in_groups(in);
+        if (!matrix->format.widen_row) round_in_groups(in, matrix->format.layout.staged_inputs);
         auto product = [&](int output) { return std::inner_product(in.begin(), in.end(), &stored[output * inputs], 0.0); };
         for (int i = 0; i < outputs; ++i)
             expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));

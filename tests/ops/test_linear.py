@@ -2,6 +2,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from blocks_of_weights import dequantise, random_blocks
 
 from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
@@ -14,6 +15,7 @@ from foredraft.ops.rows import BLOCK_OUTPUTS, Rows
 DTYPES = list(DType)
 FLOATS = [DType.BF16, DType.F16, DType.F32]
 QUANTIZED = [DType.Q8_0, DType.Q4_0]
+ONLY_IN_FILES = [each for each in DType if each.quantized and each not in (*QUANTIZED, DType.MXFP4)]
 CACHE = (LayerCache(1, 2),)
 ROWS = 150  # more than the kernel takes at once
 
@@ -35,6 +37,8 @@ def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False, activati
     matrix = backend.matrix(outputs, inputs, dtype, gated=gated)
     if dtype is DType.MXFP4:  # The kernels have no quantiser for it.
         weights = mxfp4_blocks(weights)
+    elif dtype in ONLY_IN_FILES:
+        weights = random_blocks(dtype, *weights.shape, size=weights.std())
     split = len(weights) // 3
     matrix.load(split, weights[split:])
     matrix.load(0, weights[:split])
@@ -109,7 +113,7 @@ def test_other_gates_agree_with_the_reference(cpu, gate):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_row_has_the_same_bits_in_any_company_on_any_threads(instruction_set, dtype, gated):
-    inputs = 224 if dtype is DType.MXFP4 else 200  # A file has only whole blocks.
+    inputs = 200 if dtype in FLOATS + QUANTIZED else max(224, 2 * dtype.block_size)  # A file has only whole blocks.
     single = layer(CpuBackend(1, instruction_set), dtype, 75, inputs, fused=True, gated=gated)
     alone = np.concatenate([single([row]) for row in range(ROWS)])
     threaded = layer(CpuBackend(3, instruction_set), dtype, 75, inputs, fused=True, gated=gated)
@@ -172,6 +176,34 @@ def test_mxfp4_is_kept_and_multiplied_exactly(cpu):
     x[:, ::32], x[:, 1::32] = 127, 0
     error = np.abs(multiply(cpu, matrix, x) - x.astype(float) @ weights.T)
     assert (error <= 1e-6 * np.abs(x) @ np.abs(weights).T).all()
+
+
+@pytest.mark.parametrize("dtype", ONLY_IN_FILES, ids=str)
+@pytest.mark.parametrize("rows", [1, 11])
+def test_a_files_other_types_are_kept_and_multiplied_exactly(cpu, dtype, rows):
+    stored, matrix = random_blocks(dtype, 45, 768), cpu.matrix(45, 768, dtype)
+    weights = dequantise(dtype, stored)
+    matrix.load(7, stored[7:])
+    matrix.load(0, stored[:7])
+    assert np.array_equal(read_back(cpu, matrix, 45), weights)
+    x = np.random.default_rng(0).integers(-63, 64, (rows, 768)).astype(np.float32)
+    x[:, ::32], x[:, 1::32] = 127, 0
+    error = np.abs(multiply(cpu, matrix, x) - x.astype(float) @ weights.T)
+    assert (error <= 1e-6 * np.abs(x) @ np.abs(weights).T).all()
+
+
+@pytest.mark.parametrize("dtype", ONLY_IN_FILES, ids=str)
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_a_files_other_types_do_not_saturate(cpu, dtype, byte):
+    stored, matrix = random_blocks(dtype, 3, 256, byte=byte), cpu.matrix(3, 256, dtype)
+    matrix.load(0, stored)
+    x, weights = np.array([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64], np.float32), dequantise(dtype, stored)
+    assert (np.abs(multiply(cpu, matrix, x) - x @ weights.T) <= 0.01 * np.abs(weights).sum(1)).all()
+
+
+def test_superblocks_must_be_whole(cpu):
+    with pytest.raises(ValueError, match="whole superblocks"):
+        cpu.matrix(3, 320, DType.Q4_K)
 
 
 def test_blocks_of_outputs_have_the_bits_of_the_whole(cpu):

@@ -1,5 +1,5 @@
 // MXFP4, in GGUF's layout: each group is a byte e, and then 32 four-bit floats that are multiplied by 2^(e - 127).
-// Doubled, those floats are whole numbers, so the integer kernels serve. A panel holds the four-bit codes as Q4_0's does.
+// Doubled, those floats are whole numbers, so the integer kernels serve.
 #pragma once
 
 #include "q4_0.h"
@@ -22,12 +22,8 @@ struct Mxfp4 {
 
     static uint16_t scale(const char* source, float factor) { return narrow(splat(half_power(exponent(source)) / factor))[0]; }
 
-    // A value here is the code less 8, which is what Q4_0 packs.
-    static constexpr auto from_file = Q4_0::from_file;
-    static constexpr auto pack_run = Q4_0::pack_run;
-    static int from_run(uint32_t run, int input) { return kDoubled[Q4_0::from_run(run, input) + 8] - kOffset; }
-
-    static INLINE Ints quad(Words runs, int index) { return Ints(look_up(kDoubled, Words(Q4_0::quad(runs, index)))); }
+    static constexpr auto file_quad = Q4_0::file_quad;
+    static INLINE Ints bytes(Words quads) { return Ints(look_up(kDoubled, quads)); }
 
 private:
     static int exponent(const char* group) { return uint8_t(*group); }

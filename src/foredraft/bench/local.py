@@ -16,7 +16,6 @@ from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, find_method
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelSource
-from foredraft.models.weights import estimate_bytes
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_quantize
 from foredraft.runtime.core import Runtime, RuntimeConfig
@@ -95,8 +94,7 @@ def _bytes_needed(spec: MethodSpec) -> float:
     target, device = ModelSource(spec.options["model"]), spec.options.get("device", "auto")
     if has_nvidia_driver() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
         return _PROCESS_BYTES  # The GPU's memory is checked as each method loads.
-    quantize = target.quantization or check_quantize(spec.options.get("quantize"))
-    needed = _PROCESS_BYTES + estimate_bytes(target.parameter_count, target.config, quantize)
+    needed = _PROCESS_BYTES + target.weight_bytes(CpuBackend(1), check_quantize(spec.options.get("quantize")))
     if draft := spec.options.get("draft") or (find_method(spec.method).uses("small_model") and find_partner(target)):
         needed += open_drafter(draft).needs(Target(target), CpuBackend(1), METHODS["auto"]).weight_bytes
     return needed

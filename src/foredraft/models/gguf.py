@@ -16,9 +16,8 @@ from foredraft.models.gguf_config import config_fields, rope_scaling
 from foredraft.models.gguf_names import NAMES, with_mtp
 from foredraft.models.spec import MLP, Attention, GatedDelta, LayerSpec, ModelSpec
 from foredraft.models.views import with_views
-from foredraft.models.weights import tensor_shapes
-from foredraft.ops.dtype import QUANTIZED, DType
-from foredraft.params import Quantization
+from foredraft.models.weights import StoredWeights, tensor_shapes
+from foredraft.ops.dtype import DType
 
 _ROPE_DIVISORS = "rope_freqs.weight"
 _LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
@@ -56,14 +55,13 @@ class GgufModel:
             )
 
     @property
-    def quantization(self) -> Quantization | None:
-        """How most weights of the layers are stored, if not as floats."""
-        sizes = Counter[DType]()
-        for name in self.checkpoint.names():
-            if name.startswith(NAMES.layers):
-                sizes[self.checkpoint.storage(name)] += math.prod(self.checkpoint.shape(name))
-        commonest = max(sizes, key=sizes.__getitem__, default=None)
-        return next((setting for setting, dtype in QUANTIZED.items() if dtype is commonest), None)
+    def stored(self) -> StoredWeights:
+        checkpoint, in_layers, nbytes = self.checkpoint, Counter[DType](), 0.0
+        for name in checkpoint.names():
+            dtype, weights = checkpoint.storage(name), math.prod(checkpoint.shape(name))
+            in_layers[dtype] += weights * name.startswith(NAMES.layers)
+            nbytes += weights * dtype.bytes_per_weight
+        return StoredWeights(max(in_layers, key=in_layers.__getitem__), nbytes)
 
 
 def own_metadata(file: GgufFile, architecture: str) -> Json:

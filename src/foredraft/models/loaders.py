@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -124,12 +124,15 @@ class CheckpointLoader(WeightLoader):
 
     def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
         """A projection with only the chosen outputs, in their order."""
-        weights = f"{name}.weight"
-        gathered = np.empty((len(chosen), shape[1]), self._checkpoint.dtype(weights).block)
-        for first_row, rows in self._checkpoint.read_chunks(weights, shape):
+        weights, dtype = f"{name}.weight", self._dtype(name)
+        stored = self._checkpoint.storage(weights) is dtype
+        chunks = self._checkpoint.read_chunks(weights, shape, stored=stored)
+        first = next(chunks)
+        gathered = np.empty((len(chosen), first[1].shape[1]), first[1].dtype)
+        for first_row, rows in chain([first], chunks):
             inside = (chosen >= first_row) & (chosen < first_row + len(rows))
             gathered[inside] = rows[chosen[inside] - first_row]
-        result = self._backend.matrix(len(chosen), shape[1], self._dtype(name))
+        result = self._backend.matrix(len(chosen), shape[1], dtype)
         result.load(0, gathered)
         return result
 

@@ -37,7 +37,9 @@ from foredraft.checkpoints.safetensors import Checkpoint, read_start
 from foredraft.errors import ForedraftError
 from foredraft.models.families import parse_config
 from foredraft.models.spec import ModelSpec
-from foredraft.models.weights import parameter_count
+from foredraft.models.weights import StoredWeights, estimate_bytes, parameter_count
+from foredraft.ops.dtype import DType
+from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+)|:(?P<tag>[\w.-]+))?", re.ASCII)
@@ -104,14 +106,20 @@ class ModelSource:
         self.config: ModelSpec = self._format.config
         self.vocabulary: Path | GgufVocabulary = self._format.vocabulary
         """What its `Tokenizer` is made from."""
-        self.quantization: Quantization | None = self._format.quantization
-        """How most of its layers are stored, if not as floats."""
+        self.quantized: StoredWeights | None = self._format.quantized
+        """How its weights are stored, if it is a quantised GGUF file."""
         self.converted = files.gguf is not None
         """Whether its matrices may have been rounded on their way from the original model."""
 
     @cached_property
     def parameter_count(self) -> int:
         return parameter_count(self.config)
+
+    def weight_bytes(self, backend: Backend, quantize: Quantization | None, spec: ModelSpec | None = None) -> float:
+        """The memory that its weights will take on that back end. `spec` replaces its own config."""
+        if self.quantized and backend.quantizes:
+            return self.quantized.nbytes
+        return estimate_bytes(self.parameter_count, spec or self.config, quantize)
 
     def weights(self) -> Checkpoint:
         """Open the weights, after downloading those that are not in the cache."""
@@ -121,7 +129,7 @@ class ModelSource:
 class _Whole:
     """A whole model in safetensors, as transformers saves it."""
 
-    quantization = None
+    quantized = None
 
     def __init__(self, files: ModelFiles) -> None:
         self.files, self.vocabulary = files, files.folder
@@ -142,7 +150,7 @@ class _Whole:
 class _Adapted:
     """A PEFT adapter on its base model. Its own weights are fetched at once, since they can change the shape."""
 
-    quantization = None
+    quantized = None
 
     def __init__(self, files: ModelFiles) -> None:
         self._settings = files.folder / ADAPTER_CONFIG
@@ -177,14 +185,16 @@ class _Gguf:
         file = read_gguf(files.gguf)
         with prefixed(files.name):
             model = GgufModel(files.name, file)
-        self.config, self.vocabulary, self.quantization = model.spec, model.vocabulary, model.quantization
+        self.config, self.vocabulary, stored = model.spec, model.vocabulary, model.stored
+        # A GPU widens MXFP4, so such a file counts as one of floats, whose experts `estimate_bytes` knows about.
+        self.quantized = stored if stored.dtype.quantized and stored.dtype is not DType.MXFP4 else None
         self._name, self._checkpoint, self._unannounced = files.name, model.checkpoint, model.checkpoint.widened
 
     def weights(self) -> Checkpoint:
         if self._unannounced:
             logging.getLogger("foredraft").warning(
-                "The %s weights of %s are widened to int8, so they take more memory than in the file. Only Q8_0, "
-                "Q4_0 and MXFP4 run as they are.",
+                "The %s weights of %s are widened to int8, so they take more memory than in the file. K-quants, "
+                "such as Q4_K_M, run as they are.",
                 *(", ".join(self._unannounced), self._name),
             )
             self._unannounced = []

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,6 +71,15 @@ class Weights:
         if self.per_layer:
             tables |= {self.per_layer.embedding, self.per_layer.projection}
         return sum(part.nbytes for part in self.layers) + sum(table.nbytes for table in tables)
+
+
+class StoredWeights(NamedTuple):
+    """What a GGUF file holds."""
+
+    dtype: DType
+    """The type of most weights of its layers."""
+    nbytes: float
+    """The memory that they all take in the types that the CPU kernels keep them in."""
 
 
 def load_weights(

@@ -14,7 +14,7 @@ Tensor = NDArray[Any]
 
 
 class DType(Enum):
-    """Each member has the name that safetensors or GGUF gives it, and a header of that name in csrc/kernels/formats."""
+    """Each member has the name that safetensors or GGUF gives it, and traits in csrc/kernels/formats."""
 
     BF16 = np.dtype(bfloat16), 1
     F16 = np.dtype(np.float16), 1
@@ -22,6 +22,15 @@ class DType(Enum):
     Q8_0 = np.dtype([("scale", np.float16), ("values", np.int8, 32)]), 32
     Q4_0 = np.dtype([("scale", np.float16), ("values", np.uint8, 16)]), 32
     MXFP4 = np.dtype([("exponent", np.uint8), ("values", np.uint8, 16)]), 32
+    # Only the kernels look inside the blocks of these types.
+    Q5_0 = np.dtype([("Q5_0", np.uint8, 22)]), 32
+    IQ4_NL = np.dtype([("IQ4_NL", np.uint8, 18)]), 32
+    Q2_K = np.dtype([("Q2_K", np.uint8, 84)]), 256
+    Q3_K = np.dtype([("Q3_K", np.uint8, 110)]), 256
+    Q4_K = np.dtype([("Q4_K", np.uint8, 144)]), 256
+    Q5_K = np.dtype([("Q5_K", np.uint8, 176)]), 256
+    Q6_K = np.dtype([("Q6_K", np.uint8, 210)]), 256
+    IQ4_XS = np.dtype([("IQ4_XS", np.uint8, 136)]), 256
 
     def __init__(self, block: np.dtype[Any], block_size: int) -> None:
         self.block = block

@@ -14,6 +14,7 @@ from foredraft.models.source import ModelSource
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import estimate_bytes, load_weights
 from foredraft.ops.cache_spec import is_transient, reach
+from foredraft.ops.dtype import QUANTIZED
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import Quantization
@@ -77,12 +78,11 @@ class Planned:
     @property
     def footprint(self) -> Footprint:
         """Its pages leave out the transient layers."""
-        source, stored = self.source, self.source.quantization if self.backend.quantizes else None
         needs = Needs(
-            weight_bytes=estimate_bytes(source.parameter_count, self.spec, stored or self.quantize),
+            weight_bytes=self.source.weight_bytes(self.backend, self.quantize, self.spec),
             page_bytes=self.backend.page_bytes(tuple(layer for layer in self.spec.cache if not is_transient(layer))),
         )
-        return Footprint(source.name, self.backend, needs)
+        return Footprint(self.source.name, self.backend, needs)
 
     def transient_size(self, sequences: int) -> TransientSize:
         """What the transient layers need for so many sequences and a chunk of a prompt."""
@@ -118,11 +118,10 @@ def plan_target(
         plan_memory(planned(hardware), limits)
 
     source.config.context_limit(limits.max_context)  # If this raises, trying another device would not help.
-    if source.quantization and quantize not in (None, source.quantization):
-        raise ForedraftError(
-            f"{source.name} is in {source.quantization} already; drop quantize, or give the 16-bit model."
-        )
-    hardware = choose_hardware(device_config, quantized=bool(quantize or source.quantization), check_room=check_room)
+    stored = source.quantized and {dtype: name for name, dtype in QUANTIZED.items()}.get(source.quantized.dtype)
+    if stored and quantize not in (None, stored):
+        raise ForedraftError(f"{source.name} is in {stored} already; drop quantize, or give the 16-bit model.")
+    hardware = choose_hardware(device_config, quantized=bool(quantize or source.quantized), check_room=check_room)
     return planned(hardware), hardware
 
 
@@ -189,7 +188,7 @@ def _what_fits(target: Planned, room: float) -> str:
     room -= pages_for(_LEAST_USEFUL_CONTEXT) * target.footprint.needs.page_bytes
     for quantize, file in _GGUF_NAMES.items():
         if (size := estimate_bytes(source.parameter_count, source.config, quantize)) <= room:
-            return f"its {file} file" if source.quantization else f"quantize={quantize!r} (--quantize {quantize})"
+            return f"its {file} file" if source.quantized else f"quantize={quantize!r} (--quantize {quantize})"
     billions = source.parameter_count * max(0, room) / size / 1e9
     return f"a model of at most {billions:.1f} billion parameters, in 4 bits"
 

@@ -60,7 +60,7 @@ class GgufCheckpoint(Checkpoint):
 def _check_type(name: str, entry: Entry) -> Entry:
     """A drafter's `d2t` lists token ids, and `read_integers` checks it."""
     if name != "d2t" and entry.dtype not in FLOATS and not (len(entry.shape) > 1 and _can_dequantize(entry.dtype)):
-        raise ForedraftError(f"The tensor {name} is in {entry.dtype}, which cannot be read; use a Q8_0 or Q4_0 file.")
+        raise ForedraftError(f"The tensor {name} is in {entry.dtype}, which cannot be read; use a Q4_K_M or Q8_0 file.")
     return entry
 
 

@@ -12,7 +12,7 @@ from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelFiles, ModelSource
-from foredraft.models.weights import estimate_bytes, load_weights
+from foredraft.models.weights import load_weights
 from foredraft.ops.cache_spec import state_shapes
 from foredraft.ops.protocol import Backend
 from foredraft.text.tokenizer import OtherVocabularyError
@@ -55,10 +55,9 @@ class SmallModelKind:
             ) from error
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
-        model, stored = self._model, self._model.quantization if backend.quantizes else None
         return Needs(
-            weight_bytes=estimate_bytes(model.parameter_count, model.config, stored or draft_quantization(backend)),
-            page_bytes=backend.page_bytes(model.config.cache),
+            weight_bytes=self._model.weight_bytes(backend, draft_quantization(backend)),
+            page_bytes=backend.page_bytes(self._model.config.cache),
         )
 
     def fetch(self, target: Target, settings: DraftSettings) -> None:
