@@ -48,6 +48,35 @@ template <class Traits> INLINE void quantize_input(const Floats* values, Quantiz
     group.start = kSumsInShorts<Traits> ? start_of<Traits>(group.values, kQuads) : -Traits::kOffset * sum_of(group.values, kGroup);
 }
 
+// Adds one quad's products to a group's total.
+template <class Traits> INLINE Ints add_quad(Ints total, Ints weights, Ints inputs) {
+    return kSumsInShorts<Traits> ? dot2(total, weights, inputs) : dot4(total, weights, inputs);
+}
+
+template <class Traits> INLINE void add_total(float* sum, Ints total, Floats scales) {
+    Ints whole = kSumsInShorts<Traits> ? multiplied(total, multiplier(splat(1))) : total;
+    store(sum, fma(to_floats(whole), scales, load(sum)));
+}
+
+template <class Traits> INLINE Floats scales_of(const char* group, int column) {
+    return widen(load<Halves>(group + kCodeBytes<Traits> + 2 * column));
+}
+
+// One row times one group of a panel, which it reads in the order of the addresses.
+template <class Traits> INLINE void add_group(const QuantizedGroup& input, const char* group, float* sums, Prefetcher ahead) {
+    constexpr int vectors = kPanel / kLanes, lines = kGroupBytes<Traits> / 64;
+    Ints total[vectors];
+    UNROLLED for (int v = 0; v < vectors; ++v) total[v] = splat(input.start);
+    UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
+        ahead.tick((quad + 1) * lines / kQuads - quad * lines / kQuads);
+        Ints x = splat(load<int32_t>(input.values + 4 * quad));
+        UNROLLED for (int v = 0; v < vectors; ++v)
+            total[v] = add_quad<Traits>(total[v], Traits::bytes(BitPlanes<Traits::kBits>::quad(group, v * kLanes, quad)), x);
+    }
+    UNROLLED for (int v = 0; v < vectors; ++v)
+        add_total<Traits>(sums + v * kLanes, total[v], scales_of<Traits>(group, v * kLanes) * input.scale);
+}
+
 // One group of kHeld vectors of columns.
 template <class Traits> struct HeldWeights {
     static constexpr int kTicks = (kGroupBytes<Traits> / 64 + kPasses - 1) / kPasses;  // so that no line is skipped
@@ -57,7 +86,7 @@ template <class Traits> struct HeldWeights {
 
     INLINE HeldWeights(const char* group, int column) {
         UNROLLED for (int v = 0; v < kHeld; ++v) {
-            scales[v] = widen(load<Halves>(group + kCodeBytes<Traits> + 2 * (column + v * kLanes)));
+            scales[v] = scales_of<Traits>(group, column + v * kLanes);
             UNROLLED for (int index = 0; index < kQuads; ++index)
                 quads[index][v] = Traits::bytes(BitPlanes<Traits::kBits>::quad(group, column + v * kLanes, index));
         }
@@ -73,15 +102,11 @@ template <class Traits> struct HeldWeights {
                 int done = quad * Rows + r;
                 ahead.tick((done + 1) * kTicks / (kQuads * Rows) - done * kTicks / (kQuads * Rows));
                 Ints x = splat(load<int32_t>(input[r].values + 4 * quad));
-                UNROLLED for (int v = 0; v < kHeld; ++v)
-                    total[r][v] = kSumsInShorts<Traits> ? dot2(total[r][v], quads[quad][v], x) : dot4(total[r][v], quads[quad][v], x);
+                UNROLLED for (int v = 0; v < kHeld; ++v) total[r][v] = add_quad<Traits>(total[r][v], quads[quad][v], x);
             }
         UNROLLED for (int r = 0; r < Rows; ++r)
-            UNROLLED for (int v = 0; v < kHeld; ++v) {
-                Ints whole = kSumsInShorts<Traits> ? multiplied(total[r][v], multiplier(splat(1))) : total[r][v];
-                float* sum = sums + r * kPanel + v * kLanes;
-                store(sum, fma(to_floats(whole), scales[v] * input[r].scale, load(sum)));
-            }
+            UNROLLED for (int v = 0; v < kHeld; ++v)
+                add_total<Traits>(sums + r * kPanel + v * kLanes, total[r][v], scales[v] * input[r].scale);
     }
 };
 
@@ -154,6 +179,17 @@ template <class Traits> struct IntegerPanels {
     static void add_products(const LinearJob& job, const char* panel, float* sums) {
         with_constant<kRowsAtOnce>((job.rows - 1) % kRowsAtOnce + 1,
                                    [&]<int Last>() { add_groups<Traits, Last>(job, panel + kHeaderBytes, sums); });
+    }
+
+    // The same for one row and `streams` panels that lie `gap` bytes apart, into sums[streams][kPanel].
+    static void add_streams(const LinearJob& job, const char* panel, int streams, size_t gap, float* sums) {
+        auto* input = static_cast<const QuantizedGroup*>(job.staged);
+        int distance = kPrefetchDistance / streams;
+        for (int index = 0; index < job.blocks * (kBlock / kGroup); ++index)
+            ROLLED for (int stream = 0; stream < streams; ++stream) {
+                const char* group = panel + stream * gap + group_offset(index);
+                add_group<Traits>(input[index], group, sums + stream * kPanel, {group + distance, 64});
+            }
     }
 
     // Applies the columns' factors.

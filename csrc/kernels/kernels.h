@@ -22,6 +22,7 @@ constexpr int kHalfPanel = kPanel / 2;
 constexpr int kBlock = 64;
 constexpr int kGroup = 32;           // inputs that share a scale
 constexpr int kMaxLinearRows = 128;  // of one LinearJob
+constexpr int kStreams = 4;          // the most panels in one task
 constexpr int kPrefetchDistance = 8192;
 constexpr int kPrefetchSlack = 32768;  // how far past a matrix a prefetch may point
 
@@ -44,6 +45,11 @@ struct LinearJob {
     size_t output_stride;
 };
 
+// One of the `count` tasks that share a job's `panels` panels evenly.
+struct LinearTask {
+    int index, count, panels;
+};
+
 struct Layout {
     const char* name;               // as safetensors or GGUF has it
     int file_weights, file_bytes;   // a file stores so many weights of a row in so many bytes
@@ -64,7 +70,7 @@ struct Format {
     void (*read_row)(const char* panel, int column, int inputs, float* out);
     // Every row is staged before any panel is multiplied.
     void (*stage)(const LinearJob&, int row);
-    void (*multiply)(const LinearJob&, int panel);
+    void (*multiply)(const LinearJob&, LinearTask);
 };
 
 // ---- Pointwise operations ------------------------------------------------------------------------------------

@@ -24,14 +24,13 @@ template <class Panels> void stage(const LinearJob& job, int row) {
     }
 }
 
-template <class Panels> void multiply(const LinearJob& job, int panel) {
-    alignas(64) float sums[kMaxLinearRows * kPanel];
-    for (int at = 0; at < job.rows * kPanel; at += kLanes) store(sums + at, Floats{});
+template <class Panels> INLINE size_t panel_bytes(const LinearJob& job) {
+    return Panels::kLayout.header_bytes + size_t(job.blocks) * Panels::kLayout.block_bytes;
+}
 
-    constexpr Layout layout = Panels::kLayout;
-    const char* weights = job.weights + panel * (layout.header_bytes + size_t(job.blocks) * layout.block_bytes);
-    Panels::add_products(job, weights, sums);
-
+// Turns a panel's sums[rows][kPanel] into outputs.
+template <class Panels> void write_outputs(const LinearJob& job, int panel, const float* sums) {
+    const char* weights = job.weights + panel * panel_bytes<Panels>(job);
     auto result = [&](int row, int column) {
         Floats sum = Panels::finish(load(sums + row * kPanel + column), weights, column);
         return job.bias ? sum + load(job.bias + panel * kPanel + column) : sum;
@@ -44,6 +43,29 @@ template <class Panels> void multiply(const LinearJob& job, int panel) {
             size_t at = row * job.output_stride + panel * width + column;
             store(job.output + at, job.residual ? value + load(job.residual + at) : value);
         }
+}
+
+// One row waits only for memory, which delivers more when several distant places are read in turns. So its tasks take
+// panels that lie far apart, and each of those streams goes on in the next task.
+template <class Panels> void multiply(const LinearJob& job, LinearTask task) {
+    alignas(64) float sums[kMaxLinearRows * kPanel];
+    auto clear = [&](int rows) { for (int at = 0; at < rows * kPanel; at += kLanes) store(sums + at, Floats{}); };
+    size_t bytes = panel_bytes<Panels>(job);
+    if constexpr (requires { Panels::add_streams; })
+        if (job.rows == 1) {
+            int streams = (task.panels - task.index + task.count - 1) / task.count;
+            clear(streams);
+            Panels::add_streams(job, job.weights + task.index * bytes, streams, task.count * bytes, sums);
+            for (int stream = 0; stream < streams; ++stream)
+                write_outputs<Panels>(job, task.index + stream * task.count, sums + stream * kPanel);
+            return;
+        }
+    int each = (task.panels + task.count - 1) / task.count;
+    for (int panel = task.index * each; panel < lesser(task.panels, (task.index + 1) * each); ++panel) {
+        clear(job.rows);
+        Panels::add_products(job, job.weights + panel * bytes, sums);
+        write_outputs<Panels>(job, panel, sums);
+    }
 }
 
 }  // namespace

@@ -21,7 +21,8 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
             job.residual = residual ? values_[*residual].row(begin) : nullptr;
             job.output = output.row(begin), job.output_stride = output.stride();
             stage_rows(pass.device, *matrix, job);
-            pass.device.pool.run(matrix->panels(), [&](int panel, int) { matrix->format.multiply(job, panel); });
+            int panels = matrix->panels(), tasks = job.rows == 1 ? task_count(pass.device.pool, 1, panels) : panels;
+            pass.device.pool.run(tasks, [&](int task, int) { matrix->format.multiply(job, {task, tasks, panels}); });
         });
     });
 }
@@ -42,7 +43,7 @@ int Program::linear_blocks(int input, std::shared_ptr<Matrix> matrix, int most) 
             pass.device.pool.run(int(panels.size()), [&](int index, int) {
                 LinearJob job = linear_job(*matrix, panels[index], end - begin, staged);
                 job.output = output.row(begin) + index * kPanel, job.output_stride = output.stride();
-                matrix->format.multiply(job, 0);
+                matrix->format.multiply(job, {0, 1, 1});
             });
         });
     });

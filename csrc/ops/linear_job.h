@@ -1,6 +1,8 @@
 // What the operations that multiply by a matrix share.
 #pragma once
 
+#include <algorithm>
+
 #include "matrix.h"
 
 namespace foredraft {
@@ -23,6 +25,12 @@ inline LinearJob linear_job(const Matrix& matrix, int first_panel, int rows, flo
 
 inline void stage_rows(Device& device, const Matrix& matrix, const LinearJob& job) {
     device.pool.run(job.rows, size_t(job.rows) * job.inputs, [&](int row, int) { matrix.format.stage(job, row); });
+}
+
+// Into how many tasks each of `jobs` jobs is cut. A task has several panels only if every thread still gets a few tasks.
+inline int task_count(const Pool& pool, int jobs, int panels) {
+    int each = std::clamp(int(int64_t(jobs) * panels / (4 * pool.threads())), 1, kStreams);
+    return (panels + each - 1) / each;
 }
 
 // Calls body(begin, end) for the fewest even parts of `rows` that each fit one job.

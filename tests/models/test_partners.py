@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from gguf_files import write
 
+from foredraft.drafters.source import Target
+from foredraft.drafters.translating.kind import TranslatingKind
 from foredraft.models.partners import find_partner
 from foredraft.models.published import find_published
 from foredraft.models.source import ModelSource
@@ -115,3 +117,14 @@ def test_a_published_drafter_is_only_for_its_own_checkpoint(tmp_path, shape, nam
     model = model_in(tmp_path, shape)
     model.name = name
     assert next((published.name for published in find_published(model)), None) == drafter
+
+
+def test_only_the_experts_that_a_token_uses_count_towards_a_models_size(tmp_path):
+    """These are the sizes of granite-3.1-1b-a400m, for which SmolLM2-135M costs as much as it saves."""
+    sizes = dict(zip(FIELDS.split(), ("granitemoe", 49155, 1024, 512, 24, 16, 8), strict=True))
+    config = sizes | {"num_local_experts": 32, "num_experts_per_tok": 8, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").touch()
+    source = ModelSource(tmp_path)
+    assert (round(source.parameter_count, -8), round(source.active_parameter_count, -8)) == (1.3e9, 4e8)
+    assert TranslatingKind.default_for(Target(source)) is None

@@ -201,6 +201,13 @@ def test_a_files_other_types_do_not_saturate(cpu, dtype, byte):
     assert (np.abs(multiply(cpu, matrix, x) - x @ weights.T) <= 0.01 * np.abs(weights).sum(1)).all()
 
 
+@pytest.mark.parametrize("dtype", [DType.Q8_0, DType.Q5_0, DType.Q4_K], ids=str)
+@pytest.mark.parametrize("outputs", [250, 400, 1100])
+def test_a_single_row_has_the_same_bits_when_a_task_has_several_panels(instruction_set, dtype, outputs):
+    apply = layer(CpuBackend(1, instruction_set), dtype, outputs, 256, fused=True)
+    assert np.array_equal(apply([1]), apply([0, 1])[1:])
+
+
 def test_superblocks_must_be_whole(cpu):
     with pytest.raises(ValueError, match="whole superblocks"):
         cpu.matrix(3, 320, DType.Q4_K)

@@ -18,7 +18,7 @@ def find_partner(target: ModelSource) -> str | None:
     """The hub name of a drafter worth running for this model. The caller still has to compare the tokenizers."""
     known = FAMILIES[target.config.architecture].draft_models
     partner = next((model for model in known if _fits(model, target)), None)
-    if partner is None or partner.parameters > LARGEST_SHARE * target.parameter_count:
+    if partner is None or partner.parameters > LARGEST_SHARE * target.active_parameter_count:
         return None
     return partner.instruct if partner.end_of_turn in target.config.eos_token_ids else partner.base
 

@@ -37,7 +37,7 @@ from foredraft.checkpoints.safetensors import Checkpoint, read_start
 from foredraft.errors import ForedraftError
 from foredraft.models.families import parse_config
 from foredraft.models.spec import ModelSpec
-from foredraft.models.weights import StoredWeights, estimate_bytes, parameter_count
+from foredraft.models.weights import StoredWeights, active_parameter_count, estimate_bytes, parameter_count
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
@@ -114,6 +114,10 @@ class ModelSource:
     @cached_property
     def parameter_count(self) -> int:
         return parameter_count(self.config)
+
+    @cached_property
+    def active_parameter_count(self) -> int:
+        return active_parameter_count(self.config)
 
     def weight_bytes(self, backend: Backend, quantize: Quantization | None, spec: ModelSpec | None = None) -> float:
         """The memory that its weights will take on that back end. `spec` replaces its own config."""

@@ -112,6 +112,13 @@ def parameter_count(spec: ModelSpec) -> int:
     return sum(map(math.prod, tensor_shapes(spec).values()))
 
 
+def active_parameter_count(spec: ModelSpec) -> int:
+    """This leaves out the experts that a token does not choose, and the table of per-layer inputs."""
+    idle = sum((moe.experts - moe.top_k) * moe.expert.intermediate_size for layer in spec.layers if (moe := layer.moe))
+    per_layer_table = spec.vocab_size * len(spec.layers) * spec.per_layer_size
+    return parameter_count(spec) - 3 * idle * spec.hidden_size - per_layer_table
+
+
 def estimate_bytes(parameters: int, spec: ModelSpec, quantize: Quantization | None) -> float:
     """The memory that a model's weights will take, before any of them is read."""
     experts = sum(moe.experts * moe.expert.intermediate_size for layer in spec.layers if (moe := layer.moe))

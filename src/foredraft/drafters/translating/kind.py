@@ -29,7 +29,7 @@ class TranslatingKind(SmallModelKind):
 
     @classmethod
     def default_for(cls, target: Target) -> Self | None:
-        if LARGEST_SHARE * target.source.parameter_count < _FALLBACK_PARAMETERS:
+        if LARGEST_SHARE * target.source.active_parameter_count < _FALLBACK_PARAMETERS:
             return None
         source = cls.open_default(FALLBACK)
         source._is_fallback = True
