@@ -22,16 +22,26 @@ INLINE Floats gumbel(uint64_t key, Words tokens) {
     return -log(u < 0.03125f ? series : -log(1.0f - u));
 }
 
-// Writes the scores to the scratch, padded with -inf to whole blocks, and returns the best.
+// Writes the scores to the scratch, padded with -inf to whole blocks, and returns the best. After top-k most blocks are
+// ruled out whole, and those need no noise.
 float perturb(const RankJob& job) {
-    Words tokens;
-    for (int lane = 0; lane < kLanes; ++lane) tokens[lane] = lane;
+    Words lanes;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
     Floats best = splat(-kInfinity);
-    for (int at = 0; at < round_up(job.vocabulary, kBlock); at += kLanes, tokens += kLanes) {
-        Floats scores = load_within(job.logits, at, job.vocabulary, -kInfinity);
-        if (job.temperature > 0) scores = fma(gumbel(job.key, tokens), splat(job.temperature), scores);
-        store(job.scratch + at, scores);
-        best = greater(best, scores);
+    for (int block = 0; block < job.vocabulary; block += kBlock) {
+        Floats largest = splat(-kInfinity);
+        UNROLLED for (int at = block; at < block + kBlock; at += kLanes) {
+            Floats logits = load_within(job.logits, at, job.vocabulary, -kInfinity);
+            store(job.scratch + at, logits);
+            largest = greater(largest, logits);
+        }
+        if (!(job.temperature > 0)) best = greater(best, largest);
+        else if (max_lane(largest) > -kInfinity)
+            for (int at = block; at < block + kBlock; at += kLanes) {
+                Floats scores = fma(gumbel(job.key, lanes + at), splat(job.temperature), load(job.scratch + at));
+                store(job.scratch + at, scores);
+                best = greater(best, scores);
+            }
     }
     return max_lane(best);
 }

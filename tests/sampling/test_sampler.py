@@ -7,6 +7,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 
 from foredraft import SamplingParams
 from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.noise import gumbel_noise
 from foredraft.sampling.sampler import Sampler
 
 BACKEND = CpuBackend(1)
@@ -32,6 +33,19 @@ def test_filters_agree_with_transformers(temperature, min_p, top_k, top_p, penal
         expected = warper(None, expected)
     ours = sampler(prompt, temperature=temperature, min_p=min_p, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
     assert ours.probabilities(LOGITS) == pytest.approx(expected.softmax(-1)[0].numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("top_k", [1, 20, 512, 513])
+@pytest.mark.parametrize("best_places", [slice(None, None, 2048), slice(-30, None), slice(0)], ids=str)
+def test_filters_agree_with_transformers_on_a_large_vocabulary(top_k, best_places):
+    """The best tokens lie in one of the sets that bound top-k, or in none of them, or anywhere."""
+    logits = np.random.default_rng(0).normal(0, 2, 151_936).astype(np.float32)
+    logits[best_places] += 12
+    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(top_k)(None, torch.tensor(logits)[None] / 0.7))
+    ours = sampler(temperature=0.7, top_k=top_k, top_p=0.8)
+    assert np.abs(ours.probabilities(logits) - expected.softmax(-1)[0].numpy()).max() < 1e-5
+    noise = gumbel_noise(ours._key("token", 1), np.arange(len(logits)))
+    assert ours.draw(logits) == np.argmax(expected[0].numpy() + noise)
 
 
 def test_frequency_and_presence_count_the_reply_and_the_drafts_but_not_the_prompt():

@@ -5,6 +5,8 @@ import numpy as np
 from foredraft.ops.protocol import Floats
 from foredraft.results import TokenLogprobs
 
+_SETS = 2048
+
 
 def softmax(logits: Floats, temperature: float) -> Floats:
     weights: Floats = np.exp(np.maximum(logits - logits.max(), -200 * temperature) / temperature)
@@ -14,6 +16,17 @@ def softmax(logits: Floats, temperature: float) -> Floats:
 
 def truncate(logits: Floats, temperature: float, *, min_p: float, top_k: int, top_p: float) -> Floats:
     """Set to -inf what min-p, then top-k, then top-p remove. Tokens that tie stay or go together."""
+    if not 0 < top_k <= _SETS // 4 or len(logits) < 4 * _SETS:
+        return _truncate_all(logits, temperature, min_p, top_k, top_p)
+    # The best logits of some disjoint sets hold top_k that reach this bound, so no token below it stays.
+    bests = logits[: len(logits) // _SETS * _SETS].reshape(-1, _SETS).max(0)
+    candidates = np.flatnonzero(logits >= np.partition(bests, -top_k)[-top_k])
+    result = np.full_like(logits, -np.inf)
+    result[candidates] = _truncate_all(logits[candidates], temperature, min_p, top_k, top_p)
+    return result
+
+
+def _truncate_all(logits: Floats, temperature: float, min_p: float, top_k: int, top_p: float) -> Floats:
     floor = logits.max() + np.float32(temperature * np.log(min_p)) if min_p > 0 else -np.inf
     if 0 < top_k < len(logits):
         floor = max(floor, np.partition(logits, -top_k)[-top_k])

@@ -59,7 +59,7 @@ class Sampler:
         self._position = len(prompt)  # This is the position of the next token.
         self._first_stop = len(prompt) + params.min_tokens
         self._repetition_penalty = params.repetition_penalty or 1.0
-        self._prompt_tokens = set(prompt) if self._repetition_penalty != 1 else set()
+        self._prompt_tokens = np.unique(np.array(prompt if self._repetition_penalty != 1 else (), np.intp))
         self._counts: Counter[int] = Counter()  # How often each token occurs in the reply, if a penalty needs it.
         self._penalised = bool(self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
         self.is_argmax = not (self.temperature or self._penalised or params.logit_bias or params.min_tokens or grammar)
@@ -183,15 +183,20 @@ class Sampler:
         if too_early:
             logits[self._stop_tokens] = -np.inf
         if self._penalised:
-            self._penalise(logits, self._counts + Counter(path) if path else self._counts)
+            self._penalise(logits, _with_path(self._counts, path))
         min_p, top_k, top_p = self._truncation
         if truncated and self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):
             logits = truncate(logits, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)
         return logits
 
     def _penalise(self, logits: Floats, counts: Counter[int]) -> None:
+        replied, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float32)
         if self._repetition_penalty != 1:
-            seen = np.fromiter(self._prompt_tokens.union(counts), np.intp)
+            seen = np.concatenate([self._prompt_tokens, replied])  # A token that is in both is still scaled once.
             logits[seen] *= np.where(logits[seen] > 0, 1 / self._repetition_penalty, self._repetition_penalty)
-        times = np.fromiter(counts.values(), np.float32)
-        logits[np.fromiter(counts, np.intp)] -= self._params.frequency_penalty * times + self._params.presence_penalty
+        logits[replied] -= self._params.frequency_penalty * times + self._params.presence_penalty
+
+
+def _with_path(counts: Counter[int], path: Sequence[int]) -> Counter[int]:
+    (counts := counts.copy()).update(path)
+    return counts
