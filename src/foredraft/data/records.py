@@ -51,9 +51,10 @@ def read_records(file: TextIO, path: Path, fields: Collection[str]) -> Iterator[
     elif suffix in _JSON_SUFFIXES:
         yield from _json_records(path, chunks, fields)
     elif first and (suffix in (".csv", ".tsv") or (len(first) > 1 and all("\t" in line for _, line in first))):
+        otherwise = "take out the tabs" if suffix == ".txt" else "use a .txt file with one prompt a line"
         raise ForedraftError(
             f"{path}, line {first[0][0]}: no column is named as the prompt; add a header row that says "
-            f"{next(iter(fields))!r}, or use a .txt file with one prompt a line"
+            f"{next(iter(fields))!r}, or {otherwise}"
         )
     else:
         yield from ((f"line {number}", line.strip()) for number, line in enumerate(lines, 1) if line.strip())
