@@ -10,5 +10,7 @@ mkdir -p build
     | sed -E '/^torch/d; s/>=([^,]*).*/==\1/' >build/lowest.txt
 "$python" -m pip install --quiet --requirement build/lowest.txt --editable '.[train]' \
     anthropic hypothesis jsonschema openai peft pexpect pyte pytest pytest-xdist
-# The tests that are left out need extras that have bounds of their own.
-"$python" -m pytest --ignore=tests/{evaluation,release,server/test_{cluster,page,schema}.py} "${@:2}"
+# The tests that are left out need extras that have bounds of their own, or take as the truth how the newest
+# transformers renders a template.
+"$python" -m pytest --ignore=tests/{evaluation,release,server/test_{cluster,page,schema}.py} \
+    --deselect tests/text/test_against_transformers.py::test_templates_render_alike "${@:2}"
