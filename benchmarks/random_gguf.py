@@ -9,8 +9,10 @@ from collections.abc import Iterator
 import gguf
 import numpy as np
 
+from foredraft.ops.dtype import DType
+
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
-Q8_0 = np.dtype([("scale", np.float16), ("values", np.int8, 32)])
+Q8_0 = DType.Q8_0.block
 FLOAT_MATRICES = ("ssm_conv1d.weight",)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.ops.logits import Floats, Logits
-from foredraft.ops.rows import BLOCK_OUTPUTS
+from foredraft.ops.rows import BLOCK_OUTPUTS, block_outputs
 
 
 def block_count(outputs: int) -> int:
@@ -18,7 +18,7 @@ def spread(logits: Logits, blocks: Sequence[int], tokens: NDArray[np.int64]) -> 
 
     `blocks` must rise, and `tokens` gives the token of each of the head's outputs.
     """
-    outputs = np.add.outer(BLOCK_OUTPUTS * np.asarray(blocks), np.arange(BLOCK_OUTPUTS)).ravel()
+    outputs = block_outputs(blocks)
     chosen = tokens[outputs[outputs < len(tokens)]]
     result = np.full((len(logits), len(tokens)), -np.inf, np.float32)
     for row, values in zip(result, np.asarray(logits), strict=True):

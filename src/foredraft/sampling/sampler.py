@@ -183,20 +183,17 @@ class Sampler:
         if too_early:
             logits[self._stop_tokens] = -np.inf
         if self._penalised:
-            self._penalise(logits, _with_path(self._counts, path))
+            self._penalise(logits, path)
         min_p, top_k, top_p = self._truncation
         if truncated and self.temperature and (min_p > 0 or top_k > 0 or top_p < 1) and np.isfinite(logits.max()):
             logits = truncate(logits, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)
         return logits
 
-    def _penalise(self, logits: Floats, counts: Counter[int]) -> None:
+    def _penalise(self, logits: Floats, path: Sequence[int]) -> None:
+        counts = self._counts.copy() if path else self._counts
+        counts.update(path)
         replied, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float32)
         if self._repetition_penalty != 1:
             seen = np.concatenate([self._prompt_tokens, replied])  # A token that is in both is still scaled once.
             logits[seen] *= np.where(logits[seen] > 0, 1 / self._repetition_penalty, self._repetition_penalty)
         logits[replied] -= self._params.frequency_penalty * times + self._params.presence_penalty
-
-
-def _with_path(counts: Counter[int], path: Sequence[int]) -> Counter[int]:
-    (counts := counts.copy()).update(path)
-    return counts

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from foredraft.ops.protocol import Activation, AttentionOptions, Norm
+from foredraft.ops.protocol import AttentionOptions
 from foredraft.ops.reference.ops import TorchMatrix
 from foredraft.ops.reference.paged import PagedOps
 from foredraft.ops.rows import PAGE_SIZE
@@ -15,20 +15,8 @@ from foredraft.ops.rows import PAGE_SIZE
 class EagerOps(PagedOps):
     """Unlike the reference, it multiplies in the weights' own type, and a sequence's rows attend together."""
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        matrix: TorchMatrix,
-        *,
-        norm: Norm | None = None,
-        residual: torch.Tensor | None = None,
-        activation: Activation = "silu",
-    ) -> torch.Tensor:
-        x = self.pointwise.rms_norm(x, norm).to(matrix.weight.dtype)
-        y = functional.linear(x, matrix.weight, matrix.bias).float()
-        if matrix.gated:
-            y = self.pointwise.gate(y, activation)
-        return y if residual is None else y + residual
+    def _multiply(self, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
+        return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
 
     def _attend(self, layer: int, queries: torch.Tensor, scale: float, options: AttentionOptions) -> torch.Tensor:
         rows, tables, attended, done = self._rows, self._tables(layer), torch.empty_like(queries), 0

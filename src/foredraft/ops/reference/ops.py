@@ -133,9 +133,7 @@ class TorchOps:
         residual: torch.Tensor | None = None,
         activation: Activation = "silu",
     ) -> torch.Tensor:
-        dtype = self.pointwise.dtype
-        bias = None if matrix.bias is None else matrix.bias.to(dtype)
-        y = functional.linear(self.pointwise.rms_norm(x, norm).to(dtype), matrix.weight.to(dtype), bias)
+        y = self._multiply(self.pointwise.rms_norm(x, norm), matrix)
         if matrix.gated:
             y = self.pointwise.gate(y, activation)
         return y if residual is None else y + residual
@@ -224,6 +222,11 @@ class TorchOps:
 
     def gather_output_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._outputs)
+
+    def _multiply(self, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
+        dtype = self.pointwise.dtype
+        bias = None if matrix.bias is None else matrix.bias.to(dtype)
+        return functional.linear(x.to(dtype), matrix.weight.to(dtype), bias)
 
     def _attention_cache(self, layer: int) -> LayerCache:
         shape = self._cache_spec[layer]

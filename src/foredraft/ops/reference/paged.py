@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, is_transient, state_shapes
 from foredraft.ops.protocol import AttentionOptions, DeltaRule, Floats
 from foredraft.ops.reference import recurrent
 from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
-from foredraft.ops.rows import BLOCK_OUTPUTS, PAGE_SIZE, Rows, locate
+from foredraft.ops.rows import BLOCK_OUTPUTS, PAGE_SIZE, Rows, block_outputs, locate
 
 
 class TorchStore:
@@ -61,7 +60,7 @@ class PagedOps(TorchOps):
         return type(self)(self._rows.aux_rows, self._store)
 
     def linear_blocks(self, x: torch.Tensor, matrix: TorchMatrix, most: int) -> torch.Tensor:
-        outputs = np.add.outer(BLOCK_OUTPUTS * np.array(self._rows.blocks, int), np.arange(BLOCK_OUTPUTS)).ravel()
+        outputs = block_outputs(self._rows.blocks)
         y = self.linear(x, matrix.some_rows(self._indices(outputs.clip(max=len(matrix.weight) - 1).tolist())))
         return torch.nn.functional.pad(y, (0, most * BLOCK_OUTPUTS - len(outputs)))
 

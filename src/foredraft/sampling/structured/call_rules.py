@@ -6,11 +6,10 @@ import re
 
 from foredraft.sampling.structured.json_rules import LOOSE_FORMATS, Brackets, JsonRules, SchemaWriter
 from foredraft.sampling.structured.relax import Schema
-from foredraft.sampling.structured.spec import lark_regex
+from foredraft.sampling.structured.spec import containing, lark_regex
 from foredraft.text.call_syntax import GEMMA_KEY, GEMMA_QUOTE, PYTHON_KEY, XML_KEY, Syntax
 from foredraft.text.reply_formats import SPACE, any_of
 
-_ANYTHING = "/(?s:.*)/"
 _GAP = r"\s{0,8}"
 
 
@@ -23,7 +22,7 @@ class _CallWriter(SchemaWriter):
         """A terminal's body for a string that has no escapes. Patterns are enforced only for a strict tool."""
         least, most = schema.get("minLength", 0), schema.get("maxLength", math.inf)
         parts = [lark_regex(f"(?s:.{{{least},{'' if most == math.inf else max(least, most)}}})")]
-        parts += (f"~({_ANYTHING} {json.dumps(text)} {_ANYTHING})" for text in (*forbidden, self._rules.closer))
+        parts += (f"~{containing(text)}" for text in (*forbidden, self._rules.closer))
         if schema.get("format") in LOOSE_FORMATS:
             parts.append(lark_regex(LOOSE_FORMATS[schema["format"]]))
         if self._strict and "pattern" in schema:

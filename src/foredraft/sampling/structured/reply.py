@@ -5,11 +5,9 @@ import re
 from collections.abc import Callable
 
 from foredraft.params import StructuredOutputsParams
-from foredraft.sampling.structured.spec import ANSWER, GrammarSpec, arguments_rule, lark_regex
+from foredraft.sampling.structured.spec import ANSWER, ANYTHING, GrammarSpec, arguments_rule, containing, lark_regex
 from foredraft.text.call_syntax import GEMMA_QUOTE
 from foredraft.text.reply_formats import CALL_ID, SPACE, ReplyLayout, any_of
-
-_ANYTHING = "/(?s:.*)/"
 
 
 def reply_grammar(
@@ -53,25 +51,25 @@ class _FrameWriter:
         if layout.thinking == "never":
             return ""
         opening, closer = "" if layout.thinking == "begun" else self._marker(layout.tags.opener), layout.tags.closer
-        self._rules.append(f"THOUGHT: {_ANYTHING} & ~{_containing(closer)}")
+        self._rules.append(f"THOUGHT: {ANYTHING} & ~{containing(closer)}")
         if opening.startswith('"'):  # This must be one lexeme, or prose would take the marker as its own start.
-            thought = self._up_to("thought", f"{opening} {_ANYTHING}", closer, f"({opening} THOUGHT)")
+            thought = self._up_to("thought", f"{opening} {ANYTHING}", closer, f"({opening} THOUGHT)")
         else:
-            thought = f"{opening} {self._up_to('thought', _ANYTHING, closer, 'THOUGHT')}"
+            thought = f"{opening} {self._up_to('thought', ANYTHING, closer, 'THOUGHT')}"
         return f"({thought} /\\n\\n?/?){'?' if opening else ''}"
 
     def _prose(self) -> str:
         """Match any text that the parser would not take for a call, or for reasoning."""
         form = self._layout.format
         if form.opener:
-            return f"{self._not_reasoning()} & ~{_containing(form.opener)}"
+            return f"{self._not_reasoning()} & ~{containing(form.opener)}"
         head = form.head(any_of(function.name for function in self._layout.functions))
-        return f"{self._not_reasoning()} & ~({lark_regex(head)} {_ANYTHING})"
+        return f"{self._not_reasoning()} & ~({lark_regex(head)} {ANYTHING})"
 
     def _not_reasoning(self) -> str:
         if self._layout.thinking != "may":
-            return _ANYTHING
-        return f"({_ANYTHING} & ~(/\\s*/ {_literal(self._layout.tags.opener)} {_ANYTHING}))"
+            return ANYTHING
+        return f"({ANYTHING} & ~(/\\s*/ {_literal(self._layout.tags.opener)} {ANYTHING}))"
 
     def _calls(self, *, has_prose: bool) -> str:
         layout, form = self._layout, self._layout.format
@@ -128,8 +126,8 @@ class _HarmonyWriter(_FrameWriter):
 
     def write(self, *, structured: bool) -> str:
         layout, marker = self._layout, self._marker
-        self._rules.append(f"TEXT: {_ANYTHING} & ~{_containing('<|end|>')}")
-        ended = f"{self._up_to('ended', _ANYTHING, '<|end|>', 'TEXT')} {marker('<|start|>assistant')}"
+        self._rules.append(f"TEXT: {ANYTHING} & ~{containing('<|end|>')}")
+        ended = f"{self._up_to('ended', ANYTHING, '<|end|>', 'TEXT')} {marker('<|start|>assistant')}"
         thought = {"never": "", "may": f"({marker(layout.tags.opener)} {ended})?", "begun": ended}[layout.thinking]
         header = "" if layout.written else marker("<|channel|>final<|message|>")
         forms = [] if layout.must_call else [f"{header} {f'@{ANSWER}' if structured else 'TEXT?'}"]
@@ -148,7 +146,3 @@ class _HarmonyWriter(_FrameWriter):
 
 def _literal(text: str) -> str:
     return json.dumps(text)
-
-
-def _containing(text: str) -> str:
-    return f"({_ANYTHING} {_literal(text)} {_ANYTHING})"

@@ -11,6 +11,7 @@ from foredraft.text.call_syntax import Syntax
 
 ANSWER = "answer"
 """In a frame, the grammar with this name is the request's structured output."""
+ANYTHING = "/(?s:.*)/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,11 @@ def arguments_rule(index: int) -> str:
 
 def lark_regex(pattern: str) -> str:
     return "/" + pattern.replace("/", r"\/") + "/"
+
+
+def containing(text: str) -> str:
+    """The body of a terminal that matches whatever has this text in it."""
+    return f"({ANYTHING} {json.dumps(text)} {ANYTHING})"
 
 
 def unusable(reason: str, subject: str = "the structured output") -> ForedraftError:
