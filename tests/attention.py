@@ -27,7 +27,8 @@ class Attention:
     """One layer whose token i stands for fixed random queries, keys and values. Its cache starts full of junk."""
 
     def __init__(self, backend, heads, kv_heads, head_dim, *, norms=True, scale=1.0, first_layer=None, **variant):
-        """`variant` may give a `window`, the `options`, and the number of `pairs` that RoPE turns."""
+        """`variant` may give a `window`, the `options`, the number of `pairs` that RoPE turns, and the `pages`."""
+        pages = variant.get("pages", PAGES)
         window, options = variant.get("window"), variant.get("options", PLAIN_ATTENTION)
         generator = torch.Generator().manual_seed(0)
         qkv = torch.randn(TOKENS + 1, (heads + 2 * kv_heads) * head_dim, generator=generator) * scale
@@ -37,7 +38,7 @@ class Attention:
         pair = [Norm(1 + torch.randn(head_dim, generator=generator).numpy() / 4, 1e-2) if norms else None for _ in "qk"]
         frequencies = (100.0 ** -torch.linspace(0, 1, variant.get("pairs", head_dim // 2))).tolist()
         self.store = backend.kv_store(
-            (first_layer or LayerCache(kv_heads, head_dim), LayerCache(kv_heads, head_dim, window)), PAGES
+            (first_layer or LayerCache(kv_heads, head_dim), LayerCache(kv_heads, head_dim, window)), pages
         )
 
         def attend(ops):
@@ -58,7 +59,7 @@ class Attention:
             if layer.is_cuda:
                 torch.cuda.synchronize()
         else:
-            self.causal(list(range(PAGES)), [TOKENS] * PAGES * PAGE_SIZE)
+            self.causal(list(range(pages)), [TOKENS] * pages * PAGE_SIZE)
 
     def __call__(self, rows):
         rows.outputs = list(range(len(rows)))

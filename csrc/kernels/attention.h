@@ -2,8 +2,8 @@
 //
 // A row must get the bits that it would get as a plain decoding step. A score is one lane's sum over the head, so
 // it does not matter in which slot its key lies. Each row's scores are then put in the order of its own path, and
-// both the softmax and the sum of values run in that order. Slots before a row's window get a weight of zero, which
-// changes no sum.
+// the softmax, the sum of values and the merging of chunks all run in that order. Slots before a row's window get a
+// weight of zero, which changes no sum.
 #pragma once
 
 #include "kernels.h"
@@ -16,7 +16,7 @@ namespace {
 constexpr int kSpanVectors = 4;
 constexpr int kSpan = kSpanVectors * kLanes;  // slots, or value dimensions, that one tile covers
 using QueryTiles = Tiles<kAccumulators / kSpanVectors>;
-static_assert(kValueAlign % kSpan == 0 && kSpan % kPage == 0);
+static_assert(kValueAlign % kSpan == 0 && kSpan % kPage == 0 && kChunkSlots % kSpan == 0);
 
 // One key-value head of one sequence.
 struct HeadCache {
@@ -98,7 +98,8 @@ __attribute__((noinline)) void span_tile(const float* factors, size_t factor_str
         UNROLLED for (int v = 0; v < kSpanVectors; ++v) store(out + r * out_stride + v * kLanes, sum[r][v]);
 }
 
-// Scores every query against slots [first, extent), and a little beyond. `first` is a multiple of kSpan.
+// Scores every query against slots [first, extent), and a little beyond. `first` is a multiple of kSpan, and is where
+// each query's `scores` start.
 void score(const HeadCache& cache, const float* queries, int count, int first, int extent, float* scores, size_t stride) {
     auto keys_from = [&](int slot) {
         Span span{{}, kPage};
@@ -112,33 +113,53 @@ void score(const HeadCache& cache, const float* queries, int count, int first, i
         Span keys = keys_from(slot), next = keys_from(slot + kSpan);
         tiles.each([&]<int Rows>(int query) {
             span_tile<Rows, false>(queries + query * query_stride, query_stride, keys, cache.job.head_dim,
-                                   scores + query * stride + slot, stride, next);
+                                   scores + query * stride + (slot - first), stride, next);
         });
     }
 }
 
-// The index on a row's path at which its window begins.
-INLINE int window_start(const AttentionJob& job, const AttentionRow& row) {
-    return job.window ? greater(0, row.prefix + row.ancestor_count - job.window) : 0;
-}
+// The part of a row's path that lies in one chunk: the slots from the chunk's start up to `prefix`, and then `ancestors`.
+struct PathPart {
+    const int32_t* ancestors;
+    int prefix, ancestor_count;
+    int start;  // the index on the path at which the window begins, within this part
 
-// Turns one query's scores by slot into unnormalised softmax weights in path order, and returns their sum.
-// Those in [first, start) become zero.
-float weigh(const AttentionRow& row, int first, int start, float sink, float* scores, float* spare) {
-    for (int i = 0; i < row.ancestor_count; ++i) spare[i] = scores[row.ancestors[i]];
-    for (int i = 0; i < row.ancestor_count; ++i) scores[row.prefix + i] = spare[i];
-    for (int i = first; i < start; ++i) scores[i] = -kInfinity;
-    int length = row.prefix + row.ancestor_count;
+    PathPart(const AttentionJob& job, const AttentionRow& row, int chunk) {
+        int low = chunk * kChunkSlots, high = low + kChunkSlots;
+        auto ancestors_before = [&](int index) { return lesser(greater(index - row.prefix, 0), row.ancestor_count); };
+        ancestors = row.ancestors + ancestors_before(low);
+        ancestor_count = ancestors_before(high) - ancestors_before(low);
+        prefix = lesser(greater(row.prefix, low), high);
+        start = lesser(greater(window_start(job, row), low), end());
+    }
+
+    int end() const { return prefix + ancestor_count; }
+};
+
+// A view of what `chunk_result_size` describes.
+template <class Float> struct ChunkResult {
+    Float *sums, *peaks, *totals;
+
+    ChunkResult(Float* floats, int queries, size_t width) : sums(floats), peaks(sums + queries * width), totals(peaks + queries) {}
+};
+
+// Turns one query's scores by slot into unnormalised softmax weights in path order, and returns their sum. Both start at
+// `first`, and weights before the window become zero. `peak` rises to the largest score.
+float weigh(const PathPart& part, int first, float& peak, float* scores, float* spare) {
+    for (int i = 0; i < part.ancestor_count; ++i) spare[i] = scores[part.ancestors[i] - first];
+    for (int i = 0; i < part.ancestor_count; ++i) scores[part.prefix + i - first] = spare[i];
+    for (int i = 0; i < part.start - first; ++i) scores[i] = -kInfinity;
+    int length = part.end() - first;
     store(scores + length, splat(-kInfinity));
-    Floats largest = splat(sink), total{};
-    for (int at = first; at < length; at += kLanes) largest = greater(largest, load(scores + at));
-    float shift = max_lane(largest);
-    for (int at = first; at < length; at += kLanes) {
+    Floats largest = splat(peak), total{};
+    for (int at = 0; at < length; at += kLanes) largest = greater(largest, load(scores + at));
+    float shift = peak = max_lane(largest);
+    for (int at = 0; at < length; at += kLanes) {
         Floats weights = exp(load(scores + at) - shift);
         store(scores + at, weights);
         total += weights;
     }
-    return sum_lanes(total) + exp(splat(sink - shift))[0];
+    return sum_lanes(total);
 }
 
 // Adds the values of slots [begin, end) to `count` queries' sums. `weights` starts at the weight of `begin`.
@@ -169,45 +190,80 @@ INLINE float query_scale(const AttentionJob& job, const AttentionRow& row) {
     return job.scale * (1 + job.growth * log(splat(1 + float(greater(0, row.position) / job.growth_period)))[0]);
 }
 
-void attend(const AttentionJob& job, int begin, int end, int first_head, int group, float* scratch) {
-    HeadCache cache{job, job.rows[begin].table, first_head / (job.heads / job.kv_heads)};
-    int count = (end - begin) * group;  // query = (row - begin) * group + member
-    int extent = 0, shared = job.rows[begin].prefix, earliest = shared;
-    for (int row = begin; row < end; ++row) {
-        extent = greater(extent, job.rows[row].extent);
-        shared = lesser(shared, job.rows[row].prefix);
-        earliest = lesser(earliest, lesser(shared, window_start(job, job.rows[row])));
+INLINE float sink_of(const AttentionJob& job, int head) { return job.sinks ? job.sinks[head] : -kInfinity; }
+
+// The peak before any score is seen. It is finite, so that scores of -inf get a weight of zero.
+INLINE float first_peak(const AttentionJob& job, int head) { return greater(sink_of(job, head), -__FLT_MAX__); }
+
+void attend_chunk(const AttentionJob& job, const AttentionTask& task, int chunk, float* floats, float* scratch) {
+    HeadCache cache{job, job.rows[task.begin].table, task.first_head / (job.heads / job.kv_heads)};
+    int group = task.group, count = (task.end - task.begin) * group;  // query = (row - begin) * group + member
+    auto part_of = [&](int query) { return PathPart(job, job.rows[task.begin + query / group], chunk); };
+    int shared = (chunk + 1) * kChunkSlots, earliest = shared, first = shared, extent = 0;
+    for (int query = 0; query < count; query += group) {
+        PathPart part = part_of(query);
+        shared = lesser(shared, part.prefix);
+        earliest = lesser(earliest, lesser(shared, part.start));
+        extent = greater(extent, part.end());
+        for (int i = 0; i < part.ancestor_count; ++i)
+            first = lesser(first, part.ancestors[i]), extent = greater(extent, part.ancestors[i] + 1);
     }
-    int first = earliest / kSpan * kSpan;
-    size_t width = job.value_stride, stride = round_up(extent, kSpan) + kLanes;
-    float *queries = scratch, *sums = queries + count * width, *scores = sums + count * width;
-    float *spare = scores + count * stride, *totals = queries;  // the queries are dead by the time of the totals
+    first = lesser(first, earliest) / kSpan * kSpan;
+    size_t width = job.value_stride, stride = round_up(extent - first, kSpan) + kLanes;
+    float *queries = scratch, *scores = queries + count * width, *spare = scores + count * stride;
+    ChunkResult result(floats, count, width);
 
     for (int query = 0; query < count; ++query) {
-        int row = begin + query / group;
-        rotate(job, row, first_head + query % group, job.query_norm, query_scale(job, job.rows[row]), queries + query * width);
+        int row = task.begin + query / group;
+        rotate(job, row, task.first_head + query % group, job.query_norm, query_scale(job, job.rows[row]), queries + query * width);
     }
     score(cache, queries, count, first, extent, scores, stride);
     for (int query = 0; query < count; ++query) {
-        const AttentionRow& row = job.rows[begin + query / group];
-        float sink = job.sinks ? job.sinks[first_head + query % group] : -kInfinity;
-        totals[query] = weigh(row, first, window_start(job, row), sink, scores + query * stride, spare);
+        result.peaks[query] = first_peak(job, task.first_head + query % group);
+        result.totals[query] = weigh(part_of(query), first, result.peaks[query], scores + query * stride, spare);
     }
 
-    __builtin_memset(sums, 0, count * width * sizeof(float));
-    add_values(cache, earliest, shared, scores + earliest, stride, count, sums);
+    __builtin_memset(result.sums, 0, count * width * sizeof(float));
+    add_values(cache, earliest, shared, scores + (earliest - first), stride, count, result.sums);
     for (int query = 0; query < count; query += group) {
-        const AttentionRow& row = job.rows[begin + query / group];
-        float *weights = scores + query * stride, *sum = sums + query * width;
-        add_values(cache, shared, row.prefix, weights + shared, stride, group, sum);
-        for (int i = 0; i < row.ancestor_count; ++i)
-            add_values(cache, row.ancestors[i], row.ancestors[i] + 1, weights + row.prefix + i, stride, group, sum);
+        PathPart part = part_of(query);
+        float *weights = scores + query * stride, *sum = result.sums + query * width;
+        add_values(cache, shared, part.prefix, weights + (shared - first), stride, group, sum);
+        for (int i = 0; i < part.ancestor_count; ++i)
+            add_values(cache, part.ancestors[i], part.ancestors[i] + 1, weights + (part.prefix + i - first), stride, group, sum);
+    }
+}
+
+// Adds a chunk's result to that of the chunks before it. A chunk of which a query sees nothing leaves it as it is.
+void merge(const ChunkResult<const float>& chunk, const ChunkResult<float>& whole, int count, size_t width) {
+    for (int query = 0; query < count; ++query) {
+        if (chunk.totals[query] == 0) continue;
+        float peak = greater(whole.peaks[query], chunk.peaks[query]);
+        Floats kept = exp(splat(whole.peaks[query] - peak)), added = exp(splat(chunk.peaks[query] - peak));
+        whole.peaks[query] = peak;
+        whole.totals[query] = whole.totals[query] * kept[0] + chunk.totals[query] * added[0];
+        for (size_t at = query * width; at < (query + 1) * width; at += kLanes)
+            store(whole.sums + at, fma(load(chunk.sums + at), added, load(whole.sums + at) * kept));
+    }
+}
+
+void attend(const AttentionJob& job, const AttentionTask& task, const float* results, float* scratch) {
+    int count = (task.end - task.begin) * task.group;
+    size_t width = job.value_stride, size = chunk_result_size(count, width);
+    auto head_of = [&](int query) { return task.first_head + query % task.group; };
+    ChunkResult whole(scratch, count, width);
+    __builtin_memset(scratch, 0, size * sizeof(float));
+    for (int query = 0; query < count; ++query) whole.peaks[query] = first_peak(job, head_of(query));
+
+    for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
+        if (!results) attend_chunk(job, task, chunk, scratch + size, scratch + 2 * size);
+        merge({results ? results + (chunk - task.first_chunk) * size : scratch + size, count, width}, whole, count, width);
     }
 
     for (int query = 0; query < count; ++query) {
-        float* out = job.output + (begin + query / group) * job.output_stride + (first_head + query % group) * job.head_dim;
-        float factor = 1 / totals[query];
-        for (int i = 0; i < job.head_dim; ++i) out[i] = sums[query * width + i] * factor;
+        float* out = job.output + (task.begin + query / task.group) * job.output_stride + head_of(query) * job.head_dim;
+        float factor = 1 / (whole.totals[query] + exp(splat(sink_of(job, head_of(query)) - whole.peaks[query]))[0]);
+        for (int i = 0; i < job.head_dim; ++i) out[i] = whole.sums[query * width + i] * factor;
     }
 }
 

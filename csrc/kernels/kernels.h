@@ -134,9 +134,31 @@ struct AttentionJob {
 
 constexpr int kMaxHeadDim = 512;
 
-// Floats of scratch that `attend` needs for this many (row, head) pairs.
+// The index on a row's path at which its window begins.
+static constexpr int window_start(const AttentionJob& job, const AttentionRow& row) {
+    int length = row.prefix + row.ancestor_count;
+    return job.window && length > job.window ? length - job.window : 0;
+}
+
+// A row's path is cut into chunks of this many slots. Each chunk has a softmax of its own, and the results are merged in
+// order. So the scores stay in a core's cache, and the chunks of one row can go to different threads.
+constexpr int kChunkSlots = 512;
+
+// Rows [begin, end) of one sequence, and `group` query heads that share one key-value head. A query is one head of one row.
+struct AttentionTask {
+    int begin, end;
+    int first_head, group;
+    int first_chunk, end_chunk;  // the rows see nothing outside these
+};
+
+// Floats of one chunk's result: each query's weighted sum of values, then their largest scores, then their total weights.
+static constexpr size_t chunk_result_size(size_t queries, size_t value_stride) {
+    return (queries * (value_stride + 2) + kValueAlign - 1) / kValueAlign * kValueAlign;
+}
+
+// Floats of scratch that a task needs. A chunk that holds tree nodes scores every slot in which they may lie.
 static constexpr size_t attention_scratch(size_t queries, size_t extent, size_t value_stride) {
-    return (queries + 1) * (extent + 2 * kValueAlign + 2 * value_stride);
+    return 2 * chunk_result_size(queries, value_stride) + (queries + 1) * (extent + 2 * kValueAlign + value_stride);
 }
 
 // ---- Recurrent layers ----------------------------------------------------------------------------------------
@@ -213,10 +235,11 @@ struct Kernels {
     const Format* formats;
     int format_count;
     void (*pointwise)(const PointwiseJob&);
-    // Every row is stored before any attends. Rows [begin, end) belong to one sequence, and the `count` query heads
-    // from `first_head` on share one key-value head.
+    // Every row is stored before any attends. Rows [begin, end) belong to one sequence.
     void (*store)(const AttentionJob&, int begin, int end, int kv_head);
-    void (*attend)(const AttentionJob&, int begin, int end, int first_head, int count, float* scratch);
+    void (*attend_chunk)(const AttentionJob&, const AttentionTask&, int chunk, float* result, float* scratch);
+    // `results` holds those of the task's chunks, one after another. If it is null, they are computed here.
+    void (*attend)(const AttentionJob&, const AttentionTask&, const float* results, float* scratch);
     // For these two, every row's record is written beforehand.
     void (*short_conv)(const ShortConvJob&, int row);
     void (*scan)(const DeltaJob&, const ScanStep* steps, int count, int value_head, float* scratch);

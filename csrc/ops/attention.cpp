@@ -1,6 +1,7 @@
 // Records attention, and shares its work among the threads.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "check.h"
 #include "program.h"
@@ -8,6 +9,7 @@
 namespace foredraft {
 
 constexpr int kQueriesPerTask = 48;
+constexpr int kFewRows = 32;  // a larger pass has enough tasks without sharing out its chunks, whose results take memory
 
 int Program::attention(int qkv, int rope_table, int layer, AttentionSettings settings) {
     std::lock_guard lock(busy_);
@@ -69,31 +71,69 @@ int Program::record_attention(int heads, int qkv, int rope_table, int layer, Att
     });
 }
 
+// A task for rows [begin, end), without its heads.
+static AttentionTask task_for(const AttentionJob& job, int begin, int end) {
+    int start = window_start(job, job.rows[begin]), length = 0;
+    for (const AttentionRow& row : std::span(job.rows + begin, job.rows + end))
+        start = std::min(start, window_start(job, row)), length = std::max(length, row.prefix + row.ancestor_count);
+    return {begin, end, 0, 0, start / kChunkSlots, (length + kChunkSlots - 1) / kChunkSlots};
+}
+
+// Cuts the rows into runs that each belong to one sequence, and have at most `most` rows.
+static std::vector<AttentionTask> runs_of(const AttentionJob& job, int rows, int most) {
+    std::vector<AttentionTask> runs;
+    for (int begin = 0, row = 1; row <= rows; ++row)
+        if (row == rows || job.rows[row].table != job.rows[begin].table || row - begin == most)
+            runs.push_back(task_for(job, std::exchange(begin, row), row));
+    return runs;
+}
+
+static int most_chunks(const std::vector<AttentionTask>& runs) {
+    int most = 1;
+    for (const AttentionTask& run : runs) most = std::max(most, run.end_chunk - run.first_chunk);
+    return most;
+}
+
 void Program::run_attention(Device& device, int rows, const AttentionJob& job, bool writes) {
-    // A task is one key-value head of a run of one sequence's rows. With few heads, the rows are cut further so that the
-    // threads get equal shares. With few rows too, the query heads that share a key-value head are split.
-    int threads = device.pool.threads(), group = std::max(1, job.heads / job.kv_heads), extent = 0;
-    int cuts = job.kv_heads < 4 * threads ? threads / std::gcd(threads, job.kv_heads) : 1;
+    // A task is one key-value head of a run of rows. With few heads, the threads share out the chunks of a long context,
+    // and the rows are cut further so that they get equal shares. If a thread would still be idle, the query heads that
+    // share a key-value head are split.
+    Pool& pool = device.pool;
+    int threads = pool.threads(), whole_group = std::max(1, job.heads / job.kv_heads), group = whole_group;
+    bool shares_chunks = threads > 1 && job.kv_heads < 4 * threads && rows <= kFewRows;
+    int chunks = shares_chunks ? most_chunks(runs_of(job, rows, rows)) : 1, pieces = job.kv_heads * chunks;
+    int cuts = pieces < 4 * threads ? threads / std::gcd(threads, pieces) : 1;
     int most = std::max(1, std::min(kQueriesPerTask / group, (rows + cuts - 1) / cuts));
-    std::vector<int> starts;
-    for (int row = 0; row < rows; ++row) {
-        if (row == 0 || job.rows[row].table != job.rows[row - 1].table || row - starts.back() == most)
-            starts.push_back(row);
-        extent = std::max(extent, job.rows[row].extent);
-    }
-    int runs = int(starts.size());
-    starts.push_back(rows);
+    std::vector<AttentionTask> runs = runs_of(job, rows, most);
+    int count = int(runs.size()), extent = 0;
 
     if (writes)
-        device.pool.run(runs * job.kv_heads, [&](int task, int) {
-            device.kernels.store(job, starts[task % runs], starts[task % runs + 1], task / runs);
+        pool.run(count * job.kv_heads, [&](int task, int) {
+            device.kernels.store(job, runs[task % count].begin, runs[task % count].end, task / count);
         });
     if (job.heads == 0) return;
-    while (group % 2 == 0 && 2 * runs * (job.heads / group) <= threads) group /= 2;
+    while (group > 1 && (whole_group % group != 0 || count * pieces * (whole_group / group) < threads)) --group;
+    auto task_at = [&](int index) {
+        AttentionTask task = runs[index % count];
+        task.first_head = index / count * group, task.group = group;
+        return task;
+    };
+
+    for (int row = 0; row < rows; ++row) extent = std::max(extent, job.rows[row].extent);
+    int tasks = count * (job.heads / group);
     size_t share = align_up(attention_scratch(most * group, extent, job.value_stride), 4096);
-    float* scratch = scratch_.reserve(share * threads);
-    device.pool.run(runs * (job.heads / group), [&](int task, int thread) {
-        device.kernels.attend(job, starts[task % runs], starts[task % runs + 1], task / runs * group, group, scratch + thread * share);
+    size_t room = chunks > 1 ? chunks * chunk_result_size(most * group, job.value_stride) : 0;  // for one task's results
+    float *scratch = scratch_.reserve(share * threads + room * tasks), *results = scratch + share * threads;
+    if (room)
+        pool.run(tasks * chunks, [&](int index, int thread) {
+            AttentionTask task = task_at(index / chunks);
+            int chunk = index % chunks;
+            float* result = results + index / chunks * room + chunk * chunk_result_size((task.end - task.begin) * group, job.value_stride);
+            if (task.first_chunk + chunk < task.end_chunk)
+                device.kernels.attend_chunk(job, task, task.first_chunk + chunk, result, scratch + thread * share);
+        });
+    pool.run(tasks, [&](int index, int thread) {
+        device.kernels.attend(job, task_at(index), room ? results + index * room : nullptr, scratch + thread * share);
     });
 }
 

@@ -3,6 +3,7 @@ import pytest
 from attention import PAGES, SHAPES, VARIANTS, Attention, assert_nodes_are_plain_steps, forest
 
 from foredraft.ops.cache_spec import LayerCache
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 
@@ -28,6 +29,32 @@ def test_variants_agree_with_the_reference_and_with_plain_steps(cpu, instruction
     assert np.abs(Attention(cpu, 4, 2, 16, **variant)(rows) - expected).max() < 1e-3
     assert np.abs(Attention(cpu, 4, 2, 16)(rows) - expected).max() > 0.1
     assert_nodes_are_plain_steps(lambda backend: Attention(backend, 4, 2, 16, **variant), instruction_set)
+
+
+@pytest.mark.parametrize(
+    ("length", "variant"),
+    [(505, {}), (512, {"window": 5}), (1020, VARIANTS["sinks"]), (1020, {"window": 600}), (1100, {})],
+    ids=["across a cut", "after a cut", "sinks", "long window", "three chunks"],
+)
+def test_chunks_of_a_long_path_merge_alike_however_they_are_shared(instruction_set, length, variant):
+    """A path is cut every 512 slots. The tree's slots are in reverse order, so some lie on the other side of a cut."""
+    generator, depth = np.random.default_rng(length), 12
+    pages, text = generator.permutation(72).tolist(), generator.integers(100, size=length + depth).tolist()
+    slots = range(length + depth, length, -1)
+
+    def last_rows(backend):
+        """As the end of a prompt, as plain steps, and as a draft."""
+        attention, tree = Attention(backend, 4, 1, 16, pages=len(pages), **variant), Rows()
+        yield attention.causal(pages, text)[length:]
+        yield np.concatenate([attention.causal(pages, [text[at]], at) for at in range(length, len(text))])
+        tree.add_sequence(pages)
+        for level, token in enumerate(text[length:], 1):
+            tree.add_node(token, length, tuple(slots[:level]))
+        yield attention(tree)
+
+    first, *others = (rows for threads in (1, 2, 7) for rows in last_rows(CpuBackend(threads, instruction_set)))
+    assert all(np.array_equal(rows, first) for rows in others)
+    assert np.abs(first - next(last_rows(ReferenceBackend()))).max() < 1e-3
 
 
 def test_a_block_attends_in_both_directions(cpu):
