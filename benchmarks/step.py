@@ -33,6 +33,18 @@ def watch(owner, method, totals, name):
     setattr(owner, method, timed)
 
 
+def watch_threads(totals):
+    """Add up the time in which the kernels' threads have tasks to share."""
+    inner = _native.Program.run
+
+    def counted(program, device, *arguments):
+        before = device.shared_seconds
+        inner(program, device, *arguments)
+        totals["shared"] += device.shared_seconds - before
+
+    _native.Program.run = counted
+
+
 def mark_target(decoder, totals, running):
     """Count the target's rows, and keep `running[0]` naming the model that the kernels are working for."""
     inner = decoder.forward
@@ -75,6 +87,7 @@ def main():
     arguments = parser.parse_args()
 
     current, totals, running = Counter(), Counter(), ["drafter"]
+    watch_threads(current)
     watch(_native.Program, "run", current, lambda: running[0])
     watch(_native.Device, "gumbel_top_k", current, lambda: "sampling")
     watch(_native.KVStore, "copy", current, lambda: "KV copy")
@@ -94,11 +107,12 @@ def main():
 
     steps, parts = totals["target", "calls"], ("target", "drafter", "sampling", "KV copy")
     totals["Python"] = totals["whole"] - sum(totals[part] for part in parts)
+    totals["one thread"] = totals["whole"] - totals["shared"]
     tokens, rows, drafter_passes = (totals[key] / steps for key in ("tokens", "rows", ("drafter", "calls")))
     print(f"{totals['tokens'] / totals['whole']:.1f} tokens/s.", end=" ")
     print(f"A step has {tokens:.2f} tokens, {rows:.1f} rows and {drafter_passes:.1f} passes of the drafter.")
-    for part in (*parts, "Python", "whole"):
-        print(f"{part:9}{1000 * totals[part] / steps:7.2f} ms{totals[part] / totals['whole']:8.1%}")
+    for part in (*parts, "Python", "whole", "one thread"):
+        print(f"{part:11}{1000 * totals[part] / steps:7.2f} ms{totals[part] / totals['whole']:8.1%}")
     print("A pass, by rows:", ", ".join(f"{count}: {ms:.0f} ms" for count, ms in costs.items()))
 
 

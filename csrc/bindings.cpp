@@ -116,6 +116,7 @@ NB_MODULE(_native, module) {
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, int>())
+        .def_prop_ro("shared_seconds", [](const Device& device) { return device.pool.shared_seconds(); })
         .def("gumbel_top_k", gumbel_top_k, "logits"_a.noconvert(), "temperature"_a, "key"_a, "count"_a, "inverse_temperature"_a);
 
     nb::class_<Matrix>(module, "Matrix")

@@ -81,6 +81,7 @@ void Pool::run_erased(int count, const void* body, Call call) {
         for (int task = 0; task < count; ++task) call(body, task, 0);
         return;
     }
+    auto started = std::chrono::steady_clock::now();
     body_ = body;
     call_ = call;
     unfinished_.store(count, std::memory_order_relaxed);
@@ -91,6 +92,7 @@ void Pool::run_erased(int count, const void* body, Call call) {
     crew_->work.notify();
     drain(0);
     crew_->finished.wait(kCallerSpinMicroseconds, [&] { return unfinished_ == 0; });
+    shared_seconds_ = shared_seconds_ + std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
 }
 
 void Pool::serve(int thread) {

@@ -22,6 +22,8 @@ public:
     ~Pool();
 
     int threads() const { return int(ranges_.size()); }
+    // How long the calls that shared their tasks among the threads have taken. The rest of a step runs on one thread.
+    double shared_seconds() const { return shared_seconds_; }
 
     // Calls body(task, thread) for every task below `count`. One caller at a time; `body` must not throw.
     template <class Body> void run(int count, const Body& body) {
@@ -72,6 +74,7 @@ private:
     std::vector<Range> ranges_;
     std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
     pid_t owner_;
+    std::atomic<double> shared_seconds_{0};
     alignas(64) std::atomic<uint64_t> generation_{0};
     std::atomic<bool> stopping_{false};
     const void* body_ = nullptr;  // read only by a thread that holds a task

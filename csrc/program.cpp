@@ -121,8 +121,12 @@ std::pair<int, int> Program::keep(int input) {
     std::lock_guard lock(busy_);
     record({0, checked(input).groups}, {input}, [this, input, index = kept_.size()](const Pass& pass, const Value&) {
         const Value& value = values_[input];
-        for (size_t row = 0; row < size_t(value.rows(pass)); ++row)
-            std::copy_n(value.row(row), value.width, pass.results[index].data() + row * value.width);
+        int pieces = (value.width + kTaskWidth - 1) / kTaskWidth;
+        pass.device.pool.run(value.rows(pass) * pieces, pass.results[index].size(), [&](int task, int) {
+            size_t row = task / pieces;
+            int first = task % pieces * kTaskWidth;
+            std::copy_n(value.row(row) + first, std::min(kTaskWidth, value.width - first), &pass.results[index][row * value.width + first]);
+        });
     });
     kept_.push_back(input);
     return {values_[input].width, values_[input].groups};

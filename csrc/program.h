@@ -90,6 +90,7 @@ public:
 
 private:
     static constexpr int kMaxWidth = 1 << 22;
+    static constexpr int kTaskWidth = 2048;  // a row of logits is shared among the threads in pieces of this width
 
     struct RowSet {
         const Rows& rows;

@@ -6,8 +6,6 @@
 
 namespace foredraft {
 
-constexpr int kTaskWidth = 8192;  // a row of logits is shared among the threads in pieces of this width
-
 int Program::record_pointwise(Pointwise kind, int x, std::optional<int> y, float factor, Activation activation,
                               std::vector<float> weights) {
     int width = checked(x).width, piece = kind == Pointwise::rms_norm ? width : kTaskWidth, pieces = (width + piece - 1) / piece;
