@@ -28,7 +28,8 @@ template <class Traits> INLINE void read_weights(const char* group, int column, 
     for (int input = 0; input < kGroup; ++input) out[input] = int8_t((quads[input / 4] >> input % 4 * 8) - Traits::kOffset);
 }
 
-// Where a pair of products is added in 16 bits, large weights need both inputs together to stay within 128 steps.
+// Where a pair of products is added in 16 bits, large weights need both inputs together to stay within 128 steps. The
+// products see no negative weight, so inputs of opposite signs cannot overflow, unless several quads are added up.
 template <class Traits> constexpr bool kBoundsPairs = kShortProducts && Traits::kLargest * 2 * 127 >= 1 << 15;
 
 // How many quads dot2 can add up, once `start_of` has taken the offset out.
@@ -39,10 +40,13 @@ template <class Traits> constexpr int kQuadsInSum =
 // Rounds `count` inputs to whole steps in `steps`, and returns the size of a step.
 template <class Traits> INLINE float round_inputs(const Floats* values, int count, int8_t* steps) {
     using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+    auto with_next = [](Floats each) { return each + Floats(Pairs(each) >> 32); };
     Floats largest{};
     for (int i = 0; i < count / kLanes; ++i) {
         Floats sizes = magnitude(values[i]);
-        largest = greater(largest, kBoundsPairs<Traits> ? sizes + Floats(Pairs(sizes) >> 32) : sizes);
+        if constexpr (kBoundsPairs<Traits>)
+            sizes = kQuadsInSum<Traits> > 1 ? with_next(sizes) : greater(sizes, magnitude(with_next(values[i])));
+        largest = greater(largest, sizes);
     }
     float scale = greater(max_lane(largest), 1e-30f) / 127;
     for (int i = 0; i < count / kLanes; ++i)

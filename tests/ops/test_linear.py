@@ -149,6 +149,16 @@ def test_products_at_their_largest_do_not_saturate(cpu, storage):
     assert multiply(cpu, matrix, signs) == pytest.approx(signs @ values.T / high, abs=0.6)
 
 
+def test_neighbouring_inputs_of_opposite_signs_keep_all_8_bits(cpu):
+    generator = np.random.default_rng(0)
+    values = generator.choice(np.int8([-128, 127]), (32, 64))
+    matrix = cpu.matrix(32, 64, DType.Q8_0)
+    matrix.load(0, blocks(DType.Q8_0, values, np.ones((32, 2), np.float16)))
+    x = (generator.integers(100, 128, (3, 64)) * np.resize([1, -1], 64)).astype(np.float32)
+    x[:, ::32] = 127
+    assert np.array_equal(multiply(cpu, matrix, x), x @ values.T)
+
+
 @pytest.mark.parametrize(("storage", "limit"), [(DType.Q8_0, 128), (DType.Q4_0, 8)])
 def test_weights_that_come_quantised_are_kept_and_multiplied_exactly(cpu, storage, limit):
     generator = np.random.default_rng(0)
