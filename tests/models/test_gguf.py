@@ -146,9 +146,9 @@ def test_a_type_without_kernels_is_widened_with_one_notice(original, path, caplo
 
 
 def test_a_mixture_of_k_quants_runs_as_it_is(tmp_path, caplog):
-    """As in Q4_K_M, the values have another type than the queries and keys, with which they share an input."""
+    """The values have another type than the queries and keys, as in Q4_K_M, and the up projection than its gate."""
     original = save_tiny_model(tmp_path, hidden_size=256, intermediate_size=512, tie_word_embeddings=True)
-    kinds = {"token_embd": "Q6_K", "attn_v": "Q6_K", "attn_output": "Q5_K", "ffn_down": "IQ4_XS"}
+    kinds = {"token_embd": "Q6_K", "attn_v": "Q6_K", "attn_output": "Q5_K", "ffn_up": "Q3_K", "ffn_down": "IQ4_XS"}
     tensors = {}
     for index, each in enumerate(gguf.GGUFReader(convert(original, tmp_path / "floats.gguf")).tensors):
         if each.data.ndim == 2:

@@ -26,7 +26,7 @@ from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Backend, Matrix, Quantization
 
-_FORMAT = 3
+_FORMAT = 4
 _HEADER_BYTES = 1 << 15
 _CHECKED_BYTES = 1 << 24
 _NOTE = ".checked"

@@ -50,6 +50,10 @@ class WeightLoader(ABC):
         """Stack the named projections in as few matrices as their types allow. Their outputs lie side by side."""
         return [self.matrix(names, inputs, bias=bias, exact=exact, fed_by=fed_by)]
 
+    def mixes_quantized_types(self, names: Projections) -> bool:
+        """Whether one matrix could hold these projections only by quantising some of them again."""
+        return False
+
     @abstractmethod
     def array(self, name: str, shape: list[int]) -> Any:
         """A small tensor in float32, by its whole name."""
@@ -122,6 +126,10 @@ class CheckpointLoader(WeightLoader):
         runs = groupby(names.items(), lambda item: self._dtype(item[0], exact))
         return [self.matrix(dict(run), inputs, bias=bias, exact=exact, fed_by=fed_by) for _, run in runs]
 
+    def mixes_quantized_types(self, names: Projections) -> bool:
+        dtypes = set(map(self._dtype, names))
+        return len(dtypes) > 1 and any(dtype.quantized for dtype in dtypes)
+
     def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
         """A projection with only the chosen outputs, in their order."""
         weights, dtype = f"{name}.weight", self._dtype(name)
@@ -151,7 +159,7 @@ class CheckpointLoader(WeightLoader):
 
 
 def _common_dtype(dtypes: set[DType]) -> DType:
-    """A gate and its up projection are interleaved in one matrix, so they need one type even if a file mixes them."""
+    """The experts' gates and up projections are interleaved, so they need one type even if a file mixes them."""
     if len(dtypes) == 1:
         return next(iter(dtypes))
     return DType.Q8_0 if any(dtype.quantized for dtype in dtypes) else DType.F32

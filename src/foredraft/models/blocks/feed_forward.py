@@ -17,10 +17,12 @@ class MlpWeights:
     gate_up: Matrix
     down: Matrix
     activation: Activation
+    up: Matrix | None = None
+    """The up projection, if a file quantises it unlike the gate. `gate_up` then holds the gate alone."""
 
     @property
     def nbytes(self) -> int:
-        return self.gate_up.nbytes + self.down.nbytes
+        return self.gate_up.nbytes + self.down.nbytes + (self.up.nbytes if self.up else 0)
 
     @property
     def active_bytes(self) -> int:
@@ -28,6 +30,8 @@ class MlpWeights:
 
     def run(self, ops: Ops[Value], x: Value, norm: Norm | None, residual: Value | None = None) -> Value:
         inner = ops.linear(x, self.gate_up, norm=norm, activation=self.activation)
+        if self.up:
+            inner = ops.gate(ops.linear(x, self.up, norm=norm), inner, self.activation)
         return ops.linear(inner, self.down, residual=residual)
 
 
@@ -113,14 +117,18 @@ def load_feed_forward(loader: WeightLoader, index: int, fed_by: Norm | None) -> 
 
 
 def _load_mlp(
-    loader: WeightLoader, index: int, spec: MLP, parts: Sequence[str], fed_by: Norm | None, copies: int = 1
+    loader: WeightLoader, index: int, spec: MLP, parts: Sequence[str], fed_by: Norm | None, experts: int = 0
 ) -> MlpWeights:
-    """`parts` names the gate, up and down projections, which each have the outputs of so many `copies`."""
+    """`parts` names the gate, up and down projections, which hold all the routed `experts` if there are any."""
     gate, up, down = (loader.spec.names.in_layer(index, part) for part in parts)
-    hidden, inner = loader.spec.hidden_size, spec.intermediate_size
+    hidden, inner, copies = loader.spec.hidden_size, spec.intermediate_size, experts or 1
     gate_up = {gate: copies * inner, up: copies * inner}
+    apart = not experts and loader.mixes_quantized_types(gate_up)
+    groups = [{name: inner} for name in gate_up] if apart else [gate_up]
+    first, *rest = (loader.matrix(each, hidden, bias=spec.bias, gated=not apart, fed_by=fed_by) for each in groups)
     return MlpWeights(
-        gate_up=loader.matrix(gate_up, hidden, bias=spec.bias, gated=True, fed_by=fed_by),
+        gate_up=first,
+        up=rest[0] if apart else None,
         down=loader.matrix({down: copies * hidden}, inner, bias=spec.bias),
         activation=spec.activation,
     )
