@@ -68,7 +68,7 @@ class BlockRecipe:
 
     def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> BlockStudent:
         first = stage is self.stages[0]
-        start = self._init if first else (self._init and self._init.second()) or _open(self.stages[0].folder)
+        start = self._init if first else self._start_of_second()
         if start:
             mask_token = start.config.mask_token
         else:  # The mask's embedding must differ from those of real text, so prefer a special token that is unused.
@@ -78,6 +78,11 @@ class BlockRecipe:
         self._json["dflash_config"]["mask_token_id"] = mask_token
         tensors = start.tensors() if start else None
         return BlockStudent(parse_block_config(self._json), teacher, entries, tensors, 0 if first else _PREFIX_BASE)
+
+    def _start_of_second(self) -> BlockSource:
+        """The second drafter of `--init`, unless it lacks the calibration that the first has just learnt."""
+        first, second = _open(self.stages[0].folder), self._init and self._init.second()
+        return second if second and second.config.calibration_size >= first.config.calibration_size else first
 
     def config(self, student: BlockStudent) -> Json:
         marks = {"training_mode": "vp_drafter", "prefix_weight_base": student.prefix_base}
