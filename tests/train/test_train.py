@@ -269,6 +269,13 @@ def test_the_ablations_verify_equal_rows(target, trained, capsys):
     assert max(others) > chain > 1
 
 
+def test_the_ablations_reuse_a_drafter_that_has_no_second(target, trained, tmp_path, capsys):
+    alone = shutil.copytree(trained, tmp_path / "alone", ignore=shutil.ignore_patterns("second", "work"))
+    compare(str(target), trained.with_name("80-prompts.txt"), str(alone), 4, 20, 0.0, [8])
+    rows = {cells[0]: cells[1:] for line in capsys.readouterr().out.splitlines() if (cells := line[2:-2].split(" | "))}
+    assert rows["D²SD"] == rows["First drafter as the second"]
+
+
 def test_flexdrafts_ablations_trade_rows_for_tokens(deep, flexed, capsys):
     prompts = flexed.with_name("80-prompts.txt")
     compare(str(deep), prompts, str(flexed), 12, 40, 0.0, [8], "flexdraft", [str(flexed)])

@@ -53,6 +53,8 @@ def compare(
     match sources:
         case [BlockSource() as first, BlockSource() as second]:
             d2sd.report(replies, first, second, rows or ())
+        case [BlockSource() as only]:
+            d2sd.report(replies, only, only, rows or ())
         case [FlexSource() as source]:
             flexdraft.report(replies, source, rows or ())
     if rivals:

@@ -57,10 +57,11 @@ def report(replies: Replies, source: BlockSource, second_source: BlockSource, ro
     both = run(DFlashSettings(), [first]), run(D2SDSettings(), [first, second])
     replies.print_categories(("dflash", "d2sd"), both)
     for count in rows:
-        resampler = DFlashDrafter(_Resampler(first, replies.target.config.vocab_size))
-        variants = {
-            "One chain": both[0],
-            "Resampled chains": run(DFlashSettings(rows=count), resampler),
+        variants = {"One chain": both[0]}
+        if not first.previous_token_head:  # Resampling takes each position by itself, and so would lose the head.
+            resampler = DFlashDrafter(_Resampler(first, replies.target.config.vocab_size))
+            variants["Resampled chains"] = run(DFlashSettings(rows=count), resampler)
+        variants |= {
             "Siblings, no second pass": run(DFlashSettings(rows=count, width=4), [first]),
             "First drafter as the second": run(D2SDSettings(rows=count), [first, first]),
             "D²SD": run(D2SDSettings(rows=count), [first, second]),
