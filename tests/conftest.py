@@ -74,6 +74,13 @@ def trained(target, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def calibrated(target, trained, tmp_path_factory):
+    """The first of those, trained on with a previous-token head."""
+    options = ["--init", trained, "--calibration", "previous", "--data", trained / "work/data", "--epochs", 4]
+    return train(target, tmp_path_factory.mktemp("calibrated") / "out", *options, "--learning-rate", 0.004, prompts=80)
+
+
+@pytest.fixture(scope="session")
 def deep(tmp_path_factory):
     """A tiny model with a layer before the two that FlexDraft tunes."""
     return save_tiny_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=3)

@@ -61,12 +61,12 @@ def test_small_models_and_lookup_give_the_plain_text(target, settings):
 @pytest.mark.parametrize(
     ("model", "drafter", "method"),
     [
-        ("target", "trained", "dflash"),
+        ("target", "calibrated", "dflash"),
         ("target", "trained", D2SDSettings(branches=1)),
         ("deep", "flexed", FlexDraftSettings(mode="parallel")),
         ("deep", "chained", FlexDraftSettings(mode="sequential")),
     ],
-    ids=["dflash", "d2sd", "flexdraft, parallel", "flexdraft, sequential"],
+    ids=["calibrated dflash", "d2sd", "flexdraft, parallel", "flexdraft, sequential"],
 )
 def test_trained_drafters_have_the_references_logits_and_give_its_text(request, monkeypatch, model, drafter, method):
     model, drafter = map(request.getfixturevalue, (model, drafter))

@@ -1,6 +1,7 @@
 """A block drafter's calibration: training and the engine against its equations, and its place in the checkpoint."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -19,12 +20,6 @@ from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.recipes.dflash_student import BlockStudent
 from foredraft.train.recipes.teacher import Teacher
-
-
-@pytest.fixture(scope="module")
-def calibrated(target, trained, tmp_path_factory):
-    options = ["--init", trained, "--calibration", "previous", "--data", trained / "work/data", "--epochs", 4]
-    return train(target, tmp_path_factory.mktemp("calibrated") / "out", *options, "--learning-rate", 0.004, prompts=80)
 
 
 def corrections(folder, embedding, states, previous):
@@ -91,6 +86,21 @@ def test_the_text_is_that_of_plain_decoding(target, calibrated, method):
     expected = LLM(target, method="plain").generate(prompts, greedy(30))
     results = LLM(target, method=method, draft=calibrated).generate(prompts, greedy(30))
     assert [result.token_ids for result in results] == [result.token_ids for result in expected]
+
+
+def test_a_second_drafter_without_one_starts_again_from_the_first(target, trained, tmp_path):
+    options = ["--init", trained, "--calibration", "previous", "--data", trained / "work/data", "--epochs", 0.5]
+    out = train(target, tmp_path / "out", *options, "--method", "d2sd", prompts=80)
+    first, second = (load_file(each / "calibration/model.safetensors") for each in (out, out / "second"))
+    name = "calibration.correct.weight"  # A new one is zero, and the second stage has too few steps to learn it.
+    assert functional.cosine_similarity(first[name].flatten().float(), second[name].flatten().float(), 0) > 0.95
+
+
+def test_it_is_refused_beside_a_cap_on_the_logits(target, calibrated, tmp_path):
+    path = shutil.copytree(calibrated, tmp_path / "copy", ignore=shutil.ignore_patterns("work")) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"final_logit_softcapping": 30}))
+    with pytest.raises(ForedraftError, match="scaled logits and calibration_size"):
+        LLM(target, method="dflash", draft=path.parent)
 
 
 def test_other_engines_find_only_the_published_tensors(trained, calibrated):

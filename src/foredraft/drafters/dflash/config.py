@@ -95,6 +95,10 @@ def parse_block_config(config: Json) -> BlockConfig:
         raise unsupported_variant("both a markov_rank and selector_rank", selector.rank)
     if (calibration_size := count(settings, "calibration_size", default=0, low=0)) and (markov_rank or selector):
         raise unsupported_variant("another previous-token head and calibration_size", calibration_size)
+    multiplier = _factor(settings, "output_multiplier")
+    softcap = _factor(settings, "final_logit_softcapping") if settings.get("final_logit_softcapping") else None
+    if calibration_size and (multiplier != 1 or softcap):
+        raise unsupported_variant("scaled logits and calibration_size", calibration_size)
     return BlockConfig(
         decoder=decoder,
         causal=tuple(_is_causal(settings, slides=bool(layer.attention.window)) for layer in decoder.layers),
@@ -104,8 +108,8 @@ def parse_block_config(config: Json) -> BlockConfig:
         aux_hidden_layers=_read_aux_hidden_layers(settings, target_layers, len(decoder.layers)),
         target_layers=target_layers,
         draft_vocab_size=None if draft_vocab_size == decoder.vocab_size else draft_vocab_size,
-        output_multiplier=_factor(settings, "output_multiplier"),
-        logit_softcap=_factor(settings, "final_logit_softcapping") if settings.get("final_logit_softcapping") else None,
+        output_multiplier=multiplier,
+        logit_softcap=softcap,
         markov_rank=markov_rank,
         convolution=_read_convolution(settings, decoder.hidden_size),
         selector=selector,

@@ -42,14 +42,14 @@ class DFlashProposer(BlockProposer[BlockModel]):
             return super().draft(blocks, min_path_prob, budget)
         rows, spans = self._rows(blocks)
         started = time.perf_counter()
-        logits, states = map(np.asarray, self.model.forward(rows))
+        inputs = list(map(np.asarray, self.model.forward(rows)))
         blank = np.zeros(head.memory_size, np.float32)
         memories: dict[tuple[int, Node | None], Floats] = {}  # Two blocks can hold the same node.
 
         def predict(level: Level, previous: list[int]) -> list[dict[int, float]]:
             positions = [spans[index].start + blocks[index].offset(node) for index, node in level]
             inherited = np.stack([memories.get((index, node.parent), blank) for index, node in level])
-            scores, confidences, handed_on = head.condition(logits, states, Parents(positions, previous, inherited))
+            scores, confidences, handed_on = head.condition(inputs, Parents(positions, previous, inherited))
             if handed_on is not None:
                 memories.update(zip(level, handed_on, strict=True))
             probs = self._level_probs(blocks, level, scores)
@@ -60,7 +60,8 @@ class DFlashProposer(BlockProposer[BlockModel]):
                 for (index, node), own, confidence in zip(level, probs, confidences.tolist(), strict=True)
             ]
 
-        costs = LevelCosts(pass_share=head.level_bytes / self.model.nbytes, accept_prob=_ASSUMED_ACCEPT_PROB)
+        share = head.level_bytes / (self.model.nbytes + head.level_bytes)  # A pass is charged with its levels.
+        costs = LevelCosts(pass_share=share, accept_prob=_ASSUMED_ACCEPT_PROB)
         chains = self.grow_by_level(blocks, predict, costs, min_path_prob, budget)
         budget.charge(len(rows), time.perf_counter() - started)
         return chains

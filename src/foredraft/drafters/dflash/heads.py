@@ -5,7 +5,7 @@ A head then corrects a position's logits for each parent that the tree offers.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,13 +54,13 @@ class PreviousTokenHead(ABC):
         self.nbytes = sum(matrix.nbytes for matrix in matrices)
         self._run = KVCache(config.decoder.cache, 1, backend).compile(forward)
 
-    def project(self, ops: Ops[Value], hidden: Value) -> Value:
-        """What `condition` needs of the drafter's final, normalised hidden states [positions, hidden]."""
-        return hidden
+    def inputs(self, ops: Ops[Value], hidden: Value, logits: Callable[[], Value]) -> list[Value]:
+        """What `condition` needs of the drafter's final, normalised hidden states [positions, hidden] and logits."""
+        return [logits(), hidden]
 
     @abstractmethod
-    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
-        """Score the children of some nodes. `logits` and `states` have a row for each drafted position."""
+    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
+        """Score the children of some nodes. The `inputs` have a row for each drafted position."""
 
     def _look_up(self, tokens: list[int], inputs: Floats | None = None) -> list[Floats]:
         rows = Rows(input_embeds=inputs)
@@ -84,7 +84,8 @@ class MarkovHead(PreviousTokenHead):
         self.level_bytes = output.nbytes
         self._confidence = _read_confidence(config, checkpoint) if f"{CONFIDENCE}.weight" in checkpoint else None
 
-    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
+    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
+        logits, states = inputs
         positions, (biases, embedded) = parents.positions, self._look_up(parents.tokens)
         if self._confidence is None:
             return Conditioned(logits[positions] + biases)
@@ -111,11 +112,11 @@ class CandidateSelector(PreviousTokenHead):
         self._draft_vocab = draft_vocab
         self._gumbel_top_k = backend.gumbel_top_k
 
-    def project(self, ops: Ops[Value], hidden: Value) -> Value:
-        return ops.linear(hidden, self._projection)
+    def inputs(self, ops: Ops[Value], hidden: Value, logits: Callable[[], Value]) -> list[Value]:
+        return [logits(), ops.linear(hidden, self._projection)]
 
-    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
-        positions, previous, _ = parents
+    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
+        (logits, states), (positions, previous, _) = inputs, parents
         best = {position: self._gumbel_top_k(logits[position], 0, 0, self._top_k, 1)[0] for position in set(positions)}
         candidates = np.array([best[position] for position in positions], np.int64)  # [nodes, top_k]
         tokens = candidates if self._draft_vocab is None else self._draft_vocab[candidates]
@@ -128,7 +129,7 @@ class CandidateSelector(PreviousTokenHead):
 
 
 class CalibrationHead(PreviousTokenHead):
-    """A position's logits gain the LM head's logits for the calibration's correction."""
+    """Corrects a position's hidden state, and only then applies the LM head. So the block's pass computes no logits."""
 
     def __init__(
         self, config: BlockConfig, calibration: Calibration, embedding: Matrix, head: Matrix, backend: Backend
@@ -136,16 +137,19 @@ class CalibrationHead(PreviousTokenHead):
         def forward(ops: Ops[Value]) -> list[Value]:
             inputs = ops.input_embeds(config.hidden_size + config.calibration_size)
             correction, memory = calibrate(ops, calibration, embedding, inputs)
-            return [ops.linear(correction, head), memory]
+            return [ops.linear(ops.add(correction, ops.columns(inputs, 0, config.hidden_size)), head), memory]
 
         super().__init__(config, backend, [calibration.mix, calibration.correct], forward)
         self.level_bytes = self.nbytes + head.nbytes
         self.memory_size = config.calibration_size
 
-    def condition(self, logits: Floats, states: Floats, parents: Parents) -> Conditioned:
-        inputs = np.concatenate([states[parents.positions], parents.memories], axis=1)
-        gains, memories = self._look_up(parents.tokens, inputs)
-        return Conditioned(logits[parents.positions] + gains, memories=memories.copy())
+    def inputs(self, ops: Ops[Value], hidden: Value, logits: Callable[[], Value]) -> list[Value]:
+        return [hidden]
+
+    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
+        [states] = inputs
+        logits, memories = self._look_up(parents.tokens, np.hstack([states[parents.positions], parents.memories]))
+        return Conditioned(logits.copy(), memories=memories.copy())
 
 
 def head_shapes(config: BlockConfig) -> dict[str, list[int]]:

@@ -61,12 +61,14 @@ class BlockModel:
             x = forward_blocks(ops, config, weights, layers)
             if layers.stop < len(weights.layers):
                 return [x]
-            logits = ops.linear(x, head, norm=weights.norm)
-            if config.output_multiplier != 1:
-                logits = ops.scale(logits, config.output_multiplier)
+
+            def logits() -> Value:
+                result = ops.linear(x, head, norm=weights.norm)
+                return result if config.output_multiplier == 1 else ops.scale(result, config.output_multiplier)
+
             if previous_token_head:
-                return [logits, previous_token_head.project(ops, ops.rms_norm(x, weights.norm))]
-            return [logits]
+                return previous_token_head.inputs(ops, ops.rms_norm(x, weights.norm), logits)
+            return [logits()]
 
         def context(ops: Ops[Value]) -> list[Value]:
             extend_context(ops, config, weights)
@@ -91,11 +93,11 @@ class BlockModel:
         self._context(rows)
 
     def run(self, rows: Rows) -> Logits:
-        """Run the rows of blocks, and return logits [outputs, draft vocabulary]."""
+        """Run the rows of blocks. Without a `previous_token_head`, the result is logits [outputs, draft vocabulary]."""
         return self.forward(rows)[0]
 
     def forward(self, rows: Rows) -> Sequence[Logits]:
-        """The logits, followed by what any `previous_token_head` needs of the same rows' hidden states."""
+        """The logits, or else the `inputs` of the `previous_token_head`."""
         config = self.config
         results: Sequence[Logits] = ()
         for first, run in self._stages:

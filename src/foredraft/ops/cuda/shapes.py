@@ -101,6 +101,9 @@ class ShapeTracer:
     def write_kv(self, keys_values: Shape, rope_table: Shape, layer: int, key_norm: Norm | None) -> None:
         pass
 
+    def columns(self, x: Shape, first: int, width: int) -> Shape:
+        return replace(x, width=width)
+
     def concat(self, parts: Sequence[Shape]) -> Shape:
         return replace(parts[0], width=sum(part.width for part in parts))
 
@@ -118,4 +121,4 @@ class ShapeTracer:
     def _refuse(self, *inputs: object, **settings: object) -> NoReturn:
         raise NoKernelError
 
-    gate = columns = linear_blocks = experts = short_conv = gated_delta = _refuse
+    gate = linear_blocks = experts = short_conv = gated_delta = _refuse
