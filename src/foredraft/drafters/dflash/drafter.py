@@ -110,6 +110,10 @@ class DFlashDrafter(DrafterWithLookup):
         depths = np.arange(1, proposer.model.config.block_size)
         self._path_probs = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
         self._blocks = 0
+        # A calibrated drafter's masks are cheap, since only its levels apply the LM head. It fills the block, as it did
+        # in training, and the levels decide how deep its trees grow.
+        calibrated = isinstance(proposer, DFlashProposer) and proposer.model.config.calibration_size
+        self._shallowest = len(depths) if calibrated else 1
         self.best_depth, self.pays = len(depths), True
         """The most profitable block depth at the last step's prices, and whether such a block was worth its pass."""
 
@@ -146,7 +150,7 @@ class DFlashDrafter(DrafterWithLookup):
         """Blocks of the depth that gains most after paying for the drafter's pass, or none if no depth pays."""
         gains = self._gains(len(drafts), min_path_prob)
         profits = [gain - budget.pass_price(len(drafts) * rows) for rows, gain in enumerate(gains.tolist(), 2)]
-        profit, depth = max((profit, depth) for depth, profit in enumerate(profits, 1))
+        profit, depth = max((profit, depth) for depth, profit in enumerate(profits, 1) if depth >= self._shallowest)
         self.best_depth, self.pays, deepest = depth, profit >= 0, len(profits)
         could_pay = 1 - min_path_prob > budget.pass_price(2)  # A perfect drafter would pay at this load.
         if (profit < 0 or depth < deepest) and could_pay and budget.may_probe(1 + deepest):
