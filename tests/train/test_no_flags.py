@@ -69,7 +69,7 @@ def test_data_from_prompt_files_needs_those_files(target, trained, tmp_path, cap
 
 
 def test_the_warning_names_the_time_that_would_do():
-    """The bundled drafter has 7.5M weights, and reached 177,000 blocks in 6 minutes at 220 GFLOP/s."""
+    """A drafter of 7.5M weights reached 177,000 blocks in 6 minutes at 220 GFLOP/s."""
     assert "--time 8m" in verdict.time_warning(180, 7_500_000, 220e9)
     assert verdict.time_warning(8 * 60, 7_500_000, 220e9) is None
 
