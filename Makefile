@@ -63,7 +63,8 @@ test-gpu: $(GPU_VENV)/.has-cuda
 # PROMPTS is Spec-Bench's question.jsonl. LLAMA is the folder of llama-server, and GGUF that of its models.
 bench: $(INSTALLED)
 	"$(BIN)/python" -m benchmarks.results $(SUITES) --vllm "$(VLLM_VENV)" $(if $(PROMPTS),--prompts "$(PROMPTS)") \
-		$(if $(LLAMA),--llama "$(LLAMA)") $(if $(GGUF),--gguf "$(GGUF)") $(ARGS)
+		$(if $(LLAMA),--llama "$(LLAMA)") $(if $(IK),--ik "$(IK)") $(if $(GGUF),--gguf "$(GGUF)") \
+		$(if $(OPENVINO_VENV),--openvino "$(OPENVINO_VENV)") $(if $(IR),--ir "$(IR)") $(ARGS)
 
 bench-gpu: $(GPU_VENV)/.has-cuda
 	"$(GPU_VENV)/bin/python" benchmarks/gpu.py --write docs/gpu.md $(ARGS)

@@ -20,7 +20,7 @@ from foredraft.data.files import write_bytes
 from foredraft.data.journal import Journal
 from foredraft.errors import ForedraftError
 
-_PART = re.compile(r"(<!-- (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_PART = re.compile(r"(<!-- (\w+) ([\w .-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SPEED_HEADER = ("", "Decode, tokens/s", "Ratio", "Prefill, tokens/s", "Ratio", "Tokens a step", "Same text")
 
 
@@ -67,10 +67,10 @@ def refill(out: Path, template: Path, page: Path) -> None:
 
 
 def speeds(runs: Sequence[Measured]) -> str:
-    """Tabulate one run. Ratios are to the fastest llama.cpp, or else the fastest peer, or else the first contender."""
+    """Tabulate one run. Ratios are to the fastest peer, or else the first contender."""
     [run] = runs
     rows = run.rows()
-    rivals = [name for name, peer in run.peers.items() if peer["engine"] == "llama.cpp"] or run.peers or list(rows)[:1]
+    rivals = run.peers or list(rows)[:1]
     cells = {name: [name] for name in rows}
     for figure in ("decode", "prompt"):
         rates = {name: found.tokens_per_second.value for name in rivals if (found := getattr(rows[name], figure))}

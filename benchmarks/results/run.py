@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.results.peers import Launch, MissingPeerError
+from benchmarks.results.commands import MissingFileError, gguf_file
+from benchmarks.results.peers import Launch
 from benchmarks.results.samples import choose
 from benchmarks.results.suites import DRAFT_SIZE, THREADS, Record, Suite, model_name, read_record
 from foredraft.bench.runner import run_cases, start_contenders
@@ -28,7 +29,7 @@ from foredraft.models.source import ModelSource
 
 PROBE_BYTES = 2**30
 # Round figures for the forecast alone: a typical contender's tokens a second in prefill and in decoding.
-_ROUGH_SPEEDS = {"1.7B": (60, 12), "360M": (200, 30), "135M": (400, 50)}
+_ROUGH_SPEEDS = {"3B": (35, 8), "1.7B": (60, 12), "MoE": (150, 30), "360M": (200, 30), "135M": (400, 50)}
 
 
 class Plan:
@@ -42,16 +43,17 @@ class Plan:
             max_tokens=options.max_tokens or suite.max_tokens,
             context=options.context if options.context and suite.lengths == "long" else suite.context,
         )
-        self._launches, self.missing = [], {}
+        self._model = str(gguf_file(options, suite.size, suite.gguf)) if suite.gguf else model_name(suite.size)
+        self.launches, self.missing = [], {}
         for port, server in enumerate(suite.servers, options.port):
             try:
-                self._launches.append(Launch(server, suite, options, port))
-            except MissingPeerError as error:
+                self.launches.append(Launch(server, suite, options, port))
+            except MissingFileError as error:
                 self.missing[server.name] = str(error)
         self._runs = {
             f"temperature-{temperature:g}-requests-{concurrency}": BenchSettings(
                 methods=[self._method(name) for name in suite.methods if temperature or name != "smc"],
-                peers=[launch.spec for launch in self._launches],
+                peers=[launch.spec for launch in self.launches],
                 prompts=choose(prompts, suite, concurrency),
                 concurrencies=[concurrency],
                 max_tokens=suite.max_tokens,
@@ -80,8 +82,9 @@ class Plan:
             stores = [Store(folder / name, settings) for name, settings in self._runs.items()]
             if record.finished:
                 return
-            ModelSource(self._terms["model"]).weights()  # The peers are offline, and need it in the hub's cache.
-            for launch in self._launches:
+            if not all(launch.server.weights for launch in self.launches):
+                ModelSource(self._model).weights()  # Such a peer is offline, and needs the model in the hub's cache.
+            for launch in self.launches:
                 stack.enter_context(launch.serving(folder))
             fullest = max(self._runs.values(), key=lambda settings: (len(settings.names), settings.concurrencies))
             contenders = start_contenders(fullest, stack)
@@ -95,11 +98,11 @@ class Plan:
 
     def _method(self, name: str) -> MethodSpec:
         draft = model_name(DRAFT_SIZE) if name in ("chain", "minedraft", "smc") else None  # The others choose theirs.
-        model = {"model": model_name(self._suite.size), "quantize": self._suite.quantize, "draft": draft}
+        model = {"model": self._model, "quantize": self._suite.quantize, "draft": draft}
         return parse_method(name, model | {"threads": THREADS, "device": "cpu"})
 
     def _open_record(self, folder: Path) -> Record:
-        peers = {each.server.name: each.facts() for each in self._launches}
+        peers = {each.server.name: each.facts() for each in self.launches}
         terms = self._terms | {"peers": peers}
         commit = subprocess.getoutput("git describe --always --dirty --exclude='*' 2>/dev/null") or "unknown"
         record = read_record(folder) or Record(terms, commit, bandwidths=[])

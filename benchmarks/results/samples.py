@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 
 from benchmarks.results.suites import Suite, model_name
@@ -17,6 +18,10 @@ _LONG_ENDING = "\n\nAnswer each of the requests above in turn."
 
 class TooLittleTextError(ForedraftError):
     """The prompts cannot fill a long context without repeating, which would flatter lookup."""
+
+
+def first_turns(prompts: Sequence[Prompt]) -> list[Prompt]:
+    return [replace(prompt, turns=prompt.turns[:1]) for prompt in prompts]
 
 
 def choose(prompts: Sequence[Prompt], suite: Suite, concurrency: int) -> list[Prompt]:

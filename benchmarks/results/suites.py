@@ -1,8 +1,6 @@
-"""The suites of `make bench`, which take about 90 minutes on two Ice Lake cores, and the record that each keeps."""
+"""The suites of `make bench`, and the record that each keeps."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +11,53 @@ from foredraft.data.journal import to_json
 from foredraft.errors import ForedraftError
 
 THREADS = 2
-SIZES = ("135M", "360M", "1.7B")
+SIBLING_SIZES = ("135M", "360M", "1.7B")
+"""The models that have the draft model's vocabulary."""
+MODELS = {
+    **{size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in SIBLING_SIZES},
+    "3B": "HuggingFaceTB/SmolLM3-3B",
+    "MoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 DRAFT_SIZE = "135M"
+LOOKUP_NGRAM = 3
 SPECULATIVE = ", speculative"
-
-LLAMA_SPECULATION = {"F16": (3, 0.0), "Q8_0": (3, 0.8), "Q4_0": (3, 0.8)}
-"""--spec-draft-n-max and --spec-draft-p-min for each GGUF format: the best of seven on the built-in prompts."""
 
 
 def model_name(size: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return MODELS[size]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How a peer drafts: up to so many `tokens`, by lookup or else with the draft model."""
+
+    tokens: int
+    min_prob: float = 0.0
+    """A draft ends at a token to which the draft model gives less."""
+    by_lookup: bool = False
+
+    def __str__(self) -> str:
+        return f"lookup, n-max {self.tokens}" if self.by_lookup else f"n-max {self.tokens}, p-min {self.min_prob:g}"
 
 
 @dataclass(frozen=True)
 class Server:
-    """A peer that a suite starts. `engine` is "llama.cpp", "transformers" or "vLLM"."""
+    """A peer that a suite starts. `engine` is a key of `commands.ENGINES`, and `weights` is one of its formats."""
 
     name: str
     engine: str
-    gguf: str | None = None
-    speculation: tuple[int, float] | None = None
+    weights: str | None = None
+    speculation: Speculation | None = None
 
 
-def llama(gguf: str) -> tuple[Server, Server]:
-    """Return llama.cpp without a draft model, and with one."""
-    name = f"llama.cpp {gguf}"
-    return Server(name, "llama.cpp", gguf), Server(name + SPECULATIVE, "llama.cpp", gguf, LLAMA_SPECULATION[gguf])
+def both_ways(engine: str, weights: str) -> tuple[Server, Server]:
+    """Return a peer that decodes plainly, and one that speculates. A sweep replaces the setting of the second."""
+    name, untuned = f"{engine} {weights}", Speculation(LOOKUP_NGRAM, by_lookup=True)
+    return Server(name, engine, weights), Server(name + SPECULATIVE, engine, weights, untuned)
+
+
+def fastest_peers(gguf: str, openvino: str) -> tuple[Server, ...]:
+    return *both_ways("llama.cpp", gguf), *both_ways("ik_llama.cpp", gguf), *both_ways("OpenVINO", openvino)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +66,8 @@ class Suite:
 
     size: str = "1.7B"
     quantize: str | None = None
+    gguf: str | None = None
+    """With a format, foredraft runs the same GGUF file as the peers do."""
     methods: tuple[str, ...] = ("plain", "auto")
     servers: tuple[Server, ...] = ()
     temperatures: tuple[float, ...] = (0.0,)
@@ -59,26 +80,25 @@ class Suite:
 
 
 TRANSFORMERS, VLLM = Server("transformers", "transformers"), Server("vLLM", "vLLM")
+LLAMA_F16, LLAMA_Q8_0 = (both_ways("llama.cpp", weights)[0] for weights in ("F16", "Q8_0"))
 _LOADS = {"temperatures": (0.0, 0.7), "prompts": {1: 13, 4: 8, 16: 16}, "lengths": "short", "max_tokens": 32}
 _UNTRAINED = ("plain", "lookup", "chain", "tree", "minedraft", "smc", "auto")
 _TRAINED = ("plain", "dflash", "d2sd", "flexdraft", "auto")
 
 SUITES = {
-    "16-bit": Suite(servers=(llama("F16")[1], TRANSFORMERS)),
-    "int8": Suite(quantize="int8", servers=llama("Q8_0")),
-    "int4": Suite(quantize="int4", servers=llama("Q4_0")),
-    "methods": Suite(quantize="int8", methods=_UNTRAINED, servers=llama("Q8_0")[:1], **_LOADS),
-    "trained": Suite(size="135M", methods=_TRAINED, servers=(llama("F16")[0], TRANSFORMERS, VLLM), **_LOADS),
+    **{
+        f"{size}-Q4_K_M": Suite(size=size, gguf="Q4_K_M", servers=fastest_peers("Q4_K_M", "int4"))
+        for size in ("3B", "1.7B", "MoE")
+    },
+    "16-bit": Suite(servers=(both_ways("llama.cpp", "F16")[1], TRANSFORMERS)),
+    "int8": Suite(quantize="int8", servers=fastest_peers("Q8_0", "int8")),
+    "int4": Suite(quantize="int4", servers=fastest_peers("Q4_0", "int4")),
+    "methods": Suite(quantize="int8", methods=_UNTRAINED, servers=(LLAMA_Q8_0,), **_LOADS),
+    "trained": Suite(size="135M", methods=_TRAINED, servers=(LLAMA_F16, TRANSFORMERS, VLLM), **_LOADS),
     "long": Suite(prompts={1: 2}, lengths="long", context=4096),
     # In the suite 16-bit, vLLM would be a fifth copy of the model, which needs more than 24 GB in all.
     "vllm": Suite(methods=("auto",), servers=(VLLM,)),
 }
-
-
-def sweep_suite(gguf: str, lengths: Sequence[int], probabilities: Sequence[float]) -> Suite:
-    """Compare llama.cpp's speculative settings. The servers share the memory pages of one GGUF file."""
-    servers = [Server(f"n-max {n}, p-min {p:g}", "llama.cpp", gguf, (n, p)) for n, p in product(lengths, probabilities)]
-    return Suite(methods=(), servers=(llama(gguf)[0], *servers), prompts={1: 6}, max_tokens=48, context=1024)
 
 
 @dataclass

@@ -3,16 +3,22 @@
 import importlib
 import json
 import re
+import shutil
+import socket
 import sys
+from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from gguf_files import save_tiny_gguf
 from tiny import save_tiny_model
 
 from foredraft.bench.contender import Attempt, Reply
 from foredraft.bench.settings import BenchSettings, parse_method, parse_peer
 from foredraft.bench.store import Case, Store
+from foredraft.data.journal import to_json
 from foredraft.data.prompts import Prompt
 from foredraft.text.tokenizer import Tokenizer
 
@@ -110,7 +116,7 @@ def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_ben
     monkeypatch.setattr(results("run"), "model_name", lambda size: model)
     monkeypatch.setattr(results("run"), "PROBE_BYTES", 2**20)
     small = {"methods": ("plain", "auto"), "prompts": {1: 2, 2: 2}, "max_tokens": 4}
-    servers = suites.llama("Q8_0")[0], suites.VLLM
+    servers = suites.LLAMA_Q8_0, suites.VLLM
     monkeypatch.setitem(
         suites.SUITES, "methods", suites.Suite(**vars(suites.SUITES["methods"]) | small | {"servers": servers})
     )
@@ -139,6 +145,55 @@ def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_ben
     assert make_bench(*command) == page
     assert "give --fresh" in make_bench(*command, "--without", "llama.cpp", status=1)
     assert "max_tokens was 4, is now 5" in make_bench(*command, "--max-tokens", 5, status=1)
+
+
+def two_free_ports():
+    """The first of two adjacent ports, below those that the system hands to clients."""
+    for port in range(20_000, 30_000, 2):
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 1)),
+        ):
+            return port
+    raise OSError("no two adjacent ports are free")
+
+
+def test_a_peer_speculates_as_was_fastest_in_its_sweep(results, make_bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(results("run"), "PROBE_BYTES", 2**20)
+    shutil.copy(save_tiny_gguf(tmp_path / "tiny"), tmp_path / "3B-Q4_K_M.gguf")
+    (tmp_path / "135M-Q8_0.gguf").touch()
+    (tmp_path / "llama-server").write_text(SERVER)
+    (tmp_path / "llama-server").chmod(0o755)
+    port = two_free_ports() - 100
+    command = ["3B-Q4_K_M", "MoE-Q4_K_M", "--ik", tmp_path, "--gguf", tmp_path, "--port", port, "--scale", 0.01]
+    command += ["--max-tokens", 4, "--n-max", 4, "--p-min", 0.5]
+    page = make_bench(*command)
+    assert "*Suite `3B-Q4_K_M`: SmolLM3-3B," in page
+    assert "*Suite `MoE-Q4_K_M`" not in page  # Its file is missing.
+
+    folder = tmp_path / "out/3B-Q4_K_M"
+    [cases] = folder.glob("sweep-ik_llama.cpp/*/cases.jsonl")
+    expected = {
+        "lookup, n-max 4": "--spec-type ngram-simple:n_max=4,ngram_size_n=3,ngram_size_m=4 --host",
+        "n-max 4, p-min 0.5": "-md 135M-Q8_0.gguf --spec-type draft:n_max=4,p_min=0.5 --host",
+    }
+    for fastest, flags in expected.items():
+        attempts = {name: Attempt([[reply(20 if name == fastest else 10, 100, "a")]]) for name in expected}
+        cases.write_text(to_json(Case(concurrency=1, repeat=0, prompts=[0], attempts=attempts)) + "\n")
+        (folder / "suite.json").unlink()
+        assert f"--run-time-repack {flags}" in make_bench(*command)
+
+
+def test_only_peers_that_can_use_the_draft_model_try_it(results):
+    def tried(engine, size):
+        options = Namespace(n_max=[2, 5], p_min=[0.0, 0.8])
+        return list(map(str, results("tuning").settings_to_try(engine, size, options)))
+
+    lookups = ["lookup, n-max 3", "lookup, n-max 5"]
+    assert tried("llama.cpp", "3B") == tried("OpenVINO", "MoE") == lookups
+    assert tried("OpenVINO", "1.7B") == [*lookups, "n-max 2, p-min 0", "n-max 5, p-min 0"]
+    assert len(tried("llama.cpp", "1.7B")) == len(tried("ik_llama.cpp", "3B")) == 6
 
 
 def test_long_prompts_are_strung_together_without_repeats(results, tmp_path):
