@@ -84,6 +84,11 @@ class BlockProposer(ABC, Generic[_Model]):
         estimators = (AcceptanceEstimator(lookup, correction) for _ in range(3))
         self._first, self._after_top1, self._after_sibling = estimators
 
+    @property
+    def has_cheap_masks(self) -> bool:
+        """Whether a mask costs so little that a block is always filled, and only the tree's depth is chosen."""
+        return False
+
     def observe(self, verified: Sequence[VerifiedTokens]) -> None:
         """Receive the target's hidden states, as `Drafter.observe` does."""
 

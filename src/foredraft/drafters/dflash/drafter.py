@@ -23,6 +23,11 @@ _ASSUMED_ACCEPT_PROB = 0.85  # A drafter with a previous-token head is about thi
 class DFlashProposer(BlockProposer[BlockModel]):
     """Runs DFlash's model, whose KV cache is computed from the target's hidden states."""
 
+    @property
+    def has_cheap_masks(self) -> bool:
+        """With calibration, it is the levels of the tree that apply the LM head, and not the masks."""
+        return bool(self.model.config.calibration_size)
+
     def observe(self, verified: Sequence[VerifiedTokens]) -> None:
         rows = Rows(input_embeds=np.concatenate([each.states for each in verified]))
         for each in verified:
@@ -110,10 +115,7 @@ class DFlashDrafter(DrafterWithLookup):
         depths = np.arange(1, proposer.model.config.block_size)
         self._path_probs = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
         self._blocks = 0
-        # A calibrated drafter's masks are cheap, since only its levels apply the LM head. It fills the block, as it did
-        # in training, and the levels decide how deep its trees grow.
-        calibrated = isinstance(proposer, DFlashProposer) and proposer.model.config.calibration_size
-        self._shallowest = len(depths) if calibrated else 1
+        self._shallowest = len(depths) if proposer.has_cheap_masks else 1
         self.best_depth, self.pays = len(depths), True
         """The most profitable block depth at the last step's prices, and whether such a block was worth its pass."""
 

@@ -149,7 +149,7 @@ class CalibrationHead(PreviousTokenHead):
     def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
         [states] = inputs
         logits, memories = self._look_up(parents.tokens, np.hstack([states[parents.positions], parents.memories]))
-        return Conditioned(logits.copy(), memories=memories.copy())
+        return Conditioned(logits, memories=memories)
 
 
 def head_shapes(config: BlockConfig) -> dict[str, list[int]]:

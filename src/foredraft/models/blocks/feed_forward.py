@@ -123,15 +123,13 @@ def _load_mlp(
     gate, up, down = (loader.spec.names.in_layer(index, part) for part in parts)
     hidden, inner, copies = loader.spec.hidden_size, spec.intermediate_size, experts or 1
     gate_up = {gate: copies * inner, up: copies * inner}
-    apart = not experts and loader.mixes_quantized_types(gate_up)
-    groups = [{name: inner} for name in gate_up] if apart else [gate_up]
-    first, *rest = (loader.matrix(each, hidden, bias=spec.bias, gated=not apart, fed_by=fed_by) for each in groups)
-    return MlpWeights(
-        gate_up=first,
-        up=rest[0] if apart else None,
-        down=loader.matrix({down: copies * hidden}, inner, bias=spec.bias),
-        activation=spec.activation,
-    )
+    up_apart = None
+    if not experts and loader.mixes_quantized_types(gate_up):
+        first, up_apart = (loader.matrix({name: inner}, hidden, bias=spec.bias, fed_by=fed_by) for name in gate_up)
+    else:
+        first = loader.matrix(gate_up, hidden, bias=spec.bias, gated=True, fed_by=fed_by)
+    last = loader.matrix({down: copies * hidden}, inner, bias=spec.bias)
+    return MlpWeights(gate_up=first, up=up_apart, down=last, activation=spec.activation)
 
 
 def _load_moe(
