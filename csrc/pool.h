@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -38,8 +39,17 @@ public:
         for (int task = 0; task < count; ++task) body(task, 0);
     }
 
+    // Calls body(row, first, count) for each piece of each row of floats. A row's last piece may be shorter.
+    template <class Body> void run_pieces(int rows, int width, int piece, const Body& body) {
+        int pieces = (width + piece - 1) / piece;
+        run(rows * pieces, size_t(rows) * width, [&](int task, int) {
+            int first = task % pieces * piece;
+            body(task / pieces, first, std::min(piece, width - first));
+        });
+    }
+
 private:
-    static constexpr size_t kParallelFloats = 16384;
+    static constexpr size_t kParallelFloats = 4096;
 
     using Call = void (*)(const void* body, int task, int thread);
 

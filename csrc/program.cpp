@@ -121,11 +121,8 @@ std::pair<int, int> Program::keep(int input) {
     std::lock_guard lock(busy_);
     record({0, checked(input).groups}, {input}, [this, input, index = kept_.size()](const Pass& pass, const Value&) {
         const Value& value = values_[input];
-        int pieces = (value.width + kTaskWidth - 1) / kTaskWidth;
-        pass.device.pool.run(value.rows(pass) * pieces, pass.results[index].size(), [&](int task, int) {
-            size_t row = task / pieces;
-            int first = task % pieces * kTaskWidth;
-            std::copy_n(value.row(row) + first, std::min(kTaskWidth, value.width - first), &pass.results[index][row * value.width + first]);
+        pass.device.pool.run_pieces(value.rows(pass), value.width, kTaskWidth, [&](size_t row, int first, int count) {
+            std::copy_n(value.row(row) + first, count, &pass.results[index][row * value.width + first]);
         });
     });
     kept_.push_back(input);

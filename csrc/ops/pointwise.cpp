@@ -8,16 +8,13 @@ namespace foredraft {
 
 int Program::record_pointwise(Pointwise kind, int x, std::optional<int> y, float factor, Activation activation,
                               std::vector<float> weights) {
-    int width = checked(x).width, piece = kind == Pointwise::rms_norm ? width : kTaskWidth, pieces = (width + piece - 1) / piece;
+    int width = checked(x).width, piece = kind == Pointwise::rms_norm ? width : kTaskWidth;
     check(!y || (checked(*y).width == (kind == Pointwise::gate_all ? 1 : width) && values_[*y].groups == values_[x].groups),
           "the values have different shapes");
     return record(values_[x], {x, y.value_or(x)}, [=, this](const Pass& pass, const Value& output) {
-        int rows = output.rows(pass);
-        pass.device.pool.run(rows * pieces, size_t(rows) * width, [&](int task, int) {
-            int row = task / pieces, first = task % pieces * piece;
+        pass.device.pool.run_pieces(output.rows(pass), width, piece, [&](int row, int first, int count) {
             const float* other = y ? values_[*y].row(row) + (kind == Pointwise::gate_all ? 0 : first) : weights.data();
-            pass.device.kernels.pointwise({kind, std::min(piece, width - first), values_[x].row(row) + first, other, factor,
-                                           activation, output.row(row) + first});
+            pass.device.kernels.pointwise({kind, count, values_[x].row(row) + first, other, factor, activation, output.row(row) + first});
         });
     });
 }
