@@ -36,6 +36,7 @@ from foredraft.train.recipes.base import Recipe, Stage
 from foredraft.train.recipes.dflash import BlockRecipe
 from foredraft.train.recipes.flexdraft import FlexRecipe
 from foredraft.train.recipes.teacher import Teacher
+from foredraft.train.replay import affordable
 from foredraft.train.settings import WORK, LearningSettings, TrainSettings
 from foredraft.train.trainer.curves import plot_curves
 from foredraft.train.trainer.distributed import Display, Processes
@@ -104,6 +105,7 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
         entries, held_out = corpus.split()
         if not entries:
             raise ForedraftError("There are no replies to train on; give more --prompts, --time or --disk.")
+        held_out = affordable(held_out, recipe.parameters)
         seconds = max(settings.seconds - run["answers"] * corpus.seconds / processes.size, settings.seconds / 2)
 
         if stages := [stage for stage in recipe.stages if not (stage.folder / CONFIG).exists()]:

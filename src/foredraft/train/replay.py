@@ -4,9 +4,9 @@ The target's reply does not depend on the drafter. A recorded reply and its hidd
 any drafter, step by step, as the engine would present them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable, pages_for
@@ -15,10 +15,12 @@ from foredraft.drafters.draft import Draft
 from foredraft.engine.budget import StepBudget
 from foredraft.methods import Method, MethodSettings, choose_method
 from foredraft.ops.protocol import Backend
-from foredraft.train.data.corpus import Sample
+from foredraft.train.data.corpus import Entry, Sample
 from foredraft.train.data.generate import sampler_for
 
 BATCH = 8
+_FEWEST_REPLIES = 8
+_MOST_WORK = 1.5e11  # This bounds the reply tokens of an evaluation, times the drafter's weights.
 _SCRATCH_SLOTS = 1088  # KV slots beyond a sequence's end: enough for the most branches of the largest block.
 
 
@@ -41,6 +43,12 @@ class StepCounts:
 
 def total(counts: Mapping[int, StepCounts]) -> StepCounts:
     return sum(counts.values(), StepCounts())
+
+
+def affordable(held_out: Sequence[Entry], parameters: int) -> list[Entry]:
+    """Returns the first of the replies, as many as a drafter of so many weights is measured on in about a minute."""
+    tokens = accumulate(entry.reply_length for entry in held_out)
+    return list(held_out[: max(_FEWEST_REPLIES, sum(each * parameters <= _MOST_WORK for each in tokens))])
 
 
 def papers_form(method: str | MethodSettings, block_size: int) -> Method:

@@ -1,7 +1,8 @@
 """The optimiser: Adam in the eigenbasis of each matrix's gradients (SOAP; Vyas et al., arXiv 2409.11321).
 
-This is the one-sided form, which rotates only a matrix's shorter side and so adds about a tenth to a step's time. For a
-gradient G [long, short], the basis Q holds the eigenvectors of a running mean of GᵀG, and the update is Adam(G Q) Qᵀ.
+This is the one-sided form, which rotates only a matrix's shorter side. For a gradient G [long, short], the basis Q
+holds the eigenvectors of a running mean of GᵀG, and the update is Adam(G Q) Qᵀ. That is about a tenth of a step's time
+at a width of 576, and a third at 2,048.
 """
 
 from collections.abc import Iterable
