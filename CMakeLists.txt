@@ -52,6 +52,7 @@ if(processor MATCHES "x86_64|amd64|AMD64")
 elseif(processor MATCHES "aarch64|arm64")
   add_kernels(neon)
   add_kernels(neondot -march=armv8.2-a+dotprod)
+  add_kernels(neoni8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(FOREDRAFT_SELFTEST)

@@ -6,12 +6,13 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+constexpr unsigned long kHasI8mm = 1 << 13;  // HWCAP2_I8MM, which older C libraries do not name
 #endif
 
 namespace foredraft {
 
 namespace isa {
-extern const Kernels avx512vnni, avx512, avxvnni, avx2, neondot, neon, portable;
+extern const Kernels avx512vnni, avx512, avxvnni, avx2, neoni8mm, neondot, neon, portable;
 }
 
 static std::vector<const Kernels*> detect() {
@@ -29,7 +30,9 @@ static std::vector<const Kernels*> detect() {
     if (avx2) found.push_back(&isa::avx2);
 #elif defined(__aarch64__)
 #if defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&isa::neondot);
+    bool dot_products = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    if (dot_products && (getauxval(AT_HWCAP2) & kHasI8mm)) found.push_back(&isa::neoni8mm);
+    if (dot_products) found.push_back(&isa::neondot);
 #elif defined(__APPLE__)
     found.push_back(&isa::neondot);
 #endif

@@ -97,7 +97,11 @@ INLINE Ints multiplied(Ints sum, Ints multiplier) { return sum * multiplier; }
 
 #endif
 
-INLINE Ints multiplier(Ints whole) { return kShortProducts ? Ints((Words(whole) & 0xffffu) | Words(whole) << 16) : whole; }
+// The lowest byte of each lane, which is signed, in the form that `multiplied` takes.
+INLINE Ints multiplier(Words bytes) {
+    Words top = bytes << 24;
+    return kShortProducts ? Ints(Shorts(top | top >> 16) >> 8) : Ints(top) >> 24;
+}
 
 }  // namespace
 }  // namespace foredraft

@@ -33,14 +33,14 @@ INLINE Strip load_floats(const char* from, int column) {
     return {load(from + 4 * column), load(from + 4 * (kHalfPanel + column))};
 }
 
-// Adds one block's products to sums[Rows][kPanel], for some strips from `column` on.
-template <class Traits, int Rows, int Strips>
+// Adds the products of so many of a block's inputs to sums[Rows][kPanel], for some strips from `column` on.
+template <class Traits, int Rows, int Strips, int Inputs>
 INLINE void float_tile(const char* weights, const float* input, float* sums, int column, Prefetcher ahead) {
     Strip sum[Rows][Strips];
     UNROLLED for (int r = 0; r < Rows; ++r)
         UNROLLED for (int s = 0; s < Strips; ++s)
             sum[r][s] = load_floats(reinterpret_cast<char*>(sums + r * kPanel), column + s * kLanes);
-    _Pragma("GCC unroll 2") for (int k = 0; k < kBlock; ++k, weights += kPanel * sizeof(typename Traits::Weight)) {
+    _Pragma("GCC unroll 2") for (int k = 0; k < Inputs; ++k, weights += kPanel * sizeof(typename Traits::Weight)) {
         ahead.tick();
         UNROLLED for (int s = 0; s < Strips; ++s) {
             Strip weight = Traits::load_strip(weights, column + s * kLanes);
@@ -57,15 +57,19 @@ INLINE void float_tile(const char* weights, const float* input, float* sums, int
         }
 }
 
-// Applies one block to Rows staged rows, and prefetches `share` bytes from `ahead`.
-template <class Traits, int Rows>
-__attribute__((noinline)) void apply_block(const char* weights, const float* input, float* sums, const char* ahead,
-                                           size_t share) {
+// The same for all strips, while it prefetches `share` bytes from `ahead`.
+template <class Traits, int Rows, int Inputs>
+INLINE void add_strips(const char* weights, const float* input, float* sums, const char* ahead, size_t share) {
     constexpr int strips = strips_for(Rows), passes = kStrips / strips;
     ROLLED for (int pass = 0; pass < passes; ++pass) {
-        Prefetcher prefetcher{ahead + pass * share / passes, (share + passes * kBlock - 1) / (passes * kBlock)};
-        float_tile<Traits, Rows, strips>(weights, input, sums, pass * strips * kLanes, prefetcher);
+        Prefetcher prefetcher{ahead + pass * share / passes, (share + passes * Inputs - 1) / (passes * Inputs)};
+        float_tile<Traits, Rows, strips, Inputs>(weights, input, sums, pass * strips * kLanes, prefetcher);
     }
+}
+
+template <class Traits, int Rows>
+__attribute__((noinline)) void apply_block(const char* weights, const float* input, float* sums, const char* ahead, size_t share) {
+    add_strips<Traits, Rows, kBlock>(weights, input, sums, ahead, share);
 }
 
 template <class Traits> struct FloatPanels {
@@ -73,6 +77,7 @@ template <class Traits> struct FloatPanels {
     static constexpr size_t kSize = sizeof(Weight), kBlockBytes = kBlock * kPanel * kSize;
     static constexpr Layout kLayout{Traits::kName, 1, kSize, 0, kBlockBytes, kBlock, kBlock * sizeof(float)};
     static constexpr auto quantize_row = nullptr;
+    static constexpr int kStreamRows = lesser(kStreamedRows, kTileRows);
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {
         char* first = panel + Traits::place(column) * kSize;
@@ -96,7 +101,7 @@ template <class Traits> struct FloatPanels {
     // Adds the panel's products to sums[rows][kPanel].
     static void add_products(const LinearJob& job, const char* weights, float* sums) {
         auto* input = static_cast<const float*>(job.staged);
-        Tiles<kTileRows> tiles(job.rows);
+        LargeTiles<kTileRows> tiles(job.rows);
         size_t share = (kBlockBytes + tiles.count - 1) / tiles.count;
         for (int block = 0; block < job.blocks; ++block, weights += kBlockBytes, input += job.rows * kBlock) {
             const char* ahead = weights + kPrefetchDistance;
@@ -104,6 +109,16 @@ template <class Traits> struct FloatPanels {
                 apply_block<Traits, Rows>(weights, input + row * kBlock, sums + row * kPanel, ahead, share);
                 ahead += share;
             });
+        }
+    }
+
+    // The same for one tile of rows and several panels, into sums[streams][Rows][kPanel].
+    template <int Rows> __attribute__((noinline)) static void add_streams(const LinearJob& job, Streams streams, float* sums) {
+        constexpr int inputs = 16, bytes = inputs * kPanel * kSize;  // of one turn
+        for (int at = 0; at < job.blocks * kBlock; at += inputs, streams.first += bytes) {
+            const float* input = static_cast<const float*>(job.staged) + at / kBlock * Rows * kBlock + at % kBlock;
+            ROLLED for (int stream = 0; stream < streams.count; ++stream)
+                add_strips<Traits, Rows, inputs>(streams[stream], input, sums + stream * Rows * kPanel, streams.ahead(stream), bytes);
         }
     }
 

@@ -1,5 +1,5 @@
-// A panel of quantised weights times some rows, which are quantised to 8 bits in the same groups. A group of weights
-// stays in registers while every row passes by, so it is unpacked once. Within a group the sums are exact.
+// A panel of quantised weights times some rows, which are quantised to 8 bits in the same groups. Within a group
+// the sums are exact, and every row adds up its groups in the same order.
 //
 // A panel starts with an fp32 factor for each column, which keeps its scales within fp16's range. Each group then has
 // its codes (see bit_planes.h), followed by the columns' fp16 scales.
@@ -11,18 +11,12 @@
 //   kGrid, kZero               if it has a quantiser, the weights that it may choose (see quantize.h) and the code of 0
 #pragma once
 
-#include "codes.h"
-#include "kernels.h"
-#include "prefetch.h"
+#include "products.h"
 #include "quantize.h"
 #include "tiles.h"
 
 namespace foredraft {
 namespace {
-
-constexpr int kHeld = kAccumulators / 12 > 1 ? 2 : 1;  // vectors of columns whose group the registers hold
-constexpr int kPasses = kPanel / (kHeld * kLanes);
-constexpr int kRowsAtOnce = 2 * kHeld;                 // enough sums to hide a product's latency
 
 // The size of one group of one panel: its codes alone, and with its scales.
 template <class Traits> constexpr int kCodeBytes = BitPlanes<Traits::kBits>::kBytes;
@@ -48,83 +42,22 @@ template <class Traits> INLINE void quantize_input(const Floats* values, Quantiz
     group.start = kSumsInShorts<Traits> ? start_of<Traits>(group.values, kQuads) : -Traits::kOffset * sum_of(group.values, kGroup);
 }
 
-// Adds one quad's products to a group's total.
-template <class Traits> INLINE Ints add_quad(Ints total, Ints weights, Ints inputs) {
-    return kSumsInShorts<Traits> ? dot2(total, weights, inputs) : dot4(total, weights, inputs);
-}
-
-template <class Traits> INLINE void add_total(float* sum, Ints total, Floats scales) {
-    Ints whole = kSumsInShorts<Traits> ? multiplied(total, multiplier(splat(1))) : total;
-    store(sum, fma(to_floats(whole), scales, load(sum)));
-}
-
-template <class Traits> INLINE Floats scales_of(const char* group, int column) {
-    return widen(load<Halves>(group + kCodeBytes<Traits> + 2 * column));
-}
-
-// One row times one group of a panel, which it reads in the order of the addresses.
-template <class Traits> INLINE void add_group(const QuantizedGroup& input, const char* group, float* sums, Prefetcher ahead) {
-    constexpr int vectors = kPanel / kLanes, lines = kGroupBytes<Traits> / 64;
-    Ints total[vectors];
-    UNROLLED for (int v = 0; v < vectors; ++v) total[v] = splat(input.start);
-    UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
-        ahead.tick((quad + 1) * lines / kQuads - quad * lines / kQuads);
-        Ints x = splat(load<int32_t>(input.values + 4 * quad));
-        UNROLLED for (int v = 0; v < vectors; ++v)
-            total[v] = add_quad<Traits>(total[v], Traits::bytes(BitPlanes<Traits::kBits>::quad(group, v * kLanes, quad)), x);
-    }
-    UNROLLED for (int v = 0; v < vectors; ++v)
-        add_total<Traits>(sums + v * kLanes, total[v], scales_of<Traits>(group, v * kLanes) * input.scale);
-}
-
-// One group of kHeld vectors of columns.
-template <class Traits> struct HeldWeights {
-    static constexpr int kTicks = (kGroupBytes<Traits> / 64 + kPasses - 1) / kPasses;  // so that no line is skipped
-
-    Ints quads[kQuads][kHeld];
-    Floats scales[kHeld];
-
-    INLINE HeldWeights(const char* group, int column) {
-        UNROLLED for (int v = 0; v < kHeld; ++v) {
-            scales[v] = scales_of<Traits>(group, column + v * kLanes);
-            UNROLLED for (int index = 0; index < kQuads; ++index)
-                quads[index][v] = Traits::bytes(BitPlanes<Traits::kBits>::quad(group, column + v * kLanes, index));
-        }
-    }
-
-    // Ticks kTicks times, in between its products.
-    template <int Rows> INLINE void apply(const QuantizedGroup* input, float* sums, Prefetcher& ahead) const {
-        Ints total[Rows][kHeld];
-        UNROLLED for (int r = 0; r < Rows; ++r)
-            UNROLLED for (int v = 0; v < kHeld; ++v) total[r][v] = splat(input[r].start);
-        UNROLLED for (int quad = 0; quad < kQuads; ++quad)
+// Adds the products of one group of a panel to sums[Rows][kPanel]. Each pass ticks so many times.
+template <class Traits, int Rows, int Ticks, class Codes>
+INLINE void add_group(const Codes& codes, const char* group, const QuantizedGroup* input, float* sums, Prefetcher& ahead) {
+    ROLLED for (int first = 0; first < kVectors; first += kWidth<Rows>) {
+        input = opaque(input);
+        auto weights = [&](int quad, int v) { return codes.quad(quad, first + v); };
+        ProductTile<Rows> tile([&](int r) { return input[r].start; });
+        tile.template add<kQuads, Ticks, kSumsInShorts<Traits> ? dot2 : dot4>(weights, input->values, sizeof *input, ahead);
+        UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) {
+            int column = (first + v) * kLanes;
+            Floats scales = widen(load<Halves>(group + kCodeBytes<Traits> + 2 * column));
             UNROLLED for (int r = 0; r < Rows; ++r) {
-                int done = quad * Rows + r;
-                ahead.tick((done + 1) * kTicks / (kQuads * Rows) - done * kTicks / (kQuads * Rows));
-                Ints x = splat(load<int32_t>(input[r].values + 4 * quad));
-                UNROLLED for (int v = 0; v < kHeld; ++v) total[r][v] = add_quad<Traits>(total[r][v], quads[quad][v], x);
+                Ints whole = kSumsInShorts<Traits> ? multiplied(tile.totals[r][v], multiplier(Words{} + 1)) : tile.totals[r][v];
+                float* sum = sums + r * kPanel + column;
+                store(sum, fma(to_floats(whole), scales * input[r].scale, load(sum)));
             }
-        UNROLLED for (int r = 0; r < Rows; ++r)
-            UNROLLED for (int v = 0; v < kHeld; ++v)
-                add_total<Traits>(sums + r * kPanel + v * kLanes, total[r][v], scales[v] * input[r].scale);
-    }
-};
-
-// Adds the panel's products, before its factors, to sums[rows][kPanel]. `Last` rows are left after the full tiles.
-template <class Traits, int Last>
-__attribute__((noinline)) void add_groups(const LinearJob& job, const char* weights, float* sums) {
-    auto* input = static_cast<const QuantizedGroup*>(job.staged);
-    int rows = job.rows, groups = job.blocks * (kBlock / kGroup);
-    int ticks = ((rows - Last) / kRowsAtOnce + 1) * kPasses * HeldWeights<Traits>::kTicks;
-    size_t step = (kGroupBytes<Traits> + ticks - 1) / ticks;
-    for (int group = 0; group < groups; ++group, weights += kGroupBytes<Traits>, input += rows) {
-        Prefetcher ahead{weights + kPrefetchDistance, step};
-        ROLLED for (int column = 0; column < kPanel; column += kHeld * kLanes) {
-            HeldWeights<Traits> held(weights, column);
-            int row = 0;
-            ROLLED for (; row < rows - Last; row += kRowsAtOnce)
-                held.template apply<kRowsAtOnce>(input + row, sums + row * kPanel + column, ahead);
-            held.template apply<Last>(input + row, sums + row * kPanel + column, ahead);
         }
     }
 }
@@ -134,6 +67,7 @@ template <class Traits> struct IntegerPanels {
     static constexpr Layout kLayout{Traits::kName, kGroup, kFileBytes, kHeaderBytes, kBlock / kGroup * kGroupBytes<Traits>,
                                     kGroup, sizeof(QuantizedGroup)};
     static constexpr auto widen_row = nullptr;
+    static constexpr int kStreamRows = kMostRows<Traits>;
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {
         float factor = Traits::row_factor(source, inputs / kGroup);
@@ -176,19 +110,33 @@ template <class Traits> struct IntegerPanels {
         }
     }
 
+    // Adds the panel's products, before its factors, to sums[rows][kPanel]. Every tile of rows goes over a few
+    // unpacked groups while they are in the nearest cache.
     static void add_products(const LinearJob& job, const char* panel, float* sums) {
-        with_constant<kRowsAtOnce>((job.rows - 1) % kRowsAtOnce + 1,
-                                   [&]<int Last>() { add_groups<Traits, Last>(job, panel + kHeaderBytes, sums); });
+        auto* input = static_cast<const QuantizedGroup*>(job.staged);
+        LargeTiles<kTileRows> tiles(job.rows);
+        int groups = job.blocks * (kBlock / kGroup), ticks = tiles.count * kPasses<kTileRows> * kSharedTicks;
+        for (int first = 0; first < groups; first += kGroupsAtOnce, input += kGroupsAtOnce * job.rows) {
+            const char* weights = panel + group_offset(first);
+            int count = lesser(kGroupsAtOnce, groups - first);
+            UnpackedGroup codes[kGroupsAtOnce];
+            for (int group = 0; group < count; ++group) codes[group].unpack(PackedGroup<Traits>{weights + group * kGroupBytes<Traits>});
+            Prefetcher ahead{weights + kPrefetchDistance, size_t(kGroupBytes<Traits> + ticks - 1) / ticks};
+            tiles.each([&]<int Rows>(int row) {
+                ahead = add_tile<Rows>(codes, weights, count, input + row, job.rows, sums + row * kPanel, ahead);
+            });
+        }
     }
 
-    // The same for one row and `streams` panels that lie `gap` bytes apart, into sums[streams][kPanel].
-    static void add_streams(const LinearJob& job, const char* panel, int streams, size_t gap, float* sums) {
+    // The same for one tile of rows and several panels, into sums[streams][Rows][kPanel].
+    template <int Rows> __attribute__((noinline)) static void add_streams(const LinearJob& job, Streams streams, float* sums) {
+        constexpr int ticks = ticks_for(kGroupBytes<Traits>, kPasses<Rows>);
         auto* input = static_cast<const QuantizedGroup*>(job.staged);
-        int distance = kPrefetchDistance / streams;
-        for (int index = 0; index < job.blocks * (kBlock / kGroup); ++index)
-            ROLLED for (int stream = 0; stream < streams; ++stream) {
-                const char* group = panel + stream * gap + group_offset(index);
-                add_group<Traits>(input[index], group, sums + stream * kPanel, {group + distance, 64});
+        streams.first += kHeaderBytes;
+        for (int group = 0; group < job.blocks * (kBlock / kGroup); ++group, streams.first += kGroupBytes<Traits>, input += Rows)
+            ROLLED for (int stream = 0; stream < streams.count; ++stream) {
+                Prefetcher ahead{streams.ahead(stream), 64};
+                add_group<Traits, Rows, ticks>(PackedGroup<Traits>{streams[stream]}, streams[stream], input, sums + stream * Rows * kPanel, ahead);
             }
     }
 
@@ -196,6 +144,16 @@ template <class Traits> struct IntegerPanels {
     static INLINE Floats finish(Floats sums, const char* panel, int column) { return sums * load(panel + 4 * column); }
 
 private:
+    static constexpr int kTileRows = lesser(kStreamRows, kAccumulators / 3), kGroupsAtOnce = 8;
+    static constexpr int kSharedTicks = ticks_for(kGroupBytes<Traits>, 2 * kPasses<kTileRows>);
+
+    template <int Rows> __attribute__((noinline)) static Prefetcher
+    add_tile(const UnpackedGroup* codes, const char* weights, int groups, const QuantizedGroup* input, int all_rows, float* sums, Prefetcher ahead) {
+        ROLLED for (int group = 0; group < groups; ++group, weights += kGroupBytes<Traits>, input += all_rows)
+            add_group<Traits, Rows, kSharedTicks>(codes[group], weights, input, sums, ahead);
+        return ahead;
+    }
+
     static size_t group_offset(size_t group) { return kHeaderBytes + group * kGroupBytes<Traits>; }
     static int scale_offset(int column) { return kCodeBytes<Traits> + 2 * column; }
 

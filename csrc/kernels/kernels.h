@@ -15,7 +15,7 @@ namespace foredraft {
 // A matrix is a run of panels, each holding kPanel output columns. A panel is a header and then a run of blocks of
 // kBlock inputs, whose layout each header in formats/ describes. A gated matrix keeps gate columns in the low half of
 // each panel and their up columns in the high half.
-constexpr int kPackingVersion = 3;  // of the layouts and the quantiser, since packed weights are cached on disk
+constexpr int kPackingVersion = 4;  // of the layouts and the quantiser, since packed weights are cached on disk
 
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;
@@ -23,6 +23,7 @@ constexpr int kBlock = 64;
 constexpr int kGroup = 32;           // inputs that share a scale
 constexpr int kMaxLinearRows = 128;  // of one LinearJob
 constexpr int kStreams = 4;          // the most panels in one task
+constexpr int kStreamedRows = 8;     // a job with more rows has one panel in each task
 constexpr int kPrefetchDistance = 8192;
 constexpr int kPrefetchSlack = 32768;  // how far past a matrix a prefetch may point
 

@@ -4,6 +4,8 @@
 
 #include "functions.h"
 #include "kernels.h"
+#include "prefetch.h"
+#include "tiles.h"
 
 namespace foredraft {
 namespace {
@@ -45,21 +47,22 @@ template <class Panels> void write_outputs(const LinearJob& job, int panel, cons
         }
 }
 
-// One row waits only for memory, which delivers more when several distant places are read in turns. So its tasks take
-// panels that lie far apart, and each of those streams goes on in the next task.
+// A few rows wait mostly for memory, which delivers more when several distant places are read in turns. So their tasks
+// take panels that lie far apart, and each of those streams goes on in the next task.
 template <class Panels> void multiply(const LinearJob& job, LinearTask task) {
     alignas(64) float sums[kMaxLinearRows * kPanel];
     auto clear = [&](int rows) { for (int at = 0; at < rows * kPanel; at += kLanes) store(sums + at, Floats{}); };
     size_t bytes = panel_bytes<Panels>(job);
-    if constexpr (requires { Panels::add_streams; })
-        if (job.rows == 1) {
-            int streams = (task.panels - task.index + task.count - 1) / task.count;
-            clear(streams);
-            Panels::add_streams(job, job.weights + task.index * bytes, streams, task.count * bytes, sums);
-            for (int stream = 0; stream < streams; ++stream)
-                write_outputs<Panels>(job, task.index + stream * task.count, sums + stream * kPanel);
-            return;
-        }
+    if (job.rows <= Panels::kStreamRows) {
+        int streams = (task.panels - task.index + task.count - 1) / task.count;
+        clear(streams * job.rows);
+        with_constant<Panels::kStreamRows>(job.rows, [&]<int Rows>() {
+            Panels::template add_streams<Rows>(job, {job.weights + task.index * bytes, task.count * bytes, streams}, sums);
+        });
+        for (int stream = 0; stream < streams; ++stream)
+            write_outputs<Panels>(job, task.index + stream * task.count, sums + stream * job.rows * kPanel);
+        return;
+    }
     int each = (task.panels + task.count - 1) / task.count;
     for (int panel = task.index * each; panel < lesser(task.panels, (task.index + 1) * each); ++panel) {
         clear(job.rows);

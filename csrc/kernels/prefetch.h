@@ -22,5 +22,18 @@ struct Prefetcher {
     }
 };
 
+// How often each of so many loops must tick, so that together they skip no cache line of these bytes.
+constexpr int ticks_for(int bytes, int loops) { return (bytes + 64 * loops - 1) / (64 * loops); }
+
+// Panels that lie `gap` bytes apart and are read in turns.
+struct Streams {
+    const char* first;
+    size_t gap;
+    int count, distance = kPrefetchDistance / 2 / count;  // streams that ask for more get less
+
+    INLINE const char* operator[](int stream) const { return first + stream * gap; }
+    INLINE const char* ahead(int stream) const { return (*this)[stream] + distance; }
+};
+
 }  // namespace
 }  // namespace foredraft

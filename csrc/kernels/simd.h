@@ -1,4 +1,5 @@
-// With dot.h, the only file that knows instruction sets. The kernels are written over these vectors and functions.
+// With dot.h and products.h, the only file that knows instruction sets.
+// The kernels are written over these vectors and functions.
 //
 // Everything in this folder has internal linkage and avoids the standard library's templates: the linker keeps
 // one copy of a shared inline function, and could pick the one compiled for a CPU that the user does not have.

@@ -3,11 +3,11 @@
 //
 //     weight = factor * scale * code - min_factor * min
 //
-// Each row is quantised to 8 bits with one step for the whole superblock. So the sums stay exact whole numbers in the
-// registers for 256 inputs, and no tile shape can change them.
+// Each row is quantised to 8 bits with one step for the whole superblock. So the sums stay exact whole numbers
+// for 256 inputs, and no tile shape can change them.
 //
-// A superblock of a panel holds its eight groups of codes (see bit_planes.h), the scales as bytes
-// [sub-blocks / 4][column][4], the factors as fp16 [column], and then any mins and their factors in the same way.
+// A superblock of a panel is in the order in which it is read: the scales as bytes [sub-blocks / 4][column][4], the
+// factors as fp16 [column], eight groups of codes (see bit_planes.h), and any mins with their factors, like the scales.
 //
 // Besides what codes.h lists, the traits provide:
 //   kFileBytes, kSubBlock       the size of a superblock in a file, and the inputs of a sub-block
@@ -15,8 +15,7 @@
 //   min(block, i)               if the format has mins, whose factor follows the other
 #pragma once
 
-#include "codes.h"
-#include "prefetch.h"
+#include "products.h"
 #include "tiles.h"
 
 namespace foredraft {
@@ -28,8 +27,8 @@ template <class Traits> struct SuperblockPanels {
     using Planes = BitPlanes<Traits::kBits>;
     static constexpr bool kHasMins = requires { Traits::min(nullptr, 0); };
     static constexpr int kSubBlock = Traits::kSubBlock, kSubBlocks = kSuperblock / kSubBlock;
-    static constexpr int kScalesAt = kGroups * Planes::kBytes, kMinsAt = kScalesAt + (kSubBlocks + 2) * kPanel;
-    static constexpr int kBytes = kMinsAt + kHasMins * (kMinsAt - kScalesAt);
+    static constexpr int kCodesAt = (kSubBlocks + 2) * kPanel, kMinsAt = kCodesAt + kGroups * Planes::kBytes;
+    static constexpr int kBytes = kMinsAt + kHasMins * kCodesAt;
     // A run is the quads that are added up before their scale is applied.
     static constexpr int kRun = lesser(kQuadsInSum<Traits>, kSubBlock / 4);
     static_assert(kQuads % kRun == 0);
@@ -44,13 +43,14 @@ template <class Traits> struct SuperblockPanels {
     static constexpr Layout kLayout{Traits::kName, kSuperblock, Traits::kFileBytes, 0, kBytes / (kSuperblock / kBlock),
                                     kSuperblock, sizeof(Input)};
     static constexpr auto widen_row = nullptr, quantize_row = nullptr;
+    static constexpr int kStreamRows = kMostRows<Traits>;
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {
         for (int done = 0; done < inputs; done += kSuperblock, source += Traits::kFileBytes, panel += kBytes) {
             UNROLLED for (int group = 0; group < kGroups; ++group)
-                Planes::pack(panel + group * Planes::kBytes, column,
+                Planes::pack(panel + kCodesAt + group * Planes::kBytes, column,
                              [&](int quad) { return Traits::file_quad(source, group * kGroup + 4 * quad); });
-            pack_scales(panel + kScalesAt, column, source + Traits::kFactorAt, [&](int sub) { return Traits::scale(source, sub); });
+            pack_scales(panel, column, source + Traits::kFactorAt, [&](int sub) { return Traits::scale(source, sub); });
             if constexpr (kHasMins)
                 pack_scales(panel + kMinsAt, column, source + Traits::kFactorAt + 2, [&](int sub) { return Traits::min(source, sub); });
         }
@@ -59,9 +59,9 @@ template <class Traits> struct SuperblockPanels {
     static void read_row(const char* panel, int column, int inputs, float* out) {
         for (float* end = out + inputs; out < end; out += kSuperblock, panel += kBytes) {
             for (int group = 0; group < kGroups; ++group)
-                read_weights<Traits>(panel + group * Planes::kBytes, column, out + group * kGroup);
+                read_weights<Traits>(panel + kCodesAt + group * Planes::kBytes, column, out + group * kGroup);
             for (int sub = 0; sub < kSubBlocks; ++sub) {
-                float scale = read_scale(panel + kScalesAt, column, sub), min = kHasMins ? read_scale(panel + kMinsAt, column, sub) : 0;
+                float scale = read_scale(panel, column, sub), min = kHasMins ? read_scale(panel + kMinsAt, column, sub) : 0;
                 for (float* weight = out + sub * kSubBlock; weight < out + (sub + 1) * kSubBlock; ++weight)
                     *weight = scale * (*weight + kHasMins * Traits::kOffset) - min;
             }
@@ -76,25 +76,47 @@ template <class Traits> struct SuperblockPanels {
             input.sums[sub] = input.step * float(sum_of(input.steps + sub * kSubBlock, kSubBlock));
     }
 
-    // A few rows unpack the codes as they go. More rows share one unpacked copy.
+    // Many rows share one unpacked copy of each superblock.
     static void add_products(const LinearJob& job, const char* panel, float* sums) {
         auto* input = static_cast<const Input*>(job.staged);
-        Tiles<kTileRows> tiles(job.rows);
+        LargeTiles<kTileRows> tiles(job.rows);
+        int ticks = tiles.count * kGroups * kPasses<kTileRows> * kSharedTicks;
         for (int done = 0; done < job.inputs; done += kSuperblock, panel += kBytes, input += job.rows) {
-            Scales scales(panel);
-            if (tiles.count == 1) add_tiles<kTicks>(tiles, Packed{panel}, scales, input, sums, panel);
-            else add_tiles<(kTicks + 1) / 2>(tiles, Unpacked(panel), scales, input, sums, panel);
+            Unpacked codes(panel);
+            Factors factors(panel);
+            Prefetcher ahead{panel + kPrefetchDistance, size_t(kBytes + ticks - 1) / ticks};
+            tiles.each([&]<int Rows>(int row) { ahead = add_tile<Rows>(codes, factors, input + row, sums + row * kPanel, ahead); });
+        }
+    }
+
+    // One tile of rows unpacks the codes as it goes, from several panels in turn.
+    template <int Rows> __attribute__((noinline)) static void add_streams(const LinearJob& job, Streams streams, float* sums) {
+        constexpr int loops = kGroups * kPasses<Rows>, ticks = ticks_for(kBytes, loops);
+        auto* input = static_cast<const Input*>(job.staged);
+        for (int done = 0; done < job.inputs; done += kSuperblock, streams.first += kBytes, input += Rows) {
+            Ints whole[kStreams][kPasses<Rows>][Rows][kWidth<Rows>];
+            ROLLED for (int stream = 0; stream < streams.count; ++stream)
+                UNROLLED for (auto& pass : whole[stream]) clear<Rows>(pass);
+            ROLLED for (int group = 0; group < kGroups; ++group)
+                ROLLED for (int stream = 0; stream < streams.count; ++stream) {
+                    Prefetcher ahead{streams.ahead(stream) + group * (kBytes / kGroups), (kBytes + loops * ticks - 1) / (loops * ticks)};
+                    ROLLED for (int pass = 0; pass < kPasses<Rows>; ++pass)
+                        add_group<Rows, ticks>(Packed{streams[stream]}, group, pass * kWidth<Rows>, input, whole[stream][pass], ahead);
+                }
+            ROLLED for (int stream = 0; stream < streams.count; ++stream) {
+                Factors factors(streams[stream]);
+                ROLLED for (int pass = 0; pass < kPasses<Rows>; ++pass)
+                    add_whole<Rows>(whole[stream][pass], factors, pass * kWidth<Rows>, input, sums + stream * Rows * kPanel);
+            }
         }
     }
 
     static INLINE Floats finish(Floats sums, const char*, int) { return sums; }
 
 private:
-    static constexpr int kTileVectors = 2, kTileRows = kAccumulators > 12 ? 6 : 4, kTileColumns = kTileVectors * kLanes;
-    static constexpr int kLoops = kGroups * kPanel / kTileColumns;  // of one tile of rows
-    static constexpr int kTicks = (kBytes / 64 + kLoops - 1) / kLoops;  // so that no line is skipped
+    static constexpr int kTileRows = kStreamRows, kSharedTicks = ticks_for(kBytes, 2 * kGroups * kPasses<kTileRows>);
 
-    static int scale_offset(int column, int sub) { return 4 * (sub / 4 * kPanel + column) + sub % 4; }
+    static int scale_offset(int column, unsigned sub) { return 4 * (sub / 4 * kPanel + column) + sub % 4; }
     static int factor_offset(int column) { return kSubBlocks * kPanel + 2 * column; }
 
     template <class Scale> static INLINE void pack_scales(char* to, int column, const char* factor, Scale scale_of) {
@@ -106,87 +128,97 @@ private:
         return widen(Halves{load<uint16_t>(from + factor_offset(column))})[0] * int8_t(from[scale_offset(column, sub)]);
     }
 
+    // One scale or min of each of a vector of columns.
+    static INLINE Ints whole_at(const char* from, int column, int sub) {
+        return Ints(load<Words>(from + scale_offset(column, sub / 4 * 4)) << (24 - sub % 4 * 8)) >> 24;
+    }
+
     struct Packed {
         const char* superblock;
-        INLINE Ints quad(int group, int index, int column) const {
-            return Traits::bytes(Planes::quad(superblock + group * Planes::kBytes, column, index));
-        }
+        INLINE PackedGroup<Traits> group(int index) const { return {superblock + kCodesAt + index * Planes::kBytes}; }
+        INLINE Ints scale(int sub, int vector) const { return multiplier(load<Words>(superblock + scale_offset(vector * kLanes, sub))); }
     };
 
     struct Unpacked {
-        Ints quads[kGroups][kQuads][kPanel / kLanes];
-        INLINE Ints quad(int group, int index, int column) const { return quads[group][index][unsigned(column) / kLanes]; }
+        UnpackedGroup groups[kGroups];
+        Ints scales[kSubBlocks][kVectors];
+        INLINE const UnpackedGroup& group(int index) const { return groups[index]; }
+        INLINE Ints scale(int sub, int vector) const { return scales[sub][vector]; }
 
         INLINE explicit Unpacked(const char* superblock) {
-            ROLLED for (int group = 0; group < kGroups; ++group)
-                ROLLED for (int column = 0; column < kPanel; column += kLanes)
-                    UNROLLED for (int index = 0; index < kQuads; ++index)
-                        quads[group][index][column / kLanes] = Packed{superblock}.quad(group, index, column);
+            ROLLED for (int v = 0; v < kVectors; ++v)
+                UNROLLED for (int sub = 0; sub < kSubBlocks; ++sub) scales[sub][v] = Packed{superblock}.scale(sub, v);
+            ROLLED for (int index = 0; index < kGroups; ++index) groups[index].unpack(Packed{superblock}.group(index));
         }
     };
 
-    struct Scales {
-        Floats factors[kPanel / kLanes];
-        Ints multipliers[kSubBlocks][kPanel / kLanes];
-        Floats shifts[kHasMins ? kSubBlocks : 1][kPanel / kLanes];  // what the products leave out of each weight
+    struct Factors {
+        Floats own[kVectors];
+        Floats shifts[kHasMins ? kSubBlocks : 1][kVectors];  // what the products leave out of each weight
 
-        INLINE explicit Scales(const char* superblock) {
-            ROLLED for (int v = 0; v < kPanel / kLanes; ++v) {
+        INLINE explicit Factors(const char* superblock) {
+            ROLLED for (int v = 0; v < kVectors; ++v) {
                 auto factor = [&](int at) { return widen(load<Halves>(superblock + at + factor_offset(v * kLanes))); };
-                auto whole = [&](int at, int sub) {
-                    return Ints(load<Words>(superblock + at + scale_offset(v * kLanes, sub / 4 * 4)) << (24 - sub % 4 * 8)) >> 24;
-                };
-                Floats own = factors[v] = factor(kScalesAt), of_mins = kHasMins ? -factor(kMinsAt) : Floats{};
-                UNROLLED for (int sub = 0; sub < kSubBlocks; ++sub) {
-                    multipliers[sub][v] = multiplier(whole(kScalesAt, sub));
-                    if constexpr (kHasMins) shifts[sub][v] = of_mins * to_floats(whole(kMinsAt, sub));
-                    if constexpr (kHasMins && Traits::kOffset != 0)
-                        shifts[sub][v] += own * to_floats(whole(kScalesAt, sub) * Traits::kOffset);
+                own[v] = factor(0);
+                Floats of_mins = kHasMins ? -factor(kMinsAt) : Floats{};
+                UNROLLED for (int sub = 0; sub < kHasMins * kSubBlocks; ++sub) {
+                    shifts[sub][v] = of_mins * to_floats(whole_at(superblock + kMinsAt, v * kLanes, sub));
+                    if constexpr (Traits::kOffset != 0)
+                        shifts[sub][v] += own[v] * to_floats(whole_at(superblock, v * kLanes, sub) * Traits::kOffset);
                 }
             }
         }
     };
 
-    template <int Ticks, class Codes> static INLINE void
-    add_tiles(const Tiles<kTileRows>& tiles, const Codes& codes, const Scales& scales, const Input* input, float* sums, const char* weights) {
-        int ticks = tiles.count * kLoops * Ticks;
-        Prefetcher ahead{weights + kPrefetchDistance, size_t(kBytes + ticks - 1) / ticks};
-        tiles.each([&]<int Rows>(int row) { ahead = add_tile<Rows, Ticks>(codes, scales, input + row, sums + row * kPanel, ahead); });
+    // The whole numbers of one tile over a superblock.
+    template <int Rows> using Whole = Ints[Rows][kWidth<Rows>];
+
+    template <int Rows> static INLINE void clear(Whole<Rows>& whole) {
+        UNROLLED for (auto& row : whole)
+            UNROLLED for (Ints& each : row) each = Ints{};
     }
 
-    template <int Rows, int Ticks, class Codes> __attribute__((noinline)) static Prefetcher
-    add_tile(const Codes& codes, const Scales& scales, const Input* input, float* sums, Prefetcher ahead) {
-        ROLLED for (int first = 0; first < kPanel / kLanes; first += kTileVectors) {
-            Ints whole[Rows][kTileVectors] = {};
-            ROLLED for (int group = 0; group < kGroups; ++group)
-                UNROLLED for (int run = 0; run < kQuads / kRun; ++run) {
-                    Ints total[Rows][kTileVectors];
-                    UNROLLED for (int r = 0; r < Rows; ++r)
-                        UNROLLED for (int v = 0; v < kTileVectors; ++v)
-                            total[r][v] = Traits::kOffset ? splat(input[r].starts[group * (kQuads / kRun) + run]) : Ints{};
-                    UNROLLED for (int quad = run * kRun; quad < (run + 1) * kRun; ++quad) {
-                        ahead.tick((quad + 1) * Ticks / kQuads - quad * Ticks / kQuads);
-                        Ints weights[kTileVectors];
-                        UNROLLED for (int v = 0; v < kTileVectors; ++v) weights[v] = codes.quad(group, quad, (first + v) * kLanes);
-                        UNROLLED for (int r = 0; r < Rows; ++r) {
-                            Ints x = splat(load<int32_t>(input[r].steps + group * kGroup + 4 * quad));
-                            UNROLLED for (int v = 0; v < kTileVectors; ++v) total[r][v] = dot2(total[r][v], weights[v], x);
-                        }
-                    }
-                    const Ints* multipliers = scales.multipliers[group * (kGroup / kSubBlock) + 4 * kRun * run / kSubBlock] + first;
-                    UNROLLED for (int r = 0; r < Rows; ++r)
-                        UNROLLED for (int v = 0; v < kTileVectors; ++v) whole[r][v] += multiplied(total[r][v], multipliers[v]);
-                }
-            UNROLLED for (int r = 0; r < Rows; ++r)
-                UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-                    Floats part = to_floats(whole[r][v]) * (scales.factors[first + v] * input[r].step);
-                    UNROLLED for (int sub = 0; sub < kHasMins * kSubBlocks; ++sub)
-                        part = fma(scales.shifts[sub][first + v], splat(input[r].sums[sub]), part);
-                    float* sum = sums + r * kPanel + (first + v) * kLanes;
-                    store(sum, load(sum) + part);
-                }
+    template <int Rows> __attribute__((noinline)) static Prefetcher
+    add_tile(const Unpacked& codes, const Factors& factors, const Input* input, float* sums, Prefetcher ahead) {
+        ROLLED for (int first = 0; first < kVectors; first += kWidth<Rows>) {
+            Whole<Rows> whole = {};
+            ROLLED for (int group = 0; group < kGroups; ++group) add_group<Rows, kSharedTicks>(codes, group, first, input, whole, ahead);
+            add_whole<Rows>(whole, factors, first, input, sums);
         }
         return ahead;
+    }
+
+    // Adds one group's products, times their scales, for the vectors from `first` on. It ticks at least so many times.
+    template <int Rows, int Ticks, class Codes>
+    static INLINE void add_group(const Codes& codes, int group, int first, const Input* input, Whole<Rows>& whole, Prefetcher& ahead) {
+        constexpr int runs = kQuads / kRun;
+        UNROLLED for (int run = 0; run < runs; ++run) {
+            auto weights = [&](int quad, int v) { return codes.group(group).quad(run * kRun + quad, first + v); };
+            int at = group * kGroup + 4 * kRun * run;
+            ProductTile<Rows> tile([&](int r) { return Traits::kOffset ? input[r].starts[group * runs + run] : 0; });
+            tile.template add<kRun, (Ticks + runs - 1) / runs, dot2>(weights, opaque(input->steps + at), sizeof *input, ahead);
+            UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) {
+                Ints scale = codes.scale(unsigned(at) / kSubBlock, first + v);
+                UNROLLED for (int r = 0; r < Rows; ++r) whole[r][v] += multiplied(tile.totals[r][v], scale);
+            }
+        }
+    }
+
+    // Turns a tile's whole numbers into floats, and adds them to sums[Rows][kPanel].
+    template <int Rows>
+    static INLINE void add_whole(const Whole<Rows>& whole, const Factors& factors, int first, const Input* input, float* sums) {
+        auto each = [](auto body) {
+            UNROLLED for (int r = 0; r < Rows; ++r)
+                UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) body(r, v);
+        };
+        Floats parts[Rows][kWidth<Rows>];
+        input = opaque(input), sums += first * kLanes;
+        each([&](int r, int v) {
+            parts[r][v] = fma(to_floats(whole[r][v]), factors.own[first + v] * input[r].step, load(sums + r * kPanel + v * kLanes));
+        });
+        ROLLED for (int sub = 0; sub < kHasMins * kSubBlocks; ++sub)
+            each([&](int r, int v) { parts[r][v] = fma(factors.shifts[sub][first + v], splat(input[r].sums[sub]), parts[r][v]); });
+        each([&](int r, int v) { store(sums + r * kPanel + v * kLanes, parts[r][v]); });
     }
 };
 

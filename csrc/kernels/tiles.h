@@ -6,15 +6,15 @@
 namespace foredraft {
 namespace {
 
-// Calls `body.operator()<rows>()`, turning a count between 1 and Most into a constant.
-template <int Most, class Body> INLINE void with_constant(int rows, Body body) {
-    if constexpr (Most > 1)
-        if (rows < Most) return with_constant<Most - 1>(rows, body);
+// Calls `body.operator()<rows>()`, turning a count between Least and Most into a constant.
+template <int Most, int Least = 1, class Body> INLINE void with_constant(int rows, Body body) {
+    if constexpr (Most > Least)
+        if (rows < Most) return with_constant<Most - 1, Least>(rows, body);
     body.template operator()<Most>();
 }
 
 // The fewest tiles of at most Most rows, as even as they can be.
-template <int Most> struct Tiles {
+template <int Most, int Least = 1> struct Tiles {
     int count, small, larger;  // the first `larger` tiles have `small + 1` rows
 
     explicit Tiles(int rows) : count((rows + Most - 1) / Most), small(rows / count), larger(rows % count) {}
@@ -23,11 +23,14 @@ template <int Most> struct Tiles {
     template <class Body> INLINE void each(Body body) const {
         for (int tile = 0, first = 0; tile < count; ++tile) {
             int rows = small + (tile < larger);
-            with_constant<Most>(rows, [&]<int Rows>() { body.template operator()<Rows>(first); });
+            with_constant<Most, Least>(rows, [&]<int Rows>() { body.template operator()<Rows>(first); });
             first += rows;
         }
     }
 };
+
+// The same for so many rows that every tile is at least half full. The smaller tiles are then not compiled.
+template <int Most> using LargeTiles = Tiles<Most, (Most + 1) / 2>;
 
 }  // namespace
 }  // namespace foredraft

@@ -211,11 +211,13 @@ def test_a_files_other_types_do_not_saturate(cpu, dtype, byte):
     assert (np.abs(multiply(cpu, matrix, x) - x @ weights.T) <= 0.01 * np.abs(weights).sum(1)).all()
 
 
-@pytest.mark.parametrize("dtype", [DType.Q8_0, DType.Q5_0, DType.Q4_K], ids=str)
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.Q8_0, DType.Q5_0, DType.Q4_K, DType.Q6_K], ids=str)
 @pytest.mark.parametrize("outputs", [250, 400, 1100])
-def test_a_single_row_has_the_same_bits_when_a_task_has_several_panels(instruction_set, dtype, outputs):
-    apply = layer(CpuBackend(1, instruction_set), dtype, outputs, 256, fused=True)
-    assert np.array_equal(apply([1]), apply([0, 1])[1:])
+def test_a_few_rows_have_the_same_bits_when_a_task_has_several_panels(instruction_set, dtype, outputs):
+    apply = layer(CpuBackend(1, instruction_set), dtype, outputs, 512, fused=True)
+    one_panel_each = apply(range(9))
+    for count in range(1, 9):
+        assert np.array_equal(apply(range(count)), one_panel_each[:count]), count
 
 
 def test_superblocks_must_be_whole(cpu):
