@@ -60,7 +60,8 @@ test-triton: $(INSTALLED)
 test-gpu: $(GPU_VENV)/.has-cuda
 	TRITON_INTERPRET=0 "$(GPU_VENV)/bin/python" -m pytest tests/cuda $(ARGS)
 
-# PROMPTS is Spec-Bench's question.jsonl. LLAMA is the folder of llama-server, and GGUF that of its models.
+# PROMPTS is Spec-Bench's question.jsonl. LLAMA and IK are the folders of each llama-server, and GGUF that of their
+# models. OPENVINO_VENV is OpenVINO's environment, and IR the folder of its models.
 bench: $(INSTALLED)
 	"$(BIN)/python" -m benchmarks.results $(SUITES) --vllm "$(VLLM_VENV)" $(if $(PROMPTS),--prompts "$(PROMPTS)") \
 		$(if $(LLAMA),--llama "$(LLAMA)") $(if $(IK),--ik "$(IK)") $(if $(GGUF),--gguf "$(GGUF)") \

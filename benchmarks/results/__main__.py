@@ -7,11 +7,11 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.results.commands import ENGINES, MissingFileError
+from benchmarks.results.commands import ENGINES, LeftOutError
 from benchmarks.results.page import read_finished, refill, speeds
 from benchmarks.results.run import Plan
 from benchmarks.results.samples import TooLittleTextError, first_turns
-from benchmarks.results.suites import MODELS, SUITES, Suite, both_ways
+from benchmarks.results.suites import MODELS, SUITES, WITH_DRAFT_MODEL, Suite, both_ways
 from benchmarks.results.tuning import Sweep, tuned
 from foredraft.cli.terminal import notify
 from foredraft.data.prompts import BUILT_IN, Prompt, read_prompts
@@ -62,13 +62,14 @@ def plan_suites(suites: dict[str, Suite], prompts: Sequence[Prompt], options: Na
     for name, suite in suites.items():
         try:
             plan = Plan(suite, prompts, options)
-        except (MissingFileError, TooLittleTextError) as error:
+        except (LeftOutError, TooLittleTextError) as error:
             notify(f"{name}: skipped, since {error}")
             continue
-        planned[name] = [Sweep(each.server, suite, options) for each in plan.launches if each.server.speculation]
+        planned[name] = [Sweep(each.server, suite, options) for each in plan.launches if each.server.to_tune]
         minutes = (0 if options.sweep else plan.minutes()) + sum(sweep.plan.minutes() for sweep in planned[name])
         total += minutes
-        missing = "".join(f"; without {peer}: {why}" for peer, why in plan.missing.items())
+        untried = {sweep.server.name + WITH_DRAFT_MODEL: sweep.untried for sweep in planned[name] if sweep.untried}
+        missing = "".join(f"; without {peer}: {why}" for peer, why in (plan.missing | untried).items())
         notify(f"{name}: about {minutes:.0f} minutes{missing}")
     notify(f"About {total:.0f} minutes on two cores, less what is already done")
     return planned

@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from benchmarks.results.suites import DRAFT_SIZE, LOOKUP_NGRAM, THREADS, Server, Suite, model_name
@@ -31,7 +32,7 @@ _VLLM_ENVIRONMENT = {
 Word = str | Path
 
 
-class MissingFileError(Exception):
+class LeftOutError(Exception):
     """The reason why a peer or a suite is left out, as the results page gives it."""
 
 
@@ -139,9 +140,9 @@ def _gguf_arguments(server: Server, suite: Suite, options: Namespace) -> list[Wo
 
 def _existing(folder: Path | None, name: str, variable: str) -> Path:
     if folder is None:
-        raise MissingFileError(f"`{variable}` was not given")
+        raise LeftOutError(f"`{variable}` was not given")
     if not (folder / name).exists():
-        raise MissingFileError(f"there was no `{name}` in `{variable}`")
+        raise LeftOutError(f"there was no `{name}` in `{variable}`")
     return (folder / name).absolute()
 
 
@@ -154,10 +155,11 @@ def _package_version(python: Path, package: str) -> str:
     return _output(python, "-c", f"import importlib.metadata as m; print(m.version({package!r}))").strip()
 
 
+@cache  # Every setting of a sweep asks the same program for its version.
 def _output(*command: Word) -> str:
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     if run.returncode:
-        raise MissingFileError(f"`{_shown(command[0])}` ended with status {run.returncode} when asked for its version")
+        raise LeftOutError(f"`{_shown(command[0])}` ended with status {run.returncode} when asked for its version")
     return run.stdout
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.results.commands import ENGINES, HOST, MissingFileError
+from benchmarks.results.commands import ENGINES, HOST, LeftOutError
 from benchmarks.results.suites import Server, Suite
 from foredraft.bench.settings import PeerSpec
 from foredraft.errors import ForedraftError
@@ -26,7 +26,7 @@ class Launch:
 
     def __init__(self, server: Server, suite: Suite, options: Namespace, port: int) -> None:
         if server.engine in options.without:
-            raise MissingFileError("`--without` named it")
+            raise LeftOutError("`--without` named it")
         self.server, self._command = server, ENGINES[server.engine](server, suite, options)
         self._port = port + self._command.port_offset
         self.spec = PeerSpec(server.name, f"http://{HOST}:{self._port}/v1", self._command.model)

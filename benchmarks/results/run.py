@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.results.commands import MissingFileError, gguf_file
+from benchmarks.results.commands import LeftOutError, gguf_file
 from benchmarks.results.peers import Launch
 from benchmarks.results.samples import choose
-from benchmarks.results.suites import DRAFT_SIZE, THREADS, Record, Suite, model_name, read_record
+from benchmarks.results.suites import DRAFT_SIZE, THREADS, WITH_DRAFT_MODEL, Record, Suite, model_name, read_record
 from foredraft.bench.runner import run_cases, start_contenders
 from foredraft.bench.settings import BenchSettings, MethodSpec, parse_method
 from foredraft.bench.store import Store
@@ -48,8 +48,10 @@ class Plan:
         for port, server in enumerate(suite.servers, options.port):
             try:
                 self.launches.append(Launch(server, suite, options, port))
-            except MissingFileError as error:
+            except LeftOutError as error:
                 self.missing[server.name] = str(error)
+            if server.untried:
+                self.missing[server.name + WITH_DRAFT_MODEL] = server.untried
         self._runs = {
             f"temperature-{temperature:g}-requests-{concurrency}": BenchSettings(
                 methods=[self._method(name) for name in suite.methods if temperature or name != "smc"],

@@ -20,7 +20,7 @@ MODELS = {
 }
 DRAFT_SIZE = "135M"
 LOOKUP_NGRAM = 3
-SPECULATIVE = ", speculative"
+SPECULATIVE, WITH_DRAFT_MODEL = ", speculative", " with the draft model"
 
 
 def model_name(size: str) -> str:
@@ -47,13 +47,17 @@ class Server:
     name: str
     engine: str
     weights: str | None = None
+    to_tune: bool = False
+    """Whether a sweep must first find its `speculation`."""
     speculation: Speculation | None = None
+    untried: str | None = None
+    """Why that sweep left out the draft model, if it did."""
 
 
 def both_ways(engine: str, weights: str) -> tuple[Server, Server]:
-    """Return a peer that decodes plainly, and one that speculates. A sweep replaces the setting of the second."""
-    name, untuned = f"{engine} {weights}", Speculation(LOOKUP_NGRAM, by_lookup=True)
-    return Server(name, engine, weights), Server(name + SPECULATIVE, engine, weights, untuned)
+    """Return a peer that decodes plainly, and one that speculates."""
+    name = f"{engine} {weights}"
+    return Server(name, engine, weights), Server(name + SPECULATIVE, engine, weights, to_tune=True)
 
 
 def fastest_peers(gguf: str, openvino: str) -> tuple[Server, ...]:

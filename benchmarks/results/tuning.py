@@ -11,6 +11,8 @@ from benchmarks.results.samples import first_turns
 from benchmarks.results.suites import LOOKUP_NGRAM, SIBLING_SIZES, Server, Speculation, Suite
 from foredraft.data.prompts import BUILT_IN, read_prompts
 
+_SYSTEM = "You are a helpful assistant."  # SmolLM3's own has 250 tokens, whose prefill would be most of a sweep.
+
 
 def settings_to_try(engine: str, size: str, options: Namespace) -> list[Speculation]:
     """Only ik_llama.cpp takes a draft model with another vocabulary, and OpenVINO has no least probability."""
@@ -31,7 +33,9 @@ class Sweep:
         self._settings = {str(each): each for each in settings_to_try(server.engine, size, options)}
         servers = tuple(replace(server, name=name, speculation=each) for name, each in self._settings.items())
         trial = Suite(size=size, methods=(), servers=servers, prompts={1: 6}, max_tokens=48, context=1024)
-        self.plan = Plan(trial, first_turns(read_prompts(BUILT_IN)), Namespace(**vars(options) | {"prompts": None}))
+        prompts = [replace(prompt, system=_SYSTEM) for prompt in first_turns(read_prompts(BUILT_IN))]
+        self.plan = Plan(trial, prompts, Namespace(**vars(options) | {"prompts": None}))
+        self.untried = next(iter(self.plan.missing.values()), None)
 
     def folder(self, suite_folder: Path) -> Path:
         return suite_folder / f"sweep-{self.server.engine}"
@@ -41,7 +45,7 @@ class Sweep:
         self.plan.run(self.folder(suite_folder))
         [run] = read_finished(self.folder(suite_folder))
         rates = {name: row.decode.tokens_per_second.value if row.decode else 0 for name, row in run.rows().items()}
-        return replace(self.server, speculation=self._settings[max(rates, key=rates.get)])
+        return replace(self.server, speculation=self._settings[max(rates, key=rates.get)], untried=self.untried)
 
 
 def tuned(suite: Suite, sweeps: list[Sweep], folder: Path) -> Suite:

@@ -184,6 +184,9 @@ def test_a_peer_speculates_as_was_fastest_in_its_sweep(results, make_bench, tmp_
         (folder / "suite.json").unlink()
         assert f"--run-time-repack {flags}" in make_bench(*command)
 
+    (tmp_path / "135M-Q8_0.gguf").unlink()
+    assert "speculative with the draft model is left out: there was no `135M-Q8_0" in make_bench(*command, "--fresh")
+
 
 def test_only_peers_that_can_use_the_draft_model_try_it(results):
     def tried(engine, size):
