@@ -51,7 +51,9 @@ class Launch:
         command = [*self._command.words, "--host", HOST, "--port", str(self._port)]
         with log.open("w") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen(command, env=os.environ | self._command.environment, process_group=0, **streams)
+            environment = os.environ | self._command.environment
+            # ik_llama.cpp writes a second log wherever it is started.
+            process = subprocess.Popen(command, cwd=folder, env=environment, process_group=0, **streams)
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not self._is_healthy():
