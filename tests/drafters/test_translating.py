@@ -73,6 +73,22 @@ def test_a_context_longer_than_the_drafters_keeps_its_end(models, tmp_path):
     assert 32 < min(lengths) < max(lengths) <= 128
 
 
+def test_on_a_cpu_a_long_text_is_read_through_a_window_that_the_next_turn_finds_cached(models, monkeypatch):
+    monkeypatch.setattr("foredraft.drafters.translating.runner._CPU_WINDOW", 128)
+    llm, rows = LLM(models["llama3"], method="chain", draft=models["smollm"], draft_tokens=1), []
+    decoder = engine_of(llm).speculation.drafter.runner.decoder
+    decoder.run = lambda each, run=decoder.run: (rows.append(len(each)), run(each))[1]
+
+    def computed(text):
+        rows.clear()
+        llm.generate(text, greedy(3))
+        return sum(rows)
+
+    assert 64 < computed(" the sky is blue" * 60) < 128
+    later = [computed(" the sky is blue" * 60 + " and" * words) for words in (1, 2, 3)]
+    assert sorted(later)[1] < 40  # At most one of them starts a quarter of a window further on.
+
+
 def test_the_drafter_reuses_a_prefix_until_it_is_reset(models):
     llm, rows = LLM(models["llama3"], method="chain", draft=models["smollm"], draft_tokens=1), []
     decoder = engine_of(llm).speculation.drafter.runner.decoder

@@ -67,6 +67,12 @@ def test_a_long_context_makes_rows_dearer():
     assert counts == [4, 2]
 
 
+def test_context_beyond_a_drafters_window_costs_nothing():
+    curve = CostCurve(CPU, attention=AttentionCost(per_sequence=1e-4, per_row=2e-4), window=1000)
+    assert curve(4, Load(2, 500)) < curve(4, Load(2, 1000)) == curve(4, Load(2, 16_000))
+    assert curve.on_share(0.5)(4, Load(2, 1000)) == curve.on_share(0.5)(4, Load(2, 16_000))
+
+
 def test_the_drafters_price_includes_the_time_between_its_passes():
     planner = MeasuredPlanner(CostCurve(CPU), CostCurve({1: 0.1, 10: 0.1}))
     for _ in range(10):

@@ -72,7 +72,7 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         """Prefill along with the target if the drafts will repay that. Otherwise a prompt waits until they would."""
         profits = self._chain_profits(budget.min_path_prob([]), budget)
         for context in contexts:
-            if profits[0] * _repayments(context, profits) >= budget.pass_price(len(context.tokens)):
+            if profits[0] * _repayments(context, profits) >= budget.pass_price(self._prefill_rows(context)):
                 self._prefill(context)
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
@@ -98,6 +98,10 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         for node, token in draft.follow(tokens):
             if node.top1 is not None:
                 self._accuracy.add(node.top1 == token)
+
+    def _prefill_rows(self, context: Context) -> int:
+        """About how many tokens of a prompt the small model would read."""
+        return len(context.tokens)
 
     def _expected_gain(self, path_prob: float, min_path_prob: float) -> float:
         """The accepted tokens that expanding a node should add: E[max(0, path_prob * a - min_path_prob)].

@@ -1,5 +1,6 @@
 """Describes a model's pass to the engine, which times it to learn how its cost grows with the number of rows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,8 @@ class TimedPass:
     """The real pass takes this many times as long as the timed one."""
     attention_scale: float = 1.0
     """The real pass has this many times the attention of the timed one."""
+    window: float = math.inf
+    """The real pass attends to at most so many tokens, however long the target's context is."""
 
 
 Cost = Callable[[float], float]

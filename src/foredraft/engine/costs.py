@@ -1,5 +1,6 @@
 """Cost curves: how long a model's pass takes, as a function of its rows and of their contexts' length."""
 
+import math
 import statistics
 import time
 from bisect import bisect_left
@@ -51,7 +52,7 @@ class CostCurve:
     multiplied by the level of the `parent`. What the level does not explain slowly moves the shape near that size.
 
     `on_refuted` is called, once, if real passes are so much faster than the timings that the machine must have been
-    busy when those were taken.
+    busy when those were taken. A context counts for no more than `window` tokens.
     """
 
     def __init__(
@@ -60,10 +61,12 @@ class CostCurve:
         parent: "CostCurve | None" = None,
         on_refuted: Callable[[], None] | None = None,
         attention: AttentionCost = NO_ATTENTION,
+        window: float = math.inf,
     ) -> None:
         self._parent = parent
         self._on_refuted = on_refuted
         self._attention = attention
+        self._window = window
         self._largest_timed = largest = max(seconds)
         # A larger pass is bound by arithmetic, so its time should be proportional to its rows.
         seconds = {**seconds, **{factor * largest: factor * seconds[largest] for factor in (2, 4)}}
@@ -94,14 +97,15 @@ class CostCurve:
         row_seconds = self._timings[-1] / self._rows[-1] / share
         timed = zip(self._rows, self._timings, strict=True)
         seconds = {rows: max(timing, rows * row_seconds) for rows, timing in timed if rows <= self._largest_timed}
-        return CostCurve(seconds, self, attention=self._attention._replace(per_row=self._attention.per_row / share))
+        attention = self._attention._replace(per_row=self._attention.per_row / share)
+        return CostCurve(seconds, self, attention=attention, window=self._window)
 
     def _inherited_level(self) -> float:
         return self._parent._level if self._parent else 1.0
 
     def _predict(self, seconds: Sequence[float], rows: float, load: Load) -> float:
         per_sequence, per_row = self._attention
-        attending = load.context * (per_sequence * min(load.sequences, rows) + per_row * rows)
+        attending = min(load.context, self._window) * (per_sequence * min(load.sequences, rows) + per_row * rows)
         if rows >= self._rows[-1]:
             return seconds[-1] * rows / self._rows[-1] + attending
         above, weight = self._locate(rows)

@@ -50,7 +50,7 @@ class CostCache:
         """
         folder = cache_folder("costs")
         if folder is None or timed.backend.accelerated or timed.weight_bytes < _FEWEST_BYTES:
-            return CostCurve(time_pass(timed), parent, attention=time_attention(timed))
+            return CostCurve(time_pass(timed), parent, attention=time_attention(timed), window=timed.window)
         key, rows = _key(timed, threads), row_counts(timed.backend)
         path = folder / f"{timed.name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
         record = _read(path, key, len(rows))
@@ -63,7 +63,7 @@ class CostCache:
             _write(path, record)
         self._records[path] = record
         attention = AttentionCost(*record.attention)
-        return CostCurve(dict(zip(rows, record.seconds, strict=True)), parent, self._refute, attention)
+        return CostCurve(dict(zip(rows, record.seconds, strict=True)), parent, self._refute, attention, timed.window)
 
     def _refute(self) -> None:
         """Have the next start time all these passes again. They were probably timed together, on a busy machine."""

@@ -104,6 +104,9 @@ class TranslatingDrafter(BestFirstDrafter[TranslatedDraft]):
         self.runner.open(transcript)
         return transcript
 
+    def _prefill_rows(self, context: Context) -> int:
+        return min(len(context.tokens), self.runner.window)
+
     def _prefill(self, context: Context) -> None:
         transcript = self.transcript(context)
         progress = min(1.0, context.table.num_computed_tokens / len(context.tokens))

@@ -56,8 +56,9 @@ class TranslatingKind(SmallModelKind):
     def load(self, request: LoadRequest) -> LoadedDrafter:
         target, settings, pages = request.target, request.settings, int(_PAGES_PER_TARGET_PAGE * request.pages)
         decoder = self._load_decoder(request.backend, pages)
+        runner = TranscriptRunner(decoder, pages)
         drafter = TranslatingDrafter(
-            TranscriptRunner(decoder, pages),
+            runner,
             Translator(target.tokenizer, self._tokenizer, target.tokenizer.end_tokens(target.source.config)),
             target.source.config.vocab_size,
             width=settings.width,
@@ -67,4 +68,5 @@ class TranslatingKind(SmallModelKind):
             logging.getLogger("foredraft").warning(
                 "Drafting with %s, which can serve any model; name another drafter with draft.", self.name
             )
-        return LoadedDrafter(drafter=drafter, weight_bytes=decoder.nbytes, timed_pass=decoder_pass(decoder))
+        timed_pass = replace(decoder_pass(decoder), window=runner.window)
+        return LoadedDrafter(drafter=drafter, weight_bytes=decoder.nbytes, timed_pass=timed_pass)

@@ -18,6 +18,7 @@ Path = tuple[int, ...]
 
 _PREFILL_ROWS = 256  # The most settled tokens that one pass computes.
 _DRAFT_ROOM = 64  # Positions that are left free for the tail and the draft.
+_CPU_WINDOW = 1536  # On a CPU, reading more of a text than these last tokens costs more than the drafts can repay.
 
 
 @dataclass(eq=False)
@@ -36,17 +37,21 @@ class TranscriptRunner:
         self.decoder = decoder
         self.pool = PagePool(pages)
         capacity = min(decoder.config.context_limit(None), pages * PAGE_SIZE)
-        self._longest = max(capacity - _DRAFT_ROOM, capacity // 2)
+        longest = max(capacity - _DRAFT_ROOM, capacity // 2)
+        self.window = longest if decoder.backend.accelerated else min(longest, _CPU_WINDOW)
+        """The most settled tokens that the model reads."""
         self._holders: dict[Transcript, None] = {}  # those that have pages, the least recently used first
 
     def open(self, transcript: Transcript) -> None:
-        """Fit a transcript to the model's context, and find its cached prefix.
+        """Fit a transcript to the window, and find its cached prefix.
 
-        One that has outgrown the context starts again from its first token and its last half.
+        One that has outgrown the window starts again from its first token and at least half a window. It loses whole
+        quarters, so that the next turn of a conversation usually starts at the same token and finds it cached.
         """
-        if len(transcript.tokens) > self._longest:
+        if len(transcript.tokens) > self.window:
             self.release(transcript)
-            del transcript.tokens[1 : -(self._longest // 2)]
+            spare, quarter = len(transcript.tokens) - 1 - self.window // 2, max(1, self.window // 4)
+            del transcript.tokens[1 : 1 + spare // quarter * quarter]
         if not transcript.table.pages and transcript.shared:
             transcript.table = self.pool.open(transcript.tokens)
         self._holders.pop(transcript, None)
