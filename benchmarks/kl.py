@@ -1,6 +1,6 @@
-"""Measures the KL divergence of quantised models from the 16-bit one, for foredraft and for llama.cpp.
+"""Measures the KL divergence of quantised models from the 16-bit one, for foredraft and for its peers.
 
-Both are compared with the distributions that llama.cpp saves for its F16 file, by its own formula. The text is the
+All are compared with the distributions that llama.cpp saves for its F16 file, by its own formula. The text is the
 prompts, in runs of 512 tokens whose second halves are scored.
 
 python benchmarks/kl.py MODEL PROMPTS --llama-perplexity PROGRAM --f16 F16.gguf --theirs Q8_0.gguf Q4_0.gguf
@@ -9,6 +9,7 @@ python benchmarks/kl.py MODEL PROMPTS --llama-perplexity PROGRAM --f16 F16.gguf 
 import argparse
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from foredraft.ops.rows import Rows
 from foredraft.runtime.plan import Planned
 
 RUN = 512
+SCORED = slice(RUN // 2, RUN - 1)
 FAINTEST = -16  # llama.cpp leaves out the tokens below this log-probability
 
 
@@ -36,16 +38,41 @@ def read_base(path):
         yield own.tolist(), saved["lowest"][:, None] + saved["step"][:, None] * saved["steps"][:, :vocabulary]
 
 
-def ours(model, quantize, backend, base):
-    decoder = Planned(ModelSource(model), backend, quantize).decoder(pages_for(RUN))
+def divergence(logits_of, base):
+    """`logits_of` takes a run's tokens, and returns the logits after each of the scored ones."""
     divergences, same = [], []
     for tokens, expected in read_base(base):
-        rows = Rows(outputs=list(range(RUN // 2, RUN - 1)))
-        rows.add_sequence(list(range(pages_for(RUN))), tokens)
-        actual = torch.from_numpy(decoder.run(rows)).log_softmax(1).numpy()
+        actual = torch.from_numpy(logits_of(tokens)).log_softmax(1).numpy()
         divergences += np.where(expected > FAINTEST, np.exp(expected) * (expected - actual), 0).sum(1).tolist()
         same += (actual.argmax(1) == expected.argmax(1)).tolist()
-    return decoder.nbytes, np.mean(divergences), np.std(divergences) / len(same) ** 0.5, 100 * np.mean(same)
+    return np.mean(divergences), np.std(divergences) / len(same) ** 0.5, 100 * np.mean(same)
+
+
+def ours(model, quantize, backend, base):
+    decoder = Planned(ModelSource(model), backend, quantize).decoder(pages_for(RUN))
+
+    def logits_of(tokens):
+        rows = Rows(outputs=list(range(RUN)[SCORED]))
+        rows.add_sequence(list(range(pages_for(RUN))), tokens)
+        return decoder.run(rows)
+
+    return decoder.nbytes, *divergence(logits_of, base)
+
+
+def openvino(folder, threads, base):
+    sys.modules["openvino_telemetry"] = None  # OpenVINO sends no usage reports if it cannot import this package.
+    import openvino
+
+    model = openvino.compile_model(folder / "openvino_model.xml", "CPU", {"INFERENCE_NUM_THREADS": threads})
+    request = model.create_infer_request()
+    layout = {"attention_mask": np.ones((1, RUN), int), "position_ids": np.arange(RUN)[None]}
+    layout["beam_idx"] = np.zeros(1, np.int32)
+
+    def logits_of(tokens):
+        request.reset_state()
+        return request.infer({"input_ids": np.array([tokens]), **layout})["logits"][0, SCORED]
+
+    return (folder / "openvino_model.bin").stat().st_size, *divergence(logits_of, base)
 
 
 def theirs(llama, file):
@@ -65,6 +92,8 @@ def main():
     parser.add_argument("--llama-perplexity", required=True)
     parser.add_argument("--f16", required=True)
     parser.add_argument("--theirs", nargs="+", type=Path, required=True)
+    parser.add_argument("--ours", nargs="+", type=Path, default=[], help="GGUF files for foredraft to run as well")
+    parser.add_argument("--openvino", nargs="+", type=Path, default=[], help="its models; needs the openvino package")
     parser.add_argument("--runs", type=int, default=12)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--instruction-sets", nargs="+", default=[None])
@@ -88,6 +117,10 @@ def main():
             backend = CpuBackend(arguments.threads, instruction_set)
             for quantize in ("int8", "int4"):
                 show(f"{quantize}, {backend.name}", *ours(arguments.model, quantize, backend, base))
+            for file in arguments.ours:
+                show(f"{file.stem}, {backend.name}", *ours(str(file), None, backend, base))
+        for folder in arguments.openvino:
+            show(f"OpenVINO, {folder.name}", *openvino(folder, arguments.threads, base))
 
 
 if __name__ == "__main__":

@@ -3,12 +3,14 @@
 Both run in one process and take turns on each prompt, which is prefilled only once. That makes many long prompts
 affordable on a small machine. Lookup remembers nothing between replies.
 
-python benchmarks/speedup.py MODEL PROMPTS [--quantize int8] [--temperature 0 0.7] [--limit 52]
+python benchmarks/speedup.py MODEL PROMPTS [--quantize int8] [--temperature 0 0.7] [--limit 52] [--system FILE]
 """
 
 import argparse
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from foredraft import LLM, Result, SamplingParams
@@ -53,11 +55,15 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, nargs="+", default=[0.0])
     parser.add_argument("--limit", type=int, default=52, help="the prompts are drawn from each category in turn")
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--system", type=Path, help="a text that comes before every prompt, for a long context")
     arguments = parser.parse_args()
+    prompts = sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0)
+    if arguments.system:
+        prompts = [replace(prompt, system=arguments.system.read_text()) for prompt in prompts]
 
     pairs = {temperature: defaultdict(list) for temperature in arguments.temperature}
     with LLM(arguments.model, quantize=arguments.quantize, lookup_memory=False) as llm:
-        for seed, prompt in enumerate(sample_prompts(read_prompts(arguments.prompts), arguments.limit, 0)):
+        for seed, prompt in enumerate(prompts):
             for temperature, by_category in pairs.items():
                 pair = answer_twice(llm, prompt.opening(), temperature, arguments.max_tokens, seed)
                 by_category[prompt.category or "none"].append(pair)
