@@ -165,6 +165,8 @@ def test_a_peer_speculates_as_was_fastest_in_its_sweep(results, make_bench, tmp_
     (tmp_path / "135M-Q8_0.gguf").touch()
     (tmp_path / "llama-server").write_text(SERVER)
     (tmp_path / "llama-server").chmod(0o755)
+    parts = ("speeds 3B-Q4_K_M", "commands 3B-Q4_K_M", "speeds MoE-Q4_K_M")
+    (tmp_path / "results.md").write_text("".join(f"<!-- {part} -->\n<!-- end -->\n" for part in parts))
     port = two_free_ports() - 100
     command = ["3B-Q4_K_M", "MoE-Q4_K_M", "--ik", tmp_path, "--gguf", tmp_path, "--port", port, "--scale", 0.01]
     command += ["--max-tokens", 4, "--n-max", 4, "--p-min", 0.5]
