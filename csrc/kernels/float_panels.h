@@ -75,9 +75,9 @@ __attribute__((noinline)) void apply_block(const char* weights, const float* inp
 template <class Traits> struct FloatPanels {
     using Weight = typename Traits::Weight;
     static constexpr size_t kSize = sizeof(Weight), kBlockBytes = kBlock * kPanel * kSize;
-    static constexpr Layout kLayout{Traits::kName, 1, kSize, 0, kBlockBytes, kBlock, kBlock * sizeof(float)};
+    static constexpr Layout kLayout{Traits::kName, 1, kSize, 0, kBlockBytes, kBlock, kBlock * sizeof(float),
+                                    lesser(8, kTileRows)};  // more rows wait for arithmetic, and streams only slow them
     static constexpr auto quantize_row = nullptr;
-    static constexpr int kStreamRows = lesser(kStreamedRows, kTileRows);
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {
         char* first = panel + Traits::place(column) * kSize;
@@ -101,7 +101,7 @@ template <class Traits> struct FloatPanels {
     // Adds the panel's products to sums[rows][kPanel].
     static void add_products(const LinearJob& job, const char* weights, float* sums) {
         auto* input = static_cast<const float*>(job.staged);
-        LargeTiles<kTileRows> tiles(job.rows);
+        LargeTiles<kTileRows, kLayout.streamed_rows> tiles(job.rows);
         size_t share = (kBlockBytes + tiles.count - 1) / tiles.count;
         for (int block = 0; block < job.blocks; ++block, weights += kBlockBytes, input += job.rows * kBlock) {
             const char* ahead = weights + kPrefetchDistance;

@@ -42,32 +42,11 @@ template <class Traits> INLINE void quantize_input(const Floats* values, Quantiz
     group.start = kSumsInShorts<Traits> ? start_of<Traits>(group.values, kQuads) : -Traits::kOffset * sum_of(group.values, kGroup);
 }
 
-// Adds the products of one group of a panel to sums[Rows][kPanel]. Each pass ticks so many times.
-template <class Traits, int Rows, int Ticks, class Codes>
-INLINE void add_group(const Codes& codes, const char* group, const QuantizedGroup* input, float* sums, Prefetcher& ahead) {
-    ROLLED for (int first = 0; first < kVectors; first += kWidth<Rows>) {
-        input = opaque(input);
-        auto weights = [&](int quad, int v) { return codes.quad(quad, first + v); };
-        ProductTile<Rows> tile([&](int r) { return input[r].start; });
-        tile.template add<kQuads, Ticks, kSumsInShorts<Traits> ? dot2 : dot4>(weights, input->values, sizeof *input, ahead);
-        UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) {
-            int column = (first + v) * kLanes;
-            Floats scales = widen(load<Halves>(group + kCodeBytes<Traits> + 2 * column));
-            UNROLLED for (int r = 0; r < Rows; ++r) {
-                Ints whole = kSumsInShorts<Traits> ? multiplied(tile.totals[r][v], multiplier(Words{} + 1)) : tile.totals[r][v];
-                float* sum = sums + r * kPanel + column;
-                store(sum, fma(to_floats(whole), scales * input[r].scale, load(sum)));
-            }
-        }
-    }
-}
-
 template <class Traits> struct IntegerPanels {
     static constexpr int kHeaderBytes = 4 * kPanel, kFileBytes = Traits::kScaleBytes + kGroup * Traits::kBits / 8;
     static constexpr Layout kLayout{Traits::kName, kGroup, kFileBytes, kHeaderBytes, kBlock / kGroup * kGroupBytes<Traits>,
-                                    kGroup, sizeof(QuantizedGroup)};
+                                    kGroup, sizeof(QuantizedGroup), kStreamedRows<Traits>};
     static constexpr auto widen_row = nullptr;
-    static constexpr int kStreamRows = kMostRows<Traits>;
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {
         float factor = Traits::row_factor(source, inputs / kGroup);
@@ -114,7 +93,7 @@ template <class Traits> struct IntegerPanels {
     // unpacked groups while they are in the nearest cache.
     static void add_products(const LinearJob& job, const char* panel, float* sums) {
         auto* input = static_cast<const QuantizedGroup*>(job.staged);
-        LargeTiles<kTileRows> tiles(job.rows);
+        LargeTiles<kTileRows, kLayout.streamed_rows> tiles(job.rows);
         int groups = job.blocks * (kBlock / kGroup), ticks = tiles.count * kPasses<kTileRows> * kSharedTicks;
         for (int first = 0; first < groups; first += kGroupsAtOnce, input += kGroupsAtOnce * job.rows) {
             const char* weights = panel + group_offset(first);
@@ -136,7 +115,10 @@ template <class Traits> struct IntegerPanels {
         for (int group = 0; group < job.blocks * (kBlock / kGroup); ++group, streams.first += kGroupBytes<Traits>, input += Rows)
             ROLLED for (int stream = 0; stream < streams.count; ++stream) {
                 Prefetcher ahead{streams.ahead(stream), 64};
-                add_group<Traits, Rows, ticks>(PackedGroup<Traits>{streams[stream]}, streams[stream], input, sums + stream * Rows * kPanel, ahead);
+                ROLLED for (int first = 0; first < kVectors; first += kWidth<Rows>) {
+                    float* corner = sums + stream * Rows * kPanel + first * kLanes;
+                    add_group<Rows, ticks>(PackedGroup<Traits>{streams[stream]}, streams[stream], first, input, corner, kPanel, ahead);
+                }
             }
     }
 
@@ -144,14 +126,40 @@ template <class Traits> struct IntegerPanels {
     static INLINE Floats finish(Floats sums, const char* panel, int column) { return sums * load(panel + 4 * column); }
 
 private:
-    static constexpr int kTileRows = lesser(kStreamRows, kAccumulators / 3), kGroupsAtOnce = 8;
+    static constexpr int kTileRows = lesser(kSharingRows, kAccumulators / 3), kGroupsAtOnce = 8;
     static constexpr int kSharedTicks = ticks_for(kGroupBytes<Traits>, 2 * kPasses<kTileRows>);
 
+    // Loads limit this loop before the products do, so the tile's sums stay in registers for all of its groups.
     template <int Rows> __attribute__((noinline)) static Prefetcher
     add_tile(const UnpackedGroup* codes, const char* weights, int groups, const QuantizedGroup* input, int all_rows, float* sums, Prefetcher ahead) {
-        ROLLED for (int group = 0; group < groups; ++group, weights += kGroupBytes<Traits>, input += all_rows)
-            add_group<Traits, Rows, kSharedTicks>(codes[group], weights, input, sums, ahead);
+        constexpr int width = kWidth<Rows> * kLanes;
+        ROLLED for (int first = 0; first < kVectors; first += kWidth<Rows>, sums += width) {
+            alignas(64) float held[Rows * width];
+            UNROLLED for (int at = 0; at < Rows * width; at += kLanes) store(held + at, load(sums + at / width * kPanel + at % width));
+            ROLLED for (int group = 0; group < groups; ++group)
+                add_group<Rows, kSharedTicks>(codes[group], weights + group * kGroupBytes<Traits>, first, input + group * all_rows, held, width, ahead);
+            UNROLLED for (int at = 0; at < Rows * width; at += kLanes) store(sums + at / width * kPanel + at % width, load(held + at));
+        }
         return ahead;
+    }
+
+    // Adds one group's products, for the vectors from `first` on, to sums[Rows][stride]. It ticks so many times.
+    template <int Rows, int Ticks, class Codes> static INLINE void
+    add_group(const Codes& codes, const char* group, int first, const QuantizedGroup* input, float* sums, int stride, Prefetcher& ahead) {
+        input = opaque(input);
+        auto weights = [&](int quad, int v) { return codes.quad(quad, first + v); };
+        ProductTile<Rows> tile([&](int r) { return input[r].start; });
+        tile.template add<kQuads, Ticks, kSumsInShorts<Traits> ? dot2 : dot4>(weights, input->values, sizeof *input, ahead);
+        Floats scales[kWidth<Rows>];
+        UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) scales[v] = widen(load<Halves>(group + scale_offset((first + v) * kLanes)));
+        UNROLLED for (int r = 0; r < Rows; ++r) {
+            Floats step = splat(input[r].scale);
+            UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) {
+                Ints whole = kSumsInShorts<Traits> ? multiplied(tile.totals[r][v], multiplier(Words{} + 1)) : tile.totals[r][v];
+                float* sum = sums + r * stride + v * kLanes;
+                store(sum, fma(to_floats(whole), scales[v] * step, load(sum)));
+            }
+        }
     }
 
     static size_t group_offset(size_t group) { return kHeaderBytes + group * kGroupBytes<Traits>; }

@@ -23,7 +23,6 @@ constexpr int kBlock = 64;
 constexpr int kGroup = 32;           // inputs that share a scale
 constexpr int kMaxLinearRows = 128;  // of one LinearJob
 constexpr int kStreams = 4;          // the most panels in one task
-constexpr int kStreamedRows = 8;     // a job with more rows has one panel in each task
 constexpr int kPrefetchDistance = 8192;
 constexpr int kPrefetchSlack = 32768;  // how far past a matrix a prefetch may point
 
@@ -56,6 +55,7 @@ struct Layout {
     int file_weights, file_bytes;   // a file stores so many weights of a row in so many bytes
     int header_bytes, block_bytes;  // of a panel
     int staged_inputs, staged_bytes;  // the staged input is [pieces][rows], with so many inputs in so many bytes a piece
+    int streamed_rows;                // a job with no more rows reads a task's panels in turns
 };
 
 // The kernels of one weight format. A row of the weights is a column of a panel.

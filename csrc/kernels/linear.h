@@ -53,10 +53,10 @@ template <class Panels> void multiply(const LinearJob& job, LinearTask task) {
     alignas(64) float sums[kMaxLinearRows * kPanel];
     auto clear = [&](int rows) { for (int at = 0; at < rows * kPanel; at += kLanes) store(sums + at, Floats{}); };
     size_t bytes = panel_bytes<Panels>(job);
-    if (job.rows <= Panels::kStreamRows) {
+    if (job.rows <= Panels::kLayout.streamed_rows) {
         int streams = (task.panels - task.index + task.count - 1) / task.count;
         clear(streams * job.rows);
-        with_constant<Panels::kStreamRows>(job.rows, [&]<int Rows>() {
+        with_constant<Panels::kLayout.streamed_rows>(job.rows, [&]<int Rows>() {
             Panels::template add_streams<Rows>(job, {job.weights + task.index * bytes, task.count * bytes, streams}, sums);
         });
         for (int stream = 0; stream < streams; ++stream)

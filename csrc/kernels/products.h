@@ -10,8 +10,11 @@ namespace {
 
 constexpr int kVectors = kPanel / kLanes;  // of a panel's columns
 
-// The most rows of a tile. Codes with high bits take more registers to unpack.
-template <class Traits> constexpr int kMostRows = lesser(kStreamedRows, kAccumulators / (BitPlanes<Traits::kBits>::kHigh ? 4 : 2));
+// The most rows of a tile that unpacks its own codes. Codes with high bits take more registers to unpack.
+template <class Traits> constexpr int kStreamedRows = kAccumulators / 2 - (BitPlanes<Traits::kBits>::kHigh ? 3 : 0);
+
+// The most rows of the tiles that share unpacked codes. They leave registers for a second set of sums.
+constexpr int kSharingRows = 6;
 
 // A tile is so many vectors wide, and so takes so many passes to cover a panel.
 template <int Rows> constexpr int kWidth = Rows == 1 ? kVectors : 2;

@@ -70,15 +70,16 @@ INLINE Floats load_within(const float* from, int at, int size, float fill = 0) {
 
 // Combines the lanes pairwise, in a fixed order.
 template <class Combine> INLINE float reduce(Floats value, Combine combine) {
-    float lanes[kLanes];
-    store(lanes, value);
-    UNROLLED for (int width = kLanes / 2; width > 0; width /= 2)
-        UNROLLED for (int lane = 0; lane < width; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + width]);
-    return lanes[0];
+    UNROLLED for (int width = kLanes / 2; width > 0; width /= 2) {
+        Floats partners;
+        UNROLLED for (int lane = 0; lane < kLanes; ++lane) partners[lane] = value[lane ^ width];
+        value = combine(value, partners);
+    }
+    return value[0];
 }
 
-INLINE float sum_lanes(Floats value) { return reduce(value, [](float a, float b) { return a + b; }); }
-INLINE float max_lane(Floats value) { return reduce(value, [](float a, float b) { return greater(a, b); }); }
+INLINE float sum_lanes(Floats value) { return reduce(value, [](Floats a, Floats b) { return a + b; }); }
+INLINE float max_lane(Floats value) { return reduce(value, [](Floats a, Floats b) { return greater(a, b); }); }
 
 // Each branch below defines:
 //   fma(a, b, c)        a * b + c

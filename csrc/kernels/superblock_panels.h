@@ -41,9 +41,8 @@ template <class Traits> struct SuperblockPanels {
     };
 
     static constexpr Layout kLayout{Traits::kName, kSuperblock, Traits::kFileBytes, 0, kBytes / (kSuperblock / kBlock),
-                                    kSuperblock, sizeof(Input)};
+                                    kSuperblock, sizeof(Input), kStreamedRows<Traits>};
     static constexpr auto widen_row = nullptr, quantize_row = nullptr;
-    static constexpr int kStreamRows = kMostRows<Traits>;
 
     static void pack_row(const char* source, int inputs, char* panel, int column) {
         for (int done = 0; done < inputs; done += kSuperblock, source += Traits::kFileBytes, panel += kBytes) {
@@ -71,7 +70,8 @@ template <class Traits> struct SuperblockPanels {
     static INLINE void stage_block(const LinearJob& job, int row, int block, const Floats* values) {
         Input& input = static_cast<Input*>(job.staged)[size_t(block) * job.rows + row];
         input.step = round_inputs<Traits>(values, kSuperblock, input.steps);
-        for (int run = 0; run < kSuperblock / 4 / kRun; ++run) input.starts[run] = start_of<Traits>(input.steps + 4 * kRun * run, kRun);
+        for (int run = 0; Traits::kOffset && run < kSuperblock / 4 / kRun; ++run)
+            input.starts[run] = start_of<Traits>(input.steps + 4 * kRun * run, kRun);
         for (int sub = 0; kHasMins && sub < kSubBlocks; ++sub)
             input.sums[sub] = input.step * float(sum_of(input.steps + sub * kSubBlock, kSubBlock));
     }
@@ -79,7 +79,7 @@ template <class Traits> struct SuperblockPanels {
     // Many rows share one unpacked copy of each superblock.
     static void add_products(const LinearJob& job, const char* panel, float* sums) {
         auto* input = static_cast<const Input*>(job.staged);
-        LargeTiles<kTileRows> tiles(job.rows);
+        LargeTiles<kTileRows, kLayout.streamed_rows> tiles(job.rows);
         int ticks = tiles.count * kGroups * kPasses<kTileRows> * kSharedTicks;
         for (int done = 0; done < job.inputs; done += kSuperblock, panel += kBytes, input += job.rows) {
             Unpacked codes(panel);
@@ -114,7 +114,8 @@ template <class Traits> struct SuperblockPanels {
     static INLINE Floats finish(Floats sums, const char*, int) { return sums; }
 
 private:
-    static constexpr int kTileRows = kStreamRows, kSharedTicks = ticks_for(kBytes, 2 * kGroups * kPasses<kTileRows>);
+    static constexpr int kTileRows = lesser(kSharingRows, kStreamedRows<Traits>);
+    static constexpr int kSharedTicks = ticks_for(kBytes, 2 * kGroups * kPasses<kTileRows>);
 
     static int scale_offset(int column, unsigned sub) { return 4 * (sub / 4 * kPanel + column) + sub % 4; }
     static int factor_offset(int column) { return kSubBlocks * kPanel + 2 * column; }

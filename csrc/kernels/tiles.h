@@ -29,8 +29,8 @@ template <int Most, int Least = 1> struct Tiles {
     }
 };
 
-// The same for so many rows that every tile is at least half full. The smaller tiles are then not compiled.
-template <int Most> using LargeTiles = Tiles<Most, (Most + 1) / 2>;
+// The same for more than Streamed rows. The tiles that so many rows never need are not compiled.
+template <int Most, int Streamed> using LargeTiles = Tiles<Most, lesser(Streamed + 1, (Most + 1) / 2)>;
 
 }  // namespace
 }  // namespace foredraft
