@@ -13,6 +13,7 @@ namespace {
 // Normalises a row, and puts it where the panels read it.
 template <class Panels> void stage(const LinearJob& job, int row) {
     const float* input = job.input + row * job.input_stride;
+    for (int at = 0; job.norm && at < job.inputs; at += 16) __builtin_prefetch(job.norm + at);  // the weights have evicted it
     float scale = job.norm ? inverse_rms(input, job.inputs, job.eps) : 1;
     constexpr int size = greater(kBlock, Panels::kLayout.staged_inputs);
     for (int block = 0; block < job.blocks * kBlock / size; ++block) {

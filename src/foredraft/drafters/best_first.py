@@ -83,13 +83,17 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         states = [state for context, draft in drafts.items() if (state := self._start(context, draft))]
         all_drafts = list(drafts.values())
         nodes = self._choose(states, budget.min_path_prob(all_drafts), budget) or self._probe(states, budget)
+        looked_up: set[Node] = set()
         while nodes:
             self._expand(nodes, budget)
             if self._lookup:
                 min_path_prob = budget.min_path_prob(all_drafts)
                 for state in nodes:
                     for node in state.draft.best():
-                        if not node.children and node not in state.expanded:
+                        if node.path_prob < min_path_prob:
+                            break
+                        if not (node.children or node in looked_up or node in state.expanded):
+                            looked_up.add(node)
                             self._lookup.extend(state.context, state.draft, node, min_path_prob)
             nodes = self._choose(states, budget.min_path_prob(all_drafts), budget)
 
@@ -121,9 +125,12 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
 
     def _choose(self, states: list[State], min_path_prob: float, budget: Budget) -> dict[State, list[Node]]:
         """The nodes to expand in the next pass, or none if no pass would gain more than its price."""
-        candidates = [(state, node) for state in states for node in self._expandable(state)]
+        candidates = [
+            (state, node) for state in states for node in self._expandable(state) if node.path_prob >= min_path_prob
+        ]
         candidates.sort(key=lambda candidate: -candidate[1].path_prob)
-        profits = self._chain_profits(min_path_prob, budget)
+        has_root = any(node.parent is None for _, node in candidates)
+        profits = self._chain_profits(min_path_prob, budget) if has_root else []
         count, best_profit, gain, rows = 0, 0.0, 0.0, 0.0
         for taken, (state, node) in enumerate(candidates, 1):
             gain += self._expected_gain(node.path_prob, min_path_prob)

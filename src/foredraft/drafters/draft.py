@@ -11,6 +11,8 @@ from foredraft.sampling.grammar import Grammar
 # A grammar's token mask takes time to compute, so forced tokens are sought only after nodes at least this likely.
 _MIN_PATH_PROB_FOR_MASK = 0.2
 
+PATH_PROB = operator.attrgetter("path_prob")
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -75,7 +77,7 @@ class Draft:
 
     def best(self) -> list[Node]:
         """Up to `max_rows` nodes, likeliest first. No child is likelier than its parent, so every prefix is a tree."""
-        return sorted(self.draft_nodes, key=lambda node: -node.path_prob)[: self.max_rows]
+        return sorted(self.draft_nodes, key=PATH_PROB, reverse=True)[: self.max_rows]
 
     def follow(self, tokens: Sequence[int]) -> Iterator[tuple[Node, int]]:
         """Walk down the tree along `tokens`, yielding each token with the node before it, until the tree ends."""

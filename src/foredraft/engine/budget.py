@@ -12,9 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from operator import sub
 
 from foredraft.drafters.acceptance import Average
-from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.draft import PATH_PROB, Draft, Node
 from foredraft.engine.costs import CostCurve, Load
 
 _PROBE_SHARE = 0.015  # This fraction of the time may go to trying a drafter that does not pay.
@@ -210,17 +211,15 @@ class _MeasuredBudget(StepBudget):
 
     def _rows_price(self, count: int) -> float:
         """The price of `count` more rows: rate * (T(rows + count) - T(rows))."""
-        target = self._pass
-        while len(self._row_prices) <= count:
-            self._row_prices.append(self._rate * (target(self._rows + len(self._row_prices)) - target(self._rows)))
+        if count >= len(self._row_prices):
+            without = self._pass(self._rows)
+            for rows in range(self._rows + len(self._row_prices), self._rows + count + 1):
+                self._row_prices.append(self._rate * (self._pass(rows) - without))
         return self._row_prices[count]
 
     def _worth_rows(self, nodes: list[Node]) -> list[Node]:
         """The likeliest nodes, as many as maximise their expected accepted tokens less the price of their rows."""
-        nodes = sorted((node for node in nodes if node.path_prob >= _MIN_PATH_PROB), key=lambda node: -node.path_prob)
-        count, best_profit, tokens = 0, 0.0, 0.0
-        for taken, node in enumerate(nodes, 1):
-            tokens += node.path_prob
-            if (profit := tokens - self._rows_price(taken)) > best_profit:
-                count, best_profit = taken, profit
-        return nodes[:count]
+        nodes = sorted([node for node in nodes if node.path_prob >= _MIN_PATH_PROB], key=PATH_PROB, reverse=True)
+        self._rows_price(len(nodes))  # This fills `_row_prices`.
+        profits = list(map(sub, accumulate(map(PATH_PROB, nodes), initial=0.0), self._row_prices))
+        return nodes[: profits.index(max(profits))]
