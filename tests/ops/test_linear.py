@@ -215,8 +215,8 @@ def test_a_files_other_types_do_not_saturate(cpu, dtype, byte):
 @pytest.mark.parametrize("outputs", [250, 400, 1100])
 def test_a_few_rows_have_the_same_bits_when_a_task_has_several_panels(instruction_set, dtype, outputs):
     apply = layer(CpuBackend(1, instruction_set), dtype, outputs, 512, fused=True)
-    one_panel_each = apply(range(9))
-    for count in range(1, 9):
+    one_panel_each = apply(range(13))
+    for count in range(1, 13):
         assert np.array_equal(apply(range(count)), one_panel_each[:count]), count
 
 
