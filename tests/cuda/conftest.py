@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
+from foredraft.engine import drafting
 from foredraft.ops.cuda.stream import Stream
 from foredraft.runtime.devices import DeviceConfig, choose_hardware
 
@@ -39,6 +40,13 @@ def dot_as_on_a_gpu():
 
     with mock.patch.object(InterpreterBuilder, "create_dot", create_dot):
         yield
+
+
+@pytest.fixture(autouse=True)
+def time_to_interpret(monkeypatch):
+    """On a slow CPU, interpreting a drafter's passes takes longer than the engine waits for a real one."""
+    if INTERPRETED:
+        monkeypatch.setattr(drafting, "DEADLINE_SECONDS", 300)
 
 
 @pytest.fixture(scope="session")
