@@ -4,7 +4,8 @@ A chain is the tree of width 1. With prompt lookup, the tokens of both sources s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import takewhile
 from typing import Generic, Protocol, TypeVar
 
 from foredraft.drafters.acceptance import Average, RateCorrection
@@ -86,15 +87,7 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         looked_up: set[Node] = set()
         while nodes:
             self._expand(nodes, budget)
-            if self._lookup:
-                min_path_prob = budget.min_path_prob(all_drafts)
-                for state in nodes:
-                    for node in state.draft.best():
-                        if node.path_prob < min_path_prob:
-                            break
-                        if not (node.children or node in looked_up or node in state.expanded):
-                            looked_up.add(node)
-                            self._lookup.extend(state.context, state.draft, node, min_path_prob)
+            self._look_up_after_leaves(nodes, all_drafts, looked_up, budget)
             nodes = self._choose(states, budget.min_path_prob(all_drafts), budget)
 
     def learn(self, draft: Draft, tokens: Sequence[int]) -> None:
@@ -102,6 +95,19 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         for node, token in draft.follow(tokens):
             if node.top1 is not None:
                 self._accuracy.add(node.top1 == token)
+
+    def _look_up_after_leaves(
+        self, states: Iterable[State], all_drafts: list[Draft], looked_up: set[Node], budget: Budget
+    ) -> None:
+        """Let lookup continue each likely leaf that it has not yet tried, and add that leaf to `looked_up`."""
+        if not self._lookup:
+            return
+        min_path_prob = budget.min_path_prob(all_drafts)
+        for state in states:
+            for node in takewhile(lambda node: node.path_prob >= min_path_prob, state.draft.best()):
+                if not (node.children or node in looked_up or node in state.expanded):
+                    looked_up.add(node)
+                    self._lookup.extend(state.context, state.draft, node, min_path_prob)
 
     def _prefill_rows(self, context: Context) -> int:
         """About how many tokens of a prompt the small model would read."""

@@ -148,7 +148,7 @@ class _MeasuredBudget(StepBudget):
         self._plain_seconds = self._target(sequences)
         self._rate = planner.rate(sequences, self._plain_seconds)
         self._charges: list[tuple[int, float]] = []
-        self._row_prices = [0.0]
+        self._known_prices = [0.0]
         self._drafting_seconds = 0.0
         self._selected: list[Node] = []
 
@@ -190,11 +190,11 @@ class _MeasuredBudget(StepBudget):
 
     def reserve(self, rows: int) -> None:
         self._rows += rows
-        self._row_prices = [0.0]
+        self._known_prices = [0.0]
 
     def surcharge(self, seconds: Callable[[int], float]) -> None:
         self._pass = lambda rows: self._target(rows) + seconds(rows)
-        self._row_prices = [0.0]
+        self._known_prices = [0.0]
 
     def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
         best = super().select(drafts)
@@ -209,17 +209,19 @@ class _MeasuredBudget(StepBudget):
         rows = self._rows + len(self._selected)
         self._planner.target.observe(rows, seconds * self._target(rows) / self._pass(rows), self._load)
 
-    def _rows_price(self, count: int) -> float:
-        """The price of `count` more rows: rate * (T(rows + count) - T(rows))."""
-        if count >= len(self._row_prices):
+    def _row_prices(self, most: int) -> list[float]:
+        """The price of each number of further rows, from none to `most` or beyond: rate * (T(rows + k) - T(rows))."""
+        prices = self._known_prices
+        if most >= len(prices):
             without = self._pass(self._rows)
-            for rows in range(self._rows + len(self._row_prices), self._rows + count + 1):
-                self._row_prices.append(self._rate * (self._pass(rows) - without))
-        return self._row_prices[count]
+            prices += [self._rate * (self._pass(self._rows + k) - without) for k in range(len(prices), most + 1)]
+        return prices
+
+    def _rows_price(self, count: int) -> float:
+        return self._row_prices(count)[count]
 
     def _worth_rows(self, nodes: list[Node]) -> list[Node]:
         """The likeliest nodes, as many as maximise their expected accepted tokens less the price of their rows."""
         nodes = sorted([node for node in nodes if node.path_prob >= _MIN_PATH_PROB], key=PATH_PROB, reverse=True)
-        self._rows_price(len(nodes))  # This fills `_row_prices`.
-        profits = list(map(sub, accumulate(map(PATH_PROB, nodes), initial=0.0), self._row_prices))
+        profits = list(map(sub, accumulate(map(PATH_PROB, nodes), initial=0.0), self._row_prices(len(nodes))))
         return nodes[: profits.index(max(profits))]

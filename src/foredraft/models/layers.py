@@ -47,11 +47,8 @@ class LayerRunner(Generic[Value]):
         parts = [ops.linear(x, segment, norm=norm) for segment in weights.qkv]
         if spec.values_from_keys and spec.kv_from is None:
             parts.append(parts[-1])
-        qkv, rope_table, options = (
-            ops.concat(parts) if parts[1:] else parts[0],
-            self._rope_table(layer),
-            weights.options,
-        )
+        qkv = ops.concat(parts) if parts[1:] else parts[0]
+        rope_table, options = self._rope_table(layer), weights.options
         if self._outputs_only:
             rope_table, options = ops.gather_output_rows(rope_table), replace(options, outputs_only=True)
         source = index if spec.kv_from is None else spec.kv_from

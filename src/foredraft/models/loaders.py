@@ -128,7 +128,7 @@ class CheckpointLoader(WeightLoader):
 
     def mixes_quantized_types(self, names: Projections) -> bool:
         dtypes = set(map(self._dtype, names))
-        return len(dtypes) > 1 and any(dtype.quantized for dtype in dtypes)
+        return len(dtypes) > 1 and _common_dtype(dtypes).quantized
 
     def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
         """A projection with only the chosen outputs, in their order."""

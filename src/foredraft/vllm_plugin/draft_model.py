@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context, Drafter
-from foredraft.drafters.draft import Draft
+from foredraft.drafters.draft import PATH_PROB, Draft
 from foredraft.drafters.small_model.runner import DraftModelRunner
 from foredraft.drafters.translating.drafter import TranslatingDrafter
 from foredraft.drafters.translating.runner import TranscriptRunner
@@ -157,5 +157,5 @@ class OtherTokenizerModel(DraftModel):
 def _likeliest_path(draft: Draft) -> list[int]:
     node = draft.root
     while node.children:
-        node = max(node.children.values(), key=lambda child: child.path_prob)
+        node = max(node.children.values(), key=PATH_PROB)
     return list(node.path)
