@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
 
 from foredraft.engine import drafting
 from foredraft.ops.cuda.stream import Stream
@@ -27,6 +27,14 @@ def quick_interpreter():
         return function(*arguments, **settings)
 
     with mock.patch.object(InterpretedFunction, "__call__", call_quickly):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_unread_overflow_checks():
+    """The interpreter repeats all integer arithmetic in 64 bits, for an assertion that it never makes."""
+    options = replace(interpreter_builder.options, sanitize_overflow=False)
+    with mock.patch.object(interpreter_builder, "options", options):
         yield
 
 
