@@ -84,13 +84,21 @@ static Floats run(Device& device, Program& program, const Rows& rows, int width)
     return result;
 }
 
-// Rounds as the 8-bit kernels round their input, in groups of `size`.
-static void round_in_groups(Floats& values, size_t size) {
+// Rounds as the 8-bit kernels round their input, in groups of `size`. With `pairs`, each pair's sum fits a byte too.
+static void round_in_groups(Floats& values, size_t size, bool pairs) {
     for (size_t begin = 0; begin < values.size(); begin += size) {
         std::span group(&values[begin], std::min(size, values.size() - begin));
-        float step = std::abs(std::ranges::max(group, {}, [](float value) { return std::abs(value); })) / 127;
+        float largest = 0;
+        for (float value : group) largest = std::max(largest, std::abs(value));
+        for (size_t i = 0; pairs && i + 1 < group.size(); i += 2) largest = std::max(largest, std::abs(group[i] + group[i + 1]));
+        float step = largest / 127;
         for (float& value : group) value = std::nearbyint(value / step) * step;
     }
+}
+
+// Without VNNI, x86 adds each pair of products in 16 bits, which weights that fill a byte could overflow.
+static bool bounds_pairs(const std::string& instruction_set, const std::string& format) {
+    return (instruction_set == "avx2" || instruction_set == "avx512") && (format == "Q8_0" || format.starts_with("IQ4"));
 }
 
 static void check_linear(std::shared_ptr<Device> device, const std::string& format) {
@@ -106,7 +114,8 @@ static void check_linear(std::shared_ptr<Device> device, const std::string& form
         Floats in(&x[row * inputs], &x[row * inputs] + inputs);
         double scale = 1 / std::sqrt(std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / inputs + 0.01);
         for (int i = 0; i < inputs; ++i) in[i] *= scale * norm[i];
-        if (!matrix->format.widen_row) round_in_groups(in, matrix->format.layout.staged_inputs);
+        if (!matrix->format.widen_row)
+            round_in_groups(in, matrix->format.layout.staged_inputs, bounds_pairs(device->kernels.name, format));
         auto product = [&](int output) { return std::inner_product(in.begin(), in.end(), &stored[output * inputs], 0.0); };
         for (int i = 0; i < outputs; ++i)
             expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
@@ -182,10 +191,10 @@ static Floats ranking(const Device& device) {
 }
 
 int main() {
-    auto portable = std::make_shared<Device>("portable", 1);
+    auto portable = std::make_shared<Device>("portable", 1, 1);
     for (const Kernels* kernels : supported_kernels()) {
         std::printf("checking %s\n", kernels->name);
-        auto device = std::make_shared<Device>(kernels->name, 3);
+        auto device = std::make_shared<Device>(kernels->name, 3, kStreams);
         for (const Format& format : std::span(kernels->formats, kernels->format_count))
             check_linear(device, format.layout.name);
         for (int window : {0, 19})
