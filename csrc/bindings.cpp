@@ -114,8 +114,10 @@ NB_MODULE(_native, module) {
         .def(nb::init<int, int, int, int, int, int, int>(), "kv_heads"_a = 0, "head_dim"_a = 0, "window"_a = 0,
              "record_width"_a = 0, "state_heads"_a = 0, "key_dim"_a = 0, "value_dim"_a = 0);
 
+    module.def("preferred_streams", preferred_streams);
+
     nb::class_<Device>(module, "Device")
-        .def(nb::init<const std::string&, int>())
+        .def(nb::init<const std::string&, int, int>())
         .def_prop_ro("shared_seconds", [](const Device& device) { return device.pool.shared_seconds(); })
         .def("gumbel_top_k", gumbel_top_k, "logits"_a.noconvert(), "temperature"_a, "key"_a, "count"_a, "inverse_temperature"_a);
 

@@ -53,4 +53,17 @@ const Kernels& kernels_named(const std::string& name) {
     throw std::invalid_argument("this CPU cannot run the instruction set " + name);
 }
 
+// An Ice Lake or a Zen 3 gets up to half as much again from four streams as from one. A Zen 5 fills its bandwidth with
+// one, and loses up to half of it with more.
+int preferred_streams() {
+#if defined(__x86_64__)
+    constexpr unsigned kZen5 = 0x1a;
+    unsigned signature = 0, unused;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    if (__builtin_cpu_is("amd") && family >= kZen5) return 1;
+#endif
+    return kStreams;
+}
+
 }  // namespace foredraft

@@ -1,4 +1,4 @@
-// Choosing an instruction set at run time.
+// Choosing at run time what suits this CPU: an instruction set, and a way to read memory.
 #pragma once
 
 #include <string>
@@ -12,5 +12,8 @@ namespace foredraft {
 const std::vector<const Kernels*>& supported_kernels();
 
 const Kernels& kernels_named(const std::string& name);
+
+// How many distant places a thread should read in turns, to get the most from this CPU's memory.
+int preferred_streams();
 
 }  // namespace foredraft

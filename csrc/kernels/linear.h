@@ -48,8 +48,8 @@ template <class Panels> void write_outputs(const LinearJob& job, int panel, cons
         }
 }
 
-// A few rows wait mostly for memory, which delivers more when several distant places are read in turns. So their tasks
-// take panels that lie far apart, and each of those streams goes on in the next task.
+// A few rows wait mostly for memory, which on most CPUs delivers more when several distant places are read in turns. So
+// their tasks take panels that lie far apart, and each of those streams goes on in the next task.
 template <class Panels> void multiply(const LinearJob& job, LinearTask task) {
     alignas(64) float sums[kMaxLinearRows * kPanel];
     auto clear = [&](int rows) { for (int at = 0; at < rows * kPanel; at += kLanes) store(sums + at, Floats{}); };

@@ -82,7 +82,7 @@ std::vector<LinearJob> expert_jobs(const Matrix& matrix, int experts, const Assi
 }
 
 void multiply_all(Device& device, const Matrix& matrix, int experts, const std::vector<LinearJob>& jobs) {
-    int panels = matrix.panels() / experts, tasks = task_count(device.pool, int(jobs.size()), panels);
+    int panels = matrix.panels() / experts, tasks = task_count(device, int(jobs.size()), panels);
     device.pool.run(int(jobs.size()) * tasks,
                     [&](int task, int) { matrix.format.multiply(jobs[task / tasks], {task % tasks, tasks, panels}); });
 }

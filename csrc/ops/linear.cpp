@@ -22,7 +22,7 @@ int Program::linear(int input, std::shared_ptr<Matrix> matrix, std::vector<float
             job.output = output.row(begin), job.output_stride = output.stride();
             stage_rows(pass.device, *matrix, job);
             int panels = matrix->panels();
-            int tasks = job.rows <= matrix->format.layout.streamed_rows ? task_count(pass.device.pool, 1, panels) : panels;
+            int tasks = job.rows <= matrix->format.layout.streamed_rows ? task_count(pass.device, 1, panels) : panels;
             pass.device.pool.run(tasks, [&](int task, int) { matrix->format.multiply(job, {task, tasks, panels}); });
         });
     });

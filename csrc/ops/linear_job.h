@@ -28,8 +28,8 @@ inline void stage_rows(Device& device, const Matrix& matrix, const LinearJob& jo
 }
 
 // Into how many tasks each of `jobs` jobs is cut. A task has several panels only if every thread still gets a few tasks.
-inline int task_count(const Pool& pool, int jobs, int panels) {
-    int each = std::clamp(int(int64_t(jobs) * panels / (4 * pool.threads())), 1, kStreams);
+inline int task_count(const Device& device, int jobs, int panels) {
+    int each = std::clamp(int(int64_t(jobs) * panels / (4 * device.pool.threads())), 1, device.streams);
     return (panels + each - 1) / each;
 }
 

@@ -35,7 +35,7 @@ SILU, Q8_0_BLOCK = Activation.silu, np.zeros((1, 34), np.uint8)
 
 @pytest.fixture(scope="module")
 def device():
-    return Device(_native.instruction_sets()[0], 3)
+    return Device(_native.instruction_sets()[0], 3, 4)
 
 
 def store(pages, shape=None):
@@ -132,8 +132,10 @@ def test_any_rows_run_or_are_refused(device, data):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda d: Device("sse1", 1),
-        lambda d: Device("portable", 0),
+        lambda d: Device("sse1", 1, 1),
+        lambda d: Device("portable", 0, 1),
+        lambda d: Device("portable", 1, 0),
+        lambda d: Device("portable", 1, 5),
         lambda d: Matrix(d, "F16", 0, 4, False),
         lambda d: Matrix(d, "F16", 2**30, 2**30, True),
         lambda d: Matrix(d, "F16", 4, 4, False).load(3, "F16", np.zeros((2, 8), np.uint8)),
@@ -282,7 +284,7 @@ def test_vectors_of_another_shape_are_refused(device, input_embeds):
 
 
 def test_a_program_outlives_the_device_that_loaded_it_and_runs_on_another(device):
-    program = record(Device(_native.instruction_sets()[0], 2))
+    program = record(Device(_native.instruction_sets()[0], 2, 1))
     gc.collect()
     assert np.array_equal(run(device, program, GOOD), run(device, record(device), GOOD))
 
@@ -297,7 +299,7 @@ def test_python_threads_can_share_a_device(device):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_runs_without_the_workers():
-    device = Device("portable", 4)
+    device = Device("portable", 4, 1)
     program = record(device)
     expected = run(device, program, GOOD)
     if (child := os.fork()) == 0:

@@ -60,7 +60,8 @@ def test_agrees_with_the_reference(cpu, routing, activation):
 
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.Q8_0, DType.Q4_0], ids=str)
 def test_a_row_has_the_same_bits_in_any_company_on_any_threads(instruction_set, dtype):
-    single, threaded = (mixture(CpuBackend(each, instruction_set), dtype, ROUTINGS["renormalised"]) for each in (1, 3))
+    backends = CpuBackend(1, instruction_set, streams=4), CpuBackend(3, instruction_set, streams=1)
+    single, threaded = (mixture(backend, dtype, ROUTINGS["renormalised"]) for backend in backends)
     alone, generator = np.concatenate([single([row]) for row in range(ROWS)]), np.random.default_rng(0)
     for count in [1, 2, 7, 30, ROWS]:
         numbers = generator.permutation(ROWS)[:count]

@@ -214,10 +214,13 @@ def test_a_files_other_types_do_not_saturate(cpu, dtype, byte):
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.Q8_0, DType.Q5_0, DType.Q4_K, DType.Q6_K], ids=str)
 @pytest.mark.parametrize("outputs", [250, 400, 1100])
 def test_a_few_rows_have_the_same_bits_when_a_task_has_several_panels(instruction_set, dtype, outputs):
-    apply = layer(CpuBackend(1, instruction_set), dtype, outputs, 512, fused=True)
-    one_panel_each = apply(range(13))
+    single, several = (
+        layer(CpuBackend(1, instruction_set, streams=streams), dtype, outputs, 512, fused=True) for streams in (1, 4)
+    )
+    unstreamed = single(range(13))
     for count in range(1, 13):
-        assert np.array_equal(apply(range(count)), one_panel_each[:count]), count
+        assert np.array_equal(single(range(count)), unstreamed[:count]), count
+        assert np.array_equal(several(range(count)), unstreamed[:count]), count
 
 
 def test_superblocks_must_be_whole(cpu):

@@ -31,7 +31,7 @@ _NO_ROWS = Rows()
 class CpuBackend:
     device, accelerated, quantizes = "cpu", False, True
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+    def __init__(self, threads: int, instruction_set: str | None = None, *, streams: int | None = None) -> None:
         supported = _native.instruction_sets()
         instruction_set = instruction_set or os.environ.get("FOREDRAFT_ISA") or supported[0]
         if instruction_set not in supported:
@@ -40,13 +40,13 @@ class CpuBackend:
             )
         self.name = f"cpu ({instruction_set})"
         self.threads = threads
-        self._device = _native.Device(instruction_set, threads)
-        self._instruction_set = instruction_set
+        self._instruction_set, self._streams = instruction_set, streams or _native.preferred_streams()
+        self._device = _native.Device(instruction_set, threads, self._streams)
         self._current = _Current(self._device)
         self.gumbel_top_k = self._device.gumbel_top_k
 
     def execution_context(self, threads: int) -> ExecutionContext:
-        device = _native.Device(self._instruction_set, threads)
+        device = _native.Device(self._instruction_set, threads, self._streams)
 
         @contextmanager
         def enter() -> Iterator[None]:
