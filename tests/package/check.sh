@@ -7,6 +7,7 @@ python=$1
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+export TMPDIR=$scratch CCACHE_BASEDIR=$scratch  # With ccache, the copies of the source that are built here count as one.
 
 site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
