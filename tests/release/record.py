@@ -1,24 +1,30 @@
 """Records a release for test_release.py: its public interface, and small samples of everything that users store.
 
-Run it once for each release, with that release installed. It writes tests/release/VERSION, which never changes again.
+Run it once for each release, with that release installed. It writes tests/release/NAME, which never changes again.
+NAME is the version, unless another is given.
 
-    PYTHONPATH=tests python -m release.record
+    PYTHONPATH=tests python -m release.record [NAME]
 """
 
 import contextlib
+import io
 import itertools
 import json
 import os
 import shutil
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
+from browsing import ask, button, open_browser
 from release.interface import PARTS, run_command
+from serving import serving
 from tiny import save_tiny_model
 
 import foredraft
 from foredraft import cli
+from foredraft.drafters import registry
 
 PROMPTS = [f"q{number}" for number in range(14)]
 _TRAIN = "train -m model --prompts prompts.txt --time 9m --max-tokens 20 --batch 48 --threads 1 --device cpu"
@@ -42,8 +48,9 @@ COMMANDS = {
     "--method smc,model=model,draft=model,particles=2,threshold=0.5,power=1,max_lag=4,name=smc",
     "bench/half-done": f"{_BENCH} --threads 1 --device cpu --method lookup,draft_tokens=2",
     "eval": "eval -m model --draft model --task gsm8k=sums.jsonl --max-tokens 5 --threads 1 --timed 2 --json",
+    "answers.jsonl": "generate -m model --prompts prompts.txt --n 2 --max-tokens 5 --seed 1 --logprobs 1 --device cpu",
 }
-"""By the folder that each writes. They run in the release's folder, so no stored path is absolute."""
+"""By the folder or file that each writes. They run in the release's folder, so no stored path is absolute."""
 
 
 def pin_dates():
@@ -60,6 +67,11 @@ def count_accepted(folder, method):
 
 def conversations():
     return [[{"role": "user", "content": prompt}] for prompt in Path("prompts.txt").read_text().split()]
+
+
+def chat(*lines):
+    with mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO("\n".join(lines).encode())))):
+        run_command("chat", "-m", "model", "--method", "plain", "--max-tokens", 5, "--temperature", 0)
 
 
 def _interrupt_training(folder):
@@ -96,6 +108,29 @@ def _record_stored_folders():
         picture.unlink()
 
 
+def _record_registration():
+    """A registration holds an absolute path, which is made relative here so that the sample can move."""
+    with mock.patch.dict(os.environ, FOREDRAFT_CACHE="cache"):
+        registry.register(Path("drafters/dflash"))
+    [path] = Path("cache/drafters").iterdir()
+    path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+
+
+def _record_page():
+    """Keeps the browser's storage after two turns and an unsent message, and what the page then showed."""
+    with serving(foredraft.LLM("model", method="lookup", device="cpu")) as server, open_browser() as browser:
+        (page := browser.new_page()).goto(server.url)
+        for text in ("Hello", "Größer?"):
+            with page.expect_request_finished(lambda request: request.url.endswith("completions")):
+                ask(page, text, tokens=5)
+            button(page, "Retry").wait_for()
+        page.get_by_label("Message").fill("Unsent")
+        page.reload()
+        page.locator(".turn").first.wait_for()
+        stored = {"storage": page.evaluate("({...localStorage})"), "turns": page.locator(".turn").all_text_contents()}
+    Path("page.json").write_text(json.dumps(stored, indent=1) + "\n")
+
+
 def record(folder):
     folder.mkdir()
     shutil.copy(Path(foredraft.__file__).parents[2] / "examples/pairs.py", folder / "pairs.py.txt")
@@ -107,6 +142,9 @@ def record(folder):
         sums = ({"question": f"What is {number} + 1?", "answer": f"#### {number + 1}"} for number in range(4))
         Path("sums.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in sums))
         _record_stored_folders()
+        chat("/system Be brief.", "Hello", "Größer?", "/save chat.json")
+        _record_registration()
+        _record_page()
         accepted = {str(each): count_accepted(each, each.name.split("-")[0])[0] for each in Path("drafters").iterdir()}
         Path("record.json").write_text(json.dumps({"commands": COMMANDS, "accepted": accepted}, indent=1) + "\n")
         interface = {name: sorted(set(part(Path("model")))) for name, part in PARTS.items()}
@@ -114,4 +152,4 @@ def record(folder):
 
 
 if __name__ == "__main__":
-    record(Path(__file__).with_name(version("foredraft")))
+    record(Path(__file__).with_name(sys.argv[1] if sys.argv[1:] else version("foredraft")))

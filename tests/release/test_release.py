@@ -11,10 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from browsing import needs_browser, open_browser
+from playwright.sync_api import expect
 from release.interface import PARTS, json_fields, run_command
-from release.record import conversations, count_accepted, pin_dates
+from release.record import chat, conversations, count_accepted, pin_dates
 from safetensors import safe_open
 from safetensors.torch import load_file
+from serving import serving
 
 from foredraft import LLM, SamplingParams, drafters
 from foredraft.methods import METHODS, Method
@@ -30,7 +33,15 @@ NEW_DEFAULTS = {"LLM(cuda_graphs=False)": "LLM(cuda_graphs=True)"} | {
 NEW_DEFAULTS["train requires ['--model', '--out', '--prompts']"] = "train requires ['--model', '--out']"
 
 
-@pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
+RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+
+
+def releases_with(sample):
+    folders = [folder for folder in RELEASES if (folder / sample).exists()]
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name, indirect=True)
+
+
+@pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
 def release(request, tmp_path, monkeypatch):
     """Runs each test in a copy of a release's folder, and returns the release's version."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
@@ -159,3 +170,37 @@ def test_a_half_done_evaluation_resumes(release):
     assert replies[-1].keys() >= stored[-1].keys()
     if release == version("foredraft"):  # Replies are filed by release, so a later one answers again.
         assert [reply["key"] for reply in replies[len(stored) - 1 :] if not reply["timed_on"]] == [stored[-1]["key"]]
+
+
+@releases_with("answers.jsonl")
+def test_a_half_done_file_of_answers_resumes():
+    stored = Path("answers.jsonl").read_text().splitlines(keepends=True)
+    Path("answers.jsonl").write_text("".join(stored[:-3]))
+    rerun("answers.jsonl")
+    resumed = Path("answers.jsonl").read_text().splitlines(keepends=True)
+    assert (len(resumed), resumed[:-4]) == (len(stored), stored[:-4])
+    assert set(json_fields(json.loads(resumed[-1]))) >= set(json_fields(json.loads(stored[-1])))
+
+
+@releases_with("chat.json")
+def test_a_saved_chat_goes_on():
+    chat("/load chat.json", "And then?", "/save longer.json")
+    *earlier, question, _ = read("longer.json")["messages"]
+    assert (earlier, question["content"]) == (read("chat.json")["messages"], "And then?")
+
+
+@releases_with("cache/drafters")
+def test_a_registered_drafter_is_chosen(monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_CACHE", "cache")
+    assert count_accepted(None, "dflash") == count_accepted("drafters/dflash", "dflash")
+
+
+@needs_browser
+@releases_with("page.json")
+def test_the_page_shows_a_stored_conversation():
+    stored = read("page.json")
+    with serving(LLM("model", method="lookup", device="cpu")) as server, open_browser() as browser:
+        (page := browser.new_page()).add_init_script(f"Object.assign(localStorage, {json.dumps(stored['storage'])})")
+        page.goto(server.url)
+        expect(page.locator(".turn")).to_have_text(stored["turns"])
+        expect(page.get_by_label("Message")).to_have_value("Unsent")

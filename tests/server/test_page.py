@@ -1,17 +1,15 @@
 """The page, in headless Chromium. FOREDRAFT_SCREENSHOTS names a folder to keep its pictures in."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsing import ask, button, needs_browser, open_browser, setting
+from playwright.sync_api import expect
 from serving import HELLO, command, serving
 
 from foredraft import LLM, SamplingParams
 
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-QUIET = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 MARKUP = "<img src=x onerror=\"document.title='hacked'\"><b>bold</b>"
 MARKDOWN = f"""# Title
 **bold** and *slanted*, 2 * 3 * 4, snake_case_name, [a](javascript:alert(1)) ![b](https://example.com/a.png)
@@ -28,14 +26,14 @@ a = '*b*' {"c" * 60}
 
 > quoted"""
 
-pytestmark = pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="needs Chromium on the PATH")
+pytestmark = needs_browser
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=BROWSER, args=QUIET)
+    with open_browser() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -48,23 +46,6 @@ def page(browser, request):
         page.screenshot(path=Path(folder) / f"{request.node.name}.png")
     page.close()
     assert (errors, hosts) == ([], {"//127.0.0.1"})
-
-
-def setting(page, label):
-    if page.locator("#settings").is_hidden():
-        page.get_by_role("button", name="Settings").click()
-    return page.get_by_label(label)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name)
-
-
-def ask(page, text, name="Send", tokens=30):
-    setting(page, "Seed").fill("1")
-    setting(page, "Most tokens").fill(str(tokens))
-    page.get_by_label("Message").fill(text)
-    button(page, name).click()
 
 
 def sent_messages(page, text):
