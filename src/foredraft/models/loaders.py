@@ -12,9 +12,9 @@ from foredraft.checkpoints.packed import PackedFile
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.models.spec import ModelSpec
 from foredraft.models.views import with_views
-from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.dtype import QUANTIZED, DType
 from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Quantization, Value
+from foredraft.ops.smoothing import SmoothedMatrix
 
 Projections = Mapping[str, int]
 """The names of linear layers that read the same input, each with its number of outputs."""
@@ -106,7 +106,7 @@ class CheckpointLoader(WeightLoader):
         cached = self._packed if self._packed and self._packed.complete else None
         result = (cached.take if cached else self._backend.matrix)(outputs, inputs, dtype, gated=gated)
         if fed_by and dtype.quantized and not any(storage.quantized for storage in stored):
-            assert isinstance(result, PackedMatrix)
+            assert isinstance(result, SmoothedMatrix)
             result.fold_norm_scales(fed_by)
         if not cached:
             offset = 0

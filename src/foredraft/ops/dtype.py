@@ -31,6 +31,11 @@ class DType(Enum):
     Q5_K = np.dtype([("Q5_K", np.uint8, 176)]), 256
     Q6_K = np.dtype([("Q6_K", np.uint8, 210)]), 256
     IQ4_XS = np.dtype([("IQ4_XS", np.uint8, 136)]), 256
+    # These two are ours. They hold what AWQ, GPTQ, compressed-tensors and FP8 checkpoints have where no GGUF type does.
+    Q4_Z = np.dtype([("scale", np.float32), ("zero", np.uint8), ("values", np.uint8, 64)]), 128
+    """weight = scale * (code - zero). Each byte has an even input's code in its low half, and the next in its high."""
+    FP8 = np.dtype([("scale", np.float32), ("values", np.uint8, 128)]), 128
+    """weight = scale * value, where a value is a float8_e4m3fn."""
 
     def __init__(self, block: np.dtype[Any], block_size: int) -> None:
         self.block = block

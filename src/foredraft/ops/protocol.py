@@ -233,9 +233,14 @@ class Backend(Protocol):
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
     quantizes: bool
     """Whether it has quantised matrices."""
+    prefill_rows: int
+    """The most prompt tokens in one pass. More would take memory and gain no speed."""
 
     def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> Matrix:
         """A gated matrix takes the gate's rows and then the up projection's."""
+
+    def matrix_bytes(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> int:
+        """The `nbytes` that such a matrix would have."""
 
     def page_bytes(self, spec: CacheSpec) -> int: ...
 

@@ -136,8 +136,5 @@ def _weights(norm: Norm | None) -> list[float]:
 
 
 def _weights_before(matrix: PackedMatrix, norm: Norm | None) -> list[float]:
-    """The weights of the norm that feeds a matrix, without the part that the matrix has taken over."""
-    if matrix.input_scales is None:
-        return _weights(norm)
-    assert norm
-    return _floats(norm.weight / matrix.input_scales)
+    assert norm or matrix.input_scales is None
+    return _weights(norm and matrix.unfolded(norm))
