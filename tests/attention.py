@@ -55,7 +55,7 @@ class Attention:
         self.write_kv = backend.compile(write_kv, self.store)
         if hasattr(self.store, "entries"):
             for layer in self.store.entries:
-                layer.fill_(torch.nan)
+                layer.fill_(torch.nan if layer.is_floating_point() else 127)
             if layer.is_cuda:
                 torch.cuda.synchronize()
         else:

@@ -25,7 +25,8 @@ def gpus(monkeypatch):
     state = SimpleNamespace(capability=(9, 0), free={0: 10**10, 1: 10**10}, broken=False)
 
     class Backend:
-        accelerated, quantizes = True, False
+        accelerated, quantizes = True, True
+        prefill_rows = 1024
 
         def __init__(self, device, threads, **settings):
             self.device = str(device)
@@ -59,6 +60,7 @@ def test_auto_takes_the_gpu_and_the_drafter_follows_unless_told(target, gpus, ca
     assert devices(target) == devices(target, draft_device="auto") == ("cuda:0", "cuda:0")
     assert devices(target, draft_device="cuda:1") == ("cuda:0", "cuda:1")
     assert devices(target, device="cuda:1", draft_device="cpu") == ("cuda:1", "cpu")
+    assert devices(target, "int8") == ("cuda:0", "cuda:0")
     assert devices(target, device="cpu") == ("cpu", "cpu")
     assert not caplog.text
 
@@ -66,7 +68,6 @@ def test_auto_takes_the_gpu_and_the_drafter_follows_unless_told(target, gpus, ca
 @pytest.mark.parametrize(
     ("change", "quantize", "cause"),
     [
-        ({}, "int8", "quantize"),
         ({"free": {0: 10**9}}, None, "of memory on cuda:0"),
         ({"capability": (7, 5)}, None, "this GPU has 7.5"),
         ({"broken": True}, None, "Triton cannot"),
@@ -105,7 +106,8 @@ def test_a_mac_stays_on_the_cpu_kernels(target, monkeypatch, caplog):
         ({"device": "meta"}, "cannot use the device 'meta'"),
         ({"device": "gpu"}, "no device 'gpu'"),
         ({"device": None}, "no device None"),
-        ({"device": "reference", "row_invariant": True}, "not row-invariant"),
+        ({"device": "reference", "quantize": "int8"}, "no quantised layers"),
+        ({"kv_cache_dtype": "fp8"}, "no kv_cache_dtype 'fp8'; use fp16 or int8"),
         ({"cuda_graphs": "yes"}, "True or False"),
     ],
     ids=str,

@@ -23,6 +23,7 @@ class LLM:
         overlap: Keep two batches, and draft one while the other is verified.
         lookup_memory: Let lookup draft from the prompts and replies of earlier requests. Their text then affects speed.
         quantize: "int8" or "int4" to hold the model's weights in that format.
+        kv_cache_dtype: "fp16", or "int8" for a KV cache of about half the size, which changes the text a little.
         max_batch: The most requests that run at once. The others wait.
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
         cache_tokens: The size of the KV cache, in tokens. None sizes it from free memory.
@@ -31,7 +32,7 @@ class LLM:
         draft_device: The same for the drafter. None is the target's.
         draft_threads: How many of `threads` are the drafter's alone. None splits them only while two batches overlap.
         cuda_graphs: On a GPU, capture each size of forward pass as a CUDA graph and replay it.
-        row_invariant: On a GPU, use the kernels with which a seed gives the same text under every exact method.
+        row_invariant: False lets a GPU use cuBLAS for large passes of bf16 weights, so a seed's text may vary.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class LLM:
         overlap: bool = False,
         lookup_memory: bool = True,
         quantize: str | None = None,
+        kv_cache_dtype: str = "fp16",
         max_batch: int = DEFAULT_MAX_BATCH,
         max_context: int | None = None,
         cache_tokens: int | None = None,
@@ -53,7 +55,7 @@ class LLM:
         draft_device: str | None = None,
         draft_threads: int | None = None,
         cuda_graphs: bool = True,
-        row_invariant: bool = False,
+        row_invariant: bool = True,
     ) -> None:
         config = RuntimeConfig(
             model=model,
@@ -64,6 +66,7 @@ class LLM:
             overlap=overlap,
             lookup_memory=lookup_memory,
             quantize=quantize,
+            kv_cache_dtype=kv_cache_dtype,
             max_batch=max_batch,
             max_context=max_context,
             cache_tokens=cache_tokens,

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 from foredraft.errors import ForedraftError
 
 Quantization = Literal["int8", "int4"]
+KVCacheDType = Literal["fp16", "int8"]
 
 DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH = 16, 128
 MAX_SAMPLES = 128
@@ -212,6 +213,13 @@ def check_quantize(value: object) -> Quantization | None:
     if value is not None and value not in known:
         raise ForedraftError(f"There is no quantisation {value!r}; use {' or '.join(known)}, or leave quantize unset.")
     return next((name for name in known if name == value), None)
+
+
+def check_kv_cache_dtype(value: object) -> KVCacheDType:
+    known: tuple[KVCacheDType, ...] = get_args(KVCacheDType)
+    if value not in known:
+        raise ForedraftError(f"There is no kv_cache_dtype {value!r}; use {' or '.join(known)}.")
+    return known[known.index(value)]
 
 
 def check_int(name: str, value: object, low: int | None, high: int | None = None) -> int:

@@ -30,10 +30,12 @@ def test_shared_options_go_to_the_methods_that_can_use_them():
     assert chain.options == {"model": "m", "draft": "e", "draft_tokens": 5, "acceptance": "rejection"}
 
 
-@pytest.mark.parametrize("graphs", [True, False])
-def test_cuda_graphs_are_passed_on_whether_they_were_switched_on_or_off(graphs):
-    shared = {"model": "m", "cuda_graphs": graphs, "row_invariant": False}
-    assert parse_method("plain", shared).options == {"model": "m", "cuda_graphs": graphs}
+@pytest.mark.parametrize("on", [True, False])
+@pytest.mark.parametrize("switch", ["cuda_graphs", "row_invariant"])
+def test_a_gpus_switches_are_passed_on_whether_they_were_switched_on_or_off(switch, on):
+    shared = {"model": "m", "overlap": False, "kv_cache_dtype": None, switch: on}
+    assert parse_method("chain", shared).options == {"model": "m", switch: on}
+    assert parse_method("plain,kv_cache_dtype=int8", shared).options["kv_cache_dtype"] == "int8"
 
 
 def test_a_method_can_switch_a_shared_overlap_off():

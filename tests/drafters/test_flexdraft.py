@@ -42,7 +42,7 @@ def exactly(monkeypatch):
     """Drafters keep their checkpoint's precision, and the reference back end has an fp32 cache."""
     load = loading.load_flex_model
     monkeypatch.setattr(loading, "load_flex_model", lambda *parts, quantize: load(*parts, quantize=None))
-    monkeypatch.setattr(hardware, "ReferenceBackend", lambda: ReferenceBackend(torch.float32))
+    monkeypatch.setattr(hardware, "ReferenceBackend", lambda **_: ReferenceBackend(torch.float32))
 
 
 def proposer_of(llm):

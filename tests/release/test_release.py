@@ -29,6 +29,12 @@ NEW_DEFAULTS = {"LLM(cuda_graphs=False)": "LLM(cuda_graphs=True)"} | {
     f"{command} --cuda-graphs: switch, default False": f"{command} --cuda-graphs: switch, default None"
     for command in ("bench", "chat", "eval", "generate", "serve")
 }
+# A GPU now gives the same text unless that is switched off.
+NEW_DEFAULTS["LLM(row_invariant=False)"] = "LLM(row_invariant=True)"
+NEW_DEFAULTS |= {
+    f"{command} --row-invariant: switch, default False": f"{command} --row-invariant: switch, default None"
+    for command in ("bench", "chat", "eval", "generate", "serve")
+}
 # Without --prompts, the model now writes its own.
 NEW_DEFAULTS["train requires ['--model', '--out', '--prompts']"] = "train requires ['--model', '--out']"
 

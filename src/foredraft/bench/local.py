@@ -92,7 +92,7 @@ def check_memory(specs: Sequence[MethodSpec]) -> None:
 
 def _bytes_needed(spec: MethodSpec) -> float:
     target, device = ModelSource(spec.options["model"]), spec.options.get("device", "auto")
-    if has_nvidia_driver() and device.startswith(("auto", "cuda")) and not spec.options.get("quantize"):
+    if has_nvidia_driver() and device.startswith(("auto", "cuda")):
         return _PROCESS_BYTES  # The GPU's memory is checked as each method loads.
     needed = _PROCESS_BYTES + target.weight_bytes(CpuBackend(1), check_quantize(spec.options.get("quantize")))
     if draft := spec.options.get("draft") or (find_method(spec.method).uses("small_model") and find_partner(target)):

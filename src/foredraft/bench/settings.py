@@ -24,7 +24,7 @@ _METHOD_OPTIONS: dict[str, type] = {
     **dict.fromkeys(("draft_tokens", "threads", "draft_threads", "max_batch", "max_context", "cache_tokens"), int),
     **dict.fromkeys(("rows", "width", "branches", "particles", "max_lag"), int),
     **dict.fromkeys(("overlap", "cuda_graphs", "row_invariant"), bool),
-    **{"draft_device": str, "threshold": float, "power": float, "guard": float},
+    **{"draft_device": str, "kv_cache_dtype": str, "threshold": float, "power": float, "guard": float},
 }
 _SMC_OPTIONS = ("particles", "threshold", "power", "max_lag", "guard")
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}
@@ -121,9 +121,9 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
         raise ForedraftError(f"{min(strays)} is among the settings of smc, not of {choice}; drop it")
     name = own.pop("name", text.strip())
     usable = {key: value for key, value in shared.items() if key in _METHOD_OPTIONS and method.takes(key)}
-    # An option that was not given is left out. That is None, or False for a switch that can only be turned on.
+    # An option that was not given is left out. That is None, or False for --overlap, which can only be turned on.
     usable = {key: value for key, value in usable.items() if value is not None}
-    usable = {key: value for key, value in usable.items() if value is not False or key == "cuda_graphs"}
+    usable = {key: value for key, value in usable.items() if value is not False or key != "overlap"}
     if "model" not in usable | own:
         raise ForedraftError(f"--method {choice} needs a model; give --model")
     spec = MethodSpec(name, choice, usable | own)

@@ -53,12 +53,13 @@ def bench(
     max_batch: Annotated[int | None, _shared("Most requests that run at once. Default: the concurrency.")] = None,
     max_context: options.MaxContext = None,
     cache_tokens: options.CacheTokens = None,
+    kv_cache_dtype: options.KVCacheDType = None,
     threads: options.Threads = None,
     draft_threads: options.DraftThreads = None,
     device: options.Device = "auto",
     draft_device: options.DraftDevice = None,
     cuda_graphs: options.CudaGraphs = None,
-    row_invariant: options.RowInvariant = False,
+    row_invariant: options.RowInvariant = None,
 ) -> None:
     """Compare the speed of methods and of other servers, taking turns on the same prompts.
 

@@ -44,10 +44,11 @@ def evaluate(
     quantize: options.Quantize = None,
     max_context: options.MaxContext = None,
     cache_tokens: options.CacheTokens = None,
+    kv_cache_dtype: options.KVCacheDType = None,
     threads: options.Threads = None,
     device: options.Device = "auto",
     cuda_graphs: options.CudaGraphs = None,
-    row_invariant: options.RowInvariant = False,
+    row_invariant: options.RowInvariant = None,
     chat_template_kwargs: Annotated[str | None, _model("The template's variables.", metavar="JSON")] = None,
 ) -> None:
     """Measure the accuracy and the speed of methods side by side, on lm-eval's tasks.

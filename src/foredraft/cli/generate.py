@@ -84,6 +84,8 @@ def generate(
 
         total = _count(rows(), raw)
         settings = [model.arguments["model"], model.arguments["quantize"], params, raw, template]
+        if (kv_cache_dtype := model.arguments["kv_cache_dtype"]) != "fp16":  # Files from before the option resume.
+            settings.append(kv_cache_dtype)
         file = stack.enter_context(open_out(out, settings)) if out else None
         if (done := file.resume(rows(), n) if file else 0) == total:
             return notify(f"All {total} prompts are answered already in {out}.")

@@ -63,6 +63,7 @@ MODEL_HELP = "OWNER/NAME or OWNER/NAME:Q4_K_M on the hub, a folder, or a GGUF fi
 
 Model = Annotated[str, _everyday(MODEL_HELP, "--model", "-m")]
 Quantize = Annotated[str | None, _everyday("int8 or int4 stores the model's weights in so many bits, cached on disk.")]
+KVCacheDType = Annotated[str | None, _model("fp16, or int8 for a KV cache of about half the size. Default: fp16.")]
 MaxContext = Annotated[int | None, _everyday("The most tokens in a prompt and its reply. Default: the model's limit.")]
 CacheTokens = Annotated[int | None, _model("The size of the KV cache in tokens. Default: from free memory.")]
 Threads = Annotated[int | None, _everyday("The number of CPU threads. Default: one for each usable core.")]
@@ -71,7 +72,7 @@ Overlap = Annotated[bool, _method("Draft one half of the batch while the other i
 DraftThreads = Annotated[int | None, _method("How many of the threads are reserved for the drafter.")]
 DraftDevice = Annotated[str | None, _method("The drafter's device. Default: the model's.")]
 CudaGraphs = Annotated[bool | None, _model("On a GPU, replay forward passes as CUDA graphs. Default: on.")]
-RowInvariant = Annotated[bool, _model("On a GPU, give a seed the same text under any exact method.", "--row-invariant")]
+RowInvariant = Annotated[bool | None, _model("On a GPU, give a seed one text under any exact method. Default: on.")]
 System = Annotated[str | None, _everyday("A system message.")]
 
 
@@ -96,12 +97,13 @@ def model_options(
     max_batch: Annotated[int, _model("The most requests that run at once.")] = DEFAULT_MAX_BATCH,
     max_context: MaxContext = None,
     cache_tokens: CacheTokens = None,
+    kv_cache_dtype: KVCacheDType = None,
     threads: Threads = None,
     draft_threads: DraftThreads = None,
     device: Device = "auto",
     draft_device: DraftDevice = None,
     cuda_graphs: CudaGraphs = None,
-    row_invariant: RowInvariant = False,
+    row_invariant: RowInvariant = None,
 ) -> "ModelLoader":
     d2sd, flex = {"branches": branches, "second": second_draft}, {"mode": flex_mode, "threshold": flex_threshold}
     return ModelLoader(
@@ -116,12 +118,13 @@ def model_options(
         max_batch=max_batch,
         max_context=max_context,
         cache_tokens=cache_tokens,
+        kv_cache_dtype="fp16" if kv_cache_dtype is None else kv_cache_dtype,
         threads=threads,
         draft_threads=draft_threads,
         device=device,
         draft_device=draft_device,
         cuda_graphs=cuda_graphs is not False,
-        row_invariant=row_invariant,
+        row_invariant=row_invariant is not False,
     )
 
 

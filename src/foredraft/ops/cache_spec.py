@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+KV_GROUP = 32
+"""In the 8-bit KV cache, so many dimensions of a key or value share a scale."""
+
 
 @dataclass(frozen=True)
 class LayerCache:

@@ -10,6 +10,7 @@ from foredraft.ops.dtype import DType, Tensor
 from foredraft.ops.logits import Floats as Floats
 from foredraft.ops.logits import Logits, Ranking
 from foredraft.ops.rows import Rows
+from foredraft.params import KVCacheDType
 from foredraft.params import Quantization as Quantization
 
 Value = TypeVar("Value")
@@ -233,6 +234,8 @@ class Backend(Protocol):
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
     quantizes: bool
     """Whether it has quantised matrices."""
+    kv_cache_dtype: KVCacheDType
+    """The format of the keys and values in its stores. `reference/paged.py` defines the 8-bit one."""
     prefill_rows: int
     """The most prompt tokens in one pass. More would take memory and gain no speed."""
 

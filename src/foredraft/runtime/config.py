@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method, MethodChoice, choose_method
-from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, check_int
+from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, check_int, check_kv_cache_dtype
 from foredraft.runtime.devices import DeviceConfig
 from foredraft.runtime.plan import Limits
 
@@ -27,6 +27,7 @@ class RuntimeConfig:
     lookup_memory: bool = False
     """Off unless asked for, so that nothing which measures speed or serves several clients has it by accident."""
     quantize: str | None = None
+    kv_cache_dtype: str = "fp16"
     max_batch: int = DEFAULT_MAX_BATCH
     max_context: int | None = None
     cache_tokens: int | None = None
@@ -35,7 +36,7 @@ class RuntimeConfig:
     draft_device: str | None = None
     draft_threads: int | None = None
     cuda_graphs: bool = True
-    row_invariant: bool = False
+    row_invariant: bool = True
 
     def chosen_method(self) -> Method:
         if not isinstance(self.lookup_memory, bool):
@@ -67,4 +68,5 @@ class RuntimeConfig:
             draft_threads=self.draft_threads,
             cuda_graphs=self.cuda_graphs,
             row_invariant=self.row_invariant,
+            kv_cache_dtype=check_kv_cache_dtype(self.kv_cache_dtype),
         )

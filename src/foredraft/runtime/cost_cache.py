@@ -78,6 +78,7 @@ def _key(timed: TimedPass, threads: int) -> dict[str, object]:
         "backend": timed.backend.name,  # The name includes the instruction set.
         "kernels": os.path.getsize(_native.__file__),  # Other kernels almost surely make a library of another size.
         "threads": threads,
+        "kv_cache_dtype": timed.backend.kv_cache_dtype,
         "shape": list(timed.shape),
         "weight_bytes": timed.weight_bytes,
         "rows": list(row_counts(timed.backend)),

@@ -13,7 +13,7 @@ from foredraft.errors import ForedraftError
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.protocol import Backend
-from foredraft.params import check_int
+from foredraft.params import KVCacheDType, check_int
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class DeviceConfig:
     threads: int | None = None
     draft_threads: int | None = None
     cuda_graphs: bool = True
-    row_invariant: bool = False
+    row_invariant: bool = True
+    kv_cache_dtype: KVCacheDType = "fp16"
 
     def __post_init__(self) -> None:
         threads = usable_cores() if self.threads is None else check_int("threads", self.threads, 1, 1024)
@@ -54,20 +55,14 @@ class DeviceConfig:
         _check_name("device", self.device)
         if self.draft_device is not None:
             _check_name("draft_device", self.draft_device)
-        if self.row_invariant and _type(self.device) not in ("auto", "cpu", "cuda"):
-            raise ForedraftError("The reference back end is not row-invariant; drop row_invariant or device.")
 
 
-def choose_hardware(config: DeviceConfig, *, quantized: bool, check_room: Callable[[Hardware], object]) -> Hardware:
+def choose_hardware(config: DeviceConfig, *, check_room: Callable[[Hardware], object]) -> Hardware:
     """Make the back ends. `check_room` raises a `ForedraftError` if the target does not fit on them."""
-    if quantized and _type(config.device) not in ("auto", "cpu"):
-        raise ForedraftError(
-            f"device={config.device!r} has no quantised layers; use device='cpu', or a 16-bit model without quantize."
-        )
     if config.device == "auto":
         try:
-            if has_nvidia_driver() and (hardware := _on_gpu(config, quantized=quantized)):
-                check_room(hardware)
+            if has_nvidia_driver():
+                check_room(hardware := _place(replace(config, device="cuda")))
                 return hardware
         except ForedraftError as error:
             logging.getLogger("foredraft").warning("Running on the CPU. %s", error)
@@ -91,14 +86,6 @@ def is_cuda(backend: Backend) -> bool:
     return _type(backend.device) == "cuda"
 
 
-def _on_gpu(config: DeviceConfig, *, quantized: bool) -> Hardware | None:
-    if quantized:
-        raise ForedraftError("Only the CPU runs quantised models; a GPU takes 16 bits, without quantize.")
-    from foredraft.runtime import torch_devices
-
-    return _place(replace(config, device="cuda")) if torch_devices.has_gpu() else None
-
-
 def _place(config: DeviceConfig) -> Hardware:
     target = _backend(config.device, config)
     if config.draft_device is None or config.draft_device in ("auto", config.device):
@@ -109,14 +96,18 @@ def _place(config: DeviceConfig) -> Hardware:
 def _backend(name: str, config: DeviceConfig) -> Backend:
     assert config.threads
     if _type(name) == "cpu":
-        return CpuBackend(config.threads)
+        return CpuBackend(config.threads, kv_cache_dtype=config.kv_cache_dtype)
     from foredraft.runtime import torch_devices
 
     if _type(name) == "cuda":
         return torch_devices.cuda_backend(
-            name, config.threads, graphs=config.cuda_graphs, row_invariant=config.row_invariant
+            name,
+            config.threads,
+            graphs=config.cuda_graphs,
+            row_invariant=config.row_invariant,
+            kv_cache_dtype=config.kv_cache_dtype,
         )
-    return torch_devices.reference_backend(name)
+    return torch_devices.reference_backend(name, config.kv_cache_dtype)
 
 
 def _type(name: str) -> str:

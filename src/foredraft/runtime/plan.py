@@ -26,7 +26,6 @@ _GPU_WORKING_BYTES = 2 << 30  # A GPU also runs larger passes, and holds CUDA gr
 _CACHE_SHARE = 0.5  # By default the KV cache takes at most this fraction of the memory that the weights leave free.
 _TRANSIENT_SHARE = 0.25  # Sliding windows and recurrent states take at most this fraction first.
 _DRAFT_PAGES, _CHECKPOINT_SEQUENCES = 4, 16  # Beside those, there is room for drafts and for checkpoints.
-_LONG_WINDOW = 4096
 _LEAST_USEFUL_CONTEXT = 512
 _GGUF_NAMES: dict[Quantization, str] = {"int8": "Q8_0", "int4": "Q4_0"}
 
@@ -109,19 +108,21 @@ def plan_target(
     """Choose devices that have room for the target."""
 
     def planned(hardware: Hardware) -> Planned:
-        context, window = source.config.context_limit(limits.max_context), source.config.sliding_window or 0
-        if is_cuda(hardware.target) and not limits.max_context and window >= _LONG_WINDOW:
-            context = min(context, window)  # The Triton kernels know no window, and are much faster than PyTorch.
-        return Planned(source, hardware.target, quantize, context)
+        return Planned(source, hardware.target, quantize, limits.max_context)
 
     def check_room(hardware: Hardware) -> None:
+        if (quantize or source.quantized) and not hardware.target.quantizes:
+            raise ForedraftError(
+                f"device={device_config.device!r} has no quantised layers; use device='auto', or a 16-bit model "
+                "without quantize."
+            )
         plan_memory(planned(hardware), limits)
 
     source.config.context_limit(limits.max_context)  # If this raises, trying another device would not help.
     stored = source.quantized and {dtype: name for name, dtype in QUANTIZED.items()}.get(source.quantized.dtype)
     if stored and quantize not in (None, stored):
         raise ForedraftError(f"{source.name} is in {stored} already; drop quantize, or give the 16-bit model.")
-    hardware = choose_hardware(device_config, quantized=bool(quantize or source.quantized), check_room=check_room)
+    hardware = choose_hardware(device_config, check_room=check_room)
     return planned(hardware), hardware
 
 

@@ -4,6 +4,7 @@ import os
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.protocol import Backend
+from foredraft.params import KVCacheDType
 
 try:
     import torch
@@ -23,10 +24,6 @@ def is_device_name(name: str) -> bool:
     return True
 
 
-def has_gpu() -> bool:
-    return torch.cuda.is_available()
-
-
 def free_bytes(device: str) -> int:
     """A GPU's free memory, including what PyTorch still holds from models that have been closed."""
     from foredraft.ops.cuda.stream import release_memory
@@ -35,25 +32,27 @@ def free_bytes(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def reference_backend(name: str) -> Backend:
+def reference_backend(name: str, kv_cache_dtype: KVCacheDType) -> Backend:
     """The reference back end, on the CPU if `name` is "reference", and otherwise on that device of PyTorch's."""
     if name == "reference":
-        return ReferenceBackend()
+        return ReferenceBackend(kv_cache_dtype=kv_cache_dtype)
     try:
         torch.ones(1, device=name).cpu()
     except Exception:  # Each type of device fails in its own way.
         raise ForedraftError(f"This PyTorch cannot use the device {name!r}; use device='auto'.") from None
-    return ReferenceBackend(device=torch.device(name))
+    return ReferenceBackend(device=torch.device(name), kv_cache_dtype=kv_cache_dtype)
 
 
-def cuda_backend(name: str, threads: int, *, graphs: bool, row_invariant: bool) -> Backend:
+def cuda_backend(
+    name: str, threads: int, *, graphs: bool, row_invariant: bool, kv_cache_dtype: KVCacheDType
+) -> Backend:
     """The CUDA back end, once it has run a kernel. Under Triton's interpreter it runs on the CPU, for tests."""
     device = torch.device("cpu") if os.environ.get("TRITON_INTERPRET") == "1" else _usable_gpu(torch.device(name))
     try:
         from foredraft.ops.cuda.backend import CudaBackend
     except ImportError as error:
         raise ForedraftError(f"The CUDA back end needs Triton ({error}); install PyTorch's CUDA build.") from None
-    backend = CudaBackend(device, threads, graphs=graphs, row_invariant=row_invariant)
+    backend = CudaBackend(device, threads, graphs=graphs, row_invariant=row_invariant, kv_cache_dtype=kv_cache_dtype)
     backend.try_out()
     return backend
 

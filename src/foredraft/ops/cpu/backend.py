@@ -21,6 +21,7 @@ from foredraft.ops.protocol import (
     Runner,
 )
 from foredraft.ops.rows import PAGE_SIZE, Rows
+from foredraft.params import KVCacheDType
 
 PACKING_VERSION = _native.PACKING_VERSION
 _MAX_HEAD_DIM = 512
@@ -30,8 +31,16 @@ _NO_ROWS = Rows()
 
 class CpuBackend:
     device, accelerated, quantizes = "cpu", False, True
+    prefill_rows = 256
 
-    def __init__(self, threads: int, instruction_set: str | None = None, *, streams: int | None = None) -> None:
+    def __init__(
+        self,
+        threads: int,
+        instruction_set: str | None = None,
+        *,
+        streams: int | None = None,
+        kv_cache_dtype: KVCacheDType = "fp16",
+    ) -> None:
         supported = _native.instruction_sets()
         instruction_set = instruction_set or os.environ.get("FOREDRAFT_ISA") or supported[0]
         if instruction_set not in supported:
@@ -40,6 +49,7 @@ class CpuBackend:
             )
         self.name = f"cpu ({instruction_set})"
         self.threads = threads
+        self.kv_cache_dtype = kv_cache_dtype
         self._instruction_set, self._streams = instruction_set, streams or _native.preferred_streams()
         self._device = _native.Device(instruction_set, threads, self._streams)
         self._current = _Current(self._device)

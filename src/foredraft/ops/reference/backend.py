@@ -12,19 +12,29 @@ from foredraft.ops.noise import gumbel_noise
 from foredraft.ops.protocol import ExecutionContext, Floats, Forward, Runner
 from foredraft.ops.reference import paged
 from foredraft.ops.reference.ops import TORCH_DTYPES, TorchMatrix
+from foredraft.params import KVCacheDType
 
 
 class ReferenceBackend:
     """Computes in fp32. It is not row-invariant, and it runs on PyTorch's own threads."""
 
     quantizes = False
+    prefill_rows = 256
 
-    def __init__(self, cache_dtype: torch.dtype = torch.float16, device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        cache_dtype: torch.dtype = torch.float16,
+        device: torch.device | None = None,
+        *,
+        kv_cache_dtype: KVCacheDType = "fp16",
+    ) -> None:
+        """`cache_dtype` stands in for fp16, so that a test can leave keys and values unrounded."""
         self.name = f"reference ({device})" if device else "reference"
         self.device = str(device or "cpu")
         self.accelerated = False  # it attends row by row
         self.threads = torch.get_num_threads()
-        self._cache_dtype = cache_dtype
+        self.kv_cache_dtype = kv_cache_dtype
+        self._cache_dtype = torch.int8 if kv_cache_dtype == "int8" else cache_dtype
 
     def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> TorchMatrix:
         weight = torch.zeros((1 + gated) * outputs, inputs, dtype=TORCH_DTYPES[dtype], device=self.device)

@@ -5,15 +5,42 @@ from collections.abc import Sequence
 
 import torch
 
-from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, is_transient, state_shapes
+from foredraft.ops.cache_spec import KV_GROUP, CacheSpec, LayerCache, RecurrentCache, is_transient, state_shapes
 from foredraft.ops.protocol import AttentionOptions, DeltaRule, Floats
 from foredraft.ops.reference import recurrent
 from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
 from foredraft.ops.rows import BLOCK_OUTPUTS, PAGE_SIZE, Rows, block_outputs, locate
 
+_LARGEST_CODE = 127
+_LARGEST_SCALE = 515.5  # With the next fp16 above it, the largest code would read back beyond fp16's range.
+
+
+def quantize_heads(heads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The 8-bit KV cache, which is llama.cpp's Q8_0 along each head.
+
+    Returns int8 codes [..., head_dim], and an fp16 scale for each `KV_GROUP` dimensions. The last group may be short.
+    """
+    groups = heads.split(KV_GROUP, -1)
+    peaks = torch.stack([group.abs().amax(-1) for group in groups], -1)
+    scales = (peaks / _LARGEST_CODE).clamp(max=_LARGEST_SCALE).half()
+    steps = _per_dimension(scales, heads.shape[-1])
+    codes = (heads / steps).round().clamp(-_LARGEST_CODE, _LARGEST_CODE)
+    return codes.where(steps > 0, 0).to(torch.int8), scales
+
+
+def dequantize_heads(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return codes * _per_dimension(scales, codes.shape[-1])
+
+
+def _per_dimension(scales: torch.Tensor, head_dim: int) -> torch.Tensor:
+    return scales.float().repeat_interleave(KV_GROUP, -1)[..., :head_dim]
+
 
 class TorchStore:
-    """For each layer, keys and values [slots, 2, KV heads, head_dim] or records [slots, width], and any states."""
+    """For each layer, keys and values [slots, 2, KV heads, head_dim] or records [slots, width], and any states.
+
+    If `dtype` is int8, the keys and values are codes, and `scales` has [slots, 2, KV heads, groups] for their layers.
+    """
 
     def __init__(
         self, spec: CacheSpec, pages: int, transient_pages: int, states: int, dtype: torch.dtype, device: str
@@ -26,6 +53,11 @@ class TorchStore:
 
         self.spec = spec
         self.entries = list(map(entries, spec))
+        self.scales = {
+            index: torch.empty(*codes.shape[:-1], -(-codes.shape[-1] // KV_GROUP), dtype=torch.float16, device=device)
+            for index, codes in enumerate(self.entries)
+            if codes.dtype == torch.int8
+        }
         self.states = {
             index: torch.empty(states, *shape, device=device)
             for index, layer in enumerate(spec)
@@ -33,13 +65,28 @@ class TorchStore:
         }
 
     def copy(self, sources: Sequence[int], destinations: Sequence[int], /, *, transient: bool = False) -> None:
-        for layer, entries in zip(self.spec, self.entries, strict=True):
-            if is_transient(layer) == transient:
+        for layer, entries in (*enumerate(self.entries), *self.scales.items()):
+            if is_transient(self.spec[layer]) == transient:
                 entries[list(destinations)] = entries[list(sources)]
+
+    def write(self, layer: int, slots: torch.Tensor, heads: torch.Tensor) -> None:
+        """Store keys and values [slots, 2, KV heads, head_dim]. They saturate at the largest number of the format."""
+        cache, scales = self.entries[layer], self.scales.get(layer)
+        largest = torch.finfo((cache if scales is None else scales).dtype).max
+        heads = heads.clamp(-largest, largest)
+        if scales is None:
+            cache[slots] = heads.to(cache)
+        else:
+            cache[slots], scales[slots] = quantize_heads(heads.float())
+
+    def read(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
+        stored = self.entries[layer][slots].float()
+        return dequantize_heads(stored, self.scales[layer][slots]) if layer in self.scales else stored
 
 
 def page_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
-    return sum(each.nbytes for each in TorchStore(spec, 1, 1, 0, dtype, "meta").entries)
+    store = TorchStore(spec, 1, 1, 0, dtype, "meta")
+    return sum(each.nbytes for each in (*store.entries, *store.scales.values()))
 
 
 def state_bytes(spec: CacheSpec) -> int:
@@ -81,16 +128,14 @@ class PagedOps(TorchOps):
         return self._indices(self._rows.sequences)
 
     def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        cache = self._store.entries[layer]
-        largest = torch.finfo(cache.dtype).max
-        cache[self._written(layer)] = torch.stack([keys, values], 1).clamp(-largest, largest).to(cache)
+        self._store.write(layer, self._written(layer), torch.stack([keys, values], 1))
 
     def _attend(self, layer: int, queries: torch.Tensor, scale: float, options: AttentionOptions) -> torch.Tensor:
         shape, tables, attended = self._attention_cache(layer), self._tables(layer), torch.empty_like(queries)
         for index, row in enumerate(self._rows.outputs if options.outputs_only else range(len(self._rows))):
             path = [*range(self._rows.prefixes[row]), *self._rows.ancestor_slots[row]]
             seen = self._indices([locate(tables[row], slot) for slot in path[-(shape.window or len(path)) :]])
-            keys, values = self._store.entries[layer][seen].float().unbind(1)  # each [slot, kv head, head_dim]
+            keys, values = self._store.read(layer, seen).unbind(1)  # each [slot, kv head, head_dim]
             weights = self._softmax(torch.einsum("hgd,shd->hgs", queries[index], keys) * scale, options)
             attended[index] = torch.einsum("hgs,shd->hgd", weights, values)
         return attended.flatten(1)
