@@ -15,7 +15,7 @@ from foredraft.ops.rows import BLOCK_OUTPUTS, Rows
 DTYPES = list(DType)
 FLOATS = [DType.BF16, DType.F16, DType.F32]
 QUANTIZED = [DType.Q8_0, DType.Q4_0]
-ONLY_IN_FILES = [each for each in DType if each.quantized and each not in (*QUANTIZED, DType.MXFP4)]
+ONLY_IN_FILES = [each for each in DType if each.quantized and each not in (*QUANTIZED, DType.MXFP4, DType.FP8)]
 CACHE = (LayerCache(1, 2),)
 ROWS = 150  # more than the kernel takes at once
 
@@ -37,7 +37,7 @@ def layer(backend, dtype, outputs, inputs, *, fused=False, gated=False, activati
     matrix = backend.matrix(outputs, inputs, dtype, gated=gated)
     if dtype is DType.MXFP4:  # The kernels have no quantiser for it.
         weights = mxfp4_blocks(weights)
-    elif dtype in ONLY_IN_FILES:
+    elif dtype in (*ONLY_IN_FILES, DType.FP8):
         weights = random_blocks(dtype, *weights.shape, size=weights.std())
     split = len(weights) // 3
     matrix.load(split, weights[split:])
@@ -221,6 +221,22 @@ def test_a_few_rows_have_the_same_bits_when_a_task_has_several_panels(instructio
     for count in range(1, 13):
         assert np.array_equal(single(range(count)), unstreamed[:count]), count
         assert np.array_equal(several(range(count)), unstreamed[:count]), count
+
+
+def test_fp8_is_rounded_to_int8(cpu):
+    stored, matrix = random_blocks(DType.FP8, 45, 384), cpu.matrix(45, 384, DType.FP8)
+    matrix.load(0, stored)
+    weights = dequantise(DType.FP8, stored).reshape(-1, 32)
+    errors = np.abs(read_back(cpu, matrix, 45).reshape(-1, 32) - weights)
+    assert (errors.max(1) <= np.abs(weights).max(1) / 245).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_size_of_a_matrix_is_known_before_it_is_made(dtype):
+    for backend in [CpuBackend(1), *[ReferenceBackend()] * (dtype in FLOATS)]:
+        for outputs, blocks, gated in [(1, 1, False), (33, 3, False), (17, 67, True), (64, 128, True)]:
+            shape = outputs, blocks * dtype.block_size, dtype
+            assert backend.matrix_bytes(*shape, gated=gated) == backend.matrix(*shape, gated=gated).nbytes
 
 
 def test_superblocks_must_be_whole(cpu):

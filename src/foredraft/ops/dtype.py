@@ -14,7 +14,7 @@ Tensor = NDArray[Any]
 
 
 class DType(Enum):
-    """Each member has the name that safetensors or GGUF gives it, and traits in csrc/kernels/formats."""
+    """All but the last two have the name that safetensors or GGUF gives them, and traits in csrc/kernels/formats."""
 
     BF16 = np.dtype(bfloat16), 1
     F16 = np.dtype(np.float16), 1
@@ -22,7 +22,7 @@ class DType(Enum):
     Q8_0 = np.dtype([("scale", np.float16), ("values", np.int8, 32)]), 32
     Q4_0 = np.dtype([("scale", np.float16), ("values", np.uint8, 16)]), 32
     MXFP4 = np.dtype([("exponent", np.uint8), ("values", np.uint8, 16)]), 32
-    # Only the kernels look inside the blocks of these types.
+    # The blocks of these types are plain bytes, in GGUF's layouts.
     Q5_0 = np.dtype([("Q5_0", np.uint8, 22)]), 32
     IQ4_NL = np.dtype([("IQ4_NL", np.uint8, 18)]), 32
     Q2_K = np.dtype([("Q2_K", np.uint8, 84)]), 256

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
 from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, state_shapes
-from foredraft.ops.cpu.matrix import PackedMatrix
+from foredraft.ops.cpu.matrix import PackedMatrix, packed_bytes
 from foredraft.ops.cpu.recorder import Recorder
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import (
@@ -20,7 +20,7 @@ from foredraft.ops.protocol import (
     Forward,
     Runner,
 )
-from foredraft.ops.rows import PAGE_SIZE, Rows
+from foredraft.ops.rows import Rows
 from foredraft.params import KVCacheDType
 
 PACKING_VERSION = _native.PACKING_VERSION
@@ -70,26 +70,27 @@ class CpuBackend:
         return enter
 
     def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> "PackedMatrix":
-        return PackedMatrix(_native.Matrix(self._device, dtype.name, outputs, inputs, gated), dtype)
+        return PackedMatrix(self._device, outputs, inputs, dtype, gated)
+
+    def matrix_bytes(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> int:
+        return packed_bytes((1 + gated) * outputs, inputs, dtype)
 
     def matrix_over(
         self, memory: NDArray[np.uint8], outputs: int, inputs: int, dtype: DType, *, gated: bool
     ) -> "PackedMatrix":
         """A matrix whose `contents` are already at the start of `memory`, where they stay."""
-        return PackedMatrix(_native.Matrix(self._device, dtype.name, outputs, inputs, gated, memory), dtype)
+        return PackedMatrix(self._device, outputs, inputs, dtype, gated, memory)
 
     def page_bytes(self, spec: CacheSpec) -> int:
-        attending = [layer for layer in spec if isinstance(layer, LayerCache)]
-        if any(layer.head_dim > _MAX_HEAD_DIM for layer in attending):
+        if any(isinstance(layer, LayerCache) and layer.head_dim > _MAX_HEAD_DIM for layer in spec):
             raise ForedraftError(f"The kernels take a head_dim of at most {_MAX_HEAD_DIM}; use device='reference'.")
-        halves = sum(layer.kv_heads * (layer.head_dim + _padded(layer.head_dim)) for layer in attending)
-        return PAGE_SIZE * (2 * halves + 4 * sum(layer.width for layer in spec if isinstance(layer, RecurrentCache)))
+        return sum(_layer_shape(layer, self.kv_cache_dtype).page_bytes for layer in spec)
 
     def state_bytes(self, spec: CacheSpec) -> int:
         return 4 * sum(heads * key_dim * _padded(value_dim) for heads, key_dim, value_dim in state_shapes(spec))
 
     def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> "_KVStore":
-        shapes = list(map(_layer_shape, spec))
+        shapes = [_layer_shape(layer, self.kv_cache_dtype) for layer in spec]
         return _KVStore(_native.KVStore(shapes, pages, transient_pages or pages, states), self._current)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
@@ -111,11 +112,13 @@ def _padded(value_dim: int) -> int:
     return value_dim + -value_dim % _VALUE_ALIGN
 
 
-def _layer_shape(layer: LayerCache | RecurrentCache | None) -> _native.LayerShape:
+def _layer_shape(layer: LayerCache | RecurrentCache | None, dtype: KVCacheDType) -> _native.LayerShape:
     if isinstance(layer, RecurrentCache):
         heads, key_dim, value_dim = layer.state or (0, 0, 0)
         return _native.LayerShape(record_width=layer.width, state_heads=heads, key_dim=key_dim, value_dim=value_dim)
-    return _native.LayerShape(layer.kv_heads, layer.head_dim, layer.window or 0) if layer else _native.LayerShape()
+    if layer is None:
+        return _native.LayerShape()
+    return _native.LayerShape(layer.kv_heads, layer.head_dim, layer.window or 0, quantized=dtype == "int8")
 
 
 class _Current(threading.local):

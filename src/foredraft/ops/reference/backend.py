@@ -40,6 +40,9 @@ class ReferenceBackend:
         weight = torch.zeros((1 + gated) * outputs, inputs, dtype=TORCH_DTYPES[dtype], device=self.device)
         return TorchMatrix(weight, gated)
 
+    def matrix_bytes(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> int:
+        return (1 + gated) * outputs * inputs * dtype.block.itemsize
+
     def page_bytes(self, spec: CacheSpec) -> int:
         return paged.page_bytes(spec, self._cache_dtype)
 
