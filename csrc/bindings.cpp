@@ -111,8 +111,9 @@ NB_MODULE(_native, module) {
     nb::class_<Routing>(module, "Routing").def(nb::init<int, bool, Floats>());
     nb::class_<DeltaSettings>(module, "DeltaSettings").def(nb::init<int, bool, Floats, Floats, Floats, Floats, float>());
     nb::class_<LayerShape>(module, "LayerShape")
-        .def(nb::init<int, int, int, int, int, int, int>(), "kv_heads"_a = 0, "head_dim"_a = 0, "window"_a = 0,
-             "record_width"_a = 0, "state_heads"_a = 0, "key_dim"_a = 0, "value_dim"_a = 0);
+        .def(nb::init<int, int, int, int, int, int, int, bool>(), "kv_heads"_a = 0, "head_dim"_a = 0, "window"_a = 0,
+             "record_width"_a = 0, "state_heads"_a = 0, "key_dim"_a = 0, "value_dim"_a = 0, "quantized"_a = false)
+        .def_prop_ro("page_bytes", &LayerShape::page_bytes);
 
     module.def("preferred_streams", preferred_streams);
 

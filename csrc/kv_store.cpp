@@ -17,8 +17,8 @@ KVStore::KVStore(const std::vector<LayerShape>& shapes, int pages, int transient
     : pages(pages), transient_pages(transient_pages), states(states) {
     check(shapes.size() >= 1 && shapes.size() <= 1024, "the number of layers is out of range");
     for (int count : {pages, transient_pages, states}) check(within(count, 1, 1 << 24), "the number of pages is out of range");
-    size_t halves = 0;
-    auto size_of = [&](const Layer& layer) { return layer.head_size() * layer.kv_heads * (layer.window ? transient_pages : pages); };
+    size_t bytes = 0;
+    auto size_of = [&](const Layer& layer) { return layer.heads_bytes() * (layer.window ? transient_pages : pages); };
     for (const LayerShape& shape : shapes) {
         check(within(shape.kv_heads, 0, 1024) && within(shape.state_heads, 0, 1024), "the number of heads is out of range");
         for (int size : {shape.head_dim, shape.key_dim, shape.value_dim}) check(within(size, 0, kMaxHeadDim), "a head may have at most 512 dimensions");
@@ -28,9 +28,9 @@ KVStore::KVStore(const std::vector<LayerShape>& shapes, int pages, int transient
         Layer& layer = layers_.emplace_back(Layer{shape});
         layer.records = {allocate<float>(size_t(transient_pages) * kPage * shape.record_width), size_t(shape.record_width)};
         layer.states = allocate<float>(states * layer.state_size());
-        halves += size_of(layer);
+        bytes += size_of(layer);
     }
-    uint16_t* next = allocate<uint16_t>(halves);
+    char* next = allocate<char>(bytes);
     for (Layer& layer : layers_) next = (layer.data = next) + size_of(layer);
 }
 
@@ -41,17 +41,29 @@ const KVStore::Layer& KVStore::layer(int index) const {
 
 bool KVStore::has_transient_layers() const { return std::ranges::any_of(layers_, &Layer::is_transient); }
 
+// Copies `count` elements that lie kPage apart, as one slot's keys and scales do.
+template <class T> static void copy_column(const char* from, size_t from_offset, char* to, size_t to_offset, size_t count) {
+    for (size_t at = 0; at < count * kPage; at += kPage)
+        reinterpret_cast<T*>(to)[at + to_offset] = reinterpret_cast<const T*>(from)[at + from_offset];
+}
+
+template <class Element> static void copy_heads(const KVStore::Layer& layer, size_t source, size_t destination) {
+    HeadLayout layout = layer.layout();
+    size_t from_offset = source % kPage, to_offset = destination % kPage, stride = layer.value_stride() * sizeof(Element);
+    size_t scales = (layout.size - layout.key_scales) / (kPage * sizeof(uint16_t));
+    for (int head = 0; head < layer.kv_heads; ++head) {
+        auto page = [&](size_t slot) { return layer.data + (slot / kPage * layer.kv_heads + head) * layout.size; };
+        char *from = page(source), *to = page(destination);
+        copy_column<Element>(from, from_offset, to, to_offset, layer.head_dim);
+        std::memmove(to + layout.values + to_offset * stride, from + layout.values + from_offset * stride, layer.head_dim * sizeof(Element));
+        copy_column<uint16_t>(from + layout.key_scales, from_offset, to + layout.key_scales, to_offset, scales);
+    }
+}
+
 static void copy_slot(const KVStore::Layer& layer, size_t source, size_t destination) {
     if (auto [records, width] = layer.records; width)
         std::memmove(records + destination * width, records + source * width, width * sizeof(float));
-    int head_dim = layer.head_dim, stride = layer.value_stride(), from_offset = source % kPage, to_offset = destination % kPage;
-    for (int head = 0; head < layer.kv_heads; ++head) {
-        auto page = [&](size_t slot) { return layer.data + (slot / kPage * layer.kv_heads + head) * layer.head_size(); };
-        uint16_t *from = page(source), *to = page(destination);
-        for (int i = 0; i < head_dim; ++i) to[i * kPage + to_offset] = from[i * kPage + from_offset];
-        std::memmove(to + head_dim * kPage + to_offset * stride, from + head_dim * kPage + from_offset * stride,
-                     head_dim * sizeof(uint16_t));
-    }
+    (layer.quantized ? copy_heads<int8_t> : copy_heads<uint16_t>)(layer, source, destination);
 }
 
 void KVStore::copy(Device& device, const std::vector<int>& sources, const std::vector<int>& destinations, bool transient) {

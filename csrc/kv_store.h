@@ -12,19 +12,23 @@ namespace foredraft {
 struct LayerShape {
     int kv_heads = 0, head_dim = 0, window = 0;
     int record_width = 0, state_heads = 0, key_dim = 0, value_dim = 0;
+    bool quantized = false;  // whether keys and values take 8 bits
+
+    int value_stride() const { return int(align_up(head_dim, kValueAlign)); }
+    HeadLayout layout() const { return head_layout(head_dim, value_stride(), quantized); }
+    size_t heads_bytes() const { return kv_heads * layout().size; }  // of one page
+    size_t page_bytes() const { return heads_bytes() + sizeof(float) * kPage * record_width; }
 };
 
 // A layer that sees only recent tokens keeps them in transient pages, which are numbered apart from the others.
 class KVStore {
 public:
     struct Layer : LayerShape {
-        uint16_t* data = nullptr;  // [page][kv_head][head_size]
+        char* data = nullptr;  // [page][kv_head][layout().size]
         Records records{};
         float* states = nullptr;  // [state][state_size]
 
         bool is_transient() const { return window || record_width; }
-        int value_stride() const { return int(align_up(head_dim, kValueAlign)); }
-        size_t head_size() const { return size_t(kPage) * (head_dim + value_stride()); }
         size_t state_size() const { return size_t(state_heads) * key_dim * align_up(value_dim, kValueAlign); }
     };
 

@@ -71,11 +71,11 @@ class Attention:
         return self(rows)
 
 
-def assert_nodes_are_plain_steps(make, instruction_set):
+def assert_nodes_are_plain_steps(make, instruction_set, kv_cache_dtype="fp16"):
     """`make` builds a layer on a back end. Each node of a forest must get the bits that decoding its text gives."""
     rows, texts = forest(1)
-    together = make(CpuBackend(3, instruction_set))(rows)
-    plain, pages = make(CpuBackend(1, instruction_set)), list(range(PAGES))
+    together = make(CpuBackend(3, instruction_set, kv_cache_dtype=kv_cache_dtype))(rows)
+    plain, pages = make(CpuBackend(1, instruction_set, kv_cache_dtype=kv_cache_dtype)), list(range(PAGES))
     for actual, text in list(zip(together, texts, strict=True))[::3]:
         plain.causal(pages, text[:-1])
         assert np.array_equal(actual, plain.causal(pages, text[-1:], len(text) - 1)[0])

@@ -8,6 +8,7 @@
 
 #include "kernels.h"
 #include "functions.h"
+#include "head_cache.h"
 #include "tiles.h"
 
 namespace foredraft {
@@ -17,19 +18,6 @@ constexpr int kSpanVectors = 4;
 constexpr int kSpan = kSpanVectors * kLanes;  // slots, or value dimensions, that one tile covers
 using QueryTiles = Tiles<kAccumulators / kSpanVectors>;
 static_assert(kValueAlign % kSpan == 0 && kSpan % kPage == 0 && kChunkSlots % kSpan == 0);
-
-// One key-value head of one sequence.
-struct HeadCache {
-    const AttentionJob& job;
-    const int32_t* table;
-    int kv_head;
-
-    uint16_t* page(int slot) const {
-        return job.cache + (size_t(table[slot / kPage]) * job.kv_heads + kv_head) * job.head_size;
-    }
-    uint16_t* key(int slot) const { return page(slot) + slot % kPage; }  // its dimensions lie kPage apart
-    uint16_t* value(int slot) const { return page(slot) + job.head_dim * kPage + slot % kPage * job.value_stride; }
-};
 
 // A head of the input. If it has an RMSNorm, the result is put in `out`.
 INLINE const float* normalized(const AttentionJob& job, int row, int head, const float* norm, float* out) {
@@ -53,64 +41,76 @@ INLINE void rotate(const AttentionJob& job, int row, int head, const float* norm
     }
 }
 
-// Saturates at fp16's largest value, and writes whole vectors.
-INLINE void to_halves(const float* in, int size, uint16_t* out) {
-    for (int at = 0; at < size; at += kLanes)
-        store(out + at, narrow(lesser(greater(load_within(in, at, size), splat(-65504.0f)), splat(65504.0f))));
-}
-
-void store_rows(const AttentionJob& job, int begin, int end, int kv_head) {
-    HeadCache cache{job, job.rows[begin].table, kv_head};
+template <class Element> void store_rows_as(const AttentionJob& job, int begin, int end, int kv_head) {
+    HeadCache<Element> cache{job, job.rows[begin].table, kv_head};
     for (int row = begin; row < end; ++row) {
-        float key[kMaxHeadDim];
-        uint16_t halves[kMaxHeadDim];
-        rotate(job, row, job.heads + kv_head, job.key_norm, 1, key);
-        to_halves(key, job.head_dim, halves);
-        uint16_t* place = cache.key(job.rows[row].slot);
-        for (int i = 0; i < job.head_dim; ++i) place[i * kPage] = halves[i];
-        const float* value = normalized(job, row, job.heads + job.kv_heads + kv_head, job.value_norm, key);
-        to_halves(value, job.head_dim, cache.value(job.rows[row].slot));
+        float head[kMaxHeadDim];
+        rotate(job, row, job.heads + kv_head, job.key_norm, 1, head);
+        cache.write_key(job.rows[row].slot, head);
+        cache.write_value(job.rows[row].slot, normalized(job, row, job.heads + job.kv_heads + kv_head, job.value_norm, head));
     }
 }
 
-// kSpanVectors vectors of fp16, each repeated every `stride` elements.
-struct Span {
-    const uint16_t* vectors[kSpanVectors];
+void store_rows(const AttentionJob& job, int begin, int end, int kv_head) {
+    (job.layout.quantized ? store_rows_as<int8_t> : store_rows_as<uint16_t>)(job, begin, end, kv_head);
+}
+
+// kSpanVectors vectors of the cache, each repeated every `stride` elements. Codes also have where their scales start.
+template <class Element> struct Span {
+    const Element* vectors[kSpanVectors];
     int stride;
+    const uint16_t* scales[kSpanVectors];
 };
 
-// out[row][0, kSpan) = (Add ? out : 0) + the sum over k < count of factors[row][k] * span[k]. Prefetches `next`.
-template <int Rows, bool Add>
-__attribute__((noinline)) void span_tile(const float* factors, size_t factor_stride, const Span& span, int count,
-                                         float* out, size_t out_stride, const Span& next) {
+// out[row][0, kSpan) = the sum over k < count of factors[row][k] * span[k]. Prefetches `next`.
+// For keys, a lane is a slot and k a dimension. For values it is the other way round, and the sum is added to `out`.
+template <int Rows, bool Values, class Element>
+__attribute__((noinline)) void span_tile(const float* factors, size_t factor_stride, const Span<Element>& span, int count,
+                                         float* out, size_t out_stride, const Span<Element>& next) {
+    constexpr bool quantized = kIsCode<Element>;
+    constexpr size_t run = Values ? 1 : kGroup;  // the steps of k for which the scales hold
     Floats sum[Rows][kSpanVectors];
     UNROLLED for (int r = 0; r < Rows; ++r)
         UNROLLED for (int v = 0; v < kSpanVectors; ++v)
-            sum[r][v] = Add ? load(out + r * out_stride + v * kLanes) : Floats{};
-    for (size_t k = 0, at = 0; k < size_t(count); ++k, at += span.stride)
-        UNROLLED for (int v = 0; v < kSpanVectors; ++v) {
-            if (v * kLanes % kPage == 0) __builtin_prefetch(next.vectors[v] + at, 0, 2);
-            Floats halves = widen(load<Halves>(span.vectors[v] + at));
-            UNROLLED for (int r = 0; r < Rows; ++r)
-                sum[r][v] = fma(splat(factors[r * factor_stride + k]), halves, sum[r][v]);
-        }
+            sum[r][v] = Values ? load(out + r * out_stride + v * kLanes) : Floats{};
+    for (size_t k = 0, at = 0; k < size_t(count);) {
+        Floats scales[kSpanVectors] = {};
+        if constexpr (quantized)
+            UNROLLED for (int v = 0; v < kSpanVectors; ++v) {
+                size_t scale = Values ? k : k / kGroup * kPage;
+                bool shares = Values && v * kLanes % kGroup != 0;
+                if (!shares) __builtin_prefetch(next.scales[v] + scale, 0, 2);
+                scales[v] = shares ? scales[v - 1] : widen(Values ? span.scales[v][scale] - Halves{} : load<Halves>(span.scales[v] + scale));
+            }
+        for (size_t stop = quantized ? lesser(k + run, size_t(count)) : count; k < stop; ++k, at += span.stride)
+            UNROLLED for (int v = 0; v < kSpanVectors; ++v) {
+                if (v * kLanes % kPage == 0) __builtin_prefetch(next.vectors[v] + at, 0, 2);
+                Floats cached = read_cached(span.vectors[v] + at, scales[v]);
+                UNROLLED for (int r = 0; r < Rows; ++r)
+                    sum[r][v] = fma(splat(factors[r * factor_stride + k]), cached, sum[r][v]);
+            }
+    }
     UNROLLED for (int r = 0; r < Rows; ++r)
         UNROLLED for (int v = 0; v < kSpanVectors; ++v) store(out + r * out_stride + v * kLanes, sum[r][v]);
 }
 
 // Scores every query against slots [first, extent), and a little beyond. `first` is a multiple of kSpan, and is where
 // each query's `scores` start.
-void score(const HeadCache& cache, const float* queries, int count, int first, int extent, float* scores, size_t stride) {
+template <class Element>
+void score(const HeadCache<Element>& cache, const float* queries, int count, int first, int extent, float* scores, size_t stride) {
     auto keys_from = [&](int slot) {
-        Span span{{}, kPage};
+        Span<Element> span{{}, kPage, {}};
         int last = (extent - 1) / kLanes * kLanes;
-        for (int v = 0; v < kSpanVectors; ++v) span.vectors[v] = cache.key(lesser(slot + v * kLanes, last));
+        for (int v = 0; v < kSpanVectors; ++v) {
+            int own = lesser(slot + v * kLanes, last);
+            span.vectors[v] = cache.key(own), span.scales[v] = cache.key_scales(own);
+        }
         return span;
     };
     size_t query_stride = cache.job.value_stride;
     QueryTiles tiles(count);
     for (int slot = first; slot < extent; slot += kSpan) {
-        Span keys = keys_from(slot), next = keys_from(slot + kSpan);
+        auto keys = keys_from(slot), next = keys_from(slot + kSpan);
         tiles.each([&]<int Rows>(int query) {
             span_tile<Rows, false>(queries + query * query_stride, query_stride, keys, cache.job.head_dim,
                                    scores + query * stride + (slot - first), stride, next);
@@ -163,12 +163,14 @@ float weigh(const PathPart& part, int first, float& peak, float* scores, float* 
 }
 
 // Adds the values of slots [begin, end) to `count` queries' sums. `weights` starts at the weight of `begin`.
-void add_values(const HeadCache& cache, int begin, int end, const float* weights, size_t stride, int count,
+template <class Element>
+void add_values(const HeadCache<Element>& cache, int begin, int end, const float* weights, size_t stride, int count,
                 float* sums) {
     int sum_stride = cache.job.value_stride;
     auto values_from = [&](int slot, int dimension) {
-        Span span{{}, sum_stride};
-        for (int v = 0; v < kSpanVectors; ++v) span.vectors[v] = cache.value(slot) + dimension + v * kLanes;
+        Span<Element> span{{}, sum_stride, {}};
+        for (int v = 0, at = dimension; v < kSpanVectors; ++v, at += kLanes)
+            span.vectors[v] = cache.value(slot) + at, span.scales[v] = cache.value_scales(slot, at / kGroup);
         return span;
     };
     QueryTiles tiles(count);
@@ -176,7 +178,7 @@ void add_values(const HeadCache& cache, int begin, int end, const float* weights
         stop = lesser(end, round_up(slot + 1, kPage));
         int ahead = lesser(slot + 2 * kPage, end - 1) / kPage * kPage;
         for (int dimension = 0; dimension < cache.job.head_dim; dimension += kSpan) {
-            Span values = values_from(slot, dimension), next = values_from(ahead, dimension);
+            auto values = values_from(slot, dimension), next = values_from(ahead, dimension);
             tiles.each([&]<int Rows>(int query) {
                 span_tile<Rows, true>(weights + query * stride + (slot - begin), stride, values, stop - slot,
                                       sums + query * sum_stride + dimension, sum_stride, next);
@@ -195,8 +197,9 @@ INLINE float sink_of(const AttentionJob& job, int head) { return job.sinks ? job
 // The peak before any score is seen. It is finite, so that scores of -inf get a weight of zero.
 INLINE float first_peak(const AttentionJob& job, int head) { return greater(sink_of(job, head), -__FLT_MAX__); }
 
-void attend_chunk(const AttentionJob& job, const AttentionTask& task, int chunk, float* floats, float* scratch) {
-    HeadCache cache{job, job.rows[task.begin].table, task.first_head / (job.heads / job.kv_heads)};
+template <class Element>
+void attend_chunk_as(const AttentionJob& job, const AttentionTask& task, int chunk, float* floats, float* scratch) {
+    HeadCache<Element> cache{job, job.rows[task.begin].table, task.first_head / (job.heads / job.kv_heads)};
     int group = task.group, count = (task.end - task.begin) * group;  // query = (row - begin) * group + member
     auto part_of = [&](int query) { return PathPart(job, job.rows[task.begin + query / group], chunk); };
     int shared = (chunk + 1) * kChunkSlots, earliest = shared, first = shared, extent = 0;
@@ -232,6 +235,10 @@ void attend_chunk(const AttentionJob& job, const AttentionTask& task, int chunk,
         for (int i = 0; i < part.ancestor_count; ++i)
             add_values(cache, part.ancestors[i], part.ancestors[i] + 1, weights + (part.prefix + i - first), stride, group, sum);
     }
+}
+
+void attend_chunk(const AttentionJob& job, const AttentionTask& task, int chunk, float* floats, float* scratch) {
+    (job.layout.quantized ? attend_chunk_as<int8_t> : attend_chunk_as<uint16_t>)(job, task, chunk, floats, scratch);
 }
 
 // Adds a chunk's result to that of the chunks before it. A chunk of which a query sees nothing leaves it as it is.

@@ -20,7 +20,7 @@ constexpr int kPackingVersion = 4;  // of the layouts and the quantiser, since p
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;
 constexpr int kBlock = 64;
-constexpr int kGroup = 32;           // inputs that share a scale
+constexpr int kGroup = 32;           // inputs, or dimensions of an 8-bit key or value, that share a scale
 constexpr int kMaxLinearRows = 128;  // of one LinearJob
 constexpr int kStreams = 4;          // the most panels in one task
 constexpr int kPrefetchDistance = 8192;
@@ -99,9 +99,21 @@ struct PointwiseJob {
 
 // ---- Attention -----------------------------------------------------------------------------------------------
 
-// One head of one page is its keys as fp16 [head_dim][kPage], then its values as fp16 [kPage][value_stride].
 constexpr int kPage = 16;
 constexpr int kValueAlign = 64;  // value_stride is head_dim rounded up to this
+
+// One head of one page is its keys [head_dim][kPage], then its values [kPage][value_stride], in fp16 or as int8 codes.
+// Codes are followed by the fp16 scales of the keys and of the values, each [value_stride / kGroup][kPage].
+struct HeadLayout {
+    bool quantized;
+    size_t values, key_scales, value_scales, size;  // where each part starts, and where the head ends, in bytes
+};
+
+static constexpr HeadLayout head_layout(size_t head_dim, size_t value_stride, bool quantized) {
+    size_t dimension = quantized ? kPage : 2 * kPage, scales = quantized ? value_stride / kGroup * 2 * kPage : 0;
+    size_t end = (head_dim + value_stride) * dimension;
+    return {quantized, head_dim * dimension, end, end + scales, end + 2 * scales};
+}
 
 // A row writes its key and value to `slot` of its sequence, and sees slots [0, prefix) followed by `ancestors`.
 struct AttentionRow {
@@ -127,8 +139,8 @@ struct AttentionJob {
     float growth;
     int growth_period;
     const float* sinks;  // [heads] scores that join the softmax and have no value, or null
-    uint16_t* cache;  // this layer's [page][kv_head][head_size]
-    size_t head_size;
+    char* cache;  // this layer's [page][kv_head][layout.size]
+    HeadLayout layout;
     float* output;  // [rows][output_stride]
     size_t output_stride;
 };

@@ -64,7 +64,7 @@ int Program::record_attention(int heads, int qkv, int rope_table, int layer, Att
                          .growth_period = settings.growth_period,
                          .sinks = or_null(settings.sinks),
                          .cache = cache.data,
-                         .head_size = cache.head_size(),
+                         .layout = cache.layout(),
                          .output = output.data,
                          .output_stride = output.stride()};
         run_attention(pass.device, output.rows(pass), job, settings.writes);

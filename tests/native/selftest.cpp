@@ -151,12 +151,28 @@ static int random_input(std::shared_ptr<Device> device, Program& program, int wi
     return program.embed(pack(device, "F32", random_floats(kLength * width, width), width), false);
 }
 
-static Floats check_attention(std::shared_ptr<Device> device, int window) {
-    constexpr int head_dim = 24;
-    Program program = program_with({2, head_dim, window});
+static Floats check_attention(std::shared_ptr<Device> device, int window, bool quantized) {
+    constexpr int head_dim = 40;
+    Program program = program_with({.kv_heads = 2, .head_dim = head_dim, .window = window, .quantized = quantized});
     int rope_table = program.rope_table(random_floats(window ? 5 : head_dim / 2, 5), 1, false);
     AttentionSettings settings{.query_norm = Floats(head_dim, 2), .sinks = random_floats(window ? 6 : 0, 6), .eps = 0.01f, .scale = 0.2f};
     return check_paths(*device, program, program.attention(random_input(device, program, 10 * head_dim), rope_table, 0, settings));
+}
+
+// A row that sees only itself gives its value as the cache holds it, and so does a copy of its slot.
+static void check_cached_codes(std::shared_ptr<Device> device) {
+    constexpr int head_dim = 70;
+    auto store = std::make_shared<KVStore>(std::vector{LayerShape{.kv_heads = 1, .head_dim = head_dim, .quantized = true}}, 5, 5, 1);
+    Program program(store);
+    Floats qkv = random_floats(3 * head_dim, 12), expected(qkv.end() - head_dim, qkv.end());
+    program.keep(program.attention(program.embed(pack(device, "F32", qkv, 3 * head_dim), false), program.rope_table({1}, 1, false), 0, {}));
+    round_in_groups(expected, kGroup, false);
+    Rows rows = causal(0, 1);
+    Floats first = run(*device, program, rows, head_dim);
+    expect(close(first, expected, 5e-4f), *device, "a value in 8 bits");  // the scale is rounded to fp16
+    store->copy(*device, {2 * kPage}, {5}, false);
+    rows.prefixes = {0}, rows.ancestor_slots = {{kPage + 5}};
+    expect(run(*device, program, rows, head_dim) == first, *device, "a copied value in 8 bits");
 }
 
 static Floats check_short_conv(std::shared_ptr<Device> device) {
@@ -198,7 +214,10 @@ int main() {
         for (const Format& format : std::span(kernels->formats, kernels->format_count))
             check_linear(device, format.layout.name);
         for (int window : {0, 19})
-            expect(close(check_attention(device, window), check_attention(portable, window), 1e-5f), *device, "attention values");
+            for (bool quantized : {false, true})
+                expect(close(check_attention(device, window, quantized), check_attention(portable, window, quantized), 1e-5f),
+                       *device, "attention values");
+        check_cached_codes(device);
         for (auto check : {check_short_conv, check_gated_delta, check_experts})
             expect(close(check(device), check(portable), 1e-5f), *device, "the values of a recurrent layer or of experts");
         expect(close(ranking(*device), ranking(*portable), 1e-5f), *device, "ranking");

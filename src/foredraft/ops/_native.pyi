@@ -59,7 +59,10 @@ class LayerShape:
         state_heads: int = 0,
         key_dim: int = 0,
         value_dim: int = 0,
+        quantized: bool = False,
     ) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
 
 class Device:
     def __init__(self, instruction_set: str, threads: int, streams: int, /) -> None: ...
