@@ -67,8 +67,9 @@ bench: $(INSTALLED)
 		$(if $(LLAMA),--llama "$(LLAMA)") $(if $(IK),--ik "$(IK)") $(if $(GGUF),--gguf "$(GGUF)") \
 		$(if $(OPENVINO_VENV),--openvino "$(OPENVINO_VENV)") $(if $(IR),--ir "$(IR)") $(ARGS)
 
+# LLAMA is the folder of a CUDA build's llama-bench and llama-batched-bench.
 bench-gpu: $(GPU_VENV)/.has-cuda
-	"$(GPU_VENV)/bin/python" benchmarks/gpu.py --write docs/gpu.md $(ARGS)
+	"$(GPU_VENV)/bin/python" -m benchmarks.gpu --write docs/gpu.md $(if $(LLAMA),--llama "$(LLAMA)") $(ARGS)
 
 test-gguf: $(INSTALLED) $(LLAMA_SOURCE)/convert_hf_to_gguf.py
 	LLAMA_SOURCE="$(abspath $(LLAMA_SOURCE))" "$(BIN)/python" -m pytest tests/llama_cpp $(ARGS)

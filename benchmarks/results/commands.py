@@ -70,7 +70,7 @@ def _llama_cpp(server: Server, suite: Suite, options: Namespace) -> Command:
     elif setting:
         words += ["--spec-type", "draft-simple", "-md", gguf_file(options, DRAFT_SIZE, "Q8_0")]
         words += ["--spec-draft-n-max", str(setting.tokens), "--spec-draft-p-min", str(setting.min_prob)]
-    return Command(words=words, version=options.llama_version or _llama_version(program))
+    return Command(words=words, version=options.llama_version or llama_version(program))
 
 
 def _ik_llama_cpp(server: Server, suite: Suite, options: Namespace) -> Command:
@@ -83,7 +83,7 @@ def _ik_llama_cpp(server: Server, suite: Suite, options: Namespace) -> Command:
         words += ["-md", gguf_file(options, DRAFT_SIZE, "Q8_0")]
         words += ["--spec-type", f"draft:n_max={setting.tokens},p_min={setting.min_prob}"]
     # It does not set SO_REUSEADDR, so for a minute after it stops, no other engine can listen on its port.
-    return Command(words=words, version=_llama_version(program), port_offset=100)
+    return Command(words=words, version=llama_version(program), port_offset=100)
 
 
 def _openvino(server: Server, suite: Suite, options: Namespace) -> Command:
@@ -146,7 +146,7 @@ def _existing(folder: Path | None, name: str, variable: str) -> Path:
     return (folder / name).absolute()
 
 
-def _llama_version(program: Path) -> str:
+def llama_version(program: Path) -> str:
     found = re.search(r"^version: (.+)", _output(program, "--version"), re.MULTILINE)
     return found[1] if found else "unknown"
 

@@ -1,20 +1,17 @@
-import json
-import re
-import runpy
-import shutil
-import sys
-from pathlib import Path
+"""The parts of `make bench-gpu` that only the CUDA back end reaches. tests/bench runs every other case on the CPU."""
 
-ROOT = Path(__file__).parents[2]
+import os
+
+from bench import mock_llama_bench
+from gpu_benchmark import Rehearsal
 
 
-def test_the_benchmark_fills_the_table_in_the_docs(tmp_path, monkeypatch):
-    page = Path(shutil.copy(ROOT / "docs/gpu.md", tmp_path))
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-    shape = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1} | heads
-    sizes = ["--context", "4", "--tokens", "2", "--rounds", "1", "--bandwidth", "1", "--shape", json.dumps(shape)]
-    monkeypatch.setattr(sys, "argv", ["gpu.py", "--write", str(page), *sizes])
-    runpy.run_path(str(ROOT / "benchmarks/gpu.py"), run_name="__main__")
-    text = page.read_text()
-    assert text.startswith("# GPUs")
-    assert len(re.findall(r"\| [\d.]+ \| \d+% \| [\d.]+x \| -?[\d.]+x \|\n", text)) == 3
+def test_the_benchmark_times_a_model_and_sweeps_the_tiles(tmp_path):
+    peer = mock_llama_bench.install(tmp_path / "llama")
+    rehearsal = Rehearsal(tmp_path / "out", "cuda")("qwen3-30b-a3b-q4_k_m", "tiles", "--llama", peer)
+    model, tiles = rehearsal.figures().values()
+    assert rehearsal.row("Qwen3-30B-A3B in Q4_K_M: decode")[2] == f"{model['decode'] / mock_llama_bench.DECODE:.2f}x"
+    assert "|" in tiles["table"]
+    assert tiles["table"] in rehearsal.report
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        assert 0 < model["allocated"] <= model["peak"]
