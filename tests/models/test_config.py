@@ -165,7 +165,7 @@ def test_dtype_in_either_layout():
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "its own code"),
         ({"is_causal": False}, "bidirectional"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization": {"bits": 4}}, "quantised"),
         ({"torch_dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),

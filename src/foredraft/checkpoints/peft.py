@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from foredraft.checkpoints.peft_config import MERGE_FIRST, AdapterConfig
-from foredraft.checkpoints.safetensors import Checkpoint, Entry, read_header, text_name
+from foredraft.checkpoints.safetensors import OTHER_SENSES, Checkpoint, Entry, read_header, text_name
 from foredraft.errors import ForedraftError
 from foredraft.ops.dtype import Tensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
-_OTHER_SENSES = re.compile(r"\.(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 _TENSOR = re.compile(
     r"""base_model\.model\.(?P<layer>((?!lora_).)+?)\.(
         (modules_to_save\.|(?P<frozen>base_layer\.|original_module\.))?(?P<whole>weight|bias)
@@ -53,7 +52,7 @@ class Adapter:
         self.factors: dict[str, dict[str, str]] = {}
         """For each layer that it updates, the names of the update's tensors."""
         for tensor, entry in read_header(path).items():
-            if _OTHER_SENSES.search(tensor):
+            if OTHER_SENSES.search(tensor):
                 continue
             if not (found := _TENSOR.fullmatch(text_name(tensor))):
                 raise ForedraftError(f"{name} has the tensor {tensor}, which is no part of plain LoRA; {MERGE_FIRST}.")

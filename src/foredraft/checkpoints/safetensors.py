@@ -6,11 +6,13 @@ the file, and mapped pages would count as resident memory beside the packed copi
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -20,7 +22,15 @@ from foredraft.ops.dtype import DType, Tensor
 CHUNK_BYTES = 4 << 20
 FLOATS = {dtype.name: dtype for dtype in DType if not dtype.quantized}
 SCALE_SUFFIXES = (".row_scale", ".column_scale")
-_INTEGERS = {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
+_INTEGERS = {"U8": np.uint8, "F8_E8M0": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
+ELEMENTS = {
+    **{name: dtype.block for name, dtype in FLOATS.items()},
+    **{name: np.dtype(kind) for name, kind in _INTEGERS.items()},
+    "F8_E4M3": np.dtype(float8_e4m3fn),
+}
+"""The NumPy type in which each type of safetensors is read."""
+OTHER_SENSES = re.compile(r"(^|\.)(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+"""Finds the tensors of a multimodal model that its language model does not use."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,11 @@ class Checkpoint:
     def names(self) -> set[str]:
         return set(self._entries)
 
+    @property
+    def widened(self) -> list[str]:
+        """The kinds of quantised weights that have no kernels. They are quantised again, to 8 bits."""
+        return []
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entry(name).shape
 
@@ -72,7 +87,7 @@ class Checkpoint:
     def read_integers(self, name: str, size: int) -> NDArray[np.int64]:
         if (entry := self._entry(name)).dtype not in ("I32", "I64") or entry.shape != (size,):
             raise ForedraftError(f"{name} of {self._model_name} is not {size} integers; save the model again.")
-        return _read_rows(entry, 0, size).astype(np.int64)
+        return read_entry(entry, 0, size).astype(np.int64)
 
     def read_chunks(self, name: str, shape: Sequence[int], *, stored: bool = False) -> Iterator[tuple[int, Tensor]]:
         """The tensor as runs of whole rows, each with the index of its first row and about `CHUNK_BYTES` long."""
@@ -103,11 +118,11 @@ class Checkpoint:
 
     def _entry(self, name: str) -> Entry:
         if name not in self:
-            raise ForedraftError(f"{self._model_name} lacks the tensor {name}; download or save the whole model again.")
+            raise lacks(self._model_name, name)
         return self._entries[name]
 
     def _rows(self, name: str, first: int, count: int) -> Tensor:
-        return _read_rows(self._entries[name], first, count)
+        return read_entry(self._entries[name], first, count)
 
 
 class PackedCheckpoint(Checkpoint):
@@ -177,10 +192,19 @@ def read_bytes(entry: Entry, first: int, count: int, row_bytes: int) -> NDArray[
     return data.reshape(count, row_bytes)
 
 
-def _read_rows(entry: Entry, first: int, count: int) -> Tensor:
-    dtype = FLOATS[entry.dtype].block if entry.dtype in FLOATS else np.dtype(_INTEGERS[entry.dtype])
+def read_entry(entry: Entry, first: int, count: int) -> Tensor:
+    """Some entries of a tensor's first axis."""
+    dtype = ELEMENTS[entry.dtype]
     data = read_bytes(entry, first, count, math.prod(entry.shape[1:]) * dtype.itemsize)
     return data.view(dtype).reshape(count, *entry.shape[1:])
+
+
+def read_whole(entry: Entry) -> Tensor:
+    return read_entry(replace(entry, shape=(1, *entry.shape)), 0, 1).reshape(entry.shape)
+
+
+def lacks(model_name: str, tensor: str) -> ForedraftError:
+    return ForedraftError(f"{model_name} lacks the tensor {tensor}; download or save the whole model again.")
 
 
 def damaged(path: Path) -> ForedraftError:

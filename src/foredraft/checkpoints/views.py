@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foredraft.checkpoints.safetensors import Checkpoint
-from foredraft.ops.dtype import DType, Tensor
+from foredraft.ops.dtype import DType, Tensor, common_dtype
 
 
 class View(NamedTuple):
@@ -38,7 +38,8 @@ class ViewedCheckpoint(Checkpoint):
         return self._base.dtype(self._source(name))
 
     def storage(self, name: str) -> DType:
-        return self._base.storage(self._source(name))
+        sources = self._views[name].sources if name in self._views else [name]
+        return common_dtype(set(map(self._base.storage, sources)))
 
     def read(self, name: str, shape: Sequence[int]) -> Tensor:
         if name not in self._views:
@@ -49,7 +50,7 @@ class ViewedCheckpoint(Checkpoint):
         if name not in self._views:
             return self._base.read_chunks(name, shape, stored=stored)
         self.check(name, shape)
-        return self._selected(self._views[name], stored)
+        return self._selected(self._views[name], self.storage(name) if stored else None)
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         view = self._views.get(name)
@@ -59,9 +60,11 @@ class ViewedCheckpoint(Checkpoint):
     def _source(self, name: str) -> str:
         return self._views[name].sources[0] if name in self._views else name
 
-    def _selected(self, view: View, stored: bool) -> Iterator[tuple[int, Tensor]]:
+    def _selected(self, view: View, storage: DType | None) -> Iterator[tuple[int, Tensor]]:
+        """A source keeps its blocks only if they are of the type `storage`."""
         first_row = 0
         for source in view.sources:
+            stored = self._base.storage(source) is storage
             for first in range(0, view.shape[0], view.step):
                 rows = view.select(self._base.read_rows(source, first, view.step, stored=stored))
                 yield first_row, np.ascontiguousarray(rows)

@@ -48,10 +48,11 @@ class Decoder:
         """The logits, followed by any auxiliary hidden states side by side, as [rows, aux layers * hidden]."""
         return self._run(rows)
 
-    def some_layers(self, layers: slice, pages: int) -> "Decoder":
+    def some_layers(self, layers: slice, pages: int, transient: TransientSize | None = None) -> "Decoder":
         """A shallower model on the same weights, with a KV cache of its own."""
         weights = replace(self.weights, layers=self.weights.layers[layers])
-        return Decoder(replace(self.config, layers=self.config.layers[layers]), weights, self.backend, pages)
+        config = replace(self.config, layers=self.config.layers[layers])
+        return Decoder(config, weights, self.backend, pages, transient=transient)
 
 
 def forward(

@@ -63,8 +63,6 @@ class Family:
     """What transformers assumes for fields that config.json leaves out."""
     read: Callable[[Json], ModelSpec]
     """Describes a model from its config.json, in which the defaults have been filled in."""
-    quantized_by: str | None = None
-    """The `quant_method` of the family's pre-quantised safetensors, if those can be read."""
     own_code: str | None = None
     """A class that `auto_map` may name, because transformers has since taken that code in. It is never run."""
     gguf: GgufLayout | None = None

@@ -1,7 +1,5 @@
 """Opens a GGUF file as a model. Its metadata is translated to the fields of config.json, which the family reads."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -16,8 +14,7 @@ from foredraft.models.gguf_config import config_fields, rope_scaling
 from foredraft.models.gguf_names import NAMES, with_mtp
 from foredraft.models.spec import MLP, Attention, GatedDelta, LayerSpec, ModelSpec
 from foredraft.models.views import with_views
-from foredraft.models.weights import StoredWeights, tensor_shapes
-from foredraft.ops.dtype import DType
+from foredraft.models.weights import tensor_shapes
 
 _ROPE_DIVISORS = "rope_freqs.weight"
 _LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
@@ -54,15 +51,6 @@ class GgufModel:
                 "layers."
             )
 
-    @property
-    def stored(self) -> StoredWeights:
-        checkpoint, in_layers, nbytes = self.checkpoint, Counter[DType](), 0.0
-        for name in checkpoint.names():
-            dtype, weights = checkpoint.storage(name), math.prod(checkpoint.shape(name))
-            in_layers[dtype] += weights * name.startswith(NAMES.layers)
-            nbytes += weights * dtype.bytes_per_weight
-        return StoredWeights(max(in_layers, key=in_layers.__getitem__), nbytes)
-
 
 def own_metadata(file: GgufFile, architecture: str) -> Json:
     """The metadata whose keys begin with the architecture's name, without that prefix."""
@@ -90,7 +78,6 @@ def read_layers(name: str, file: GgufFile, layout: GgufLayout, config: Json) -> 
         layers=tuple(_complete_layer(layer, index, window, checkpoint) for index, layer in enumerate(spec.layers)),
         names=with_mtp(replace(NAMES, **layout.names), len(spec.layers)),  # type: ignore[arg-type]
         norm_offset=0.0,  # llama.cpp's converter has added any offset to the norms' weights already.
-        mxfp4_experts=any(entry.dtype == DType.MXFP4.name for entry in file.tensors.values()),
     ), checkpoint
 
 

@@ -12,7 +12,7 @@ from foredraft.checkpoints.packed import PackedFile
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.models.spec import ModelSpec
 from foredraft.models.views import with_views
-from foredraft.ops.dtype import QUANTIZED, DType
+from foredraft.ops.dtype import QUANTIZED, DType, common_dtype
 from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Quantization, Value
 from foredraft.ops.smoothing import SmoothedMatrix
 
@@ -50,7 +50,7 @@ class WeightLoader(ABC):
         """Stack the named projections in as few matrices as their types allow. Their outputs lie side by side."""
         return [self.matrix(names, inputs, bias=bias, exact=exact, fed_by=fed_by)]
 
-    def mixes_quantized_types(self, names: Projections) -> bool:
+    def mixes_quantized_types(self, names: Projections, inputs: int) -> bool:
         """Whether one matrix could hold these projections only by quantising some of them again."""
         return False
 
@@ -65,11 +65,56 @@ def project(ops: Ops[Value], x: Value, segments: Sequence[Matrix], norm: Norm | 
     return ops.concat(parts) if parts[1:] else parts[0]
 
 
-class CheckpointLoader(WeightLoader):
-    """Moves weights from a checkpoint into a back end's layout, a few megabytes at a time.
+class TypedLoader(WeightLoader):
+    """Chooses the type of each of a back end's matrices, both for loading and for the memory plan.
 
-    `quantize` applies to weights that are stored as floats. Others stay as they are, if the back end can hold them.
+    `quantize` applies to weights that are stored as floats, and int4 also to FP8. Others stay as they are, if the
+    back end can hold them.
     """
+
+    def __init__(self, spec: ModelSpec, backend: Backend, quantize: Quantization | None) -> None:
+        super().__init__(spec)
+        self._backend = backend
+        self._quantize = quantize
+
+    def segments(
+        self, names: Projections, inputs: int, *, bias: bool = False, exact: bool = False, fed_by: Norm | None = None
+    ) -> list[Matrix]:
+        runs = groupby(names.items(), lambda item: self._dtype(item[0], inputs, exact))
+        return [self.matrix(dict(run), inputs, bias=bias, exact=exact, fed_by=fed_by) for _, run in runs]
+
+    def mixes_quantized_types(self, names: Projections, inputs: int) -> bool:
+        dtypes = {self._dtype(name, inputs) for name in names}
+        return len(dtypes) > 1 and common_dtype(dtypes).quantized
+
+    @abstractmethod
+    def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
+        """A projection with only the chosen outputs, in their order."""
+
+    @abstractmethod
+    def _types(self, name: str, inputs: int) -> tuple[DType, DType]:
+        """A projection's `Checkpoint.storage` and its `Checkpoint.dtype`."""
+
+    def _matrix_dtype(self, names: Projections, inputs: int, exact: bool) -> DType:
+        return common_dtype({self._dtype(name, inputs, exact) for name in names})
+
+    def _dtype(self, name: str, inputs: int, exact: bool = False) -> DType:
+        storage, floats = self._types(name, inputs)
+        if self._keeps(storage):
+            return storage
+        if exact or not self._quantize:
+            return floats
+        names = self.spec.names
+        suffers_from_4_bits = name in (names.embedding, names.head, names.per_layer_embedding)
+        return DType.Q8_0 if suffers_from_4_bits else QUANTIZED[self._quantize]
+
+    def _keeps(self, storage: DType) -> bool:
+        """Whether weights of this type are quantised already, and stay as they are."""
+        return storage.quantized and self._backend.quantizes and (storage, self._quantize) != (DType.FP8, "int4")
+
+
+class CheckpointLoader(TypedLoader):
+    """Moves weights from a checkpoint into a back end's layout, a few megabytes at a time."""
 
     def __init__(
         self,
@@ -80,10 +125,8 @@ class CheckpointLoader(WeightLoader):
         quantize: Quantization | None,
         packed: PackedFile | None = None,
     ) -> None:
-        super().__init__(spec)
+        super().__init__(spec, backend, quantize)
         self._checkpoint = with_views(checkpoint, spec)
-        self._backend = backend
-        self._quantize = quantize
         self._packed = packed
 
     def matrix(
@@ -96,7 +139,7 @@ class CheckpointLoader(WeightLoader):
         exact: bool = False,
         fed_by: Norm | None = None,
     ) -> Matrix:
-        checkpoint, dtype = self._checkpoint, _common_dtype({self._dtype(name, exact) for name in names})
+        checkpoint, dtype = self._checkpoint, self._matrix_dtype(names, inputs, exact)
         stored = [checkpoint.storage(f"{name}.weight") for name in names]
         chunks = [
             checkpoint.read_chunks(f"{name}.weight", [size, inputs], stored=storage is dtype)
@@ -105,7 +148,7 @@ class CheckpointLoader(WeightLoader):
         outputs = sum(names.values()) // (1 + gated)
         cached = self._packed if self._packed and self._packed.complete else None
         result = (cached.take if cached else self._backend.matrix)(outputs, inputs, dtype, gated=gated)
-        if fed_by and dtype.quantized and not any(storage.quantized for storage in stored):
+        if fed_by and dtype.quantized and not any(map(self._keeps, stored)):
             assert isinstance(result, SmoothedMatrix)
             result.fold_norm_scales(fed_by)
         if not cached:
@@ -120,19 +163,8 @@ class CheckpointLoader(WeightLoader):
             result.load_bias(np.concatenate([self.array(f"{name}.bias", [size]) for name, size in names.items()]))
         return result
 
-    def segments(
-        self, names: Projections, inputs: int, *, bias: bool = False, exact: bool = False, fed_by: Norm | None = None
-    ) -> list[Matrix]:
-        runs = groupby(names.items(), lambda item: self._dtype(item[0], exact))
-        return [self.matrix(dict(run), inputs, bias=bias, exact=exact, fed_by=fed_by) for _, run in runs]
-
-    def mixes_quantized_types(self, names: Projections) -> bool:
-        dtypes = set(map(self._dtype, names))
-        return len(dtypes) > 1 and _common_dtype(dtypes).quantized
-
     def some_rows(self, name: str, shape: list[int], chosen: NDArray[np.int64]) -> Matrix:
-        """A projection with only the chosen outputs, in their order."""
-        weights, dtype = f"{name}.weight", self._dtype(name)
+        weights, dtype = f"{name}.weight", self._dtype(name, shape[1])
         stored = self._checkpoint.storage(weights) is dtype
         chunks = self._checkpoint.read_chunks(weights, shape, stored=stored)
         first = next(chunks)
@@ -147,22 +179,8 @@ class CheckpointLoader(WeightLoader):
     def array(self, name: str, shape: list[int]) -> NDArray[np.float32]:
         return self._checkpoint.read(name, shape).astype(np.float32)
 
-    def _dtype(self, name: str, exact: bool = False) -> DType:
-        stored = self._checkpoint.storage(f"{name}.weight")
-        if stored.quantized and self._backend.quantizes:
-            return stored
-        if exact or not self._quantize:
-            return self._checkpoint.dtype(f"{name}.weight")
-        names = self.spec.names
-        suffers_from_4_bits = name in (names.embedding, names.head, names.per_layer_embedding)
-        return DType.Q8_0 if suffers_from_4_bits else QUANTIZED[self._quantize]
-
-
-def _common_dtype(dtypes: set[DType]) -> DType:
-    """The experts' gates and up projections are interleaved, so they need one type even if a file mixes them."""
-    if len(dtypes) == 1:
-        return next(iter(dtypes))
-    return DType.Q8_0 if any(dtype.quantized for dtype in dtypes) else DType.F32
+    def _types(self, name: str, inputs: int) -> tuple[DType, DType]:
+        return self._checkpoint.storage(f"{name}.weight"), self._checkpoint.dtype(f"{name}.weight")
 
 
 class ShapeRecorder(WeightLoader):

@@ -13,7 +13,8 @@ from foredraft.models.source import ModelSource
 
 # GGUF files often begin with the original's owner, as in Qwen_Qwen3-4B. Meta published some Llamas as Meta-Llama.
 _OWNER = r"((qwen|meta-llama|openbmb)_)?(meta-)?"
-_FORMAT = r"([-_.:](gguf|ud|b?f16|f32|fp16|i?q\d(_[a-z0-9]{1,3})*|\d{5}-of-\d{5}))*"
+_QUANTIZED = r"awq|gptq|int[48]|fp8|(nv|mx)fp4|dynamic|block|quantized|w[48]a(8|16)"
+_FORMAT = rf"([-_.:](gguf|ud|b?f16|f32|fp16|i?q\d(_[a-z0-9]{{1,3}})*|\d{{5}}-of-\d{{5}}|{_QUANTIZED}))*"
 
 
 def find_published(target: ModelSource) -> list[PublishedDrafter]:

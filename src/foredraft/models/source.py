@@ -2,9 +2,11 @@
 
 import copy
 import logging
+import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -30,14 +32,16 @@ from foredraft.checkpoints.files import (
     weight_files,
 )
 from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
-from foredraft.checkpoints.mxfp4 import Mxfp4Checkpoint
 from foredraft.checkpoints.peft import Adapter, MergedCheckpoint
 from foredraft.checkpoints.peft_config import parse_adapter_config
+from foredraft.checkpoints.quantized.config import MXFP4
+from foredraft.checkpoints.quantized.tensors import QuantizedCheckpoint
 from foredraft.checkpoints.safetensors import Checkpoint, read_start
 from foredraft.errors import ForedraftError
 from foredraft.models.families import parse_config
+from foredraft.models.sizes import SizeRecorder, TensorTypes
 from foredraft.models.spec import ModelSpec
-from foredraft.models.weights import StoredWeights, active_parameter_count, estimate_bytes, parameter_count
+from foredraft.models.weights import active_parameter_count, head_name, load_with, parameter_count, tensor_shapes
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
@@ -51,6 +55,11 @@ class HubName(NamedTuple):
     """One of its GGUF files."""
     tag: str | None
     """The quantisation of one of its GGUF files."""
+
+
+class StoredWeights(NamedTuple):
+    dtype: DType
+    """The type of most weights of the model's layers."""
 
 
 class ModelFiles:
@@ -93,6 +102,13 @@ class ModelFiles:
             hub.fetch_weights(name, root, [path.relative_to(root).as_posix() for path in paths])
         return paths
 
+    def open_if_present(self, open_weights: Callable[[], Checkpoint]) -> Checkpoint | None:
+        """Open the weights for an estimate, unless they have to be downloaded. Loading will report any damage."""
+        with suppress(ForedraftError):
+            if self.gguf or all((self.folder / file).is_file() for file in weight_files(self.folder, self.names)):
+                return open_weights()
+        return None
+
 
 class ModelSource:
     """A decoder that is known to be supported, before its weights are downloaded."""
@@ -106,10 +122,36 @@ class ModelSource:
         self.config: ModelSpec = self._format.config
         self.vocabulary: Path | GgufVocabulary = self._format.vocabulary
         """What its `Tokenizer` is made from."""
-        self.quantized: StoredWeights | None = self._format.quantized
-        """How its weights are stored, if it is a quantised GGUF file."""
-        self.converted = files.gguf is not None
+        # gpt-oss was published in MXFP4, so that is no copy.
+        is_quantized_copy = self.config.quantization is not None and self.config.quantization.method != MXFP4
+        self.converted = files.gguf is not None or is_quantized_copy
         """Whether its matrices may have been rounded on their way from the original model."""
+        self._has_announced = False
+
+    @cached_property
+    def quantized(self) -> StoredWeights | None:
+        """How its weights are stored, if that is in a quantised type.
+
+        MXFP4 does not count, since gpt-oss has no other form, and every back end has to run it.
+        """
+        if not self.converted:
+            return None
+        types, counts = TensorTypes(self.config, self.header), Counter[DType]()
+        for name, shape in tensor_shapes(self.config).items():
+            if name.startswith(self.config.names.layers) and len(shape) == 2:
+                counts[types.of(name.removesuffix(".weight"), shape[1])[0]] += math.prod(shape)
+        [(dtype, _)] = counts.most_common(1)
+        return StoredWeights(dtype) if dtype.quantized and dtype is not DType.MXFP4 else None
+
+    @cached_property
+    def header(self) -> Checkpoint | None:
+        """Its weights, if they can be opened without a download."""
+        return self._format.files.open_if_present(self._format.weights)
+
+    @cached_property
+    def expected_head(self) -> str:
+        """What `head_name` will probably be."""
+        return head_name(self.config, self.header, chunks=1)
 
     @cached_property
     def parameter_count(self) -> int:
@@ -119,21 +161,33 @@ class ModelSource:
     def active_parameter_count(self) -> int:
         return active_parameter_count(self.config)
 
-    def weight_bytes(self, backend: Backend, quantize: Quantization | None, spec: ModelSpec | None = None) -> float:
+    def weight_bytes(self, backend: Backend, quantize: Quantization | None, spec: ModelSpec | None = None) -> int:
         """The memory that its weights will take on that back end. `spec` replaces its own config."""
-        if self.quantized and backend.quantizes:
-            return self.quantized.nbytes
-        return estimate_bytes(self.parameter_count, spec or self.config, quantize)
+        recorder = SizeRecorder(spec or self.config, self.header, backend, quantize=quantize)
+        return load_with(recorder, self.expected_head).nbytes
+
+    def requantized_bytes(self, backend: Backend, quantize: Quantization) -> int:
+        """What the model would take if its original floats were quantised so, whatever these files hold."""
+        if not self.quantized:
+            return self.weight_bytes(backend, quantize)
+        recorder = SizeRecorder(replace(self.config, quantization=None), None, backend, quantize=quantize)
+        return load_with(recorder, self.expected_head).nbytes
 
     def weights(self) -> Checkpoint:
         """Open the weights, after downloading those that are not in the cache."""
-        return self._format.weights()
+        checkpoint = self._format.weights()
+        if not self._has_announced and checkpoint.widened:
+            self._has_announced = True
+            logging.getLogger("foredraft").warning(
+                "The %s weights of %s are widened to int8, because no kernel takes them as they are. They are rounded "
+                "again, and may take more memory than in the file; a GGUF file in Q4_K_M or Q8_0 runs unchanged.",
+                *(", ".join(checkpoint.widened), self.name),
+            )
+        return checkpoint
 
 
 class _Whole:
     """A whole model in safetensors, as transformers saves it."""
-
-    quantized = None
 
     def __init__(self, files: ModelFiles) -> None:
         self.files, self.vocabulary = files, files.folder
@@ -147,14 +201,14 @@ class _Whole:
         weight_files(files.folder, files.names)
 
     def weights(self) -> Checkpoint:
-        kind = Mxfp4Checkpoint if self.config.mxfp4_experts else Checkpoint
-        return kind(self.files.name, self.files.weight_paths(), [self.files.folder / CONFIG])
+        name, paths, settings = self.files.name, self.files.weight_paths(), [self.files.folder / CONFIG]
+        if self.config.quantization:
+            return QuantizedCheckpoint(name, paths, settings, self.config.quantization)
+        return Checkpoint(name, paths, settings)
 
 
 class _Adapted:
     """A PEFT adapter on its base model. Its own weights are fetched at once, since they can change the shape."""
-
-    quantized = None
 
     def __init__(self, files: ModelFiles) -> None:
         self._settings = files.folder / ADAPTER_CONFIG
@@ -166,6 +220,12 @@ class _Adapted:
             if base.gguf or is_adapter(base.names):
                 raise ForedraftError(f"{base.name} is not a whole model in safetensors; name the original model.")
             self._base = _Whole(base)
+            if self._base.config.quantization:
+                raise ForedraftError(
+                    f"{base.name} is quantised, so an adapter cannot be merged into it; name the original model."
+                )
+        self.files = base
+        """Those whose weights may still have to be downloaded."""
         self._adapter = Adapter(files.name, config, *files.weight_paths())
         self.config = replace(
             self._base.config,
@@ -175,7 +235,7 @@ class _Adapted:
         self.vocabulary = files.folder if files.names.intersection(VOCABULARIES) else base.folder
 
     def weights(self) -> Checkpoint:
-        base, untie = self._base.files, self._base.config.tied_head and not self.config.tied_head
+        base, untie = self.files, self._base.config.tied_head and not self.config.tied_head
         return MergedCheckpoint(self._adapter, base.weight_paths(), [self._settings, base.folder / CONFIG], untie=untie)
 
 
@@ -189,19 +249,10 @@ class _Gguf:
         file = read_gguf(files.gguf)
         with prefixed(files.name):
             model = GgufModel(files.name, file)
-        self.config, self.vocabulary, stored = model.spec, model.vocabulary, model.stored
-        # A GPU widens MXFP4, so such a file counts as one of floats, whose experts `estimate_bytes` knows about.
-        self.quantized = stored if stored.dtype.quantized and stored.dtype is not DType.MXFP4 else None
-        self._name, self._checkpoint, self._unannounced = files.name, model.checkpoint, model.checkpoint.widened
+        self.files, self.config, self.vocabulary = files, model.spec, model.vocabulary
+        self._checkpoint = model.checkpoint
 
     def weights(self) -> Checkpoint:
-        if self._unannounced:
-            logging.getLogger("foredraft").warning(
-                "The %s weights of %s are widened to int8, so they take more memory than in the file. K-quants, "
-                "such as Q4_K_M, run as they are.",
-                *(", ".join(self._unannounced), self._name),
-            )
-            self._unannounced = []
         return self._checkpoint
 
 

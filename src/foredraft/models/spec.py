@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from foredraft.checkpoints.quantized.scheme import QuantizationConfig
 from foredraft.errors import ForedraftError
 from foredraft.models.names import TensorNames
 from foredraft.models.rope import Rope
@@ -160,8 +161,8 @@ class ModelSpec:
     names: TensorNames = field(default_factory=TensorNames)
     dtype: DType
     """The type of the weights according to config.json, for estimates before the download."""
-    mxfp4_experts: bool = False
-    """Whether the experts' weights are in MXFP4 instead."""
+    quantization: QuantizationConfig | None = None
+    """Which layers are quantised instead, and how, if the model is in safetensors."""
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float]
     """The model's recommended settings, keyed by the field names of `SamplingParams`."""

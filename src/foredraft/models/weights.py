@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from foredraft.models.blocks.recurrent import DeltaWeights, ShortConvWeights, lo
 from foredraft.models.loaders import CheckpointLoader, ShapeRecorder, WeightLoader
 from foredraft.models.spec import GatedDelta, LayerSpec, ModelSpec, ShortConv
 from foredraft.models.views import with_views
-from foredraft.ops.dtype import QUANTIZED, DType
 from foredraft.ops.protocol import Backend, Matrix, Norm, Quantization
 
 Mixer = AttentionWeights | ShortConvWeights | DeltaWeights
@@ -73,15 +72,6 @@ class Weights:
         return sum(part.nbytes for part in self.layers) + sum(table.nbytes for table in tables)
 
 
-class StoredWeights(NamedTuple):
-    """What a GGUF file holds."""
-
-    dtype: DType
-    """The type of most weights of its layers."""
-    nbytes: float
-    """The memory that they all take in the types that the CPU kernels keep them in."""
-
-
 def load_weights(
     spec: ModelSpec,
     checkpoint: Checkpoint,
@@ -95,7 +85,7 @@ def load_weights(
     quantized = quantize or any(viewed.storage(name).quantized for name in shapes)
     packed = open_packed(checkpoint.paths, shapes, quantize, backend) if quantized and not layers else None
     loader = CheckpointLoader(spec, checkpoint, backend, quantize=quantize, packed=packed)
-    weights = _load(loader, layers or range(len(spec.layers)), head_name(spec, checkpoint))
+    weights = load_with(loader, head_name(spec, checkpoint), layers)
     if packed and not packed.complete:
         packed.save()
     return weights
@@ -104,7 +94,7 @@ def load_weights(
 def tensor_shapes(spec: ModelSpec) -> dict[str, list[int]]:
     """The name and shape of every tensor that the model needs. A tied head is listed once, as the embedding."""
     recorder = ShapeRecorder(spec)
-    _load(recorder, range(len(spec.layers)), spec.names.embedding if spec.tied_head else spec.names.head)
+    load_with(recorder, head_name(spec, None))
     return recorder.shapes
 
 
@@ -119,21 +109,10 @@ def active_parameter_count(spec: ModelSpec) -> int:
     return parameter_count(spec) - 3 * idle * spec.hidden_size - per_layer_table
 
 
-def estimate_bytes(parameters: int, spec: ModelSpec, quantize: Quantization | None) -> float:
-    """The memory that a model's weights will take, before any of them is read."""
-    experts = sum(moe.experts * moe.expert.intermediate_size for layer in spec.layers if (moe := layer.moe))
-    packed = 3 * experts * spec.hidden_size if spec.mxfp4_experts else 0
-    widths = (1 if spec.tied_head else 2) * spec.hidden_size + len(spec.layers) * spec.per_layer_size
-    tables = min(parameters - packed, spec.vocab_size * widths)
-    of_tables, of_rest = (DType.Q8_0, QUANTIZED[quantize]) if quantize else (spec.dtype, spec.dtype)
-    shares = (packed, DType.MXFP4), (tables, of_tables), (parameters - packed - tables, of_rest)
-    return sum(count * dtype.bytes_per_weight for count, dtype in shares)
-
-
-def _load(loader: WeightLoader, layers: range, head_name: str) -> Weights:
+def load_with(loader: WeightLoader, head_name: str, layers: range | None = None) -> Weights:
     """Matrices are made in the order in which a pass reads them, so that they lie in that order in memory."""
     spec, embedding_name = loader.spec, loader.spec.names.embedding
-    loaded = [load_layer(loader, index) for index in layers]
+    loaded = [load_layer(loader, index) for index in layers or range(len(spec.layers))]
     head = loader.matrix({head_name: spec.vocab_size}, spec.hidden_size)
     tied = head_name == embedding_name
     embedding = head if tied else loader.matrix({embedding_name: spec.vocab_size}, spec.hidden_size)
@@ -177,13 +156,16 @@ def _load_mixer(loader: WeightLoader, index: int, fed_by: Norm | None) -> Mixer:
     return load_attention(loader, index, fed_by)
 
 
-def head_name(spec: ModelSpec, checkpoint: Checkpoint) -> str:
-    """Some checkpoints claim a tied head and store one that was trained apart. transformers then uses that."""
+def head_name(spec: ModelSpec, checkpoint: Checkpoint | None, *, chunks: int | None = None) -> str:
+    """Some checkpoints claim a tied head and store one that was trained apart. transformers then uses that.
+
+    For an estimate it is enough to compare the first few `chunks` of the two.
+    """
     head, embedding = spec.names.head, spec.names.embedding
-    if spec.tied_head and f"{head}.weight" in checkpoint:
+    if spec.tied_head and checkpoint and f"{head}.weight" in checkpoint:
         both = (
             checkpoint.read_chunks(f"{name}.weight", [spec.vocab_size, spec.hidden_size]) for name in (head, embedding)
         )
-        if not all(np.array_equal(one, other) for (_, one), (_, other) in zip(*both, strict=False)):
+        if not all(np.array_equal(one, other) for (_, one), (_, other) in islice(zip(*both, strict=False), chunks)):
             return head
     return embedding if spec.tied_head else head

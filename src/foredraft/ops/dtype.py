@@ -50,10 +50,13 @@ class DType(Enum):
     def quantized(self) -> bool:
         return self.block_size > 1
 
-    @property
-    def bytes_per_weight(self) -> float:
-        return self.block.itemsize / self.block_size
-
 
 QUANTIZED: dict[Quantization, DType] = {"int8": DType.Q8_0, "int4": DType.Q4_0}
 """The type that each value of the `quantize` setting stands for."""
+
+
+def common_dtype(dtypes: set[DType]) -> DType:
+    """The type of one matrix for weights of all these types, such as a layer's experts when a file mixes them."""
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    return DType.Q8_0 if any(dtype.quantized for dtype in dtypes) else DType.F32

@@ -23,7 +23,6 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def widened(self) -> list[str]:
-        """The file's types that have no kernels. Tensors of these types are quantised again, to 8 bits."""
         matrices = (entry for entry in self._entries.values() if len(entry.shape) > 1)
         return sorted({entry.dtype for entry in matrices} - DType.__members__.keys())
 

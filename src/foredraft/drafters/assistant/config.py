@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, section
 from foredraft.errors import ForedraftError
-from foredraft.models.families import parse_config
+from foredraft.models.families import parse_drafter_config
 from foredraft.models.spec import LayerSpec, ModelSpec
 
 MODEL_TYPES = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
@@ -46,7 +46,7 @@ class AssistantConfig:
 def parse_assistant_config(config: Json) -> AssistantConfig:
     own = {"model_type": MODEL_TYPES[config["model_type"]], "architectures": None, "num_kv_shared_layers": 0}
     tied = {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
-    decoder, clusters = parse_config({**section(config, "text_config"), **own, **tied}, {}), None
+    decoder, clusters = parse_drafter_config({**section(config, "text_config"), **own, **tied}), None
     if flag(config, "use_ordered_embeddings"):
         if decoder.vocab_size % (total := count(config, "num_centroids", default=2048)):
             raise malformed("num_centroids", total, f"a divisor of vocab_size ({decoder.vocab_size})")

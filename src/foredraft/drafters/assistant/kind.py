@@ -1,6 +1,5 @@
 """Finds, checks and loads a Gemma 4 assistant."""
 
-import math
 from collections.abc import Callable
 from typing import ClassVar, Self
 
@@ -19,8 +18,9 @@ from foredraft.drafters.timing import TimedPass
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import FINAL_STATES
 from foredraft.models.loaders import CheckpointLoader, ShapeRecorder
+from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelFiles, prefixed
-from foredraft.models.weights import estimate_bytes, head_name
+from foredraft.models.weights import head_name
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import Rows
 
@@ -69,10 +69,11 @@ class AssistantKind:
             config.spec_for(theirs)
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
-        spec = self._config.decoder
-        parameters = spec.vocab_size * spec.hidden_size + sum(map(math.prod, self._shapes(target).values()))
-        weight_bytes = estimate_bytes(parameters, spec, draft_quantization(backend))
-        return Needs(weight_bytes=weight_bytes, aux_hidden_layers=FINAL_STATES)
+        spec, checkpoint = self._config.spec_for(target.source.config), self._files.open_if_present(self._weights)
+        recorder = SizeRecorder(spec, checkpoint, backend, quantize=draft_quantization(backend))
+        load_assistant_weights(recorder, self._config)
+        recorder.matrix({head_name(spec, None): spec.vocab_size}, spec.hidden_size)
+        return Needs(weight_bytes=recorder.nbytes, aux_hidden_layers=FINAL_STATES)
 
     def fetch(self, target: Target, settings: DraftSettings) -> None:
         checkpoint, spec = self._weights(), self._config.decoder
@@ -102,6 +103,7 @@ class AssistantKind:
                 weight_bytes=weights.nbytes,
                 backend=backend,
                 prepare=prepare,
+                page_bytes=backend.page_bytes(target.config.cache),
                 vocab_size=spec.vocab_size,
             ),
             runners=[runner],

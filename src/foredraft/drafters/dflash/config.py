@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from foredraft.checkpoints.fields import Json, count, flag, malformed, positive
 from foredraft.drafters.dflash.layouts import flat_settings, unsupported_variant
 from foredraft.drafters.identity import Identity, recorded_target
-from foredraft.models.families import parse_config
+from foredraft.models.families import parse_drafter_config
 from foredraft.models.names import TensorNames
 from foredraft.models.spec import ModelSpec
 
@@ -133,7 +133,7 @@ def _read_decoder(settings: Json) -> ModelSpec:
             as_qwen3 |= {"use_sliding_window": True, "sliding_window": count(settings, "sliding_window")}
         elif kind != "full_attention":
             raise unsupported_variant("layer_types", kind)
-    decoder = parse_config({**settings, **as_qwen3}, {})
+    decoder = parse_drafter_config({**settings, **as_qwen3})
     return replace(decoder, names=NAMES, embedding_scale=_factor(settings, "input_embedding_scale"))
 
 

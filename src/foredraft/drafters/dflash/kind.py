@@ -7,14 +7,13 @@ from foredraft.drafters.dflash.d2sd import D2SDDrafter
 from foredraft.drafters.dflash.drafter import DFlashDrafter, DFlashProposer
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.dflash.source import BlockSource
-from foredraft.drafters.dflash.weights import load_block_model
+from foredraft.drafters.dflash.weights import block_model_bytes, load_block_model
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.settings import DraftSettings
 from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.timing import TimedPass
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles
-from foredraft.models.weights import estimate_bytes
 from foredraft.ops.protocol import Backend
 
 
@@ -51,7 +50,7 @@ class DFlashKind(BlockSource):
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         checkpoints, quantize = self.checkpoints(settings), draft_quantization(backend)
         return Needs(
-            weight_bytes=sum(estimate_bytes(c.parameter_count, c.config.decoder, quantize) for c in checkpoints),
+            weight_bytes=sum(block_model_bytes(c, target.source, backend, quantize) for c in checkpoints),
             page_bytes=sum(backend.page_bytes(c.config.decoder.cache) for c in checkpoints),
             aux_hidden_layers=self.config.aux_hidden_layers,
         )

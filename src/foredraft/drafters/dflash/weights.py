@@ -1,21 +1,31 @@
 """A block drafter's weights, from its own checkpoint and from its target's."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.drafters.dflash.calibration import load_calibration
-from foredraft.drafters.dflash.convolution import load_filters
-from foredraft.drafters.dflash.heads import CalibrationHead, CandidateSelector, MarkovHead, PreviousTokenHead
+from foredraft.drafters.dflash.convolution import convolution_shapes, load_filters
+from foredraft.drafters.dflash.heads import (
+    CalibrationHead,
+    CandidateSelector,
+    MarkovHead,
+    PreviousTokenHead,
+    head_shapes,
+)
 from foredraft.drafters.dflash.model import BlockModel
 from foredraft.drafters.dflash.source import BlockSource
 from foredraft.drafters.dflash.tensors import block_weights
 from foredraft.errors import ForedraftError
-from foredraft.models.loaders import CheckpointLoader
+from foredraft.models.loaders import CheckpointLoader, TypedLoader
+from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import head_name
 from foredraft.ops.protocol import Backend, Matrix, Quantization
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def load_block_model(
@@ -33,26 +43,18 @@ def load_block_model(
     own = CheckpointLoader(config.decoder, checkpoint, backend, quantize=quantize)
     borrowed = CheckpointLoader(target.config, theirs, backend, quantize=quantize)
 
-    if "embed_tokens.weight" in checkpoint:
+    if _EMBEDDING in checkpoint:
         embedding = own.matrix({"embed_tokens": vocabulary}, hidden)
     elif embedding is None:
         embedding = borrowed.matrix({target.config.names.embedding: vocabulary}, hidden, exact=True)
     weights = replace(block_weights(own, config, embedding), filters=load_filters(own, checkpoint, config))
 
-    draft_vocab: NDArray[np.int64] | None = None
+    head, draft_vocab = _load_head(source, own, borrowed, head_name(target.config, theirs), _HEAD in checkpoint)
     if size := config.draft_vocab_size:
-        head = own.matrix({"lm_head": size}, hidden)
         # In safetensors, d2t holds what to add to each index to get its token. In GGUF it holds the tokens themselves.
         draft_vocab = checkpoint.read_integers("d2t", size) + (0 if source.files.gguf else np.arange(size))
         if not 0 <= draft_vocab.min() <= draft_vocab.max() < vocabulary:
             raise ForedraftError(f"d2t of {source.name} leads out of the vocabulary; download or save it again.")
-    elif "lm_head.weight" in checkpoint:
-        head = own.matrix({"lm_head": vocabulary}, hidden)
-    elif not config.markov_rank and (draft_vocab := source.draft_vocab(config.decoder.vocab_size)) is not None:
-        draft_vocab = draft_vocab[draft_vocab < vocabulary]
-        head = borrowed.some_rows(head_name(target.config, theirs), [vocabulary, hidden], draft_vocab)
-    else:
-        head = borrowed.matrix({head_name(target.config, theirs): vocabulary}, hidden)
 
     previous_token_head: PreviousTokenHead | None = None
     if config.markov_rank:
@@ -62,3 +64,36 @@ def load_block_model(
     elif calibration := load_calibration(own, config):
         previous_token_head = CalibrationHead(config, calibration, embedding, head, backend)
     return BlockModel(config, weights, head, draft_vocab, backend, pages, previous_token_head)
+
+
+def block_model_bytes(source: BlockSource, target: ModelSource, backend: Backend, quantize: Quantization | None) -> int:
+    """What `load_block_model` will take beside the target's embedding.
+
+    Until the weights are downloaded, the layouts that usually store an embedding and a head are assumed to have them.
+    """
+    config, checkpoint = source.config, source.files.open_if_present(source.weights)
+    own = SizeRecorder(config.decoder, checkpoint, backend, quantize=quantize)
+    borrowed = SizeRecorder(target.config, target.header, backend, quantize=quantize)
+    tables = checkpoint or (() if "dflash_config" in source.files.json else (_EMBEDDING, _HEAD))
+    if _EMBEDDING in tables:
+        own.matrix({"embed_tokens": target.config.vocab_size}, config.hidden_size)
+    block_weights(own, config, cast(Matrix, None))
+    _load_head(source, own, borrowed, target.expected_head, _HEAD in tables)
+    load_calibration(own, config)
+    for name, shape in (convolution_shapes(config) | head_shapes(config)).items():
+        if name.endswith(".weight"):
+            own.matrix({name.removesuffix(".weight"): shape[0]}, shape[1])
+    return own.nbytes + borrowed.nbytes
+
+
+def _load_head(
+    source: BlockSource, own: TypedLoader, borrowed: TypedLoader, targets_head: str, has_head: bool
+) -> tuple[Matrix, NDArray[np.int64] | None]:
+    """The drafter's own head, or else a copy of the target's. If that has only a shortlist's rows, their tokens too."""
+    config, hidden, vocabulary = source.config, source.config.hidden_size, borrowed.spec.vocab_size
+    if has_head or config.draft_vocab_size:
+        return own.matrix({"lm_head": config.draft_vocab_size or vocabulary}, hidden), None
+    if config.markov_rank or (tokens := source.draft_vocab(config.decoder.vocab_size)) is None:
+        return borrowed.matrix({targets_head: vocabulary}, hidden), None
+    tokens = tokens[tokens < vocabulary]
+    return borrowed.some_rows(targets_head, [vocabulary, hidden], tokens), tokens

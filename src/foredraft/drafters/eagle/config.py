@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from foredraft.checkpoints.fields import Json, count, flag, malformed, section
 from foredraft.errors import ForedraftError
 from foredraft.models.config import read_window
-from foredraft.models.families import parse_config
+from foredraft.models.families import parse_drafter_config
 from foredraft.models.names import TensorNames
 from foredraft.models.spec import ModelSpec
 
@@ -96,7 +96,7 @@ def parse_eagle_config(config: Json) -> EagleConfig:
         if settings.get(name) not in (None, plain):
             raise variant(name, settings[name])
 
-    decoder = parse_config({**layer, "model_type": family, "architectures": None, "auto_map": None}, {})
+    decoder = parse_drafter_config({**layer, "model_type": family, "architectures": None, "auto_map": None})
     window = decoder.sliding_window or read_window(layer, 0, slides=False)
     # In SpecForge, norm_output says whether the head's input is normalised, and the next depth's never is.
     is_specforge = architecture == _SPECFORGE and not is_speculators

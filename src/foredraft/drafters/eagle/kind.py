@@ -1,6 +1,5 @@
 """Finds, checks and loads an EAGLE-3 drafter."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, Self
@@ -20,9 +19,10 @@ from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target,
 from foredraft.drafters.timing import TimedPass
 from foredraft.errors import ForedraftError
 from foredraft.models.loaders import CheckpointLoader, ShapeRecorder
+from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelFiles, prefixed
 from foredraft.models.spec import ModelSpec
-from foredraft.models.weights import estimate_bytes, head_name
+from foredraft.models.weights import head_name
 from foredraft.ops.protocol import Backend, Matrix
 from foredraft.ops.rows import Rows
 
@@ -76,11 +76,15 @@ class EagleKind:
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         """Until the weights are downloaded, it is assumed to have an embedding of its own."""
-        config, spec = self.config, self.config.decoder
-        tables = (spec.vocab_size + config.draft_vocab_size) * spec.hidden_size
-        parameters = tables + sum(map(math.prod, self._shapes(spec).values()))
+        config, checkpoint = self.config, self._files.open_if_present(self._open)
+        spec = self._spec_in(checkpoint)
+        recorder = SizeRecorder(spec, checkpoint, backend, quantize=draft_quantization(backend))
+        load_eagle_weights(recorder, config)
+        for name, size in self._tables().items():
+            if checkpoint is None or f"{name}.weight" in checkpoint:
+                recorder.matrix({name: size}, spec.hidden_size)
         return Needs(
-            weight_bytes=estimate_bytes(parameters, spec, draft_quantization(backend)),
+            weight_bytes=recorder.nbytes,
             page_bytes=backend.page_bytes(spec.cache),
             aux_hidden_layers=config.aux_hidden_layers(len(target.source.config.layers)),
             lookahead=1,
@@ -128,14 +132,26 @@ class EagleKind:
         load_eagle_weights(recorder, self.config)
         return recorder.shapes
 
+    def _tables(self) -> dict[str, int]:
+        """The rows of the embedding and of the head."""
+        spec = self.config.decoder
+        return {spec.names.embedding: spec.vocab_size, spec.names.head: self.config.draft_vocab_size}
+
+    def _open(self) -> Checkpoint:
+        return self._gguf or Checkpoint(self.name, self._files.weight_paths())
+
+    def _spec_in(self, checkpoint: Checkpoint | None) -> ModelSpec:
+        """The authors' checkpoints have another name for the layer."""
+        if checkpoint and "midlayer.hidden_norm.weight" in checkpoint:
+            return replace(self.config.decoder, names=EagleNames(layers="midlayer"))
+        return self.config.decoder
+
     def _weights(self) -> tuple[ModelSpec, Checkpoint]:
         """Download and open the weights, and refuse them if a tensor is missing or belongs to another variant."""
-        config, spec = self.config, self.config.decoder
-        checkpoint = self._gguf or Checkpoint(self.name, self._files.weight_paths())
-        if "midlayer.hidden_norm.weight" in checkpoint:
-            spec = replace(spec, names=EagleNames(layers="midlayer"))
+        config, checkpoint = self.config, self._open()
+        spec = self._spec_in(checkpoint)
         shapes = self._shapes(spec)
-        for name, size in ((spec.names.embedding, spec.vocab_size), (spec.names.head, config.draft_vocab_size)):
+        for name, size in self._tables().items():
             as_targets = (size, spec.hidden_size) == (spec.vocab_size, config.target_hidden_size)
             if f"{name}.weight" in checkpoint or not as_targets:
                 shapes[f"{name}.weight"] = [size, spec.hidden_size]

@@ -6,11 +6,10 @@ from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
 from foredraft.drafters.flexdraft.parallel import ParallelFlexDrafter
 from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.drafters.flexdraft.tensors import check_tunable
-from foredraft.drafters.flexdraft.weights import load_flex_model
+from foredraft.drafters.flexdraft.weights import flex_model_bytes, load_flex_model
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.settings import DraftSettings
 from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
-from foredraft.models.weights import estimate_bytes
 from foredraft.ops.protocol import Backend
 
 
@@ -25,8 +24,7 @@ class FlexDraftKind(FlexSource):
         self.check_depth(settings)
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
-        config = target.source.config
-        return Needs(weight_bytes=estimate_bytes(self.parameter_count(config), config, draft_quantization(backend)))
+        return Needs(weight_bytes=flex_model_bytes(self, target.source, backend, draft_quantization(backend)))
 
     def fetch(self, target: Target, settings: DraftSettings) -> None:
         self.check_weights(target.source)

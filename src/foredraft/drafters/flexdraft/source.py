@@ -1,6 +1,5 @@
 """A FlexDraft drafter's files, and whether they suit a target."""
 
-import math
 import re
 from typing import ClassVar, Self
 
@@ -26,10 +25,6 @@ class FlexSource(TrainedSource[FlexConfig]):
     @classmethod
     def open(cls, files: ModelFiles) -> Self | None:
         return cls(files) if is_flex_drafter(files.json) else None
-
-    def parameter_count(self, target: ModelSpec) -> int:
-        """An upper bound, which counts a whole output head copied from the target."""
-        return sum(map(math.prod, tensor_shapes(self.config, target).values())) + target.vocab_size * target.hidden_size
 
     def check_weights(self, target: ModelSource) -> None:
         """Refuse even a fine-tune of the original target, because the drafter runs on the target's own weights."""

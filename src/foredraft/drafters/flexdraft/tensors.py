@@ -18,7 +18,9 @@ MASK, MIX, CORRECT = "mask_embedding", "anchor_bias_mlp.0", "anchor_bias_mlp.2"
 def tuned_spec(config: FlexConfig, target: ModelSpec) -> ModelSpec:
     """The target's last layers, under the names that the drafter's checkpoint gives them."""
     check_tunable(config, target)
-    return replace(target, layers=target.layers[-config.layers :], names=TensorNames(layers="layers"))
+    return replace(
+        target, layers=target.layers[-config.layers :], names=TensorNames(layers="layers"), quantization=None
+    )
 
 
 def check_tunable(config: FlexConfig, target: ModelSpec) -> None:

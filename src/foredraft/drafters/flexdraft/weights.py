@@ -1,15 +1,18 @@
 """A FlexDraft drafter's weights: its own, and the target's, which it refers to and does not copy."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.drafters.flexdraft.model import FlexModel, FlexWeights
 from foredraft.drafters.flexdraft.source import FlexSource
 from foredraft.drafters.flexdraft.tensors import MASK, load_calibration, tune_layers, tuned_spec
+from foredraft.models.blocks.attention import load_attention
 from foredraft.models.decoder import Decoder
 from foredraft.models.loaders import CheckpointLoader
+from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import head_name
-from foredraft.ops.protocol import Quantization
+from foredraft.ops.protocol import Backend, Quantization
 
 
 def load_flex_model(
@@ -25,9 +28,7 @@ def load_flex_model(
     masks = backend.matrix(config.block_size, hidden, checkpoint.dtype(MASK))
     masks.load(0, np.broadcast_to(mask_embeddings, (config.block_size, hidden)).copy())
 
-    head, draft_vocab = decoder.weights.head, source.draft_vocab(vocabulary)
-    if config.rank and not config.through_head:
-        draft_vocab = None  # the calibration has a logit for every token
+    head, draft_vocab = decoder.weights.head, _draft_vocab(source, vocabulary)
     if draft_vocab is not None:
         head = borrowed.some_rows(head_name(target.config, theirs), [vocabulary, hidden], draft_vocab)
     weights = FlexWeights(
@@ -38,3 +39,23 @@ def load_flex_model(
         embedding=decoder.weights.embedding,
     )
     return FlexModel(config, weights, head, draft_vocab, decoder)
+
+
+def flex_model_bytes(source: FlexSource, target: ModelSource, backend: Backend, quantize: Quantization | None) -> int:
+    """What `load_flex_model` will add to the target's weights."""
+    config, vocabulary = source.config, target.config.vocab_size
+    checkpoint = source.files.open_if_present(lambda: source.weights(target.config))
+    own = SizeRecorder(tuned_spec(config, target.config), checkpoint, backend, quantize=quantize)
+    borrowed = SizeRecorder(target.config, target.header, backend, quantize=quantize)
+    for index in range(config.layers):
+        load_attention(own, index)
+    load_calibration(own, config)
+    if (draft_vocab := _draft_vocab(source, vocabulary)) is not None:
+        borrowed.some_rows(target.expected_head, [vocabulary, config.hidden_size], draft_vocab)
+    return own.nbytes + borrowed.nbytes
+
+
+def _draft_vocab(source: FlexSource, vocabulary: int) -> NDArray[np.int64] | None:
+    """A calibration that does not go through the head has a logit for every token."""
+    tokens = source.draft_vocab(vocabulary)
+    return None if source.config.rank and not source.config.through_head else tokens

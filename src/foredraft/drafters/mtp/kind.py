@@ -1,6 +1,5 @@
 """Finds, checks and loads an MTP head."""
 
-import math
 from collections.abc import Callable
 from typing import ClassVar, Self
 
@@ -15,9 +14,9 @@ from foredraft.drafters.source import LoadedDrafter, LoadRequest, Needs, Target,
 from foredraft.drafters.timing import TimedPass
 from foredraft.errors import ForedraftError
 from foredraft.models.loaders import CheckpointLoader, ShapeRecorder
+from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.views import with_views
-from foredraft.models.weights import estimate_bytes
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import Rows
 
@@ -69,9 +68,9 @@ class MtpKind:
                 )
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
-        parameters = sum(map(math.prod, self._shapes.values()))
+        recorder = SizeRecorder(self._spec, self._model.header, backend, quantize=draft_quantization(backend))
         return Needs(
-            weight_bytes=estimate_bytes(parameters, self._spec, draft_quantization(backend)),
+            weight_bytes=load_mtp_weights(recorder).nbytes,
             page_bytes=backend.page_bytes(self._spec.cache),
             aux_hidden_layers=[len(target.source.config.layers) - 1],
             lookahead=1,

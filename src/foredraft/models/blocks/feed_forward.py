@@ -124,7 +124,7 @@ def _load_mlp(
     hidden, inner, copies = loader.spec.hidden_size, spec.intermediate_size, experts or 1
     gate_up = {gate: copies * inner, up: copies * inner}
     up_apart = None
-    if not experts and loader.mixes_quantized_types(gate_up):
+    if not experts and loader.mixes_quantized_types(gate_up, hidden):
         first, up_apart = (loader.matrix({name: inner}, hidden, bias=spec.bias, fed_by=fed_by) for name in gate_up)
     else:
         first = loader.matrix(gate_up, hidden, bias=spec.bias, gated=True, fed_by=fed_by)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, section, unsupported
+from foredraft.checkpoints.quantized.config import MXFP4, QUANTIZATION_FIELDS, read_quantization
 from foredraft.errors import ForedraftError
 from foredraft.models.config import read_eos_token_ids, read_sampling_defaults
 from foredraft.models.families import (
@@ -47,7 +48,7 @@ FAMILIES: dict[str, Family] = {
 """The keys are the values of `model_type` in config.json, or in the `text_config` of a multimodal model."""
 
 _COMMON_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
-_OUTER_FIELDS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "quantization", "auto_map")
+_OUTER_FIELDS = ("dtype", "torch_dtype", "tie_word_embeddings", "auto_map", *QUANTIZATION_FIELDS)
 
 
 def parse_config(config: Json, generation: Json) -> ModelSpec:
@@ -55,11 +56,26 @@ def parse_config(config: Json, generation: Json) -> ModelSpec:
     text = _text_config(config)
     family = _find_family(text)
     _refuse_variants(text, family)
-    spec = family.read(with_defaults(family, text))
+    spec, quantization = family.read(with_defaults(family, text)), read_quantization(text)
+    if quantization and quantization.method == MXFP4 and family is not gpt_oss.FAMILY:
+        raise unsupported(f"quant_method {MXFP4!r} outside gpt-oss", "MXFP4 from compressed-tensors or in GGUF")
     ends = (read_eos_token_ids(fields, spec.vocab_size) for fields in (config, generation))
     return replace(
-        spec, eos_token_ids=spec.eos_token_ids.union(*ends), sampling_defaults=read_sampling_defaults(generation)
+        spec,
+        quantization=quantization,
+        eos_token_ids=spec.eos_token_ids.union(*ends),
+        sampling_defaults=read_sampling_defaults(generation),
     )
+
+
+def parse_drafter_config(config: Json) -> ModelSpec:
+    """The layers of a trained drafter, whose safetensors must hold floats."""
+    if (spec := parse_config(config, {})).quantization:
+        raise ForedraftError(
+            f"There is no support for a trained drafter in {spec.quantization.method}; use the original one, which is "
+            "quantised to int8 as it loads."
+        )
+    return spec
 
 
 def with_defaults(family: Family, config: Json) -> Json:
@@ -92,13 +108,6 @@ def _find_family(config: Json) -> Family:
 
 def _refuse_variants(config: Json, family: Family) -> None:
     """Some models borrow a supported architecture's name for layers that compute something else."""
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if not method or method != family.quantized_by:
-            raise ForedraftError(
-                f"Pre-quantised weights ({method or 'quantization_config'!r}) are not supported; "
-                "use the original model, with quantize='int8' to save memory."
-            )
     own_code = section(config, "auto_map").get("AutoModelForCausalLM")
     if own_code is not None and str(own_code).rpartition("--")[2] != family.own_code:
         raise unsupported("a model with its own code (auto_map)", "the standard layers")

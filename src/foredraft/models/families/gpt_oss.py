@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from foredraft.checkpoints.fields import Json, count, section, unsupported
+from foredraft.checkpoints.fields import Json, count, unsupported
 from foredraft.models.config import read_attention, read_model, read_moe, read_window
 from foredraft.models.family import Family, GgufLayout, PublishedDrafter
 from foredraft.models.gguf_config import rope_scaling, window_fields
@@ -22,8 +22,7 @@ def read(config: Json) -> ModelSpec:
     for name, usual in _SWIGLU.items():
         if config[name] != usual:
             raise unsupported(f"{name} {config[name]!r}", f"the usual {usual}")
-    is_mxfp4 = section(config, "quantization_config").get("quant_method") == "mxfp4"
-    return replace(read_model(config, read_layer), names=TensorNames(router="mlp.router"), mxfp4_experts=is_mxfp4)
+    return replace(read_model(config, read_layer), names=TensorNames(router="mlp.router"))
 
 
 def read_gguf_fields(metadata: Json) -> Json:
@@ -51,7 +50,6 @@ FAMILY = Family(
         },
     },
     read=read,
-    quantized_by="mxfp4",
     gguf=GgufLayout("gpt-oss", config_fields=read_gguf_fields, names={"mlp_norm": "post_attention_norm"}),
     published_drafters=(
         PublishedDrafter("gpt-oss-20b", "dflash", "z-lab/gpt-oss-20b-DFlash"),

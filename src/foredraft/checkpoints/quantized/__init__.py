@@ -1,0 +1,1 @@
+"""Safetensors that are quantised already: AWQ, GPTQ, compressed-tensors, FP8, and gpt-oss in MXFP4."""
