@@ -1,6 +1,10 @@
-"""Which device is chosen, on imitated machines."""
+"""Which device is chosen and what fits on it, on imitated machines."""
 
+import json
+import re
+import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,34 +12,54 @@ import torch
 from engines import engine_of, greedy
 from tiny import VOCAB_SIZE, save_tiny_model
 
-from foredraft import LLM, ForedraftError
+from foredraft import LLM, ForedraftError, cli
+from foredraft.drafters.source import Needs
 from foredraft.models.source import ModelSource
-from foredraft.ops.rows import PAGE_SIZE
+from foredraft.ops.dtype import DType
+from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.runtime import devices as hardware
-from foredraft.runtime import plan, torch_devices
+from foredraft.runtime import footprint, torch_devices
 from foredraft.runtime.devices import DeviceConfig
-from foredraft.runtime.plan import Footprint, Limits, plan_memory, plan_target
+from foredraft.runtime.footprint import Footprint, Limits
+from foredraft.runtime.plan import plan_memory, plan_target
 
-LIMITS = Limits(max_batch=16, max_context=None, cache_tokens=None)
+LIMITS = Limits(max_batch=None, max_context=None, cache_tokens=None)
+CARD = (24 << 30) - (512 << 20)  # What is free of 24 GB beside CUDA's own context.
+QWEN_27B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 16,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 262144,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
 
 
 @pytest.fixture
 def gpus(monkeypatch):
     """Two of them. Their back end is a stand-in that can be planned with, but not run."""
-    state = SimpleNamespace(capability=(9, 0), free={0: 10**10, 1: 10**10}, broken=False)
+    state = SimpleNamespace(capability=(9, 0), free={0: 10**10, 1: 10**10}, host=10**11, broken=False)
 
-    class Backend:
-        accelerated, quantizes = True, True
-        prefill_rows = 1024
+    class Backend(ReferenceBackend):
+        quantizes, prefill_rows = True, 1024
 
-        def __init__(self, device, threads, **settings):
-            self.device = str(device)
+        def __init__(self, device, threads, *, graphs, row_invariant, kv_cache_dtype):
+            super().__init__(device=device, kv_cache_dtype=kv_cache_dtype)
+            self.accelerated = True
 
-        def page_bytes(self, shape):
-            return 10**6
-
-        def state_bytes(self, shape):
-            return 0
+        def matrix_bytes(self, outputs, inputs, dtype, *, gated=False):
+            bits = {DType.Q4_0: 4.8, DType.Q8_0: 8.5, DType.F32: 32}.get(dtype, 16)
+            return int((1 + gated) * outputs * inputs * bits / 8)
 
         def try_out(self):
             if state.broken:
@@ -48,7 +72,30 @@ def gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: state.capability)
     monkeypatch.setattr(hardware, "has_nvidia_driver", lambda: True)
     monkeypatch.setattr(torch_devices, "free_bytes", lambda device: state.free[torch.device(device).index])
+    monkeypatch.setattr(footprint, "available_bytes", lambda: state.host)
     return state
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Qwen3.5-27B's config, without its weights."""
+    folder = save_tiny_model(tmp_path_factory.mktemp("large"), "qwen3_5_text")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | QWEN_27B))
+    return folder
+
+
+def planned(
+    model, *, quantize=None, drafter_bytes=0, kv_cache_dtype="fp16", device="cuda", draft_device=None, **limits
+):
+    """The memory plan, and the bytes that it gives to the target."""
+    source, limits = ModelSource(model), replace(LIMITS, **limits)
+    source.header = None
+    config = DeviceConfig(device=device, draft_device=draft_device, kv_cache_dtype=kv_cache_dtype)
+    target, chosen = plan_target(source, config, limits, quantize=quantize)
+    drafter = Footprint("drafter", chosen.drafter, lambda _: Needs(weight_bytes=drafter_bytes), runs_apart=True)
+    memory = plan_memory(target, limits, drafter if drafter_bytes else None)
+    transient = target.transient_bytes(memory.transient) if memory.transient else 0
+    return memory, target.footprint.needs.weight_bytes + memory.pages * memory.page_bytes + transient
 
 
 def devices(model, quantize=None, **device_config):
@@ -84,12 +131,102 @@ def test_what_is_an_error_on_a_named_gpu_is_a_notice_under_auto(target, gpus, ca
 
 
 def test_the_fuller_device_limits_the_cache(target, gpus):
-    gpus.free[1] = plan._GPU_WORKING_BYTES + 21 * 10**6
-    planned, chosen = plan_target(ModelSource(target), DeviceConfig(draft_device="cuda:1"), LIMITS, quantize=None)
-    memory = plan_memory(planned, LIMITS, Footprint("drafter", chosen.drafter, planned.footprint.needs))
-    assert (memory.pages, memory.max_context) == (10, 10 * PAGE_SIZE)
+    gpus.free[1] = footprint.GPU_WORKING_BYTES + 100 * 10**6
+    model, chosen = plan_target(ModelSource(target), DeviceConfig(draft_device="cuda:1"), LIMITS, quantize=None)
+    drafter = Footprint("drafter", chosen.drafter, lambda _: Needs(weight_bytes=0, page_bytes=10**6))
+    assert plan_memory(model, LIMITS, drafter).pages == 50
     with pytest.raises(ForedraftError, match="no GPU 2; the last is cuda:1"):
         devices(target, device="cuda:2")
+
+
+def test_a_27b_model_has_a_long_context_on_24_gb_with_the_8_bit_cache(large, gpus):
+    gpus.free[0] = CARD
+    (short, _), (long, taken) = (planned(large, quantize="int4", kv_cache_dtype=each) for each in ("fp16", "int8"))
+    assert long.max_context > max(80_000, 1.85 * short.max_context)
+    assert long.max_batch > 1
+    assert 0.95 * CARD < taken + footprint.GPU_WORKING_BYTES < CARD
+
+
+def test_a_gpu_has_a_large_batch_and_large_chunks_where_they_leave_it_room(target, large, gpus):
+    gpus.free[0] = 80 * 10**9
+    assert [planned(target, device=device)[0].max_batch for device in ("cuda", "cpu")] == [256, 16]
+    assert planned(target, max_batch=3)[0].max_batch == 3
+    memory, taken = planned(large, quantize="int4")
+    assert (memory.max_context, memory.transient.prefill_rows) == (262144, 1024)
+    assert 16 < memory.max_batch == memory.transient.states // 2 < 256
+    assert taken < 0.75 * gpus.free[0]
+
+
+REMEDIES = {
+    r"kv_cache_dtype='(\w+)'": "kv_cache_dtype",
+    r"quantize='(\w+)'": "quantize",
+    r"max_context[a-z_ ]* to (\d+)": "max_context",
+    r"cache_tokens to (\d+)": "cache_tokens",
+    r"no drafter()": "drafter_bytes",
+    r"draft_device='(\w+)'": "draft_device",
+    r" device='(\w+)'": "device",
+}
+
+
+@pytest.mark.parametrize(
+    ("free", "host", "settings", "expected"),
+    [
+        (CARD, 10**11, {}, ["quantize", "device"]),
+        (CARD, 10**10, {"quantize": "int8"}, ["quantize"]),
+        (CARD, 10**10, {"quantize": "int4", "max_context": 80_000}, ["max_context", "kv_cache_dtype"]),
+        (CARD, 10**10, {"quantize": "int4", "cache_tokens": 200_000}, ["cache_tokens"]),
+        (
+            CARD,
+            10**10,
+            {"quantize": "int4", "cache_tokens": 200_000, "max_context": 150_000},
+            ["max_context cache_tokens"],
+        ),
+        (CARD, 10**10, {"max_context": 200_000}, ["quantize max_context"]),
+        (CARD, 10**10, {"quantize": "int4", "drafter_bytes": 7e9}, ["drafter_bytes", "draft_device"]),
+        (12 * 10**9, 10**10, {}, [""]),
+    ],
+    ids=str,
+)
+def test_a_model_that_does_not_fit_is_told_what_would(large, gpus, free, host, settings, expected):
+    gpus.free[0], gpus.host = free, host
+    with pytest.raises(ForedraftError) as caught:
+        planned(large, **settings)
+    facts, remedies = str(caught.value).split("; ")
+    needed, available, missing = map(float, re.findall(r"([\d.]+) GB", facts))
+    assert (available, missing) == (round(free / 1e9, 1), pytest.approx(needed - available, abs=0.11))
+    named = []
+    for remedy in re.split(r", (?:or )?(?=use|lower)", remedies):
+        found = {name: match[1] for pattern, name in REMEDIES.items() if (match := re.search(pattern, remedy))}
+        named.append(" ".join(found))
+        if found:
+            planned(large, **settings | {name: int(text) if text.isdigit() else text for name, text in found.items()})
+        else:
+            assert re.fullmatch(r"use a model of at most 1\d\.\d billion parameters, in 4 bits\.", remedy)
+    assert named == expected
+
+
+def test_a_model_that_fits_nowhere_is_not_said_to_run_on_the_cpu(large, gpus, caplog):
+    gpus.host = 10**10
+    with pytest.raises(ForedraftError, match=r"on cuda:0 .* The CPU cannot run it: .* is missing"):
+        planned(large, device="auto")
+    with pytest.raises(ForedraftError, match=r"^There is no GPU 2; the last is cuda:1\.$"):
+        planned(large, device="auto", draft_device="cuda:2")
+    assert not caplog.text
+
+
+def test_a_driver_without_pytorchs_cuda_build_is_a_notice(target, gpus, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert cli.run(["generate", "-m", str(target), "--method", "plain", "--max-tokens", "1", "--no-stdin", "a"]) == 0
+    assert "note: Running on the CPU. PyTorch finds no NVIDIA GPU; install its CUDA" in capsys.readouterr().err
+
+
+def test_a_program_that_sets_up_no_logging_hears_of_a_missing_pytorch(target):
+    program = (
+        "import sys; sys.modules['torch'] = None; from foredraft import LLM; from foredraft.runtime import devices; "
+        "devices.has_nvidia_driver = lambda: True; LLM(sys.argv[1], method='plain')"
+    )
+    said = subprocess.run([sys.executable, "-c", program, target], capture_output=True, text=True, check=True).stderr
+    assert "Running on the CPU. Every device but the CPU needs PyTorch" in said
 
 
 def test_a_mac_stays_on_the_cpu_kernels(target, monkeypatch, caplog):

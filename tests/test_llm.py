@@ -14,7 +14,7 @@ import foredraft
 from foredraft import LLM, ForedraftError, SamplingParams, TreeSettings
 from foredraft.drafters.small_model import kind as small_model
 from foredraft.models.source import ModelSource
-from foredraft.runtime import plan
+from foredraft.runtime import footprint
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -124,7 +124,7 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
 )
 def test_bad_settings_are_refused_before_the_weights(target, monkeypatch, settings, cause):
     monkeypatch.delattr(ModelSource, "weights")
-    monkeypatch.setattr(plan, "available_bytes", lambda: 10**10)
+    monkeypatch.setattr(footprint, "available_bytes", lambda: 10**10)
     assert cause in refusal(LLM, target, **settings)
 
 
@@ -144,23 +144,40 @@ def test_a_model_larger_than_memory_is_refused_before_the_weights(target, tmp_pa
 def test_a_model_that_does_not_fit_is_given_the_setting_that_does(tmp_path, monkeypatch):
     model, advised = save_tiny_model(tmp_path, intermediate_size=8192), []
     for room in range(400_000, 9_000_000, 100_000):
-        monkeypatch.setattr(plan, "available_bytes", lambda room=room: plan._WORKING_BYTES + room)
+        monkeypatch.setattr(footprint, "available_bytes", lambda room=room: footprint.WORKING_BYTES + room)
         try:
             LLM(model, method="plain").close()
             break
         except ForedraftError as error:
-            setting = re.search(r"--quantize (\w+)|a model of at most", str(error))[1]
+            setting = re.search(r"--quantize (\w+)|free some memory", str(error))[1]
         if setting not in advised:
             advised.append(setting)
             assert not setting or LLM(model, method="plain", quantize=setting).generate("a", greedy(1))
     assert advised == [None, "int4", "int8"]
 
 
-def test_the_cache_and_the_context_are_sized_from_free_memory(target, monkeypatch):
-    monkeypatch.setattr(plan, "available_bytes", lambda: plan._WORKING_BYTES + 700_000)
+def test_the_cache_and_the_context_are_sized_from_free_memory(target, monkeypatch, caplog):
+    monkeypatch.setattr(footprint, "available_bytes", lambda: footprint.WORKING_BYTES + 700_000)
     llm = LLM(target, method="plain")
     [result] = llm.generate("a", greedy(None))
     assert 32 < 1 + len(result.token_ids) == engine_of(llm).scheduler.pool.size * 16 < 512
+    [notice] = caplog.messages
+    assert notice.startswith(f"Free memory limits the context to {1 + len(result.token_ids)} of the model's 512 tokens")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text"])
+def test_drafts_keep_the_text_of_the_8_bit_cache(tmp_path, family):
+    model, params = save_tiny_model(tmp_path, family), greedy(40, logprobs=1)
+    fp16, int8, drafted = (
+        LLM(model, **settings).generate("Once upon a time", params)[0]
+        for settings in (
+            {"method": "plain"},
+            {"method": "plain", "kv_cache_dtype": "int8"},
+            {"method": "tree", "draft": model, "draft_tokens": 4, "kv_cache_dtype": "int8"},
+        )
+    )
+    assert drafted.stats.accepted > 10
+    assert drafted.logprobs == int8.logprobs != fp16.logprobs
 
 
 def test_a_sliding_window_does_not_bound_the_context(tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
 from foredraft.methods import MethodChoice
-from foredraft.params import DEFAULT_MAX_BATCH, SamplingParams
+from foredraft.params import SamplingParams
 from foredraft.results import Piece, Result
 from foredraft.runtime.config import ModelName, RuntimeConfig
 from foredraft.runtime.core import Conversation, Params, Prompt, Runtime
@@ -24,7 +24,7 @@ class LLM:
         lookup_memory: Let lookup draft from the prompts and replies of earlier requests. Their text then affects speed.
         quantize: "int8" or "int4" to hold the model's weights in that format.
         kv_cache_dtype: "fp16", or "int8" for a KV cache of about half the size, which changes the text a little.
-        max_batch: The most requests that run at once. The others wait.
+        max_batch: The most requests that run at once. The others wait. None is 16 on a CPU and up to 256 on a GPU.
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
         cache_tokens: The size of the KV cache, in tokens. None sizes it from free memory.
         threads: How many threads compute. None is one for each core that the process may use.
@@ -47,7 +47,7 @@ class LLM:
         lookup_memory: bool = True,
         quantize: str | None = None,
         kv_cache_dtype: str = "fp16",
-        max_batch: int = DEFAULT_MAX_BATCH,
+        max_batch: int | None = None,
         max_context: int | None = None,
         cache_tokens: int | None = None,
         threads: int | None = None,

@@ -13,7 +13,7 @@ from foredraft.errors import ForedraftError
 Quantization = Literal["int8", "int4"]
 KVCacheDType = Literal["fp16", "int8"]
 
-DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH = 16, 128
+DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH = 16, 256  # The largest is a GPU's default.
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64

@@ -72,6 +72,8 @@ def test_a_file_of_other_results_is_left_as_it_is(batch, tmp_path):
     before = out.read_bytes()
     assert "another prompt or other settings" in batch("--column", "id", "--out", out).err
     assert "another prompt or other settings" in batch("--column", "language", "--out", out, "--seed", 1).err
+    assert "other settings" in batch("--column", "language", "--out", out, "--kv-cache-dtype", "int8").err
+    assert "answered already" in batch("--column", "language", "--out", out, "--kv-cache-dtype", "fp16").err
     assert out.read_bytes() == before
     out.write_text("my notes")
     assert "was not written by this command" in batch("--column", "id", "--out", out).err

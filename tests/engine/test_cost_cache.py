@@ -40,11 +40,11 @@ def test_a_second_start_times_nothing(deep, tmp_path, timed):
 
 def test_whatever_changes_the_cost_has_a_curve_of_its_own(target, deep, timed, monkeypatch):
     starts = [(target, {}), (deep, {}), *((target, s) for s in ({"threads": 1}, {"quantize": "int8"}))]
-    starts.append((target, {"device": "reference"}))
+    starts += [(target, {"device": "reference"}), (target, {"kv_cache_dtype": "int8"})]
     for _ in range(2):
-        assert [planner(model, **settings).target(1) for model, settings in starts] == [1, 2, 3, 4, 5]
+        assert [planner(model, **settings).target(1) for model, settings in starts] == [1, 2, 3, 4, 5, 6]
     monkeypatch.setattr(cost_cache, "_cpu_name", lambda: "another")
-    assert planner(target).target(1) == 6
+    assert planner(target).target(1) == 7
 
 
 @pytest.mark.parametrize(

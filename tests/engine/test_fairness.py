@@ -7,6 +7,7 @@ from engines import assert_idle, engine_of, greedy
 
 from foredraft import LLM, SamplingParams
 from foredraft.engine import scheduler
+from foredraft.ops.cpu.backend import CpuBackend
 
 MANY = SamplingParams(n=4, max_tokens=150, seed=1, ignore_eos=True)
 
@@ -52,7 +53,7 @@ def test_a_request_that_has_had_its_turn_makes_way_for_a_new_one(target, monkeyp
 
 
 def test_a_short_prompt_overtakes_a_long_one_that_is_being_read(target, monkeypatch):
-    monkeypatch.setattr(scheduler, "PREFILL_ROWS", 16)
+    monkeypatch.setattr(CpuBackend, "prefill_rows", 16)
     with LLM(target, method="plain") as llm:
         [long] = llm._runtime.make_requests([97] * 400, greedy(1), continues=True)
         llm._runtime.driver.submit([long])

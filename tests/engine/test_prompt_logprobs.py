@@ -8,7 +8,7 @@ from engines import assert_idle, engine_of
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams
-from foredraft.engine import scheduler
+from foredraft.ops.cpu.backend import CpuBackend
 
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 2, 300, 300, 77)]
 
@@ -43,7 +43,7 @@ def test_they_are_those_of_transformers(request, model, draft, settings, max_tok
 
 
 def test_a_pass_holds_the_logits_of_one_chunk_and_a_preemption_changes_nothing(target, monkeypatch):
-    monkeypatch.setattr(scheduler, "PREFILL_ROWS", 32)
+    monkeypatch.setattr(CpuBackend, "prefill_rows", 32)
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
     with LLM(target, method="plain") as llm:
         [expected], engine, widest = llm.generate([PROMPTS[2]], params), engine_of(llm), []

@@ -10,7 +10,6 @@ from engines import assert_idle, engine_of, greedy, outcome
 from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
-from foredraft.engine.scheduler import PREFILL_ROWS_WHILE_DECODING
 
 LONG = list(range(200))
 
@@ -75,15 +74,6 @@ def test_a_drafter_with_a_warm_cache_drafts_as_with_a_cold_one(target):
 def test_samples_of_one_prompt_read_it_once(llm):
     results = llm.generate([LONG], greedy(3, n=4, temperature=1))
     assert [result.stats.cached_tokens for result in results] == [0, 192, 192, 192]
-
-
-def test_a_long_prompt_does_not_hold_up_a_running_reply(target, monkeypatch):
-    llm = LLM(target, method="plain")
-    running = llm.stream("a", greedy(100))
-    next(running)
-    passes = spy(monkeypatch, engine_of(llm).target)
-    llm.generate([LONG], greedy(1))
-    assert passes == [1 + PREFILL_ROWS_WHILE_DECODING] * 3 + [1 + 200 % PREFILL_ROWS_WHILE_DECODING]
 
 
 def test_many_rejections_leak_no_pages(target, stranger):

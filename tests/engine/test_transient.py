@@ -7,7 +7,7 @@ from engines import assert_idle, engine_of, greedy, outcome
 from tiny import save_tiny_model
 
 from foredraft import LLM
-from foredraft.cache.transient import PREFILL_ROWS
+from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import PAGE_SIZE
 
 HYBRIDS = ["qwen3_5_text", "gemma4_text", "lfm2"]
@@ -31,7 +31,7 @@ def test_the_memory_of_a_windowed_layer_is_flat(tmp_path):
             llm.generate(text(windows * window), greedy(200))
             sizes.append(engine_of(llm).target.cache.transient_bytes)
     page_bytes = PAGE_SIZE * 2 * 2 * 32 * 2  # two KV heads, whose keys and values have 32 halves each
-    assert window <= sizes[0] / page_bytes * PAGE_SIZE < 2 * window + PREFILL_ROWS
+    assert window <= sizes[0] / page_bytes * PAGE_SIZE < 2 * window + CpuBackend.prefill_rows
     assert max(sizes) <= sizes[0] + 3 * page_bytes
 
 

@@ -35,6 +35,12 @@ NEW_DEFAULTS |= {
     f"{command} --row-invariant: switch, default False": f"{command} --row-invariant: switch, default None"
     for command in ("bench", "chat", "eval", "generate", "serve")
 }
+# The batch is as large as before on a CPU, and larger on a GPU.
+NEW_DEFAULTS["LLM(max_batch=16)"] = "LLM(max_batch=None)"
+NEW_DEFAULTS |= {
+    f"{command} --max-batch: value, default 16": f"{command} --max-batch: value, default None"
+    for command in ("chat", "generate", "serve")
+}
 # Without --prompts, the model now writes its own.
 NEW_DEFAULTS["train requires ['--model', '--out', '--prompts']"] = "train requires ['--model', '--out']"
 

@@ -59,7 +59,7 @@ def free_port(first=23_000):
     [
         ({}, 8, 1),
         ({}, 0, 0),
-        ({"quantize": "int8"}, 8, 0),
+        ({"quantize": "int8"}, 8, 1),
         ({"device": "cpu"}, 8, 0),
         ({"draft_device": "cuda:1"}, 8, 2),
     ],

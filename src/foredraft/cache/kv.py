@@ -15,7 +15,9 @@ class KVCache:
         """This must be given to the `PagePool` whose tables the passes use."""
         self._backend = backend
         self._transient_layers = tuple(filter(is_transient, spec))
-        transient_pages, states = transient or (pages, 0)
+        self.prefill_rows = transient.prefill_rows if transient else backend.prefill_rows
+        """The most prompt tokens in one pass."""
+        transient_pages, states = (transient.pages, transient.states) if transient else (pages, 0)
         self._store = backend.kv_store(spec, pages, transient_pages, max(1, states))
 
     @property

@@ -15,9 +15,6 @@ from typing import NamedTuple
 from foredraft.cache.table import PageTable, pages_for
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
-PREFILL_ROWS = 256
-"""The most prompt tokens in one pass."""
-PREFILL_PAGES = pages_for(PREFILL_ROWS)
 STATES_PER_SEQUENCE = 2  # A pass reads one state, and may save the next.
 _MAX_CHECKPOINTS = 32
 
@@ -26,6 +23,8 @@ class TransientSize(NamedTuple):
     pages: int
     states: int
     """This is 0 for a model without recurrent states."""
+    prefill_rows: int
+    """The most prompt tokens in one pass, for which some of the pages are set aside."""
 
 
 def pages_per_sequence(reach: int) -> int:
@@ -79,6 +78,7 @@ class TransientPages:
         """`reach` is the most slots that any transient layer reads for one token."""
         self.size = size
         self._reach = reach
+        self._prefill_pages = pages_for(size.prefill_rows)
         self.clear()
 
     def clear(self) -> None:
@@ -91,7 +91,7 @@ class TransientPages:
     @property
     def spare_slots(self) -> int:
         """How many slots beyond its committed tokens a sequence can have when it runs alone."""
-        return (self.size.pages - PREFILL_PAGES - pages_per_sequence(self._reach) - 1) * PAGE_SIZE
+        return (self.size.pages - self._prefill_pages - pages_per_sequence(self._reach) - 1) * PAGE_SIZE
 
     def open(self, table: PageTable) -> None:
         """Take a table that holds a cached prefix back to where it can resume. It computes the rest again in place."""
@@ -118,7 +118,7 @@ class TransientPages:
         if self.size.states and STATES_PER_SEQUENCE * len(sequences) > self.size.states:
             return False
         claims = (self._claim(each, pages if each.table is table else len(each.table.pages)) for each in sequences)
-        return self.size.pages >= pool_size or PREFILL_PAGES + sum(claims) <= self.size.pages
+        return self.size.pages >= pool_size or self._prefill_pages + sum(claims) <= self.size.pages
 
     def advance(self, table: PageTable) -> None:
         """Note how far a step has taken the table, which lets go of what lies too far back."""
@@ -159,7 +159,7 @@ class TransientPages:
         for page in written - self.pages.ids.keys():
             self._lend(self.pages, page, written)
         resolved = [replace(part, transient_tables=list(map(self.translate, part.tables))) for part in parts]
-        states = self._plan_states(rows) if self.size.states else []
+        states = self._plan_states(rows) if self.size.states else rows.states
         return replace(resolved[0], aux_rows=resolved[1] if resolved[1:] else None, states=states)
 
     def translate(self, pages: Sequence[int]) -> list[int]:

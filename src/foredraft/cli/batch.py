@@ -66,12 +66,11 @@ class Job:
                 raise ForedraftError(f"prompt {number + 1}, turn {len(turns) + 1}: {error}") from None
         return Answer(number, row, turns)
 
-    def answer_all(
-        self, rows: Callable[[], Iterable[Row]], first: int, concurrency: int
-    ) -> Generator[Answer, None, None]:
+    def answer_all(self, rows: Callable[[], Iterable[Row]], first: int) -> Generator[Answer, None, None]:
         """Check the prompts from `first` on. Then keep the engine's batch full, and yield their answers in order."""
         for numbered in islice(enumerate(rows()), first, None):
             self.check(*numbered)
+        concurrency = self.runtime.max_batch
         pool, begun = ThreadPoolExecutor(concurrency), deque[Future[Answer]]()
         try:
             for numbered in islice(enumerate(rows()), first, None):

@@ -95,7 +95,7 @@ def generate(
             return show_stream(
                 job.runtime.stream(job.input(next(rows()).prompt), params, **template, on_prefill=show_prefill), []
             )
-        answers = stack.enter_context(closing(job.answer_all(rows, done, model.arguments["max_batch"])))
+        answers = stack.enter_context(closing(job.answer_all(rows, done)))
         _write_all(answers, file, as_json, done, total)
 
 

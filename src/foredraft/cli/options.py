@@ -14,7 +14,7 @@ from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
-from foredraft.params import DEFAULT_GUARD, DEFAULT_MAX_BATCH, SamplingParams, SMCParams, StructuredOutputsParams
+from foredraft.params import DEFAULT_GUARD, SamplingParams, SMCParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from foredraft.runtime.core import Runtime
@@ -94,7 +94,9 @@ def model_options(
         bool, _method("Draft from earlier requests too. Speed can then reveal their text.")
     ] = True,
     quantize: Quantize = None,
-    max_batch: Annotated[int, _model("The most requests that run at once.")] = DEFAULT_MAX_BATCH,
+    max_batch: Annotated[
+        int | None, _model("The most requests that run at once. Default: 16, or 256 on a GPU.")
+    ] = None,
     max_context: MaxContext = None,
     cache_tokens: CacheTokens = None,
     kv_cache_dtype: KVCacheDType = None,

@@ -4,10 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from foredraft.cache.table import pages_for
+from foredraft.cache.transient import TransientSize
 from foredraft.models.decoder import Decoder
 from foredraft.models.spec import Attention, LayerSpec
+from foredraft.ops.cache_spec import is_transient
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import Rows
+
+MOST_TIMED_ROWS = 256
 
 _LONG_CONTEXT = 4096
 _SAMPLE_BYTES = 400 << 20  # This is more than a CPU's caches hold, so a sample streams from memory as the model does.
@@ -24,6 +29,8 @@ class TimedPass:
     backend: Backend
     prepare: Callable[[int], Callable[[Rows], object]]
     """Given a number of pages, returns a function that runs the pass in a scratch KV cache of that size."""
+    page_bytes: int = 0
+    """What each page adds to that cache, which then bounds the context that is timed. A few layers may leave it out."""
     vocab_size: int = 1
     """The timed rows hold token ids below this."""
     scale: float = 1.0
@@ -43,10 +50,15 @@ def decoder_pass(decoder: Decoder) -> TimedPass:
     """A decoder's whole pass. On a CPU only the first layers and the head are timed, and scaled up by their bytes."""
     weights, config = decoder.weights, decoder.config
     sample = slice(None if decoder.backend.accelerated else _sample_size(decoder))
+    kept = tuple(layer for layer in config.cache[sample] if not is_transient(layer))
 
     def prepare(pages: int) -> Callable[[Rows], object]:
-        """Any recurrent layers start from a state just before the rows, as they nearly do in a real pass."""
-        run = decoder.some_layers(sample, pages).run
+        """Transient layers have pages only for the timed rows, however long the context is.
+
+        Any recurrent layers start from a state just before the rows, as they nearly do in a real pass.
+        """
+        transient = TransientSize(min(pages, pages_for(MOST_TIMED_ROWS)), 0, MOST_TIMED_ROWS)
+        run = decoder.some_layers(sample, pages, transient if kept != config.cache[sample] else None).run
         return lambda rows: run(replace(rows, states=[[(rows.slots[0], 0)]]))
 
     return TimedPass(
@@ -55,6 +67,7 @@ def decoder_pass(decoder: Decoder) -> TimedPass:
         weight_bytes=weights.pass_bytes,
         backend=decoder.backend,
         prepare=prepare,
+        page_bytes=decoder.backend.page_bytes(kept),
         vocab_size=config.vocab_size,
         scale=weights.pass_bytes / replace(weights, layers=weights.layers[sample]).pass_bytes,
         attention_scale=_attention_size(config.layers) / max(1, _attention_size(config.layers[sample])),

@@ -10,15 +10,17 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from foredraft.cache.table import pages_for
-from foredraft.drafters.timing import TimedPass
+from foredraft.drafters.timing import MOST_TIMED_ROWS, TimedPass
 from foredraft.ops.protocol import Backend
-from foredraft.ops.rows import Rows
+from foredraft.ops.rows import PAGE_SIZE, Rows
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
-_ACCELERATED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, 256)
+_ACCELERATED_ROW_COUNTS = (1, 8, 16, 32, 64, 128, MOST_TIMED_ROWS)
 _ROUNDS = 5
 _SECONDS = 2.0  # Once there have been two rounds, no further round starts after this long.
-_PROBE_ROWS, _PROBE_CONTEXT = 16, 4096  # Attention is timed for one row and for so many, after so many tokens.
+# Attention is timed for one row and for the first number of rows, after the second number of tokens.
+_PROBE, _ACCELERATED_PROBE = (16, 4096), (64, 16384)
+_PROBE_BYTES = 512 << 20  # The context is shorter if its keys and values would take more than this.
 
 _LARGEST_ERROR, _LARGEST_STEP, _LEARNING_RATE = 2.0, 0.06, 0.2
 
@@ -146,14 +148,14 @@ def time_pass(timed: TimedPass) -> dict[int, float]:
 
 
 def time_attention(timed: TimedPass) -> AttentionCost:
-    """On an accelerator a longer context hardly makes a row dearer, so it is not timed there."""
-    if timed.backend.accelerated:
-        return NO_ATTENTION
-    seconds = _time(timed, [(rows, context) for rows in (1, _PROBE_ROWS) for context in (0, _PROBE_CONTEXT)])
-    scale = timed.attention_scale / _PROBE_CONTEXT
+    """What the context adds to a pass, from passes of one row and of many, with a long context and with none."""
+    rows, context = _ACCELERATED_PROBE if timed.backend.accelerated else _PROBE
+    context = min(context, max(1, _PROBE_BYTES // max(1, timed.page_bytes)) * PAGE_SIZE)
+    seconds = _time(timed, [(count, length) for count in (1, rows) for length in (0, context)])
+    scale = timed.attention_scale / context
     one, many = (max(0.0, long - short) * scale for short, long in (seconds[:2], seconds[2:]))
-    per_row = min(many / _PROBE_ROWS, max(0.0, many - one) / (_PROBE_ROWS - 1))
-    return AttentionCost(many - _PROBE_ROWS * per_row, per_row)
+    per_row = min(many / rows, max(0.0, many - one) / (rows - 1))
+    return AttentionCost(many - rows * per_row, per_row)
 
 
 def _time(timed: TimedPass, cases: Sequence[tuple[int, int]]) -> list[float]:
@@ -172,8 +174,9 @@ def _time(timed: TimedPass, cases: Sequence[tuple[int, int]]) -> list[float]:
         run(rows)
         return time.perf_counter() - started
 
-    deadline = time.perf_counter() + _SECONDS
-    rounds: list[list[float]] = []
+    started, rounds = time.perf_counter(), [[seconds(*case) for case in cases]]
+    # A GPU's first round compiles kernels and captures graphs, and so does not count against the time.
+    deadline = (time.perf_counter() if timed.backend.accelerated else started) + _SECONDS
     while len(rounds) < 2 or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
         rounds.append([seconds(*case) for case in cases])
     return list(map(min, zip(*rounds, strict=True)))

@@ -5,12 +5,11 @@ from collections.abc import Collection
 
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
-from foredraft.cache.transient import PREFILL_ROWS, TransientPages
+from foredraft.cache.transient import TransientPages
+from foredraft.engine.pacing import PrefillPacer
 from foredraft.engine.request import Request
 from foredraft.ops.rows import PAGE_SIZE
 
-# A pass has fewer prompt tokens than `PREFILL_ROWS` while other requests decode, since those wait for the whole pass.
-PREFILL_ROWS_WHILE_DECODING = 64
 # The most `Request.fixed_draft_rows` in one pass, which bounds the memory for logits. The first request may exceed it.
 FIXED_DRAFT_ROWS = 1024
 # After this many steps in a full batch, a request makes way for one of another group that has not run at all.
@@ -29,12 +28,14 @@ class Scheduler:
         self,
         pages: int,
         max_batch: int,
+        prefill_rows: int,
         lookahead: int = 0,
         transient: TransientPages | None = None,
         turn_ends: Collection[int] = (),
     ) -> None:
         """`turn_ends` are the tokens that end a message. See `PagePool` for the other arguments of the cache."""
         self.pool = PagePool(pages, lookahead, transient)
+        self.pacer = PrefillPacer(prefill_rows)
         self._turn_ends = turn_ends
         self.waiting: deque[Request] = deque()
         """The requests that hold no pages yet. Any thread may append to it."""
@@ -51,8 +52,7 @@ class Scheduler:
         """The requests that can run now, each with how many of its tokens to compute. Their slots are reserved."""
         self.sweep()
         preempted = self._reserve()
-        decoding = any(request.num_pending_tokens == 1 for request in self.running)
-        room = PREFILL_ROWS_WHILE_DECODING if decoding else PREFILL_ROWS
+        room = self.pacer.rows(sum(request.num_pending_tokens == 1 for request in self.running))
         plan, fixed_rows = {}, 0
         while not preempted and self._admit(room):
             pass

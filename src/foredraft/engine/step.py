@@ -51,6 +51,7 @@ class Engine:
         self.timeline.step += 1
         if not (batch := self._schedule()):
             return
+        started, decoding = time.perf_counter(), sum(request.is_decoding for request in batch.num_tokens)
         self._draft(batch)
         work = self.timeline.span("target", "prompt" if batch.has_prefill else "verify", batch.num_tokens)
         try:
@@ -62,6 +63,12 @@ class Engine:
         self.drafting.learn(batch.drafts, new_tokens)
         self.drafting.remember(new_tokens)
         self.scheduler.end_step()
+        self.scheduler.pacer.observe(
+            time.perf_counter() - started,
+            decoding=decoding,
+            draft_rows=sum(map(len, batch.draft_nodes.values())),
+            prompt_rows=sum(batch.num_tokens.values()) - decoding,
+        )
 
     def forget(self) -> None:
         """Drop the cached prefixes, and whatever the drafter remembers of earlier requests."""

@@ -69,7 +69,7 @@ def forward(
     per_layer = PerLayerInputs(ops, weights.per_layer, x) if weights.per_layer else None
     # Once the last layer that keeps anything has written to the cache, only the rows that ask for logits matter.
     last_writer = max(index for index, cache in enumerate(spec.cache) if cache)
-    gathers, states = max(aux_hidden_layers, default=-1) < last_writer, []
+    gathers, states = max(aux_hidden_layers, default=-1) < last_writer, {}
     for index, layer in enumerate(weights.layers):
         outputs_only = gathers and index == last_writer
         x = runner.attend(layer, index, x, outputs_only=outputs_only)
@@ -79,7 +79,8 @@ def forward(
                 per_layer.gather_output_rows()
             x = per_layer.add_branch(layer.per_layer, index, x)
         x = x if layer.scale == 1 else ops.scale(x, layer.scale)
-        states.append(x)
+        if index in aux_hidden_layers:
+            states[index] = x
     logits = ops.linear(x if gathers else ops.gather_output_rows(x), weights.head, norm=weights.norm)
     if spec.logit_cap:
         logits = ops.soft_cap(logits, spec.logit_cap)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method, MethodChoice, choose_method
-from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, check_int, check_kv_cache_dtype
+from foredraft.params import LARGEST_MAX_BATCH, check_int, check_kv_cache_dtype
 from foredraft.runtime.devices import DeviceConfig
-from foredraft.runtime.plan import Limits
+from foredraft.runtime.footprint import Limits
 
 ModelName = str | os.PathLike[str]
 
@@ -28,7 +28,7 @@ class RuntimeConfig:
     """Off unless asked for, so that nothing which measures speed or serves several clients has it by accident."""
     quantize: str | None = None
     kv_cache_dtype: str = "fp16"
-    max_batch: int = DEFAULT_MAX_BATCH
+    max_batch: int | None = None
     max_context: int | None = None
     cache_tokens: int | None = None
     threads: int | None = None
@@ -53,9 +53,9 @@ class RuntimeConfig:
         return replace(method, lookup_memory=self.lookup_memory)
 
     def limits(self) -> Limits:
-        context, cache = self.max_context, self.cache_tokens
+        batch, context, cache = self.max_batch, self.max_context, self.cache_tokens
         return Limits(
-            max_batch=check_int("max_batch", self.max_batch, 1, LARGEST_MAX_BATCH),
+            max_batch=None if batch is None else check_int("max_batch", batch, 1, LARGEST_MAX_BATCH),
             max_context=None if context is None else check_int("max_context", context, 2),
             cache_tokens=None if cache is None else check_int("cache_tokens", cache, 2, _MAX_CACHE_TOKENS),
         )

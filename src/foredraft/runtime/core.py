@@ -55,6 +55,7 @@ class Runtime:
         self.model_config = loaded.engine.target.config
         self.tokenizer = loaded.tokenizer
         self.max_context = loaded.memory.max_context
+        self.max_batch = loaded.memory.max_batch
         self.page_bytes = loaded.memory.page_bytes
         self._eos_tokens = self.tokenizer.end_tokens(self.model_config)
         self._rewrites = self.tokenizer.chat_format().rewrites

@@ -59,16 +59,30 @@ class DeviceConfig:
 
 def choose_hardware(config: DeviceConfig, *, check_room: Callable[[Hardware], object]) -> Hardware:
     """Make the back ends. `check_room` raises a `ForedraftError` if the target does not fit on them."""
-    if config.device == "auto":
-        try:
-            if has_nvidia_driver():
-                check_room(hardware := _place(replace(config, device="cuda")))
-                return hardware
-        except ForedraftError as error:
-            logging.getLogger("foredraft").warning("Running on the CPU. %s", error)
-        config = replace(config, device="cpu")
-    check_room(hardware := _place(config))
+
+    def on(device: str) -> Hardware:
+        check_room(hardware := _place(replace(config, device=device)))
+        return hardware
+
+    if config.device != "auto":
+        return on(config.device)
+    if not has_nvidia_driver():
+        return on("cpu")
+    try:
+        return on("cuda")
+    except ForedraftError as error:
+        reason = str(error)
+    try:
+        hardware = on("cpu")
+    except ForedraftError as error:
+        raise ForedraftError(reason if str(error) == reason else f"{reason} The CPU cannot run it: {error}") from None
+    logging.getLogger("foredraft").warning("Running on the CPU. %s", reason)
     return hardware
+
+
+def with_int8_cache(backend: Backend) -> Backend:
+    """A back end on the same device whose KV cache takes 8 bits, to plan with."""
+    return _backend(backend.device, DeviceConfig(threads=1, kv_cache_dtype="int8"))
 
 
 def has_nvidia_driver() -> bool:

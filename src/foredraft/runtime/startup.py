@@ -1,5 +1,6 @@
 """Start-up: from names and settings to a running engine. All that can be refused is, before weights download."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from foredraft.drafters.source import DraftSource, LoadRequest, Needs, Target
@@ -13,8 +14,9 @@ from foredraft.params import check_quantize
 from foredraft.runtime.assembly import assemble
 from foredraft.runtime.config import RuntimeConfig
 from foredraft.runtime.devices import is_cuda
+from foredraft.runtime.footprint import Footprint, Planned, reporting_memory_errors
 from foredraft.runtime.pairing import check_placement, choose_drafter
-from foredraft.runtime.plan import Footprint, MemoryPlan, plan_memory, plan_target, reporting_memory_errors
+from foredraft.runtime.plan import MemoryPlan, plan_memory, plan_target
 from foredraft.text.tokenizer import Tokenizer
 
 
@@ -42,11 +44,15 @@ def load(config: RuntimeConfig) -> Loaded:
     # Choose a drafter that fits beside the target, and size the KV cache from the memory that is left.
     def plan_with(source: DraftSource) -> MemoryPlan:
         check_placement(source, method, hardware)
-        needs = source.needs(target, hardware.drafter, method)
-        return plan_memory(planned, limits, Footprint(source.name, hardware.drafter, needs))
+        footprint = Footprint(
+            source.name, hardware.drafter, lambda on: source.needs(target, on, method), source.runs_apart
+        )
+        return plan_memory(planned, limits, footprint)
 
     source = choose_drafter(target, config.draft, method, check_room=plan_with)
     memory = plan_with(source) if source else plan_memory(planned, limits)
+    if not limits.asked_tokens:
+        _announce_cut(planned, memory)
 
     # Load the weights.
     needs = source.needs(target, hardware.drafter, method) if source else Needs(weight_bytes=0)
@@ -64,8 +70,10 @@ def load(config: RuntimeConfig) -> Loaded:
         speculation = assemble(method, hardware, decoder, draft, runs_apart=bool(source and source.runs_apart))
     if source and draft and draft.trained:
         speculation = replace(speculation, watch=AcceptanceWatch(source.name, target.source.name))
-    turn_ends = tokenizer.end_tokens(decoder.config)
-    scheduler = Scheduler(memory.pages, limits.max_batch, needs.lookahead, decoder.cache.transient, turn_ends)
+    turn_ends, cache = tokenizer.end_tokens(decoder.config), decoder.cache
+    scheduler = Scheduler(
+        memory.pages, memory.max_batch, cache.prefill_rows, needs.lookahead, cache.transient, turn_ends
+    )
     return Loaded(
         engine=Engine(decoder, scheduler, speculation),
         method=method,
@@ -76,3 +84,12 @@ def load(config: RuntimeConfig) -> Loaded:
         weight_bytes=decoder.nbytes + (draft.weight_bytes if draft else 0),
         on_gpu=is_cuda(hardware.target) or is_cuda(hardware.drafter),
     )
+
+
+def _announce_cut(planned: Planned, memory: MemoryPlan) -> None:
+    """Say so if free memory, and not the model, limits the context."""
+    if memory.max_context < (whole := planned.spec.context_limit(None)):
+        hint = "; kv_cache_dtype='int8' (--kv-cache-dtype int8) holds more" * (planned.backend.kv_cache_dtype != "int8")
+        logging.getLogger("foredraft").warning(
+            "Free memory limits the context to %d of the model's %d tokens%s.", memory.max_context, whole, hint
+        )

@@ -5,10 +5,12 @@ import os
 import re
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,6 +20,7 @@ import psutil
 from foredraft.errors import ForedraftError
 from foredraft.methods import D2SDSettings
 from foredraft.ops.cores import usable_cores
+from foredraft.params import LARGEST_MAX_BATCH
 from foredraft.server.local import bind
 from foredraft.server.settings import ServerSettings, is_loopback
 
@@ -38,9 +41,18 @@ class Replica:
         self._is_local = is_loopback(util.get_node_ip_address())  # The whole cluster is then this machine.
         if self._is_local:
             _keep_replica_on_loopback()
-        self._app = make_app(
-            Runtime(RuntimeConfig(**arguments)), settings, serve.get_replica_context().replica_id.unique_id
-        )
+        logger, handler = logging.getLogger("foredraft"), BufferingHandler(sys.maxsize)
+        logger.addHandler(handler)
+        try:
+            runtime = Runtime(RuntimeConfig(**arguments))
+        finally:
+            logger.removeHandler(handler)
+        self._notices = [record.getMessage() for record in handler.buffer]
+        self._app = make_app(runtime, settings, serve.get_replica_context().replica_id.unique_id)
+
+    def notices(self) -> list[str]:
+        """What loading the model had to say, such as a fall to the CPU. Nobody sees a replica's own output."""
+        return self._notices
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app
@@ -82,7 +94,7 @@ def run(
             num_replicas=replicas,
             ray_actor_options={"num_cpus": wanted, "num_gpus": _gpus(arguments, ray.cluster_resources().get("GPU", 0))},
             # This exceeds the replica's own limit, so that refusals come from the replica, in OpenAI's format.
-            max_ongoing_requests=2 * (arguments["max_batch"] + settings.max_queue) + 16,
+            max_ongoing_requests=2 * ((arguments["max_batch"] or LARGEST_MAX_BATCH) + settings.max_queue) + 16,
             graceful_shutdown_timeout_s=settings.drain_seconds,
             health_check_period_s=2,
             max_constructor_retry_count=2,
@@ -90,10 +102,12 @@ def run(
         )
         try:
             serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_LOGGING)
-            serve.run(deployment.bind(arguments, settings), name=_APP)
+            handle = serve.run(deployment.bind(arguments, settings), name=_APP)
         except RuntimeError as error:
             reason = str(error).strip().rpartition("Error: ")[2].partition("\n")[0]
             raise ForedraftError(f"the replicas did not start: {reason}") from None
+        for notice in handle.notices.remote().result():
+            logging.getLogger("foredraft").warning("%s", notice)
         if address is None:
             _check_loopback(psutil.Process().children(recursive=True), settings.port)
         stop = threading.Event()
@@ -148,8 +162,7 @@ def _check_loopback(processes: Iterable[psutil.Process], http_port: int | None =
 
 def _gpus(arguments: Mapping[str, Any], available: float) -> int:
     """Count the GPUs that each replica reserves. Ray hides the others from it, and numbers its own from 0."""
-    automatic = arguments["device"] == "auto" and not arguments["quantize"]
-    names = ["cuda" if automatic else arguments["device"], arguments["draft_device"] or ""]
+    names = ["cuda" if arguments["device"] == "auto" else arguments["device"], arguments["draft_device"] or ""]
     indices = [int(found[1] or 0) for name in names if (found := re.fullmatch(r"cuda(?::(\d+))?", name))]
     return 1 + max(indices) if indices and available else 0
 

@@ -32,7 +32,7 @@ class Service:
         self.encoder = Encoder(runtime, settings)
         self.workers = Workers()
         self._runtime = runtime
-        self._capacity = runtime.engine.scheduler.max_batch + settings.max_queue
+        self._capacity = runtime.max_batch + settings.max_queue
         self._admitted = 0
         self._started = int(time.time())
         self._compilers = ThreadPoolExecutor(2)  # No request waits here unless its grammar is new.

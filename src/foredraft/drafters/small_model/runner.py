@@ -10,8 +10,6 @@ from foredraft.models.decoder import Decoder
 from foredraft.ops.logits import Logits, with_width
 from foredraft.ops.rows import Rows
 
-_PREFILL_ROWS = 256  # The most committed tokens that one pass of the small model computes.
-
 
 @dataclass(eq=False)
 class DraftState:
@@ -48,7 +46,7 @@ class DraftModelRunner:
     def catch_up(self, context: Context, length: int) -> None:
         """Prefill committed tokens until the first `length` of them are in the small model's KV cache."""
         while context.table.num_draft_computed_tokens < length:
-            end = min(length, context.table.num_draft_computed_tokens + _PREFILL_ROWS)
+            end = min(length, context.table.num_draft_computed_tokens + self.decoder.cache.prefill_rows)
             rows = Rows()
             self._add_committed(rows, context, end)
             self._run(rows)
@@ -81,7 +79,7 @@ class DraftModelRunner:
 
         If there are too many for its share of the pass, the earlier ones are prefilled first.
         """
-        self.catch_up(context, end - _PREFILL_ROWS // sequences - 1)
+        self.catch_up(context, end - self.decoder.cache.prefill_rows // sequences - 1)
         self._add_committed(rows, context, end)
 
     def run(self, rows: Rows, budget: Budget) -> Logits:

@@ -16,7 +16,6 @@ from foredraft.ops.rows import PAGE_SIZE, Rows
 
 Path = tuple[int, ...]
 
-_PREFILL_ROWS = 256  # The most settled tokens that one pass computes.
 _DRAFT_ROOM = 64  # Positions that are left free for the tail and the draft.
 _CPU_WINDOW = 1536  # On a CPU, reading more of a text than these last tokens costs more than the drafts can repay.
 
@@ -68,7 +67,7 @@ class TranscriptRunner:
         table = transcript.table
         while table.num_computed_tokens < length and self._reserve(transcript, length, ()):
             start, rows = table.num_computed_tokens, Rows()
-            end = min(length, start + _PREFILL_ROWS)
+            end = min(length, start + self.decoder.cache.prefill_rows)
             rows.add_sequence(table.pages, transcript.tokens[start:end], start)
             self.decoder.run(rows)
             self._mark_computed(transcript, end)
@@ -83,7 +82,7 @@ class TranscriptRunner:
             transcript, paths = branches.transcript, [path for path in paths if path not in branches.logits]
             length = len(transcript.tokens)
             if paths and self._reserve(transcript, length + len(branches.slots) + sum(map(len, paths)), busy):
-                self.prefill(transcript, length - _PREFILL_ROWS // len(wanted))
+                self.prefill(transcript, length - self.decoder.cache.prefill_rows // len(wanted))
                 _add_rows(rows, branches, paths)
                 outputs += [(branches, path) for path in paths]
         if not outputs:

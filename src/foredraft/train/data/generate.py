@@ -53,7 +53,8 @@ def generate_replies(
     An example that brings its own reply is only prefilled. A reply that falls into a loop is cut where the loop starts.
     Once `enough()` returns True, the unfinished replies are yielded as they stand and generation stops.
     """
-    recorder, scheduler = _Recorder(), Scheduler(pages, BATCH, transient=target.cache.transient)
+    recorder = _Recorder()
+    scheduler = Scheduler(pages, BATCH, target.cache.prefill_rows, transient=target.cache.transient)
     engine = Engine(target, scheduler, Speculation(drafter=recorder, max_depth=0, max_rows=0))
     params, waiting = SamplingParams(), iter(encoded)
     active: dict[Request, EncodedExample] = {}

@@ -1,0 +1,195 @@
+"""The memory that the models will take on each device, and the memory that is free there."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from foredraft.cache.table import pages_for
+from foredraft.cache.transient import STATES_PER_SEQUENCE, TransientSize, pages_per_sequence
+from foredraft.drafters.source import Needs
+from foredraft.errors import ForedraftError
+from foredraft.models.decoder import Decoder
+from foredraft.models.source import ModelSource
+from foredraft.models.spec import ModelSpec
+from foredraft.models.weights import load_weights
+from foredraft.ops.cache_spec import is_transient, reach
+from foredraft.ops.protocol import Backend
+from foredraft.params import Quantization
+from foredraft.runtime.devices import is_cuda
+from foredraft.runtime.memory import available_bytes
+
+WORKING_BYTES = 300 << 20  # Set aside for activations, logits and loading.
+GPU_WORKING_BYTES = 2 << 30  # A GPU also runs larger passes, and holds CUDA graphs and the caches that time a model.
+LEAST_USEFUL_CONTEXT = 512
+LEAST_PREFILL_ROWS = 256  # Where memory is short, the transient layers have room for a chunk of only so many tokens.
+_DRAFT_PAGES = 4  # Each sequence has so many transient pages for its draft.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The arguments of `LLM` that size the KV cache."""
+
+    max_batch: int | None
+    max_context: int | None
+    cache_tokens: int | None
+
+    @property
+    def asked_tokens(self) -> int:
+        """The tokens that the cache must hold, or 0 if that is left to the plan."""
+        return self.cache_tokens or self.max_context or 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that one model will take, and where."""
+
+    name: str
+    backend: Backend
+    needs_on: Callable[[Backend], Needs]
+    runs_apart: bool = False
+    """Whether it is a drafter that could be on another device than its target."""
+
+    @cached_property
+    def needs(self) -> Needs:
+        return self.needs_on(self.backend)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A target model with the back end and the weight format in which it will be loaded."""
+
+    source: ModelSource
+    backend: Backend
+    quantize: Quantization | None
+    context: int | None = None
+    """The longest context that it will run with, if that is below the model's own."""
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return self.source.config.within(self.source.config.context_limit(self.context))
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        """Its pages leave out the transient layers."""
+
+        def needs_on(backend: Backend) -> Needs:
+            return Needs(
+                weight_bytes=self.source.weight_bytes(backend, self.quantize, self.spec),
+                page_bytes=backend.page_bytes(tuple(layer for layer in self.spec.cache if not is_transient(layer))),
+            )
+
+        return Footprint(self.source.name, self.backend, needs_on)
+
+    def transient_size(self, limits: Limits, sequences: int, prefill_rows: int = LEAST_PREFILL_ROWS) -> TransientSize:
+        """What the transient layers need for so many sequences and a chunk of a prompt."""
+        pages = pages_for(prefill_rows) + sequences * (pages_per_sequence(reach(self.spec.cache)) + _DRAFT_PAGES)
+        pages = min(pages, pages_for(limits.cache_tokens)) if limits.cache_tokens else pages
+        return TransientSize(pages, STATES_PER_SEQUENCE * sequences + 1 if self._state_bytes else 0, prefill_rows)
+
+    def transient_bytes(self, size: TransientSize) -> int:
+        return size.pages * self._transient_page_bytes + size.states * self._state_bytes
+
+    def decoder(
+        self, pages: int, aux_hidden_layers: Sequence[int] = (), transient: TransientSize | None = None
+    ) -> Decoder:
+        """Download and load the weights."""
+        with reporting_memory_errors(self.source.name, self.backend):
+            weights = load_weights(self.spec, self.source.weights(), self.backend, quantize=self.quantize)
+            return Decoder(self.spec, weights, self.backend, pages, aux_hidden_layers, transient)
+
+    @cached_property
+    def _transient_page_bytes(self) -> int:
+        return self.backend.page_bytes(tuple(filter(is_transient, self.spec.cache)))
+
+    @cached_property
+    def _state_bytes(self) -> int:
+        return self.backend.state_bytes(self.spec.cache)
+
+
+@dataclass(frozen=True)
+class Account:
+    """The memory of one device, with the models that are on it."""
+
+    models: Sequence[Footprint]
+    free_bytes: int
+    transient_bytes: int
+    """The least that the target's transient layers need, if the target is among the models."""
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(model.needs.page_bytes for model in self.models)
+
+    def needed_bytes(self, pages: int) -> float:
+        working = GPU_WORKING_BYTES if is_cuda(self.models[0].backend) else WORKING_BYTES
+        weights = sum(model.needs.weight_bytes for model in self.models)
+        weights += self.models[0].needs.shared_bytes  # A drafter comes first only on a device without its target.
+        return working + weights + self.transient_bytes + pages * self.page_bytes
+
+    def spare_bytes(self, pages: int) -> float:
+        """What is left beside a KV cache of so many pages. It is negative if that does not fit."""
+        return self.free_bytes - self.needed_bytes(pages)
+
+    @property
+    def pages(self) -> int:
+        """The most pages that fit."""
+        return max(0, int(self.spare_bytes(0) // max(1, self.page_bytes)))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Everything that takes memory."""
+
+    target: Planned
+    limits: Limits
+    drafter: Footprint | None = None
+
+    @cached_property
+    def accounts(self) -> list[Account]:
+        """One for each device. The target's is first."""
+        models = [self.target.footprint, *([self.drafter] if self.drafter else [])]
+        devices = dict.fromkeys(model.backend.device for model in models)
+        groups = [[model for model in models if model.backend.device == device] for device in devices]
+        least = self.target.transient_bytes(self.target.transient_size(self.limits, 1))
+        return [Account(own, _free_bytes(own[0].backend), 0 if index else least) for index, own in enumerate(groups)]
+
+    @property
+    def context(self) -> int:
+        """The longest context, if memory allows."""
+        return self.target.spec.context_limit(self.limits.max_context or self.target.context)
+
+    @property
+    def useful_pages(self) -> int:
+        """The pages that were asked for, or else those of a short conversation."""
+        return pages_for(self.limits.asked_tokens or min(self.context, LEAST_USEFUL_CONTEXT))
+
+    @property
+    def pages(self) -> int:
+        """The most pages that fit. The fuller device sets the limit."""
+        return min(account.pages for account in self.accounts)
+
+
+def _free_bytes(backend: Backend) -> int:
+    if not is_cuda(backend):
+        return available_bytes()
+    from foredraft.runtime import torch_devices
+
+    return torch_devices.free_bytes(backend.device)
+
+
+@contextmanager
+def reporting_memory_errors(name: str, backend: Backend) -> Iterator[None]:
+    """Turn running out of memory while the model `name` loads into an error with a remedy."""
+    try:
+        yield
+    except MemoryError:
+        raise ForedraftError(
+            f"Memory ran out while loading {name}; lower cache_tokens, or use a smaller model."
+        ) from None
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # Naming PyTorch's class would import it on the CPU too.
+            raise
+        raise ForedraftError(
+            f"{backend.device} ran out of memory while loading {name}; lower cache_tokens, free the GPU or use "
+            "device='cpu'."
+        ) from None
