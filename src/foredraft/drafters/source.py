@@ -33,6 +33,8 @@ class Needs:
     """What a draft model needs from the machine and from the target."""
 
     weight_bytes: float
+    shared_bytes: int = 0
+    """What its copies of the target's embedding and head take, which it makes only on another back end."""
     page_bytes: int = 0
     """The size of one page of its own KV cache, which has as many pages as the target's."""
     aux_hidden_layers: Sequence[int] = ()

@@ -156,8 +156,13 @@ class _Gptq(_Transposed):
         return self._unpack(self._qweight[:, first : first + count].T, self.inputs)
 
     def zeros(self) -> Codes:
-        stored = self._unpack(read_whole(self._zeros), self.outputs).T
-        return (stored + 1) & np.uint8(2**self.scheme.bits - 1) if self.scheme.layout == "gptq" else stored
+        words, bits = read_whole(self._zeros).view(np.uint32), self.scheme.bits
+        if self.scheme.layout == "gptq_v2":
+            return self._unpack(words, self.outputs).T
+        if bits == 3:
+            return (self._unpack(words, self.outputs).T + 1) & 7
+        # GPTQModel subtracts the ones from whole words, so a zero point of 0 has borrowed from its neighbour.
+        return self._unpack(words + np.uint32(0xFFFFFFFF // (2**bits - 1)), self.outputs).T
 
     def groups(self) -> Tensor | None:
         return self._groups and read_whole(self._groups)
@@ -177,7 +182,7 @@ class _RowMajor(StoredMatrix):
         self._divisor = parts.get("_global_scale", FLOATS, (1,), ()) if scheme.title == "NVFP4" else None
         self._groups = self._groups_entry("_g_idx")
         self._zeros = None
-        if not scheme.symmetric:
+        if not scheme.floating and (not scheme.symmetric or "_zero_point" in parts):
             is_packed = parts.get("_zero_point", ["I8", "I32"]).dtype == "I32"
             shape = (self._words(self.outputs), self.grid[1]) if is_packed else self._scales.shape
             self._zeros = parts.get("_zero_point", ["I8", "I32"], shape)

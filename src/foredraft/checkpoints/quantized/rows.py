@@ -64,7 +64,7 @@ class RowReader:
     def _read_zeros(self) -> Codes:
         zeros, middle = self._matrix.zeros(), np.array(2 ** (self._scheme.bits - 1), np.uint8)
         if zeros is not None and self._scheme.symmetric and (zeros != middle).any():
-            problem = f"has zero points other than {middle}, which contradicts sym or checkpoint_format in its config"
+            problem = f"has zero points other than {middle}, where its config says that it is symmetric"
             raise self._matrix.parts.misfit("", problem)
         return middle if zeros is None else zeros
 

@@ -49,8 +49,10 @@ class DFlashKind(BlockSource):
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         checkpoints, quantize = self.checkpoints(settings), draft_quantization(backend)
+        own, shared = zip(*(block_model_bytes(c, target.source, backend, quantize) for c in checkpoints), strict=True)
         return Needs(
-            weight_bytes=sum(block_model_bytes(c, target.source, backend, quantize) for c in checkpoints),
+            weight_bytes=sum(own),
+            shared_bytes=sum(shared),
             page_bytes=sum(backend.page_bytes(c.config.decoder.cache) for c in checkpoints),
             aux_hidden_layers=self.config.aux_hidden_layers,
         )

@@ -1,12 +1,12 @@
 """A block drafter's weights, from its own checkpoint and from its target's."""
 
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.drafters.dflash.calibration import load_calibration
+from foredraft.drafters.dflash.config import BlockConfig
 from foredraft.drafters.dflash.convolution import convolution_shapes, load_filters
 from foredraft.drafters.dflash.heads import (
     CalibrationHead,
@@ -39,21 +39,18 @@ def load_block_model(
 ) -> BlockModel:
     """`embedding` is the target's, if that is already on this back end."""
     config, checkpoint, theirs = source.config, source.weights(), target.weights()
-    hidden, vocabulary = config.decoder.hidden_size, target.config.vocab_size
     own = CheckpointLoader(config.decoder, checkpoint, backend, quantize=quantize)
     borrowed = CheckpointLoader(target.config, theirs, backend, quantize=quantize)
 
-    if _EMBEDDING in checkpoint:
-        embedding = own.matrix({"embed_tokens": vocabulary}, hidden)
-    elif embedding is None:
-        embedding = borrowed.matrix({target.config.names.embedding: vocabulary}, hidden, exact=True)
+    if embedding is None or _EMBEDDING in checkpoint:
+        embedding = _load_embedding(config, own, borrowed, _EMBEDDING in checkpoint)
     weights = replace(block_weights(own, config, embedding), filters=load_filters(own, checkpoint, config))
 
     head, draft_vocab = _load_head(source, own, borrowed, head_name(target.config, theirs), _HEAD in checkpoint)
     if size := config.draft_vocab_size:
         # In safetensors, d2t holds what to add to each index to get its token. In GGUF it holds the tokens themselves.
         draft_vocab = checkpoint.read_integers("d2t", size) + (0 if source.files.gguf else np.arange(size))
-        if not 0 <= draft_vocab.min() <= draft_vocab.max() < vocabulary:
+        if not 0 <= draft_vocab.min() <= draft_vocab.max() < target.config.vocab_size:
             raise ForedraftError(f"d2t of {source.name} leads out of the vocabulary; download or save it again.")
 
     previous_token_head: PreviousTokenHead | None = None
@@ -66,8 +63,10 @@ def load_block_model(
     return BlockModel(config, weights, head, draft_vocab, backend, pages, previous_token_head)
 
 
-def block_model_bytes(source: BlockSource, target: ModelSource, backend: Backend, quantize: Quantization | None) -> int:
-    """What `load_block_model` will take beside the target's embedding.
+def block_model_bytes(
+    source: BlockSource, target: ModelSource, backend: Backend, quantize: Quantization | None
+) -> tuple[int, int]:
+    """What `load_block_model` will take, and what it will add if it is not given the target's embedding.
 
     Until the weights are downloaded, the layouts that usually store an embedding and a head are assumed to have them.
     """
@@ -75,15 +74,22 @@ def block_model_bytes(source: BlockSource, target: ModelSource, backend: Backend
     own = SizeRecorder(config.decoder, checkpoint, backend, quantize=quantize)
     borrowed = SizeRecorder(target.config, target.header, backend, quantize=quantize)
     tables = checkpoint or (() if "dflash_config" in source.files.json else (_EMBEDDING, _HEAD))
-    if _EMBEDDING in tables:
-        own.matrix({"embed_tokens": target.config.vocab_size}, config.hidden_size)
-    block_weights(own, config, cast(Matrix, None))
+    embedding = _load_embedding(config, own, borrowed, _EMBEDDING in tables)
+    block_weights(own, config, embedding)
     _load_head(source, own, borrowed, target.expected_head, _HEAD in tables)
     load_calibration(own, config)
-    for name, shape in (convolution_shapes(config) | head_shapes(config)).items():
-        if name.endswith(".weight"):
-            own.matrix({name.removesuffix(".weight"): shape[0]}, shape[1])
-    return own.nbytes + borrowed.nbytes
+    for shapes, pieces in ((head_shapes(config), 1), (convolution_shapes(config), 2)):  # A filter is loaded in halves.
+        for name, shape in pieces * [item for item in shapes.items() if item[0].endswith(".weight")]:
+            own.matrix({name.removesuffix(".weight"): shape[0] // pieces}, shape[1])
+    shared_bytes = 0 if _EMBEDDING in tables else embedding.nbytes
+    return own.nbytes + borrowed.nbytes - shared_bytes, shared_bytes
+
+
+def _load_embedding(config: BlockConfig, own: TypedLoader, borrowed: TypedLoader, has_embedding: bool) -> Matrix:
+    """The drafter's own embedding, or else a copy of the target's."""
+    if has_embedding:
+        return own.matrix({"embed_tokens": borrowed.spec.vocab_size}, config.hidden_size)
+    return borrowed.matrix({borrowed.spec.names.embedding: borrowed.spec.vocab_size}, config.hidden_size, exact=True)
 
 
 def _load_head(

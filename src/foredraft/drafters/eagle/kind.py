@@ -76,15 +76,20 @@ class EagleKind:
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         """Until the weights are downloaded, it is assumed to have an embedding of its own."""
-        config, checkpoint = self.config, self._files.open_if_present(self._open)
+        config, theirs, checkpoint = self.config, target.source, self._files.open_if_present(self._open)
         spec = self._spec_in(checkpoint)
-        recorder = SizeRecorder(spec, checkpoint, backend, quantize=draft_quantization(backend))
-        load_eagle_weights(recorder, config)
-        for name, size in self._tables().items():
+        own = SizeRecorder(spec, checkpoint, backend, quantize=draft_quantization(backend))
+        shared = SizeRecorder(theirs.config, theirs.header, backend, quantize=draft_quantization(backend))
+        load_eagle_weights(own, config)
+        targets_names = theirs.config.names.embedding, theirs.expected_head
+        for (name, size), targets_name in zip(self._tables().items(), targets_names, strict=True):
             if checkpoint is None or f"{name}.weight" in checkpoint:
-                recorder.matrix({name: size}, spec.hidden_size)
+                own.matrix({name: size}, spec.hidden_size)
+            else:
+                shared.matrix({targets_name: size}, spec.hidden_size)
         return Needs(
-            weight_bytes=recorder.nbytes,
+            weight_bytes=own.nbytes,
+            shared_bytes=shared.nbytes,
             page_bytes=backend.page_bytes(spec.cache),
             aux_hidden_layers=config.aux_hidden_layers(len(target.source.config.layers)),
             lookahead=1,

@@ -52,7 +52,10 @@ def flex_model_bytes(source: FlexSource, target: ModelSource, backend: Backend, 
     load_calibration(own, config)
     if (draft_vocab := _draft_vocab(source, vocabulary)) is not None:
         borrowed.some_rows(target.expected_head, [vocabulary, config.hidden_size], draft_vocab)
-    return own.nbytes + borrowed.nbytes
+    masks = backend.matrix_bytes(
+        config.block_size, config.hidden_size, (checkpoint and checkpoint.dtype(MASK)) or own.spec.dtype
+    )
+    return own.nbytes + borrowed.nbytes + masks
 
 
 def _draft_vocab(source: FlexSource, vocabulary: int) -> NDArray[np.int64] | None:
