@@ -1,5 +1,7 @@
 """One attention layer on any back end, and ragged trees to give it."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 
@@ -53,13 +55,10 @@ class Attention:
             return []
 
         self.write_kv = backend.compile(write_kv, self.store)
-        if hasattr(self.store, "entries"):
-            for layer in self.store.entries:
-                layer.fill_(torch.nan if layer.is_floating_point() else 127)
-            if layer.is_cuda:
-                torch.cuda.synchronize()
-        else:
+        if isinstance(backend, CpuBackend):
             self.causal(list(range(pages)), [TOKENS] * pages * PAGE_SIZE)
+        else:
+            poison(self.store)
 
     def __call__(self, rows):
         rows.outputs = list(range(len(rows)))
@@ -69,6 +68,16 @@ class Attention:
         rows = Rows()
         rows.add_sequence(pages, tokens, start)
         return self(rows)
+
+
+def poison(store):
+    """Fill a cache of the reference or the CUDA back end with junk, and return its arrays."""
+    arrays = [*chain(*store.arrays.entries.values())] if hasattr(store, "arrays") else store.entries
+    for array in arrays:
+        array.fill_(torch.nan if array.is_floating_point() else 127)
+    if array.is_cuda:
+        torch.cuda.synchronize()
+    return arrays
 
 
 def assert_nodes_are_plain_steps(make, instruction_set, kv_cache_dtype="fp16"):

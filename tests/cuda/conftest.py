@@ -7,7 +7,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
+import torch
+from triton.runtime.interpreter import (
+    GridExecutor,
+    InterpretedFunction,
+    InterpreterBuilder,
+    TensorHandle,
+    interpreter_builder,
+)
 
 from foredraft.engine import drafting
 from foredraft.ops.cuda.stream import Stream
@@ -40,13 +47,44 @@ def no_unread_overflow_checks():
 
 @pytest.fixture(scope="session", autouse=True)
 def dot_as_on_a_gpu():
-    """A GPU sums every row of a tile in the same order. The interpreter calls BLAS, which on some CPUs does not."""
+    """The tensor cores add 16 inputs at a time to the total, in any tile. The interpreter calls BLAS, which may not."""
 
     def create_dot(self, left, right, total, *precision):
-        product = np.einsum("...ik,...kj->...ij", *(each.data.astype(total.data.dtype) for each in (left, right)))
-        return TensorHandle(product + total.data, total.dtype.scalar)
+        (rows, inputs), sums = left.data.shape, total.data
+        runs = left.data.astype(float).reshape(rows, -1, 16).swapaxes(0, 1)
+        for part in runs @ right.data.astype(float).reshape(inputs // 16, 16, -1):
+            sums = (sums + part).astype(sums.dtype)
+        return TensorHandle(sums, total.dtype.scalar)
 
     with mock.patch.object(InterpreterBuilder, "create_dot", create_dot):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def strict_memory():
+    """An access outside a kernel's arguments fails, as it may on a GPU. New tensors hold NaN or the largest integer."""
+    spans, launch = [], GridExecutor.__call__
+
+    def note_spans(self, *arguments, **settings):
+        storages = (each.untyped_storage() for each in arguments if isinstance(each, torch.Tensor))
+        spans[:] = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+        return launch(self, *arguments, **settings)
+
+    def checked(access, mask_at):
+        def call(self, pointers, *others):
+            if (used := pointers.data[np.broadcast_to(others[mask_at].data != 0, pointers.data.shape)]).size:
+                low, high = int(used.min()), int(used.max())
+                assert any(start <= low and high < end for start, end in spans), "out of bounds"
+            return access(self, pointers, *others)
+
+        return call
+
+    load, store = checked(InterpreterBuilder.create_masked_load, 0), checked(InterpreterBuilder.create_masked_store, 1)
+    torch.use_deterministic_algorithms(INTERPRETED)
+    with (
+        mock.patch.object(GridExecutor, "__call__", note_spans),
+        mock.patch.multiple(InterpreterBuilder, create_masked_load=load, create_masked_store=store),
+    ):
         yield
 
 
@@ -61,29 +99,19 @@ def time_to_interpret(monkeypatch):
 def cuda():
     def make(**settings):
         device_config = replace(DeviceConfig(device="cuda"), **settings)
-        return choose_hardware(device_config, quantized=False, check_room=lambda _: None).target
+        return choose_hardware(device_config, check_room=lambda _: None).target
 
     return make
 
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    """Lists each capture. Under the interpreter a graph is imitated, and its next replay overwrites its results."""
+    """Lists each capture. Under the interpreter a replay runs the work again, on the same static buffers."""
     made, real = [], Stream.capture
-
-    def imitate(self, work):
-        results = work()
-
-        def replay():
-            for result, value in zip(results, work(), strict=True):
-                result.copy_(value)
-            return results
-
-        return replay
 
     def capture(self, work):
         made.append(self.device)  # Keeping the work would keep a closed model's memory.
-        return (imitate if INTERPRETED else real)(self, work)
+        return work if INTERPRETED else real(self, work)
 
     monkeypatch.setattr(Stream, "capture", capture)
     return made

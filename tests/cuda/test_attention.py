@@ -1,9 +1,12 @@
 """The attention kernels and the cache write, in a cache that is NaN wherever nothing was written."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
-from attention import PAGES, SHAPES, TOKENS, Attention, forest
+from attention import PAGES, SHAPES, TOKENS, VARIANTS, Attention, forest
 
+from foredraft.ops.cuda.layout import attention as layout
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
 
@@ -11,7 +14,9 @@ FP16 = 4e-3  # The kernels round queries and weights to fp16 too, and the refere
 
 
 @pytest.mark.parametrize(
-    ("shape", "norms"), [*zip(SHAPES, [True, False] * 3, strict=True), ((2, 1, 256), True)], ids=str
+    ("shape", "norms"),
+    [*zip(SHAPES, [True, False] * 3, strict=True), ((2, 1, 256), True), ((2, 1, 512), False)],
+    ids=str,
 )
 def test_ragged_trees_agree_with_the_reference(cuda, shape, norms):
     rows, _ = forest(0)
@@ -19,33 +24,59 @@ def test_ragged_trees_agree_with_the_reference(cuda, shape, norms):
     assert np.abs(Attention(cuda(), *shape, norms=norms)(rows) - expected).max() < FP16
 
 
-def test_a_split_prefix_agrees_with_the_reference(cuda):
-    """A tree whose prefix takes several splits shares a pass with one whose prefix takes none."""
-
-    def attend(backend):
-        attention, long = Attention(backend, 4, 2, 16), list(range(PAGES - 1))[::-1]
-        prompt = Rows(input_embeds=attention.keys_values[np.arange(350) * 7 % TOKENS])
-        prompt.add_sequence(long, [0] * 350)
-        attention.write_kv(prompt)
-        rows = Rows()
-        rows.add_sequence(long, [5], 350)
-        for token, path in enumerate([(351,), (352,), (351, 353)]):
-            rows.add_node(token, 351, path)
-        rows.add_sequence([PAGES - 1], [1, 2])
-        rows.add_node(3, 2, (2,))
-        return attention(rows)
-
-    split, whole = attend(cuda()), attend(cuda(row_invariant=True))
-    assert np.abs(split - attend(ReferenceBackend())).max() < FP16
-    assert np.abs(split - whole).max() < FP16
-    assert not np.array_equal(split, whole)
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_windows_sinks_and_the_like_agree_with_the_reference(cuda, variant):
+    rows, _ = forest(0)
+    actual, expected = (Attention(each, 4, 1, 16, **variant)(rows) for each in (cuda(), ReferenceBackend()))
+    assert np.abs(actual - expected).max() < FP16
 
 
-@pytest.mark.parametrize("shape", [(4, 2, 16), (7, 1, 80)], ids=str)
-def test_a_row_invariant_node_has_the_bits_of_a_plain_step(cuda, shape):
+@pytest.mark.parametrize("shape", [(4, 1, 16), (7, 1, 80)], ids=str)
+def test_the_8_bit_cache_agrees_with_the_references(cuda, shape):
+    rows, _ = forest(0)
+    backends = cuda(kv_cache_dtype="int8"), ReferenceBackend(kv_cache_dtype="int8"), ReferenceBackend()
+    actual, expected, unrounded = (Attention(each, *shape)(rows) for each in backends)
+    assert np.abs(actual - expected).max() < FP16 < np.abs(unrounded - expected).max()
+
+
+def after_prompt(backend, length, window):
+    """A layer whose cache holds a text of this length, and the pages of that text."""
+    pages = list(range(length // 16 + 9))[::-1]
+    attention = Attention(backend, 4, 1, 16, window=window, pages=len(pages) + 1)
+    prompt = Rows(input_embeds=attention.keys_values[np.arange(length) * 7 % TOKENS])
+    prompt.add_sequence(pages, [0] * length)
+    attention.write_kv(prompt)
+    return attention, pages
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "kv_cache_dtype"),
+    [(125, None, "fp16"), (255, 3, "fp16"), (381, 200, "fp16"), (381, None, "int8"), (2301, None, "fp16")],
+)
+def test_a_row_has_the_same_bits_as_a_step_in_a_prompt_in_a_tree_and_in_a_batch(cuda, length, window, kv_cache_dtype):
+    """The five tokens cross the border of a chunk."""
+    attention, pages = after_prompt(cuda(kv_cache_dtype=kv_cache_dtype), length, window)
+    reference, _ = after_prompt(ReferenceBackend(kv_cache_dtype=kv_cache_dtype), length, window)
+    text = [11, 12, 13, 14, 15]
+    steps = np.concatenate([attention.causal(pages, [token], at) for at, token in enumerate(text, length)])
+    assert np.abs(steps - reference.causal(pages, text, length)).max() < FP16
+
+    with mock.patch.object(layout, "_MOST_PIECES_PER_ROW", 2):  # as in a long pass, whose programs take many chunks
+        assert np.array_equal(attention.causal(pages, text, length), steps)
+    rows, path = Rows(), ()
+    rows.add_sequence([len(pages)], [1, 2, 3])
+    rows.add_sequence(pages, text[:1], length)
+    for depth, token in enumerate(text[1:]):
+        rows.add_node(99, length + 1, (*path, length + 1 + 2 * depth))
+        rows.add_node(token, length + 1, path := (*path, length + 2 + 2 * depth))
+    assert np.array_equal(attention(rows)[3::2], steps)
+
+
+@pytest.mark.parametrize(("shape", "kv_cache_dtype"), [((4, 2, 16), "fp16"), ((20, 1, 80), "int8")], ids=str)
+def test_a_node_of_a_forest_has_the_bits_of_a_plain_step(cuda, shape, kv_cache_dtype):
     rows, texts = forest(1)
-    together = Attention(cuda(row_invariant=True), *shape)(rows)
-    plain, pages = Attention(cuda(row_invariant=True), *shape), list(range(PAGES))
+    together = Attention(cuda(kv_cache_dtype=kv_cache_dtype), *shape)(rows)
+    plain, pages = Attention(cuda(kv_cache_dtype=kv_cache_dtype), *shape), list(range(PAGES))
     for actual, text in list(zip(together, texts, strict=True))[5::9]:
         prompt = Rows(input_embeds=plain.keys_values[text[:-1]])
         prompt.add_sequence(pages, text[:-1])
@@ -71,19 +102,22 @@ def test_a_rows_ancestors_may_cross_tiles(cuda):
     assert np.abs(Attention(cuda(), 2, 1, 16)(rows) - Attention(ReferenceBackend(), 2, 1, 16)(rows)).max() < FP16
 
 
-def test_a_poisoned_draft_spoils_only_what_descends_from_it(cuda):
+@pytest.mark.parametrize("kv_cache_dtype", ["fp16", "int8"])
+def test_a_poisoned_draft_spoils_only_what_descends_from_it(cuda, kv_cache_dtype):
     rows = Rows()
     rows.add_sequence([3], [1, 2])
     for token, path in [(TOKENS, (2,)), (4, (3,)), (5, (2, 4)), (6, (3, 5))]:
         rows.add_node(token, 2, path)
-    assert np.isnan(Attention(cuda(), 4, 2, 16)(rows)).any(1).tolist() == [False, False, True, False, True, False]
+    attended = Attention(cuda(kv_cache_dtype=kv_cache_dtype), 4, 2, 16)(rows)
+    assert np.isnan(attended).any(1).tolist() == [False, False, True, False, True, False]
 
 
-def test_copied_slots_read_like_the_originals(cuda):
-    attention, old, new = Attention(cuda(), 4, 2, 24), [3, 9], [7, 0]
+@pytest.mark.parametrize("kv_cache_dtype", ["fp16", "int8"])
+def test_copied_slots_read_like_the_originals(cuda, kv_cache_dtype):
+    attention, old, new = Attention(cuda(kv_cache_dtype=kv_cache_dtype), 4, 2, 24), [3, 9], [7, 0]
     expected = attention.causal(old, list(range(21)))[-1]
     attention.store.copy([locate(old, slot) for slot in range(20)], [locate(new, slot) for slot in range(20)])
-    assert np.abs(attention.causal(new, [20], 20)[0] - expected).max() < 1e-5
+    assert np.array_equal(attention.causal(new, [20], 20)[0], expected)
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1e5])

@@ -19,7 +19,6 @@ Work = Callable[[], list[torch.Tensor]]
 _PROCESS_LOCK = threading.RLock()
 _LIVE_STREAMS: "WeakSet[Stream]" = WeakSet()
 _POOLED_STREAMS = 32  # PyTorch has this many streams for a device, and hands them out in turn.
-_MAX_GRAPHS, _MAX_GRAPH_BYTES = 256, 1 << 30  # Once a model has reached either, further sizes are not captured.
 
 
 class Stream:
@@ -29,10 +28,7 @@ class Stream:
         self.device = device
         self._stream = _unused_stream(device) if device.type == "cuda" else None
         self._lock = threading.RLock() if self._stream else _PROCESS_LOCK
-        self._graph_memory: torch.cuda._POOL_HANDLE | None = None
-        # The graphs are freed together, because freeing one also frees the cuBLAS workspace that the others use.
-        self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._graph_bytes = 0
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool of memory that all graphs share.
         _LIVE_STREAMS.add(self)
 
     @contextmanager
@@ -59,23 +55,20 @@ class Stream:
             self._stream.synchronize()
 
     def capture(self, work: Work) -> Work:
-        """Capture `work` in a CUDA graph, and return a function that replays it.
+        """Capture `work` in a CUDA graph, without running it, and return a function that replays it.
 
-        All of the stream's graphs share their memory, so a result is valid only until the next replay of any of them.
+        It must have run before, since Triton compiles on a first run and a capture does not allow that. All of the
+        stream's graphs share their memory, so whatever it allocates is valid only until the next replay of any of them.
         """
-        if len(self._graphs) >= _MAX_GRAPHS or self._graph_bytes >= _MAX_GRAPH_BYTES:
-            return work
-        work()  # On a first run Triton compiles and cuBLAS allocates, and a capture allows neither.
         self.wait()
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
         with _PROCESS_LOCK, _no_collection():
-            self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
-            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 results = work()
             finally:
                 graph.capture_end()
-        self._graph_bytes += sum(result.nbytes for result in results)
+        self._first_graph = self._first_graph or graph
 
         def replay() -> list[torch.Tensor]:
             graph.replay()

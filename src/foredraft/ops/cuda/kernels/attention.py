@@ -1,186 +1,237 @@
 """Paged tree attention in two kernels, as in cascade attention and flash-decoding.
 
-`_attend_to_prefixes` lets adjacent rows of one sequence read their common prefix once, and divides a long prefix into
-splits that run in parallel. `_attend_to_ancestors` then merges a row's splits and continues through the keys that are
-the row's own: the last, partial tile of the prefix and the draft tokens above it.
+`_attend_to_prefixes` takes the pieces of `layout.attention`, in which adjacent rows read their common prefix once.
+`_attend_to_ancestors` then merges a row's pieces and continues through the keys that are the row's own: the last,
+partial tile of the prefix and the draft tokens above it.
 
-A program takes all the query heads of one KV head. Both kernels carry an online softmax through tiles that begin at
-fixed key indices, with the same arithmetic. So unless a prefix is split, a draft token gets exactly the bits that it
-would get in plain decoding.
+Both carry an online softmax through tiles and chunks that begin at fixed indices of the path, and a key that a row does
+not see changes none of its bits. So a draft token gets exactly the bits that it would get in plain decoding.
 """
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
-from foredraft.ops.cuda.kernels import pdl
-from foredraft.ops.cuda.kernels.records import (
-    ANCESTORS,
-    END,
-    FIELDS,
-    FIRST_ROW,
-    INDEX,
-    KV_LENGTH,
-    PAGE,
-    PAGE_TABLE,
-    PREFIX_LENGTH,
-    ROWS,
-    SHARED_LENGTH,
-    SPLIT_FIELDS,
-    SPLIT_LENGTH,
-)
-from foredraft.ops.cuda.layout import Tiling
+from foredraft.ops.cuda.kernels import launch
+from foredraft.ops.cuda.kernels import records as columns
+from foredraft.ops.cuda.kernels.dequantize import shared_words, whole_number
+from foredraft.ops.cuda.kernels.heads import block_dim
+from foredraft.ops.cuda.kernels.records import FIELDS, PAGE, SCALE_GROUP
+from foredraft.ops.cuda.layout.attention import TILE_KEYS, AttentionPlan
 
-MAX_HEAD_DIM = 256
-_BLOCK_QUERIES = 64  # A tile holds this many pairs of a row and a query head.
+MAX_HEAD_DIM = 512
 _NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a tile in which a query sees no key changes nothing.
-
-
-def tiling(group: int, head_dim: int, *, split: bool) -> Tiling:
-    """The tiling for a model with `group` query heads to each KV head."""
-    return Tiling(rows=max(1, _BLOCK_QUERIES // group), keys=64 if head_dim <= 128 else 32, split=split)
+_TILE_SIZE = 8192  # Neither a tile of queries nor one of keys has more dimensions than this in all.
 
 
 def attend(
     queries: torch.Tensor,
-    cache: torch.Tensor,
-    records: torch.Tensor,
-    splits: torch.Tensor,
-    lists: torch.Tensor,
-    tiles: Tiling,
-    dtype: torch.dtype,
+    cache: Sequence[torch.Tensor],
+    plan: AttentionPlan,
+    borders: torch.Tensor,
+    sinks: torch.Tensor | None,
     scale: float,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     """Compute softmax(q k^T * scale) v for each row, over the keys that its record names.
 
-    `queries` is fp16 [rows, heads, head_dim], and `cache` is one layer's fp16 [slots, 2, KV heads, head_dim].
-    `records`, `splits` and `lists` are sections of the pass's layout. The result is [rows, heads * head_dim].
+    `queries` is fp16 [rows, heads, head_dim], and `cache` is one layer's entries. The result is [rows, heads * head_dim].
     """
-    (rows, heads, head_dim), kv_heads = queries.shape, cache.shape[2]
-    group = heads // kv_heads
-    partial_sums = queries.new_empty((tiles.splits_per_prefix(rows), rows, heads, head_dim), dtype=torch.float32)
-    partial_stats = partial_sums.new_empty((*partial_sums.shape[:3], 2))
+    (rows, heads, head_dim), kv_heads, block = queries.shape, cache[0].shape[2], block_dim(queries.shape[2])
+    group, most = heads // kv_heads, min(TILE_KEYS, _TILE_SIZE // block)
+    partial_sums = queries.new_empty((plan.partials, heads, head_dim), dtype=torch.float32)
+    partial_stats = partial_sums.new_empty((plan.partials, heads, 2))
     result = queries.new_empty((rows, heads * head_dim), dtype=dtype)
-    common = queries, cache, records, lists, partial_sums, partial_stats, rows
-    constants = {
-        "SCALE": scale,
-        "KV_HEADS": kv_heads,
-        "GROUP": group,
-        "DIM": head_dim,
-        "BLOCK_DIM": max(16, triton.next_power_of_2(head_dim)),
-        "BLOCK_KEYS": tiles.keys,
-        "num_warps": 4 if head_dim <= 128 else 8,
-    } | pdl.options(queries.device)
-    block = max(_BLOCK_QUERIES, triton.next_power_of_2(group))
-    _attend_to_prefixes[len(splits), kv_heads](*common, splits, BLOCK_QUERIES=block, num_stages=2, **constants)
-    if tiles.split:  # A smaller tile suits one row, but it adds in another order, which row invariance forbids.
-        block = max(16, triton.next_power_of_2(group))
-    _attend_to_ancestors[rows, kv_heads](*common, result, BLOCK_QUERIES=block, num_stages=1, **constants)
+    # Triton orders a product's inputs by the narrowest type that they were loaded as, so codes are loaded in pairs.
+    entries, scales = (cache[0].view(torch.int16), cache[1]) if cache[1:] else (cache[0], None)
+    common = queries, entries, scales, plan.records, plan.lists, borders, partial_sums, partial_stats
+    constants = {"SCALE": scale, "KV_HEADS": kv_heads, "GROUP": group, "DIM": head_dim, "BLOCK_DIM": block}
+    constants |= {"BLOCK_KEYS": most, "num_warps": 4 if block <= 128 else 8} | launch.options(queries.device)
+
+    tile = 16 if plan.group_rows * group <= 16 else most
+    grid = triton.cdiv(plan.group_rows * group, tile) * len(plan.pieces), kv_heads
+    _attend_to_prefixes[grid](*common, plan.pieces, len(plan.pieces), BLOCK_QUERIES=tile, num_stages=2, **constants)
+    grid = rows, kv_heads * triton.cdiv(group, 16)
+    _attend_to_ancestors[grid](*common, sinks, result, BLOCK_QUERIES=16, num_stages=1, **constants)
     return result
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["piece_count"])
 def _attend_to_prefixes(
-    queries, cache, records, lists, partial_sums, partial_stats, rows, splits,
+    queries, cache, cache_scales, records, lists, borders, partial_sums, partial_stats, pieces, piece_count,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes one split and one KV head, and stores the state of its softmax for the second kernel."""
-    split, kv_head = splits + tl.program_id(0) * SPLIT_FIELDS, tl.program_id(1)
-    first_row, row_count = tl.load(split + FIRST_ROW), tl.load(split + ROWS)
-    index, end = tl.load(split + INDEX), tl.load(split + END)
-    offsets, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)
-    row, present = first_row + offsets // GROUP, offsets < row_count * GROUP
-    shared_lengths = tl.load(records + row * FIELDS + SHARED_LENGTH, present, other=0)
-    begin = index * tl.load(records + first_row * FIELDS + SPLIT_LENGTH)
-    page_table = lists + tl.load(records + first_row * FIELDS + PAGE_TABLE)
-    pdl.wait_for_inputs(PDL)
-    if row_count > 0:
-        head = (row * KV_HEADS + kv_head) * GROUP + offsets % GROUP
-        mask = present[:, None] & (dims < DIM)[None, :]
-        query = tl.load(queries + head[:, None] * DIM + dims[None, :], mask, other=0)
-        best, total, weighted = _empty_softmax(BLOCK_QUERIES, BLOCK_DIM)
-        for start in range(begin, end, BLOCK_KEYS):
+    """Each program takes one piece, one KV head and a tile of queries, and stores the state of their softmax."""
+    tiles, kv_head = tl.num_programs(0) // piece_count, tl.program_id(1)
+    piece = pieces + tl.program_id(0) // tiles * columns.PIECE_FIELDS
+    first_query, query_count = tl.program_id(0) % tiles * BLOCK_QUERIES, tl.load(piece + columns.ROWS) * GROUP
+    launch.wait_for_inputs(PDL)
+    if first_query >= query_count:
+        return
+    first_row, begin, end = (
+        tl.load(piece + columns.FIRST_ROW),
+        tl.load(piece + columns.BEGIN),
+        tl.load(piece + columns.END),
+    )
+    offsets = first_query + tl.arange(0, BLOCK_QUERIES)
+    row, head, present = first_row + offsets // GROUP, kv_head * GROUP + offsets % GROUP, offsets < query_count
+    starts = tl.load(records + row * FIELDS + columns.START, present, other=0)[:, None]
+    ends = tl.load(records + row * FIELDS + columns.SHARED, present, other=0)[:, None]
+    partial = tl.load(records + row * FIELDS + columns.FIRST_PARTIAL, present, other=0) + tl.load(piece + columns.INDEX)
+    partial = partial * KV_HEADS * GROUP + head
+    page_table = lists + tl.load(records + first_row * FIELDS + columns.PAGE_TABLE)
+    query = _load_heads(queries, row * KV_HEADS * GROUP + head, present, DIM, BLOCK_DIM)
+
+    first_chunk = tl.load(piece + columns.FIRST_CHUNK)
+    for chunk in range(first_chunk, tl.load(piece + columns.LAST_CHUNK) + 1):
+        best, totals, weighted = _empty_softmax(BLOCK_QUERIES, BLOCK_DIM)
+        low = tl.maximum(tl.load(borders + chunk), begin - begin % BLOCK_KEYS)
+        for start in range(low, tl.minimum(tl.load(borders + chunk + 1), end), BLOCK_KEYS):
             slots = start + tl.arange(0, BLOCK_KEYS)
-            keys, values = _load_kv(cache, page_table, slots, slots < end, kv_head, KV_HEADS, DIM, BLOCK_DIM)
-            visible = slots[None, :] < shared_lengths[:, None]
-            best, total, weighted = _update_softmax(query, keys, values, visible, best, total, weighted, SCALE)
-        partial = index * rows * KV_HEADS * GROUP + head
-        tl.store(partial_sums + partial[:, None] * DIM + dims[None, :], weighted, mask)
+            wanted, visible = (slots >= begin) & (slots < end), (slots[None, :] >= starts) & (slots[None, :] < ends)
+            keys, values = _load_kv(cache, cache_scales, page_table, slots, wanted, kv_head, KV_HEADS, DIM, BLOCK_DIM)
+            best, totals, weighted = _update_softmax(query, keys, values, visible, best, totals, weighted, SCALE)
+        total = tl.max(totals, 1)
+        if chunk > first_chunk:  # The earlier chunks' result waits in memory, since the registers are full.
+            earlier = _load_partial(partial_sums, partial_stats, partial, present, DIM, BLOCK_DIM)
+            best, total, weighted = _merge(earlier, (best, total, weighted))
+            tl.debug_barrier()
+        _store_heads(partial_sums, partial, present, weighted, DIM)
         tl.store(partial_stats + 2 * partial, best, present)
         tl.store(partial_stats + 2 * partial + 1, total, present)
+        tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _attend_to_ancestors(
-    queries, cache, records, lists, partial_sums, partial_stats, rows, result,
+    queries, cache, cache_scales, records, lists, borders, partial_sums, partial_stats, sinks, result,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes one row and one KV head. A row of padding has no keys, and its result is zero."""
-    row, kv_head = tl.program_id(0), tl.program_id(1)
-    record = records + row * FIELDS
-    shared_length, prefix_length = tl.load(record + SHARED_LENGTH), tl.load(record + PREFIX_LENGTH)
-    kv_length, split_count = tl.load(record + KV_LENGTH), tl.cdiv(shared_length, tl.load(record + SPLIT_LENGTH))
-    page_table, ancestors = lists + tl.load(record + PAGE_TABLE), lists + tl.load(record + ANCESTORS)
-    offsets, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)
-    head, present = (row * KV_HEADS + kv_head) * GROUP + offsets, offsets < GROUP
-    mask = present[:, None] & (dims < DIM)[None, :]
-    pdl.wait_for_inputs(PDL)
+    """Each program takes one row, one KV head and a tile of its queries. The result of a row of padding is zero."""
+    row, kv_head = tl.program_id(0), tl.program_id(1) % KV_HEADS
+    offsets = tl.program_id(1) // KV_HEADS * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
+    record, head, present = records + row * FIELDS, kv_head * GROUP + offsets, offsets < GROUP
+    first_partial, partials = tl.load(record + columns.FIRST_PARTIAL), tl.load(record + columns.PARTIALS)
+    shared, length = tl.load(record + columns.SHARED), tl.load(record + columns.LENGTH)
+    launch.wait_for_inputs(PDL)
 
-    query = tl.load(queries + head[:, None] * DIM + dims[None, :], mask, other=0)
-    best, total, weighted = _empty_softmax(BLOCK_QUERIES, BLOCK_DIM)
-    for index in range(split_count):
-        partial = index * rows * KV_HEADS * GROUP + head
-        split_best = tl.load(partial_stats + 2 * partial, present, other=0)
-        split_total = tl.load(partial_stats + 2 * partial + 1, present, other=0)
-        split_sum = tl.load(partial_sums + partial[:, None] * DIM + dims[None, :], mask, other=0)
-        higher = tl.maximum(best, split_best)
-        old, new = tl.exp(best - higher), tl.exp(split_best - higher)
-        best, total = higher, total * old + split_total * new
-        weighted = weighted * old[:, None] + split_sum * new[:, None]
+    best, totals, weighted = _empty_softmax(BLOCK_QUERIES, BLOCK_DIM)
+    merged = best, tl.max(totals, 1), weighted
+    for index in tl.range(first_partial, first_partial + partials - 1, num_stages=3):
+        partial = index * KV_HEADS * GROUP + head
+        merged = _merge(merged, _load_partial(partial_sums, partial_stats, partial, present, DIM, BLOCK_DIM))
+    partial = (first_partial + partials - 1) * KV_HEADS * GROUP + head
+    best, total, weighted = _load_partial(
+        partial_sums, partial_stats, partial, present & (partials > 0), DIM, BLOCK_DIM
+    )
 
-    for start in range(shared_length, kv_length, BLOCK_KEYS):
-        indices = start + tl.arange(0, BLOCK_KEYS)
-        visible, drafted = indices < kv_length, indices >= prefix_length
-        slots = tl.where(drafted, tl.load(ancestors + indices - prefix_length, drafted & visible, other=0), indices)
-        keys, values = _load_kv(cache, page_table, slots, visible, kv_head, KV_HEADS, DIM, BLOCK_DIM)
-        best, total, weighted = _update_softmax(query, keys, values, visible[None, :], best, total, weighted, SCALE)
+    if shared < length:
+        query = _load_heads(queries, row * KV_HEADS * GROUP + head, present, DIM, BLOCK_DIM)
+        prefix, begin = tl.load(record + columns.PREFIX), tl.load(record + columns.START)
+        page_table, ancestors = (
+            lists + tl.load(record + columns.PAGE_TABLE),
+            lists + tl.load(record + columns.ANCESTORS),
+        )
+        border = borders + tl.load(record + columns.CHUNK) + 1
+        totals += total[:, None]
+        for start in range(shared, length, BLOCK_KEYS):
+            if start == tl.load(border):
+                merged = _merge(merged, (best, tl.max(totals, 1), weighted))
+                best, totals, weighted = _empty_softmax(BLOCK_QUERIES, BLOCK_DIM)
+                border += 1
+            indices = start + tl.arange(0, BLOCK_KEYS)
+            seen, drafted = (indices >= begin) & (indices < length), indices >= prefix
+            slots = tl.where(drafted, tl.load(ancestors + indices - prefix, drafted & seen, other=0), indices)
+            keys, values = _load_kv(cache, cache_scales, page_table, slots, seen, kv_head, KV_HEADS, DIM, BLOCK_DIM)
+            best, totals, weighted = _update_softmax(query, keys, values, seen[None, :], best, totals, weighted, SCALE)
+        total = tl.max(totals, 1)
+
+    merged = _merge(merged, (best, total, weighted))
+    if sinks is not None:
+        merged = _merge(
+            merged, (tl.load(sinks + head, present, other=0), tl.zeros_like(total) + 1, tl.zeros_like(weighted))
+        )
+    _, total, weighted = merged
     mean = weighted / tl.maximum(total, 1.0)[:, None]  # The best key has weight 1, so only padding sums to less.
-    tl.store(result + head[:, None] * DIM + dims[None, :], mean, mask)
+    _store_heads(result, row * KV_HEADS * GROUP + head, present, mean, DIM)
 
 
 @triton.jit
 def _empty_softmax(BLOCK_QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr):
     """The state of an online softmax before any key.
 
-    For each query it is `best`, the highest score; `total`, the sum of exp(score - best); and `weighted`, the sum of
-    exp(score - best) * value.
+    For each query it is `best`, the highest score; `totals`, 16 copies of the sum of exp(score - best); and `weighted`,
+    the sum of exp(score - best) * value.
     """
     best = tl.full([BLOCK_QUERIES], _NO_SCORE, tl.float32)
-    return best, tl.full([BLOCK_QUERIES], 0, tl.float32), tl.full([BLOCK_QUERIES, BLOCK_DIM], 0, tl.float32)
+    return best, tl.full([BLOCK_QUERIES, 16], 0, tl.float32), tl.full([BLOCK_QUERIES, BLOCK_DIM], 0, tl.float32)
+
+
+@triton.jit
+def _update_softmax(query, keys, values, visible, best, totals, weighted, SCALE: tl.constexpr):
+    """Add a tile of keys and values. The weights are summed as a product with ones, whose order no tile changes."""
+    scores = tl.where(visible, tl.dot(query, tl.trans(keys)) * SCALE, -float("inf"))
+    higher = tl.maximum(best, tl.max(scores, 1))
+    rescale, weights = tl.exp(best - higher)[:, None], tl.exp(scores - higher[:, None]).to(tl.float16)
+    ones = tl.full([keys.shape[0], 16], 1, tl.float16)
+    return higher, tl.dot(weights, ones, totals * rescale), tl.dot(weights, values, weighted * rescale)
+
+
+@triton.jit
+def _merge(earlier, later):
+    """Combine two states of (best, total, weighted). An empty one changes no bit of the other."""
+    best = tl.maximum(earlier[0], later[0])
+    old, new = tl.exp(earlier[0] - best), tl.exp(later[0] - best)
+    return best, tl.fma(earlier[1], old, later[1] * new), tl.fma(earlier[2], old[:, None], later[2] * new[:, None])
+
+
+@triton.jit
+def _load_partial(partial_sums, partial_stats, partial, present, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    best = tl.load(partial_stats + 2 * partial, present, other=_NO_SCORE)
+    total = tl.load(partial_stats + 2 * partial + 1, present, other=0)
+    return best, total, _load_heads(partial_sums, partial, present, DIM, BLOCK_DIM)
 
 
 @triton.jit
 def _load_kv(
-    cache, page_table, slots, wanted, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr
-):
-    """The keys and the values in a sequence's `slots`, each [slots, BLOCK_DIM].
+    cache, cache_scales, page_table, slots, wanted, kv_head,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    """The keys and the values in a sequence's `slots`, each fp16 [slots, BLOCK_DIM].
 
     Slots that are not `wanted` are never read, because a NaN there would spoil the sum even with a weight of zero.
     """
-    dims = tl.arange(0, BLOCK_DIM)
     located = tl.load(page_table + slots // PAGE, wanted, other=0).to(tl.int64) * PAGE + slots % PAGE
-    keys = cache + (located[:, None] * 2 * KV_HEADS + kv_head) * DIM + dims[None, :]
-    mask = wanted[:, None] & (dims < DIM)[None, :]
-    return tl.load(keys, mask, other=0), tl.load(keys + KV_HEADS * DIM, mask, other=0)
+    keys = located * 2 * KV_HEADS + kv_head
+    return (
+        _load_entries(cache, cache_scales, keys, wanted, DIM, BLOCK_DIM),
+        _load_entries(cache, cache_scales, keys + KV_HEADS, wanted, DIM, BLOCK_DIM),
+    )
 
 
 @triton.jit
-def _update_softmax(query, keys, values, visible, best, total, weighted, SCALE: tl.constexpr):
-    """Add one tile of keys and values to the state that `_empty_softmax` describes."""
-    scores = tl.where(visible, tl.dot(query, tl.trans(keys)) * SCALE, -float("inf"))
-    higher = tl.maximum(best, tl.max(scores, 1))
-    rescale, weights = tl.exp(best - higher), tl.exp(scores - higher[:, None])
-    weighted = tl.dot(weights.to(tl.float16), values, weighted * rescale[:, None])
-    return higher, tl.fma(total, rescale, tl.sum(weights, 1)), weighted
+def _load_entries(cache, cache_scales, entries, wanted, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    if cache_scales is None:
+        return _load_heads(cache, entries, wanted, DIM, BLOCK_DIM)
+    else:
+        GROUPS: tl.constexpr = BLOCK_DIM // SCALE_GROUP
+        codes = shared_words(_load_heads(cache, entries, wanted, DIM // 2, BLOCK_DIM // 2), 2)
+        numbers = tl.reshape(whole_number(codes & 0xFF ^ 0x80, 128), [entries.shape[0], GROUPS, SCALE_GROUP])
+        scales = _load_heads(cache_scales, entries, wanted, (DIM + SCALE_GROUP - 1) // SCALE_GROUP, GROUPS)
+        return tl.reshape(numbers * scales[:, :, None], codes.shape)
+
+
+@triton.jit
+def _load_heads(array, heads, present, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    return tl.load(array + heads[:, None] * DIM + dims, present[:, None] & (dims < DIM), other=0)
+
+
+@triton.jit
+def _store_heads(array, heads, present, values, DIM: tl.constexpr):
+    dims = tl.arange(0, values.shape[1])[None, :]
+    tl.store(array + heads[:, None] * DIM + dims, values, present[:, None] & (dims < DIM))

@@ -1,98 +1,105 @@
-"""One kernel for the steps between the QKV projection and attention: QK norm, RoPE and the KV cache write."""
+"""One kernel for the steps between the QKV projection and attention: the heads' norms, RoPE and the KV cache write."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
-from foredraft.ops.cuda.kernels import pdl
-from foredraft.ops.cuda.kernels.records import FIELDS, SLOT
-from foredraft.ops.protocol import Norm
+from foredraft.ops.cuda.kernels import launch
+from foredraft.ops.cuda.kernels.records import FIELDS, POSITION, SCALE_GROUP, SLOT
+from foredraft.ops.protocol import AttentionOptions, Norm
 
-_BLOCK_HEADS = 16  # A program takes this many heads of one row.
+_BLOCK = 1024  # A program takes as many heads as have this many dimensions together.
 _LARGEST = tl.constexpr(torch.finfo(torch.float16).max)
+_LARGEST_SCALE = tl.constexpr(515.5)  # 127 times a larger fp16 would overflow.
+
+
+def block_dim(head_dim: int) -> int:
+    return max(SCALE_GROUP.value, triton.next_power_of_2(head_dim))
 
 
 def apply_rope_and_write_kv(
     projected: torch.Tensor,
     rope_table: torch.Tensor,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
-    cache: torch.Tensor,
+    norms: Sequence[Norm | None],
+    cache: Sequence[torch.Tensor],
     records: torch.Tensor,
+    options: AttentionOptions,
 ) -> torch.Tensor:
     """Normalise and rotate the queries and keys, and write each row's keys and values to its slot of `cache`.
 
-    `projected` is [rows, (heads + 2 * KV heads) * head_dim], where heads may be 0. `rope_table` is [rows, head_dim],
-    the cosines and then the sines. The result is the queries, [rows, heads, head_dim], in fp16 like the cache.
+    `projected` is [rows, (heads + 2 * KV heads) * head_dim], where heads may be 0, or the KV heads if nothing is
+    written. `norms` are those of the queries, keys and values. The result is the queries, fp16 [rows, heads, head_dim].
     """
-    (rows, width), (kv_heads, head_dim) = projected.shape, cache.shape[2:]
-    heads = width // head_dim - 2 * kv_heads
-    queries = cache.new_empty((rows, max(1, heads), head_dim))
-    _apply_rope_and_write_kv[rows, triton.cdiv(width // head_dim, _BLOCK_HEADS)](
-        projected,
-        rope_table,
-        query_norm.weight if query_norm else None,
-        key_norm.weight if key_norm else None,
-        queries,
-        cache,
-        records,
-        QUERY_EPS=query_norm.eps if query_norm else 0,
-        KEY_EPS=key_norm.eps if key_norm else 0,
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        HALF=head_dim // 2,
-        BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
-        BLOCK_HEADS=_BLOCK_HEADS,
-        **pdl.options(cache.device),
-    )
+    (rows, width), (kv_heads, head_dim), (entries, *scales) = projected.shape, cache[0].shape[2:], cache
+    kv_heads, block = kv_heads * options.writes, block_dim(head_dim)
+    heads, block_heads = width // head_dim - 2 * kv_heads, max(1, _BLOCK // block)
+    queries = entries.new_empty((rows, max(1, heads), head_dim), dtype=torch.float16)
+    _apply_rope_and_write_kv[(triton.cdiv(rows * width // head_dim, block_heads),)](
+        projected, rope_table, *(norm.weight if norm else None for norm in norms), queries, entries, *scales or [None],
+        records, rows, projected.stride(0), next((norm.eps for norm in norms if norm), 0.0),
+        GROWTH=options.growth, GROWTH_PERIOD=options.growth_period, HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim,
+        PAIRS=rope_table.shape[1] // 2, BLOCK_DIM=block, BLOCK_HEADS=block_heads, **launch.options(entries.device),
+    )  # fmt: skip
     return queries
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _apply_rope_and_write_kv(
-    projected, rope_table, query_weight, key_weight, queries, cache, records,
-    QUERY_EPS: tl.constexpr, KEY_EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    projected, rope_table, query_weight, key_weight, value_weight, queries, cache, cache_scales, records, rows, stride,
+    eps, GROWTH: tl.constexpr, GROWTH_PERIOD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0)
-    head, dims = (
-        (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None],
-        tl.arange(0, BLOCK_HALF)[None, :],
-    )
+    number = (tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    row, head = number // (HEADS + 2 * KV_HEADS), number % (HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    mask = (head < HEADS + 2 * KV_HEADS) & (dims < HALF)
-    source = projected + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + dims
-    slot = tl.load(records + row * FIELDS + SLOT).to(tl.int64)
-    pdl.wait_for_inputs(PDL)
-    low = tl.load(source, mask, other=0).to(tl.float32)
-    high = tl.load(source + HALF, mask, other=0).to(tl.float32)
-    if query_weight is not None:
-        low, high = _rms_norm(low, high, is_query, query_weight, dims, QUERY_EPS, HALF)
-    if key_weight is not None:
-        low, high = _rms_norm(low, high, ~(is_query | is_value), key_weight, dims, KEY_EPS, HALF)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)  # RoPE turns each dimension with its partner.
+    mask = (row < rows) & (dims < DIM)
+    turns = mask & (dims < 2 * PAIRS) & ~is_value
+    slot = tl.load(records + row * FIELDS + SLOT, row < rows, other=-1).to(tl.int64)
+    launch.wait_for_inputs(PDL)
 
-    angles = rope_table + row * 2 * HALF + dims
-    cos, sin = tl.load(angles, dims < HALF, other=0), tl.load(angles + HALF, dims < HALF, other=0)
-    first = _saturate(tl.where(is_value, low, low * cos - high * sin))
-    second = _saturate(tl.where(is_value, high, high * cos + low * sin))
+    source = projected + row * stride + head * DIM
+    x, other = tl.load(source + dims, mask, other=0), tl.load(source + partners, turns, other=0)
+    x, other = x.to(tl.float32), other.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+    x, other = _normalized(x, other, scale, is_query, query_weight, dims, partners, DIM)
+    x, other = _normalized(x, other, scale, ~(is_query | is_value), key_weight, dims, partners, DIM)
+    x, other = _normalized(x, other, scale, is_value, value_weight, dims, partners, DIM)
+    angles = rope_table + row * 2 * PAIRS + dims % PAIRS
+    cos, sin = tl.load(angles, turns, other=1), tl.load(angles + PAIRS, turns, other=0)
+    x = x * cos + tl.where(dims < PAIRS, -other, other) * sin
+    if GROWTH:
+        periods = tl.load(records + row * FIELDS + POSITION, row < rows, other=0) // GROWTH_PERIOD
+        x = tl.where(is_query, x * (1 + GROWTH * tl.log(1 + periods.to(tl.float32))), x)
+    x = tl.clamp(x, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL)
 
-    query = queries + (row * HEADS + head) * 2 * HALF + dims
-    tl.store(query, first, mask & is_query)
-    tl.store(query + HALF, second, mask & is_query)
-    entry, cached = cache + (slot * 2 * KV_HEADS + head - HEADS) * 2 * HALF + dims, mask & ~is_query & (slot >= 0)
-    tl.store(entry, first, cached)
-    tl.store(entry + HALF, second, cached)
-
-
-@triton.jit
-def _rms_norm(low, high, chosen, weight, dims, EPS: tl.constexpr, HALF: tl.constexpr):
-    """Normalise the `chosen` heads. `low` and `high` are the two halves of each head, which RoPE pairs."""
-    scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + EPS)[:, None]
-    first, second = tl.load(weight + dims, dims < HALF, other=0), tl.load(weight + HALF + dims, dims < HALF, other=0)
-    return tl.where(chosen, low * scale * first, low), tl.where(chosen, high * scale * second, high)
+    tl.store(queries + (row * HEADS + head) * DIM + dims, x, mask & is_query)
+    if KV_HEADS:
+        entry, cached = slot * 2 * KV_HEADS + head - HEADS, ~is_query & (slot >= 0)
+        if cache_scales is not None:
+            x = _quantize(x, cache_scales, entry, cached, DIM)
+        tl.store(cache + entry * DIM + dims, x, mask & cached)
 
 
 @triton.jit
-def _saturate(x):
-    """Convert to fp16, so that a value beyond its range becomes the largest one and not infinity."""
-    return tl.clamp(x, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL).to(tl.float16)
+def _normalized(x, other, scale, chosen, weight, dims, partners, DIM: tl.constexpr):
+    """Apply a norm, if there is one, to the `chosen` heads and to their partners."""
+    if weight is not None:
+        x = tl.where(chosen, x * scale * tl.load(weight + dims, dims < DIM, other=0), x)
+        other = tl.where(chosen, other * scale * tl.load(weight + partners, dims < DIM, other=0), other)
+    return x, other
+
+
+@triton.jit
+def _quantize(x, cache_scales, entry, cached, DIM: tl.constexpr):
+    """Store a scale for each group of dimensions, and return the codes. A NaN makes its group's scale NaN."""
+    GROUPS: tl.constexpr = (DIM + SCALE_GROUP - 1) // SCALE_GROUP
+    groups = tl.reshape(x, [x.shape[0], x.shape[1] // SCALE_GROUP, SCALE_GROUP])
+    scales = (tl.minimum(tl.max(tl.abs(groups), 2) / 127, _LARGEST_SCALE) + tl.sum(groups * 0, 2)).to(tl.float16)
+    group = tl.arange(0, x.shape[1] // SCALE_GROUP)[None, :]
+    tl.store(cache_scales + entry * GROUPS + group, scales, cached & (group < GROUPS))
+    steps = tl.where(scales[:, :, None] > 0, groups / scales[:, :, None].to(tl.float32), 0)
+    return tl.reshape(tl.floor(tl.clamp(steps, -127.0, 127.0) + 0.5), x.shape).to(tl.int8)

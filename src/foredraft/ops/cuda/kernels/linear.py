@@ -1,130 +1,167 @@
-"""A linear layer with its bias, gate and residual in one kernel, for passes that are bound by reading the weights.
+"""A linear layer with its bias, gate and residual in one kernel, for every type of weights and for experts too.
 
-Each output is summed by one program, from the first input to the last. With a fixed tile, a row's result therefore does
-not depend on the other rows of the pass. cuBLAS, in contrast, picks its order of summation by the number of rows.
+The weights are the left operand of each product, so quantised ones go from registers to the tensor cores, and 16 rows
+fill a tile. A row's result does not depend on the other rows of the pass; `tiles` says why.
 """
 
-from dataclasses import dataclass
-from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from foredraft.ops.cuda.kernels import pdl
-from foredraft.ops.cuda.kernels.pointwise import activate
+from foredraft.ops.cuda import formats, tiles
+from foredraft.ops.cuda.kernels import launch
+from foredraft.ops.cuda.kernels.dequantize import PANEL, PLANE, PLANES, STEP, first_records, plane
+from foredraft.ops.cuda.kernels.pointwise import Staged, gated
+from foredraft.ops.cuda.matrix import CudaMatrix
 from foredraft.ops.protocol import Activation
 
-MAX_FAST_ROWS = 64
-"""Beyond this many rows cuBLAS is faster."""
 
-_MIN_PROGRAMS = 96  # A tile is made narrower until a layer has this many, to keep most multiprocessors busy.
-_PIPELINE_BYTES = 192 << 10  # A program uses at most this much shared memory.
-_LEAST_SHARED_BYTES = 99 << 10  # Every GPU of compute capability 8.0 or later gives a program this much.
-_MIN_STAGES = 3
-_MAX_STAGES = 6
+class Jobs(NamedTuple):
+    """The pairs of a row and one of its experts, sorted into jobs that each fill a tile with one expert's pairs."""
+
+    count: torch.Tensor
+    experts: torch.Tensor
+    """[most jobs]"""
+    pairs: torch.Tensor
+    """[most jobs, a tile's rows]: row * top_k + rank, or -1."""
+    expert_count: int
+    top_k: int
 
 
-@dataclass(frozen=True)
-class Tile:
-    """The block of rows and outputs that a program computes, and how many inputs it reads in each step."""
-
-    rows: int
-    outputs: int
-    inputs: int
-    stages: int
-    """The depth of the pipeline of loads, which shared memory holds."""
+def product_of(matrix: CudaMatrix, experts: int = 1, top_k: int = 1) -> tiles.Product:
+    return tiles.Product(matrix.height // experts * top_k, matrix.padded_inputs, matrix.format, matrix.input_dtype)
 
 
 def linear(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    gate: Activation | None,
-    residual: torch.Tensor | None,
+    x: Staged,
+    matrix: CudaMatrix,
+    arrivals: torch.Tensor,
     *,
-    row_invariant: bool,
+    activation: Activation = "silu",
+    residual: torch.Tensor | None = None,
+    blocks: torch.Tensor | None = None,
+    jobs: Jobs | None = None,
+    tile: tiles.Tile | None = None,
 ) -> torch.Tensor:
-    """residual + x @ weight.T + bias in fp32, for `x` [rows, inputs] and `weight` [outputs, inputs] of one type.
+    """residual + x @ weights.T + bias in fp32. `arrivals` is `tiles.MOST_ARRIVALS` int32 zeros, and is left as zeros.
 
-    With a `gate`, `weight` is the gate projection above the up projection, and the product is gate(first) * second.
-    Only another linear layer reads that, so without a residual it is rounded to the type of the weights.
+    With `blocks`, the outputs are only those blocks', side by side. With `jobs`, the result has a row for each pair.
+    A gated matrix then takes a row of `x` for all of that row's pairs, and any other matrix a row for each pair.
     """
-    rows, inputs, matrices = len(x), weight.shape[1], 2 if gate else 1
-    outputs = len(weight) // matrices
-    result = x.new_empty((rows, outputs), dtype=weight.dtype if gate and residual is None else torch.float32)
-    if x.is_cpu and x.dtype == torch.bfloat16:  # Triton's interpreter cannot multiply bf16.
-        x, weight = x.float(), weight.float()
-    tile_rows = MAX_FAST_ROWS if row_invariant else max(16, triton.next_power_of_2(rows))
-    tile = choose_tile(tile_rows, outputs, inputs, matrices, weight.itemsize, x.device)
-    _linear[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)](
-        x,
-        weight,
-        bias,
-        residual,
-        result,
-        rows,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        GATE=gate,
-        BLOCK_ROWS=tile.rows,
-        BLOCK_OUTPUTS=tile.outputs,
-        BLOCK_INPUTS=tile.inputs,
-        num_stages=tile.stages,
-        **pdl.options(x.device),
+    (values, x_scales), arrays, device = x, matrix.arrays, arrivals.device
+    fan_out = jobs.top_k if jobs and matrix.gated else 1
+    rows, height = len(values) * fan_out, matrix.height // (jobs.expert_count if jobs else 1)
+    outputs = height if blocks is None else len(blocks) * formats.PANEL
+    product = product_of(matrix, jobs.expert_count, jobs.top_k) if jobs else product_of(matrix)
+    tile = tile or tiles.choose_tile(product, jobs.pairs.shape[1] if jobs else rows, tiles.shared_bytes(device))
+    grid = len(jobs.experts) if jobs else triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
+    splits = tiles.choose_splits(product)
+    apart = splits > 1 and grid[0] * grid[1] < tiles.MOST_ARRIVALS
+
+    # Only another linear layer reads what a gate gives, and bf16 has the range that it needs.
+    is_rounded = matrix.gated and residual is None and matrix.input_dtype == torch.bfloat16
+    result = values.new_empty(
+        (rows, outputs // (1 + matrix.gated)), dtype=values.dtype if is_rounded else torch.float32
     )
+    partials = values.new_empty((splits, rows, outputs), dtype=torch.float32) if apart else None
+    if values.is_cpu and values.dtype == torch.bfloat16:  # Triton's interpreter cannot multiply bf16.
+        values, arrays = values.float(), [arrays[0].float()]
+    _linear[*grid, splits if apart else 1](
+        values, x_scales, *arrays, *[None] * (4 - len(arrays)), matrix.bias, residual, result, partials, arrivals,
+        blocks, *(jobs[:3] if jobs else [None] * 3), rows, outputs, height, matrix.padded_inputs,
+        triton.cdiv(product.inputs, splits * formats.STEP) * formats.STEP // tile.inputs,
+        FORMAT=matrix.format, GATE=activation if matrix.gated else None, SPLITS=splits, FAN_OUT=fan_out,
+        WHOLE_STEPS=product.inputs % tile.inputs == 0,
+        BLOCK_ROWS=tile.rows, BLOCK_OUTPUTS=tile.outputs, BLOCK_INPUTS=tile.inputs,
+        num_stages=tile.stages, num_warps=tile.warps, **launch.options(device),
+    )  # fmt: skip
     return result
 
 
-@cache
-def choose_tile(rows: int, outputs: int, inputs: int, matrices: int, itemsize: int, device: torch.device) -> Tile:
-    """A tile whose pipeline fills most of a multiprocessor's shared memory. It follows timings on an H100.
-
-    That keeps enough loads in flight to use the memory's bandwidth. It also spreads the programs one to a
-    multiprocessor, where smaller ones that start early under PDL would crowd onto the few that are free.
-    """
-    shared = _LEAST_SHARED_BYTES
-    if device.type == "cuda":
-        properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-        shared = min(_PIPELINE_BYTES, properties["max_shared_mem"])
-    width = next((width for width in (64, 32) if outputs >= _MIN_PROGRAMS * width), 16)
-    step = max(16, min(512 // itemsize // matrices, triton.next_power_of_2(inputs)))
-    while (stages := shared // ((rows + matrices * width) * step * itemsize)) < _MIN_STAGES:
-        step //= 2
-    return Tile(rows, width, step, min(stages, _MAX_STAGES))
-
-
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "split_steps"])
 def _linear(
-    x, weight, bias, residual, result, rows,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATE: tl.constexpr,
+    x, x_scales, weights, high, scales, factors, bias, residual, result, partials, arrivals,
+    blocks, job_count, job_experts, job_pairs, rows, outputs, height, inputs, split_steps,
+    FORMAT: tl.constexpr, GATE: tl.constexpr, SPLITS: tl.constexpr, FAN_OUT: tl.constexpr, WHOLE_STEPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    row = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
+    """A program takes a tile of rows, a tile of outputs, and one split if there are `partials` or else all of them."""
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     output = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    # Outputs beyond the last one repeat it, which saves a mask in the loop. They are never stored.
-    weight_rows = weight + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
-    pdl.wait_for_inputs(PDL)
+    launch.wait_for_inputs(PDL)
 
-    total = tl.full([BLOCK_ROWS, BLOCK_OUTPUTS], 0, tl.float32)
-    up = total
-    for start in range(0, INPUTS, BLOCK_INPUTS):
-        columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
-        inside = (columns < INPUTS) | (INPUTS % BLOCK_INPUTS == 0)
-        left = tl.load(x + row * INPUTS + columns, (row < rows) & inside, other=0)
-        right = tl.load(weight_rows + columns, inside, other=0)
-        total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
-        if GATE is not None:
-            right = tl.load(weight_rows + OUTPUTS * INPUTS + columns, inside, other=0)
-            up = tl.dot(left, tl.trans(right), up, input_precision="ieee")
+    # Rows and outputs beyond the last repeat another, which saves a mask in the loop. They are never stored.
+    weight_row = output
+    if blocks is not None:
+        block = tl.load(blocks + output // PANEL, output < outputs, other=-1)
+        if tl.max(block) < 0:
+            return
+        weight_row = tl.maximum(block, 0) * PANEL + output % PANEL
+    weight_row = tl.minimum(weight_row, height - 1)
+    if job_count is not None:
+        if tl.program_id(0) >= tl.load(job_count):
+            return
+        row = tl.load(job_pairs + row)
+        weight_row += tl.load(job_experts + tl.program_id(0)) * height
+    present = (row >= 0) & (row < rows)
+    source = tl.where(present, row, 0) // FAN_OUT
 
+    x += source[None, :] * inputs
+    steps = tl.cdiv(inputs, BLOCK_INPUTS)
+    first, end = tl.program_id(2) * split_steps, steps
+    if partials is not None:
+        end = tl.minimum(first + split_steps, steps)
+    total = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
+    earlier = total
+    for step in range(first, end):
+        if FORMAT is None:
+            columns = step * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)
+            inside = (columns < inputs) | WHOLE_STEPS
+            left = tl.load(weights + weight_row[:, None].to(tl.int64) * inputs + columns, inside[None, :], other=0)
+            total = tl.dot(left, tl.load(x + columns[:, None], inside[:, None], other=0), total, input_precision="ieee")
+        else:
+            records = first_records(weight_row, steps) + step * PANEL
+            for index in tl.static_range(PLANES):
+                right = tl.load(x + (tl.arange(0, PLANE) + step * STEP + index * PLANE)[:, None])
+                total = tl.dot(plane(weights, high, scales, records, index, FORMAT), right, total)
+        if SPLITS > 1 and partials is None:  # noqa: SIM102 (The outer condition is settled when compiling.)
+            if (step + 1) % split_steps == 0:
+                earlier, total = earlier + total, tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
+
+    if partials is not None:  # The program that arrives last adds the splits.
+        partials += row[None, :] * outputs + output[:, None]
+        mask = present[None, :] & (output < outputs)[:, None]
+        tl.store(partials + tl.program_id(2) * rows * outputs, total, mask)
+        tl.debug_barrier()
+        arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(arrived, 1, sem="acq_rel") < SPLITS - 1:
+            return
+        tl.store(arrived, 0)
+        total = earlier
+        for split in tl.static_range(SPLITS):
+            total += tl.load(partials + split * rows * outputs, mask, other=0, cache_modifier=".cg")
+    elif SPLITS > 1:
+        total += earlier
+
+    if factors is not None:
+        total *= tl.load(factors + weight_row)[:, None]
+    if x_scales is not None:
+        total *= tl.load(x_scales + source)[None, :]
     if bias is not None:
-        total += tl.load(bias + output, output < OUTPUTS, other=0).to(tl.float32)[None, :]
-        if GATE is not None:
-            up += tl.load(bias + OUTPUTS + output, output < OUTPUTS, other=0).to(tl.float32)[None, :]
+        total += tl.load(bias + weight_row)[:, None]
+    _store(tl.trans(total), residual, result, row, present, outputs, GATE)
+
+
+@triton.jit
+def _store(y, residual, result, row, present, outputs, GATE: tl.constexpr):
+    """Finish and store a tile [rows, outputs]."""
     if GATE is not None:
-        total = activate(total, GATE) * up
-    at, mask = row * OUTPUTS + output[None, :], (row < rows) & (output < OUTPUTS)[None, :]
+        gates, values = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
+        y, outputs = gated(gates, values, GATE), outputs // 2
+    column = (tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
+    at, mask = row[:, None].to(tl.int64) * outputs + column, present[:, None] & (column < outputs)
     if residual is not None:
-        total += tl.load(residual + at, mask, other=0).to(tl.float32)
-    tl.store(result + at, total, mask)
+        y += tl.load(residual + at, mask, other=0).to(tl.float32)
+    tl.store(result + at, y, mask)

@@ -1,23 +1,15 @@
-"""The column numbers of `layout` and the page size as `tl.constexpr`, the only kind of global that a kernel may use."""
+"""The columns of `layout.attention` and the page size as `tl.constexpr`, the only kind of global for a kernel."""
 
 import triton.language as tl
 
-from foredraft.ops.cuda.layout import Field, Split
+from foredraft.ops.cache_spec import KV_GROUP
+from foredraft.ops.cuda.layout.attention import Field, Piece
 from foredraft.ops.rows import PAGE_SIZE
 
-FIELDS = tl.constexpr(len(Field))
-SLOT = tl.constexpr(Field.SLOT.value)
-PAGE_TABLE = tl.constexpr(Field.PAGE_TABLE.value)
-ANCESTORS = tl.constexpr(Field.ANCESTORS.value)
-PREFIX_LENGTH = tl.constexpr(Field.PREFIX_LENGTH.value)
-KV_LENGTH = tl.constexpr(Field.KV_LENGTH.value)
-SHARED_LENGTH = tl.constexpr(Field.SHARED_LENGTH.value)
-SPLIT_LENGTH = tl.constexpr(Field.SPLIT_LENGTH.value)
+FIELDS, PIECE_FIELDS = tl.constexpr(len(Field)), tl.constexpr(len(Piece))
+SLOT, POSITION, PAGE_TABLE, ANCESTORS, PREFIX, START, SHARED, LENGTH, CHUNK, FIRST_PARTIAL, PARTIALS = (
+    tl.constexpr(field.value) for field in Field
+)
+FIRST_ROW, ROWS, INDEX, FIRST_CHUNK, LAST_CHUNK, BEGIN, END = (tl.constexpr(field.value) for field in Piece)
 
-SPLIT_FIELDS = tl.constexpr(len(Split))
-FIRST_ROW = tl.constexpr(Split.FIRST_ROW.value)
-ROWS = tl.constexpr(Split.ROWS.value)
-INDEX = tl.constexpr(Split.INDEX.value)
-END = tl.constexpr(Split.END.value)
-
-PAGE = tl.constexpr(PAGE_SIZE)
+PAGE, SCALE_GROUP = tl.constexpr(PAGE_SIZE), tl.constexpr(KV_GROUP)

@@ -1,0 +1,134 @@
+"""Turns quantised weights into the records of `formats`, on the device.
+
+Only the CPU's kernels know where a GGUF file keeps each bit, and only they quantise. So weights arrive here in the
+CPU's panels (csrc/kernels/integer_panels.h and superblock_panels.h), but for the two types that the CPU lacks.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from foredraft.ops.cuda.formats import FORMATS, PANEL, PLANE, PLANES, STEP, Format
+from foredraft.ops.dtype import DType
+
+_GROUP = 32
+# Each output's largest scale is brought just below 2 to this power, so that no weight overflows fp16.
+_SCALE_EXPONENTS = {"halves": 8, "powers": 16, "bytes": 3, "pairs": 8}
+# A minifloat's bits are read as the leading ones of an fp16, whose exponent has a larger bias.
+_MINIFLOAT_FACTORS = {4: 2.0**14, 8: 2.0**8}
+
+
+class Unpacked(NamedTuple):
+    """Each field is [outputs, ...], with the inputs in order."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    """fp32. For a K-quant it is [outputs, steps, 1 or 2], and multiplies the whole-number scales and any mins."""
+    integers: torch.Tensor | None = None
+    """A K-quant's scales and mins [outputs, steps, 1 or 2, sub-blocks], or the offset that goes with each scale."""
+
+
+def from_blocks(blocks: torch.Tensor, dtype: DType) -> Unpacked:
+    """Read the bytes [outputs, inputs / 128, block] of `Q4_Z` or `FP8`."""
+    scales = _floats(blocks[..., :4], torch.float32)[..., 0]
+    if dtype is DType.FP8:
+        return Unpacked(blocks[..., 4:].flatten(1), scales, torch.zeros_like(scales))
+    return Unpacked(_fields(blocks[..., 5:], 4).flatten(1), scales, blocks[..., 4])
+
+
+def from_panels(panels: torch.Tensor, dtype: DType) -> Unpacked:
+    """Read the bytes [panels, panel] in which the CPU's kernels keep a matrix."""
+    layout = FORMATS[dtype]
+    code_bytes = 4 * PANEL * (layout.low_bits + layout.high_bits)  # of one group of a panel
+    if layout.scales == "bytes":
+        return _from_superblocks(panels, layout, code_bytes)
+    factors, groups = panels[:, : 4 * PANEL], panels[:, 4 * PANEL :].unflatten(1, (-1, code_bytes + 2 * PANEL))
+    scales = _floats(groups[..., code_bytes:], torch.float16) * _floats(factors, torch.float32)[:, None]
+    codes = _codes(groups[..., :code_bytes], layout)
+    # The CPU has Q8_0's codes as signed bytes, and doubles MXFP4's numbers to make them whole.
+    scales = 2 * scales if dtype is DType.MXFP4 else scales
+    return Unpacked(codes ^ 128 if dtype is DType.Q8_0 else codes, scales.transpose(1, 2).flatten(0, 1))
+
+
+def _from_superblocks(panels: torch.Tensor, layout: Format, code_bytes: int) -> Unpacked:
+    sub_blocks = PLANES * layout.groups
+    sizes = [(sub_blocks + 2) * PANEL, STEP // _GROUP * code_bytes, layout.has_mins * (sub_blocks + 2) * PANEL]
+    scales, codes, mins = panels.unflatten(1, (-1, sum(sizes))).split(sizes, 2)
+    both = torch.stack([scales, mins] if layout.has_mins else [scales], 2)  # [panels, steps, 1 or 2, bytes]
+    whole = both[..., : -2 * PANEL].view(torch.int8).unflatten(3, (-1, PANEL, 4)).movedim(4, 1).flatten(4)
+    factors = _floats(both[..., -2 * PANEL :], torch.float16).movedim(3, 1)
+    codes = _codes(codes.reshape(len(panels), -1, code_bytes), layout)
+    return Unpacked(codes, factors.flatten(0, 1), whole.flatten(0, 1))
+
+
+def _codes(groups: torch.Tensor, layout: Format) -> torch.Tensor:
+    """[outputs, inputs], from the bytes [panels, groups, group] of csrc/kernels/bit_planes.h."""
+
+    def read(words: torch.Tensor, bits: int) -> torch.Tensor:
+        fields = _fields(words.unflatten(2, (bits, PANEL, 4)), bits)  # [panels, groups, word, output, byte, field]
+        return fields.permute(0, 3, 1, 2, 5, 4).reshape(len(groups) * PANEL, -1)
+
+    low_bytes = 4 * PANEL * layout.low_bits
+    codes = read(groups[..., :low_bytes], layout.low_bits)
+    return codes | read(groups[..., low_bytes:], layout.high_bits) << layout.low_bits if layout.high_bits else codes
+
+
+def to_records(weights: Unpacked, layout: Format) -> list[torch.Tensor]:
+    """The low bits, the high bits and the scales, each [outputs, steps, words], and the factors [outputs]."""
+    planes = _whole_steps(weights.codes, PLANE).int()
+    low, high = _code_words(planes, layout.low_bits), _code_words(planes >> layout.low_bits, layout.high_bits)
+
+    _, exponents = torch.frexp(weights.scales.flatten(1).abs().amax(1).clamp(min=1e-30))
+    factors = ((exponents - _SCALE_EXPONENTS[layout.scales] + 127) << 23).view(torch.float32)
+    halves = _bits(weights.scales.flatten(1) / factors[:, None]).view(weights.scales.shape)
+    factors = factors * _MINIFLOAT_FACTORS[layout.low_bits] if layout.numbers == "minifloat" else factors
+    return [low, high, _scale_words(halves, weights.integers, layout), factors]
+
+
+def _code_words(planes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Pack the low bits of codes [outputs, steps, planes, inputs]. Below 4 bits, adjacent inputs share a word."""
+    planes = planes & (1 << bits) - 1
+    if bits == 0:
+        return planes[..., 0, :0].short()
+    if bits == 8:
+        return _join(planes.unflatten(2, (2, 2)), 3, 8).flatten(2).short()
+    return _join(_join(planes, 2, bits).unflatten(2, (-1, 4 // bits)), 3, PLANES * bits).short()
+
+
+def _scale_words(halves: torch.Tensor, integers: torch.Tensor | None, layout: Format) -> torch.Tensor:
+    if integers is None:
+        planes = _whole_steps(halves, layout.groups)
+        if layout.scales == "powers":
+            return _join(planes >> 10, 2, 8)
+        return _join(planes.unflatten(2, (2, 2)), 3, 16).flatten(2)
+    if layout.scales == "pairs":
+        pairs = halves | _bits(integers) << 16
+        return functional.pad(pairs, (0, pairs.shape[1] % 2)).unflatten(1, (-1, 2))
+    in_bytes = _join((integers.int() + 128).unflatten(3, (PLANES, -1)), 3, 8).flatten(2)
+    return torch.cat([in_bytes, _join(halves, 2, 16)[..., None]], 2)
+
+
+def _whole_steps(values: torch.Tensor, per_plane: int) -> torch.Tensor:
+    """[outputs, steps, planes, per_plane], padded with zeros."""
+    return functional.pad(values, (0, -values.shape[1] % (PLANES * per_plane))).unflatten(1, (-1, PLANES, per_plane))
+
+
+def _fields(data: torch.Tensor, bits: int) -> torch.Tensor:
+    """The bit fields of each byte, along a new last axis, from the lowest up."""
+    return data[..., None] >> torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device) & (1 << bits) - 1
+
+
+def _join(fields: torch.Tensor, axis: int, bits: int) -> torch.Tensor:
+    """Make an int32 of the fields along an axis, with the first lowest."""
+    shifts = bits * torch.arange(fields.shape[axis], dtype=torch.int32, device=fields.device)
+    return (fields.movedim(axis, -1) << shifts).sum(-1, dtype=torch.int32)
+
+
+def _floats(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return data.clone(memory_format=torch.contiguous_format).view(dtype).float()
+
+
+def _bits(values: torch.Tensor) -> torch.Tensor:
+    """The 16 bits of each value as an fp16."""
+    return values.half().view(torch.int16).int() & 0xFFFF

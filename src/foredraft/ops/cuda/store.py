@@ -1,0 +1,56 @@
+"""A model's KV cache on the device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from foredraft.ops.cache_spec import KV_GROUP, CacheSpec, LayerCache, RecurrentCache, is_transient, state_shapes
+from foredraft.ops.rows import PAGE_SIZE
+from foredraft.params import KVCacheDType
+
+
+class CudaStore:
+    """Layers of the same shape share their arrays, so that a few launches move a slot in all of them."""
+
+    def __init__(
+        self, spec: CacheSpec, pages: int, transient_pages: int, states: int, dtype: KVCacheDType, device: str
+    ) -> None:
+        self.spec = spec
+        self.entries: dict[int, list[torch.Tensor]] = {}
+        """By layer: records [slots, width], or keys and values [slots, 2, KV heads, head_dim] and any scales."""
+        self.states = {
+            index: torch.empty(states, heads, value_dim, key_dim, device=device)
+            for index, layer in enumerate(spec)
+            for heads, key_dim, value_dim in state_shapes((layer,))
+        }
+        self._stacks: dict[bool, list[torch.Tensor]] = {False: [], True: []}  # by whether they are transient
+        alike = defaultdict(list)
+        for index, layer in enumerate(spec):
+            if layer:
+                alike[layer].append(index)
+        for layer, indices in alike.items():
+            size = len(indices), (transient_pages if is_transient(layer) else pages) * PAGE_SIZE
+            stacks = [torch.empty(*size, *shape, dtype=kind, device=device) for shape, kind in _slot(layer, dtype)]
+            self._stacks[is_transient(layer)] += stacks
+            self.entries |= {index: [stack[place] for stack in stacks] for place, index in enumerate(indices)}
+
+    def move(self, sources: torch.Tensor, destinations: torch.Tensor, *, transient: bool) -> None:
+        for stack in self._stacks[transient]:
+            stack.index_copy_(1, destinations, stack.index_select(1, sources))
+
+
+def page_bytes(spec: CacheSpec, dtype: KVCacheDType) -> int:
+    arrays = (array for layer in spec if layer for array in _slot(layer, dtype))
+    return PAGE_SIZE * sum(int(np.prod(shape)) * kind.itemsize for shape, kind in arrays)
+
+
+def _slot(layer: LayerCache | RecurrentCache, dtype: KVCacheDType) -> Sequence[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and the type of what one slot holds in each of a layer's arrays."""
+    if isinstance(layer, RecurrentCache):
+        return [((layer.width,), torch.float32)]
+    heads = 2, layer.kv_heads
+    if dtype == "fp16":
+        return [((*heads, layer.head_dim), torch.float16)]
+    return [((*heads, layer.head_dim), torch.int8), ((*heads, -(-layer.head_dim // KV_GROUP)), torch.float16)]
