@@ -75,6 +75,8 @@ class PagePool:
         if missing > 0 and self.transient and not self.transient.has_room(table, pages_for(slots), self.size):
             return False
         table.pages += (self._allocate() for _ in range(missing))
+        if missing > 0 and self.transient:
+            self.transient.resize(table)
         return True
 
     def shrink(self, table: PageTable, slots: int) -> None:
@@ -88,6 +90,8 @@ class PagePool:
                     self._idle[page] = None
                 else:
                     self._free.append(page)
+        if self.transient:
+            self.transient.resize(table)
 
     def publish(self, table: PageTable, tokens: Sequence[int]) -> None:
         """Offer the table's newly filled pages to other sequences."""

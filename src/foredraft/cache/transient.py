@@ -84,6 +84,7 @@ class TransientPages:
     def clear(self) -> None:
         self.pages, self.states = _Loans(self.size.pages), _Loans(self.size.states)
         self._sequences: dict[int, _Sequence] = {}  # by the id of the table's list of pages, which `Rows` holds too
+        self._claims: dict[int, int] = {}  # each one's `_claim`, so that a large batch need not work all out again
         self._filled: set[int] = set()  # the pages whose transient page holds all their tokens
         self._wanted: set[int] = set()  # the pages that get a checkpoint once they are filled
         self._checkpoints: OrderedDict[int, _Checkpoint] = OrderedDict()  # the first is evicted first
@@ -106,6 +107,7 @@ class TransientPages:
             self._checkpoints.move_to_end(page, last=not self._checkpoints[page].ends_reply)
         table.num_computed_tokens = start
         self._sequences[id(table.pages)] = _Sequence(table, start, start)
+        self.resize(table)
 
     def want_checkpoints(self, table: PageTable, lengths: Iterable[int]) -> None:
         """Keep what is needed to resume from the last page border at or before each of these numbers of tokens."""
@@ -114,11 +116,17 @@ class TransientPages:
 
     def has_room(self, table: PageTable, pages: int, pool_size: int) -> bool:
         """Whether every open table will get what it needs, if this one grows to so many pages."""
-        sequences = self._sequences.values()
-        if self.size.states and STATES_PER_SEQUENCE * len(sequences) > self.size.states:
+        if self.size.states and STATES_PER_SEQUENCE * len(self._sequences) > self.size.states:
             return False
-        claims = (self._claim(each, pages if each.table is table else len(each.table.pages)) for each in sequences)
-        return self.size.pages >= pool_size or self._prefill_pages + sum(claims) <= self.size.pages
+        more = self._claim(self._sequences[id(table.pages)], pages) - self._claims[id(table.pages)]
+        return (
+            self.size.pages >= pool_size or self._prefill_pages + sum(self._claims.values()) + more <= self.size.pages
+        )
+
+    def resize(self, table: PageTable) -> None:
+        """Note that the table has gained or lost pages."""
+        if sequence := self._sequences.get(id(table.pages)):
+            self._claims[id(table.pages)] = self._claim(sequence, len(table.pages))
 
     def advance(self, table: PageTable) -> None:
         """Note how far a step has taken the table, which lets go of what lies too far back."""
@@ -130,10 +138,12 @@ class TransientPages:
                 sequence.start = (index + 1) * PAGE_SIZE
                 if table.pages[index] in self._wanted:
                     self._keep(sequence, ends_reply=False)
+        self.resize(table)
 
     def close(self, table: PageTable) -> None:
         """Keep a checkpoint where the table ends, for the next turn of its chat or for after its preemption."""
         sequence = self._sequences.pop(id(table.pages))
+        del self._claims[id(table.pages)]
         if sequence.start and table.pages[sequence.start // PAGE_SIZE - 1] not in self._checkpoints:
             self._keep(sequence, ends_reply=True)
 
