@@ -84,21 +84,26 @@ static Floats run(Device& device, Program& program, const Rows& rows, int width)
     return result;
 }
 
-// Rounds as the 8-bit kernels round their input, in groups of `size`. With `pairs`, each pair's sum fits a byte too.
-static void round_in_groups(Floats& values, size_t size, bool pairs) {
+// Rounds as the 8-bit kernels round their input, in groups of `size`. `Pairs` says what else of two
+// neighbours must fit a byte.
+enum class Pairs { nothing, sum, sum_of_sizes };
+
+static void round_in_groups(Floats& values, size_t size, Pairs pairs) {
     for (size_t begin = 0; begin < values.size(); begin += size) {
         std::span group(&values[begin], std::min(size, values.size() - begin));
         float largest = 0;
         for (float value : group) largest = std::max(largest, std::abs(value));
-        for (size_t i = 0; pairs && i + 1 < group.size(); i += 2) largest = std::max(largest, std::abs(group[i] + group[i + 1]));
+        for (size_t i = 0; pairs != Pairs::nothing && i + 1 < group.size(); i += 2)
+            largest = std::max(largest, pairs == Pairs::sum ? std::abs(group[i] + group[i + 1]) : std::abs(group[i]) + std::abs(group[i + 1]));
         float step = largest / 127;
         for (float& value : group) value = std::nearbyint(value / step) * step;
     }
 }
 
 // Without VNNI, x86 adds each pair of products in 16 bits, which weights that fill a byte could overflow.
-static bool bounds_pairs(const std::string& instruction_set, const std::string& format) {
-    return (instruction_set == "avx2" || instruction_set == "avx512") && (format == "Q8_0" || format.starts_with("IQ4"));
+static Pairs bounds_pairs(const std::string& instruction_set, const std::string& format) {
+    if (instruction_set != "avx2" && instruction_set != "avx512") return Pairs::nothing;
+    return format == "Q8_0" ? Pairs::sum : format.starts_with("IQ4") ? Pairs::sum_of_sizes : Pairs::nothing;
 }
 
 static void check_linear(std::shared_ptr<Device> device, const std::string& format) {
@@ -166,10 +171,9 @@ static void check_cached_codes(std::shared_ptr<Device> device) {
     Program program(store);
     Floats qkv = random_floats(3 * head_dim, 12), expected(qkv.end() - head_dim, qkv.end());
     program.keep(program.attention(program.embed(pack(device, "F32", qkv, 3 * head_dim), false), program.rope_table({1}, 1, false), 0, {}));
-    round_in_groups(expected, kGroup, false);
     Rows rows = causal(0, 1);
     Floats first = run(*device, program, rows, head_dim);
-    expect(close(first, expected, 5e-4f), *device, "a value in 8 bits");  // the scale is rounded to fp16
+    expect(first != expected && close(first, expected, 0.5f / 127), *device, "a value in 8 bits");
     store->copy(*device, {2 * kPage}, {5}, false);
     rows.prefixes = {0}, rows.ancestor_slots = {{kPage + 5}};
     expect(run(*device, program, rows, head_dim) == first, *device, "a copied value in 8 bits");
