@@ -16,7 +16,9 @@ import pytest
 from serving import ENDLESS, PATIENCE, command, wait_for
 
 from foredraft import LLM, D2SDSettings, ForedraftError, SamplingParams
+from foredraft.runtime import footprint
 from foredraft.server import cluster
+from foredraft.server.settings import ServerSettings
 
 # `ray start`, less the dashboard's process, which asks the clouds' metadata services even when it is turned off.
 RAY = """
@@ -75,6 +77,16 @@ def test_replicas_are_given_paths_that_hold_in_any_working_folder(tmp_path, monk
     given = {"model": "model.gguf", "draft": "owner/name", "method": D2SDSettings(second="second"), "threads": 3}
     absolute = {"model": str(tmp_path / "model.gguf"), "method": D2SDSettings(second=str(tmp_path / "second"))}
     assert cluster._for_replicas(given, 1) == given | absolute
+
+
+def test_a_replica_keeps_the_notices_of_its_start(target, monkeypatch):
+    context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="one"))
+    serve, util = SimpleNamespace(get_replica_context=lambda: context), SimpleNamespace(get_node_ip_address=str)
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(serve=serve, util=util))
+    monkeypatch.setattr(footprint, "available_bytes", lambda: footprint.WORKING_BYTES + 700_000)
+    replica = cluster.Replica({"model": target, "method": "plain"}, ServerSettings(names=["model"]))
+    [notice] = replica.notices()
+    assert notice.startswith("Free memory limits the context")
 
 
 def test_the_guards_of_loopback_fail_loudly_when_they_do_not_apply(monkeypatch):

@@ -15,6 +15,7 @@ from serving import ENDLESS, HELLO, PATIENCE, command, serving, wait_for
 
 from foredraft import LLM
 from foredraft.cli import run
+from foredraft.engine import pacing
 from foredraft.server import settings
 from foredraft.server.json_body import measure
 
@@ -165,7 +166,8 @@ def test_a_client_that_does_not_read_holds_up_no_one_and_is_dropped(small, monke
         assert small.metric("requests_total", outcome="completed") > 0
 
 
-def test_a_stream_goes_on_while_a_long_prompt_is_read(small):
+def test_a_stream_goes_on_while_a_long_prompt_is_read(small, monkeypatch):
+    monkeypatch.setattr(pacing, "STEP_SECONDS", 0)  # As on a machine that has no time to spare.
     with small.complete(stream=True, extra=ENDLESS | {"speculate": False}) as stream:
         next(stream)
         spans = small.llm._runtime.start_timeline()
