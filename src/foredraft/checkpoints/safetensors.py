@@ -196,7 +196,8 @@ def read_entry(entry: Entry, first: int, count: int) -> Tensor:
     """Some entries of a tensor's first axis."""
     dtype = ELEMENTS[entry.dtype]
     data = read_bytes(entry, first, count, math.prod(entry.shape[1:]) * dtype.itemsize)
-    return data.view(dtype).reshape(count, *entry.shape[1:])
+    rows: Tensor = data.view(dtype).reshape(count, *entry.shape[1:])
+    return rows
 
 
 def read_whole(entry: Entry) -> Tensor:

@@ -29,7 +29,7 @@ class ViewedCheckpoint(Checkpoint):
         self._views = views
 
     def __contains__(self, name: str) -> bool:
-        return name in self._views or name in self._base
+        return self._source(name) in self._base
 
     def names(self) -> set[str]:
         return self._base.names().difference(*(view.sources for view in self._views.values())).union(self._views)

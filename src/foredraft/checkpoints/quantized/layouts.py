@@ -76,6 +76,7 @@ class StoredMatrix(ABC):
         self.parts, self.scheme, self.outputs, self.inputs = parts, scheme, outputs, inputs
         self.grid = math.ceil(outputs / scheme.group_rows), math.ceil(inputs / (scheme.group_size or inputs))
         """The shape of the scales, and of the zero points."""
+        self._groups: Entry | None = None
 
     @abstractmethod
     def codes(self, first: int, count: int) -> Codes:
@@ -91,7 +92,7 @@ class StoredMatrix(ABC):
 
     def groups(self) -> Tensor | None:
         """The group of each input, if the file lists them."""
-        return None
+        return read_whole(self._groups) if self._groups else None
 
     def _words(self, codes: int) -> int:
         """How many 32-bit words hold so many codes."""
@@ -141,7 +142,7 @@ class _Awq(_Transposed):
 
     def _rows(self, words: Tensor) -> Codes:
         shifted = np.ascontiguousarray(words.T).view(np.uint32)[:, None] >> _AWQ_SHIFTS[:, None]
-        return (shifted.astype(np.uint8) & 15).reshape(-1, len(words))
+        return (shifted & 15).astype(np.uint8).reshape(-1, len(words))
 
 
 class _Gptq(_Transposed):
@@ -160,12 +161,9 @@ class _Gptq(_Transposed):
         if self.scheme.layout == "gptq_v2":
             return self._unpack(words, self.outputs).T
         if bits == 3:
-            return (self._unpack(words, self.outputs).T + 1) & 7
+            return ((self._unpack(words, self.outputs).T + 1) % 8).astype(np.uint8)
         # GPTQModel subtracts the ones from whole words, so a zero point of 0 has borrowed from its neighbour.
         return self._unpack(words + np.uint32(0xFFFFFFFF // (2**bits - 1)), self.outputs).T
-
-    def groups(self) -> Tensor | None:
-        return self._groups and read_whole(self._groups)
 
 
 class _RowMajor(StoredMatrix):
@@ -192,11 +190,13 @@ class _RowMajor(StoredMatrix):
         return self._unsigned(rows, self.codes_suffix) if rows.dtype == np.int8 else self._unpack(rows, self.inputs)
 
     def scales(self) -> NDArray[np.float32]:
-        scales = read_whole(self._scales).astype(np.float32).reshape(*self._scales.shape[:1] or [1], -1)
+        scales: Tensor = read_whole(self._scales).astype(np.float32).reshape(*self._scales.shape[:1] or [1], -1)
         with np.errstate(all="ignore"):  # What is not finite is reported as damage.
             if self._scales.dtype in _EXPONENTS:
-                return np.ldexp(np.float32(1), scales.astype(np.int32) - 127)
-            return scales / read_whole(self._divisor).astype(np.float32) if self._divisor else scales
+                scales = np.ldexp(np.ones_like(scales), scales.astype(np.int32) - 127)
+            elif self._divisor:
+                scales = scales / read_whole(self._divisor).astype(np.float32)
+        return scales
 
     def zeros(self) -> Codes | None:
         if self._zeros is None:
@@ -204,9 +204,6 @@ class _RowMajor(StoredMatrix):
         if (zeros := read_whole(self._zeros)).dtype == np.int32:
             return self._unpack(zeros.T, self.outputs).T
         return self._unsigned(zeros.reshape(*zeros.shape[:1] or [1], -1), "_zero_point")
-
-    def groups(self) -> Tensor | None:
-        return self._groups and read_whole(self._groups)
 
     def _unsigned(self, values: Tensor, suffix: str) -> Codes:
         codes: Codes = values.view(np.uint8) + np.uint8(2 ** (self.scheme.bits - 1))

@@ -78,7 +78,7 @@ class QuantizedCheckpoint(Checkpoint):
         if for_kernels and not reader.scales_fit_fp16() and not self._has_warned:
             self._has_warned = True
             logging.getLogger("foredraft").warning(
-                "The scales of %s in %s are too small for fp16, in which the kernels keep them, so those weights lose "
+                "The scales of %s in %s are too small for fp16, in which matrices may keep them, so those weights lose "
                 "precision. If the replies suffer, use the original model.",
                 *(name, self._model_name),
             )
