@@ -8,7 +8,7 @@ from benchmarks.random_gguf import FIRST_WORD
 from foredraft import LLM
 from foredraft.models.source import ModelSource
 from foredraft.ops.rows import Rows
-from foredraft.runtime.plan import Planned
+from foredraft.runtime.footprint import Planned
 
 
 def tree_seconds(llm: LLM, context: int, counts: Sequence[int], runs: int) -> dict[int, float]:

@@ -28,6 +28,7 @@ Figures = dict[str, float | str]
 
 TREE_ROWS = (16, 32)
 REAL_METHODS = ("plain", "auto", "dflash", "d2sd", "flexdraft")
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _LAST_PROMPT_WORD = 900  # Every model has the words up to this one.
 _SPARE_TOKENS = 64  # The cache has this much more room for each request, for its draft and its partly filled page.
 _DRAFT_TOKENS = 8192  # A small batch has larger drafts, which share this much room.
@@ -48,7 +49,7 @@ class Bench:
     def load(self, model: Path | str, work: Workload, *, spare: int = _SPARE_TOKENS, **settings: object) -> LLM:
         """Load a model with just enough cache for this workload."""
         room = {"max_batch": work.requests, "cache_tokens": work.tokens + work.requests * spare}
-        return LLM(model, device=self.device, lookup_memory=False, **room, **settings)
+        return LLM(model, device=self.device, cuda_graphs=not _INTERPRETED, lookup_memory=False, **room, **settings)
 
 
 class Run(NamedTuple):
@@ -84,7 +85,7 @@ def describe(bench: Bench) -> Iterator[Figures]:
     versions = [f"foredraft {version('foredraft')}", f"PyTorch {torch.__version__}"]
     if bench.device == "cpu":
         hardware = "The CPU"
-    elif os.environ.get("TRITON_INTERPRET") == "1":
+    elif _INTERPRETED:
         hardware = "Triton's interpreter"
     elif torch.cuda.is_available():
         card = torch.cuda.get_device_properties(0)
