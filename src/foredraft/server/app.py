@@ -28,7 +28,7 @@ from foredraft.server.settings import ServerSettings
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "api", "markdown", "turns")},
+    **{f"/{path.name}": (path.name, "text/javascript") for path in Path(__file__).with_name("page").glob("*.js")},
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
