@@ -70,6 +70,22 @@ def test_another_file_is_neither_loaded_nor_overwritten(chat, tmp_path, content)
     assert path.read_text() == content
 
 
+def test_saving_keeps_a_chat_private_and_a_failure_does_not_end_it(chat, transcript, tmp_path):
+    (tmp_path / "link").symlink_to(saved := tmp_path / "a.json")
+    (tmp_path / "bad").write_text('{"format": 1, "messages": [{"role": "system", "content": "\\ud800"}]}')
+    (tmp_path / "more").write_text('{"format": 1, "messages": [], "title": "Mine"}')
+    failing = [
+        f"/save {tmp_path}/{'n' * 300}",
+        f"/load {tmp_path}/bad",
+        f"/save {tmp_path}/more",
+        "/save a\0",
+        "/reset it",
+    ]
+    _, out, err = chat("\n".join(["one", f"/save {saved}", *failing, "two", f"/save {tmp_path}/link"]).encode())
+    assert (out, err.count("error: ")) == (transcript("one", "two"), len(failing))
+    assert (saved.stat().st_mode & 0o777, '"two"' in saved.read_text()) == (0o600, True)
+
+
 def test_a_full_context_drops_the_oldest_turns_and_says_so(chat, transcript):
     turns = [letter * 150 for letter in "abc"]
     status, out, err = chat("\n".join(turns).encode())

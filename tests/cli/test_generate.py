@@ -1,5 +1,6 @@
 import inspect
 import json
+import shutil
 from dataclasses import fields, replace
 
 import pytest
@@ -8,6 +9,7 @@ from foredraft import LLM, SamplingParams, SMCParams, StructuredOutputsParams, T
 from foredraft.cli.options import model_options, sampling_options
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
+TAIL_LIMITS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
 @pytest.fixture
@@ -41,10 +43,41 @@ def test_raw_text_from_standard_input(generate, library, encoding):
 
 
 def test_samples_and_logprobs(generate, library):
-    expected = library.chat([user("Hi")], replace(GREEDY, temperature=1, seed=-5, n=2))
+    expected = library.chat([user("Hi")], replace(GREEDY, temperature=1, seed=-5, n=2, **TAIL_LIMITS))
     found = records(generate("Hi", "--json", "-n", 2, "--logprobs", 3, "--temperature", 1, "--seed", -5))
     assert [(record["index"], record["text"]) for record in found] == [(each.index, each.text) for each in expected]
     assert [len(entry["top"]) for entry in found[0]["logprobs"]] == [3] * len(expected[0].token_ids)
+
+
+@pytest.mark.parametrize(
+    ("own", "expected", "shown"),
+    [
+        ({}, {"temperature": 0.8, **TAIL_LIMITS}, "temperature 0.8, top-k 40, top-p 0.95, min-p 0.05"),
+        ({"temperature": 2}, {"temperature": 2, **TAIL_LIMITS}, "temperature 2, top-k 40, top-p 0.95, min-p 0.05"),
+        ({"top_k": 64}, {"temperature": 1, "top_k": 64}, "temperature 1, top-k 64"),
+    ],
+)
+def test_the_commands_limit_the_tail_unless_the_model_does(command, cli_model, library, tmp_path, own, expected, shown):
+    model = shutil.copytree(cli_model, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps(own))
+    (result,) = library.chat([user("Hi")], SamplingParams(max_tokens=30, seed=1, **expected))
+    options = ["--model", model, "--method", "plain", "--cache-tokens", 256, "--max-tokens", 30, "--seed", 1]
+    for outcome in (command("generate", "Hi", *options), command("chat", *options, stdin=b"Hi")):
+        assert outcome.out == result.text + "\n"
+        assert f"| {shown} | context 256]" in outcome.err
+
+
+def test_what_is_taken_from_standard_input_is_said_and_has_a_limit(generate, monkeypatch):
+    assert "7 bytes of standard input go before the prompt; --no-stdin" in generate("Hi", stdin=b"second\n").err
+    assert "standard input" not in generate("Hi", "--no-stdin", stdin=b"second\n").err + generate("Hi").err
+    monkeypatch.setattr("foredraft.data.text.MAX_TEXT_BYTES", 5)
+    assert "standard input is over the limit" in generate("Hi", stdin=b"second\n").err
+
+
+def test_json_output_has_no_nan(generate, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "Hi", "score": NaN, "sizes": [1e999, -Infinity]}')
+    (record,) = records(generate("--prompts", tmp_path / "a.jsonl", "--json"))
+    assert record["input"] == {"prompt": "Hi", "score": None, "sizes": [None, None]}
 
 
 def test_a_file_is_answered_in_order_with_every_turn(generate, library, tmp_path):
@@ -121,6 +154,7 @@ def test_every_setting_has_an_option():
         (["Hi", "--grammar", "missing.lark"], b"", "missing.lark"),
         (["Hi", "--chat-template-kwargs", "[]"], b"", "JSON object"),
         (["Hi", "--prompts", "file.txt"], b"", "give one of them"),
+        (["--stdin", "--prompts", "turns.jsonl"], b"", "both --stdin and --prompts"),
         (["--prompts", "missing\x1b[2J\n.txt"], b"", r"missing\x1b[2J .txt"),
         (["--prompts", "turns.jsonl", "--raw"], b"", "prompt 1 is a conversation"),
     ],

@@ -106,15 +106,21 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli_model, command, tm
     assert [json.loads(line)["prompt"] for line in after] == list(range(600))
 
 
-def test_piped_text_goes_before_the_prompt_and_an_idle_pipe_is_not_waited_for(cli_model):
+def test_piped_text_goes_before_the_prompt_however_slow_it_is(cli_model):
     arguments = ["generate", "Hi", "--raw", "--json", "--max-tokens", 1, "--model", cli_model, *ENDLESS]
     with started(*arguments, stdin=subprocess.PIPE) as process:
+        read_until(process.stderr, b"waiting for standard input")
         out, _ = process.communicate(b"A text.\n", timeout=PATIENCE)
     assert json.loads(out)["stats"]["prompt_tokens"] == len("A text.\n\nHi")
-    with started(*arguments, stdin=subprocess.PIPE) as process:
-        assert process.wait(PATIENCE) == 0
-        assert json.loads(process.stdout.read())["stats"]["prompt_tokens"] == len("Hi")
-        assert b"standard input is silent" in process.stderr.read()
+
+
+def test_a_traceback_or_a_stray_log_record_does_not_command_the_terminal():
+    script = (
+        "import logging; from foredraft.cli.terminal import configure_output; configure_output(); "
+        "logging.getLogger('other').warning(chr(27)); raise ValueError(chr(27))"
+    )
+    err = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr
+    assert (err.count("\\x1b"), "\x1b" in err) == (2, False)
 
 
 def test_the_cache_is_sized_to_fit_under_ulimit(tmp_path):

@@ -1,8 +1,11 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from foredraft.cli.terminal import check_decoded, printable, write
+from foredraft.cli.chatting.markdown import show_markdown
+from foredraft.cli.terminal import check_decoded, write
+from foredraft.data.printable import printable
 
 
 def test_control_characters_are_spelled_out():
@@ -25,6 +28,22 @@ def test_only_a_terminal_gets_colour_and_escaping(capsys, monkeypatch, terminal,
     write("draft\x1b", from_draft=True)
     write(" own")
     assert capsys.readouterr().out == expected
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<http://a.example/%1B[2J>",
+        "| a |\n|---|\n| <http://a.example/%C2%9B2J> |",
+        "![<http://a/%1B[2J>](b)",
+        "\x1b[2J",
+    ],
+)
+def test_markdown_decodes_no_control_character(capsys, reply):
+    show_markdown((SimpleNamespace(text=text, result=None) for text in [reply]), [])
+    out = capsys.readouterr().out
+    assert "2J" in out
+    assert out == printable(out)
 
 
 def test_utf8_survives_an_ascii_locale():

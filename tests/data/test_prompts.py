@@ -31,14 +31,13 @@ def read(tmp_path):
         ("a.txt", f"{FIRST}\n\n  {SECOND}  "),
         ("a.jsonl", JSON_LINES),
         ("a.txt", JSON_LINES),
-        ("a.jsonl", f"// saved by hand\n{JSON_LINES}\n\n"),
-        ("a.jsonl", f"```json\n{JSON_LINES}```\n"),
+        ("a.jsonl", JSON_LINES.replace("\n", "\n\n\ufeff")),
         ("a.jsonl", f"{json.dumps(FIRST)}\n{json.dumps(SECOND)}"),
         ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("a.jsonl", json.dumps(ROWS, indent=2)),
         ("a.json", json.dumps([FIRST, SECOND])),
         ("a.json", json.dumps({"version": 1, "meta": {}, "data": ROWS})),
-        ("a.json", json.dumps({"result": {"prompts": [FIRST, SECOND]}})),
+        ("a.json", json.dumps({"prompts": [FIRST, SECOND]})),
         ("a.json", json.dumps({"question": [FIRST, SECOND], "answer": ["x", "y"]})),
         ("a.json", json.dumps({"id": {"0": 1, "1": 2}, "prompt": {"0": FIRST, "1": SECOND}})),
         ("a.csv", CSV),
@@ -55,11 +54,10 @@ def test_formats_are_told_from_the_content(read, name, content):
     assert read(content, name) == [Prompt((FIRST,)), Prompt((SECOND,))]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_encodings_and_line_ends(read, caplog, encoding, newline):
+def test_encodings_and_line_ends(read, encoding, newline):
     assert read(CSV.replace("\n", newline).encode(encoding), "a.csv") == [Prompt((FIRST,)), Prompt((SECOND,))]
-    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(
@@ -130,7 +128,10 @@ def test_conversations_without_a_user_are_left_out_with_a_notice(read, caplog):
         ("a.csv", 'Title\nid,prompt\n1,"a\nb"\n2,c, d\n', "line 5: 3 cells"),
         ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: broken quoting"),
         ("a.txt", b"caf\xe9 \x81\n", "save it as UTF-8"),
-        ("a.txt", "no byte order mark".encode("utf-16-le"), "save it as UTF-8"),
+        ("a.jsonl", f"```json\n{JSON_LINES}```\n", "line 1: not valid JSON"),
+        ("a.jsonl", '{"prompt": NaN}', "line 1: the prompt is empty"),
+        pytest.param("a.csv", "prompt," + ",".join(map(str, range(16_000))), "limit of 4096", id="wide"),
+        pytest.param("a.jsonl", '{"prompt": {"text": ' + "[" * 600 + "]" * 600 + "}}", "too deep", id="nested text"),
         ("a.csv", b"PK\x03\x04", "spreadsheet"),
         ("a.txt", b"abc\0", "not a text file"),
     ],

@@ -10,8 +10,9 @@ import time
 
 import psutil
 import pytest
+from gguf_files import convert
 from scipy.stats import binomtest
-from tiny import save_context_free_model
+from tiny import save_context_free_model, save_tiny_model
 
 from foredraft import ForedraftError
 from foredraft.cli import run
@@ -127,16 +128,23 @@ def test_replies_are_not_reused_under_another_default_guard(files, target, stran
         assert (tmp_path / "replies.jsonl").read_text().count("\n") == lines
 
 
-def test_a_run_that_began_without_a_guard_goes_on_without(files, target, stranger, tmp_path, monkeypatch, capsys):
-    def replies(folder, limit, guard):
-        monkeypatch.setattr("foredraft.params.DEFAULT_GUARD", guard)
-        assert run(arguments(files, target, stranger, tmp_path / folder, "--max-tokens", 8, "--limit", limit)) == 0
-        stored = map(json.loads, (tmp_path / folder / "replies.jsonl").read_text().splitlines())
-        return sorted((reply["contender"], reply["question"], reply["text"]) for reply in stored)
+def test_replies_are_not_reused_for_a_replaced_gguf_file(files, tmp_path):
+    command = ["eval", "-m", tmp_path / "m.gguf", "--method", "plain", "--task", f"gsm8k={files / 'gsm8k'}"]
+    command += ["--max-tokens", 2, "--limit", 1, "--out", tmp_path / "out"]
+    for seed, lines in ((0, 1), (1, 2), (0, 2)):
+        convert(save_tiny_model(tmp_path / "model", seed=seed), tmp_path / "m.gguf", "F16")
+        assert run(list(map(str, command))) == 0
+        assert (tmp_path / "out/replies.jsonl").read_text().count("\n") == lines
+    (tmp_path / "out/scores.json").write_text("{}")
+    assert (run(list(map(str, command))), (tmp_path / "out/scores.json").read_text()) == (1, "{}")
 
-    replies("resumed", 2, 0.0)
-    assert replies("resumed", 4, 0.8) == replies("unguarded", 4, 0.0) != replies("guarded", 4, 0.8)
-    assert capsys.readouterr().err.count("have no guard") == 1
+
+@pytest.mark.parametrize("name", ["scores.json", "scores.png", "replies.jsonl"])
+def test_a_file_of_someone_elses_is_left_as_it_is(files, target, stranger, tmp_path, capsys, name):
+    (tmp_path / name).write_text('{"mine": 1}')
+    assert run(arguments(files, target, stranger, tmp_path)) == 1
+    assert name in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"mine": 1}'}
 
 
 def test_a_killed_run_resumes_to_the_same_replies(files, target, stranger, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_quantize
 from foredraft.runtime.core import Runtime, RuntimeConfig
 from foredraft.runtime.devices import has_nvidia_driver
+from foredraft.runtime.identity import Identity, file_digest, identify, model_digest
 from foredraft.runtime.memory import available_bytes
 
 _PROCESS_BYTES = 500e6  # An allowance for all but the weights: Python, its libraries, a tokenizer and a KV cache.
@@ -70,6 +71,15 @@ class LocalMethod:
         assert piece.result
         counts = {name: value for name, value in asdict(piece.result.stats).items() if name in Reply.__annotations__}
         return Reply(sent=sent, arrivals=arrivals, text=piece.result.text, **counts)
+
+
+def identify_contender(spec: MethodSpec, device: str) -> Identity:
+    """Add to a run's identity the drafters that the contender names, which decide its speed."""
+    identity = identify(RuntimeConfig(**spec.llm_arguments()), spec.smc(), device)
+    identity |= {key: model_digest(spec.options[key]) for key in ("draft", "second") if key in spec.options}
+    if (code := Path(spec.method.rpartition(":")[0]).expanduser()).suffix == ".py" and code.is_file():
+        identity["code"] = file_digest(code)
+    return identity
 
 
 def _peak() -> int:

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from foredraft.bench.contender import Contender, RefusedError, Sampling, arrival_delays
-from foredraft.bench.local import check_memory
+from foredraft.bench.local import check_memory, identify_contender
 from foredraft.bench.peer import Peer
 from foredraft.bench.settings import BenchSettings
 from foredraft.bench.store import Case, Run, Store
 from foredraft.bench.worker import Worker
+from foredraft.checkpoints import hub
 from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
+from foredraft.runtime.identity import Identity
 
 _WARM_UP_TOKENS = 32
 
@@ -26,11 +28,15 @@ def run_cases(store: Store, started: Sequence[Contender] = ()) -> Generator[tupl
     """
     settings, finished = store.settings, store.cases.records
     if store.run and not _missing_cases(store, store.run):
-        return
+        return store.check_identities(_identities(settings))
     with ExitStack() as stack:
         contenders = [each for each in started or start_contenders(settings, stack) if each.name in settings.names]
         descriptions = {contender.name: contender.description for contender in contenders}
-        run = store.resume(descriptions) if store.run else store.begin(descriptions, _screen(settings, contenders))
+        if store.run:
+            store.check_identities(_identities(settings))
+            run = store.resume(descriptions)
+        else:
+            run = store.begin(descriptions, _screen(settings, contenders), _identities(settings))
         missing, warm = _missing_cases(store, run), set()
         total = len(finished) + len(missing)
         for case in missing:
@@ -59,6 +65,18 @@ def warm_up(settings: BenchSettings, contenders: Sequence[Contender], concurrenc
     sampling = Sampling(min(settings.max_tokens, _WARM_UP_TOKENS), settings.temperature, settings.seed)
     for contender in contenders:
         contender.attempt(prompts, [0.0] * concurrency, sampling)
+
+
+def _identities(settings: BenchSettings) -> dict[str, Identity]:
+    """Those of the methods whose models are on this machine, since a finished run can be read anywhere.
+
+    The device that `auto` chose is in a contender's description, so that this process need not take a part of the GPU.
+    """
+    identities = {}
+    for spec in settings.methods:
+        with hub.offline(), suppress(ForedraftError):
+            identities[spec.name] = identify_contender(spec, spec.options.get("device", "auto"))
+    return identities
 
 
 def _screen(settings: BenchSettings, contenders: Sequence[Contender]) -> list[str | None]:

@@ -4,7 +4,8 @@ import json
 import os
 import platform
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pydantic import TypeAdapter
 
 from foredraft.bench.contender import Attempt
 from foredraft.bench.settings import BenchSettings
-from foredraft.data.files import write_bytes
+from foredraft.data.files import refuse_taken, write_bytes
 from foredraft.data.journal import Journal, to_json
 from foredraft.errors import ForedraftError
 
@@ -32,6 +33,8 @@ class Run:
     contenders: dict[str, dict[str, object]]
     skipped: list[str | None]
     """For each prompt, the reason why it is left out, or None."""
+    identities: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The identity of each method. Release 0.1 stored none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +59,26 @@ class Store:
         self.run = read_run(folder) if (folder / RUN).exists() else None
         if self.run:
             self._check_same("with other settings", self.run.settings, self._settings_json)
-        elif taken := next((name for name in (CASES, RESULTS, PLOT, TIMELINE) if (folder / name).exists()), None):
-            raise ForedraftError(f"{folder} already has a {taken} but no {RUN}; choose another --out")
+        else:
+            refuse_taken(folder, (RUN, CASES, RESULTS, PLOT, TIMELINE, "timeline-*.json"))
         self.cases = Journal(folder / CASES, Case)
         for number, case in enumerate(self.cases.records, 1):
             if self.run and not _belongs(case, self.run):
                 raise ForedraftError(f"{folder / CASES}, line {number} is damaged; delete it to measure it again")
 
-    def begin(self, contenders: dict[str, dict[str, object]], skipped: list[str | None]) -> Run:
-        self.run = Run(machine=describe_machine(), settings=self._settings_json, contenders=contenders, skipped=skipped)
+    def begin(
+        self,
+        contenders: dict[str, dict[str, object]],
+        skipped: list[str | None],
+        identities: Mapping[str, dict[str, Any]] | None = None,
+    ) -> Run:
+        self.run = Run(
+            machine=describe_machine(),
+            settings=self._settings_json,
+            contenders=contenders,
+            skipped=skipped,
+            identities=dict(identities or {}),
+        )
         write_bytes(self.folder / RUN, to_json(self.run, indent=1).encode())
         return self.run
 
@@ -75,6 +89,12 @@ class Store:
         for name, description in contenders.items():
             self._check_same(f"in which {name} was different", self.run.contenders[name], description)
         return self.run
+
+    def check_identities(self, identities: Mapping[str, dict[str, Any]]) -> None:
+        """Refuse a run, even a finished one, whose figures are those of other weights or another drafter."""
+        assert self.run
+        for name in identities.keys() & self.run.identities.keys():
+            self._check_same(f"in which {name} was different", self.run.identities[name], identities[name])
 
     def _check_same(self, difference: str, saved: dict[str, Any], current: dict[str, Any]) -> None:
         for key, value in current.items():
@@ -94,7 +114,7 @@ def read_run(folder: Path) -> Run:
         saved = json.loads((folder / RUN).read_bytes())
         if saved["format"] == FORMAT:
             return TypeAdapter(Run).validate_python(saved)
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise ForedraftError(f"{folder / RUN} is damaged or not a benchmark's; choose another --out") from None
     raise ForedraftError(f"{folder} is in format {saved['format']!r}, not {FORMAT}; choose another --out")
 

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from foredraft.bench.contender import Attempt, RefusedError, Sampling
+from foredraft.data.printable import protect_terminal
 from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
 
@@ -84,6 +85,7 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    protect_terminal()
     with suppress(EOFError, ConnectionError):  # The parent has ended.
         _serve(Connection(int(sys.argv[1])))
     os._exit(0)

@@ -61,7 +61,8 @@ def list_gguf_models(name: str) -> list[str]:
 def _list_remote(name: str, revision: str) -> set[str]:
     """List a revision's files with a timeout. This precedes downloads, which retry at length if the hub is down."""
     info = hub.HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    return {file.rfilename for file in info.siblings or []}
+    # The client's progress bar would send the control characters of a name to the terminal.
+    return {file.rfilename for file in info.siblings or [] if file.rfilename.isprintable()}
 
 
 def _file_sizes(name: str, folder: Path) -> dict[str, int]:

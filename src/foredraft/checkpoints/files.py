@@ -22,6 +22,7 @@ CALIBRATION_WEIGHTS = f"calibration/{WEIGHTS}"
 FLEX_SECTION = "flexdraft_config"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
+_MAX_JSON_BYTES = 10**8
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -118,10 +119,12 @@ def list_folder(folder: Path) -> set[str]:
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in `path`."""
     try:
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ForedraftError(f"{path} is over the limit of {_MAX_JSON_BYTES / 1e6:g} MB; download it again.")
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise ForedraftError(f"Cannot read {path}: {error.strerror}; check its permissions.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ForedraftError(f"{path} is not valid JSON ({error}); correct it or download it again.") from error
     if not isinstance(content, dict):
         raise ForedraftError(f"{path} does not hold a JSON object; correct it or download it again.")

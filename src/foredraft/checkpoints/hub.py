@@ -32,9 +32,9 @@ from foredraft.errors import ForedraftError
 
 # Other programs fill the same cache, and may skip the older tokenizer files that tokenizer.json replaces.
 _NEEDED = [CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-_SMALL_FILES = [*_NEEDED, *VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json"]
-_SMALL_FILES += ["additional_chat_templates/*.jinja", ADAPTER_CONFIG]
-_SMALL_FILES += [SHORTLIST, f"{SECOND}/{SHORTLIST}", f"{SECOND}/{CONFIG}"]
+SMALL_FILES = [*_NEEDED, *VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+SMALL_FILES += ["additional_chat_templates/*.jinja", ADAPTER_CONFIG]
+SMALL_FILES += [SHORTLIST, f"{SECOND}/{SHORTLIST}", f"{SECOND}/{CONFIG}"]
 
 
 def fetch_small_files(name: str) -> tuple[Path, set[str]]:
@@ -43,7 +43,7 @@ def fetch_small_files(name: str) -> tuple[Path, set[str]]:
         return folder, list_folder(folder)
     from foredraft.checkpoints.download import download_snapshot
 
-    return download_snapshot(name, _SMALL_FILES)
+    return download_snapshot(name, SMALL_FILES)
 
 
 def fetch_weights(name: str, folder: Path, files: list[str]) -> None:
@@ -81,7 +81,7 @@ def published_gguf(name: str, tag: str | None) -> str:
 
 def cached_repositories() -> list[tuple[str, Path]]:
     """Return the name and the folder of each model repository in the cache."""
-    folders = sorted(_cache().glob("models--*--*"))
+    folders = sorted(cache_root().glob("models--*--*"))
     return [(folder.name.removeprefix("models--").replace("--", "/"), folder) for folder in folders]
 
 
@@ -95,13 +95,13 @@ def offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = saved
 
 
-def _cache() -> Path:
+def cache_root() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
 
 def _cached_snapshot(name: str) -> Path | None:
     """Return the folder of the commit that the main branch was at when it was last downloaded."""
-    repository = _cache() / f"models--{name.replace('/', '--')}"
+    repository = cache_root() / f"models--{name.replace('/', '--')}"
     try:
         return repository / "snapshots" / (repository / "refs" / "main").read_text()
     except (OSError, ValueError):

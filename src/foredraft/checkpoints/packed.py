@@ -12,6 +12,7 @@ import logging
 import math
 import mmap
 import os
+import stat
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.data.files import PARTIAL, replacing, write_bytes
+from foredraft.errors import ForedraftError
 from foredraft.ops.cpu.backend import PACKING_VERSION, CpuBackend
 from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.dtype import DType
@@ -30,6 +33,7 @@ _FORMAT = 4
 _HEADER_BYTES = 1 << 15
 _CHECKED_BYTES = 1 << 24
 _NOTE = ".checked"
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError)
 _FEWEST_PARAMETERS = 50_000_000  # a smaller model is quantised in a moment
 
 
@@ -59,36 +63,32 @@ class PackedFile:
         folder = self._path.parent
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with (folder / "lock").open("w") as lock:
+            with (folder / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if self._map() is None:  # or another process has just saved it
-                    _remove_orphans()
-                    self._write(folder / "partial")
-        except OSError as error:
+                    _remove_orphans(folder)
+                    self._write()
+        except (OSError, ForedraftError) as error:
             logging.getLogger("foredraft").warning(
                 "Cannot keep the quantised weights in %s (%s); set FOREDRAFT_CACHE to another folder, or to off.",
                 folder,
-                error.strerror or error,
+                getattr(cause := error.__cause__ or error, "strerror", None) or cause,
             )
 
-    def _write(self, partial: Path) -> None:
+    def _write(self) -> None:
+        """Other users can read the copy only if they can read the model's own file."""
         header = {"origin": self._origin, "bytes": sum(matrix.nbytes for matrix in self._added)}
         header["crc32"] = _checksum(matrix.contents().data for matrix in self._added)
-        try:
+        with replacing(self._path, private=not os.stat(str(self._origin["source"])).st_mode & stat.S_IROTH) as partial:
             with partial.open("wb") as file:
                 file.write(json.dumps(header).encode().ljust(_HEADER_BYTES))
                 for matrix in self._added:
                     file.write(matrix.contents().data)
-                file.flush()
-                os.fsync(file.fileno())
             os.utime(partial, (0, 0))  # Any later write then changes the time, however soon it comes.
-            partial.replace(self._path)
-            self._path.with_suffix(_NOTE).write_text(_stamp(self._path.stat()))
-        finally:
-            partial.unlink(missing_ok=True)
+        write_bytes(self._path.with_suffix(_NOTE), _stamp(self._path.stat()))
 
     def _map(self) -> NDArray[np.uint8] | None:
-        with suppress(OSError, ValueError, LookupError, TypeError), self._path.open("rb") as file:
+        with suppress(*_UNREADABLE), self._path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size - _HEADER_BYTES
             header = json.loads(file.read(_HEADER_BYTES))
             if (header["origin"], header["bytes"]) == (self._origin, size) and self._is_whole(file, header["crc32"]):
@@ -101,14 +101,14 @@ class PackedFile:
     def _is_whole(self, file: BinaryIO, checksum: int) -> bool:
         note, stamp = self._path.with_suffix(_NOTE), _stamp(os.fstat(file.fileno()))
         with suppress(OSError):
-            if note.read_text() == stamp:
+            if note.read_bytes() == stamp:
                 return True
         if _checksum(iter(lambda: file.read(_CHECKED_BYTES), b"")) != checksum:
             logging.getLogger("foredraft").warning("%s is damaged, so the weights are packed again.", self._path)
             self._path.unlink()
             return False
-        with suppress(OSError):
-            note.write_text(stamp)
+        with suppress(ForedraftError):
+            write_bytes(note, stamp)
         return True
 
 
@@ -136,7 +136,7 @@ def packed_copies() -> Iterator[PackedCopy]:
                 copy = PackedCopy(
                     path, Path(json.loads(file.read(_HEADER_BYTES))["origin"]["source"]), path.stat().st_size
                 )
-        except (OSError, ValueError, LookupError, TypeError):
+        except _UNREADABLE:
             continue
         yield copy
 
@@ -178,12 +178,14 @@ def _checksum(parts: Iterable[bytes | memoryview]) -> int:
     return checksum
 
 
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+def _stamp(status: os.stat_result) -> bytes:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
 
 
-def _remove_orphans() -> None:
-    """Delete the files whose model has been deleted."""
+def _remove_orphans(folder: Path) -> None:
+    """Delete the files that a kill left unfinished, and those whose model has been deleted."""
+    for partial in folder.glob(PARTIAL):
+        partial.unlink(missing_ok=True)
     for copy in packed_copies():
         if not os.path.exists(copy.source):
             copy.remove()

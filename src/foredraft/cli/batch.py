@@ -1,6 +1,5 @@
 """Answers a file of prompts in memory that does not grow with their number, and resumes a run that was killed."""
 
-import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -9,6 +8,7 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from foredraft.cli.replies import Settings, settings_in_use
 from foredraft.data.prompts import Message, Prompt, Row
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams
@@ -26,10 +26,12 @@ class Answer:
     row: Row
     turns: list[list[Result]]
     """The samples of each turn."""
+    settings: Settings
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Yield the JSON of each sample. The fields of the prompt's record are kept under `input`."""
         carried = {"input": self.row.record} if isinstance(self.row.record, dict) else {}
+        carried["settings"] = self.settings
         for turn, samples in enumerate(self.turns):
             yield from ({"prompt": self.number, "turn": turn, **asdict(result), **carried} for result in samples)
 
@@ -64,7 +66,7 @@ class Job:
                     turns.append(self.runtime.chat(request, self.params, **self.template))
             except ForedraftError as error:
                 raise ForedraftError(f"prompt {number + 1}, turn {len(turns) + 1}: {error}") from None
-        return Answer(number, row, turns)
+        return Answer(number, row, turns, settings_in_use(self.runtime, self.params))
 
     def answer_all(self, rows: Callable[[], Iterable[Row]], first: int) -> Generator[Answer, None, None]:
         """Check the prompts from `first` on. Then keep the engine's batch full, and yield their answers in order."""
@@ -83,5 +85,6 @@ class Job:
             pool.shutdown(wait=False, cancel_futures=True)  # Closing the runtime ends the requests that are running.
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=asdict, sort_keys=True).encode()).hexdigest()[:16]
+def json_line(record: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so such a number becomes null."""
+    return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))

@@ -10,6 +10,7 @@ from foredraft.cli.chatting.session import Session, Show
 from foredraft.cli.options import ModelLoader, System, model_options, option_groups, sampling_options, template_options
 from foredraft.cli.replies import show_stream
 from foredraft.cli.terminal import check_decoded, configure_input, notify
+from foredraft.data.text import MAX_TEXT_BYTES
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams
 
@@ -58,9 +59,16 @@ def _display(markdown: bool) -> Show:
     return show_markdown
 
 
+def _lines(stdin: TextIO) -> Iterator[str]:
+    while line := stdin.readline(MAX_TEXT_BYTES + 1):
+        if len(line) > MAX_TEXT_BYTES:
+            raise ForedraftError(f"a line of standard input is over the limit of {MAX_TEXT_BYTES / 1e6:g} MB")
+        yield line
+
+
 def _entries(stdin: TextIO) -> Iterator[str]:
     """Yield the entries that are not blank, up to /exit. In a pipe, each line is one."""
-    entries: Iterator[str] = stdin
+    entries = _lines(stdin)
     if stdin.isatty():
         from foredraft.cli.chatting.keyboard import typed_entries
 

@@ -1,17 +1,18 @@
 """`foredraft generate`: answer one prompt, or a file of them."""
 
-import json
+import errno
+import os
 import select
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft.cli.batch import Answer, Job
+from foredraft.cli.batch import Answer, Job, json_line
 from foredraft.cli.options import (
     ModelLoader,
     System,
@@ -21,17 +22,19 @@ from foredraft.cli.options import (
     sampling_options,
     template_options,
 )
-from foredraft.cli.out_file import OutFile, open_out
-from foredraft.cli.replies import figures, show_prefill, show_stream
-from foredraft.cli.terminal import check_decoded, notify, write
+from foredraft.cli.replies import figures, settings_in_use, show_prefill, show_stream
+from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c, notify, write
 from foredraft.data.prompts import Prompt, Row, open_prompts
 from foredraft.data.templates import PromptTemplate
-from foredraft.data.text import decode_text
+from foredraft.data.text import MAX_TEXT_BYTES, decode_text
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams
 
-_IDLE_SECONDS = 1.0  # Beside a prompt, standard input that is silent for this long is taken to be idle.
-_STDIN_HELP = "Wait for standard input, or ignore it. Default: use what arrives within a second."
+if TYPE_CHECKING:
+    from foredraft.cli.out_file import OutFile
+
+_SILENT_SECONDS = 2.0  # After so long, the user is told what the command is waiting for.
+_STDIN_HELP = "Whether to put standard input before the prompt. Default: unless it is a terminal."
 _TEMPLATE_HELP = "Make each prompt from columns, as in 'Translate into {language}: {text}'."
 
 _batch, _output = panel("A file of prompts"), panel("Output")
@@ -68,6 +71,8 @@ def generate(
         raise ForedraftError("only JSON output shows --logprobs and --prompt-logprobs; add --json")
     if prompt is not None and prompts is not None:
         raise ForedraftError("there is both a prompt and --prompts; give one of them")
+    if stdin and prompts is not None:
+        raise ForedraftError("there is both --stdin and --prompts; to pipe in the prompts, use --prompts /dev/stdin")
     if raw and (system is not None or template):
         raise ForedraftError("--raw skips the chat template; leave out --system and the --chat-template options")
     columns = _columns(column, prompt_template, has_file=prompts is not None)
@@ -83,23 +88,29 @@ def generate(
             )
 
         total = _count(rows(), raw)
-        settings = [model.arguments["model"], model.arguments["quantize"], params, raw, template]
-        if (kv_cache_dtype := model.arguments["kv_cache_dtype"]) != "fp16":  # Files from before the option resume.
-            settings.append(kv_cache_dtype)
-        file = stack.enter_context(open_out(out, settings)) if out else None
-        if (done := file.resume(rows(), n) if file else 0) == total:
+        file = None
+        if out:
+            with exit_on_ctrl_c():
+                from foredraft.cli.out_file import open_out
+                from foredraft.runtime.config import RuntimeConfig
+            file = stack.enter_context(open_out(out, RuntimeConfig(**model.arguments), params, [raw, template]))
+        if (done := file.resume(rows()) if file else 0) == total:
             return notify(f"All {total} prompts are answered already in {out}.")
 
-        job = Job(stack.enter_context(model.load()), params, raw, template)
-        if single and n == 1 and not (as_json or out):
-            return show_stream(
-                job.runtime.stream(job.input(next(rows()).prompt), params, **template, on_prefill=show_prefill), []
-            )
+        runtime = stack.enter_context(model.load(everyday=not (file and file.is_from_0_1)))
+        job = Job(runtime, params, raw, template)
+        if file:
+            file.begin(runtime.engine.target.backend.device)
+        elif single and n == 1 and not as_json:
+            pieces = runtime.stream(job.input(next(rows()).prompt), params, **template, on_prefill=show_prefill)
+            if result := show_stream(pieces, []):
+                notify(figures(result, settings_in_use(runtime, params)))
+            return None
         answers = stack.enter_context(closing(job.answer_all(rows, done)))
         _write_all(answers, file, as_json, done, total)
 
 
-def _write_all(answers: Iterator[Answer], file: OutFile | None, as_json: bool, done: int, total: int) -> None:
+def _write_all(answers: Iterator[Answer], file: "OutFile | None", as_json: bool, done: int, total: int) -> None:
     """Progress is shown unless the results themselves appear on the terminal, or figures follow each of them."""
     show: Callable[[Answer], None] = file.add if file else _show_json if as_json else _show_text
 
@@ -119,7 +130,7 @@ def _write_all(answers: Iterator[Answer], file: OutFile | None, as_json: bool, d
 
 
 def _show_json(answer: Answer) -> None:
-    write("".join(json.dumps(record) + "\n" for record in answer.records()))
+    write("".join(json_line(record) + "\n" for record in answer.records()))
 
 
 def _show_text(answer: Answer) -> None:
@@ -127,7 +138,8 @@ def _show_text(answer: Answer) -> None:
         for result in samples:
             gap = "\n" if answer.number or turn or result.index else ""
             write(f"{gap}{result.text}\n")
-            notify(f"prompt {answer.number + 1}, turn {turn + 1}, sample {result.index + 1} {figures(result)}")
+            place = f"prompt {answer.number + 1}, turn {turn + 1}, sample {result.index + 1}"
+            notify(f"{place} {figures(result, answer.settings)}")
 
 
 def _columns(column: str | None, template: str | None, *, has_file: bool) -> PromptTemplate | None:
@@ -144,24 +156,30 @@ def _read_prompt(argument: str | None, stdin: bool | None) -> str:
     if argument is None and not stdin and (stdin is False or (sys.stdin and sys.stdin.isatty())):
         raise ForedraftError("there is no prompt; give one as an argument, on standard input or with --prompts")
     is_alone, piped = argument in (None, "-"), ""
-    if sys.stdin and (is_alone or stdin or (stdin is None and _has_input())):
-        piped = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    if sys.stdin and (is_alone or stdin or (stdin is None and not sys.stdin.isatty())):
+        piped = _read_stdin(beside_argument=not is_alone)
     parts = [part for part in (piped, "" if is_alone else argument) if part and part.strip()]
     if not parts:
         raise ForedraftError("the prompt is empty; give some text as an argument or on standard input")
     return check_decoded("the prompt", "\n\n".join(parts))
 
 
-def _has_input() -> bool:
-    """A parent process may leave standard input open and never write to it, so the wait is limited."""
+def _read_stdin(*, beside_argument: bool) -> str:
+    """Read to the end, however long that takes. Beside an argument, the user may not have meant to give any."""
     with suppress(OSError, ValueError):
-        if not sys.stdin.isatty():
-            if select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
-                return True
-            notify(
-                "note: standard input is silent, so it is left out; --stdin waits for it, and --no-stdin does not look"
-            )
-    return False
+        os.set_blocking(sys.stdin.fileno(), True)  # Otherwise a read would end at the producer's first pause.
+        if beside_argument and not select.select([sys.stdin], [], [], _SILENT_SECONDS)[0]:
+            notify("note: waiting for standard input; --no-stdin leaves it out")
+    try:
+        data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        if error.errno != errno.EBADF:  # nohup leaves a standard input that cannot be read.
+            raise
+        return ""
+    text = decode_text(data, "standard input")
+    if beside_argument and data:
+        notify(f"note: {len(data):,} bytes of standard input go before the prompt; --no-stdin leaves them unread")
+    return text.removesuffix("\n")
 
 
 def _count(rows: Iterator[Row], raw: bool) -> int:

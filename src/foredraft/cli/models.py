@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from foredraft.cli.terminal import gigabytes, notify, printable
+from foredraft.cli.terminal import gigabytes, notify
+from foredraft.data.printable import printable
 
 
 def models(

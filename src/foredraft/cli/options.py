@@ -136,21 +136,28 @@ class ModelLoader:
     def __init__(self, **arguments: Any) -> None:
         self.arguments = arguments
 
-    def load(self) -> "Runtime":
+    def load(self, *, everyday: bool = True) -> "Runtime":
+        """`everyday` gives the commands' sampling defaults to a model that has none."""
         with (
             exit_on_ctrl_c()
         ):  # An extension module's import can swallow a KeyboardInterrupt, or turn it into an error.
             from foredraft.runtime.core import Runtime, RuntimeConfig
+            from foredraft.runtime.everyday import use_everyday_sampling
 
-        return Runtime(RuntimeConfig(**self.arguments))
+        runtime = Runtime(RuntimeConfig(**self.arguments))
+        if everyday:
+            use_everyday_sampling(runtime)
+        return runtime
 
 
 def sampling_options(
     *,
-    temperature: Annotated[float | None, _everyday("0 is greedy. Default: the model's.")] = None,
-    top_p: Annotated[float | None, _sampling("Keep this much probability. Default: the model's.")] = None,
-    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all. Default: the model's.")] = None,
-    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best. Default: the model's.")] = None,
+    temperature: Annotated[float | None, _everyday("0 is greedy. Default: the model's, or 0.8.")] = None,
+    top_p: Annotated[float | None, _sampling("Keep this much probability. Default: the model's, or 0.95.")] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all. Default: the model's, or 40.")] = None,
+    min_p: Annotated[
+        float | None, _sampling("Drop tokens below this share of the best. Default: the model's, or 0.05.")
+    ] = None,
     seed: Annotated[int | None, _everyday("The same seed gives the same text.")] = None,
     presence_penalty: Annotated[float, _sampling("Penalty for a token that the reply has, -2 to 2.")] = 0.0,
     frequency_penalty: Annotated[float, _sampling("Penalty for each use in the reply, -2 to 2.")] = 0.0,

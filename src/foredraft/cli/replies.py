@@ -3,13 +3,23 @@
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from typing import TYPE_CHECKING
 
-from foredraft.cli.terminal import notify, write
+from foredraft.cli.terminal import write
+from foredraft.params import SamplingParams, with_defaults
 from foredraft.results import Piece, Result
 
+if TYPE_CHECKING:
+    from foredraft.runtime.core import Runtime
 
-def show_stream(pieces: Generator[Piece, None, None], shown: list[str]) -> None:
-    """Write one sample as it arrives, then its figures. `shown` collects its text, and keeps it on Ctrl-C."""
+Settings = dict[str, float | None]
+"""The context and the sampling settings that are in force, once the defaults have filled them in."""
+
+_NO_EFFECT = {"top_k": (0, -1), "top_p": (1,), "min_p": (0,), "repetition_penalty": (1,)}
+
+
+def show_stream(pieces: Generator[Piece, None, None], shown: list[str]) -> Result | None:
+    """Write one sample as it arrives, and return its result. `shown` collects its text, and keeps it on Ctrl-C."""
     result = None
     with closing(pieces):
         try:
@@ -20,8 +30,7 @@ def show_stream(pieces: Generator[Piece, None, None], shown: list[str]) -> None:
         finally:
             if shown:
                 write("\n")
-    if result:
-        notify(figures(result))
+    return result
 
 
 def show_prefill(done: int, total: int) -> None:
@@ -31,9 +40,21 @@ def show_prefill(done: int, total: int) -> None:
         print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def figures(result: Result) -> str:
-    """Summarise a result's token counts, speed and acceptance in one line."""
-    return f"[{' | '.join(_figures(result))}]"
+def settings_in_use(runtime: "Runtime", params: SamplingParams) -> Settings:
+    params = with_defaults(params, runtime.model_config.sampling_defaults)
+    return {name: getattr(params, name) for name in ("temperature", *_NO_EFFECT)} | {"max_context": runtime.max_context}
+
+
+def describe(settings: Settings) -> str:
+    """Name the settings that have an effect."""
+    active = [name for name, neutral in _NO_EFFECT.items() if settings[name] not in neutral]
+    sampling = ", ".join(f"{name.replace('_', '-')} {settings[name]:g}" for name in ("temperature", *active))
+    return f"{sampling} | context {settings['max_context']}"
+
+
+def figures(result: Result, settings: Settings) -> str:
+    """Summarise a result's token counts, speed, acceptance and settings in one line."""
+    return f"[{' | '.join([*_figures(result), describe(settings)])}]"
 
 
 def _figures(result: Result) -> Iterator[str]:

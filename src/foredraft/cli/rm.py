@@ -1,16 +1,12 @@
 """`foredraft rm`: removes a model's packed copies and, with the user's consent, its download."""
 
-import shutil
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from foredraft.cli.terminal import gigabytes, notify, printable
+from foredraft.cli.terminal import gigabytes, notify
 from foredraft.errors import ForedraftError
-
-if TYPE_CHECKING:
-    from foredraft.runtime.inventory import StoredModel
 
 
 def rm(
@@ -26,33 +22,26 @@ def rm(
     """
     from foredraft.runtime.inventory import find_stored
 
-    if not (found := find_stored(model)):
+    copies, download = find_stored(model)
+    if not (copies or download):
         raise ForedraftError(f"nothing is stored for {model}; `foredraft models` lists what is")
-    downloads = [] if packed else [each for each in found if each.files]
-    copies, freed = [copy for each in found for copy in each.packed], sum(each.nbytes for each in downloads)
-    if downloads and not yes:
-        _confirm(", ".join(each.name for each in downloads), freed)
+    freed = sum(copy.nbytes for copy in copies)
+    if download and not packed:
+        for name, nbytes in download.listing().items():
+            notify(f"{gigabytes(nbytes):>10}  {name}")
+        if not yes:
+            _confirm(model, download.nbytes)
+        freed += download.nbytes
+        download.remove()
     for copy in copies:
         copy.remove()
-    for each in downloads:
-        _remove_download(each)
-    notify(f"Removed {gigabytes(freed + sum(copy.nbytes for copy in copies))}.")
+    notify(f"Removed {gigabytes(freed)}.")
 
 
-def _confirm(names: str, nbytes: int) -> None:
+def _confirm(name: str, nbytes: int) -> None:
     if not (sys.stdin and sys.stdin.isatty()):
-        raise ForedraftError(f"{names} is in the hub's cache, which other programs share; add --yes, or --packed")
-    question = f"Remove {names} ({gigabytes(nbytes)}) from the hub's cache, which other programs share? [y/N] "
-    print(printable(question), end="", file=sys.stderr, flush=True)
+        raise ForedraftError(f"{name} is in the hub's cache, which other programs share; add --yes, or --packed")
+    question = f"Remove these files ({gigabytes(nbytes)}) from the hub's cache, which other programs share? [y/N] "
+    print(question, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise ForedraftError("nothing was removed; --packed removes only the packed copies")
-
-
-def _remove_download(model: "StoredModel") -> None:
-    if model.repository:
-        return shutil.rmtree(model.repository)
-    for path in model.files:
-        blob = path.resolve()
-        path.unlink()
-        if blob.parent.name == "blobs":  # A link that leads anywhere else is to a file of the user's.
-            blob.unlink(missing_ok=True)

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from foredraft.cli.options import ModelLoader, model_options, option_groups, panel, template_options
+from foredraft.cli.replies import describe, settings_in_use
 from foredraft.cli.terminal import exit_on_ctrl_c, notify
 from foredraft.errors import ForedraftError
-from foredraft.params import check_int
+from foredraft.params import SamplingParams, check_int
 from foredraft.server.settings import ANY_NAME, ServerSettings, is_loopback
 from foredraft.text.reply_formats import TOOL_FORMATS
 
@@ -92,4 +93,8 @@ def serve(
     with local.bind(settings) as listener, model.load() as runtime:
         from foredraft.server.app import make_app
 
-        local.run(make_app(runtime, settings), settings, listener, announce)
+        def announce_with_settings(url: str) -> None:
+            announce(url)
+            notify(f"[{describe(settings_in_use(runtime, SamplingParams()))}]")
+
+        local.run(make_app(runtime, settings), settings, listener, announce_with_settings)

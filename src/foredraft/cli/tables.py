@@ -11,7 +11,7 @@ from rich.text import Text
 
 from foredraft.bench.cells import number, percentiles, ratio, same_text, speed
 from foredraft.bench.summary import Row, Summary
-from foredraft.cli.terminal import printable
+from foredraft.data.printable import printable
 
 if TYPE_CHECKING:
     from foredraft.evaluation.scores import Estimate, Score, Scores

@@ -1,28 +1,21 @@
 """The terminal and the standard streams: encodings, colour, Ctrl-C, and keeping text from acting as commands."""
 
-import codecs
 import contextlib
 import io
-import locale
+import json
 import logging
 import os
-import re
 import signal
 import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from foredraft.data.printable import printable, protect_terminal
 from foredraft.errors import ForedraftError
 
 INTERRUPTED = 130
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _GREEN, _RESET = "\x1b[32m", "\x1b[0m"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, other than newline and tab, so that a terminal shows them and does not obey."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def configure_output() -> None:
@@ -30,10 +23,11 @@ def configure_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    protect_terminal()
 
 
 def configure_input() -> TextIO:
-    """Return standard input, where a file or pipe is UTF-8 unless its byte order mark says UTF-16.
+    """Return standard input, where a file or pipe is UTF-8 unless its byte order mark says otherwise.
 
     Bad bytes become lone surrogates, for `check_decoded` to refuse one prompt at a time.
     """
@@ -42,27 +36,23 @@ def configure_input() -> TextIO:
     if isinstance(sys.stdin, io.TextIOWrapper):
         if sys.stdin.isatty():
             sys.stdin.reconfigure(errors="surrogateescape")
-        elif _peek(sys.stdin).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            sys.stdin.reconfigure(encoding="utf-16", errors="replace", newline=None)
         else:
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+            encoding = json.detect_encoding(_peek(sys.stdin))
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+            sys.stdin.reconfigure(encoding=encoding, errors=errors, newline=None)
     return sys.stdin
 
 
 def _peek(stream: io.TextIOWrapper) -> bytes:
-    return stream.buffer.peek(2) if isinstance(stream.buffer, io.BufferedReader) else b""
+    return stream.buffer.peek(4) if isinstance(stream.buffer, io.BufferedReader) else b""
 
 
 def check_decoded(name: str, text: str) -> str:
-    """Decode the bytes that Python could not, as UTF-8 or else by the locale, or refuse them."""
+    """Decode as UTF-8 the bytes that Python could not decode by the locale, or refuse them."""
     try:
-        text.encode()
-    except UnicodeEncodeError:
-        for encoding in ("utf-8", locale.getencoding()):
-            with contextlib.suppress(UnicodeError):
-                return text.encode(errors="surrogateescape").decode(encoding)
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
         raise ForedraftError(f"{name} is not valid UTF-8; convert it, for example with iconv") from None
-    return text
 
 
 def write(text: str, *, from_draft: bool = False) -> None:

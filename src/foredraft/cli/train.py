@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from foredraft.cli import options
-from foredraft.cli.terminal import exit_on_ctrl_c, notify, printable
+from foredraft.cli.terminal import exit_on_ctrl_c, notify
+from foredraft.data.printable import printable
 from foredraft.errors import ForedraftError
 from foredraft.train.settings import (
     TRAINABLE,

@@ -32,6 +32,7 @@ _RANKED_FIELDS = (
     ("text", "input"),
 )
 _PROMPT_FIELDS = ("prompt", *chain(*_RANKED_FIELDS))  # Messages suggest the first.
+_MATERIAL_FIELDS = ("context", "input")
 _REPLY_FIELDS = ("reply", "response", "completion", "output")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -82,7 +83,7 @@ class PromptFile:
         for place, record in read_records(self._file, path, template.columns if template else _PROMPT_FIELDS):
             self._place = place
             with self.placing_errors():
-                prompt = Prompt((_turn(template.fill(record)),)) if template else _from_record(record)
+                prompt = _from_template(template, record) if template else _from_record(record)
             if prompt.turns:
                 count += 1
                 yield Row(prompt, record)
@@ -103,6 +104,8 @@ class PromptFile:
             yield
         except ForedraftError as error:
             raise ForedraftError(f"{self._path}, {self._place}: {error}") from None
+        except RecursionError:
+            raise ForedraftError(f"{self._path}, {self._place}: a value is too deep; remove it") from None
 
 
 @contextmanager
@@ -161,6 +164,16 @@ def _example(record: object, prompt: Prompt) -> tuple[list[Message], str | None]
     return prompt.opening(), None if reply is None else _text(reply)
 
 
+def _from_template(template: PromptTemplate, record: object) -> Prompt:
+    """As without a template, only the material beside a prompt may be empty. A totals row is thus refused."""
+    cells = template.cells(record)
+    for column, text in cells.items():
+        if not (_filled(text) or column in template.optional or column in _MATERIAL_FIELDS):
+            hint = f", or write {{{column}|}} if that column may be empty" * (len(cells) > 1)
+            raise ForedraftError(f"the prompt is empty in the column {column!r}; fill it in or remove the row{hint}")
+    return Prompt((_turn(template.fill(cells)),))
+
+
 def _from_record(record: object) -> Prompt:
     if not isinstance(record, dict):
         return _from_value("prompt", record)
@@ -193,7 +206,7 @@ def _prompt_field(fields: Mapping[str, object]) -> str:
 
 def _material(fields: Mapping[str, object], name: str) -> list[str]:
     """Return the texts that an instruction or a question refers to, which are appended to it."""
-    values = [fields.get(other) for other in ("context", "input") if other != name]
+    values = [fields.get(other) for other in _MATERIAL_FIELDS if other != name]
     match fields.get("instances"):
         case [{"input": value}, *_]:  # Self-Instruct
             values.append(value)
@@ -223,7 +236,7 @@ def list_in_cell(cell: str) -> object:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     raise ForedraftError(f"cannot read the list {cell[:40]!r}; write it as JSON")
 

@@ -1,9 +1,10 @@
-"""Splits a text, JSON, JSON Lines or CSV file into records. The content decides the format, not the extension."""
+"""Splits a text, JSON, JSON Lines or CSV file into records. JSON and tables are known by their content."""
 
 import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -19,12 +20,12 @@ CONVERSATION_FIELDS = ("turns", "messages", "conversations", "conversation")
 """In these fields, a list is one conversation."""
 
 _HEADER_SEARCH_ROWS = 20
+_MAX_COLUMNS = 4096
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = re.compile(r"""\s*(\[\s*)*(\{\s*(["'}]|\w+\s*:)|\[\s*["\]])""")
-_JSON_GAP = re.compile(r"(?:[\s,\ufeff]|(?://|#).*)*")
-_CODE_FENCE = re.compile(r"\s*```\w*(?=\n)(.*)\n```\s*", re.DOTALL)
+_JSON_GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
 
 
 def field_name(label: str) -> str:
@@ -39,8 +40,6 @@ def read_records(file: TextIO, path: Path, fields: Collection[str]) -> Iterator[
     """
     chunks = _chunks(file)
     start, suffix = next(chunks, ""), path.suffix.lower()
-    if fenced := _CODE_FENCE.fullmatch(start):  # pasted from a chat or a README
-        start = fenced[1]
     chunks = chain([start], chunks)
     lines = (line for chunk in chunks for line in io.StringIO(chunk))
     first = [(number, line.strip()) for number, line in enumerate(start.split("\n"), 1) if line.strip()]
@@ -64,12 +63,12 @@ def _chunks(file: TextIO) -> Iterator[str]:
     """Yield the file's text from its start, in runs of whole lines."""
     file.seek(0)
     while chunk := file.read(CHUNK_BYTES) + file.readline():
-        yield chunk.rstrip("\x1a")  # DOS ends a file with this character.
+        yield chunk
 
 
 def _json_values(path: Path, chunks: Iterator[str]) -> Iterator[tuple[int, object]]:
     """Yield each top-level JSON value with the number of its first line. A value may span several lines."""
-    decoder = json.JSONDecoder(strict=False)
+    decoder = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # pandas writes a gap as NaN.
     text, line, start, end = "", 1, 0, 0
     while gap := _JSON_GAP.match(text, end):
         line += text.count("\n", start, gap.end())
@@ -101,24 +100,23 @@ def _json_records(path: Path, chunks: Iterator[str], fields: Collection[str]) ->
         yield from ((f"line {line}", value) for line, value in chain(firsts, values))
         return
     line, value = firsts[0]
-    while isinstance(value, dict) and not any(field_name(key) in fields for key in value):
-        inner = [key for key in value if isinstance(value[key], list) and value[key]]
-        inner = inner or [key for key in value if isinstance(value[key], dict)]
-        if len(inner) > 1:
-            raise ForedraftError(f"{path}, line {line}: the prompts could be in {inner[0]!r} or {inner[1]!r}; keep one")
-        if not inner:
-            break
-        value = value[inner[0]]
-    value = _rows_of_columns(value) or value
+    value = _rows_of_columns(value, fields) or value
+    if isinstance(value, dict) and not any(field_name(key) in fields for key in value):  # as in {"data": [...]}
+        lists = [key for key in value if isinstance(value[key], list) and value[key]]
+        if len(lists) > 1:
+            raise ForedraftError(f"{path}, line {line}: the prompts could be in {lists[0]!r} or {lists[1]!r}; keep one")
+        value = value[lists[0]] if lists else value
     if isinstance(value, list) and not (value and isinstance(value[0], dict) and "role" in value[0]):
         yield from ((f"entry {number}", entry) for number, entry in enumerate(value, 1))
     else:
         yield f"line {line}", value
 
 
-def _rows_of_columns(value: object) -> list[object] | None:
+def _rows_of_columns(value: object, fields: Collection[str]) -> list[object] | None:
     """Return the rows of an object that holds a table's columns, as datasets and pandas write them."""
-    if not isinstance(value, dict) or len(value) < 2 or any(field_name(key) in CONVERSATION_FIELDS for key in value):
+    if not isinstance(value, dict) or len(value) < 2:
+        return None
+    if (names := set(map(field_name, value))).isdisjoint(fields) or not names.isdisjoint(CONVERSATION_FIELDS):
         return None
     columns = [
         list(each.values()) if isinstance(each, dict) and all(map(str.isdecimal, each)) else each
@@ -132,34 +130,24 @@ def _rows_of_columns(value: object) -> list[object] | None:
 
 
 def _find_header(text: str, fields: Collection[str], *, named_as_table: bool) -> tuple[int, str] | None:
-    """Return the number of lines above a table's header and the table's delimiter, or None if there is no header."""
-    lines = [line.rstrip("\n") for line in islice(io.StringIO(text), _HEADER_SEARCH_ROWS)]
-    lone = None
-    for above, line in enumerate(lines):
+    """Return the number of lines above a table's header and the table's delimiter, or None if there is no header.
+
+    Only a file that is named as a table may have title rows. In any other, the next row must have the delimiter too.
+    """
+    numbered = enumerate(islice(io.StringIO(text), _HEADER_SEARCH_ROWS))
+    lines, lone = [(above, line) for above, line in numbered if line.strip()], None
+    for above, line in lines if named_as_table else lines[:1]:
         for delimiter in _DELIMITERS:
             cells = [field_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
             if not any(cell in fields for cell in cells):
                 continue
             if len(cells) == 1:
-                if lone is None and (named_as_table or not any(lines[:above])):
-                    lone = above, _NO_DELIMITER
-            elif named_as_table or _starts_table(text, above, delimiter, cells):
+                lone = lone or (above, _NO_DELIMITER)
+            elif named_as_table or (f"{delimiter} " not in line and any(delimiter in row for _, row in lines[1:2])):
                 return above, delimiter
-        if lone and line and not any(delimiter in line for delimiter in _DELIMITERS) and above > lone[0]:
+        if lone and above > lone[0] and not any(delimiter in line for delimiter in _DELIMITERS):
             break
     return lone
-
-
-def _starts_table(text: str, above: int, delimiter: str, cells: list[str]) -> bool:
-    """In a file that is not named as a table, a header needs short names, and mostly rows of its own shape under it."""
-    if any(cell.count("_") >= 3 or re.search(r"[.?!]$|:_", cell) for cell in cells):
-        return False  # A sentence such as "Define these: prompt, text, token" is not a header.
-    csv.field_size_limit(MAX_BYTES)
-    reader = csv.reader(islice(io.StringIO(text), above + 1, None), delimiter=delimiter, skipinitialspace=True)
-    rows = [row for row in islice(reader, _HEADER_SEARCH_ROWS) if any(row)]
-    titles = sum(bool(line.strip(f" \n{delimiter}")) for line in islice(io.StringIO(text), above))
-    alike = sum(len(row) >= len(cells) and not any(row[len(cells) :]) for row in rows)
-    return alike > titles and 4 * alike > 3 * len(rows)
 
 
 def _table_records(path: Path, lines: Iterator[str], above: int, delimiter: str) -> Iterator[Record]:
@@ -168,8 +156,10 @@ def _table_records(path: Path, lines: Iterator[str], above: int, delimiter: str)
     line = above + 1
     try:
         labels = [cell.strip() for cell in next(reader)]
+        if (width := len(labels)) > _MAX_COLUMNS:
+            raise ForedraftError(f"{path}, line {line}: {width} columns are over the limit of {_MAX_COLUMNS}; cut some")
         header = list(map(field_name, labels))
-        if twice := next((name for name in header if name and header.count(name) > 1), None):
+        if twice := next((name for name, count in Counter(header).items() if name and count > 1), None):
             raise ForedraftError(f"{path}, line {line}: two columns are named {twice!r}; rename one")
         line = above + reader.line_num + 1
         for row in reader:

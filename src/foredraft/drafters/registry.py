@@ -23,7 +23,7 @@ _FORMAT = 1
 def register(folder: Path) -> bool:
     """Record the drafter in this folder. Returns False if the cache is switched off."""
     if path := _record_path(folder):
-        write_bytes(path, json.dumps({"format": _FORMAT, "folder": str(folder.resolve())}).encode())
+        write_bytes(path, json.dumps({"format": _FORMAT, "folder": str(folder.resolve())}).encode(), private=True)
     return path is not None
 
 

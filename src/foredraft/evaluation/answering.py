@@ -1,19 +1,16 @@
 """Generates the replies that an evaluation's folder does not have yet."""
 
-import hashlib
-import logging
-from collections.abc import Generator, Mapping, Sequence, Set
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from foredraft.bench.contender import Sampling
-from foredraft.bench.local import check_memory
+from foredraft.bench.local import check_memory, identify_contender
 from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.bench.store import describe_machine
 from foredraft.data.journal import Journal, to_json
@@ -21,11 +18,11 @@ from foredraft.data.prompts import Message
 from foredraft.errors import ForedraftError
 from foredraft.evaluation.scores import Reply
 from foredraft.evaluation.settings import EvalSettings
-from foredraft.methods import find_method
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.params import SamplingParams, SMCParams, fill_smc
+from foredraft.params import SamplingParams
 from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.identity import chosen_device, digest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +38,6 @@ class Job:
     """One question for one contender."""
 
     spec: MethodSpec
-    smc: SMCParams | None
     task: str
     number: int
     question: Question
@@ -49,54 +45,29 @@ class Job:
     """A hash of everything that decides the reply's text. The reply is stored under it."""
 
 
-def plan(settings: EvalSettings, questions: Mapping[str, Sequence[Question]], stored: Set[str]) -> list[Job]:
-    """List the jobs, question by question. All contenders share a question's seed, so exact methods give one text.
-
-    `stored` holds the keys of the replies that the folder has.
-    """
-    contenders = [_contender_jobs(settings, spec, questions, stored) for spec in settings.methods]
+def plan(settings: EvalSettings, questions: Mapping[str, Sequence[Question]]) -> list[Job]:
+    """List the jobs, question by question. All contenders share a question's seed, so exact methods give one text."""
+    contenders = [_contender_jobs(settings, spec, questions) for spec in settings.methods]
     return [job for turn in zip(*contenders, strict=True) for job in turn]
 
 
-def _contender_jobs(
-    settings: EvalSettings, spec: MethodSpec, questions: Mapping[str, Sequence[Question]], stored: Set[str]
-) -> list[Job]:
-    """An SMC-SD contender whose stored replies are filed with no guard goes on as it began, in the paper's form."""
+def _contender_jobs(settings: EvalSettings, spec: MethodSpec, questions: Mapping[str, Sequence[Question]]) -> list[Job]:
+    identity = identify_contender(spec, chosen_device(RuntimeConfig(**spec.llm_arguments())))
     terms = (settings.max_tokens, settings.temperature, settings.chat_template_kwargs, version("foredraft"))
-
-    def jobs(smc: SMCParams | None) -> list[Job]:
-        contender: list[object] = [spec.method, sorted(spec.options.items()), _local_files(spec)]
-        if smc and smc.guard:
-            contender.append(smc.guard)
-        return [
-            Job(spec, smc, task, number, question, _hash([contender, question, settings.seed + number, terms]))
-            for task, asked in questions.items()
-            for number, question in enumerate(asked)
-        ]
-
-    if not find_method(spec.method).particles:
-        return jobs(None)
-    given = spec.smc() or SMCParams()
-    unguarded = jobs(replace(given, guard=0))
-    if not (guard := fill_smc(given, None).guard):
-        return unguarded
-    if any(job.key in stored for job in unguarded):
-        logging.getLogger("foredraft").warning(
-            "The stored replies of %s have no guard, so it goes on without one.", spec.name
-        )
-        return unguarded
-    return jobs(replace(given, guard=guard))
+    contender = digest([spec.method, spec.options, identity, terms])
+    return [
+        Job(spec, task, number, question, digest([contender, question, settings.seed + number]))
+        for task, asked in questions.items()
+        for number, question in enumerate(asked)
+    ]
 
 
-def _hash(terms: object) -> str:
-    return hashlib.sha256(to_json(terms).encode()).hexdigest()[:24]
+def check_room(specs: Sequence[MethodSpec]) -> None:
+    check_memory(list(_distinct(specs).values()))
 
 
-def _local_files(spec: MethodSpec) -> list[tuple[str, int, int]]:
-    """List the sizes and dates of local weights, so that a model which is trained again counts as a new one."""
-    folders = (Path(spec.options[key]).expanduser() for key in ("model", "draft", "second") if key in spec.options)
-    paths = [path for folder in folders for path in sorted(folder.glob("*.safetensors")) if path.is_file()]
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+def _distinct(specs: Sequence[MethodSpec]) -> dict[str, MethodSpec]:
+    return {_Models.name(spec): spec for spec in specs}
 
 
 def this_machine() -> str:
@@ -132,21 +103,20 @@ class _Models:
 
     def __init__(self, settings: EvalSettings, specs: Sequence[MethodSpec], stack: ExitStack) -> None:
         self._settings = settings
-        distinct = {self._name(spec): spec for spec in specs}
-        check_memory(list(distinct.values()))
+        check_room(specs)
         batch: dict[str, Any] = {"max_batch": settings.concurrency}
         self._runtimes = {
             name: stack.enter_context(Runtime(RuntimeConfig(**batch | spec.llm_arguments())))
-            for name, spec in distinct.items()
+            for name, spec in _distinct(specs).items()
         }
 
     def keep_only(self, specs: Sequence[MethodSpec]) -> None:
-        for name in self._runtimes.keys() - set(map(self._name, specs)):
+        for name in self._runtimes.keys() - set(map(self.name, specs)):
             self._runtimes.pop(name).close()
 
     def encode(self, job: Job) -> list[int]:
         """Return the prompt's token ids. A model without a chat template continues the bare text."""
-        runtime, question = self._runtimes[self._name(job.spec)], job.question
+        runtime, question = self._runtimes[self.name(job.spec)], job.question
         try:
             if runtime.tokenizer.has_chat_template:
                 tokens = runtime.encode(question.messages, None, self._settings.chat_template_kwargs)
@@ -157,9 +127,9 @@ class _Models:
             raise ForedraftError(f"{job.spec.name}, {job.task} question {job.number + 1}: {error}") from None
 
     def ask(self, job: Job, prompt: list[int], machine: str | None) -> Reply:
-        settings, runtime = self._settings, self._runtimes[self._name(job.spec)]
+        settings, runtime = self._settings, self._runtimes[self.name(job.spec)]
         sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed + job.number)
-        params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, stop=job.question.stop, smc=job.smc)
+        params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, stop=job.question.stop, smc=job.spec.smc())
         [result] = runtime.generate([prompt], params)
         if (job.number + 1) % (2 * settings.concurrency) == 0:  # Otherwise each KV cache would fill half the memory.
             runtime.reset_prefix_cache()
@@ -181,5 +151,5 @@ class _Models:
         )
 
     @staticmethod
-    def _name(spec: MethodSpec) -> str:
+    def name(spec: MethodSpec) -> str:
         return to_json([spec.method, sorted(spec.llm_arguments().items())])

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Generator
 from pathlib import Path
 
-from foredraft.data.files import locked, write_bytes
+from foredraft.checkpoints.files import read_json
+from foredraft.data.files import locked, refuse_taken, write_bytes
 from foredraft.data.journal import Journal, to_json
-from foredraft.evaluation.answering import answer, plan, this_machine
+from foredraft.errors import ForedraftError
+from foredraft.evaluation.answering import answer, check_room, plan, this_machine
 from foredraft.evaluation.harness import Exam
 from foredraft.evaluation.plot import draw
 from foredraft.evaluation.scores import FORMAT, Graded, Reply, Scores, score
@@ -23,7 +25,12 @@ def evaluate(settings: EvalSettings, folder: Path, progress: Progress) -> Scores
     questions, rows = {exam.name: exam.questions for exam in exams}, []
     with locked(folder):
         journal = Journal(folder / REPLIES, Reply, FORMAT)
-        jobs = plan(settings, questions, {reply.key for reply in journal.records})
+        if not journal.records:
+            refuse_taken(folder, (SCORES, PLOT))
+            check_room(settings.methods)  # Planning downloads the weights.
+        elif (folder / SCORES).exists() and not _are_scores(folder / SCORES):
+            raise ForedraftError(f"{folder / SCORES} was not written by this command; move it, or choose another --out")
+        jobs = plan(settings, questions)
         progress(answer(settings, jobs, journal))
         replies = {reply.key: reply for reply in journal.records}
         for exam in exams:
@@ -38,3 +45,10 @@ def evaluate(settings: EvalSettings, folder: Path, progress: Progress) -> Scores
         write_bytes(folder / SCORES, to_json(scores, indent=1).encode())
         write_bytes(folder / PLOT, draw(scores))
     return scores
+
+
+def _are_scores(path: Path) -> bool:
+    try:
+        return read_json(path).keys() >= {"format", "machine", "baseline", "rows"}
+    except ForedraftError:
+        return False

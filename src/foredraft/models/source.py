@@ -23,6 +23,7 @@ from foredraft.checkpoints.files import (
     HoldsGgufError,
     check_layout,
     gguf_models,
+    gguf_parts,
     is_adapter,
     is_eagle_drafter,
     is_gguf,
@@ -101,6 +102,16 @@ class ModelFiles:
             name, root = self._repository
             hub.fetch_weights(name, root, [path.relative_to(root).as_posix() for path in paths])
         return paths
+
+    def paths(self) -> list[Path]:
+        """Every file that loading may read, with those of an adapter's base model. Weights are downloaded."""
+        if self.gguf:
+            return [self.gguf.with_name(part) for part in gguf_parts(self.gguf.name)]
+        small = [path for pattern in hub.SMALL_FILES for path in sorted(self.folder.glob(pattern)) if path.is_file()]
+        if not is_adapter(self.names):
+            return [*self.weight_paths(), *small]
+        base = ModelFiles(parse_adapter_config(read_json(self.folder / ADAPTER_CONFIG)).base)
+        return [*self.weight_paths(), *small, *([] if is_adapter(base.names) else base.paths())]
 
     def open_if_present(self, open_weights: Callable[[], Checkpoint]) -> Checkpoint | None:
         """Open the weights for an estimate, unless they have to be downloaded. Loading will report any damage."""

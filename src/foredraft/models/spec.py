@@ -181,12 +181,18 @@ class ModelSpec:
         return min((attention.window for attention in self.attentions if attention.window), default=None)
 
     def context_limit(self, requested: int | None) -> int:
-        """The context length to run with: `requested`, or else the longest that the model allows."""
+        """The context length to run with: `requested`, or else the longest in which a short text comes out right."""
         if requested is not None and check_int("max_context", requested, 1) > self.max_positions:
             raise ForedraftError(
                 f"max_context {requested} is beyond the model's context length; use at most {self.max_positions}."
             )
-        return requested or self.max_positions
+        return requested or self.short_context or self.max_positions
+
+    @property
+    def short_context(self) -> int | None:
+        """The context beyond which LongRoPE changes to its long factors, if the model has a longer one."""
+        lengths = (each.rope.short_context for each in self.attentions if each.rope)
+        return min((length for length in lengths if 0 < length < self.max_positions), default=None)
 
     def within(self, context: int) -> "ModelSpec":
         """The model for contexts up to this long. It has no window that is as long, and the RoPE that suits them."""
@@ -197,7 +203,9 @@ class ModelSpec:
             window = mixer.window if mixer.window and mixer.window < context else None
             return replace(layer, mixer=replace(mixer, window=window, rope=mixer.rope and mixer.rope.within(context)))
 
-        return replace(self, layers=tuple(map(fitted, self.layers)))
+        short = self.short_context
+        positions = short if short and context <= short else self.max_positions
+        return replace(self, layers=tuple(map(fitted, self.layers)), max_positions=positions)
 
     def mtp_spec(self) -> "ModelSpec":
         """The MTP head as a model of one layer."""

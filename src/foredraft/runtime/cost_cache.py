@@ -95,7 +95,7 @@ def _cpu_name() -> str:
 
 def _read(path: Path, key: dict[str, object], count: int) -> _Record | None:
     """The stored record, or None unless it is recent, has this key, and has `count` positive, rising timings."""
-    with suppress(OSError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError, RecursionError):
         record = _Record(**json.loads(path.read_bytes()))
         seconds, age = record.seconds, time.time() - path.stat().st_mtime
         complete = len(seconds) == count and all(0 < each < math.inf for each in seconds)

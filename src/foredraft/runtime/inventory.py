@@ -1,7 +1,7 @@
 """The models on this machine's disk: in the hub's shared cache, and as packed copies in our own."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,7 @@ from foredraft.checkpoints import hub
 from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, gguf_models, gguf_parts, is_gguf
 from foredraft.checkpoints.gguf.choice import find_gguf, tag_of
 from foredraft.checkpoints.packed import PackedCopy, packed_copies
+from foredraft.checkpoints.removal import Download, snapshot_files
 from foredraft.drafters.kinds import open_drafter
 from foredraft.drafters.source import Target
 from foredraft.errors import ForedraftError
@@ -24,7 +25,7 @@ class StoredModel:
     files: list[Path]
     """Its files in the hub's cache, which are mostly links. A model from elsewhere has none."""
     repository: Path | None = None
-    """Its folder in the hub's cache, if that holds no other model."""
+    """The folder in the hub's cache that holds those files."""
     packed: list[PackedCopy] = field(default_factory=list)
 
     @property
@@ -44,17 +45,21 @@ def stored_models() -> list[StoredModel]:
     return models
 
 
-def find_stored(name: str) -> list[StoredModel]:
-    """Return what a name stands for on disk. A repository's own name stands for all of its GGUF models."""
+def find_stored(name: str) -> tuple[list[PackedCopy], Download | None]:
+    """Return what a name stands for on disk. A repository's own name stands for all that the repository holds."""
     if not (on_hub := hub_name(name)):
-        return [model for model in stored_models() if model.name == os.path.realpath(os.path.expanduser(name))]
-    repository = on_hub.repository
-    own = [model for model in stored_models() if (found := hub_name(model.name)) and found.repository == repository]
+        path = os.path.realpath(os.path.expanduser(name))
+        return [copy for model in stored_models() if model.name == path for copy in model.packed], None
+    if not (repository := dict(hub.cached_repositories()).get(on_hub.repository)):
+        return [], None
+    own = [model for model in stored_models() if model.repository == repository]
     if not (on_hub.file or on_hub.tag):
-        return own
-    by_file = {path.name: model for model in own for path in model.files if is_gguf(path.name)}
-    file = Path(on_hub.file).name if on_hub.file else find_gguf(list(by_file), on_hub.tag)
-    return [by_file[file]] if file in by_file else []
+        return [copy for model in own for copy in model.packed], Download(repository)
+    by_name = snapshot_files(repository)
+    file = on_hub.file or find_gguf(_ggufs(by_name), on_hub.tag)
+    if not (files := [path for part in (gguf_parts(file) if file else ()) for path in by_name.get(part, ())]):
+        return [], None
+    return [copy for model in own if model.files == files for copy in model.packed], Download(repository, files)
 
 
 def describe_drafter(model: StoredModel) -> str:
@@ -72,17 +77,19 @@ def describe_drafter(model: StoredModel) -> str:
             return "none: the model is not supported"
 
 
+def _ggufs(names: Iterable[str]) -> list[str]:
+    return gguf_models(list(filter(is_gguf, names)))
+
+
 def _models_of(name: str, repository: Path) -> Iterator[StoredModel]:
-    files = [path for path in repository.glob("snapshots/*/**/*") if path.is_file()]
-    by_name: dict[str, list[Path]] = {}
-    for path in files:
-        by_name.setdefault(Path(*path.relative_to(repository).parts[2:]).as_posix(), []).append(path)
-    for file in (ggufs := gguf_models(by_name)):
+    by_name = snapshot_files(repository)
+    for file in (ggufs := _ggufs(by_name)):
         is_tagged = find_gguf(ggufs, tag_of(file)) == file and tag_of(file)
         yield StoredModel(
             name=f"{name}:{tag_of(file)}" if is_tagged else f"{name}/{file}",
             files=[path for part in gguf_parts(file) for path in by_name.get(part, ())],
-            repository=None if ggufs[1:] else repository,
+            repository=repository,
         )
-    if not ggufs and by_name.keys() & {CONFIG, ADAPTER_CONFIG}:
+    if not gguf_models(by_name) and by_name.keys() & {CONFIG, ADAPTER_CONFIG}:
+        files = [path for file, paths in by_name.items() if not is_gguf(file) for path in paths]
         yield StoredModel(name=name, files=files, repository=repository)

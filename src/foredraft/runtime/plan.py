@@ -1,5 +1,6 @@
 """The memory plan: which devices have room for the models, and how large a KV cache and a batch fit beside them."""
 
+import logging
 from dataclasses import dataclass
 from functools import cache
 
@@ -64,7 +65,24 @@ def plan_target(
     if stored and quantize not in (None, stored):
         raise ForedraftError(f"{source.name} is in {stored} already; drop quantize, or give the 16-bit model.")
     hardware = choose_hardware(device_config, check_room=check_room)
+    _announce_longrope(source, limits.max_context)
     return planned(hardware), hardware
+
+
+def _announce_longrope(source: ModelSource, max_context: int | None) -> None:
+    """A cached key cannot change its rotation as the text grows, so one set of factors serves the whole run."""
+    short, log = source.config.short_context, logging.getLogger("foredraft")
+    if short and max_context is None:
+        log.warning(
+            "The context is the %d tokens of LongRoPE's short factors; max_context (--max-context) allows up to %d.",
+            *(short, source.config.max_positions),
+        )
+    elif short and max_context and max_context > short:
+        log.warning(
+            "With this max_context, LongRoPE's long factors also apply to texts of up to %d tokens, which then differ "
+            "from transformers'.",
+            short,
+        )
 
 
 def plan_memory(target: Planned, limits: Limits, drafter: Footprint | None = None) -> MemoryPlan:

@@ -20,14 +20,10 @@ FORMAT = 1
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as partial:
-        partial.touch()
-        # safetensors would make the file readable by its owner alone, so the umask's mode is restored afterwards.
-        mode = partial.stat().st_mode
         try:
             save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
         except SafetensorError as error:
             raise write_error(path, error) from error
-        partial.chmod(mode)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 from foredraft.checkpoints.fields import Json, section
 from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, WEIGHTS
 from foredraft.checkpoints.safetensors import read_header
-from foredraft.data.files import locked, write_bytes
+from foredraft.data.files import PARTIAL, locked, write_bytes
 from foredraft.data.prompts import read_examples
 from foredraft.drafters.identity import identify
 from foredraft.errors import ForedraftError
@@ -59,8 +59,7 @@ _RECIPES: dict[str, Callable[[LearningSettings, Path, ModelSource, Tokenizer], R
 def train(settings: TrainSettings, display: Display) -> dict[str, History] | None:
     """Runs or resumes training. The main process returns each stage's history by method, and the others None."""
     out, work, data = settings.out, settings.out / WORK, settings.data_folder
-    if out.is_dir() and not work.is_dir() and any(path != data for path in out.iterdir()):
-        raise ForedraftError(f"{out} is not empty, and holds no run to resume; choose a new folder for --out.")
+    _check_own(out, work, data)
     settings = replace(settings, learning=_with_calibration(settings.learning, work / _RUN))
     records = [record for path in settings.prompts for record in read_examples(path)]
     target = ModelSource(settings.model)
@@ -127,6 +126,13 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
         histories = {stage.method: _history(stage.folder) for stage in recipe.stages}
         write_bytes(out / CURVES, plot_curves(target.name, histories))
         return histories
+
+
+def _check_own(out: Path, work: Path, data: Path) -> None:
+    """Until a run has recorded its settings, its folder can hold nothing but its data."""
+    found = [path for folder in (out, work) if folder.is_dir() for path in folder.iterdir()]
+    if work / _RUN not in found and any(path not in (work, data) and not path.match(PARTIAL) for path in found):
+        raise ForedraftError(f"{out} is not empty, and holds no run to resume; choose a new folder for --out.")
 
 
 def _with_calibration(learning: LearningSettings, run: Path) -> LearningSettings:

@@ -1,6 +1,7 @@
 """The messages of a chat, which of them the model is still shown, and the file in which they are saved."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from foredraft.data.files import write_bytes
 from foredraft.data.prompts import Message
 from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
+from foredraft.params import check_text
 
 FORMAT = 1
 """The version of the format of a saved conversation."""
@@ -43,14 +45,11 @@ class Conversation:
         return self.turns.pop()
 
     def save(self, path: Path) -> None:
-        """Only an earlier conversation may be overwritten."""
-        if path.exists():
-            try:
-                Conversation.load(path)
-            except ForedraftError:
-                raise ForedraftError(f"{path} exists and is not a saved conversation; choose another name") from None
+        """Only an earlier conversation may be overwritten. Only its author can read a new file."""
+        if os.path.exists(path) and not _is_saved(path):
+            raise ForedraftError(f"{path} exists and is not a saved conversation; choose another name")
         content = json.dumps({"format": FORMAT, "messages": self.messages(0)}, ensure_ascii=False, indent=1)
-        write_bytes(path, content.encode() + b"\n")
+        write_bytes(path, check_text("the conversation", content).encode() + b"\n", private=True)
 
     @classmethod
     def load(cls, path: Path) -> "Conversation":
@@ -65,4 +64,16 @@ class Conversation:
         first = roles[:1] == ["system"]
         if roles[first:] != ["user", "assistant"] * ((len(roles) - first) // 2) or {*map(type, texts)} - {str}:
             raise foreign
+        check_text(f"a message in {path}", "".join(texts))
         return cls(texts[0] if first else None, list(zip(texts[first::2], texts[first + 1 :: 2], strict=True)))
+
+
+def _is_saved(path: Path) -> bool:
+    """A file with more than `save` writes is another program's, whose other fields saving would lose."""
+    try:
+        if not (path.is_file() and Conversation.load(path)):
+            return False
+        saved = json.loads(read_text(path))
+    except ForedraftError:
+        return False
+    return len(saved) == 2 and all(len(message) == 2 for message in saved["messages"])

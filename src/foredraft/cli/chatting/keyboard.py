@@ -63,5 +63,6 @@ def _history() -> History:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "history").touch(mode=0o600)
+            (folder / "history").chmod(0o600)
             return FileHistory(folder / "history")
     return InMemoryHistory()

@@ -5,21 +5,21 @@ from collections.abc import Generator
 from contextlib import closing
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from rich.console import Console
 from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import SegmentLines
 
-from foredraft.cli.replies import figures
-from foredraft.cli.terminal import notify, printable
-from foredraft.results import Piece
+from foredraft.data.printable import printable
+from foredraft.results import Piece, Result
 
 _REDRAW_SECONDS = 0.08
 # Rich would hide HTML, and with it a model's <think> section, so HTML is left as text.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 
 
-def show_markdown(pieces: Generator[Piece, None, None], shown: list[str]) -> None:
+def show_markdown(pieces: Generator[Piece, None, None], shown: list[str]) -> Result | None:
     """Do what `show_stream` does, on a terminal."""
     console, unfinished, result, drawn = Console(), "", None, 0.0
     live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False)
@@ -41,8 +41,7 @@ def show_markdown(pieces: Generator[Piece, None, None], shown: list[str]) -> Non
         live.stop()
         if shown:
             console.print(_markdown(unfinished))
-    if result:
-        notify(figures(result))
+    return result
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -57,6 +56,14 @@ def _markdown(text: str) -> Markdown:
     """A single line break is kept, as a poem or an address needs."""
     markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
     markdown.parsed = _PARSER.parse(text)
-    for token in (child for block in markdown.parsed for child in block.children or ()):
-        token.type = "hardbreak" if token.type == "softbreak" else token.type
+    _prepare(markdown.parsed)
     return markdown
+
+
+def _prepare(tokens: list[Token]) -> None:
+    """The parser decodes entities and the escapes of an address, which can bring control characters back."""
+    for token in tokens:
+        token.type = "hardbreak" if token.type == "softbreak" else token.type
+        token.content = printable(token.content)
+        token.attrs = {name: printable(each) if isinstance(each, str) else each for name, each in token.attrs.items()}
+        _prepare(token.children or [])

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foredraft.cli.chatting.conversation import Conversation
-from foredraft.cli.replies import show_prefill
+from foredraft.cli.replies import figures, settings_in_use, show_prefill
 from foredraft.cli.terminal import notify
 from foredraft.data.prompts import Message
 from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams
-from foredraft.results import Piece
+from foredraft.results import Piece, Result
 
 if TYPE_CHECKING:
     from foredraft.runtime.core import Runtime
@@ -39,7 +39,7 @@ KEYS = {
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)
 _REPLY_ROOM = 1024  # Without --max-tokens, old turns make way for a reply of this length, or a quarter of the context.
 
-Show = Callable[[Generator[Piece, None, None], list[str]], None]
+Show = Callable[[Generator[Piece, None, None], list[str]], Result | None]
 
 
 class Session:
@@ -56,6 +56,8 @@ class Session:
         """In a pipe, a line that only looks like a command is a message. A person is told of the mistake instead."""
         command = _COMMAND.fullmatch(entry.strip())
         if command and any(command[1] == usage.split()[0] for usage in COMMANDS if usage != "/exit"):
+            if command[2] and command[1] in COMMANDS:
+                raise ForedraftError(f"{command[1]} takes nothing after it; put your message on a line of its own")
             getattr(self, f"_{command[1][1:]}")(command[2] or "")
         elif command and typed and "\n" not in entry:
             notify(f"[there is no command {command[1]}; /help lists them, and /{command[1]} sends it as a message]")
@@ -72,9 +74,9 @@ class Session:
         self._attached, self._unanswered = [], question
         messages = conversation.messages(conversation.dropped, question)
         try:
-            self._show(
-                self._runtime.stream(messages, params or self._params, **self._template, on_prefill=show_prefill), reply
-            )
+            pieces = self._runtime.stream(messages, params or self._params, **self._template, on_prefill=show_prefill)
+            if result := self._show(pieces, reply):
+                notify(figures(result, settings_in_use(self._runtime, self._params)))
         finally:
             if reply:
                 conversation.turns.append((question, "".join(reply)))
@@ -147,6 +149,6 @@ class Session:
 
 def _path(command: str, name: str) -> Path:
     """A terminal quotes the name of a file that is dragged into it, or puts a backslash before each space."""
-    if not name:
+    if not name or "\0" in name:
         raise ForedraftError(f"{command} needs a file's name after it")
     return Path(os.path.expanduser(name.strip("'\"").replace("\\ ", " ")))

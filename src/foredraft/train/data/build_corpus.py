@@ -8,6 +8,7 @@ from pathlib import Path
 
 from foredraft.checkpoints.fields import section
 from foredraft.checkpoints.files import read_json
+from foredraft.data.files import refuse_taken
 from foredraft.drafters.identity import Identity
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
@@ -41,7 +42,7 @@ class CorpusBuilder:
         self._encode = Encoder(
             tokenizer=tokenizer,
             max_tokens=generation.max_tokens,
-            max_context=min(generation.max_context, target.config.context_limit(None)),
+            max_context=min(generation.max_context, target.config.max_positions),
             template_kwargs=generation.chat_template_kwargs,
         )
 
@@ -84,6 +85,8 @@ class CorpusBuilder:
         made = asdict(self._settings.generation) | {"prompts": self._examples.digest, "layers": list(layers)}
         model = ("architecture", "hidden_size", "num_hidden_layers", "tokenizer", "weights")
         made |= {f"the model's {key}": getattr(identity, key) for key in model}
+        if not (self._folder / MANIFEST).exists():
+            refuse_taken(self._folder, ["shard-*.safetensors"])
         agree(self._folder / MANIFEST, made, "choose another folder, or go back to the earlier settings")
 
     def fill(self, processes: Processes, layers: Sequence[int], seconds: float, most_bytes: float) -> None:

@@ -1,0 +1,16 @@
+"""The sampling defaults of `chat`, `generate` and `serve`. The Python API, like vLLM's, has none but the model's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from foredraft.runtime.core import Runtime
+
+_TAIL_LIMITS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
+_EVERYDAY = {"temperature": 0.8, **_TAIL_LIMITS}  # These are llama.cpp's, from `common_params_sampling`.
+
+
+def use_everyday_sampling(runtime: Runtime) -> None:
+    """Limit the tail of a model whose own defaults do not. Without a limit, a long reply decays into noise."""
+    own: Mapping[str, float] = runtime.model_config.sampling_defaults
+    if own.keys().isdisjoint(_TAIL_LIMITS):
+        runtime.model_config = replace(runtime.model_config, sampling_defaults={**_EVERYDAY, **own})
