@@ -1,6 +1,6 @@
 // Requests to the server. Every failure becomes an error whose message a person can act on.
 
-export class ServerError extends Error {
+class ServerError extends Error {
   constructor(message, { status, code } = {}) {
     super(message);
     Object.assign(this, { status, code });

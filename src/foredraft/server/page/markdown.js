@@ -1,139 +1,112 @@
-// Renders the Markdown that models write, and keeps the colour of each character that came from a draft.
-// Text enters the page only as text nodes. HTML stays text, and an image is shown as a link, so nothing is fetched.
-// A slice is { text, at }: a piece of the reply, and the place in the reply where it starts.
+// Shows a reply, and keeps the colour of each character that came from a draft. `runs` is a list of [text, from a draft].
+// The parser's tokens become elements and text nodes. No HTML is ever parsed, so a reply can run and fetch nothing.
 
-const MOST_DEPTH = 12;
-const FENCE = /^ {0,3}(`{3,}|~{3,})/;
-const HEADING = /^ {0,3}(#{1,6}) +/;
-const RULE = /^ {0,3}([-*_])( *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^ {0,3}(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-// The lengths are bounded, so that a line with many unclosed marks is still quick to search.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_#|~])/,
-    /(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>/,
-    /!?\[(?<a>[^\]]{1,300})\]\((?<url>(?:https?:\/\/|mailto:)[^\s)]{1,999})\)/,
-    /\*\*(?<strong>\S(?:.{0,999}?\S)??\*?)\*\*/,
-    /~~(?<del>\S(?:.{0,999}?\S)??)~~/,
-    /(?<![\p{L}\p{N}*_])(?<mark>[*_])(?<em>[^\s*_](?:.{0,999}?[^\s*_])??)\k<mark>(?![\p{L}\p{N}*_])/u,
-  ].map((pattern) => pattern.source).join("|"),
-  "dgu",
-);
+import { parser } from "./dialect.js";
+import { add } from "./elements.js";
 
-const cut = ({ text, at }, start, end) => ({ text: text.slice(start, end), at: at + start });
-const isBlank = (line) => !line.text.trim();
-const indentOf = (line) => line.text.search(/\S/);
-const child = (parent, tag) => parent.appendChild(document.createElement(tag));
+const MOST_DEPTH = 200; // Marks that are nested deeper stay text, because a browser cannot lay out a very deep tree.
 
-/** Splits a slice at each occurrence of a character. */
-function split(slice, separator) {
-  let start = 0;
-  return slice.text.split(separator).map((text) => cut(slice, start, (start += text.length + 1) - 1));
-}
-
-/** `runs` is a list of [text, whether it came from a draft]. */
-class Renderer {
+/** Adds pieces of a reply to the page. The parser tells only their lines, so each is looked for after the one before. */
+class Source {
   constructor(runs) {
-    this.whole = { text: runs.map(([text]) => text).join(""), at: 0 };
-    this.drafted = runs.flatMap(([text, drafted]) => Array(text.length).fill(drafted));
+    this.text = runs.map(([text]) => text).join("");
+    this.drafted = new Uint8Array(this.text.length);
+    runs.reduce((start, [text, drafted]) => (this.drafted.fill(drafted, start, start + text.length), start + text.length), 0);
+    this.lineStarts = [0, ...Array.from(this.text.matchAll(/\r\n?|\n/g), (end) => end.index + end[0].length)];
+    this.at = 0;
   }
 
-  text(parent, { text, at }) {
-    for (let start = 0, end = 0; start < text.length; start = end) {
-      const drafted = this.drafted[at + start];
-      while (end < text.length && this.drafted[at + end] === drafted) end++;
-      const holder = drafted ? Object.assign(child(parent, "span"), { className: "draft" }) : parent;
-      holder.append(text.slice(start, end));
-    }
+  startOf(line) {
+    return this.lineStarts[line] ?? this.text.length;
   }
 
-  inline(parent, slice, depth = 0) {
-    let done = 0;
-    for (const match of depth < MOST_DEPTH ? slice.text.matchAll(INLINE) : []) {
-      this.text(parent, cut(slice, done, match.index));
-      const kind = ["escaped", "code", "a", "strong", "del", "em"].find((name) => match.groups[name]);
-      const inner = cut(slice, ...match.indices.groups[kind]);
-      const element = kind === "escaped" ? parent : child(parent, kind);
-      if (kind === "a") {
-        Object.assign(element, { href: match.groups.url, title: match.groups.url, target: "_blank", rel: "noreferrer" });
-      }
-      if (kind === "escaped" || kind === "code") this.text(element, inner);
-      else this.inline(element, inner, depth + 1);
-      done = match.index + match[0].length;
-    }
-    this.text(parent, cut(slice, done));
+  /** Moves past the next occurrence of a piece, and returns where that began, or -1. */
+  pass(piece) {
+    const found = this.text.indexOf(piece, this.at);
+    if (found >= 0) this.at = found + piece.length;
+    return found;
   }
 
-  blocks(parent, lines, depth = 0) {
-    let next = 0;
-    const takeWhile = (holds) => {
-      const first = next;
-      while (next < lines.length && holds(lines[next], next)) next++;
-      return lines.slice(first, next);
-    };
-    const startsTable = (index) => lines[index].text.includes("|") && TABLE_RULE.test(lines[index + 1]?.text ?? "");
-    const startsBlock = (line, index) =>
-      [FENCE, HEADING, RULE, QUOTE, ITEM].some((pattern) => pattern.test(line.text)) || startsTable(index);
-
-    while (takeWhile(isBlank) && next < lines.length) {
-      const line = lines[next++];
-      let match;
-      if ((match = FENCE.exec(line.text))) {
-        const code = takeWhile((each) => !each.text.trim().startsWith(match[1]));
-        this.lines(child(child(parent, "pre"), "code"), code, this.text);
-        next++;
-      } else if ((match = HEADING.exec(line.text))) {
-        this.inline(child(parent, `h${Math.min(6, match[1].length + 2)}`), cut(line, match[0].length));
-      } else if (RULE.test(line.text)) {
-        child(parent, "hr");
-      } else if (depth < MOST_DEPTH && QUOTE.test(line.text)) {
-        const quoted = [line, ...takeWhile((each) => QUOTE.test(each.text))];
-        this.blocks(child(parent, "blockquote"), quoted.map((each) => cut(each, QUOTE.exec(each.text)[0].length)), depth + 1);
-      } else if (depth < MOST_DEPTH && (match = ITEM.exec(line.text))) {
-        const tag = match[1] ? "OL" : "UL";
-        const item = child(parent.lastChild?.tagName === tag ? parent.lastChild : child(parent, tag), "li");
-        if (match[1]) item.value = Number(match[1]);
-        const width = match[0].length;
-        const inside = takeWhile((each) => isBlank(each) || indentOf(each) > indentOf(line) + 1);
-        const unindented = inside.map((each) => cut(each, Math.max(0, Math.min(width, indentOf(each)))));
-        this.blocks(item, [cut(line, width), ...unindented], depth + 1);
-      } else if (startsTable(next - 1)) {
-        next++;
-        this.table(parent, [line, ...takeWhile((each) => each.text.includes("|"))]);
-      } else {
-        const rest = takeWhile((each, index) => !isBlank(each) && !startsBlock(each, index));
-        this.lines(child(parent, "p"), [line, ...rest], this.inline);
+  write(parent, text) {
+    for (const piece of text.split(/(\n)/)) {
+      const found = this.pass(piece);
+      const isDrafted = (index) => found >= 0 && this.drafted[found + index] === 1;
+      for (let start = 0, end = 0; start < piece.length; start = end) {
+        while (end < piece.length && isDrafted(end) === isDrafted(start)) end++;
+        (isDrafted(start) ? add(parent, "span", "draft") : parent).append(piece.slice(start, end));
       }
     }
-  }
-
-  lines(parent, lines, render) {
-    lines.forEach((line, index) => {
-      if (index) parent.append("\n");
-      render.call(this, parent, line);
-    });
-  }
-
-  table(parent, lines) {
-    const table = child(parent, "table");
-    lines.forEach((line, index) => {
-      const row = child(table, "tr");
-      const cells = split(line, "|").filter((cell, place, all) => !isBlank(cell) || (place && place < all.length - 1));
-      for (const cell of cells) this.inline(child(row, index ? "td" : "th"), cell);
-    });
   }
 }
 
+function open(parent, token) {
+  // The page has headings of its own above a reply's.
+  const element = add(parent, token.tag.replace(/(?<=^h)\d/, (level) => Math.min(6, Number(level) + 2)));
+  const { href, title, style } = Object.fromEntries(token.attrs ?? []);
+  if (href) Object.assign(element, { href, title: title ? `${title}\n${href}` : href, target: "_blank", rel: "noreferrer" });
+  if (style) element.style.cssText = style; // This is the alignment of a table's column.
+  if (token.type === "list_item_open" && token.markup !== "*") {
+    element.style.listStyleType = `"${token.info}${token.markup} "`; // The number or the minus sign is the reply's own.
+  }
+  return element;
+}
+
+function addCode(parent, token, source) {
+  const block = add(parent, "div", "code");
+  const bar = add(block, "div", "bar");
+  add(bar, "span", "", token.info);
+  add(bar, "button", "copy-code", "Copy").setAttribute("aria-label", "Copy the code");
+  if (token.type === "fence") source.at = source.startOf(token.map[0] + 1);
+  source.write(add(add(block, "pre"), "code"), token.content.replace(/\n$/, ""));
+}
+
+function addTokens(root, tokens, source) {
+  const parents = [root];
+  for (const token of tokens) {
+    const parent = parents.at(-1);
+    if (token.map) source.at = Math.max(source.at, source.startOf(token.map[0]));
+    if (token.nesting < 0) parents.pop();
+    if (token.nesting && parents.length > MOST_DEPTH) {
+      source.write(parent, token.markup);
+      if (token.nesting > 0) parents.push(parent);
+    } else if (token.nesting > 0) parents.push(open(parent, token));
+    else if (token.type === "link_close") closeLink(parent, token, source);
+    else if (token.type === "inline") addTokens(parent, token.children, source);
+    else if (token.type === "hr") add(parent, "hr");
+    else if (token.type === "code_inline") source.write(add(parent, "code"), token.content);
+    else if (token.tag === "code") addCode(parent, token, source);
+    else source.write(parent, token.content);
+  }
+}
+
+function closeLink(link, token, source) {
+  if (!link.textContent) link.append(link.href);
+  if (token.markup !== "autolink") source.pass(")");
+}
+
+/** Splits the tokens of a text into those of each outermost block. */
+function blocksOf(tokens) {
+  const starts = tokens.flatMap((token, index) => (token.level === 0 && token.nesting >= 0 ? [index] : []));
+  return starts.map((start, index) => tokens.slice(start, starts[index + 1]));
+}
+
+const shownText = new WeakMap(); // This holds the text from which each outermost element was made.
+
+/** Blocks that are shown already are left alone, so a long reply stays quick and a selection in it stays put. */
 export function renderMarkdown(parent, runs) {
-  const renderer = new Renderer(runs);
-  parent.replaceChildren();
-  renderer.blocks(parent, split(renderer.whole, "\n"));
+  const source = new Source(runs);
+  blocksOf(parser.parse(source.text, {})).forEach((tokens, index) => {
+    const text = source.text.slice(...tokens[0].map.map((line) => source.startOf(line)));
+    if (shownText.get(parent.children[index]) === text) return;
+    while (parent.children[index]) parent.lastChild.remove();
+    source.at = 0;
+    addTokens(parent, tokens, source);
+    shownText.set(parent.lastChild, text);
+  });
 }
 
 export function renderText(parent, runs) {
-  const renderer = new Renderer(runs);
-  parent.replaceChildren();
-  renderer.text(parent, renderer.whole);
+  const source = new Source(runs);
+  source.at = parent.textContent.length; // A reply only grows.
+  source.write(parent, source.text.slice(source.at));
 }

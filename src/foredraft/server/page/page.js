@@ -1,41 +1,84 @@
 // The page's state, and what its controls do.
 
-import { call, ServerError } from "./api.js";
-import { follow, history, interrupt, newReply, showTurn, textOf, verdict } from "./turns.js";
+import { call } from "./api.js";
+import { Chat, firstChat, hasUnreadable, hasUnsaved, saveUnsaved } from "./chats.js";
+import { $ } from "./elements.js";
+import { showList } from "./list.js";
+import { follow, hasText, history, interrupt, newReply, showTurn, textOf, verdict } from "./turns.js";
 
-const STORED = "foredraft-page";
-const FORMAT = 1;
-const FIELDS = ["message", "system", "method", "temperature", "tokens", "seed"];
+const FIELDS = ["message", "system", "temperature", "tokens", "seed"]; // The API key is never stored.
+const SAVE_MILLISECONDS = 500;
+const DRAW_MILLISECONDS = 25;
 
-const $ = (id) => document.getElementById(id);
 const methods = new Map(); // This holds each method's name, with what a request adds to get it.
-let turns = [];
-let replaced = null; // These are the turns that Undo would bring back.
-let savedMethod = "";
+let chat = null; // This is the conversation on show. Its `fields` follow what is typed.
 let running = null; // This is the AbortController of the reply under way.
 
-// A tab keeps its own conversation, and a new tab starts from the latest one. The API key is never stored.
+const readFields = () => Object.fromEntries(FIELDS.map((id) => [id, $(id).value]));
+const isComposing = (event) => event.isComposing || event.keyCode === 229; // Safari gives only the code.
+const joined = (...messages) => messages.filter(Boolean).join("\n\n");
+
 function save() {
-  const fields = Object.fromEntries(FIELDS.map((id) => [id, $(id).value]));
-  const state = JSON.stringify({ format: FORMAT, turns, replaced, fields: { ...fields, method: fields.method || savedMethod } });
-  try {
-    for (const storage of [sessionStorage, localStorage]) storage.setItem(STORED, state);
-  } catch {
-    notify("The browser cannot store this conversation, so a reload would lose it.");
-  }
+  chat.save();
+  chat.keepInTab();
+  $("unsaved").hidden = !hasUnsaved();
 }
 
-function restore() {
-  try {
-    const state = JSON.parse(sessionStorage.getItem(STORED) ?? localStorage.getItem(STORED));
-    if (state?.format !== FORMAT) return;
-    ({ turns, replaced } = state);
-    for (const id of FIELDS) $(id).value = state.fields[id];
-    savedMethod = state.fields.method;
-    for (const turn of turns) interrupt(turn, "Cut off");
-  } catch {
-    turns = [];
-  }
+function setMessage(text) {
+  $("message").value = chat.fields.message = text;
+}
+
+function show(other) {
+  chat = other;
+  for (const id of FIELDS) $(id).value = chat.fields[id] ?? "";
+  showMethods();
+  draw();
+}
+
+/** Leaves the conversation on show for another. The one that is left stays stored, unless it holds nothing of its own. */
+function switchTo(other) {
+  const { message, system } = chat.fields;
+  if (!chat.turns.length && !message && ["", other.fields.system].includes(system)) chat.discard();
+  notify("");
+  other.touch();
+  show(other);
+  $("message").focus();
+}
+
+/** Takes the unsent text out of the conversation on show, so that it can go along to another. */
+function takeMessage() {
+  const { message } = chat.fields;
+  setMessage("");
+  chat.save();
+  return message;
+}
+
+/** Begins another conversation with these turns and the present settings. Undo returns to the one on show. */
+function branch(turns) {
+  const fields = { ...chat.fields, message: takeMessage() };
+  switchTo(new Chat({ turns: structuredClone(turns), fields, previous: chat.key }));
+}
+
+function undo() {
+  const previous = Chat.open(chat.previous);
+  if (!previous) return notify("The earlier conversation has been deleted.");
+  const isKept = chat.turns.length > 0;
+  previous.fields.message = joined(previous.fields.message, takeMessage());
+  switchTo(previous);
+  if (isKept) notify("The conversation that you left is kept under Chats.");
+}
+
+function openChat(key) {
+  save();
+  const other = key !== chat.key && Chat.open(key);
+  if (other) switchTo(other);
+}
+
+function deleteChat(other) {
+  other.remove();
+  show(other.key === chat.key ? new Chat({ fields: { ...chat.fields, message: "", system: "" } }) : chat);
+  saveUnsaved(); // There may be room for them now.
+  save();
 }
 
 /** Shows a message under the conversation, and a button for its remedy if it has one. */
@@ -45,20 +88,9 @@ function notify(message, label = "", remedy = null) {
   Object.assign($("remedy"), { textContent: label, hidden: !remedy, onclick: remedy });
 }
 
-function offerUndo() {
-  if (!replaced) return notify("");
-  notify("The conversation was changed.", "Undo", () => replaceTurns(replaced));
-}
-
-function replaceTurns(others) {
-  [turns, replaced] = [others, turns];
-  draw();
-  offerUndo();
-  $("message").focus();
-}
-
 /** Shows every turn and stores them. Returns the function that refreshes the last one. */
 function draw() {
+  const { turns } = chat;
   $("log").replaceChildren();
   $("hint").hidden = turns.length > 0;
   const refreshes = turns.map((turn) => showTurn($("log"), turn, { onCopy: copy, onRetry: turn === turns.at(-1) && !running && retry }));
@@ -67,10 +99,22 @@ function draw() {
   return refreshes.at(-1);
 }
 
+/** Returns a function that asks for `action` to run soon. A slow action runs less often, so the page stays responsive. */
+function throttled(action, milliseconds) {
+  let [timer, cost] = [0, 0];
+  const run = () => {
+    const start = performance.now();
+    action();
+    [timer, cost] = [0, performance.now() - start];
+  };
+  return () => (timer ||= setTimeout(run, Math.max(milliseconds, 5 * cost)));
+}
+
 function enableButtons() {
   $("stop").disabled = !running;
-  $("send").disabled = Boolean(running);
-  $("clear").disabled = Boolean(running) || !turns.length;
+  for (const id of ["send", "chats"]) $(id).disabled = Boolean(running);
+  $("undo").hidden = Boolean(running) || !chat.previous;
+  $("clear").disabled = Boolean(running) || !chat.turns.length;
   $("race").disabled = Boolean(running) || $("method").value === "plain";
 }
 
@@ -80,7 +124,7 @@ async function copy(text, shown) {
     notify("Copied.");
   } catch {
     getSelection().selectAllChildren(shown); // A browser gives its clipboard only to loopback and HTTPS.
-    notify("The reply is selected; copy it with the browser's own command.");
+    notify("The text is selected; copy it with the browser's own command.");
   }
 }
 
@@ -97,13 +141,16 @@ async function request(path, body) {
 
 async function findModel() {
   const [model] = (await (await request("v1/models")).json()).data;
-  const chosen = $("method").value || savedMethod;
   $("model").textContent = model.id;
   methods.clear();
   methods.set(model.method, {});
   if (model.smc) methods.set("smc", { smc: true });
   methods.set("plain", { speculate: false });
-  $("method").replaceChildren(...[...methods.keys()].map((name) => new Option(name, name, false, name === chosen)));
+  showMethods();
+}
+
+function showMethods() {
+  $("method").replaceChildren(...[...methods.keys()].map((name) => new Option(name, name, false, name === chat.fields.method)));
   enableButtons();
 }
 
@@ -112,7 +159,7 @@ function showSettings(shown) {
   $("toggle").setAttribute("aria-expanded", shown);
 }
 
-/** Returns the settings of a request, or throws an error that names the one to correct. */
+/** Returns the settings of a request, or names the one to correct and returns null. */
 function settings() {
   const seed = $("seed").value.trim();
   const problems = {
@@ -123,10 +170,12 @@ function settings() {
   for (const [id, problem] of Object.entries(problems).filter(([, each]) => each)) {
     showSettings(true);
     $(id).focus();
-    throw new ServerError(problem);
+    notify(problem);
+    return null;
   }
   const drawn = seed ? Number(seed) : Math.floor(Math.random() * 2 ** 31);
-  return { temperature: $("temperature").valueAsNumber, max_tokens: $("tokens").valueAsNumber, seed: drawn };
+  const given = (id) => ($(id).value ? $(id).valueAsNumber : undefined); // An empty field leaves the choice to the server.
+  return { temperature: given("temperature"), max_tokens: given("tokens"), seed: drawn };
 }
 
 function messagesFor(earlier, question) {
@@ -134,97 +183,132 @@ function messagesFor(earlier, question) {
   return [...system, ...history(earlier), { role: "user", content: question }];
 }
 
-/** Answers a question after the `earlier` turns. If no reply comes, the turns stay as they were and it returns false. */
-async function answer(earlier, question, racing) {
-  const before = turns;
-  let turn = null;
+/** Streams the replies of the conversation's last turn. */
+async function stream(turn, fields, racing) {
+  await findModel(); // The key may be new, or the server may have been restarted with another method.
+  const names = [$("method").value, ...(racing && $("method").value !== "plain" ? ["plain"] : [])];
+  turn.replies = names.map(newReply);
+  const updates = [throttled(draw(), DRAW_MILLISECONDS), throttled(save, SAVE_MILLISECONDS)];
+  const speeds = [];
+  // A race is run in turn, since requests that run together share each pass. It may not draft from an earlier reply.
+  for (const [index, name] of names.entries()) {
+    const response = await request("v1/chat/completions", { ...fields, ...methods.get(name), lookup_memory: !racing });
+    speeds.push(await follow(turn.replies[index], response, () => updates.forEach((update) => update())));
+  }
+  if (speeds.length > 1) turn.verdict = verdict(turn.replies, speeds);
+  $("status").textContent = textOf(turn.replies[0].content);
+}
+
+/**
+ * Adds a turn for a question, and stores it before the server is asked. `begin` makes way for the turn.
+ * If the request fails before any text comes, the turn is taken out and `takeBack` undoes what `begin` did.
+ */
+async function answer(question, racing, { begin, takeBack, again }) {
+  const fields = settings();
+  if (!fields) return;
+  const turn = { question, seed: fields.seed, replies: [newReply($("method").value)] };
   running = new AbortController();
-  enableButtons();
   notify("");
+  begin();
+  const earlier = [...chat.turns];
+  chat.turns.push(turn);
+  draw();
+  document.querySelector("main").scrollTop = 0;
   try {
-    const fields = { ...settings(), messages: messagesFor(earlier, question), stream: true, return_token_ids: true };
-    await findModel(); // The key may be new, or the server may have been restarted with another method.
-    const names = [$("method").value, ...(racing && $("method").value !== "plain" ? ["plain"] : [])];
-    turn = { question, seed: fields.seed, replies: names.map(newReply) };
-    turns = [...earlier, turn];
-    replaced = earlier === before ? null : replaced;
-    const refresh = draw();
-    let frame = 0;
-    const changed = () => (frame ||= requestAnimationFrame(() => (refresh(), (frame = 0))));
-    document.querySelector("main").scrollTop = 0;
-    const timings = [];
-    // A race is run in turn, since requests that run together share each pass. It may not draft from an earlier reply.
-    for (const [index, name] of names.entries()) {
-      const response = await request("v1/chat/completions", { ...fields, ...methods.get(name), lookup_memory: !racing });
-      timings.push(await follow(turn.replies[index], response, changed));
-    }
-    if (timings.length > 1) turn.verdict = verdict(turn.replies, timings);
-    $("status").textContent = textOf(turn.replies[0].content);
+    await stream(turn, { ...fields, messages: messagesFor(earlier, question), stream: true, return_token_ids: true }, racing);
   } catch (error) {
     const stopped = error.name === "AbortError";
-    if (turn) interrupt(turn, stopped ? "Stopped" : "Cut off");
-    const [reply] = turn?.replies ?? [];
-    if (!reply || !(stopped || reply.content.length || reply.reasoning.length)) turns = before;
-    if (!stopped) await explain(error, earlier, question, racing);
+    interrupt(turn, stopped ? "Stopped" : "Cut off");
+    if (!stopped && !hasText(turn)) {
+      chat.turns.pop();
+      takeBack();
+    }
+    if (!stopped) await explain(error, chat.turns.slice(0, earlier.length), question, again);
   }
   running = null;
   draw();
   if (document.activeElement === document.body || document.activeElement.disabled) $("message").focus();
-  return turns !== before;
 }
 
-async function explain(error, earlier, question, racing) {
+async function explain(error, earlier, question, again) {
   const remembered = earlier.filter((turn) => !turn.forgotten);
   if (error.code !== "context_length_exceeded" || !remembered.length) return notify(error.message);
   const alone = await request("tokenize", { messages: messagesFor([], question) }).then((each) => each.json()).catch(() => null);
-  if (!alone || alone.count >= alone.max_model_len) return notify("This message is too long for the model even by itself; shorten it.");
-  const wasRetry = earlier.length < turns.length;
+  if (!alone) return notify(error.message);
+  if (alone.count >= alone.max_model_len) return notify("This message is too long for the model even by itself; shorten it.");
   notify("The conversation is full: the model's context holds no more.", "Leave out the older half and go on", () => {
     for (const turn of remembered.slice(0, Math.ceil(remembered.length / 2))) turn.forgotten = true;
-    return wasRetry ? retry() : send(racing);
+    again();
   });
 }
 
-async function send(racing) {
+function send(racing) {
   const question = $("message").value;
   if (running) return;
   if (!question.trim()) return notify("The message is empty; type something first.");
-  $("message").value = "";
-  if (!(await answer(turns, question, racing))) $("message").value = [question, $("message").value].filter(Boolean).join("\n\n");
-  save();
+  answer(question, racing, {
+    begin: () => setMessage(""),
+    takeBack: () => setMessage(joined(question, $("message").value)),
+    again: () => send(racing),
+  });
 }
 
-async function retry() {
-  const before = turns;
-  const last = turns.at(-1);
-  if (running || !(await answer(turns.slice(0, -1), last.question, last.replies.length > 1))) return;
-  replaced = before;
-  save();
-  if ($("notice").hidden) offerUndo();
+/** The new answer goes into another conversation, so that the old answer stays stored. */
+function retry() {
+  const [before, last] = [chat, chat.turns.at(-1)];
+  answer(last.question, last.replies.length > 1, {
+    begin: () => branch(chat.turns.slice(0, -1)),
+    takeBack: () => {
+      const failed = chat;
+      before.fields = { ...failed.fields };
+      show(before);
+      failed.discard();
+    },
+    again: retry,
+  });
 }
 
-const connect = () => findModel().then(offerUndo, (error) => notify(error.message));
+const connect = () => findModel().catch((error) => notify(error.message));
 
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   send(event.submitter === $("race"));
 });
-$("ask").addEventListener("input", () => (enableButtons(), save()));
+$("ask").addEventListener("input", ({ target }) => {
+  chat.fields[target.id] = target.value;
+  enableButtons();
+  save();
+});
 $("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
   event.preventDefault();
   send(false);
 });
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
+  notify("");
   connect();
 });
 $("toggle").addEventListener("click", () => showSettings($("settings").hidden));
 $("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", () => replaceTurns([]));
-addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+$("clear").addEventListener("click", () => branch([]));
+$("undo").addEventListener("click", undo);
+$("chats").addEventListener("click", () => showList({ currentKey: chat.key, onOpen: openChat, onDelete: deleteChat }));
+$("close").addEventListener("click", () => $("list").close());
+addEventListener("keydown", (event) => event.key === "Escape" && !isComposing(event) && running?.abort());
+// The second click of a double click would repeat the action, or land on a button that has just moved there.
+addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
+addEventListener("storage", ({ key }) => key === chat.key && save()); // Another tab has written there.
 addEventListener("pagehide", save);
+addEventListener("beforeunload", (event) => {
+  save();
+  if (hasUnsaved()) event.preventDefault();
+});
 
-restore();
-draw();
+show(firstChat() ?? new Chat({ fields: readFields() }));
+if (!chat.turns.length && hasUnreadable()) notify("A stored conversation is damaged or from a later version. It is left as it is.");
 connect();

@@ -2,18 +2,29 @@
 // A reply is { label, reasoning, content, figures, running }, whose two texts are lists of [text, from a draft].
 
 import { events } from "./api.js";
+import { add } from "./elements.js";
 import { renderMarkdown, renderText } from "./markdown.js";
 
 export const textOf = (runs) => runs.map(([text]) => text).join("");
 
 export const newReply = (label) => ({ label, reasoning: [], content: [], figures: "Waiting", running: true });
 
+const areRuns = (runs) => Array.isArray(runs) && runs.every((run) => Array.isArray(run) && typeof run[0] === "string");
+
+/** Whether a stored value has the shape of a turn. */
+export const isTurn = ({ question, replies }) =>
+  typeof question === "string" && replies.length > 0 && replies.every((reply) => areRuns(reply.reasoning) && areRuns(reply.content));
+
+export const hasText = ({ replies }) => replies.some((reply) => reply.content.length || reply.reasoning.length);
+
+const isAnswered = ({ replies }) => Boolean(textOf(replies[0].content).trim());
+
 /** The messages that the model is shown. A question that got no answer is left out. */
 export function history(turns) {
-  return turns.flatMap(({ question, replies, forgotten }) => {
-    const content = textOf(replies[0].content);
-    return forgotten || !content.trim() ? [] : [{ role: "user", content: question }, { role: "assistant", content }];
-  });
+  return turns.filter((turn) => !turn.forgotten && isAnswered(turn)).flatMap(({ question, replies }) => [
+    { role: "user", content: question },
+    { role: "assistant", content: textOf(replies[0].content) },
+  ]);
 }
 
 /** Marks the replies of a turn that have not finished. */
@@ -21,24 +32,26 @@ export function interrupt(turn, figures) {
   for (const reply of turn.replies.filter((each) => each.running)) Object.assign(reply, { figures, running: false });
 }
 
-/** Fills a reply from its stream, and returns its tokens and its speed. */
+/** Fills a reply from its stream, and returns its speed in tokens a second. */
 export async function follow(reply, response, changed) {
-  const timing = { tokens: [], speed: 0 };
+  let [tokens, speed] = [0, 0];
   for await (const { choices: [choice] } of events(response)) {
-    timing.tokens.push(...choice.token_ids);
+    tokens += choice.token_ids.length;
     for (const field of ["reasoning", "content"].filter((each) => choice.delta[each])) {
-      reply[field].push([choice.delta[field], choice.from_draft]);
+      const last = reply[field].at(-1);
+      if (last && last[1] === choice.from_draft) last[0] += choice.delta[field];
+      else reply[field].push([choice.delta[field], choice.from_draft]);
     }
     const figures = choice.speculation;
     if (figures) {
-      timing.speed = figures.decode_seconds && (timing.tokens.length - 1) / figures.decode_seconds;
-      Object.assign(reply, { label: figures.method, figures: describe(timing.speed, choice), running: false });
+      speed = figures.decode_seconds && (tokens - 1) / figures.decode_seconds;
+      Object.assign(reply, { label: figures.method, figures: describe(speed, choice), running: false });
     } else {
-      reply.figures = `${timing.tokens.length} tokens`;
+      reply.figures = `${tokens} tokens`;
     }
     changed();
   }
-  return timing;
+  return speed;
 }
 
 function describe(speed, { speculation: figures, finish_reason: reason }) {
@@ -50,13 +63,10 @@ function describe(speed, { speculation: figures, finish_reason: reason }) {
 }
 
 export function verdict([first, second], [ours, theirs]) {
-  const same = ours.tokens.join() === theirs.tokens.join() ? "the same text" : "another text";
-  if (!ours.speed || !theirs.speed) return `Too short to time, with ${same}.`;
-  return `${first.label} ran at ${(ours.speed / theirs.speed).toFixed(2)}x the speed of ${second.label}, with ${same}.`;
-}
-
-function add(parent, tag, className, textContent = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent }));
+  const isSame = ["reasoning", "content"].every((field) => textOf(first[field]) === textOf(second[field]));
+  const same = isSame ? "the same text" : "another text";
+  if (!ours || !theirs) return `Too short to time, with ${same}.`;
+  return `${first.label} ran at ${(ours / theirs).toFixed(2)}x the speed of ${second.label}, with ${same}.`;
 }
 
 /** Adds a turn to the page, and returns a function that shows its latest state. */
@@ -67,10 +77,15 @@ export function showTurn(log, turn, { onCopy, onRetry }) {
   const cards = turn.replies.map((reply) => {
     const card = row.appendChild(document.getElementById("reply").content.firstElementChild.cloneNode(true));
     card.querySelector(".copy").addEventListener("click", () => onCopy(textOf(reply.content), card.querySelector(".content")));
+    card.addEventListener("click", ({ target }) => {
+      const code = target.matches(".copy-code") && target.closest(".code").querySelector("code");
+      if (code) onCopy(code.textContent, code);
+    });
     return card;
   });
   const result = add(section, "p", "verdict");
-  const about = add(section, "p", "about", `Seed ${turn.seed}${turn.forgotten ? " · no longer shown to the model" : ""} `);
+  const isLeftOut = turn.forgotten || !(turn.replies[0].running || isAnswered(turn));
+  const about = add(section, "p", "about", `Seed ${turn.seed}${isLeftOut ? " · no longer shown to the model" : ""} `);
   if (onRetry) add(about, "button", "retry", "Retry").addEventListener("click", onRetry);
 
   const refresh = () => {

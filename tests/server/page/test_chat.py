@@ -1,67 +1,20 @@
-"""The page, in headless Chromium. FOREDRAFT_SCREENSHOTS names a folder to keep its pictures in."""
+"""Chatting and racing on the page."""
 
-import os
-from pathlib import Path
-
-import pytest
-from browsing import ask, button, needs_browser, open_browser, setting
+from browsing import add_to_requests, answer_with, ask, button, needs_browser, sent_messages, setting
 from playwright.sync_api import expect
+from scripts import Script, save_model_with_markers
 from serving import HELLO, command, serving
 
 from foredraft import LLM, SamplingParams
 
-MARKUP = "<img src=x onerror=\"document.title='hacked'\"><b>bold</b>"
-MARKDOWN = f"""# Title
-**bold** and *slanted*, 2 * 3 * 4, snake_case_name, [a](javascript:alert(1)) ![b](https://example.com/a.png)
-
-1. outer
-   - inner
-
-```python
-a = '*b*' {"c" * 60}
-```
-| A | B |
-|---|---|
-| 1 | 2 |
-
-> quoted"""
-
 pytestmark = needs_browser
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with open_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, request):
-    page, errors, hosts = browser.new_page(), [], set()
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("request", lambda sent: hosts.add(sent.url.split(":")[1]))
-    yield page
-    if folder := os.environ.get("FOREDRAFT_SCREENSHOTS"):
-        page.screenshot(path=Path(folder) / f"{request.node.name}.png")
-    page.close()
-    assert (errors, hosts) == ([], {"//127.0.0.1"})
-
-
-def sent_messages(page, text):
-    with page.expect_request("**/completions") as sent:
-        ask(page, text)
-    return sent.value.post_data_json["messages"]
-
-
-def add_to_requests(page, **fields):
-    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | fields))
 
 
 def test_a_chat_shows_the_reply_with_its_drafts_speed_and_seed(server, library, page):
     page.goto(server.url)
     expect(page.locator("option")).to_have_text(["tree", "smc", "plain"])
     setting(page, "System prompt").fill("Be brief.")
+    setting(page, "Temperature").fill("0.7")
     chat, params = (
         [{"role": "system", "content": "Be brief."}, *HELLO],
         SamplingParams(seed=1, max_tokens=30, temperature=0.7),
@@ -83,40 +36,49 @@ def test_a_race_compares_the_speed_and_the_text(server, page):
     expect(page.locator(".verdict")).to_contain_text("the speed of plain, with the same text")
     expect(page.locator(".reply h2")).to_have_text(["tree", "plain"])
     expect(page.locator(".reply").last.locator(".draft")).to_have_count(0)
+
+
+def test_smc_is_asked_for_and_its_reply_is_marked_as_approximate(server, page):
+    page.goto(server.url)
     setting(page, "Method").select_option("smc")
-    ask(page, "Again")
-    expect(page.locator(".figures").last).to_contain_text("approximate")
+    with page.expect_request("**/completions") as sent:
+        ask(page, "Hello", "Race plain")
+    assert sent.value.post_data_json["smc"] is True
+    expect(page.locator(".figures")).to_contain_text(["approximate", "exact"])
+    expect(page.locator(".reply h2")).to_have_text(["smc", "plain"])
 
 
-def test_markup_stays_text(server, page):
-    add_to_requests(page, guided_choice=[MARKUP])
+def test_a_race_says_when_the_texts_differ(server, page):
+    answer_with(page, "One text", "Two texts")
     page.goto(server.url)
-    ask(page, MARKUP, tokens=100)
-    expect(page.locator(".content, .question")).to_have_text([MARKUP, MARKUP])
-    assert (page.locator("main img, main b").count(), page.title()) == (0, "foredraft")
+    ask(page, "Hello", "Race plain")
+    expect(page.locator(".verdict")).to_have_text("tree ran at 1.00x the speed of plain, with another text.")
+    assert sent_messages(page, "Again")[1] == {"role": "assistant", "content": "One text"}
 
 
-def test_markdown_is_rendered_with_its_drafts_and_copied_as_it_was_written(server, page):
-    add_to_requests(page, guided_choice=[MARKDOWN])
-    page.set_viewport_size({"width": 360, "height": 640})
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+def test_reasoning_has_a_panel_of_its_own_and_is_not_sent_back(tmp_path, monkeypatch, page):
+    template = "{% for each in messages %}{{ each.content }}{% endfor %}{# <think></think> #}"
+    llm = LLM(save_model_with_markers(tmp_path, template), method="plain", threads=1)
+    Script(monkeypatch, llm).say("<think>Is it <b>**2**</b>?</think>It is 2.", "Yes.")
+    with serving(llm) as served:
+        page.goto(served.url)
+        ask(page, "Hello", tokens=100)
+        expect(page.locator(".content")).to_have_text("It is 2.")
+        expect(page.locator(".reasoning")).to_be_hidden()
+        page.get_by_text("Reasoning").click()
+        expect(page.locator(".reasoning")).to_be_visible()
+        expect(page.locator(".reasoning")).to_have_text("Is it <b>**2**</b>?")
+        assert sent_messages(page, "Sure?")[1] == {"role": "assistant", "content": "It is 2."}
+        expect(page.locator(".content").last).to_have_text("Yes.")
+        expect(page.locator("details").last).to_be_hidden()
+
+
+def test_the_page_sets_no_length_or_temperature_of_its_own(server, page):
+    answer_with(page, "Hi")
     page.goto(server.url)
-    ask(page, "Hello", tokens=400)
-    expect(page.locator(".figures")).to_contain_text("exact")
-    shown = {"h3": "Title", "strong": "bold", "em": "slanted", "ol ul li": "inner", "pre": "a = '*b*' " + "c" * 60}
-    for selector, text in (shown | {"th:first-child": "A", "td:last-child": "2", "blockquote": "quoted"}).items():
-        expect(page.locator(f".content {selector}")).to_have_text(text)
-    assert page.locator(".content a").evaluate_all("all => all.map(a => a.href)") == ["https://example.com/a.png"]
-    assert all(
-        text in page.locator(".content").text_content() for text in ("2 * 3 * 4", "snake_case_name", "(javascript:")
-    )
-    assert page.locator(".content pre .draft").count() > 0 == page.locator("main img").count()
-    assert (
-        page.evaluate("[document.documentElement, document.querySelector('main')].map(e => e.scrollWidth)") == [360] * 2
-    )
-    button(page, "Copy").click()
-    expect(page.get_by_role("alert")).to_have_text("Copied.")
-    assert page.evaluate("navigator.clipboard.readText()") == MARKDOWN
+    with page.expect_request("**/completions") as sent:
+        page.get_by_label("Message").press_sequentially("Hello\n")
+    assert sent.value.post_data_json.keys().isdisjoint({"max_tokens", "temperature"})
 
 
 def test_a_key_that_is_only_typed_gives_a_true_race(target, page):
@@ -143,17 +105,6 @@ def test_bad_settings_and_an_empty_message_are_named_and_not_sent(server, page):
     expect(page.locator(".turn")).to_have_count(0)
 
 
-def test_a_send_that_fails_keeps_its_text_and_what_was_typed_since(server, page):
-    held = []
-    page.route("**/completions", lambda route: held.append(route))
-    page.goto(server.url)
-    sent_messages(page, "First")
-    page.get_by_label("Message").fill("Second")
-    held[0].abort()
-    expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached")
-    expect(page.get_by_label("Message")).to_have_value("First\n\nSecond")
-
-
 def test_a_full_conversation_says_so_and_offers_a_way_on(server, page):
     add_to_requests(page, guided_choice=["b" * 29])
     page.goto(server.url)
@@ -168,34 +119,6 @@ def test_a_full_conversation_says_so_and_offers_a_way_on(server, page):
     button(page, "Leave out").click()
     expect(page.locator(".content")).to_have_text(["b" * 29] * 2)
     expect(page.locator(".about").first).to_contain_text("no longer shown to the model")
-
-
-def test_a_reload_a_new_chat_and_a_retry_lose_nothing_and_need_no_mouse(server, page):
-    def press(name):
-        for _ in range(20):
-            if page.evaluate("document.activeElement.textContent") == name:
-                return page.keyboard.press("Enter")
-            page.keyboard.press("Shift+Tab")
-        pytest.fail(f"The keyboard does not reach {name}")
-
-    page.goto(server.url)
-    setting(page, "Method").select_option("plain")
-    setting(page, "Most tokens").fill("20")
-    page.get_by_label("Message").focus()
-    page.keyboard.type("Hello\n")
-    expect(button(page, "Retry")).to_be_visible()
-    page.keyboard.type("Unsent")
-    first = page.locator(".turn").text_content()
-    page.reload()
-    expect(page.locator(".turn")).to_have_text(first)
-    for label, value in (("Message", "Unsent"), ("Most tokens", "20"), ("Method", "plain")):
-        expect(page.get_by_label(label)).to_have_value(value)
-    for name in ("New chat", "Retry"):
-        press(name)
-        expect(button(page, "Undo")).to_be_visible()
-        assert page.locator(".turn").all_text_contents() != [first]
-        press("Undo")
-        expect(page.locator(".turn")).to_have_text(first)
 
 
 def test_stop_ends_the_request_and_moves_no_button(long_model, page):
