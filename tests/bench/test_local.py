@@ -68,6 +68,15 @@ def test_a_backlog_with_a_timeline(bench, model):
     assert (bench.folder / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_run_is_not_reported_for_weights_that_were_replaced(bench, tmp_path):
+    options = ["--model", save_tiny_model(tmp_path / "model"), "--method", "plain", "--max-tokens", 2, "--limit", 1]
+    bench(*options)
+    save_tiny_model(tmp_path / "model", seed=1)
+    assert "in which plain was different (weights was" in bench.error(*options)
+    shutil.rmtree(tmp_path / "model")
+    assert bench.summary(*options)["rows"]
+
+
 def test_methods_are_compared(bench, model, prompt_file):
     records = [record | {"system": "Fill a few cache pages. " * 4} for record in json.loads(prompt_file.read_text())]
     prompt_file.write_text(json.dumps([*records, "too long " * 999]))

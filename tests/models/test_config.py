@@ -191,6 +191,17 @@ def test_dtype_in_either_layout():
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "capped attention"),
         ({"model_type": "gpt_oss", "num_local_experts": 4, "swiglu_limit": 3.0}, "swiglu_limit"),
         ({"model_type": "lfm2", "layer_types": ["conv", "mamba"]}, "mamba"),
+        ({"hidden_size": 10**9}, "hidden_size .* at most"),
+        ({"max_position_embeddings": 10**9}, "max_position_embeddings .* at most 16777216"),
+        (
+            {
+                "model_type": "gemma4_text",
+                "layer_types": None,
+                "num_kv_shared_layers": 1,
+                "per_layer_config": {"1": {"head_dim": 64}},
+            },
+            "layer_types in the model's config is missing",
+        ),
         ({"head_dim": 7}, "head_dim"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from tiny import FAMILIES, save_tiny_model
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft.ops.cpu.backend import CpuBackend
 
 
@@ -34,6 +35,24 @@ def test_stacked_experts(tmp_path, family):
 def test_experts_in_mxfp4(tmp_path):
     original = save_tiny_model(tmp_path / "floats", "gpt_oss")
     assert_agree(save_in_mxfp4(tmp_path / "packed", original), original, quantised=True)
+
+
+def test_longrope_gives_transformers_text_by_default_and_refuses_what_the_short_factors_do_not_cover(tmp_path, caplog):
+    model, greedy = save_tiny_model(tmp_path, "phi3"), SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+
+    def assert_transformers_text(llm, prompt):
+        [result] = llm.generate([prompt], greedy)
+        assert result.token_ids == theirs(model, prompt + result.token_ids[:-1])[len(prompt) - 1 :].argmax(1).tolist()
+
+    with LLM(model, method="plain") as llm:
+        assert "The context is the 32 tokens" in caplog.text
+        assert_transformers_text(llm, TOKENS[:12])
+        assert len(llm.generate([TOKENS[:30]], greedy)[0].token_ids) == 2
+        with pytest.raises(ForedraftError, match="the context holds 32"):
+            llm.generate([TOKENS], greedy)
+    with LLM(model, method="plain", max_context=128) as llm:
+        assert "long factors also apply" in caplog.text
+        assert_transformers_text(llm, TOKENS)
 
 
 def test_biases_and_odd_sizes(tmp_path):

@@ -56,6 +56,7 @@ def test_a_second_start_packs_nothing_and_gives_the_same_bits(cache, model, monk
         pytest.param(lambda data: data[:-1], id="truncated"),
         pytest.param(lambda data: data[:100], id="no weights"),
         pytest.param(lambda data: b"\xff" + data[1:], id="header"),
+        pytest.param(lambda data: b"[" * 30_000 + data[30_000:], id="nested"),
         pytest.param(lambda data: data[:-8192] + bytes(4096) + data[-4096:], id="overwritten"),
     ],
 )
@@ -113,6 +114,12 @@ def test_a_full_disk_is_a_notice_and_leaves_nothing(cache, model, monkeypatch, c
     assert np.isfinite(logits(model)).all()
     assert "No space left on device); set FOREDRAFT_CACHE" in caplog.text
     assert files(cache) == []
+
+
+def test_the_copy_of_private_weights_is_private(cache, model):
+    (model / "model.safetensors").chmod(0o600)
+    logits(model)
+    assert files(cache)[0].stat().st_mode & 0o777 == 0o600
 
 
 def test_starts_at_the_same_time_agree(cache, model):

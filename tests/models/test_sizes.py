@@ -1,6 +1,5 @@
 """The memory that is planned for weights, against what they take once they are loaded."""
 
-
 import pytest
 from block_layouts import LAYOUTS, convert_layout, save_layout
 from blocks_of_weights import random_blocks

@@ -233,6 +233,9 @@ def test_a_folder_is_resumed_only_as_it_was_begun(target, stranger, unbroken, tm
     assert "prompts = " in error(stranger, out, prompts=41)
     assert "the model's" in error(target, out)
     assert "is not empty" in error(stranger, out / "second")
+    (out / "mine/work").mkdir(parents=True)
+    (out / "mine/config.json").write_text("{}")
+    assert "is not empty" in error(stranger, out / "mine")
     with locked(out / "work"):
         assert "Another run" in error(stranger, out)
     assert same_weights(train(stranger, out, *SHORT), unbroken)

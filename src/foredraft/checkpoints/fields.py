@@ -1,6 +1,7 @@
 """Checked access to the fields of a config.json or of a GGUF file's metadata, with errors that name the field."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,11 @@ from foredraft.errors import ForedraftError
 
 Json = Mapping[str, Any]
 
+MAX_COUNT = 1 << 24
+"""The limit of any size in a config. The largest in a real model is a context of ten million tokens."""
 
-def count(fields: Json, name: str, *, default: int | None = None, low: int = 1, high: float = math.inf) -> int:
+
+def count(fields: Json, name: str, *, default: int | None = None, low: int = 1, high: float = MAX_COUNT) -> int:
     value = default if fields.get(name) is None else fields[name]
     if type(value) is not int or value < low:
         raise malformed(name, value, f"a whole number of at least {low}")
@@ -39,7 +43,7 @@ def section(fields: Json, name: str) -> Json:
 
 
 def malformed(name: str, value: object, expected: str) -> ForedraftError:
-    found = "missing" if value is None else repr(value)
+    found = "missing" if value is None else reprlib.repr(value)
     return ForedraftError(f"{name} in the model's config is {found}; it must be {expected}.")
 
 

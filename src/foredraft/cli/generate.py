@@ -156,7 +156,7 @@ def _read_prompt(argument: str | None, stdin: bool | None) -> str:
     if argument is None and not stdin and (stdin is False or (sys.stdin and sys.stdin.isatty())):
         raise ForedraftError("there is no prompt; give one as an argument, on standard input or with --prompts")
     is_alone, piped = argument in (None, "-"), ""
-    if sys.stdin and (is_alone or stdin or (stdin is None and not sys.stdin.isatty())):
+    if sys.stdin and sys.stdin.readable() and (is_alone or stdin or (stdin is None and not sys.stdin.isatty())):
         piped = _read_stdin(beside_argument=not is_alone)
     parts = [part for part in (piped, "" if is_alone else argument) if part and part.strip()]
     if not parts:

@@ -12,6 +12,7 @@ from foredraft.params import SamplingParams
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
+MAX_WIDTH = 1 << 17
 _MAX_LAYERS = 1024
 _MAX_EXPERTS, _MAX_TOP_K, _MAX_TAPS = 4096, 64, 8
 _MAX_HEAD_DIM = 4096
@@ -29,7 +30,7 @@ def read_model(config: Json, read_layer: Callable[[Json, int], LayerSpec]) -> Mo
     return ModelSpec(
         architecture=config["model_type"],
         vocab_size=count(config, "vocab_size"),
-        hidden_size=count(config, "hidden_size"),
+        hidden_size=count(config, "hidden_size", high=MAX_WIDTH),
         layers=tuple(read_layer(config, index) for index in range(layers)),
         norm_eps=positive(config, "rms_norm_eps"),
         tied_head=flag(config, "tie_word_embeddings"),

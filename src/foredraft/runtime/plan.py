@@ -24,6 +24,7 @@ _CHUNK_SHARE = 0.1  # Within that, a larger chunk of a prompt takes at most this
 _CACHE_SHARE = 0.5  # By default the KV cache takes at most this much.
 _GPU_CONTEXT_SHARE = 0.9  # On a GPU, which has little else to hold, it takes up to this much for one whole context.
 
+_MOST_PAGES = 1 << 22  # Memory sets no limit where every layer has a window, since a page then takes none.
 _CHECKPOINT_SEQUENCES = 16  # The transient layers have room for the checkpoints of so many more sequences.
 _BATCHED_CONTEXT = 2048  # A GPU's default batch is so large that its cache counts on only so many tokens a request.
 
@@ -109,7 +110,7 @@ def _default_pages(workload: Workload, max_batch: int, fitting: int) -> int:
     context = pages_for(max(workload.context, 256))
     useful = 2 * (workload.limits.max_batch or DEFAULT_MAX_BATCH) * context
     useful = max(useful, max_batch * min(context, pages_for(_BATCHED_CONTEXT)))
-    pages = min(useful, int(fitting * _CACHE_SHARE))
+    pages = min(useful, int(fitting * _CACHE_SHARE), _MOST_PAGES)
     return max(pages, min(context, int(fitting * _GPU_CONTEXT_SHARE))) if workload.target.backend.accelerated else pages
 
 

@@ -4,7 +4,7 @@ inputs, or experts."""
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, section, unsupported
-from foredraft.models.config import FULL, read_mlp, read_model, read_moe
+from foredraft.models.config import FULL, MAX_WIDTH, read_mlp, read_model, read_moe
 from foredraft.models.families import gemma3
 from foredraft.models.family import Family, GgufLayout, PublishedDrafter
 from foredraft.models.gguf_config import for_each_layer
@@ -62,7 +62,13 @@ def read(config: Json) -> ModelSpec:
     if config.get("use_bidirectional_attention") == "all":
         raise unsupported("bidirectional attention", "causal attention")
     spec = gemma3.as_gemma(config, read_model(config, read_layer))
-    return replace(spec, per_layer_size=count(config, "hidden_size_per_layer_input", default=0, low=0), names=NAMES)
+    shapes = [(each.head_dim, each.kv_heads) for each in spec.attentions]
+    for shape, each in zip(shapes, spec.attentions, strict=True):
+        if each.kv_from is not None and shapes[each.kv_from] != shape:
+            expected = "a list in which the layers that share keys have heads of one size"
+            raise malformed("layer_types", config.get("layer_types"), expected)
+    per_layer_size = count(config, "hidden_size_per_layer_input", default=0, low=0, high=MAX_WIDTH)
+    return replace(spec, per_layer_size=per_layer_size, names=NAMES)
 
 
 def read_gguf_fields(metadata: Json) -> Json:
