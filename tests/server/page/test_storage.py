@@ -73,6 +73,7 @@ def test_tabs_that_go_different_ways_each_keep_their_own(new_tab):
     expect_chat(tab := new_tab(), ["Q1", "A1", "Q3", "A3"])
     button(tab, "Chats").click()
     expect(tab.locator(".opener small")).to_contain_text(["2 turns", "2 turns", "unsent text"])
+    expect(tab.locator(".last-answer")).to_have_text(["A3", "A2", "A1"])
     tab.locator(".opener").last.click()
     expect_chat(tab, ["Q1", "A1"], "Unsent")
 
@@ -221,7 +222,7 @@ def test_a_reload_a_new_chat_and_a_retry_lose_nothing_and_need_no_mouse(server, 
         expect(page.get_by_label(label)).to_have_value(value)
     for name in ("New chat", "Retry"):
         press(name)
-        expect(button(page, "Undo")).to_be_visible()
+        expect(button(page, "Undo")).to_be_enabled()
         assert page.locator(".turn").all_text_contents() != [first]
         press("Undo")
         expect(page.locator(".turn")).to_have_text(first)

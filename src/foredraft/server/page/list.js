@@ -2,6 +2,7 @@
 
 import { allChats } from "./chats.js";
 import { $, add } from "./elements.js";
+import { textOf } from "./turns.js";
 
 const TITLE_LENGTH = 80;
 
@@ -17,6 +18,7 @@ export function showList({ currentKey, onOpen, onDelete }) {
     const when = new Date(chat.updated).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
     const size = `${chat.turns.length} ${chat.turns.length === 1 ? "turn" : "turns"}`;
     add(opener, "span", "", titleOf(chat));
+    add(opener, "span", "last-answer", textOf(chat.turns.at(-1)?.replies[0].content ?? []).slice(0, TITLE_LENGTH));
     add(opener, "small", "", [size, when, chat.fields.message && "unsent text", chat.key === currentKey && "open"].filter(Boolean).join(" · "));
     opener.addEventListener("click", () => ($("list").close(), onOpen(chat.key)));
     add(row, "button", "", "Delete").addEventListener("click", () => {

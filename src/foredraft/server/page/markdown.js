@@ -47,6 +47,7 @@ function open(parent, token) {
   if (style) element.style.cssText = style; // This is the alignment of a table's column.
   if (token.type === "list_item_open" && token.markup !== "*") {
     element.style.listStyleType = `"${token.info}${token.markup} "`; // The number or the minus sign is the reply's own.
+    if (token.info.length > 3) element.style.marginLeft = `${token.info.length - 3}ch`; // A long number needs room.
   }
   return element;
 }

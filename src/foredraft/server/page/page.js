@@ -112,8 +112,8 @@ function throttled(action, milliseconds) {
 
 function enableButtons() {
   $("stop").disabled = !running;
-  for (const id of ["send", "chats"]) $(id).disabled = Boolean(running);
-  $("undo").hidden = Boolean(running) || !chat.previous;
+  for (const id of ["send", "undo", "chats"]) $(id).disabled = Boolean(running);
+  $("undo").hidden = !chat.previous;
   $("clear").disabled = Boolean(running) || !chat.turns.length;
   $("race").disabled = Boolean(running) || $("method").value === "plain";
 }
