@@ -44,7 +44,7 @@ class LLM:
         draft_tokens: int | None = None,
         acceptance: str = "match",
         overlap: bool = False,
-        lookup_memory: bool = True,
+        lookup_memory: bool = False,
         quantize: str | None = None,
         kv_cache_dtype: str = "fp16",
         max_batch: int | None = None,
@@ -90,11 +90,11 @@ class LLM:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        parse_special: bool = True,
+        parse_special: bool = False,
     ) -> list[Result]:
         """Answer conversations, each a list of {"role": ..., "content": ...}. Results come as from `generate`.
 
-        With `parse_special=False`, text that spells a special token stays text, except in a system message.
+        Text that spells a special token stays text. With `parse_special=True` it becomes that token.
         """
         return self._runtime.chat(
             conversations,
@@ -111,7 +111,7 @@ class LLM:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        parse_special: bool = True,
+        parse_special: bool = False,
     ) -> Generator[Piece, None, None]:
         """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
         return self._runtime.stream(

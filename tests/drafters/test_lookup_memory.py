@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tiny import save_renumbered_model
 
 from foredraft import LLM, ForedraftError, SamplingParams
-from foredraft.drafters.base import Context
+from foredraft.drafters.base import Context, FinishedText
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.lookup import LookupDrafter
 from foredraft.drafters.ngrams import STRENGTHS, NgramMemory, last_tokens
@@ -63,7 +63,7 @@ def test_the_oldest_text_makes_room_for_the_newest():
 
 def test_poor_remembered_matches_give_way_and_leave_the_other_rates_alone():
     lookup, ending = LookupDrafter(), list(range(100, 120))
-    lookup.remember_text([*ending, 7])
+    lookup.remember_text(FinishedText([*ending, 7], b""))
 
     def first_node(tokens):
         draft = Draft(1, 1)
@@ -94,7 +94,7 @@ def test_poor_remembered_matches_give_way_and_leave_the_other_rates_alone():
 def test_a_repeated_request_is_drafted_from_its_earlier_reply_until_a_reset(request, method, model, draft):
     model, draft = request.getfixturevalue(model), draft and request.getfixturevalue(draft)
     [plain] = LLM(model, method="plain").generate([PROMPT], SAMPLED)
-    with LLM(model, method=method, draft=draft, draft_tokens=4) as llm:
+    with LLM(model, method=method, draft=draft, draft_tokens=4, lookup_memory=True) as llm:
         *_, first = results = llm.generate([PROMPT], SAMPLED)
         for _ in range(3):  # Beside a draft model, the memory has to earn its acceptance rates.
             results += llm.generate([PROMPT], SAMPLED)
@@ -107,7 +107,7 @@ def test_a_repeated_request_is_drafted_from_its_earlier_reply_until_a_reset(requ
 
 
 def test_the_prompts_of_earlier_requests_are_remembered_too(target):
-    with LLM(target, method="lookup", draft_tokens=4) as llm:
+    with LLM(target, method="lookup", draft_tokens=4, lookup_memory=True) as llm:
         [reply] = llm.generate([PROMPT], SAMPLED)
         llm.reset_prefix_cache()
         llm.generate([[1, *PROMPT, *reply.token_ids]], greedy(1))
@@ -115,7 +115,7 @@ def test_the_prompts_of_earlier_requests_are_remembered_too(target):
 
 
 def test_a_request_that_declines_reuse_neither_reads_nor_feeds_the_memory(target):
-    with LLM(target, method="lookup", draft_tokens=4) as llm:
+    with LLM(target, method="lookup", draft_tokens=4, lookup_memory=True) as llm:
 
         def steps(reuses):
             *_, last = llm._runtime.stream_tokens(PROMPT, SAMPLED, continues=True, reuses_prefix=reuses)
@@ -125,8 +125,8 @@ def test_a_request_that_declines_reuse_neither_reads_nor_feeds_the_memory(target
     assert private == first == private_again > second == 12
 
 
-def test_the_memory_can_be_switched_off(target):
-    with LLM(target, method="lookup", draft_tokens=4, lookup_memory=False) as llm:
+def test_the_memory_is_off_unless_asked_for(target):
+    with LLM(target, method="lookup", draft_tokens=4) as llm:
         first, second = (llm.generate([PROMPT], SAMPLED)[0].stats.steps for _ in range(2))
     assert first == second > 12
     with pytest.raises(ForedraftError, match="lookup_memory must be True or False"):

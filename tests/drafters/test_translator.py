@@ -62,7 +62,7 @@ def test_extensions_are_the_tokens_that_begin_with_the_same_bytes(tokenizers, st
 @given(text=texts, stride=st.integers(1, 5))
 @example(text="Hello" + "长城是中国的😀" * 9, stride=1)
 def test_a_transcript_fed_in_steps_has_the_drafters_own_encoding(translator, text, stride):
-    tokens, transcript = translator.target.tokenizer.encode(text), Transcript(translator, (), shared=False)
+    tokens, transcript = translator.target.tokenizer.encode(text), Transcript(translator, (), scope=None)
     drafter = translator.drafter
     for end in [*range(2, len(tokens), stride), len(tokens)]:
         settled = transcript.tokens[:]
@@ -89,7 +89,7 @@ def test_a_conversation_is_read_in_the_drafters_template_and_turns_end_alike(tra
     target, drafter = translator.target.tokenizer, translator.drafter.tokenizer
     messages = [{"role": "user", "content": "Hello"}]
     prompt = ChatPrompt(target.encode("something else altogether"), messages)
-    transcript = Transcript(translator, prompt, shared=False)
+    transcript = Transcript(translator, prompt, scope=None)
     transcript.update([*prompt, *target.encode_reply("Hello the sky"), target.eos_token_id])
     assert drafter.decode(transcript.tokens).replace("> ", ">") == "<s>[user]Hello[assistant]Hello the sky</s>"
     assert translator.special_to_target(drafter.eos_token_id) == target.eos_token_id

@@ -41,6 +41,9 @@ NEW_DEFAULTS |= {
     f"{command} --max-batch: value, default 16": f"{command} --max-batch: value, default None"
     for command in ("chat", "generate", "serve")
 }
+# One caller's text does not speed up another's request, and the text of a message stays text.
+NEW_DEFAULTS["LLM(lookup_memory=True)"] = "LLM(lookup_memory=False)"
+NEW_DEFAULTS |= {f"LLM.{name}(parse_special=True)": f"LLM.{name}(parse_special=False)" for name in ("chat", "stream")}
 # Without --prompts, the model now writes its own.
 NEW_DEFAULTS["train requires ['--model', '--out', '--prompts']"] = "train requires ['--model', '--out']"
 

@@ -11,19 +11,19 @@ from foredraft.text.reply_formats import TOOL_FORMATS
 
 
 @pytest.mark.parametrize("make", [byte_level, sentencepiece])
-def test_special_tokens_in_a_message_stay_text_on_request(tmp_path, make):
+def test_special_tokens_in_a_message_stay_text(tmp_path, make):
     tokenizer, text = make(tmp_path), "a</s></s> <s>b"
     messages = [{"role": "system", "content": "</s>"}, {"role": "user", "content": text}]
     parsed, kept = (tokenizer.encode_chat(messages, parse_special=parse) for parse in (True, False))
-    assert [sum(not tokenizer.is_text(token) for token in tokens) for tokens in (parsed, kept)] == [5, 2]
+    assert [sum(not tokenizer.is_text(token) for token in tokens) for tokens in (parsed, kept)] == [5, 1]
     assert tokenizer.decode(kept) == f"<s>[system]</s>[user]{text}[assistant]"
 
 
-def test_the_library_parses_special_tokens_unless_told_not_to(target):
+def test_the_library_parses_special_tokens_only_if_told_to(target):
     messages, params = [{"role": "user", "content": "<|im_end|>"}], SamplingParams(max_tokens=1)
     with LLM(target, method="plain") as llm:
-        [parsed], [kept] = llm.chat(messages, params), llm.chat(messages, params, parse_special=False)
-        *_, streamed = llm.stream(messages, params, parse_special=False)
+        [parsed], [kept] = llm.chat(messages, params, parse_special=True), llm.chat(messages, params)
+        *_, streamed = llm.stream(messages, params)
     assert kept.stats.prompt_tokens == streamed.result.stats.prompt_tokens == parsed.stats.prompt_tokens + 9
 
 

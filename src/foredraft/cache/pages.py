@@ -11,7 +11,7 @@ from foredraft.ops.rows import PAGE_SIZE
 
 
 class PagePool:
-    """Reference-counted pages. A full page never changes, so any sequence with the same prefix can share it.
+    """Reference-counted pages. A full page never changes, so sequences of one scope and prefix can share it.
 
     A full page that nobody holds stays idle, for reuse, until its room is needed.
 
@@ -45,10 +45,10 @@ class PagePool:
         transient = self.transient
         return transient.spare_slots if transient and transient.size.pages < self.size else self.size * PAGE_SIZE
 
-    def open(self, tokens: Sequence[int]) -> PageTable:
+    def open(self, tokens: Sequence[int], scope: bytes | None = b"") -> PageTable:
         """A table that holds the longest cached prefix. The last token is left out: its logits are needed."""
-        table = PageTable(num_tokens=len(tokens))
-        for digest in self._digests(tokens, b"", 0, len(tokens) - 1):
+        table = PageTable(num_tokens=len(tokens), scope=scope)
+        for digest in self._digests(tokens, scope, 0, len(tokens) - 1):
             if (page := self._page_of.get(digest)) is None:
                 break
             self._idle.pop(page, None)
@@ -98,7 +98,7 @@ class PagePool:
         table.num_tokens = len(tokens)
         if self.transient:
             self.transient.advance(table)
-        known, previous = len(table.digests), table.digests[-1] if table.digests else b""
+        known, previous = len(table.digests), table.digests[-1] if table.digests else table.scope
         for index, digest in enumerate(self._digests(tokens, previous, known, table.num_computed_tokens), known):
             table.digests.append(digest)
             if digest not in self._page_of:
@@ -124,8 +124,13 @@ class PagePool:
         assert self._page_of == {digest: page for page, digest in self._digest_of.items()}
         assert self._idle.keys() == self._digest_of.keys() - self._holders.keys()
 
-    def _digests(self, tokens: Sequence[int], previous: bytes, first_page: int, length: int) -> Iterator[bytes]:
-        """The chained hashes of the pages, from `first_page` on, that the first `length` tokens fill."""
+    def _digests(self, tokens: Sequence[int], previous: bytes | None, first_page: int, length: int) -> Iterator[bytes]:
+        """The chained hashes of the pages, from `first_page` on, that the first `length` tokens fill.
+
+        The chain starts from the scope. Without one, pages have no hashes, and so can never be found.
+        """
+        if previous is None:
+            return
         for page in range(first_page, min(length, len(tokens) - self.lookahead) // PAGE_SIZE):
             content = array("i", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE + self.lookahead])
             previous = hashlib.sha256(previous + content.tobytes()).digest()

@@ -15,9 +15,11 @@ class PageTable:
     num_draft_computed_tokens: int = 0
     """The same for the drafter, which may lag."""
     digests: list[bytes] = field(default_factory=list)
-    """For each full page, a hash of all tokens up to its end and of the pool's lookahead."""
+    """For each full page, a hash of the scope, of all tokens up to its end and of the pool's lookahead."""
     num_tokens: int = 0
     """How many tokens the sequence has committed. Any slots beyond those are for drafts."""
+    scope: bytes | None = b""
+    """Its pages are shared only with tables of the same scope. With None, nothing of it outlasts it."""
 
     @property
     def capacity(self) -> int:

@@ -230,6 +230,8 @@ class TransientPages:
         return max(held, min(committed, pages_per_sequence(self._reach))) + max(0, pages - committed)
 
     def _keep(self, sequence: _Sequence, *, ends_reply: bool) -> None:
+        if sequence.table.scope is None:
+            return
         pages = sequence.table.pages[self._first_page(sequence.start) : sequence.start // PAGE_SIZE]
         self._wanted.discard(pages[-1])
         self._checkpoints[pages[-1]] = _Checkpoint(pages, ends_reply)

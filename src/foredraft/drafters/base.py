@@ -32,11 +32,21 @@ class Context:
     """The tokens that the sequence began with. They are a `ChatPrompt` if the conversation behind them is known."""
     remaining: int | None = None
     """The most tokens that the reply may still have, if that is known."""
+    scope: bytes | None = b""
+    """The caller. Its text may serve only requests of the same scope, and with None, no other request at all."""
 
     @property
     def free_slots(self) -> int:
         """How many cache slots the drafter may write to, counting the last committed token's."""
         return self.table.capacity - len(self.tokens) + 1
+
+
+class FinishedText(list[int]):
+    """The prompt and the reply of a finished request, with the `scope` of its context."""
+
+    def __init__(self, tokens: Sequence[int], scope: bytes) -> None:
+        super().__init__(tokens)
+        self.scope = scope
 
 
 @dataclass(frozen=True)
@@ -155,8 +165,8 @@ class Drafter:
         """The step committed `tokens` after the draft's root. By default this updates the draft's acceptance rates."""
         draft.learn(tokens)
 
-    def remember_text(self, tokens: Sequence[int]) -> None:
-        """A request has finished with this prompt and reply, and later requests are allowed to profit from them."""
+    def remember_text(self, tokens: FinishedText) -> None:
+        """A request has finished with this prompt and reply, and later requests of its scope may profit from them."""
 
     def forget(self) -> None:
         """Drop whatever it remembers of the text of earlier requests. `reset_prefix_cache` calls this."""

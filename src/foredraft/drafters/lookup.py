@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
-from foredraft.drafters.base import Budget, Context, Drafter
+from foredraft.drafters.base import Budget, Context, Drafter, FinishedText
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.ngrams import STRENGTHS, Match, NgramIndex, NgramMemory, last_tokens
 
@@ -17,7 +17,7 @@ _REMEMBERED_PRIORS = (0.05, 0.15, 0.3, 0.4, 0.55, 0.7, 0.85)
 
 
 class LookupDrafter(Drafter):
-    """Drafts by lookup in each sequence's own text, and in any text that `remember_text` has been given."""
+    """Drafts by lookup in each sequence's own text, and in the texts of its scope that `remember_text` was given."""
 
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Context, NgramIndex] = WeakKeyDictionary()
@@ -29,9 +29,9 @@ class LookupDrafter(Drafter):
         for context, draft in drafts.items():
             self.extend(context, draft, draft.root, min_path_prob)
 
-    def remember_text(self, tokens: Sequence[int]) -> None:
+    def remember_text(self, tokens: FinishedText) -> None:
         self._memory = self._memory or NgramMemory()
-        self._memory.add(tokens)
+        self._memory.add(tokens, hash(tokens.scope))
 
     def forget(self) -> None:
         self._memory = None
@@ -46,7 +46,7 @@ class LookupDrafter(Drafter):
         own = index.find(node.path)
         if not (self._memory and context.reuses_prefix) or (own and own.strength == STRENGTHS - 1):
             return own
-        other = self._memory.find(last_tokens(context.tokens, node.path))
+        other = self._memory.find(last_tokens(context.tokens, node.path), hash(context.scope))
         if not (own and other):
             return own or other
         is_better = other.strength > own.strength and self._rate(other).accept_prob > self._rate(own).accept_prob
@@ -71,7 +71,7 @@ class DrafterWithLookup(Drafter):
 
     _lookup: LookupDrafter | None
 
-    def remember_text(self, tokens: Sequence[int]) -> None:
+    def remember_text(self, tokens: FinishedText) -> None:
         if self._lookup:
             self._lookup.remember_text(tokens)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 MEMORY_TOKENS = 2**19
-"""How many tokens of earlier requests are remembered. They take 18 MiB with their index."""
+"""How many tokens of earlier requests are remembered. They take 22 MiB with their index."""
 
 # Matches are sorted into bins that start at these lengths.
 _BIN_STARTS = (1, 2, 3, 4, 6, 9, 16)
@@ -71,32 +71,36 @@ class NgramMemory:
 
     Nothing is ever deleted from the table. A slot may have been taken by another n-gram, or point to text that has been
     overwritten, so each hit is checked against the text. A search reads four slots, however much is stored.
+    Each text has an owner, which is a number, and only a search for the same owner finds it.
     """
 
     def __init__(self, capacity: int = MEMORY_TOKENS) -> None:
         # These are memory views because reading one element of a NumPy array takes several times as long.
         self._text = np.full(capacity + 2, _NO_TOKEN, np.int32).data
         self._next_position = np.zeros(_SLOTS_PER_TOKEN * capacity, np.int32).data
+        self._owners = np.zeros(capacity + 2, np.int64).data
         self._capacity = capacity
         self._end = 0
 
-    def add(self, tokens: Sequence[int]) -> None:
+    def add(self, tokens: Sequence[int], owner: int = 0) -> None:
         """Store a text in place of the oldest. `_NO_TOKEN` on both sides keeps a match from running into another."""
         tokens = tokens[-self._capacity :]
         start = self._end + 1 if self._end + len(tokens) <= self._capacity else 1
         self._end = start + len(tokens)
         text, next_position = np.asarray(self._text), np.asarray(self._next_position)
         text[start : self._end], text[self._end] = tokens, _NO_TOKEN
+        np.asarray(self._owners)[start : self._end] = owner
         for length in _REMEMBERED_LENGTHS:
-            slots = np.fromiter(_hashes(tokens[:-1], length), np.int64) % len(next_position)
+            slots = (np.fromiter(_hashes(tokens[:-1], length), np.int64) ^ owner) % len(next_position)
             np.put(next_position, slots, np.arange(start + length, self._end))
 
-    def find(self, ending: tuple[int, ...]) -> Match | None:
+    def find(self, ending: tuple[int, ...], owner: int = 0) -> Match | None:
         """The token that followed the longest match of `ending`, which is a result of `last_tokens`."""
         text, next_position = self._text, self._next_position
         for length in _REMEMBERED_LENGTHS:
-            position = next_position[hash(ending[-length:]) % len(next_position)]
-            if position and text[position] != _NO_TOKEN and (found := _match_length(text, position, ending)) >= length:
+            position = next_position[(hash(ending[-length:]) ^ owner) % len(next_position)]
+            is_own = position and text[position] != _NO_TOKEN and self._owners[position] == owner
+            if is_own and (found := _match_length(text, position, ending)) >= length:
                 return Match(text[position], _STRENGTH_OF_LENGTH[found], True)
         return None
 

@@ -17,6 +17,7 @@ from operator import sub
 from foredraft.drafters.acceptance import Average
 from foredraft.drafters.draft import PATH_PROB, Draft, Node
 from foredraft.engine.costs import CostCurve, Load
+from foredraft.engine.scheduler import FIXED_DRAFT_ROWS
 
 _PROBE_SHARE = 0.015  # This fraction of the time may go to trying a drafter that does not pay.
 _MIN_PATH_PROB = 0.02  # A less likely draft token is not worth its bookkeeping, even if its row is free.
@@ -52,6 +53,10 @@ class StepBudget:
 
     def charge(self, rows: int, seconds: float) -> None:
         pass
+
+    def most_rows(self, drafts: int) -> int:
+        """The most tokens that each of so many drafts may have verified, which bounds the memory for logits."""
+        return max(1, FIXED_DRAFT_ROWS // max(1, drafts))
 
     def is_resting(self) -> bool:
         """Whether rows are so dear that the drafter should not even be called."""
@@ -177,6 +182,10 @@ class _MeasuredBudget(StepBudget):
         if drafter := self._planner.drafter:
             self._charges.append((rows, seconds))
             self._drafting_seconds += drafter(rows, self._load)
+
+    def most_rows(self, drafts: int) -> int:
+        """The price of rows bounds their total, so one draft may have more than an equal share."""
+        return FIXED_DRAFT_ROWS
 
     def is_resting(self) -> bool:
         return self._rows_price(1) > _RESTING_PRICE

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from foredraft.cache.table import PageTable
-from foredraft.drafters.base import Budget, Context, Drafter, VerifiedTokens
+from foredraft.drafters.base import Budget, Context, Drafter, FinishedText, VerifiedTokens
 from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.budget import StepBudget
 from foredraft.engine.extension import GuardedExtension
@@ -70,8 +70,8 @@ class Drafting:
         """Start drafting for `requests`. `prefills` gives the prompt tokens that the target computes in this step."""
         for request in requests:
             request.draft = Draft(0, 0)  # The request keeps this empty draft if the job fails.
-        resting = budget.is_resting()
-        drafts = {r: draft for r in requests if (draft := r.new_draft() or self._ordinary_draft(r, resting))}
+        resting, rows = budget.is_resting(), budget.most_rows(len(requests))
+        drafts = {r: draft for r in requests if (draft := r.new_draft() or self._ordinary_draft(r, resting, rows))}
         if not (drafts or prefills) or not self.is_free():
             return
         job = _Job(drafts, {request: request.table for request in (*drafts, *prefills)})
@@ -124,7 +124,10 @@ class Drafting:
         if self._speculation.remembers:
             for request in requests:
                 if request.done and request.reuses_prefix and request.params.speculate and self.is_free():
-                    self._guard.call(self._speculation.drafter.remember_text, request.tokens)
+                    assert request.scope is not None
+                    self._guard.call(
+                        self._speculation.drafter.remember_text, FinishedText(request.tokens, request.scope)
+                    )
 
     def forget(self) -> None:
         """Have the drafter forget earlier requests. If a late job is still running, that happens when it ends."""
@@ -172,21 +175,23 @@ class Drafting:
                 if not 0 <= node.path[-1] < self._vocab_size:
                     raise ValueError(f"the draft token {node.path[-1]} is not in the target's vocabulary")
 
-    def _ordinary_draft(self, request: Request, resting: bool) -> Draft | None:
+    def _ordinary_draft(self, request: Request, resting: bool, most_rows: int) -> Draft | None:
         """While the drafter rests, only a request with a grammar gets a draft, since forced tokens are certain."""
-        return None if resting and not request.sampler.grammar else self._guard.call(self._new_draft, request)
+        if resting and not request.sampler.grammar:
+            return None
+        return self._guard.call(self._new_draft, request, most_rows)
 
-    def _new_draft(self, request: Request) -> Draft | None:
+    def _new_draft(self, request: Request, most_rows: int) -> Draft | None:
         """An empty draft, as large as the free cache slots allow. A draft never causes a preemption."""
         limits, pool = self._speculation, self._scheduler.pool
         length, grammar = len(request.tokens), request.sampler.grammar
         if grammar and grammar.costly:
             return None
-        depth = min(limits.max_depth, request.remaining - 1)
-        scratch = max(2 * limits.max_rows, limits.drafter.scratch_slots)  # It may expand more nodes than are verified.
+        depth, rows = min(limits.max_depth, request.remaining - 1), min(limits.max_rows, most_rows)
+        scratch = max(2 * rows, limits.drafter.scratch_slots)  # It may expand more nodes than are verified.
         if not pool.grow(request.table, length + scratch):
-            pool.grow(request.table, length + limits.max_rows)
-        rows = min(limits.max_rows, request.table.capacity - length)
+            pool.grow(request.table, length + rows)
+        rows = min(rows, request.table.capacity - length)
         if not (depth and rows):
             return None
         return Draft(min(depth, rows), rows, grammar if limits.drafter.takes_forced else None)

@@ -1,11 +1,19 @@
-"""Runs the engine on its callers' threads: whoever is waiting for a piece takes the next step for everyone."""
+"""Runs the engine on a thread of its own, for as long as some caller is waiting for it.
 
+A signal handler can raise an exception in a caller's thread at any moment. So a caller never runs the engine and never
+holds one of its locks: it only sets flags and uses queues whose operations are atomic.
+"""
+
+import atexit
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
-from foredraft.engine.interrupts import DeferredInterrupt
 from foredraft.engine.request import Outbox, Request
 from foredraft.engine.step import Engine
 from foredraft.errors import ForedraftError
@@ -13,108 +21,168 @@ from foredraft.results import Piece
 
 CLOSED = "This LLM is closed; make a new one."
 _FORKED = "This process was forked while another thread was generating; make a new LLM in it, or fork while idle."
+PATIENCE_SECONDS = 5.0
+"""Closing the engine, or ending the process, waits this long for a step that is under way."""
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
 
+class _Call(NamedTuple):
+    """The arguments of `Driver.drive`. Only its calls refer to the driver, so an idle thread keeps no model alive."""
+
+    driver: "Driver"
+    until: Callable[[], object]
+    then: Callable[[BaseException | None], None]
+
+
 class Driver:
-    """Makes an engine safe to share between threads, with no thread of its own."""
+    """Makes an engine safe to share between threads."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
-        self._changed = threading.Condition()
-        self._busy = False  # True while a thread is using the engine.
-        self._queued = 0  # The threads waiting in `between_steps`. They go before the next step.
         self._why_closed = CLOSED
+        self._forget_thread()
         _drivers.add(self)
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
+        if (engine := self._engine) is None:
             raise ForedraftError(self._why_closed)
-        return self._engine
+        return engine
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long callers have been waiting without the target finishing a pass."""
+        since, engine = self._busy_since, self._engine
+        return time.monotonic() - max(since, engine.last_pass_time) if since and engine else 0.0
 
     def submit(self, requests: Iterable[Request]) -> None:
         self.engine.scheduler.waiting.extend(requests)
 
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """End the requests. Their pages are freed before any other request could need them."""
+        for request in requests:
+            request.done = True
+
+    def drive(self, until: Callable[[], object], then: Callable[[BaseException | None], None]) -> None:
+        """Have the engine step until a condition holds, and return at once.
+
+        The engine's thread calls `until` between steps, and `then` at the end, with any error that ended the wait.
+        """
+        if not self._serving.locked():  # If several threads are started at once, only one of them stays.
+            threading.Thread(target=_serve, args=(self._calls, self._serving), name="foredraft", daemon=True).start()
+        self._calls.put(_Call(self, until, then))
+
+    def step_until(self, condition: Callable[[], object]) -> None:
+        """Wait while the engine steps, until `condition` holds between two steps."""
+        if not condition():
+            self._wait(condition)
+
     def next_piece(self, outbox: Outbox) -> Piece:
         """Wait for the next piece from the requests that share this outbox."""
-        while not outbox:
-            self._with_engine(self._step, unless=lambda: bool(outbox), patient=True)
+        self.step_until(outbox.__len__)
         item = outbox.popleft()
         if isinstance(item, BaseException):
             raise item
         return item
 
-    def step(self) -> None:
-        """Take one step. This is for a thread that steps on behalf of others and reads their outboxes itself."""
-        self._with_engine(self._step, patient=True)
-
-    def cancel(self, requests: Iterable[Request]) -> None:
-        """Cancel the requests. This never waits, since the garbage collector may call it in the middle of a step."""
-        for request in requests:
-            request.done = True
-        self._with_engine(lambda: None, unless=lambda: self._busy)
-
     def between_steps(self, action: Callable[[], None]) -> None:
-        """Run `action` as soon as the current step has ended, while no other thread uses the engine."""
-        with DeferredInterrupt():
-            with self._changed:
-                self._queued += 1
-            try:
-                self._with_engine(action)
-            finally:
-                with self._changed:
-                    self._queued -= 1
-                    self._changed.notify_all()
+        """Run `action` on the engine's thread as soon as the current step has ended, and wait for it."""
+
+        def act() -> bool:
+            action()
+            return True
+
+        self._wait(act)
 
     def close(self) -> None:
         """Let go of the engine and its memory. Unfinished requests fail when they are next read."""
-        self.between_steps(lambda: setattr(self, "_engine", None))
+        self._engine = None
+        self._finish_step()
 
-    def _step(self) -> None:
-        engine = self.engine
+    def _finish_step(self) -> None:
+        if self._busy_since:
+            with suppress(Empty):
+                self._wait(lambda: True, PATIENCE_SECONDS)
+
+    def _wait(self, until: Callable[[], object], seconds: float | None = None) -> None:
+        reply: SimpleQueue[BaseException | None] = SimpleQueue()
+        has_left = False
         try:
-            engine.step()
-        except BaseException:  # After a fault or a forced stop, other callers recompute their KV cache and go on.
-            engine.scheduler.restart()
-            raise
+            self.drive(lambda: has_left or until(), reply.put)
+            if error := reply.get(timeout=seconds):
+                raise error
+        finally:
+            has_left = True
 
-    def _with_engine(
-        self, action: Callable[[], None], *, unless: Callable[[], bool] = lambda: False, patient: bool = False
-    ) -> None:
-        """Wait for the engine and run `action`, but give up once `unless` holds. A `patient` caller goes last.
+    def _work(self, calls: list[_Call]) -> None:
+        """Step until every call has ended. The error of a step goes to one call, and the others go on."""
+        self._busy_since = time.monotonic()
+        error: BaseException | None = None
+        while calls:
+            ended: list[tuple[_Call, BaseException | None]] = [(calls.pop(0), error)] if error else []
+            while not self._calls.empty():
+                calls += filter(None, [self._calls.get()])
+            calls = [call for call in calls if _goes_on(call, ended)]
+            self._sweep()
+            if not calls:
+                self._busy_since = None
+            for call, outcome in ended:
+                call.then(outcome)
+            error = self._step() if calls else None
 
-        Ctrl-C takes effect only afterwards, so it never finds a request half changed or the engine held.
-        """
-        with DeferredInterrupt() as interrupt:
-            mine = False
-            try:
-                with self._changed:
-                    while not (unless() or interrupt.pending) and (self._busy or (patient and self._queued)):
-                        self._changed.wait()
-                    if unless() or self._busy:  # It can be busy only after an interrupt, which is raised on leaving.
-                        return
-                    mine = self._busy = True
-                action()
-            finally:
-                if mine:
-                    with self._changed:
-                        if self._engine:
-                            self._engine.scheduler.sweep()  # This frees the requests that were cancelled meanwhile.
-                        self._busy = False
-                        self._changed.notify_all()
+    def _step(self) -> BaseException | None:
+        try:
+            self.engine.step()
+        except BaseException as error:
+            if engine := self._engine:  # The requests recompute their KV cache, and go on.
+                engine.scheduler.restart()
+            return error
+        return None
 
-    def _after_fork(self) -> None:
-        """The child has none of the other threads, so their locks and any step of theirs would never end."""
-        if self._busy:
-            self._engine, self._why_closed = None, _FORKED
-        self._changed, self._busy, self._queued = threading.Condition(), False, 0
+    def _sweep(self) -> None:
+        if engine := self._engine:
+            engine.scheduler.sweep()
+
+    def _forget_thread(self) -> None:
+        """The next call starts a thread, which ends when the driver is collected."""
+        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
+        self._serving = threading.Lock()
+        self._busy_since: float | None = None
+        weakref.finalize(self, self._calls.put, None).atexit = False
+
+
+def _serve(calls: SimpleQueue[_Call | None], serving: threading.Lock) -> None:
+    if serving.acquire(blocking=False):
+        while call := calls.get():
+            call.driver._work([call])
+            del call
+
+
+def _goes_on(call: _Call, ended: list[tuple[_Call, BaseException | None]]) -> bool:
+    """Return True if the call wants another step. Otherwise add it to `ended`, with any error of its condition."""
+    try:
+        if not call.until():
+            return True
+        ended.append((call, None))
+    except BaseException as error:
+        ended.append((call, error))
+    return False
 
 
 def _after_fork() -> None:
+    """The child has none of the other threads, so a step that was under way would never end."""
     for driver in _drivers:
-        driver._after_fork()
+        if driver._busy_since:
+            driver._engine, driver._why_closed = None, _FORKED
+        driver._forget_thread()
+
+
+@atexit.register
+def _before_exit() -> None:
+    """A thread that returns from a kernel while the interpreter is being torn down would abort the process."""
+    for driver in list(_drivers):
+        driver._finish_step()
 
 
 os.register_at_fork(after_in_child=_after_fork)

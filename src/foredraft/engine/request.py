@@ -58,6 +58,7 @@ class Request:
         text: TextStream,
         outbox: Outbox,
         reuses_prefix: bool = True,
+        scope: bytes | None = b"",
         group: object = None,
     ) -> None:
         self.tokens = list(prompt)
@@ -65,13 +66,16 @@ class Request:
         self.sampler = sampler
         self.table = PageTable()
         self.outbox = outbox
+        self.scope = scope
+        """The caller, with whose other requests it shares cached text. With None it leaves nothing behind."""
+        reuses_prefix &= scope is not None
         self.reuses_prefix = reuses_prefix and params.prompt_logprobs is None
         self.group = group
         """What the requests of one call have in common. The scheduler shares the batch equally between groups."""
-        self.steps_running: int | None = None
-        """How many steps have passed since it last entered the batch, or None if it never has."""
+        self.turn_steps = 0
+        """For how many more decoding steps it keeps its place, if another group is waiting for one."""
         self.serial = next(_serials)
-        self.context = Context([], PageTable(), sampler, reuses_prefix, prompt)
+        self.context = Context([], PageTable(), sampler, reuses_prefix, prompt, scope=scope)
         self.draft: Draft | None = None
         """The draft of what follows `tokens`. It is held from when it is made until it is verified."""
         self.last_step = 0
@@ -124,7 +128,7 @@ class Request:
 
     def start(self, table: PageTable) -> None:
         """Begin running with these cache pages, for the first time or after a preemption."""
-        self.table, self.draft, self.steps_running = table, None, 0
+        self.table, self.draft = table, None
         if self._started is None:
             self._started = time.perf_counter()
             self._stats.cached_tokens = table.num_computed_tokens

@@ -1,6 +1,6 @@
 """Continuous batching with chunked prefill: which requests run in a step, and which are preempted for lack of cache."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection
 
 from foredraft.cache.pages import PagePool
@@ -8,12 +8,16 @@ from foredraft.cache.table import PageTable
 from foredraft.cache.transient import TransientPages
 from foredraft.engine.pacing import PrefillPacer
 from foredraft.engine.request import Request
+from foredraft.engine.waiting import WaitingQueue
+from foredraft.errors import ForedraftError
 from foredraft.ops.rows import PAGE_SIZE
 
-# The most `Request.fixed_draft_rows` in one pass, which bounds the memory for logits. The first request may exceed it.
+# The most rows in one pass for drafts that no budget prices, which bounds the memory for logits.
 FIXED_DRAFT_ROWS = 1024
-# After this many steps in a full batch, a request makes way for one of another group that has not run at all.
+# After this many decoding steps, a request makes way for a group that has no place at all.
 TURN_STEPS = 512
+# A turn lasts a step for every so many tokens that were recomputed for it, so that recomputing takes little of it.
+_RECOMPUTED_PER_STEP = 4
 # A chat template adds at most this many tokens after the last message, to begin the reply.
 _HEADER_TOKENS = 16
 
@@ -21,7 +25,14 @@ _HEADER_TOKENS = 16
 class Scheduler:
     """Shares the batch equally between groups of requests, and is otherwise first come, first served.
 
-    The newest request of the largest group is preempted first. It later recomputes what the prefix cache has lost.
+    A request is preempted for one of three reasons, and later recomputes what the prefix cache has lost.
+
+    1. The running requests have outgrown the cache. The newest request of the largest group goes.
+    2. Its group has at least two places more than that of the next waiting request.
+    3. It has had its turn, and the group of the next waiting request has no place.
+
+    Whoever makes way goes behind the request that it made way for, and nothing passes a request that does not fit yet.
+    So every step computes something, and a group waits for at most one turn of each other group.
     """
 
     def __init__(
@@ -37,8 +48,7 @@ class Scheduler:
         self.pool = PagePool(pages, lookahead, transient)
         self.pacer = PrefillPacer(prefill_rows)
         self._turn_ends = turn_ends
-        self.waiting: deque[Request] = deque()
-        """The requests that hold no pages yet. Any thread may append to it."""
+        self.waiting = WaitingQueue()
         self.running: list[Request] = []
         self.preemptions = 0
         self.max_batch = max_batch
@@ -53,15 +63,11 @@ class Scheduler:
         self.sweep()
         preempted = self._reserve()
         room = self.pacer.rows(sum(request.num_pending_tokens == 1 for request in self.running))
-        plan, fixed_rows = {}, 0
-        while not preempted and self._admit(room):
+        while not (preempted and self.running) and self._admit(room):
             pass
-        for request in self.running:
-            request.steps_running = (request.steps_running or 0) + 1
-            if request.num_pending_tokens == 1:
-                rows = request.fixed_draft_rows
-                if not (rows and fixed_rows) or fixed_rows + rows <= FIXED_DRAFT_ROWS:
-                    plan[request], fixed_rows = 1, fixed_rows + rows
+        plan = dict.fromkeys(self._decoding(), 1)
+        for request in plan:
+            request.turn_steps -= request.is_decoding
         plan |= _share_prefill(self._prefilling(), room)
         return {request: count for request, count in plan.items() if request.ready or not request.is_decoding} or plan
 
@@ -80,9 +86,23 @@ class Scheduler:
     def restart(self) -> None:
         """Requeue every request with an empty cache. After an interrupted step, the page counts cannot be trusted."""
         self.pool = PagePool(self.pool.size, self.pool.lookahead, self.pool.transient)
-        survivors = [request for request in self.running if not request.done and request not in tuple(self.waiting)]
-        self.running = []
-        self.waiting.extendleft(reversed(survivors))
+        waiting, running, self.running = set(self.waiting), self.running, []
+        for request in reversed(running):
+            if not request.done and request not in waiting:
+                self.waiting.put_back(request, last=False)
+
+    def _decoding(self) -> list[Request]:
+        """The requests that have one token to compute. If their fixed rows overfill a pass, they take turns."""
+        requests = [request for request in self.running if request.num_pending_tokens == 1]
+        if sum(request.fixed_draft_rows for request in requests) <= FIXED_DRAFT_ROWS:
+            return requests
+        chosen, total = [], 0
+        for request in sorted(requests, key=lambda each: each.last_step):
+            rows = request.fixed_draft_rows
+            if not (rows and total) or total + rows <= FIXED_DRAFT_ROWS:
+                chosen.append(request)
+                total += rows
+        return chosen
 
     def _prefilling(self) -> list[Request]:
         return [request for request in self.running if request.num_pending_tokens > 1]
@@ -92,16 +112,18 @@ class Scheduler:
         before = self.preemptions
         for request in list(self.running):
             while request in self.running and not self.pool.grow(request.table, request.slots):
-                self._preempt(self._newest_of_largest_group())
+                self._preempt(self._newest_of_largest_group(), last=False)
         return self.preemptions > before
 
     def _admit(self, room: int) -> bool:
-        """Start a waiting request, if the batch and the cache have room or another request must make way."""
-        if (request := self._next_waiting()) is None or not self._may_prefill(request, room):
+        """Start the next waiting request, or preempt one that must make way for it. Returns whether to try again."""
+        if not self.waiting:
             return False
-        if len(self.running) == self.max_batch and not self._make_way(request):
+        if (request := self.waiting.first(self._group_sizes())) is None or not self._may_prefill(request, room):
             return False
-        table = self.pool.open(request.tokens if request.reuses_prefix else ())
+        if len(self.running) == self.max_batch:
+            return self._make_way(request)
+        table = self.pool.open(request.tokens if request.reuses_prefix else (), request.scope)
         table.num_tokens = len(request.tokens)
         is_coming = self._next_page_is_coming(request, table)
         if is_coming or not self.pool.grow(table, request.slots):
@@ -110,6 +132,8 @@ class Scheduler:
         if self.pool.transient:
             self.pool.transient.want_checkpoints(table, self._resume_points(request.tokens, table))
         request.start(table)
+        recomputed = request.num_pending_tokens if request.generated else 0
+        request.turn_steps = max(TURN_STEPS, recomputed // _RECOMPUTED_PER_STEP)
         self.running.append(request)
         self.waiting.remove(request)
         return True
@@ -124,19 +148,6 @@ class Scheduler:
         lengths = [*ends[:1], max([len(tokens) - _HEADER_TOKENS, *ends[-1:]])]
         return [len(table.digests) * PAGE_SIZE, *(length - self.pool.lookahead for length in lengths)]
 
-    def _next_waiting(self) -> Request | None:
-        """Return the first waiting request among those whose groups have the fewest running."""
-        while self.waiting and self.waiting[0].done:
-            self.waiting.popleft()
-        if not self.waiting:
-            return None
-        first, sizes = self.waiting[0], Counter(request.group for request in self.running)
-        if not sizes[first.group] or first.group is self.waiting[-1].group:  # This spares a long queue the search.
-            return first
-        return min(
-            (each for each in self.waiting.copy() if not each.done), key=lambda each: sizes[each.group], default=None
-        )
-
     def _may_prefill(self, request: Request, room: int) -> bool:
         """Whether this step has prefill rows to spare, or the request is shorter than another group's backlog."""
         prefilling = self._prefilling()
@@ -146,23 +157,29 @@ class Scheduler:
 
     def _make_way(self, request: Request) -> bool:
         """Preempt a request of a group that has more than its share, or has had its turn. Returns whether any did."""
-        sizes = Counter(other.group for other in self.running)
-        if max(sizes.values(), default=0) > sizes[request.group] + 1:
-            self._preempt(self._newest_of_largest_group())
-            return True
-        is_new = request.steps_running is None and not sizes[request.group]
-        for other in self.running if is_new else ():
-            if (other.steps_running or 0) > TURN_STEPS and other.is_decoding:
-                self._preempt(other, at_end=True)
-                return True
-        return False
+        sizes = self._group_sizes()
+        if not sizes:  # Nothing else holds any of the cache, so waiting would not help.
+            request.fail(ForedraftError("The request does not fit the KV cache; shorten it, or raise cache_tokens."))
+        elif max(sizes.values()) > sizes[request.group] + 1:
+            self._preempt(self._newest_of_largest_group(), last=True)
+        elif (
+            not sizes[request.group]
+            and (longest := min(self.running, key=lambda each: each.turn_steps)).turn_steps <= 0
+        ):
+            self._preempt(longest, last=True)
+        else:
+            return False
+        return True
+
+    def _group_sizes(self) -> Counter[object]:
+        return Counter(request.group for request in self.running)
 
     def _newest_of_largest_group(self) -> Request:
-        sizes = Counter(request.group for request in self.running)
+        sizes = self._group_sizes()
         return max(reversed(self.running), key=lambda request: sizes[request.group])
 
-    def _preempt(self, request: Request, *, at_end: bool = False) -> None:
-        (self.waiting.append if at_end else self.waiting.appendleft)(request)
+    def _preempt(self, request: Request, *, last: bool) -> None:
+        self.waiting.put_back(request, last=last)
         self._evict(request)
         self.preemptions += 1
 
@@ -172,7 +189,8 @@ class Scheduler:
         if not request.reuses_prefix or end >= len(request.tokens):
             return False
         key = request.tokens[: end + self.pool.lookahead]
-        return any(other.table.num_computed_tokens < end and other.tokens[: len(key)] == key for other in self.running)
+        own = (other for other in self.running if other.scope == request.scope)
+        return any(other.table.num_computed_tokens < end and other.tokens[: len(key)] == key for other in own)
 
     def _evict(self, request: Request) -> None:
         self.pool.close(request.table)

@@ -44,6 +44,8 @@ class Engine:
         self.scheduler = scheduler
         self.speculation = speculation
         self.timeline = Timeline()
+        self.last_pass_time = 0.0
+        """When the target last finished a pass, by `time.monotonic`."""
         self.drafting = Drafting(speculation, scheduler, self.timeline, target.config.vocab_size)
         self._overlap = Overlap(speculation, self.drafting.accuracy)
 
@@ -60,6 +62,7 @@ class Engine:
                 new_tokens = self._commit(batch, outputs)
         finally:
             self.drafting.finish()  # Under overlap, the other batch was being drafted meanwhile.
+        self.last_pass_time = time.monotonic()
         self.drafting.learn(batch.drafts, new_tokens)
         self.drafting.remember(new_tokens)
         self.scheduler.end_step()
@@ -104,7 +107,7 @@ class Engine:
         self.drafting.start(undrafted, {} if meanwhile else batch.prefills, batch.placement, budget)
         self.drafting.finish()
 
-        batch.drafts = {request: self._take_draft(request) for request in verify}
+        batch.drafts = {request: self._take_draft(request, budget.most_rows(len(verify))) for request in verify}
         budget.reserve(sum(request.adopt(draft) for request, draft in batch.drafts.items()))
         batch.draft_nodes = _select(batch.drafts, budget)
         batch.extension = self.drafting.extend_pass(batch.draft_nodes, batch.prefills)
@@ -117,13 +120,13 @@ class Engine:
             later = batch.placement.planner.begin(count, count, context=context, hidden_seconds=budget.pass_seconds)
             self.drafting.start(meanwhile, batch.prefills, batch.placement, later, in_background=True)
 
-    def _take_draft(self, request: Request) -> Draft:
+    def _take_draft(self, request: Request, most_rows: int) -> Draft:
         """Take a request's draft, reserve the target's cache slots for it, and cut it to the slots that there are."""
         draft, request.draft = request.draft, None
         assert draft
         length = len(request.tokens)
-        self.scheduler.pool.grow(request.table, length + len(draft.best()))
-        draft.max_rows = min(draft.max_rows, request.table.capacity - length)
+        self.scheduler.pool.grow(request.table, length + min(len(draft.best()), most_rows))
+        draft.max_rows = min(draft.max_rows, most_rows, request.table.capacity - length)
         return draft
 
     def _verify(self, batch: Batch) -> dict[Request, RequestOutputs]:

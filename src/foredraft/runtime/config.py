@@ -25,7 +25,6 @@ class RuntimeConfig:
     acceptance: str = "match"
     overlap: bool = False
     lookup_memory: bool = False
-    """Off unless asked for, so that nothing which measures speed or serves several clients has it by accident."""
     quantize: str | None = None
     kv_cache_dtype: str = "fp16"
     max_batch: int | None = None

@@ -88,7 +88,7 @@ class Runtime:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        parse_special: bool = True,
+        parse_special: bool = False,
     ) -> list[Result]:
         """Answer conversations, each a list of {"role": ..., "content": ...}. Results come as from `generate`."""
         several = _as_list("conversations", [conversations] if _is_conversation(conversations) else conversations)
@@ -104,7 +104,7 @@ class Runtime:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        parse_special: bool = True,
+        parse_special: bool = False,
         on_prefill: OnPrefill | None = None,
     ) -> Generator[Piece, None, None]:
         """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
@@ -144,14 +144,14 @@ class Runtime:
         prompt: Prompt | Conversation,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        parse_special: bool = True,
+        parse_special: bool = False,
     ) -> list[int]:
         """The token ids of a text, a list of ids or a conversation, checked to leave room for a reply."""
         if _is_conversation(prompt):
             tokens = self.tokenizer.encode_chat(
                 prompt, chat_template, chat_template_kwargs, self.max_context, parse_special=parse_special
             )
-        elif chat_template is not None or chat_template_kwargs or not parse_special:
+        elif chat_template is not None or chat_template_kwargs or parse_special:
             raise ForedraftError(
                 "A chat template and parse_special apply only to a conversation; give a list of messages."
             )
@@ -181,6 +181,7 @@ class Runtime:
         continues: bool,
         layout: ReplyLayout | None = None,
         reuses_prefix: bool = True,
+        scope: bytes | None = b"",
         group: object = None,
         grammar_seconds: float = DEFAULT_SECONDS,
     ) -> list[Request]:
@@ -188,7 +189,8 @@ class Runtime:
 
         `continues` says that the output carries on the prompt's own text, as a completion does and a chat reply does
         not. Without an `outbox`, each request gets its own. A `layout` is for a reply that will be parsed. Requests
-        with the same `group` count as one client of the scheduler, and by default these samples form a group.
+        with the same `group` count as one client of the scheduler, and by default these samples form a group. Requests
+        share cached prefixes, remembered text and compiled grammars only within a `scope`, and with None not at all.
         """
         if not isinstance(params, SamplingParams | None):
             raise ForedraftError(f"params must be a SamplingParams, not {type(params).__name__}.")
@@ -215,7 +217,7 @@ class Runtime:
             max_length = max_length_with_particles(smc, len(prompt), max_length, self.engine.scheduler.pool)
         is_continued, group = isinstance(prompt, ContinuedPrompt), group or object()
         written = layout.written if layout else (prompt.written or "") if isinstance(prompt, ContinuedPrompt) else ""
-        grammar = self._grammar(params, layout, written, grammar_seconds)
+        grammar = self._grammar(params, layout, written, grammar_seconds, scope)
         context = prompt if continues or is_continued else ()
         rewrites = None if continues or layout else self._rewrites
         return [
@@ -237,6 +239,7 @@ class Runtime:
                 text=TextStream(self.tokenizer, context, params.stop, layout, rewrites),
                 outbox=Outbox() if outbox is None else outbox,
                 reuses_prefix=reuses_prefix,
+                scope=scope,
                 group=group,
             )
             for index in range(params.n)
@@ -248,12 +251,12 @@ class Runtime:
         return spec and replace(spec, any_spacing=bool(written))
 
     def _grammar(
-        self, params: SamplingParams, layout: ReplyLayout | None, written: str, seconds: float
+        self, params: SamplingParams, layout: ReplyLayout | None, written: str, seconds: float, scope: bytes | None
     ) -> Grammar | None:
         """If what a continued message holds does not start the structure, as prose does not, the structure follows."""
         if (spec := self.grammar_spec(params, layout, written)) is None:
             return None
-        grammar = self.grammars.start(spec, seconds)
+        grammar = self.grammars.start(spec, seconds, scope)
         return (self.grammars.after_text(grammar, written.lstrip()) if written else None) or grammar
 
     def _smc_for(self, params: SamplingParams) -> SMCParams | None:
@@ -297,13 +300,13 @@ class Runtime:
         return pieces()
 
     def _follow_prefill(self, request: Request, on_prefill: OnPrefill) -> None:
-        total, has_told = len(request.tokens), False
+        total, read, has_told = len(request.tokens), 0, False
         try:
             while not request.outbox:
-                self.driver.step()
+                self.driver.step_until(lambda: request.outbox or request.table.num_computed_tokens != read)  # noqa: B023
                 if not request.outbox:
-                    has_told = True
-                    on_prefill(request.table.num_computed_tokens, total)
+                    read, has_told = request.table.num_computed_tokens, True
+                    on_prefill(read, total)
         finally:
             if has_told:
                 on_prefill(total, total)
@@ -313,17 +316,18 @@ class Runtime:
         if len(each) != len(prompts):
             raise ForedraftError(f"There are {len(each)} params for {len(prompts)} prompts; give one, or one each.")
         make = partial(self.make_requests, continues=continues, group=object())
-        groups = [make(*pair, Outbox()) for pair in zip(prompts, each, strict=True)]
-        requests = [request for group in groups for request in group]
+        requests = [request for pair in zip(prompts, each, strict=True) for request in make(*pair)]
         try:
             self.driver.submit(requests)
-            results: list[Result] = []
-            for group in groups:
-                finished = [piece.result for piece in self._read(group[0].outbox, len(group)) if piece.result]
-                results += sorted(finished, key=lambda result: result.index)
-            return results
+            return list(map(self._result, requests))
         finally:
             self.driver.cancel(requests)
+
+    def _result(self, request: Request) -> Result:
+        self.driver.step_until(lambda: request.done)
+        *_, last = self._read(request.outbox, 1)
+        assert last.result
+        return last.result
 
     def _read(self, outbox: Outbox, samples: int) -> Generator[Piece, None, None]:
         while samples:

@@ -73,6 +73,8 @@ class Grammar:
 
     def allowed(self) -> NDArray[np.bool_]:
         """Return the mask bool[vocab_size] of the tokens that may come next. EOS may once the reply is complete."""
+        if self._allowed is not None:  # Callers share a grammar's first state, and must not have to take its lock.
+            return self._allowed
         with self._lock:
             if self._allowed is None:
                 started = time.thread_time()

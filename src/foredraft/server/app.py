@@ -64,7 +64,7 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
 
     @app.get("/health")
     async def health() -> Response:
-        failure = service.runner.failure
+        failure = service.runner.trouble()
         return failure.response() if failure else json_response({"status": "ok", "replica": replica})
 
     @app.get("/metrics", response_class=Response, responses={"200": {"content": {"text/plain": {}}}})

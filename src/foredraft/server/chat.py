@@ -9,6 +9,7 @@ from foredraft.server.errors import ApiError
 from foredraft.server.protocols.bodies import AllowedTools, ChatBody, Tool
 from foredraft.server.protocols.bodies import Message as MessageBody
 from foredraft.text.chat_format import ChatFormat, parse_arguments, tagged_result
+from foredraft.text.control_tokens import ControlTokens
 from foredraft.text.messages import Message, check_messages
 from foredraft.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, Function, ReplyLayout, Thinking
 
@@ -17,8 +18,13 @@ _TOOLS_PROMPT = (
 )
 
 
-def conversation(body: ChatBody, chat_format: ChatFormat) -> tuple[list[Message], dict[str, Any]]:
-    """Return the messages and the template's variables. A template that renders no tools is given them as text."""
+def conversation(
+    body: ChatBody, chat_format: ChatFormat, control: ControlTokens | None = None
+) -> tuple[list[Message], dict[str, Any]]:
+    """Return the messages and the template's variables. A template that renders no tools is given them as text.
+
+    With `control`, what the client wrote is marked as text, before any markers are added to it here.
+    """
     if body.tools and not chat_format.knows_tool_format:
         raise ApiError(
             400,
@@ -29,6 +35,9 @@ def conversation(body: ChatBody, chat_format: ChatFormat) -> tuple[list[Message]
     messages = list(map(chat_format.with_known_role, check_messages(list(map(_template_message, body.messages)))))
     messages[1:] = (each | {"role": "system"} if each["role"] == "developer" else each for each in messages[1:])
     variables, tools = body.template_variables(), [tool.model_dump(exclude_unset=True) for tool in body.tools]
+    if control:
+        messages, variables = control.mark_messages(messages), control.mark_variables(variables)
+        tools = control.mark_variables({"tools": tools})["tools"]
     if chat_format.renders_tools:
         messages = [chat_format.with_tagged_result(chat_format.with_rendered_calls(each)) for each in messages]
         variables |= {"tools": tools} if tools else {}

@@ -26,6 +26,9 @@ from foredraft.server.settings import ServerSettings, is_loopback
 
 _APP = "foredraft"
 _REMEDY = "install a supported version with `pip install 'foredraft[ray]'`"
+_PATIENCE = (
+    10  # Replacing a replica ends its requests, so a slow step gets this many times as long as /health gives it.
+)
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -58,10 +61,10 @@ class Replica:
         return self._app
 
     def check_health(self) -> None:
-        """Ray replaces a replica whose engine has died, or that listens where it should not."""
+        """Ray replaces a replica whose engine has died or is stuck, or that listens where it should not."""
         if self._is_local:
             _check_loopback([psutil.Process()])
-        if failure := self._app.state.service.runner.failure:
+        if failure := self._app.state.service.runner.trouble(_PATIENCE):
             raise RuntimeError(str(failure))
 
 

@@ -11,6 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from foredraft.results import Piece
 from foredraft.server import settings as limits
+from foredraft.server.callers import caller_scope
 from foredraft.server.errors import as_api_error, to_json
 from foredraft.server.guard import BODY_BYTES
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
@@ -40,7 +41,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._raw_send, self._outcome, self._body_bytes = send, "dropped", scope[BODY_BYTES]
-        tasks = [asyncio.create_task(self._answer()), asyncio.create_task(_disconnection(receive))]
+        tasks = [asyncio.create_task(self._answer(scope)), asyncio.create_task(_disconnection(receive))]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -49,13 +50,13 @@ class Exchange(Response):
             await asyncio.gather(*tasks, return_exceptions=True)
             self._service.metrics.count_request(self._outcome)
 
-    async def _answer(self) -> None:
+    async def _answer(self, connection: Scope) -> None:
         service, body = self._service, self._body
         try:
             service.check_name(body.model)
             params = await service.workers.run(self._body_bytes, body.params)
             with service.admit(body, params):
-                reply = await service.prepare(body, params, self._body_bytes)
+                reply = await service.prepare(body, params, caller_scope(connection, body), self._body_bytes)
                 self._has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
                 service.runner.submit(job := Job([sample.request for sample in reply.samples]))
                 try:

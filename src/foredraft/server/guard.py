@@ -77,9 +77,7 @@ class Guard:
     def _check_key(self, headers: Headers) -> None:
         if (key := self._settings.api_key) is None:
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        offered = (given.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        if not any(secrets.compare_digest(each.encode(), key.encode()) for each in offered):
+        if not any(secrets.compare_digest(each.encode(), key.encode()) for each in offered_keys(headers)):
             message = "The API key is missing or wrong; send 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
@@ -107,6 +105,12 @@ class Guard:
                         raise ApiError(429, message, code="queue_full", headers=_CLOSE | {"Retry-After": "1"})
         except TimeoutError:
             raise ApiError(408, "The body took too long to arrive; send it again.", headers=_CLOSE) from None
+
+
+def offered_keys(headers: Headers) -> tuple[str, str]:
+    """A request's bearer token and its `X-Api-Key`, each of which may be empty."""
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    return given.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
 
 
 def _host_name(url: str) -> str:

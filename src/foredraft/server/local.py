@@ -1,10 +1,12 @@
 """Serves from this process, with uvicorn."""
 
 import asyncio
+import faulthandler
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -15,6 +17,7 @@ from foredraft.server.settings import ServerSettings
 _KEEP_ALIVE_SECONDS = 75  # Clients and proxies keep idle connections for less, so they close them first.
 # The engine takes the GIL back after each forward pass, and by default would wait 5 ms for a busy worker every time.
 _SWITCH_SECONDS = 0.001
+_EXIT_SECONDS = 20  # A process that is still there this long after the drain is ended by force.
 
 
 def bind(settings: ServerSettings) -> socket.socket:
@@ -45,13 +48,27 @@ class Server(uvicorn.Server):
         timeouts = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": settings.drain_seconds + 5}
         super().__init__(uvicorn.Config(app, log_level="warning", ws="none", **timeouts))  # type: ignore[arg-type]
         self._drain_seconds = settings.drain_seconds
-        self._close = app.state.service.close
+        self._runner = app.state.service.runner
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Also start a watchdog, which needs no other thread's help, and prints where each was stuck."""
+        if not self.should_exit and sys.__stderr__:
+            faulthandler.dump_traceback_later(self._drain_seconds + _EXIT_SECONDS, exit=True, file=sys.__stderr__)
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._close)
+        deadline = asyncio.create_task(self._end_drain())
         await super().shutdown(sockets)
         deadline.cancel()
-        self._close()  # After a second Ctrl-C, uvicorn skips the application's own shutdown.
+        self._runner.close()  # After a second Ctrl-C, uvicorn skips the application's own shutdown.
+
+    async def _end_drain(self) -> None:
+        """Fail the open requests when their time is up, or sooner if the engine is stuck."""
+        for _ in range(self._drain_seconds):
+            if self._runner.trouble():
+                break
+            await asyncio.sleep(1)
+        self._runner.close()
 
 
 def run(app: FastAPI, settings: ServerSettings, listener: socket.socket, announce: Callable[[str], None]) -> None:

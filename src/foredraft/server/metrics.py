@@ -32,7 +32,7 @@ class Metrics:
         scheduler = engine.scheduler
         gauge("engine_up", "1 while the engine takes requests", alive)
         gauge("samples_running", "Samples in the batch", lambda: len(scheduler.running))
-        gauge("samples_waiting", "Samples in the queue", lambda: sum(not r.done for r in scheduler.waiting.copy()))
+        gauge("samples_waiting", "Samples in the queue", lambda: sum(not r.done for r in scheduler.waiting))
         gauge("cache_pages", "Pages in the KV cache", lambda: scheduler.pool.size)
         gauge("cache_pages_used", "Pages that samples hold", lambda: scheduler.pool.size - scheduler.pool.available)
         gauge("preemptions", "Times that a sample gave up its pages", lambda: scheduler.preemptions)

@@ -1,14 +1,15 @@
-"""Runs the engine on a thread of its own while any request is open, and hands its output to the event loop."""
+"""Has the engine step while any request is open, and hands its output to the event loop."""
 
 import asyncio
 import logging
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Request
 from foredraft.results import Piece
+from foredraft.server import settings as limits
 from foredraft.server.errors import ApiError
 
 Delivery = list[tuple[int, Piece | BaseException]]
@@ -34,63 +35,57 @@ class Job:
         return delivery
 
     def deliver(self, delivery: Delivery) -> None:
-        if delivery and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._deliveries.put_nowait, delivery)
+        if delivery:
+            with suppress(RuntimeError):  # The event loop has closed.
+                self._loop.call_soon_threadsafe(self._deliveries.put_nowait, delivery)
+
+    def hand_over(self) -> bool:
+        """Deliver what the last step made, and return whether every sample has ended."""
+        has_ended = all(request.done for request in self.requests)
+        self.deliver(_collect(self.requests))
+        return has_ended
 
 
 class Runner:
-    """Owns the engine's thread. Its methods are called from the event loop."""
+    """The open jobs. None of its methods waits for the engine, so one that is stuck cannot hold up the event loop."""
 
     def __init__(self, driver: Driver) -> None:
         self.failure: ApiError | None = None
         """The error that every request gets once the engine has died or has been closed."""
         self._driver = driver
-        self._jobs: list[Job] = []
-        self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="foredraft-engine", daemon=True)
-        self._thread.start()
+        self._jobs: set[Job] = set()
+
+    def trouble(self, patience: float = 1) -> ApiError | None:
+        """The engine's failure, or an error if it has finished no pass in `patience` times `STUCK_SECONDS`."""
+        if not self.failure and (seconds := self._driver.stalled_seconds) > patience * limits.STUCK_SECONDS:
+            return ApiError(503, f"The engine has made no progress for {seconds:.0f} s; restart the server.")
+        return self.failure
 
     def submit(self, job: Job) -> None:
-        with self._changed:
-            if self.failure:
-                raise self.failure.with_traceback(None)
-            self._jobs.append(job)
-            self._driver.submit(job.requests)
-            self._changed.notify()
+        self._jobs.add(job)  # This comes first, so that a failure on the engine's thread cannot miss the job.
+        if self.failure:
+            self._jobs.discard(job)
+            raise self.failure.with_traceback(None)
+        self._driver.submit(job.requests)
+        self._driver.drive(job.hand_over, partial(self._end, job))
 
     def cancel(self, job: Job) -> None:
-        """End a job's requests. The engine's thread frees their pages by the end of its next step."""
-        for request in job.requests:
-            request.done = True
+        """End a job's requests. The engine frees their pages by the end of its step."""
+        self._driver.cancel(job.requests)
 
     def close(self) -> None:
         self._fail(ApiError(503, "The server is shutting down; send the request again."))
-        self._thread.join()
 
-    def _run(self) -> None:
-        try:
-            while jobs := self._wait():
-                ended = {job for job in jobs if all(request.done for request in job.requests)}
-                self._driver.step()
-                for job in jobs:
-                    job.deliver(_collect(job.requests))
-                with self._changed:
-                    self._jobs = [job for job in self._jobs if job not in ended]
-        except BaseException:
-            logging.getLogger("uvicorn.error").exception("The engine has died")
+    def _end(self, job: Job, error: BaseException | None) -> None:
+        if error and not self.failure:
+            logging.getLogger("uvicorn.error").error("The engine has died", exc_info=error)
             self._fail(ApiError(503, "The engine has died, and the server must be restarted; its log says why."))
-
-    def _wait(self) -> list[Job]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self.failure)
-            return [] if self.failure else list(self._jobs)
+        self._jobs.discard(job)
 
     def _fail(self, failure: ApiError) -> None:
-        with self._changed:
-            self.failure = self.failure or failure
-            jobs, self._jobs = self._jobs, []
-            self._changed.notify()
-        for job in jobs:
+        self.failure = self.failure or failure
+        for job in self._jobs.copy():
+            self.cancel(job)
             job.deliver([(0, failure)])
 
 

@@ -28,7 +28,7 @@ class Service:
         self.settings = settings
         self.name = settings.names[0]
         self.runner = Runner(runtime.driver)
-        self.metrics = Metrics(runtime.engine, lambda: not self.runner.failure, self.name, replica)
+        self.metrics = Metrics(runtime.engine, lambda: not self.runner.trouble(), self.name, replica)
         self.encoder = Encoder(runtime, settings)
         self.workers = Workers()
         self._runtime = runtime
@@ -83,20 +83,23 @@ class Service:
         finally:
             self._admitted -= samples
 
-    async def prepare(self, body: ChatBody | CompletionBody, params: SamplingParams, body_bytes: int) -> Reply:
+    async def prepare(
+        self, body: ChatBody | CompletionBody, params: SamplingParams, caller: bytes, body_bytes: int
+    ) -> Reply:
         """Render the template, tokenize and compile the grammar. These take time, so they run on other threads."""
-        prepared = await self.workers.run(body_bytes, self._encode, body, params)
+        scope = caller if self._reuses_text(body) else None
+        prepared = await self.workers.run(body_bytes, self._encode, body, params, scope)
         if isinstance(prepared, Reply):
             return prepared
-        return await asyncio.get_running_loop().run_in_executor(self._compilers, self._reply, body, prepared)
+        return await asyncio.get_running_loop().run_in_executor(self._compilers, self._reply, prepared, scope)
 
-    def _encode(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Reply | Prompts:
+    def _encode(self, body: ChatBody | CompletionBody, params: SamplingParams, scope: bytes | None) -> Reply | Prompts:
         """Return the reply's requests, or only its prompts if its grammar has yet to be compiled."""
         prompts, runtime = self.encoder.encode(body, params), self._runtime
         spec = runtime.grammar_spec(params, prompts.layout, prompts.layout.written if prompts.layout else "")
-        return prompts if spec and not runtime.grammars.is_compiled(spec) else self._reply(body, prompts)
+        return prompts if spec and not runtime.grammars.is_compiled(spec, scope) else self._reply(prompts, scope)
 
-    def _reply(self, body: ChatBody | CompletionBody, prompts: Prompts) -> Reply:
+    def _reply(self, prompts: Prompts, scope: bytes | None) -> Reply:
         runtime, samples, group = self._runtime, list[Sample](), object()
         for prompt, echo in zip(prompts.tokens, prompts.echoes, strict=True):
             requests = runtime.make_requests(
@@ -104,7 +107,7 @@ class Service:
                 prompts.params,
                 continues=prompts.layout is None,
                 layout=prompts.layout,
-                reuses_prefix=self._reuses_text(body),
+                scope=scope,
                 group=group,
                 grammar_seconds=self.settings.max_grammar_seconds,
             )

@@ -15,6 +15,8 @@ MAX_OPEN_BODIES = 32
 """The bodies of all open requests together may have this many times the bytes of the largest one."""
 KEEP_ALIVE_SECONDS = 5.0
 """A stream that has been silent for this long is sent an empty event."""
+STUCK_SECONDS = 60.0
+"""The engine counts as stuck while requests have been open for this long without it finishing a pass."""
 STALL_SECONDS = 60.0
 """How long a client may take to send its body, or to make room for the next part of its reply."""
 

@@ -9,7 +9,14 @@ from typing import Any
 
 from foredraft.text.chat_template import render_template
 from foredraft.text.messages import Message, plain_data
-from foredraft.text.reply_formats import AS_THINK_TAGS, HARMONY_TAGS, REASONING_TAGS, TOOL_FORMATS, Thinking
+from foredraft.text.reply_formats import (
+    AS_THINK_TAGS,
+    HARMONY_TAGS,
+    REASONING_TAGS,
+    RESULT_TAGS,
+    TOOL_FORMATS,
+    Thinking,
+)
 
 _PROBE = "FOREDRAFT_PROBE"
 
@@ -28,7 +35,7 @@ class ChatFormat:
         """The markers around the model's reasoning, if it reasons."""
         self.rewrites = AS_THINK_TAGS.get(self.tags, {}) if self.tags else {}
         """What a reply that is not parsed shows in place of each of some markers."""
-        self._template = template
+        self.template = template
 
     @cached_property
     def renders_system(self) -> bool:
@@ -50,7 +57,7 @@ class ChatFormat:
 
         SmolLM3, whose template has this switch, calls its tools for ever if it reasons there.
         """
-        return "<think>\n\n</think>\n" if "/no_think" in self._template and self.tags else ""
+        return "<think>\n\n</think>\n" if "/no_think" in self.template and self.tags else ""
 
     def continued(self, prompt: str, content: str | None) -> tuple[Thinking, str]:
         """For a prompt that ends inside a message, return the state of its reasoning and its answer so far.
@@ -72,24 +79,33 @@ class ChatFormat:
         message = self._with_reasoning(self.with_known_role(message))
         if length := self.tool_format.id_length:
             message = _with_short_ids(message, length)
-        if message["role"] == "tool" and "== 'tool_response'" in self._template:  # Granite 3.0 has a role of its own.
+        if message["role"] == "tool" and "== 'tool_response'" in self.template:  # Granite 3.0 has a role of its own.
             return message | {"role": "tool_response"}
         return self.with_rendered_calls(message)
 
+    def with_parsed_calls(self, message: Message) -> Message:
+        """Parse the arguments of calls that will be written into the content, before their text is marked as text."""
+        if "tool_calls" in self.template or not message.get("tool_calls"):
+            return message
+        calls = plain_data(message["tool_calls"])
+        for function in (call.get("function", call) for call in calls):
+            function["arguments"] = parse_arguments(function.get("arguments"))
+        return message | {"tool_calls": calls}
+
     def with_rendered_calls(self, message: Message) -> Message:
-        return message if "tool_calls" in self._template else self.inline_tool_calls(message)
+        return message if "tool_calls" in self.template else self.inline_tool_calls(message)
 
     def with_tagged_result(self, message: Message) -> Message:
         """Tag a tool's result as Hermes's format does, if the template would pass it off as the user's own words."""
         is_bare = (
-            not re.search("tool_calls|tool_response", self._template) and self.tool_format == TOOL_FORMATS["hermes"]
+            not re.search("tool_calls|tool_response", self.template) and self.tool_format == TOOL_FORMATS["hermes"]
         )
-        if message["role"] != "tool" or not is_bare or message["content"].startswith("<tool_response>"):
+        if message["role"] != "tool" or not is_bare or message["content"].startswith(RESULT_TAGS.opener):
             return message
         return message | {"content": tagged_result(message["content"])}
 
     def with_known_role(self, message: Message) -> Message:
-        is_unknown = message["role"] == "developer" and "developer" not in self._template
+        is_unknown = message["role"] == "developer" and "developer" not in self.template
         return message | {"role": "system"} if is_unknown else message
 
     def inline_tool_calls(self, message: Message) -> Message:
@@ -97,7 +113,7 @@ class ChatFormat:
         if not message.get("tool_calls"):
             return message
         functions = [call.get("function", call) for call in plain_data(message["tool_calls"])]
-        calls = self.tool_format.write([(each["name"], parse_arguments(each.get("arguments"))) for each in functions])
+        calls = self.tool_format.write([(each["name"], each.get("arguments", {})) for each in functions])
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
 
@@ -120,14 +136,14 @@ class ChatFormat:
         """Render a conversation of these roles, and return whether all its system messages are in the result."""
         messages = [{"role": role, "content": f"{_PROBE}{index}"} for index, role in enumerate(roles)]
         try:
-            prompt = render_template(self._template, messages, {"bos_token": "", "eos_token": ""})
+            prompt = render_template(self.template, messages, {"bos_token": "", "eos_token": ""})
         except Exception:  # A template is a program, and can fail in any way.
             return False
         return all(message["content"] in prompt for message in messages if message["role"] == "system")
 
 
 def tagged_result(content: str) -> str:
-    return f"<tool_response>\n{content}\n</tool_response>"
+    return f"{RESULT_TAGS.opener}\n{content}\n{RESULT_TAGS.closer}"
 
 
 def parse_arguments(arguments: Any) -> Any:

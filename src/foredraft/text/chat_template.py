@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,15 +10,29 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
+from foredraft.errors import ForedraftError
 from foredraft.text.messages import Message, plain_data
+
+MAX_TEMPLATE_CHARACTERS = 1 << 20
+MAX_ADDED_CHARACTERS = 1 << 24
+"""A prompt may have this many characters more than `_GROWTH` times those of its messages and variables."""
+_GROWTH = 4
+_MAX_RANGE_ITEMS = 1 << 26  # in all the loops of one rendering together
+_MAX_NUMBER_BITS = 1 << 12
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # This marks the end of a message that is to be continued. Its last space shows whether the template trims messages.
 _END_MARK = "FOREDRAFT_END_OF_FINAL_MESSAGE "
+
+
+def check_size(characters: int, name: str) -> None:
+    if characters > MAX_TEMPLATE_CHARACTERS:
+        raise ForedraftError(f"{name} has more than {MAX_TEMPLATE_CHARACTERS} characters; replace it with a real one")
 
 
 def select_template(templates: Mapping[str, str], requested: str | None, *, with_tools: bool) -> str:
@@ -42,7 +56,7 @@ def render_template(source: str, conversation: Iterable[Message], variables: Map
     continued = variables.pop("continue_final_message", False)
     variables.setdefault("add_generation_prompt", not continued)
     if not continued:
-        return _compile(source).render(variables, messages=messages)
+        return _render(source, variables, messages)
 
     if variables["add_generation_prompt"]:
         raise TemplateError("continue_final_message and add_generation_prompt exclude each other")
@@ -50,7 +64,7 @@ def render_template(source: str, conversation: Iterable[Message], variables: Map
     if not isinstance(text := final.get(key), str):
         raise TemplateError(f"the final message has no {key} to continue")
     final |= dict.fromkeys(_REASONING_KEYS if key in _REASONING_KEYS else [key], text + _END_MARK)
-    prompt, found, rest = _compile(source).render(variables, messages=messages).rpartition(_END_MARK.strip())
+    prompt, found, rest = _render(source, variables, messages).rpartition(_END_MARK.strip())
     if not found or text.strip() not in prompt:
         raise TemplateError("it leaves out the final message, which therefore cannot be continued")
     return prompt if rest.startswith(" ") else prompt.rstrip()
@@ -61,6 +75,28 @@ def described_tools(variables: Mapping[str, Any]) -> Mapping[str, Any]:
     if (tools := variables.get("tools")) is None:
         return variables
     return {**variables, "tools": [_describe_function(tool) if callable(tool) else tool for tool in tools]}
+
+
+def _render(source: str, variables: dict[str, Any], messages: list[Message]) -> str:
+    """Run a template, and stop it once it has written or counted far more than any real one would."""
+    room, items = MAX_ADDED_CHARACTERS + _GROWTH * len(repr((variables, messages))), 0
+
+    def counted_range(*arguments: int) -> range:
+        nonlocal items
+        if (items := items + len(numbers := safe_range(*arguments))) > _MAX_RANGE_ITEMS:
+            raise TemplateError(f"it loops more than {_MAX_RANGE_ITEMS} times")
+        return numbers
+
+    parts = []
+    for part in _compile(source).generate({"range": counted_range, **variables}, messages=messages):
+        if (room := room - len(part)) < 0:
+            raise _too_much()
+        parts.append(part)
+    return "".join(parts)
+
+
+def _too_much() -> TemplateError:
+    return TemplateError(f"it adds more than {MAX_ADDED_CHARACTERS} characters to the messages")
 
 
 def _describe_function(function: Any) -> dict[str, Any]:
@@ -77,6 +113,22 @@ def _with_reasoning_aliases(message: Message) -> Message:
         if key in message:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
     return message
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Also refuses the operations that could make gigabytes in one step."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, Sized) and isinstance(times, int) and len(repeated) * times > MAX_ADDED_CHARACTERS:
+                raise _too_much()
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > _MAX_NUMBER_BITS:
+                raise TemplateError(f"it computes a number of more than {_MAX_NUMBER_BITS} bits")
+        return super().call_binop(context, operator, left, right)
 
 
 class _GenerationTag(Extension):
@@ -125,9 +177,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(
         dict=_DictFactory(),

@@ -1,30 +1,77 @@
-"""Keeps text that spells a special token from becoming that token, so that a message cannot forge another turn.
+"""Keeps text that spells a control token from becoming that token, so that a message cannot forge another turn.
 
-A mark is put inside each such spelling before the template is rendered. The prompt is later cut at the marks, and its
-pieces are tokenized apart.
+Before the template is rendered, a mark is put after every character of the messages at which such a spelling could
+begin. The prompt is then cut at those marks that do lie inside one, and its pieces are tokenized apart. Judging the
+finished prompt also catches a spelling that the template has joined from parts.
 """
 
-import json
-import secrets
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
+from itertools import accumulate, pairwise
 from typing import Any
 
-CUT = f"FOREDRAFT{secrets.token_hex(8)}"
-"""The mark. Nobody can guess it, and no filter of a template changes it."""
+from foredraft.text.chat_format import ChatFormat
+from foredraft.text.chat_template import described_tools
+from foredraft.text.messages import MARK, Message, plain_data
+from foredraft.text.reply_formats import MARKERS, REASONING_TAGS, any_of
+
+_BRACKETS = "<["
+_BRACKETED = re.compile(r"<[^<>]{1,64}>|\[[^][<]{1,64}\]")
+_BARRED = re.compile(
+    r"<[|\uff5c].*>|<.*[|\uff5c]>"
+)  # Templates often build these from parts, as in '<|' + role + '|>'.
 
 
-def marked(value: Any, names: Collection[str]) -> Any:
-    """Return a copy of some plain data in which each of these names holds the mark, wherever a string has it."""
-    everything = json.dumps(value, ensure_ascii=False)
-    present = [name for name in names if json.dumps(name, ensure_ascii=False)[1:-1] in everything]
+class ControlTokens:
+    """The tokens that give one chat format its structure."""
 
-    def mark(part: Any) -> Any:
-        if isinstance(part, dict):
-            return {mark(key): mark(each) for key, each in part.items()}
-        if isinstance(part, list):
-            return list(map(mark, part))
-        for name in present if isinstance(part, str) else ():
-            part = part.replace(name, name[0] + CUT + name[1:])
-        return part
+    def __init__(self, special: Collection[str], added: Iterable[str], chat_format: ChatFormat) -> None:
+        """Files differ in which of the `added` tokens they call `special`, so every marker among them counts."""
+        written = {*_BRACKETED.findall(chat_format.template), *MARKERS}
+        self._names = {*special} | {name for name in added if name in written or _BARRED.fullmatch(name)}
+        harmless = MARKERS - self._names  # These are plain text to the model, and templates search for them.
+        self._in_text = self._starts(harmless)
+        # Harmony's markers begin and end whole messages. Its replies come back with think tags in their place.
+        form = chat_format.tool_format
+        own = () if form.channels else (*form.markers, *(chat_format.tags or ()))
+        self._in_reply = self._starts({*harmless, *own, *REASONING_TAGS[0]})
 
-    return mark(value) if present else value
+    def mark_messages(self, messages: list[Message]) -> list[Message]:
+        """The content of the model's own turns keeps the markers of its reasoning and of its calls."""
+        return [
+            _marked(message, self._in_text)
+            | ({"content": _marked(message["content"], self._in_reply)} if message["role"] == "assistant" else {})
+            for message in plain_data(messages)
+        ]
+
+    def mark_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """A variable such as `eos_token` is there to name a token. All others are text."""
+        return {
+            name: value if name.endswith("_token") else _marked(value, self._in_text)
+            for name, value in plain_data(described_tools(variables)).items()
+        }
+
+    def split(self, prompt: str) -> list[str]:
+        """Remove the marks from a rendered prompt, and cut it wherever one was inside a control token's name."""
+        parts = prompt.split(MARK)
+        text = "".join(parts)
+        if len(parts) == 1 or not (present := [name for name in self._names if name in text]):
+            return [text]
+        starts = {found.start() for found in re.finditer(f"(?={any_of(present)})", text)}
+        cuts = [end for end in accumulate(map(len, parts[:-1])) if end - 1 in starts]
+        return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+
+    def _starts(self, allowed: Collection[str]) -> re.Pattern[str]:
+        """Match each character at which a name may begin, unless one of the `allowed` texts does."""
+        starts = [bracket for bracket in _BRACKETS if any(name[0] == bracket for name in self._names)]
+        starts += sorted(name for name in self._names if name[0] not in _BRACKETS)
+        return re.compile(f"(?s)(?={any_of(starts)})(?!{any_of(sorted(allowed))})." if starts else "(?!)")
+
+
+def _marked(value: Any, starts: re.Pattern[str]) -> Any:
+    """Return a copy of some plain data, with the mark after each match in each of its strings."""
+    if isinstance(value, dict):
+        return {_marked(key, starts): _marked(each, starts) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_marked(each, starts) for each in value]
+    return starts.sub(rf"\g<0>{MARK}", value) if isinstance(value, str) else value

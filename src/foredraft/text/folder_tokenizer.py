@@ -12,6 +12,7 @@ from tokenizers import AddedToken, decoders
 
 from foredraft.checkpoints.files import CONFIG, read_json
 from foredraft.errors import ForedraftError
+from foredraft.text.chat_template import check_size
 from foredraft.text.definition import PRE_TOKENIZERS, TokenizerDefinition, use_byte_level, use_sentencepiece
 
 _DEFINITION = "tokenizer.json"
@@ -131,6 +132,9 @@ def _read_chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, st
     if (default := folder / "chat_template.jinja").is_file():
         files["default"] = default
     if files:
+        check_size(
+            sum(path.stat().st_size for path in files.values()) // 4, f"the chat template in {folder}"
+        )  # A character has up to 4 bytes.
         return {name: path.read_text(encoding="utf-8") for name, path in files.items()}
     stored = settings.get("chat_template") or {}
     if isinstance(stored, list):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from foredraft.params import check_text
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+
+MARK = str(10**13 + secrets.randbelow(10**13))
+"""`ControlTokens` puts this into text that must stay text. No filter of a template changes digits."""
 
 # With one of these template variables, the messages alone do not say what the model is asked.
 _VARIABLES_WITH_CONTENT = ("tools", "documents")
@@ -36,9 +40,8 @@ class ContinuedPrompt(list[int]):
 def chat_prompt(tokens: list[int], messages: object, variables: Mapping[str, Any]) -> list[int]:
     """Attach the conversation to its tokens, unless it is only part of what they say."""
     if continued := variables.get("continue_final_message"):
-        return ContinuedPrompt(
-            tokens, check_messages(messages)[-1]["content"] if continued in (True, "content") else None
-        )
+        written = check_messages(messages)[-1]["content"].replace(MARK, "")
+        return ContinuedPrompt(tokens, written if continued in (True, "content") else None)
     if any(variables.get(name) for name in _VARIABLES_WITH_CONTENT):
         return tokens
     return ChatPrompt(tokens, check_messages(messages))

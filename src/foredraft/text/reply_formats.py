@@ -147,6 +147,13 @@ TOOL_FORMATS = {
     ),
 }
 
+RESULT_TAGS = Tags("<tool_response>", "</tool_response>")
+MARKERS = frozenset(
+    {*RESULT_TAGS, *(tag for tags in REASONING_TAGS for tag in tags)}
+    | {marker for form in TOOL_FORMATS.values() for marker in form.markers}
+)
+"""The texts that set reasoning, calls and results apart in any of the formats."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Function:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
 from foredraft.text.chat_format import ChatFormat
-from foredraft.text.chat_template import described_tools, render_template, select_template
-from foredraft.text.control_tokens import CUT, marked
+from foredraft.text.chat_template import check_size, render_template, select_template
+from foredraft.text.control_tokens import ControlTokens
 from foredraft.text.definition import TokenizerDefinition
 from foredraft.text.folder_tokenizer import have_same_tokenizer, read_tokenizer
-from foredraft.text.messages import Message, check_messages, plain_data
+from foredraft.text.messages import check_messages
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
@@ -66,6 +66,7 @@ class Tokenizer:
         self._chat_needs_start = definition.chat_needs_start
         self.chat_templates = definition.chat_templates
         """The Jinja source of each of the model's chat templates, by name."""
+        check_size(sum(map(len, self.chat_templates.values())), f"the chat template of {name}")
         self._added = self._backend.get_added_tokens_decoder()
         # Given no files, transformers makes a tokenizer that has nothing but special tokens.
         if all(token_id in self._added for token_id in range(self._backend.get_vocab_size(with_added_tokens=False))):
@@ -94,16 +95,18 @@ class Tokenizer:
         template_kwargs: Mapping[str, Any] | None = None,
         limit: int | None = None,
         *,
-        parse_special: bool = True,
+        parse_special: bool = False,
+        marked: bool = False,
     ) -> list[int]:
         """Encode a conversation, ready for the assistant's reply.
 
-        Unless `parse_special` is set, only the template and the system message can write special tokens.
+        Unless `parse_special` is set, only the template can write control tokens. `marked` says that the caller has
+        already put the messages and the variables through `control_tokens`.
         """
         conversation = check_messages(messages)
         variables = _check_template_kwargs(template_kwargs)
         if template is not None:
-            check_text("chat_template", template)
+            check_size(len(check_text("chat_template", template)), "chat_template")
         elif not self.has_chat_template:
             raise ForedraftError(
                 f"{self.name} has no chat template; continue raw text with generate (--raw), or pass a chat_template"
@@ -111,15 +114,18 @@ class Tokenizer:
         try:
             source = select_template(self.chat_templates, template, with_tools=variables.get("tools") is not None)
             chat_format = ChatFormat(source)
-            if not parse_special:
-                conversation, variables = self._as_text(conversation, variables, chat_format)
+            control = self.control_tokens(chat_format)
+            if not marked:
+                conversation = list(map(chat_format.with_parsed_calls, conversation))
+            if not (marked or parse_special):
+                conversation, variables = control.mark_messages(conversation), control.mark_variables(variables)
             text = render_template(source, map(chat_format.adapt, conversation), self._special_tokens | variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ForedraftError(
                 f"the chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
                 "or continue raw text with generate (--raw)"
             ) from error
-        first, *rest = check_text("the conversation", text).split(CUT)
+        first, *rest = control.split(check_text("the conversation", text))
         tokens = self._ids(first, limit, add_special_tokens=self._chat_needs_start and not self._has_start(first))
         for fragment in rest:
             if limit is not None and len(tokens) + len(rest) > 2 * limit:
@@ -157,6 +163,9 @@ class Tokenizer:
         """Inspect `template`, or else all of the model's own templates, since it may have a separate one for tools."""
         own = self.chat_templates
         return ChatFormat("".join(own.values()) if template is None else own.get(template, template), tool_format)
+
+    def control_tokens(self, chat_format: ChatFormat) -> ControlTokens:
+        return ControlTokens(*self._added_names, chat_format)
 
     def token_id(self, name: str) -> int | None:
         token: int | None = self._backend.token_to_id(name)
@@ -241,6 +250,14 @@ class Tokenizer:
                 )
 
     @cached_property
+    def _added_names(self) -> tuple[list[str], list[str]]:
+        """The names of the special tokens, and those of the other added ones."""
+        names = self.added_tokens().items()
+        return [name for token, name in names if not self.is_text(token)], [
+            name for token, name in names if self.is_text(token)
+        ]
+
+    @cached_property
     def _fragment_lead(self) -> list[int]:
         """The tokens of a newline at the start of a text, if the tokenizer puts a space there. Otherwise none."""
         tokens = self._ids("\n", None)
@@ -249,21 +266,6 @@ class Tokenizer:
     def _has_start(self, text: str) -> bool:
         start = self._special_tokens.get("bos_token")
         return bool(start and text.startswith(start))
-
-    def _as_text(
-        self, conversation: list[Message], variables: dict[str, Any], chat_format: ChatFormat
-    ) -> tuple[list[Message], dict[str, Any]]:
-        """Mark the special tokens in what others wrote. The model's own turns keep those of reasoning and of calls."""
-        special = {name for token, name in self.added_tokens().items() if not self.is_text(token)}
-        names = dict.fromkeys(("user", "tool"), special)
-        names["assistant"] = special - {*chat_format.tool_format.markers, *(chat_format.tags or ())}
-        by_role = {
-            role: iter(marked(plain_data([each for each in conversation if each["role"] == role]), own))
-            for role, own in names.items()
-        }
-        messages = [next(by_role[each["role"]]) if each["role"] in by_role else each for each in conversation]
-        given = {name: variables[name] for name in ("tools", "documents") if variables.get(name)}
-        return messages, variables | marked(plain_data(described_tools(given)), special)
 
     def _ids(self, text: str, limit: int | None, *, add_special_tokens: bool = False) -> list[int]:
         if len(text) <= _SLICE_CHARACTERS or limit is None:

@@ -98,7 +98,8 @@ class TranslatingDrafter(BestFirstDrafter[TranslatedDraft]):
     def transcript(self, context: Context) -> Transcript:
         """The sequence's text in the small model's tokens, up to date and ready to run."""
         if context not in self._transcripts:
-            self._transcripts[context] = Transcript(self._translator, context.prompt, shared=context.reuses_prefix)
+            scope = context.scope if context.reuses_prefix else None
+            self._transcripts[context] = Transcript(self._translator, context.prompt, scope=scope)
         transcript = self._transcripts[context]
         transcript.update(context.tokens)
         self.runner.open(transcript)

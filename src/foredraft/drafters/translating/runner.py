@@ -51,15 +51,15 @@ class TranscriptRunner:
             self.release(transcript)
             spare, quarter = len(transcript.tokens) - 1 - self.window // 2, max(1, self.window // 4)
             del transcript.tokens[1 : 1 + spare // quarter * quarter]
-        if not transcript.table.pages and transcript.shared:
-            transcript.table = self.pool.open(transcript.tokens)
+        if not transcript.table.pages:
+            transcript.table = self.pool.open(transcript.tokens, transcript.table.scope)
         self._holders.pop(transcript, None)
         if transcript.table.pages:
             self._holders[transcript] = None
 
     def release(self, transcript: Transcript) -> None:
         self.pool.shrink(transcript.table, 0)
-        transcript.table = PageTable()
+        transcript.table = PageTable(scope=transcript.table.scope)
         self._holders.pop(transcript, None)
 
     def prefill(self, transcript: Transcript, length: int) -> None:
@@ -107,8 +107,7 @@ class TranscriptRunner:
     def _mark_computed(self, transcript: Transcript, length: int) -> None:
         if length > transcript.table.num_computed_tokens:
             transcript.table.num_computed_tokens = length
-            if transcript.shared:
-                self.pool.publish(transcript.table, transcript.tokens)
+            self.pool.publish(transcript.table, transcript.tokens)
 
 
 def _add_rows(rows: Rows, branches: Branches, paths: list[Path]) -> None:

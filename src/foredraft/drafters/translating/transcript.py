@@ -20,13 +20,11 @@ class Transcript:
     Only the tail is ever encoded again, so the cost of a step does not grow with the text.
     """
 
-    def __init__(self, translator: Translator, prompt: Sequence[int], *, shared: bool) -> None:
+    def __init__(self, translator: Translator, prompt: Sequence[int], *, scope: bytes | None) -> None:
         self.tokens: list[int] = []
         self.tail = b""
-        self.table = PageTable()
+        self.table = PageTable(scope=scope)
         """Its pages in the drafter's KV cache, which holds a prefix of `tokens`."""
-        self.shared = shared
-        """Whether it shares pages with other sequences that have the same prefix, in both directions."""
         self._translator = translator
         self._translated = 0  # how many of the target's tokens have been read
         self._opening = True

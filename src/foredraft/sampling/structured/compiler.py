@@ -1,4 +1,4 @@
-"""Compiles the grammars of one model: each distinct one once, and only after another process has survived it."""
+"""Compiles the grammars of one model: each one once for each caller, and only after another process has survived it."""
 
 import json
 import os
@@ -6,10 +6,10 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,6 +34,14 @@ class _Compiled(NamedTuple):
     seconds: float
 
 
+@dataclass
+class _Entry:
+    """Whoever holds the lock compiles the grammar. If that thread fails or is interrupted, the next one tries."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    compiled: _Compiled | None = None
+
+
 class Grammars:
     """Threads may share it. llguidance's token table takes time and memory, so it is built on first use."""
 
@@ -43,36 +51,36 @@ class Grammars:
         self._end_tokens = sorted(eos_token_ids)
         self._table: LLTokenizer | None = None
         self._table_lock, self._cache_lock = threading.Lock(), threading.Lock()
-        self._cache: OrderedDict[str, Future[_Compiled]] = OrderedDict()
+        self._cache: dict[tuple[bytes | None, str], _Entry] = {}  # The least recently used comes first.
 
-    def start(self, spec: GrammarSpec, seconds: float = DEFAULT_SECONDS) -> Grammar:
-        """Return the state before a reply's first token. Compiling may take `seconds` of processor time."""
-        if len(key := spec.to_json()) > MAX_GRAMMAR_BYTES:
+    def start(self, spec: GrammarSpec, seconds: float = DEFAULT_SECONDS, scope: bytes | None = b"") -> Grammar:
+        """Return the state before a reply's first token. Compiling may take `seconds` of processor time.
+
+        A quick start shows that a grammar has been used before, so it is kept only for its `scope`, if it has one.
+        """
+        if len(text := spec.to_json()) > MAX_GRAMMAR_BYTES:
             raise unusable(f"with any tools it has more than {MAX_GRAMMAR_BYTES} bytes")
-        own: Future[_Compiled] = Future()
+        if scope is None:
+            return self._compile(text, seconds).start
         with self._cache_lock:
-            future = self._cache.setdefault(key, own)
-            self._cache.move_to_end(key)
-        if future is own:
-            try:
-                own.set_result(self._compile(key, seconds))
-            except BaseException as error:
-                with self._cache_lock:
-                    del self._cache[key]
-                own.set_exception(error if isinstance(error, Exception) else unusable("compiling it was interrupted"))
-                raise
-            self._evict()
-        return future.result().start.copy()
+            entry = self._cache[scope, text] = self._cache.pop((scope, text), None) or _Entry()
+        with entry.lock:
+            if entry.compiled is None:
+                try:
+                    entry.compiled = self._compile(text, seconds)
+                finally:
+                    self._evict((scope, text), entry)
+        return entry.compiled.start.copy()
 
     def warm_up(self) -> None:
         """Build the token table now. That holds the GIL for a second or two, which would stall other requests."""
         with suppress(ForedraftError):  # The first grammar will report it.
             self._token_table()
 
-    def is_compiled(self, spec: GrammarSpec) -> bool:
+    def is_compiled(self, spec: GrammarSpec, scope: bytes | None = b"") -> bool:
         """Return True if `start` would return at once."""
-        future = self._cache.get(spec.to_json())
-        return future is not None and future.done()
+        entry = self._cache.get((scope, spec.to_json()))
+        return bool(entry and entry.compiled)
 
     def special_token(self, text: str) -> int | None:
         """Return the id of the token with this name, if a grammar can match it only by id and not by its text."""
@@ -96,9 +104,13 @@ class Grammars:
             raise grammar.error
         return _Compiled(grammar, taken)
 
-    def _evict(self) -> None:
+    def _evict(self, newest: tuple[bytes | None, str], entry: _Entry) -> None:
+        """Keep the newest entry only if it has compiled, and drop the oldest beyond the limits."""
         with self._cache_lock:
-            seconds = {key: future.result().seconds for key, future in self._cache.items() if future.done()}
+            self._cache.pop(newest, None)
+            if entry.compiled:
+                self._cache[newest] = entry
+            seconds = {key: each.compiled.seconds for key, each in self._cache.items() if each.compiled}
             for key in list(seconds)[:-1]:
                 if len(seconds) > _CACHED_GRAMMARS or sum(seconds.values()) > _CACHED_SECONDS:
                     del seconds[key], self._cache[key]

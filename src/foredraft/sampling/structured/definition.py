@@ -8,6 +8,7 @@ from llguidance import LLMatcher, grammar_from
 
 from foredraft.errors import ForedraftError
 from foredraft.sampling.structured.call_rules import add_arguments
+from foredraft.sampling.structured.declared_keys import with_declared_keys_only
 from foredraft.sampling.structured.json_rules import JsonRules, json_rule
 from foredraft.sampling.structured.relax import Relaxed, Schema
 from foredraft.sampling.structured.spec import ANSWER, GrammarSpec, arguments_rule, unusable
@@ -46,11 +47,15 @@ def _structure(structure: Mapping[str, Any], style: Any) -> str:
         return grammar_from("lark", "start: CHOICE\nCHOICE: " + " | ".join(choices))
     if structure["grammar"] is not None:
         return grammar_from("grammar", structure["grammar"])
-    schema = structure["json"] or '{"type": "object"}'
+    schema = json.loads(structure["json"] or '{"type": "object"}')
     definition = LLMatcher.grammar_from_json_schema(schema, defaults=style)
-    if structure["strict"] or not LLMatcher.validate_grammar(definition):
-        return definition
-    return LLMatcher.grammar_from_json_schema(Relaxed(json.loads(schema)).schema, defaults=style | {"lenient": True})
+    if LLMatcher.validate_grammar(definition):
+        if structure["strict"]:
+            return definition
+        schema, style = Relaxed(schema).schema, style | {"lenient": True}
+        definition = LLMatcher.grammar_from_json_schema(schema, defaults=style)
+    closed = LLMatcher.grammar_from_json_schema(with_declared_keys_only(schema), defaults=style)
+    return definition if LLMatcher.validate_grammar(closed) else closed
 
 
 def _arguments(rules: JsonRules, syntax: Syntax, name: str, parameters: Schema | None, strict: bool) -> str:

@@ -115,16 +115,21 @@ class Relaxed:
     def _definition(self, reference: str) -> int | None:
         """Return the number in `$defs` of what a reference names, or None if that is not a part of the schema."""
         if reference not in self._numbers:
-            start, *path = unquote(reference).split("/")
-            target: Any = self._original if start == "#" else None
-            for step in path:
-                options = {str(index): each for index, each in enumerate(target)} if type(target) is list else target
-                target = options.get(step.replace("~1", "/").replace("~0", "~")) if type(options) is dict else None
-            if target is None:
+            if (target := resolve(self._original, reference)) is None:
                 return None
             self._numbers[reference] = len(self._targets)
             self._targets.append(target)
         return self._numbers[reference]
+
+
+def resolve(schema: Schema, reference: str) -> object:
+    """Return the part of the schema that a reference names, or None if there is none."""
+    start, *path = unquote(reference).split("/")
+    target: Any = schema if start == "#" else None
+    for step in path:
+        options = {str(index): each for index, each in enumerate(target)} if type(target) is list else target
+        target = options.get(step.replace("~1", "/").replace("~0", "~")) if type(options) is dict else None
+    return target
 
 
 def _modernised(schema: Schema) -> Schema:

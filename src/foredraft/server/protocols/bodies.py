@@ -124,6 +124,9 @@ class Body(Open):
     guided_grammar: str | None = None
     json_schema: Schema | None = None
     grammar: str | None = None
+    user: str | int = ""
+    safety_identifier: str | int = ""
+    cache_salt: str | int = ""
     cache_prompt: bool = True
     lookup_memory: bool = True
     return_token_ids: bool = False

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -15,6 +16,12 @@ from foredraft.server.protocols.writer import Block, BlockWriter, Reply, event
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _DELTAS = {"reasoning": ("thinking_delta", "thinking"), "content": ("text_delta", "text")}
 _DELTAS["call"] = "input_json_delta", "partial_json"
+# Claude Code puts its session's id into the user's, in one of two forms. Its sessions share a long system prompt.
+_SESSION = re.compile(r'(user_[0-9a-f]{64}_account_[0-9a-f-]*)_session_.*|(\{"device_id":.*?)"session_id": ?"[^"]*"')
+
+
+class _Metadata(Open):
+    user_id: str | int = ""
 
 
 class _Turn(Open):
@@ -42,6 +49,7 @@ class MessagesBody(Open):
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     output_config: _OutputConfig = _OutputConfig()
     output_format: Json | None = None
+    metadata: _Metadata = _Metadata()
     stream: bool = False
 
     def as_chat(self, *, thinks: bool) -> ChatBody:
@@ -69,6 +77,8 @@ class MessagesBody(Open):
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "response_format": self.output_config.format or self.output_format,
         }
+        if user := str(self.metadata.user_id):
+            fields["user"] = found.expand(r"\1\2") + user[found.end() :] if (found := _SESSION.match(user)) else user
         return ChatBody.model_validate(({} if thinks else {"thinking": False}) | extra | fields)
 
 

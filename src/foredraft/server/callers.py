@@ -1,0 +1,23 @@
+"""Tells callers apart, so that what the server keeps of one caller's text can never speed up another's request."""
+
+import hashlib
+import json
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from foredraft.server.guard import offered_keys
+from foredraft.server.protocols.bodies import Body
+
+
+def caller_scope(connection: Scope, body: Body) -> bytes:
+    """A hash of all that identifies the sender of a request. Requests share cached text only if theirs are equal."""
+    headers = Headers(scope=connection)
+    address, _ = connection.get("client") or (None, None)
+    # Behind a proxy, the address is the proxy's own, and the last entry of this header is its client's.
+    forwarded = ",".join(headers.getlist("x-forwarded-for")).rpartition(",")[2].strip()
+    keys = {*offered_keys(headers)} - {""} or {headers.get("authorization", "")}
+    users = {str(user) for user in (body.user, body.safety_identifier) if user != ""}
+    return hashlib.sha256(
+        json.dumps([sorted(keys), address, forwarded, sorted(users), body.cache_salt]).encode()
+    ).digest()
