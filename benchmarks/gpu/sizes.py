@@ -72,5 +72,5 @@ TINY = Sizes(
     batches=(1, 2, 8, 16),
     step_prompt=4,
     step_reply=64,
-    sweep_seconds=2,
+    sweep_seconds=10,
 )
