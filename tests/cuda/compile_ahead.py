@@ -1,81 +1,180 @@
 """Compiles the kernels for a GPU that need not be there, as real models' passes would launch them.
 
 The tensors are on PyTorch's `meta` device, which has no values, so a pass that made the host read one would fail.
-Usage: compile_ahead.py CAPABILITY. It prints a line of JSON for each kernel.
+Usage: compile_ahead.py CAPABILITY [CASE...]. It prints a line of JSON for each kernel.
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from functools import partial
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from foredraft.models.decoder import Decoder
+from foredraft.models.families import parse_config
+from foredraft.models.loaders import WeightLoader
+from foredraft.models.weights import load_with
 from foredraft.ops.cache_spec import LayerCache
+from foredraft.ops.cuda import tiles
 from foredraft.ops.cuda.backend import CudaBackend
-from foredraft.ops.cuda.kernels import pdl
+from foredraft.ops.cuda.kernels import launch
 from foredraft.ops.cuda.kernels.rank import rank_blocks
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import Norm
 from foredraft.ops.rows import Rows
 
 META = torch.device("meta")
-MODELS = {  # hidden, inner, heads, key-value heads, head_dim, type, whether heads have norms
-    "Qwen3-8B": (4096, 12288, 32, 8, 128, DType.BF16, True),
-    "SmolLM2-135M": (576, 1536, 9, 3, 64, DType.F16, False),
-    "widest": (200, 200, 2, 1, 256, DType.F32, False),
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+PASSES = [(1, 1), (1, 32), (1, 1024)]  # sequences, and the rows of each
+OTHER_PASSES = [(1, 64), (1, 3), (9, 1), (5, 4), (40, 1), (100, 1), (256, 1), (3, 100)]
+
+
+def config(model_type, hidden, inner, heads, kv_heads, head_dim, vocabulary, layers=("full_attention",), **others):
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "vocab_size": vocabulary, "head_dim": head_dim}
+    heads = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 32_768}
+    stack = {"num_hidden_layers": len(layers), "layer_types": list(layers)}
+    return {"model_type": model_type} | sizes | heads | stack | others
+
+
+QWEN3_8B = config("qwen3", 4096, 12_288, 32, 8, 128, 151_936)
+WINDOW_AND_FULL = "sliding_attention", "full_attention"
+MODELS = {
+    "Qwen3-8B": (QWEN3_8B, DType.BF16, "fp16"),
+    "Qwen3-30B-A3B": (
+        config("qwen3_moe", 2048, 6144, 32, 4, 128, 151_936, num_experts=128, num_experts_per_tok=8)
+        | {"moe_intermediate_size": 768},
+        DType.Q4_K,
+        "int8",
+    ),
+    "Qwen3.5-27B": (
+        config("qwen3_5_text", 5120, 17_408, 24, 4, 256, 248_320, ("linear_attention", "full_attention"))
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_conv_kernel_dim": 4}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        DType.Q4_K,
+        "int8",
+    ),
+    "Gemma 4 E2B": (
+        config("gemma4_text", 1536, 6144, 8, 1, 256, 262_144, WINDOW_AND_FULL * 2, global_head_dim=512)
+        | {"sliding_window": 512, "num_kv_shared_layers": 2, "final_logit_softcapping": 30.0},
+        DType.BF16,
+        "fp16",
+    ),
+    "gpt-oss-20b": (
+        config("gpt_oss", 2880, 2880, 64, 8, 64, 201_088, WINDOW_AND_FULL, num_local_experts=32, sliding_window=128),
+        DType.MXFP4,
+        "fp16",
+    ),
+    "LFM2-1.2B": (
+        config("lfm2", 2048, 8192, 32, 8, 64, 65_536, ("conv", "full_attention"), block_auto_adjust_ff_dim=False),
+        DType.F16,
+        "fp16",
+    ),
 }
 
 
-def layer(hidden, inner, heads, kv_heads, head_dim, dtype, normed, *, row_invariant):
-    backend = CudaBackend(META, 1, graphs=False, row_invariant=row_invariant)
-    qkv, out = (
-        backend.matrix((heads + 2 * kv_heads) * head_dim, hidden, dtype),
-        backend.matrix(hidden, heads * head_dim, dtype),
-    )
-    gate_up, keys_values = (
-        backend.matrix(inner, hidden, dtype, gated=True),
-        backend.matrix(2 * kv_heads * head_dim, hidden, dtype),
-    )
-    if not normed:
-        qkv.load_bias(torch.zeros(len(qkv.weight)).numpy())
-    norm, head_norm = Norm(torch.ones(hidden), 1e-6), Norm(torch.ones(head_dim), 1e-6) if normed else None
+class EmptyLoader(WeightLoader):
+    def __init__(self, spec, backend, dtype):
+        super().__init__(spec)
+        self.backend, self.dtype = backend, dtype
+
+    def matrix(self, names, inputs, *, bias=False, gated=False, exact=False, fed_by=None):
+        dtype = DType.F32 if exact and self.dtype.quantized else self.dtype
+        matrix = self.backend.matrix(sum(names.values()) // (1 + gated), inputs, dtype, gated=gated)
+        if bias:
+            matrix.load_bias(np.zeros(matrix.height, np.float32))
+        return matrix
+
+    def array(self, name, shape):
+        return np.ones(shape, np.float32)
+
+
+def backend_with(kv_cache_dtype="fp16"):
+    return CudaBackend(META, 1, graphs=False, row_invariant=True, kv_cache_dtype=kv_cache_dtype)
+
+
+def model(fields, dtype, kv_cache_dtype):
+    spec, backend = parse_config(fields, {}), backend_with(kv_cache_dtype)
+    return Decoder(spec, load_with(EmptyLoader(spec, backend, dtype), spec.names.head), backend, 100).run
+
+
+def weight_type(dtype):
+    """Qwen3-8B's output projection, which also serves as an embedding."""
+    backend = backend_with()
+    matrix = backend.matrix(4096, 4096, dtype)
 
     def forward(ops):
-        x, rope_table = ops.embed(qkv), ops.rope_table([1.0] * (head_dim // 2))
-        ops.write_kv(ops.linear(x, keys_values), rope_table, 0, head_norm)
-        attended = ops.attention(ops.linear(x, qkv, norm=norm), rope_table, 1, head_norm, head_norm, 0.1)
-        return [ops.linear(ops.gather_output_rows(ops.linear(attended, out, residual=x)), gate_up, norm=norm)]
+        return [ops.linear(x := ops.embed(matrix), matrix, residual=x)]
 
-    return backend.compile(forward, backend.kv_store((LayerCache(kv_heads, head_dim),) * 2, 100))
+    return backend.compile(forward, backend.kv_store((LayerCache(1, 2),), 1))
 
 
-def main():
-    target, kernels, launch = GPUTarget("cuda", int(sys.argv[1]), 32), {}, triton.JITFunction.run
+def sampling():
+    draws = partial(torch.empty, dtype=torch.int32, device=META)
+    return lambda rows: rank_blocks(
+        torch.empty(len(rows), 151_936, device=META), 151_936, draws(len(rows), 6), len(rows)
+    )
+
+
+def drafters_head():
+    backend = backend_with()
+    matrix = backend.matrix(248_320, 5120, DType.Q6_K)
+    store = backend.kv_store((LayerCache(1, 2),), 1)
+    return backend.compile(lambda ops: [ops.linear_blocks(ops.embed(matrix), matrix, 1552)], store)
+
+
+CASES = {name: partial(model, *settings) for name, settings in MODELS.items()}
+CASES |= {dtype.name: partial(weight_type, dtype) for dtype in DType}
+CASES |= {"sampling": sampling, "drafter's head": drafters_head}
+
+
+def facts(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"]), file.flush()
+        flags = ["-res-usage", *["-sass"] * ("wgmma" in kernel.asm["ptx"])]
+        tool = [triton.knobs.nvidia.cuobjdump.path, *flags, file.name]
+        code = subprocess.run(tool, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", code).groups())
+    widths = sorted(set(map(int, re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))))
+    # Where ptxas cannot overlap Hopper's products, it gives each one a fence of its own.
+    is_serial = 0 < code.count("HGMMA") == code.count("WARPGROUP.ARRIVE")
+    return {
+        "serial": is_serial,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": stack,
+        "operand_widths": widths,
+    }
+
+
+def main(capability, *names):
+    target, compiled, run = GPUTarget("cuda", capability := int(capability), 32), set(), triton.JITFunction.run
     triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
+    launch.capability, tiles.shared_bytes = lambda _: divmod(capability, 10), lambda _: SHARED_BYTES[capability]
 
     def compile_only(self, *arguments, grid, warmup, **settings):
-        kernel = launch(self, *arguments, grid=grid, warmup=True, **settings)
-        kernels.setdefault(kernel.hash, (kernel, count))
+        kernel = run(self, *arguments, grid=grid, warmup=True, **settings)
+        if kernel.hash not in compiled:
+            compiled.add(kernel.hash)
+            tile = [value for key, value in settings.items() if key.startswith(("BLOCK", "num_"))]
+            kind = str([settings.get(key) for key in ("FORMAT", "DIM")] + [arguments[2] is None])
+            about = {"name": kernel.name, "case": name, "rows": len(rows), "tile": tile, "kind": kind}
+            print(json.dumps(about | facts(kernel)), flush=True)
 
     triton.JITFunction.run = compile_only
-    pdl.options = lambda _: {"PDL": target.arch >= 90, "launch_pdl": target.arch >= 90}
-    passes = [layer(*model, row_invariant=True) for model in MODELS.values()]
-    passes.append(layer(*MODELS["Qwen3-8B"], row_invariant=False))
-    for count in (1, 3, 20, 32, 40, 64, 100, 300):
-        rows = Rows(outputs=list(range(count)))
-        rows.add_sequence(range(100), [0] * count)
-        for run in passes:
-            run(rows)
-        logits = torch.empty(count, 151_936, device=META)
-        rank_blocks(logits, 151_936, torch.empty(count, 6, dtype=torch.int32, device=META), count)
-    for kernel, rows in kernels.values():
-        facts = {"name": kernel.name, "rows": rows, "shared": kernel.metadata.shared, "bytes": len(kernel.asm["cubin"])}
-        layouts = sorted(re.findall(r"^#mma\d* = (.*)", kernel.asm["ttgir"], re.MULTILINE))
-        print(json.dumps(facts | {"tensor_core_layouts": layouts}))
+    for name in names or CASES:
+        forward = CASES[name]()
+        for sequences, length in PASSES + OTHER_PASSES * (name == "Qwen3-8B"):
+            rows = Rows(outputs=list(range(min(sequences * length, 256))))
+            for _ in range(sequences):
+                rows.add_sequence(range(100), [0] * length, 500)
+            forward(rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

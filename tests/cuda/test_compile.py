@@ -1,35 +1,54 @@
+"""What the compiler says of each kernel, for GPUs that need not be there. `make test-compile` runs this module."""
+
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 from foredraft.ops.cuda import kernels
 
-ATTENTION = ("_attend_to_prefixes", "_attend_to_ancestors")
-SHARED_BYTES = 99 << 10  # the least that a block may have on any GPU of capability 8 or later
+SCRIPT = Path(__file__).with_name("compile_ahead.py")
+SHARED_BYTES = runpy.run_path(str(SCRIPT))["SHARED_BYTES"]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_and_few_sizes_of_pass_compile_anything_anew(capability, tmp_path):
-    script = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability)]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiled(capability, tmp_path_factory):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    cases = ["Qwen3-8B", "Q4_K"] * (capability == 80)  # Its code is sm_86's, but it has room for other tiles.
+    script = [sys.executable, SCRIPT, str(capability), *cases]
     done = subprocess.run(script, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    compiled = list(map(json.loads, done.stdout.splitlines()))
+    return list(map(json.loads, done.stdout.splitlines()))
 
+
+def test_every_kernel_compiles_without_spills_and_within_shared_memory(compiled, capability):
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    assert {each["name"] for each in compiled} == set(re.findall(r"^    (_\w+)\[", source, re.MULTILINE))
-    assert all(each["bytes"] for each in compiled)
-    # The linear layer has tiles of 16, 32 and 64 rows, and row invariance has compiled the last already. From 65 rows
-    # on, cuBLAS leaves the gate to a kernel of its own, and gives the next kernel another type.
-    recompiled = {(each["name"], each["rows"]) for each in compiled if each["rows"] > 1}
-    assert recompiled == {("_linear", 20), ("_gate", 100), ("_apply_rope_and_write_kv", 100)}
-    assert max(each["shared"] for each in compiled) <= (SHARED_BYTES if capability == 80 else 227 << 10)
-    # Row invariance needs both halves of attention to add up in the same order.
-    prefixes, ancestors = ([e["tensor_core_layouts"] for e in compiled if e["name"] == name] for name in ATTENTION)
-    assert all(prefixes)
-    assert prefixes == ancestors[: len(prefixes)]
+    launched = set(re.findall(r"^    (_\w+)\[", source, re.MULTILINE))
+    assert capability == 80 or {each["name"] for each in compiled} == launched
+    assert [each for each in compiled if each["spilled"] or each["serial"]] == []
+    assert [each for each in compiled if each["shared"] > SHARED_BYTES[capability]] == []
+
+
+def test_all_tiles_give_the_tensor_cores_their_inputs_in_one_order(compiled):
+    """Triton permutes a product's inputs by its operands' widths. Row invariance needs the same in every tile."""
+    widths = defaultdict(set)
+    for each in compiled:
+        if each["name"].startswith(("_linear", "_attend")):
+            widths[each["name"][:7], each["kind"]].add(max(each["operand_widths"], default=2))
+    assert {name for name, _ in widths} == {"_linear", "_attend"}
+    assert {kind: found for kind, found in widths.items() if len(found) > 1} == {}
+
+
+def test_few_sizes_of_pass_compile_anything_anew(compiled):
+    assert {each["rows"] for each in compiled if each["case"] == "Qwen3-8B"} == {1, 32, 64, 1024}

@@ -10,7 +10,8 @@ from engines import assert_idle, engine_of, greedy
 from own_drafters import add_mtp_head, save_assistant
 from tiny import save_tiny_model
 
-from foredraft import LLM, D2SDSettings, FlexDraftSettings, ForedraftError, SamplingParams, StructuredOutputsParams
+from benchmarks.random_gguf import RandomGguf, qwen3
+from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.blocks import BlockProposer
 from foredraft.engine import costs
@@ -23,6 +24,7 @@ PARAMS = [greedy(8), SamplingParams(temperature=0.6, top_k=20, top_p=0.9, seed=3
 @pytest.fixture(autouse=True)
 def short_measurements(monkeypatch):
     monkeypatch.setattr(costs, "_ACCELERATED_ROW_COUNTS", (1, 8))
+    monkeypatch.setattr(costs, "_ACCELERATED_PROBE", (8, 32))
     monkeypatch.setattr(costs, "_ROUNDS", 2)
 
 
@@ -102,17 +104,37 @@ def test_eagle_has_the_papers_logits_and_gives_the_plain_text(target, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "lfm2"])
-def test_trees_on_a_family_that_runs_as_pytorch_operations(tmp_path, family):
+def test_trees_on_hybrid_windowed_and_sparse_models_give_the_plain_text(tmp_path, family):
     draft = model = save_tiny_model(tmp_path / "target", family)
     if family == "qwen3_5_moe_text":
         add_mtp_head(model)
     elif family == "gemma4_text":
         draft = save_assistant(tmp_path / "assistant", model)
-    params = greedy(40, logit_bias=dict.fromkeys(b"ab", 100))
-    results = assert_plain_text(model, on_gpu(model, method="tree", draft=draft, draft_tokens=3), params)
-    assert all(result.stats.accepted for result in results)
-    with pytest.raises(ForedraftError, match="row_invariant"):
-        on_gpu(model, method="plain", row_invariant=True)
+    prompt, params = "It ends beyond a window, a page", greedy(9, logit_bias=dict.fromkeys(b"ab", 100), logprobs=1)
+    with on_gpu(model, method="tree", draft=draft, draft_tokens=2) as llm, on_gpu(model, method="plain") as plain:
+        [result], [expected] = llm.generate(prompt, params), plain.generate(prompt, params)
+        assert_idle(llm)
+    assert result.stats.accepted
+    assert result.logprobs == expected.logprobs
+    assert result.token_ids == LLM(model, method="plain", device="cpu").generate(prompt, params)[0].token_ids
+
+
+def test_the_command_runs_a_q4_k_m_file_with_its_drafter_and_every_pass_is_a_graph(tmp_path, capsys, captures):
+    """These models go on with the next token of their vocabulary."""
+    shape = qwen3(layers=1, hidden=256, inner=256, heads=2, kv_heads=1, vocabulary=320)
+    RandomGguf(shape, "Q4_K_M").write(model := tmp_path / "tiny-Q4_K_M.gguf")
+    with on_gpu(model, method="chain", draft=model, draft_tokens=2, kv_cache_dtype="int8") as llm:
+        [result] = llm.generate([[300]], greedy(6))
+        assert engine_of(llm).target.nbytes < 1.05 * model.stat().st_size
+    assert (list(result.token_ids), result.stats.steps) == (list(range(301, 307)), 2)
+
+    arguments = ["generate", "-m", str(model), "--raw", "--temperature", "0", "--max-tokens", "3", "Why?", "--device"]
+    assert run([*arguments, "cpu"]) == 0
+    expected = capsys.readouterr().out
+    captures.clear()
+    assert run([*arguments, "cuda"]) == 0
+    assert capsys.readouterr().out == expected
+    assert captures
 
 
 def test_a_drafter_on_the_gpu_serves_a_target_on_the_cpu(target):
@@ -138,11 +160,11 @@ def test_particles_and_rejection_draw_what_they_draw_on_the_cpu(target, stranger
         assert_idle(llm)
 
 
-def test_row_invariance_gives_the_very_same_log_probabilities(target):
+def test_a_tree_in_a_batch_gives_the_very_same_log_probabilities(target):
     params = replace(PARAMS[1], logprobs=3, max_tokens=6)
-    with on_gpu(target, method="plain", row_invariant=True) as llm:
+    with on_gpu(target, method="plain") as llm:
         [alone] = llm.generate(PROMPTS[0], params)
-    with on_gpu(target, method="tree", draft=target, draft_tokens=2, row_invariant=True) as llm:
+    with on_gpu(target, method="tree", draft=target, draft_tokens=2) as llm:
         _, batched = llm.generate(PROMPTS[::-1], params)
     assert batched.stats.accepted
     assert batched.logprobs == alone.logprobs
@@ -167,7 +189,7 @@ def test_each_model_has_its_own_stream_and_drafts_may_be_larger(target):
         assert engine.speculation.max_rows == 64
 
 
-@pytest.mark.parametrize("flags", [[], ["--cuda-graphs", "--row-invariant"], ["--no-cuda-graphs"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--cuda-graphs", "--no-row-invariant"], ["--no-cuda-graphs"]], ids=str)
 def test_the_command_takes_the_settings(target, capsys, captures, flags):
     arguments = ["generate", "-m", str(target), "--method", "plain", "--raw", "--max-tokens", "3", "--seed", "1", "hi"]
     assert run([*arguments, "--device", "cpu"]) == 0

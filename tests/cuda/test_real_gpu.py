@@ -12,7 +12,7 @@ from foredraft import LLM
 from foredraft.models.source import ModelSource
 from foredraft.ops.cuda.stream import Stream
 from foredraft.ops.rows import Rows
-from foredraft.runtime.plan import Planned
+from foredraft.runtime.footprint import Planned
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -53,9 +53,9 @@ def wide(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("wide"), "qwen3", dtype="bfloat16", **heads | sizes)
 
 
-def logits_in_chunks(folder, backend, tokens, chunks, repeats=1):
+def logits_in_chunks(folder, backend, tokens, chunks, repeats=1, quantize=None):
     """The logits of every token, from passes of the given sizes. A repeated pass must give the same bits."""
-    decoder, start, logits = Planned(ModelSource(folder), backend, quantize=None).decoder(200), 0, []
+    decoder, start, logits = Planned(ModelSource(folder), backend, quantize).decoder(200), 0, []
     for count in chunks:
         rows = Rows(outputs=list(range(count)))
         rows.add_sequence(range(199, -1, -1), tokens[start : start + count], start)
@@ -88,7 +88,8 @@ def test_graphs_and_overlapping_kernels_change_no_bit(cuda, wide):
     assert np.array_equal(replayed, logits_in_chunks(wide, cuda(cuda_graphs=False), TOKENS, CHUNKS))
 
 
-def test_full_size_layers_are_row_invariant(cuda, wide):
-    backend = cuda(row_invariant=True)
-    whole = logits_in_chunks(wide, backend, TOKENS, [len(TOKENS)])
-    assert np.array_equal(logits_in_chunks(wide, backend, TOKENS, CHUNKS), whole)
+@pytest.mark.parametrize(("quantize", "kv_cache_dtype"), [(None, "fp16"), ("int8", "fp16"), ("int4", "int8")])
+def test_full_size_layers_are_row_invariant(cuda, wide, quantize, kv_cache_dtype):
+    backend = cuda(kv_cache_dtype=kv_cache_dtype)
+    whole = logits_in_chunks(wide, backend, TOKENS, [len(TOKENS)], quantize=quantize)
+    assert np.array_equal(logits_in_chunks(wide, backend, TOKENS, CHUNKS, quantize=quantize), whole)

@@ -1,9 +1,12 @@
 """The layouts in which the kernels read quantised weights. Each type of weights is an entry of `FORMATS`.
 
 A matrix is cut into panels of 32 outputs, and its inputs, padded with zeros, into steps of 256. One output has a record
-for each step in each of three arrays [panels, steps, 32, words]: its codes' low bits, any high bits, and its scales.
-A step is four planes of 64 inputs. Each plane is one bit field of the int16 words, and is one product on the tensor
-cores, so nothing is interleaved while unpacking. Each output also has an fp32 factor, which keeps the rest in fp16.
+for each step in each of three int32 arrays [panels, steps, 32, words]: its codes' low bits, any high bits, and its
+scales. Each output also has an fp32 factor, which keeps the rest within fp16's range.
+
+A step is four planes of 64 inputs, and each plane is one product on the tensor cores. The two halves of a word belong
+to adjacent inputs, and have a bit field for each plane, so a shift and a mask unpack two weights. Fields of 8 bits take
+two runs of words. With fields of 2 bits or 1, a half goes on with those of the input that lies 32 or 16 further.
 """
 
 from dataclasses import dataclass
@@ -27,21 +30,38 @@ class Format:
     """A code minus `offset`, one of IQ4's 16 numbers, or a sign, an exponent and a mantissa."""
     offset: int
     scales: Literal["halves", "powers", "bytes", "pairs"]
-    """What a record's int32 words hold.
+    """What a record's scale words hold.
 
     - halves: an fp16 scale for each group of each plane.
     - powers: a byte for each group of each plane, which is the exponent of an fp16 scale.
-    - bytes: a byte for each group of each plane, then any mins alike, and then the two fp16 numbers that multiply them.
-    - pairs: an fp16 scale and an fp16 offset for each two planes.
+    - bytes: a byte for each group of each plane, with 128 added, then any mins, and then an fp16 factor for each.
+    - pairs: an fp16 scale and a zero point for each two planes.
     """
     groups: int = 2
     """The number of scales in a plane."""
     has_mins: bool = False
 
     @property
+    def unit(self) -> float:
+        """The kernels read a number as this multiple of itself, which the factors make up for."""
+        return {"integer": 2.0**-24, "table": 1.0, "minifloat": 2.0**-14 if self.low_bits == 4 else 2.0**-8}[
+            self.numbers
+        ]
+
+    @property
+    def scale_exponent(self) -> int:
+        """Each output's largest scale is just below 2 to this power, so that no weight overflows fp16."""
+        return 8 if self.numbers == "table" else 15
+
+    @property
     def scale_words(self) -> int:
         in_bytes = (1 + self.has_mins) * self.groups + 1
         return {"halves": 2 * self.groups, "powers": self.groups, "bytes": in_bytes, "pairs": 2}[self.scales]
+
+    @property
+    def words(self) -> tuple[int, int, int]:
+        """The size of a record in each of the three arrays."""
+        return STEP * self.low_bits // 32, STEP * self.high_bits // 32, self.scale_words
 
 
 FORMATS = {

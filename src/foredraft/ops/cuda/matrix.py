@@ -64,17 +64,13 @@ class QuantizedMatrix(CudaMatrix):
     format: Format
 
     def __init__(self, outputs: int, inputs: int, dtype: DType, gated: bool, device: str, host: CpuBackend) -> None:
-        self.format = layout = FORMATS[dtype]
+        self.format = FORMATS[dtype]
         super().__init__(outputs, inputs, gated)
         self._dtype, self._host, self._missing_rows = dtype, host, self.height
         self._gathered: PackedMatrix | Tensor | None = None
         records = -(-self.height // PANEL), self.padded_inputs // STEP, PANEL
-        self.arrays = [
-            torch.empty(*records, STEP * layout.low_bits // 16, dtype=torch.int16, device=device),
-            torch.empty(*records, STEP * layout.high_bits // 16, dtype=torch.int16, device=device),
-            torch.empty(*records, layout.scale_words, dtype=torch.int32, device=device),
-            torch.empty(self.height, device=device),
-        ]
+        self.arrays = [torch.empty(*records, words, dtype=torch.int32, device=device) for words in self.format.words]
+        self.arrays.append(torch.empty(self.height, device=device))
 
     def load(self, first_row: int, rows: Tensor) -> None:
         if self._gathered is None:

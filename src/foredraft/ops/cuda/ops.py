@@ -158,7 +158,8 @@ class CudaOps(TorchOps):
         sinks = None if options.sinks is None else self._constants.array(options.sinks)
         # The result has the type that the latest matrix took, so the output projection need not convert it.
         dtype = self._latest[2].values.dtype if self._latest else torch.float32
-        return attention.attend(queries, self._store.entries[layer], self._plans[paths], borders, sinks, scale, dtype)
+        cache, plan = self._store.entries[layer], self._plans[paths]
+        return attention.attend(queries, cache, plan, borders, sinks, scale, dtype, windowed=bool(paths.window))
 
     def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
         self._apply_rope_and_write_kv(keys_values, rope_table, layer, None, key_norm, PLAIN_ATTENTION)

@@ -73,7 +73,7 @@ class Passes:
         return _Pass(inputs, lambda: [value.contiguous() for value in forward(make_ops(inputs))])
 
     def _capture(self, work: Work, results: list[torch.Tensor]) -> Work:
-        """Capture work that has just given these results. All graphs leave theirs in the same buffers, to save memory."""
+        """Capture work that has just given these results. To save memory, all graphs share the buffers for them."""
         buffers = []
         for index, like in enumerate(results):
             if len(self._results.get(key := (index, like.dtype), ())) < len(like):

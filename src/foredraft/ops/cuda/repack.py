@@ -13,10 +13,6 @@ from foredraft.ops.cuda.formats import FORMATS, PANEL, PLANE, PLANES, STEP, Form
 from foredraft.ops.dtype import DType
 
 _GROUP = 32
-# Each output's largest scale is brought just below 2 to this power, so that no weight overflows fp16.
-_SCALE_EXPONENTS = {"halves": 8, "powers": 16, "bytes": 3, "pairs": 8}
-# A minifloat's bits are read as the leading ones of an fp16, whose exponent has a larger bias.
-_MINIFLOAT_FACTORS = {4: 2.0**14, 8: 2.0**8}
 
 
 class Unpacked(NamedTuple):
@@ -79,21 +75,24 @@ def to_records(weights: Unpacked, layout: Format) -> list[torch.Tensor]:
     planes = _whole_steps(weights.codes, PLANE).int()
     low, high = _code_words(planes, layout.low_bits), _code_words(planes >> layout.low_bits, layout.high_bits)
 
-    _, exponents = torch.frexp(weights.scales.flatten(1).abs().amax(1).clamp(min=1e-30))
-    factors = ((exponents - _SCALE_EXPONENTS[layout.scales] + 127) << 23).view(torch.float32)
-    halves = _bits(weights.scales.flatten(1) / factors[:, None]).view(weights.scales.shape)
-    factors = factors * _MINIFLOAT_FACTORS[layout.low_bits] if layout.numbers == "minifloat" else factors
-    return [low, high, _scale_words(halves, weights.integers, layout), factors]
+    peaks = weights.scales.abs().flatten(1).amax(1)
+    if weights.integers is not None and layout.scales == "bytes":
+        peaks = peaks.maximum((weights.scales[:, :, :1] * weights.integers[:, :, 0]).abs().flatten(1).amax(1))
+    _, exponents = torch.frexp(peaks.clamp(min=1e-25))
+    factors = ((exponents - layout.scale_exponent + 127) << 23).view(torch.float32)
+    halves = (weights.scales.flatten(1) / factors[:, None]).half().view(torch.int16).int() & 0xFFFF
+    scales = _scale_words(halves.view(weights.scales.shape), weights.integers, layout)
+    return [low, high, scales, factors / layout.unit]
 
 
 def _code_words(planes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Pack the low bits of codes [outputs, steps, planes, inputs]. Below 4 bits, adjacent inputs share a word."""
-    planes = planes & (1 << bits) - 1
+    """Pack the low bits of codes [outputs, steps, planes, inputs]. Each word has two adjacent inputs' fields."""
     if bits == 0:
-        return planes[..., 0, :0].short()
+        return planes[..., 0, :0]
+    pairs = _join((planes & (1 << bits) - 1).unflatten(3, (-1, 2)), 4, 16)
     if bits == 8:
-        return _join(planes.unflatten(2, (2, 2)), 3, 8).flatten(2).short()
-    return _join(_join(planes, 2, bits).unflatten(2, (-1, 4 // bits)), 3, PLANES * bits).short()
+        return _join(pairs.unflatten(2, (2, 2)), 3, 8).flatten(2)
+    return _join(_join(pairs, 2, bits).unflatten(2, (4 // bits, -1)), 2, PLANES * bits)
 
 
 def _scale_words(halves: torch.Tensor, integers: torch.Tensor | None, layout: Format) -> torch.Tensor:
@@ -103,9 +102,10 @@ def _scale_words(halves: torch.Tensor, integers: torch.Tensor | None, layout: Fo
             return _join(planes >> 10, 2, 8)
         return _join(planes.unflatten(2, (2, 2)), 3, 16).flatten(2)
     if layout.scales == "pairs":
-        pairs = halves | _bits(integers) << 16
+        pairs = halves | integers.int() << 16
         return functional.pad(pairs, (0, pairs.shape[1] % 2)).unflatten(1, (-1, 2))
-    in_bytes = _join((integers.int() + 128).unflatten(3, (PLANES, -1)), 3, 8).flatten(2)
+    unsigned = torch.cat([integers[:, :, :1].int() + 128, integers[:, :, 1:].int()], 2)
+    in_bytes = _join(unsigned.unflatten(3, (PLANES, -1)), 3, 8).flatten(2)
     return torch.cat([in_bytes, _join(halves, 2, 16)[..., None]], 2)
 
 
@@ -127,8 +127,3 @@ def _join(fields: torch.Tensor, axis: int, bits: int) -> torch.Tensor:
 
 def _floats(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return data.clone(memory_format=torch.contiguous_format).view(dtype).float()
-
-
-def _bits(values: torch.Tensor) -> torch.Tensor:
-    """The 16 bits of each value as an fp16."""
-    return values.half().view(torch.int16).int() & 0xFFFF

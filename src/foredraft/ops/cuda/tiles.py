@@ -79,14 +79,17 @@ def _quantized_tile(product: Product, layout: Format, rows: int, shared: int) ->
     programs = choose_splits(product) * product.outputs // 128
     depths = (5, 4, 3) if rows < 64 and programs <= 128 else (3,)
     widths = (128, 64) if programs >= _MIN_PROGRAMS else (64,)
-    record = STEP * (layout.low_bits + layout.high_bits) // 8 + 4 * layout.scale_words
+    record = 4 * sum(layout.words)
+    is_light = not layout.high_bits and layout.groups == 2  # Any other needs too many registers for 4 warps.
     for tile_rows in (rows, rows // 2):
         for outputs in widths:
             for stages in depths:
                 # Before Hopper, which is also where shared memory is small, the pipeline holds one stage less.
                 buffers = stages - (shared < _PIPELINE_BYTES)
                 if buffers * (2 * tile_rows * STEP + outputs * record) <= min(shared, _PIPELINE_BYTES) - 2048:
-                    return Tile(tile_rows, outputs, STEP, stages, 8 if tile_rows == 64 and outputs == 128 else 4)
+                    return Tile(
+                        tile_rows, outputs, STEP, stages, 4 if outputs == 64 or (is_light and tile_rows == 16) else 8
+                    )
     raise AssertionError("No tile fits.")
 
 

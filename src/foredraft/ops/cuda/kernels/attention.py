@@ -8,6 +8,7 @@ Both carry an online softmax through tiles and chunks that begin at fixed indice
 not see changes none of its bits. So a draft token gets exactly the bits that it would get in plain decoding.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,13 +17,14 @@ import triton.language as tl
 
 from foredraft.ops.cuda.kernels import launch
 from foredraft.ops.cuda.kernels import records as columns
-from foredraft.ops.cuda.kernels.dequantize import shared_words, whole_number
+from foredraft.ops.cuda.kernels.dequantize import signed_byte
 from foredraft.ops.cuda.kernels.heads import block_dim
 from foredraft.ops.cuda.kernels.records import FIELDS, PAGE, SCALE_GROUP
 from foredraft.ops.cuda.layout.attention import TILE_KEYS, AttentionPlan
 
 MAX_HEAD_DIM = 512
 _NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a tile in which a query sees no key changes nothing.
+_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are in powers of 2, which a GPU raises in one instruction.
 _TILE_SIZE = 8192  # Neither a tile of queries nor one of keys has more dimensions than this in all.
 
 
@@ -34,75 +36,86 @@ def attend(
     sinks: torch.Tensor | None,
     scale: float,
     dtype: torch.dtype,
+    *,
+    windowed: bool,
 ) -> torch.Tensor:
-    """Compute softmax(q k^T * scale) v for each row, over the keys that its record names.
+    """softmax(q k^T * scale) v for each row, over the keys that its record names, as [rows, heads * head_dim].
 
-    `queries` is fp16 [rows, heads, head_dim], and `cache` is one layer's entries. The result is [rows, heads * head_dim].
+    `queries` is fp16 [rows, heads, head_dim], and `cache` is one layer's entries.
     """
-    (rows, heads, head_dim), kv_heads, block = queries.shape, cache[0].shape[2], block_dim(queries.shape[2])
-    group, most = heads // kv_heads, min(TILE_KEYS, _TILE_SIZE // block)
+    (rows, heads, head_dim), (entries, *scales), block = queries.shape, cache, block_dim(queries.shape[2])
+    group, keys = heads // (kv_heads := entries.shape[2]), min(TILE_KEYS, _TILE_SIZE // block)
     partial_sums = queries.new_empty((plan.partials, heads, head_dim), dtype=torch.float32)
     partial_stats = partial_sums.new_empty((plan.partials, heads, 2))
     result = queries.new_empty((rows, heads * head_dim), dtype=dtype)
-    # Triton orders a product's inputs by the narrowest type that they were loaded as, so codes are loaded in pairs.
-    entries, scales = (cache[0].view(torch.int16), cache[1]) if cache[1:] else (cache[0], None)
-    common = queries, entries, scales, plan.records, plan.lists, borders, partial_sums, partial_stats
-    constants = {"SCALE": scale, "KV_HEADS": kv_heads, "GROUP": group, "DIM": head_dim, "BLOCK_DIM": block}
-    constants |= {"BLOCK_KEYS": most, "num_warps": 4 if block <= 128 else 8} | launch.options(queries.device)
+    common = queries, entries, *(scales or [None]), plan.records, plan.lists, borders, partial_sums, partial_stats
+    constants = {"SCALE": scale * _LOG2_E.value, "KV_HEADS": kv_heads, "GROUP": group, "DIM": head_dim}
+    constants |= {"BLOCK_DIM": block, "BLOCK_KEYS": keys} | launch.options(queries.device)
+    constants |= launch.ALL_REGISTERS
 
-    tile = 16 if plan.group_rows * group <= 16 else most
-    grid = triton.cdiv(plan.group_rows * group, tile) * len(plan.pieces), kv_heads
-    _attend_to_prefixes[grid](*common, plan.pieces, len(plan.pieces), BLOCK_QUERIES=tile, num_stages=2, **constants)
-    grid = rows, kv_heads * triton.cdiv(group, 16)
-    _attend_to_ancestors[grid](*common, sinks, result, BLOCK_QUERIES=16, num_stages=1, **constants)
+    # Hopper takes 64 queries with another instruction, for which Triton would sum 8-bit keys in another order.
+    tile = 16 if plan.group_rows * group <= 16 else min(keys, 32) if scales else keys
+    # That instruction also leaves the queries in shared memory. Without it, a large tile needs more warps' registers.
+    is_roomy = launch.capability(queries.device) == (9, 0) and block <= 128 and not (scales or windowed)
+    _attend_to_prefixes[triton.cdiv(plan.group_rows * group, tile) * len(plan.pieces), kv_heads](
+        *common, plan.pieces, len(plan.pieces), WINDOWED=windowed, BLOCK_QUERIES=tile, num_stages=2,
+        num_warps=4 if is_roomy or tile * block <= 2048 else 8, **constants,
+    )  # fmt: skip
+    _attend_to_ancestors[rows, kv_heads * triton.cdiv(group, 16)](
+        *common, sinks, result, BLOCK_QUERIES=16, num_stages=1, num_warps=4 if block <= 128 else 8, **constants
+    )
     return result
 
 
 @triton.jit(do_not_specialize=["piece_count"])
 def _attend_to_prefixes(
     queries, cache, cache_scales, records, lists, borders, partial_sums, partial_stats, pieces, piece_count,
-    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    WINDOWED: tl.constexpr, SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program takes one piece, one KV head and a tile of queries, and stores the state of their softmax."""
     tiles, kv_head = tl.num_programs(0) // piece_count, tl.program_id(1)
     piece = pieces + tl.program_id(0) // tiles * columns.PIECE_FIELDS
-    first_query, query_count = tl.program_id(0) % tiles * BLOCK_QUERIES, tl.load(piece + columns.ROWS) * GROUP
+    first_query = tl.program_id(0) % tiles * BLOCK_QUERIES
     launch.wait_for_inputs(PDL)
-    if first_query >= query_count:
+    if first_query >= tl.load(piece + columns.ROWS) * GROUP:
         return
-    first_row, begin, end = (
-        tl.load(piece + columns.FIRST_ROW),
-        tl.load(piece + columns.BEGIN),
-        tl.load(piece + columns.END),
-    )
-    offsets = first_query + tl.arange(0, BLOCK_QUERIES)
-    row, head, present = first_row + offsets // GROUP, kv_head * GROUP + offsets % GROUP, offsets < query_count
+    begin, end = tl.load(piece + columns.BEGIN) if WINDOWED else 0, tl.load(piece + columns.END)
+    row, head, present = _queries_of(piece, first_query, kv_head, GROUP, BLOCK_QUERIES)
     starts = tl.load(records + row * FIELDS + columns.START, present, other=0)[:, None]
     ends = tl.load(records + row * FIELDS + columns.SHARED, present, other=0)[:, None]
-    partial = tl.load(records + row * FIELDS + columns.FIRST_PARTIAL, present, other=0) + tl.load(piece + columns.INDEX)
-    partial = partial * KV_HEADS * GROUP + head
-    page_table = lists + tl.load(records + first_row * FIELDS + columns.PAGE_TABLE)
+    page_table = lists + tl.load(records + tl.load(piece + columns.FIRST_ROW) * FIELDS + columns.PAGE_TABLE)
     query = _load_heads(queries, row * KV_HEADS * GROUP + head, present, DIM, BLOCK_DIM)
 
-    first_chunk = tl.load(piece + columns.FIRST_CHUNK)
-    for chunk in range(first_chunk, tl.load(piece + columns.LAST_CHUNK) + 1):
+    best, totals, weighted = _empty_softmax(BLOCK_QUERIES, BLOCK_DIM)
+    merged = best, tl.max(totals, 1), weighted
+    for chunk in range(tl.load(piece + columns.FIRST_CHUNK), tl.load(piece + columns.LAST_CHUNK) + 1):
         best, totals, weighted = _empty_softmax(BLOCK_QUERIES, BLOCK_DIM)
-        low = tl.maximum(tl.load(borders + chunk), begin - begin % BLOCK_KEYS)
-        for start in range(low, tl.minimum(tl.load(borders + chunk + 1), end), BLOCK_KEYS):
-            slots = start + tl.arange(0, BLOCK_KEYS)
-            wanted, visible = (slots >= begin) & (slots < end), (slots[None, :] >= starts) & (slots[None, :] < ends)
+        low, high = tl.maximum(tl.load(borders + chunk), begin), tl.minimum(tl.load(borders + chunk + 1), end)
+        for tile in range(low // BLOCK_KEYS, tl.cdiv(high, BLOCK_KEYS)):
+            slots = tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+            wanted, visible = slots < end, slots[None, :] < ends
+            if WINDOWED:
+                wanted, visible = wanted & (slots >= begin), visible & (slots[None, :] >= starts)
             keys, values = _load_kv(cache, cache_scales, page_table, slots, wanted, kv_head, KV_HEADS, DIM, BLOCK_DIM)
             best, totals, weighted = _update_softmax(query, keys, values, visible, best, totals, weighted, SCALE)
-        total = tl.max(totals, 1)
-        if chunk > first_chunk:  # The earlier chunks' result waits in memory, since the registers are full.
-            earlier = _load_partial(partial_sums, partial_stats, partial, present, DIM, BLOCK_DIM)
-            best, total, weighted = _merge(earlier, (best, total, weighted))
-            tl.debug_barrier()
-        _store_heads(partial_sums, partial, present, weighted, DIM)
-        tl.store(partial_stats + 2 * partial, best, present)
-        tl.store(partial_stats + 2 * partial + 1, total, present)
-        tl.debug_barrier()
+        merged = _merge(merged, (best, tl.max(totals, 1), weighted))
+
+    # Reading the piece again takes fewer registers than keeping these numbers through the loop.
+    row, head, present = _queries_of(piece, first_query, kv_head, GROUP, BLOCK_QUERIES)
+    partial = tl.load(records + row * FIELDS + columns.FIRST_PARTIAL, present, other=0) + tl.load(piece + columns.INDEX)
+    partial = partial * KV_HEADS * GROUP + head
+    tl.store(partial_stats + 2 * partial, merged[0], present)
+    tl.store(partial_stats + 2 * partial + 1, merged[1], present)
+    _store_heads(partial_sums, partial, present, merged[2], DIM)
+
+
+@triton.jit
+def _queries_of(piece, first_query, kv_head, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
+    """The row and the head of each query of a tile, and whether the piece has that query."""
+    first_row, rows = tl.load(piece + columns.FIRST_ROW, volatile=True), tl.load(piece + columns.ROWS, volatile=True)
+    numbers = tl.arange(0, BLOCK_QUERIES) + (first_row * GROUP + first_query)
+    return numbers // GROUP, kv_head * GROUP + numbers % GROUP, numbers < (first_row + rows) * GROUP
 
 
 @triton.jit
@@ -153,7 +166,8 @@ def _attend_to_ancestors(
     merged = _merge(merged, (best, total, weighted))
     if sinks is not None:
         merged = _merge(
-            merged, (tl.load(sinks + head, present, other=0), tl.zeros_like(total) + 1, tl.zeros_like(weighted))
+            merged,
+            (tl.load(sinks + head, present, other=0) * _LOG2_E, tl.zeros_like(total) + 1, tl.zeros_like(weighted)),
         )
     _, total, weighted = merged
     mean = weighted / tl.maximum(total, 1.0)[:, None]  # The best key has weight 1, so only padding sums to less.
@@ -164,11 +178,11 @@ def _attend_to_ancestors(
 def _empty_softmax(BLOCK_QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr):
     """The state of an online softmax before any key.
 
-    For each query it is `best`, the highest score; `totals`, 16 copies of the sum of exp(score - best); and `weighted`,
-    the sum of exp(score - best) * value.
+    For each query it is `best`, the highest score; `totals`, 8 copies of the sum of 2 ** (score - best); and
+    `weighted`, the sum of 2 ** (score - best) * value.
     """
     best = tl.full([BLOCK_QUERIES], _NO_SCORE, tl.float32)
-    return best, tl.full([BLOCK_QUERIES, 16], 0, tl.float32), tl.full([BLOCK_QUERIES, BLOCK_DIM], 0, tl.float32)
+    return best, tl.full([BLOCK_QUERIES, 8], 0, tl.float32), tl.full([BLOCK_QUERIES, BLOCK_DIM], 0, tl.float32)
 
 
 @triton.jit
@@ -176,8 +190,8 @@ def _update_softmax(query, keys, values, visible, best, totals, weighted, SCALE:
     """Add a tile of keys and values. The weights are summed as a product with ones, whose order no tile changes."""
     scores = tl.where(visible, tl.dot(query, tl.trans(keys)) * SCALE, -float("inf"))
     higher = tl.maximum(best, tl.max(scores, 1))
-    rescale, weights = tl.exp(best - higher)[:, None], tl.exp(scores - higher[:, None]).to(tl.float16)
-    ones = tl.full([keys.shape[0], 16], 1, tl.float16)
+    rescale, weights = tl.exp2(best - higher)[:, None], tl.exp2(scores - higher[:, None]).to(tl.float16)
+    ones = tl.full([keys.shape[0], 8], 1, tl.float16)
     return higher, tl.dot(weights, ones, totals * rescale), tl.dot(weights, values, weighted * rescale)
 
 
@@ -185,7 +199,7 @@ def _update_softmax(query, keys, values, visible, best, totals, weighted, SCALE:
 def _merge(earlier, later):
     """Combine two states of (best, total, weighted). An empty one changes no bit of the other."""
     best = tl.maximum(earlier[0], later[0])
-    old, new = tl.exp(earlier[0] - best), tl.exp(later[0] - best)
+    old, new = tl.exp2(earlier[0] - best), tl.exp2(later[0] - best)
     return best, tl.fma(earlier[1], old, later[1] * new), tl.fma(earlier[2], old[:, None], later[2] * new[:, None])
 
 
@@ -205,8 +219,9 @@ def _load_kv(
 
     Slots that are not `wanted` are never read, because a NaN there would spoil the sum even with a weight of zero.
     """
-    located = tl.load(page_table + slots // PAGE, wanted, other=0).to(tl.int64) * PAGE + slots % PAGE
-    keys = located * 2 * KV_HEADS + kv_head
+    slots = slots.to(tl.uint32)
+    located = tl.load(page_table + slots // PAGE, wanted, other=0).to(tl.uint32) * PAGE + slots % PAGE
+    keys = (located * (2 * KV_HEADS) + kv_head).to(tl.int64)
     return (
         _load_entries(cache, cache_scales, keys, wanted, DIM, BLOCK_DIM),
         _load_entries(cache, cache_scales, keys + KV_HEADS, wanted, DIM, BLOCK_DIM),
@@ -219,10 +234,10 @@ def _load_entries(cache, cache_scales, entries, wanted, DIM: tl.constexpr, BLOCK
         return _load_heads(cache, entries, wanted, DIM, BLOCK_DIM)
     else:
         GROUPS: tl.constexpr = BLOCK_DIM // SCALE_GROUP
-        codes = shared_words(_load_heads(cache, entries, wanted, DIM // 2, BLOCK_DIM // 2), 2)
-        numbers = tl.reshape(whole_number(codes & 0xFF ^ 0x80, 128), [entries.shape[0], GROUPS, SCALE_GROUP])
+        codes = _load_heads(cache, entries, wanted, DIM, BLOCK_DIM).to(tl.int16)
+        numbers = tl.reshape(signed_byte(codes ^ 0x80, 0), [entries.shape[0], GROUPS, SCALE_GROUP])
         scales = _load_heads(cache_scales, entries, wanted, (DIM + SCALE_GROUP - 1) // SCALE_GROUP, GROUPS)
-        return tl.reshape(numbers * scales[:, :, None], codes.shape)
+        return tl.reshape(numbers * scales[:, :, None], [entries.shape[0], BLOCK_DIM])
 
 
 @triton.jit

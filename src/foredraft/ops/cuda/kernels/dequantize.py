@@ -1,5 +1,6 @@
 """Reads the records of `formats` as fp16 weights, in registers."""
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +11,8 @@ from foredraft.ops.cuda.matrix import QuantizedMatrix
 
 PANEL, PLANE, PLANES, STEP = map(tl.constexpr, (formats.PANEL, formats.PLANE, formats.PLANES, formats.STEP))
 _BLOCK_TOKENS = 16
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter cannot run assembly.
+_BOTH = tl.constexpr(0x10001)  # This repeats 16 bits in both halves of a word.
 
 
 def look_up(table: QuantizedMatrix, tokens: torch.Tensor) -> torch.Tensor:
@@ -44,86 +47,128 @@ def first_records(outputs, steps):
 
 @triton.jit
 def plane(low, high, scales, records, INDEX: tl.constexpr, FORMAT: tl.constexpr):
-    """One plane [outputs, PLANE] of these records, before the outputs' factors. Its loads are shared by all planes."""
+    """One plane [outputs, PLANE] of these records, before the outputs' factors. Its loads are shared by all planes.
+
+    Until the end, every value is a word that holds two fp16, so that each instruction works on two weights.
+    """
     BITS: tl.constexpr = FORMAT.low_bits
-    words = _words(low, records, INDEX, BITS)
     SHIFT: tl.constexpr = INDEX * BITS % 16
+    words, record = _words(low, records, INDEX, BITS), scales + records * FORMAT.scale_words
+    scale = _scales(record, INDEX, FORMAT)
+    shift = _constant(0)
     if FORMAT.numbers == "minifloat":
         # The sign goes to an fp16's, and the other bits to the end of its exponent and the start of its mantissa.
-        first = words << (16 - BITS - SHIFT)
-        numbers = _half(first & -0x8000 | (first >> 1 & 0x3F80 if BITS == 8 else first >> 3 & 0x0E00))
-    elif FORMAT.high_bits:
-        above = _words(high, records, INDEX, FORMAT.high_bits) >> INDEX * FORMAT.high_bits & 2**FORMAT.high_bits - 1
-        numbers = whole_number(words >> SHIFT & 2**BITS - 1 | above << BITS, FORMAT.offset)
-    elif BITS == 4 and INDEX % 2:  # These need one shift less as the sixteenths of 64.
-        numbers = _half(words >> SHIFT - 4 & 0xF0 | 0x5400) - (64 + FORMAT.offset)
+        first = words << 16 - BITS - SHIFT
+        magnitudes = first >> 1 & 0x3F80 * _BOTH if BITS == 8 else first >> 3 & 0x0E00 * _BOTH
+        numbers = first & 0x8000 * _BOTH | magnitudes
+    elif FORMAT.numbers == "table":
+        numbers = _iq4_numbers(words >> SHIFT & 0xF * _BOTH)
     else:
-        numbers = whole_number(words >> SHIFT & 2**BITS - 1, FORMAT.offset)
-    if FORMAT.numbers == "table":
-        numbers = _iq4_numbers(numbers)
-    return _scaled(numbers, scales + records * FORMAT.scale_words, INDEX, FORMAT)
+        # Read as an fp16, a whole number below 2048 is that number times 2 ** -24. So a code needs no conversion, and
+        # can stay where it is within its byte.
+        PLACE: tl.constexpr = SHIFT % 8
+        numbers = words >> SHIFT - PLACE & (2**BITS - 1 << PLACE) * _BOTH
+        if FORMAT.high_bits:
+            above = _words(high, records, INDEX, FORMAT.high_bits) << PLACE + BITS - INDEX * FORMAT.high_bits
+            numbers |= above & (2**FORMAT.high_bits - 1 << PLACE + BITS) * _BOTH
+        scale, shift = scale * 0.5**PLACE, _twice(_shifts(record, scale, INDEX, FORMAT))
+    groups = tl.reshape(numbers, [words.shape[0], FORMAT.groups, PLANE // 2 // FORMAT.groups])
+    weights = tl.reshape(_fma(groups, _twice(scale)[:, :, None], shift[:, :, None]), words.shape)
+    return tl.reshape(tl.join(_half(weights), _half(weights >> 16)), [words.shape[0], PLANE])
 
 
 @triton.jit
-def whole_number(codes, OFFSET: tl.constexpr):
-    """code - OFFSET in fp16. A code in the mantissa of 1024 is that number plus the code, which needs no conversion."""
-    return _half(codes | 0x6400) - (1024 + OFFSET)
-
-
-@triton.jit
-def shared_words(words, SHARERS: tl.constexpr):
-    """Repeat each of the words [rows, columns] for the adjacent columns that share it, with their own bits lowest."""
-    shifts = (tl.arange(0, SHARERS) * (16 // SHARERS)).to(tl.int16)
-    return tl.reshape(words[:, :, None] >> shifts[None, None, :], [words.shape[0], words.shape[1] * SHARERS])
+def signed_byte(words, index):
+    """A byte of each word, which is stored with 128 added. In the mantissa of 1024 it needs no conversion."""
+    return _half(words >> 8 * index & 0xFF | 0x6400) - (1024 + 128)
 
 
 @triton.jit
 def _words(codes, records, INDEX: tl.constexpr, BITS: tl.constexpr):
-    """The words [outputs, PLANE] of which the plane is a bit field."""
-    record = codes + records * (STEP * BITS // 16)
-    if BITS < 4:
-        return shared_words(tl.load(record + tl.arange(0, PLANE * BITS // 4)[None, :]), 4 // BITS)
-    else:
-        return tl.load(record + INDEX * BITS // 16 * PLANE + tl.arange(0, PLANE)[None, :])
+    """The words [outputs, PLANE / 2] in each of whose halves the plane is a bit field."""
+    record = codes + records * (STEP * BITS // 32) + INDEX * BITS // 16 * (PLANE // 2)
+    words = tl.load(record + tl.arange(0, PLANE // 2 * min(BITS, 4) // 4)[None, :]).to(tl.uint32)
+    if BITS == 1:
+        words = _followed_by(words, words >> 4)
+    if BITS <= 2:
+        words = _followed_by(words, words >> 8)
+    return words
 
 
 @triton.jit
-def _scaled(numbers, record, INDEX: tl.constexpr, FORMAT: tl.constexpr):
-    GROUPS: tl.constexpr = FORMAT.groups
-    own = record + tl.arange(0, GROUPS)[None, :]
-    groups = tl.reshape(numbers, [numbers.shape[0], GROUPS, PLANE // GROUPS])
+def _followed_by(first, second):
+    return tl.reshape(tl.permute(tl.join(first, second), 0, 2, 1), [first.shape[0], 2 * first.shape[1]])
+
+
+@triton.jit
+def _scales(record, INDEX: tl.constexpr, FORMAT: tl.constexpr):
+    """The scales [outputs, groups] of a plane."""
+    own = record + tl.arange(0, FORMAT.groups)[None, :]
     if FORMAT.scales == "pairs":
-        pair = tl.load(record + INDEX // 2)[:, :, None]
-        weights = (groups if FORMAT.numbers == "minifloat" else groups - _half(pair >> 16)) * _half(pair)
+        return _half(tl.load(record + INDEX // 2))
     elif FORMAT.scales == "halves":
-        weights = groups * _half(tl.load(own + INDEX // 2 * GROUPS) >> INDEX % 2 * 16)[:, :, None]
+        return _half(tl.load(own + INDEX // 2 * FORMAT.groups) >> INDEX % 2 * 16)
     elif FORMAT.scales == "powers":
-        weights = groups * _half((tl.load(own) >> 8 * INDEX & 0xFF) << 10)[:, :, None]
+        return _half((tl.load(own) >> 8 * INDEX & 0xFF) << 10)
     else:
-        pair = tl.load(record + (FORMAT.scale_words - 1))
-        scale = (whole_number(tl.load(own) >> 8 * INDEX & 0xFF, 128) * _half(pair))[:, :, None]
-        if FORMAT.has_mins:
-            shift = whole_number(tl.load(own + GROUPS) >> 8 * INDEX & 0xFF, 128) * _half(pair >> 16 ^ 0x8000)
-            weights = tl.fma(groups, scale, shift[:, :, None])
-        else:
-            weights = groups * scale
-    return tl.reshape(weights, numbers.shape)
+        return signed_byte(tl.load(own), INDEX) * _half(tl.load(record + (FORMAT.scale_words - 1)))
+
+
+@triton.jit
+def _shifts(record, scale, INDEX: tl.constexpr, FORMAT: tl.constexpr):
+    """What is added to each of a plane's scaled codes. Like them, it is 2 ** -24 of its true size."""
+    if FORMAT.has_mins:
+        mins = tl.load(record + FORMAT.groups + tl.arange(0, FORMAT.groups)[None, :]) >> 8 * INDEX & 0xFF
+        return _half(mins) * _half(tl.load(record + (FORMAT.scale_words - 1)) >> 16 ^ 0x8000)
+    elif FORMAT.scales == "pairs":
+        return scale * _half(tl.load(record + INDEX // 2) >> 16 ^ 0x8000)
+    else:
+        return scale * tl.full([1, 1], -FORMAT.offset * 2.0**-24, tl.float16)
 
 
 @triton.jit
 def _iq4_numbers(codes):
-    """A quartic that rounds to each of IQ4's 16 numbers. It takes fewer instructions than a look-up would."""
-    x = codes * 0.125 - 1
-    y = tl.fma(x, _constant(6.49609375), _constant(41.90625))
-    y = tl.fma(tl.fma(tl.fma(y, x, _constant(-1.076171875)), x, _constant(91.5)), x, _constant(1.4326171875))
-    return (y + 1536) - 1536
+    """A quartic rounds to each of IQ4's 16 numbers, in fewer instructions than a look-up would take."""
+    x = _fma(codes | 0x6400 * _BOTH, _constant(0.125), _constant(-129))  # code / 8 - 1
+    y = _fma(_fma(x, _constant(6.49609375), _constant(41.90625)), x, _constant(-1.076171875))
+    y = _fma(_fma(y, x, _constant(91.5)), x, _constant(1.4326171875))
+    return _fma(_fma(y, _constant(1), _constant(1536)), _constant(1), _constant(-1536))
+
+
+@triton.jit
+def _fma(x, y, z):
+    """x * y + z in each half of the words. Left to itself, the compiler pairs other halves, and shuffles them back."""
+    if _INTERPRETED:
+        low = _half(x).to(tl.float32) * _half(y) + _half(z)
+        high = _half(x >> 16).to(tl.float32) * _half(y >> 16) + _half(z >> 16)
+        return _bits(low) | _bits(high) << 16
+    else:
+        return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [x, y, z], tl.uint32, True, 1)
 
 
 @triton.jit
 def _constant(VALUE: tl.constexpr):
-    return tl.full([1, 1], VALUE, tl.float16)
+    return tl.full([1, 1], _word(VALUE), tl.uint32)
+
+
+@triton.constexpr_function
+def _word(value):
+    return int(np.float16([value, value]).view(np.uint32)[0])
+
+
+@triton.jit
+def _twice(halves):
+    if _INTERPRETED:
+        return _bits(halves) * _BOTH
+    else:  # This form costs no instruction, since a product can read one half twice.
+        return tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [halves], tl.uint32, True, 1)
 
 
 @triton.jit
 def _half(bits):
     return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _bits(values):
+    return values.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)

@@ -71,7 +71,7 @@ def _apply_rope_and_write_kv(
     angles = rope_table + row * 2 * PAIRS + dims % PAIRS
     cos, sin = tl.load(angles, turns, other=1), tl.load(angles + PAIRS, turns, other=0)
     x = x * cos + tl.where(dims < PAIRS, -other, other) * sin
-    if GROWTH:
+    if GROWTH != 0:
         periods = tl.load(records + row * FIELDS + POSITION, row < rows, other=0) // GROWTH_PERIOD
         x = tl.where(is_query, x * (1 + GROWTH * tl.log(1 + periods.to(tl.float32))), x)
     x = tl.clamp(x, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL)

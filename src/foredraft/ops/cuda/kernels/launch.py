@@ -13,6 +13,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+ALL_REGISTERS = {"maxnreg": 255}
+"""For a large kernel of up to 8 warps. Otherwise ptxas spills a few registers in order to fit one more program."""
+
 
 @cache
 def options(device: torch.device) -> dict[str, bool]:
@@ -20,12 +23,13 @@ def options(device: torch.device) -> dict[str, bool]:
 
     A multiply and an add that the compiler fused for one tile and not for another would break row invariance.
     """
-    supported = has_pdl(device)
-    return {"PDL": supported, "launch_pdl": supported, "enable_fp_fusion": False}
+    has_pdl = capability(device) >= (9, 0)
+    return {"PDL": has_pdl, "launch_pdl": has_pdl, "enable_fp_fusion": False}
 
 
-def has_pdl(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
 @triton.jit

@@ -56,6 +56,7 @@ def linear(
     outputs = height if blocks is None else len(blocks) * formats.PANEL
     product = product_of(matrix, jobs.expert_count, jobs.top_k) if jobs else product_of(matrix)
     tile = tile or tiles.choose_tile(product, jobs.pairs.shape[1] if jobs else rows, tiles.shared_bytes(device))
+    assert not jobs or tile.rows == jobs.pairs.shape[1]
     grid = len(jobs.experts) if jobs else triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
     splits = tiles.choose_splits(product)
     apart = splits > 1 and grid[0] * grid[1] < tiles.MOST_ARRIVALS
@@ -75,7 +76,7 @@ def linear(
         FORMAT=matrix.format, GATE=activation if matrix.gated else None, SPLITS=splits, FAN_OUT=fan_out,
         WHOLE_STEPS=product.inputs % tile.inputs == 0,
         BLOCK_ROWS=tile.rows, BLOCK_OUTPUTS=tile.outputs, BLOCK_INPUTS=tile.inputs,
-        num_stages=tile.stages, num_warps=tile.warps, **launch.options(device),
+        num_stages=tile.stages, num_warps=tile.warps, **launch.options(device), **launch.ALL_REGISTERS,
     )  # fmt: skip
     return result
 
@@ -115,6 +116,7 @@ def _linear(
         end = tl.minimum(first + split_steps, steps)
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
     earlier = total
+    tl.assume(first < end)  # Otherwise ptxas makes each of Hopper's products wait for the one before.
     for step in range(first, end):
         if FORMAT is None:
             columns = step * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)
@@ -126,9 +128,9 @@ def _linear(
             for index in tl.static_range(PLANES):
                 right = tl.load(x + (tl.arange(0, PLANE) + step * STEP + index * PLANE)[:, None])
                 total = tl.dot(plane(weights, high, scales, records, index, FORMAT), right, total)
-        if SPLITS > 1 and partials is None:  # noqa: SIM102 (The outer condition is settled when compiling.)
-            if (step + 1) % split_steps == 0:
-                earlier, total = earlier + total, tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
+        if SPLITS > 1 and partials is None:
+            ends_split = (step + 1) % split_steps == 0
+            earlier, total = tl.where(ends_split, earlier + total, earlier), tl.where(ends_split, 0.0, total)
 
     if partials is not None:  # The program that arrives last adds the splits.
         partials += row[None, :] * outputs + output[:, None]

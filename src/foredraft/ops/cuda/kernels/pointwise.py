@@ -27,8 +27,9 @@ def stage(x: torch.Tensor, norm: Norm | None, dtype: torch.dtype, width: int) ->
     rows, block = len(x), triton.next_power_of_2(width)
     scales = x.new_empty(rows, dtype=torch.float32) if dtype == torch.float16 else None
     result, block_rows = x.new_empty((rows, width), dtype=dtype), max(1, _BLOCK // block)
+    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     _stage[(triton.cdiv(rows, block_rows),)](
-        x, norm.weight if norm else None, result, scales, rows, x.stride(0), x.shape[1], width, norm.eps if norm else 0.0,
+        x, weight, result, scales, rows, x.stride(0), x.shape[1], width, eps,
         BLOCK_ROWS=block_rows, BLOCK=block, num_warps=min(max(4, block // 512), 16), **launch.options(x.device),
     )  # fmt: skip
     return Staged(result, scales)
@@ -42,7 +43,7 @@ def apply(
     factor: float = 1.0,
     dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
-    """An operation of `Ops`, element by element. For an activation, `x` is the gate and `y` any values that it gates."""
+    """An operation of `Ops`, element by element. For an activation, `x` is the gate and `y` what it gates."""
     x, y = (x, y) if y is None else torch.broadcast_tensors(x, y)
     result = x.new_empty(x.shape, dtype=dtype)
     _apply[(triton.cdiv(x.numel(), _BLOCK),)](

@@ -61,7 +61,7 @@ def gated_delta(
         records, plan.taps, *constants, prepared, tokens,
         TAPS=taps, BLOCK_TOKENS=_BLOCK_TOKENS, BLOCK_VALUES=block_values, **shape,
     )  # fmt: skip
-    result, columns = records.new_zeros((rows * heads, value_dim)), min(block_values, _STATE_BLOCK // block_keys)
+    result, columns = records.new_empty((rows * heads, value_dim)), min(block_values, _STATE_BLOCK // block_keys)
     _scan[triton.cdiv(value_dim, columns), heads, len(plan.sequences)](
         prepared, states, plan.sequences, plan.steps, result, rows, BLOCK_VALUES=columns, num_warps=1, **shape
     )
