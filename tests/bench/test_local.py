@@ -77,6 +77,10 @@ def test_a_run_is_not_reported_for_weights_that_were_replaced(bench, tmp_path):
     assert bench.summary(*options)["rows"]
 
 
+def test_a_new_run_does_not_lose_the_guard_unasked(bench):
+    assert "guard=0" in bench.error("--model", "absent", "--method", "smc,max_lag=4")
+
+
 def test_methods_are_compared(bench, model, prompt_file):
     records = [record | {"system": "Fill a few cache pages. " * 4} for record in json.loads(prompt_file.read_text())]
     prompt_file.write_text(json.dumps([*records, "too long " * 999]))

@@ -129,9 +129,9 @@ def test_every_setting_has_an_option():
         inspect.signature(sampling_options).parameters
     )
     defaults = {name: parameter.default for name, parameter in inspect.signature(LLM).parameters.items()}
-    assert model_options(model="m").arguments == defaults | {"model": "m"}
-    smc = sampling_options(particles=3, smc_threshold=0.25, smc_power=2, smc_max_lag=7).smc
-    assert smc == SMCParams(particles=3, threshold=0.25, power=2, max_lag=7)
+    assert model_options(model="m").arguments == defaults | {"model": "m", "lookup_memory": True}
+    smc = sampling_options(particles=3, smc_threshold=0.25, smc_power=2, smc_max_lag=7, smc_guard=0).smc
+    assert smc == SMCParams(particles=3, threshold=0.25, power=2, max_lag=7, guard=0)
     assert sampling_options(smc_guard=0.9).smc == SMCParams(guard=0.9)
 
 

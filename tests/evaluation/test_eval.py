@@ -98,7 +98,7 @@ def test_worked_examples_come_as_earlier_turns(files):
 
 def test_accuracy_and_speed_side_by_side(files, digits, tmp_path, capsys):
     (tmp_path / "sevens").write_text(json.dumps([{"question": f"q{n}", "answer": "#### 777"} for n in range(60)]))
-    papers = ["smc,particles=1,guard=0", "smc,particles=16,threshold=0.9"]
+    papers = ["smc,particles=1,guard=0", "smc,particles=16,threshold=0.9,guard=0"]
     methods = ["plain", "chain", *papers, "smc,particles=1", f"plain,model={digits[1]},name=d"]
     options = ["--task", f"gsm8k={tmp_path / 'sevens'}", "--max-tokens", 3, "--temperature", 1, "--timed", 4]
     command = arguments(files, *digits, tmp_path / "out", *options, *(f"--method={each}" for each in methods))
@@ -191,6 +191,7 @@ def test_all_three_tasks_run_from_the_command(files, target, stranger, tmp_path,
         (["--task", "gsm8k={files}/ifeval"], "line 1: question is missing"),
         (["--method", "chain,particles=2"], "settings of smc, not of chain"),
         (["--method", "smc,power=high"], "power must be a finite number"),
+        (["--method", "smc,max_lag=4"], "guard=0"),
         (["--baseline", "tree"], "not a contender"),
         (["--max-context", "20"], "plain, gsm8k question 1: The prompt has"),
     ],

@@ -127,7 +127,7 @@ def parse_method(text: str, shared: Mapping[str, object]) -> MethodSpec:
     if "model" not in usable | own:
         raise ForedraftError(f"--method {choice} needs a model; give --model")
     spec = MethodSpec(name, choice, usable | own)
-    spec.llm_arguments(), spec.smc()  # Constructing them checks the values.
+    spec.llm_arguments()  # Constructing them checks the values.
     return spec
 
 

@@ -61,6 +61,8 @@ class Store:
             self._check_same("with other settings", self.run.settings, self._settings_json)
         else:
             refuse_taken(folder, (RUN, CASES, RESULTS, PLOT, TIMELINE, "timeline-*.json"))
+            for spec in settings.methods:
+                spec.smc()  # Only a new run is checked, since a stored one may have settings that its release allowed.
         self.cases = Journal(folder / CASES, Case)
         for number, case in enumerate(self.cases.records, 1):
             if self.run and not _belongs(case, self.run):

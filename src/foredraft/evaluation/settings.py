@@ -71,6 +71,8 @@ class EvalSettings:
                 f"{unsafe[0]} runs the code that the model writes, with your rights; add --allow-code-execution, "
                 "preferably in a container"
             )
+        for spec in self.methods:
+            spec.smc()  # Constructing it checks the values.
         if self.limit is not None:
             check_int("--limit", self.limit, 1)
         check_int("--shots", self.shots, 0, 8)
