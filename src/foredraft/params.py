@@ -78,8 +78,8 @@ class SMCParams:
     guard: float | None = None
     """Where the particles' tokens hold less than this share of the target's probability, the target's token is taken.
 
-    0 is the paper's method, and the only one that uses `threshold`, `power` and `max_lag`. None is 0 if any of those
-    three is changed, and otherwise `DEFAULT_GUARD`.
+    None is `DEFAULT_GUARD`. 0 is the paper's method, which is far less accurate with a weak draft model. Only that
+    method uses `threshold`, `power` and `max_lag`, so changing one of them is refused unless this is 0.
     """
 
     def __post_init__(self) -> None:
@@ -96,18 +96,18 @@ class SMCParams:
         keep("max_lag", check_int("max_lag", self.max_lag, 0, MAX_LAG))
         if self.guard is not None:
             keep("guard", check_float("guard", self.guard, 0, 1))
-        if self.guard and _tunes_the_paper(self):
-            raise ForedraftError("threshold, power and max_lag apply only without a guard; drop them, or guard")
+        tuned = [name for name in ("threshold", "power", "max_lag") if getattr(self, name) != getattr(SMCParams, name)]
+        if tuned and self.guard != 0:
+            raise ForedraftError(
+                f"{tuned[0]} applies only without a guard, which can cost much accuracy; drop it, or accept that with "
+                "guard=0 (--smc-guard 0)"
+            )
 
 
 def fill_smc(smc: SMCParams, draft_tokens: int | None) -> SMCParams:
     """Give a value to each field that was left as None. `draft_tokens` is the `LLM`'s, if it has fixed them."""
-    guard = (0.0 if _tunes_the_paper(smc) else DEFAULT_GUARD) if smc.guard is None else smc.guard
+    guard = DEFAULT_GUARD if smc.guard is None else smc.guard
     return replace(smc, guard=guard, draft_tokens=smc.draft_tokens or draft_tokens or (4 if guard else 2))
-
-
-def _tunes_the_paper(smc: SMCParams) -> bool:
-    return any(getattr(smc, name) != getattr(SMCParams, name) for name in ("threshold", "power", "max_lag"))
 
 
 @dataclass(frozen=True, kw_only=True)

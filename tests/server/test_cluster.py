@@ -117,6 +117,12 @@ def test_one_replica_serves_on_when_the_other_is_killed(long_model):
         assert served.http.post("/v1/completions", json={"prompt": ""}).json()["error"]["type"]
         assert "<title>foredraft" in served.http.get("/").text
 
+        def cached(user):
+            return served.complete("x" * 40, max_tokens=1, user=user).usage.prompt_tokens_details.cached_tokens
+
+        assert max(cached("same") for _ in range(3)) == 32
+        assert max(map(cached, "abc")) == 0
+
         with served.complete(stream=True, extra=ENDLESS) as stream:
             next(stream)
         wait_for(lambda: not any(served.metric("cache_pages_used") for _ in range(20)))
@@ -169,6 +175,7 @@ def test_a_running_cluster_is_left_as_it_was_found(target, head):
     with command(target, "--ray-address", address, "--port", port, "--method", "plain") as served:
         assert beyond_loopback(ray.children(recursive=True)) == []
         assert f"use --host 127.0.0.1 --port {port}" in refusal("--port", str(free_port()))
+        assert "already serves" in refusal("--port", str(port))
         assert served.complete(seed=1).choices[0].finish_reason
     assert (served.process.returncode, ray.poll()) == (0, None)
     wait_for(lambda: not any(titled(each, "ray::Serve") for each in ray.children(recursive=True)))

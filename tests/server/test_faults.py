@@ -1,8 +1,10 @@
 """Limits, and clients and engines that misbehave."""
 
 import json
+import re
 import signal
 import socket
+import threading
 
 import httpx
 import openai
@@ -189,6 +191,35 @@ def test_when_the_engine_dies_requests_fail_and_health_says_so(small, monkeypatc
     assert (small.http.get("/health").status_code, small.metric("engine_up")) == (503, 0)
 
 
+@pytest.mark.parametrize("hangs", [True, False], ids=["hangs", "spins"])
+def test_a_stuck_engine_fails_health_until_it_moves_again(small, monkeypatch, hangs):
+    monkeypatch.setattr(settings, "STUCK_SECONDS", 0.2)
+    engine, released = engine_of(small.llm), threading.Event()
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: released.wait(None if hangs else 0.01) and step())
+    with small.send({"prompt": "a", "max_tokens": 1}) as waiting:
+        wait_for(lambda: "no progress" in small.http.get("/health").text)
+        assert (small.http.get("/health").status_code, small.metric("engine_up")) == (503, 0)
+        released.set()
+        assert waiting.recv(12) == b"HTTP/1.1 200"
+    wait_for(lambda: small.http.get("/health").is_success)
+
+
+def test_sigterm_ends_a_server_whose_engine_is_stuck(target, tmp_path):
+    (drafter := tmp_path / "stuck.py").write_text(
+        "import time\nfrom foredraft.drafters.base import Drafter\nfrom foredraft.engine import driver\n"
+        "driver.PATIENCE_SECONDS = 0.1\n"
+        "class Stuck(Drafter):\n    def propose(self, drafts, budget):\n        time.sleep(999)\n"
+    )
+    with command(target, "--method", f"{drafter}:Stuck", "--draft-tokens", 2, "--drain-seconds", 0) as served:
+        with served.complete(stream=True, extra=ENDLESS) as stream:
+            next(stream)
+            served.process.send_signal(signal.SIGTERM)
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+        assert_clean_exit(served.process)
+
+
 def test_a_request_that_fails_in_mid_reply_fails_alone(small):
     with small.complete(stream=True, extra=ENDLESS) as broken, small.complete(stream=True, extra=ENDLESS) as other:
         next(other)
@@ -223,6 +254,12 @@ def refuses_connections(url):
         return True
 
 
+def assert_clean_exit(process):
+    """After its address, the server has printed only the line with its settings."""
+    assert process.wait(PATIENCE) == 0
+    assert re.fullmatch(r"\[temperature .*\]\n", process.stderr.read())
+
+
 def test_sigterm_lets_open_requests_finish(long_model):
     with command(long_model, "--method", "plain", "--threads", 1) as served:
         assert httpx.URL(served.url).host == "127.0.0.1"
@@ -231,7 +268,7 @@ def test_sigterm_lets_open_requests_finish(long_model):
             served.process.send_signal(signal.SIGTERM)
             wait_for(lambda: refuses_connections(served.url))
             assert "".join(chunk.choices[0].text for chunk in (first, *stream)) == "z" * 3000
-        assert (served.process.wait(PATIENCE), served.process.stderr.read()) == (0, "")
+        assert_clean_exit(served.process)
 
 
 def test_a_request_that_outlasts_the_drain_is_told(long_model):
@@ -240,7 +277,7 @@ def test_a_request_that_outlasts_the_drain_is_told(long_model):
             served.process.send_signal(signal.SIGTERM)
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(stream)
-        assert (served.process.wait(PATIENCE), served.process.stderr.read()) == (0, "")
+        assert_clean_exit(served.process)
 
 
 def test_bad_options_are_refused_before_the_model_loads(capsys):

@@ -102,9 +102,9 @@ def test_a_seed_repeats_in_any_batch(llm, target, stranger, settings):
     assert_idle(other)
 
 
-def test_the_papers_own_settings_switch_the_guard_off(llm):
+def test_the_guard_is_on_unless_it_is_set_to_zero(llm):
     def replaced(**smc):
         return llm.generate("q", SamplingParams(**LETTERS, smc=SMCParams(**smc)))[0].smc.replaced
 
     assert replaced() is not None
-    assert [replaced(guard=0), replaced(power=2), replaced(threshold=1), replaced(max_lag=8)] == [None] * 4
+    assert [replaced(guard=0), replaced(guard=0, power=2)] == [None] * 2

@@ -315,6 +315,9 @@ def test_a_reply_ends_where_the_cache_could_no_longer_hold_its_particles(target,
         (lambda _: SMCParams(max_lag=-1), "max_lag"),
         (lambda _: SMCParams(guard=1.1), "guard"),
         (lambda _: SMCParams(guard=0.5, power=2), "only without a guard"),
+        (lambda _: SMCParams(power=2), "power applies only without a guard"),
+        (lambda _: SMCParams(threshold=1), "threshold applies only without a guard"),
+        (lambda _: SMCParams(max_lag=32), "max_lag applies only without a guard"),
         (lambda _: SamplingParams(smc={"particles": 2}), "an SMCParams"),
         (lambda _: SamplingParams(smc=SMCParams(), speculate=False), "drop smc"),
         (lambda target: LLM(target, method="smc"), "No drafter is known"),
@@ -329,7 +332,7 @@ def test_refusals(target, make, words):
 
 def test_the_command_line(target, stranger, capsys):
     command = ["generate", "q", "-m", str(target), "--method", "smc", "--draft", str(stranger), "--max-tokens", "9"]
-    assert run([*command, "--particles", "3", "--smc-power", "2", "--ignore-eos", "--json"]) == 0
+    assert run([*command, "--particles", "3", "--smc-guard", "0", "--smc-power", "2", "--ignore-eos", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["exact"], len(result["smc"]["particles"])) == (False, 3)
     assert run(command) == 0

@@ -5,12 +5,12 @@ holds one of its locks: it only sets flags and uses queues whose operations are 
 """
 
 import atexit
+import math
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ CLOSED = "This LLM is closed; make a new one."
 _FORKED = "This process was forked while another thread was generating; make a new LLM in it, or fork while idle."
 PATIENCE_SECONDS = 5.0
 """Closing the engine, or ending the process, waits this long for a step that is under way."""
+_POLL_SECONDS = 0.05  # An exception that is set from another thread does not wake a thread that is blocked.
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
@@ -41,6 +42,7 @@ class Driver:
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._why_closed = CLOSED
+        self._waiting_since: float | None = None  # It is None while the engine's thread is idle.
         self._forget_thread()
         _drivers.add(self)
 
@@ -53,8 +55,8 @@ class Driver:
     @property
     def stalled_seconds(self) -> float:
         """How long callers have been waiting without the target finishing a pass."""
-        since, engine = self._busy_since, self._engine
-        return time.monotonic() - max(since, engine.last_pass_time) if since and engine else 0.0
+        since = self._waiting_since
+        return time.monotonic() - since if since else 0.0
 
     def submit(self, requests: Iterable[Request]) -> None:
         self.engine.scheduler.waiting.extend(requests)
@@ -101,54 +103,61 @@ class Driver:
         self._finish_step()
 
     def _finish_step(self) -> None:
-        if self._busy_since:
-            with suppress(Empty):
-                self._wait(lambda: True, PATIENCE_SECONDS)
+        if self._waiting_since:
+            self._wait(lambda: True, PATIENCE_SECONDS)
 
-    def _wait(self, until: Callable[[], object], seconds: float | None = None) -> None:
+    def _wait(self, until: Callable[[], object], seconds: float = math.inf) -> None:
         reply: SimpleQueue[BaseException | None] = SimpleQueue()
-        has_left = False
+        has_left, deadline = False, time.monotonic() + seconds
         try:
             self.drive(lambda: has_left or until(), reply.put)
-            if error := reply.get(timeout=seconds):
-                raise error
+            while time.monotonic() < deadline:
+                try:
+                    error = reply.get(timeout=_POLL_SECONDS)
+                except Empty:
+                    continue
+                if error:
+                    raise error
+                return
         finally:
             has_left = True
 
     def _work(self, calls: list[_Call]) -> None:
         """Step until every call has ended. The error of a step goes to one call, and the others go on."""
-        self._busy_since = time.monotonic()
+        self._waiting_since = time.monotonic()
         error: BaseException | None = None
         while calls:
             ended: list[tuple[_Call, BaseException | None]] = [(calls.pop(0), error)] if error else []
             while not self._calls.empty():
                 calls += filter(None, [self._calls.get()])
             calls = [call for call in calls if _goes_on(call, ended)]
-            self._sweep()
+            self._attempt(lambda engine: engine.scheduler.sweep())
             if not calls:
-                self._busy_since = None
+                self._waiting_since = None
             for call, outcome in ended:
                 call.then(outcome)
-            error = self._step() if calls else None
+            error = self._attempt(self._step) if calls else None
 
-    def _step(self) -> BaseException | None:
+    def _step(self, engine: Engine) -> None:
+        passes = engine.passes
+        engine.step()
+        if engine.passes > passes:
+            self._waiting_since = time.monotonic()
+
+    def _attempt(self, action: Callable[[Engine], None]) -> BaseException | None:
         try:
-            self.engine.step()
+            action(self.engine)
         except BaseException as error:
             if engine := self._engine:  # The requests recompute their KV cache, and go on.
                 engine.scheduler.restart()
             return error
         return None
 
-    def _sweep(self) -> None:
-        if engine := self._engine:
-            engine.scheduler.sweep()
-
     def _forget_thread(self) -> None:
         """The next call starts a thread, which ends when the driver is collected."""
         self._calls: SimpleQueue[_Call | None] = SimpleQueue()
         self._serving = threading.Lock()
-        self._busy_since: float | None = None
+        self._waiting_since = None
         weakref.finalize(self, self._calls.put, None).atexit = False
 
 
@@ -173,7 +182,7 @@ def _goes_on(call: _Call, ended: list[tuple[_Call, BaseException | None]]) -> bo
 def _after_fork() -> None:
     """The child has none of the other threads, so a step that was under way would never end."""
     for driver in _drivers:
-        if driver._busy_since:
+        if driver._waiting_since:
             driver._engine, driver._why_closed = None, _FORKED
         driver._forget_thread()
 

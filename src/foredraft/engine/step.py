@@ -44,8 +44,8 @@ class Engine:
         self.scheduler = scheduler
         self.speculation = speculation
         self.timeline = Timeline()
-        self.last_pass_time = 0.0
-        """When the target last finished a pass, by `time.monotonic`."""
+        self.passes = 0
+        """How many passes the target has finished."""
         self.drafting = Drafting(speculation, scheduler, self.timeline, target.config.vocab_size)
         self._overlap = Overlap(speculation, self.drafting.accuracy)
 
@@ -62,7 +62,7 @@ class Engine:
                 new_tokens = self._commit(batch, outputs)
         finally:
             self.drafting.finish()  # Under overlap, the other batch was being drafted meanwhile.
-        self.last_pass_time = time.monotonic()
+        self.passes += 1
         self.drafting.learn(batch.drafts, new_tokens)
         self.drafting.remember(new_tokens)
         self.scheduler.end_step()

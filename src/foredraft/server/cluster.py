@@ -127,6 +127,7 @@ def run(
 
 def _joins_serve(settings: ServerSettings) -> bool:
     """Return True if Serve already runs on the cluster. Its proxies then keep their address, so ours must match."""
+    from ray import serve
     from ray.serve.context import _get_global_client
 
     if (client := _get_global_client(raise_if_no_controller_running=False)) is None:
@@ -134,6 +135,11 @@ def _joins_serve(settings: ServerSettings) -> bool:
     if (host := client.http_config.host, port := client.http_config.port) != (settings.host, settings.port):
         raise ForedraftError(
             f"Ray Serve already listens on this cluster; use --host {host} --port {port}, or shut it down first"
+        )
+    if _APP in serve.status().applications:
+        raise ForedraftError(
+            "foredraft already serves on this cluster; stop that command first, or remove its deployment with "
+            f"ray.serve.delete({_APP!r})"
         )
     return True
 

@@ -15,7 +15,10 @@ from foredraft.text.chat_template import described_tools
 from foredraft.text.messages import MARK, Message, plain_data
 from foredraft.text.reply_formats import MARKERS, REASONING_TAGS, any_of
 
-_BRACKETS = "<["
+_Starts = dict[str, re.Pattern[str]]
+"""For each first character of a name, a pattern that matches that character where it is to be marked."""
+
+_BRACKETS = "<["  # These are marked whatever follows, since a template may drop or join what does.
 _BRACKETED = re.compile(r"<[^<>]{1,64}>|\[[^][<]{1,64}\]")
 _BARRED = re.compile(
     r"<[|\uff5c].*>|<.*[|\uff5c]>"
@@ -61,17 +64,24 @@ class ControlTokens:
         cuts = [end for end in accumulate(map(len, parts[:-1])) if end - 1 in starts]
         return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
-    def _starts(self, allowed: Collection[str]) -> re.Pattern[str]:
+    def _starts(self, allowed: Collection[str]) -> _Starts:
         """Match each character at which a name may begin, unless one of the `allowed` texts does."""
-        starts = [bracket for bracket in _BRACKETS if any(name[0] == bracket for name in self._names)]
-        starts += sorted(name for name in self._names if name[0] not in _BRACKETS)
-        return re.compile(f"(?s)(?={any_of(starts)})(?!{any_of(sorted(allowed))})." if starts else "(?!)")
+        starts = {}
+        for first in sorted({name[0] for name in self._names}):
+            names, others = (
+                [text[1:] for text in sorted(texts) if text[0] == first] for texts in (self._names, allowed)
+            )
+            wanted = "" if first in _BRACKETS else f"(?={any_of(names)})"
+            starts[first] = re.compile(re.escape(first) + wanted + (f"(?!{any_of(others)})" if others else ""))
+        return starts
 
 
-def _marked(value: Any, starts: re.Pattern[str]) -> Any:
+def _marked(value: Any, starts: _Starts) -> Any:
     """Return a copy of some plain data, with the mark after each match in each of its strings."""
     if isinstance(value, dict):
         return {_marked(key, starts): _marked(each, starts) for key, each in value.items()}
     if isinstance(value, list):
         return [_marked(each, starts) for each in value]
-    return starts.sub(rf"\g<0>{MARK}", value) if isinstance(value, str) else value
+    for first, pattern in starts.items() if isinstance(value, str) else ():
+        value = (first + MARK).join(pattern.split(value))
+    return value

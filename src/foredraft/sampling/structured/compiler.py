@@ -63,7 +63,7 @@ class Grammars:
         if scope is None:
             return self._compile(text, seconds).start
         with self._cache_lock:
-            entry = self._cache[scope, text] = self._cache.pop((scope, text), None) or _Entry()
+            entry = self._cache[scope, text] = self._cache.pop((scope, text), _Entry())
         with entry.lock:
             if entry.compiled is None:
                 try:
