@@ -137,7 +137,7 @@ def test_a_model_larger_than_memory_is_refused_before_the_weights(target, tmp_pa
     monkeypatch.delattr(ModelSource, "weights")
     shutil.copytree(target, tmp_path, dirs_exist_ok=True)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 2**24, num_hidden_layers=512}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 2**24, "num_hidden_layers": 512}))
     assert "GB of memory" in refusal(LLM, tmp_path)
 
 
