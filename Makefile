@@ -17,7 +17,7 @@ CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exi
 # The dependencies that the demo imports. tests/test_demo.py checks that they are enough.
 DEMO_PACKAGES := huggingface-hub jinja2 ml-dtypes numpy psutil rich safetensors tokenizers
 
-.PHONY: demo install install-vllm test lint test-sanitize test-clang test-neon test-package test-lowest wheel test-gguf test-vllm test-vllm-newest test-triton test-gpu bench bench-gpu
+.PHONY: demo install install-vllm test lint test-sanitize test-clang test-neon test-package test-lowest wheel test-gguf test-vllm test-vllm-newest test-triton test-compile test-gpu bench bench-gpu
 
 demo: $(DEMO_VENV)/.has-demo
 	@"$(DEMO_VENV)/bin/python" examples/demo.py
@@ -55,10 +55,13 @@ wheel:
 	bash tests/package/wheel.sh $(PYTHON)
 
 test-triton: $(INSTALLED)
-	TRITON_INTERPRET=1 "$(BIN)/python" -m pytest tests/cuda $(ARGS)
+	TRITON_INTERPRET=1 "$(BIN)/python" -m pytest tests/cuda --ignore tests/cuda/test_compile.py $(ARGS)
+
+test-compile: $(INSTALLED)
+	TRITON_INTERPRET=1 "$(BIN)/python" -m pytest tests/cuda/test_compile.py $(ARGS)
 
 test-gpu: $(GPU_VENV)/.has-cuda
-	TRITON_INTERPRET=0 "$(GPU_VENV)/bin/python" -m pytest tests/cuda $(ARGS)
+	TRITON_INTERPRET=0 "$(GPU_VENV)/bin/python" -m pytest tests/cuda --ignore tests/cuda/test_compile.py $(ARGS)
 
 # PROMPTS is Spec-Bench's question.jsonl. LLAMA and IK are the folders of each llama-server, and GGUF that of their
 # models. OPENVINO_VENV is OpenVINO's environment, and IR the folder of its models.

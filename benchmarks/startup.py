@@ -16,7 +16,7 @@ PROMPT = "Why is the sky blue?"
 
 def seconds(arguments: list[str]) -> float:
     started = time.perf_counter()
-    process = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+    process = subprocess.run([sys.executable, *arguments], input="", capture_output=True, text=True, check=False)
     if process.returncode:
         sys.exit(process.stderr)
     return time.perf_counter() - started

@@ -1,7 +1,5 @@
 """One attention layer on any back end, and ragged trees to give it."""
 
-from itertools import chain
-
 import numpy as np
 import torch
 
@@ -72,7 +70,7 @@ class Attention:
 
 def poison(store):
     """Fill a cache of the reference or the CUDA back end with junk, and return its arrays."""
-    arrays = [*chain(*store.arrays.entries.values())] if hasattr(store, "arrays") else store.entries
+    arrays = [each.values for each in store.arrays.entries.values()] if hasattr(store, "arrays") else store.entries
     for array in arrays:
         array.fill_(torch.nan if array.is_floating_point() else 127)
     if array.is_cuda:

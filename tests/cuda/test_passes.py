@@ -127,3 +127,9 @@ def test_running_out_of_memory_names_the_setting(cuda, target, monkeypatch):
     monkeypatch.setattr(type(ours.backend), "kv_store", exhausted)
     with pytest.raises(ForedraftError, match=r"while loading .*; lower cache_tokens"):
         decoder(target, ours.backend)
+
+
+def test_an_old_triton_is_refused_with_the_remedy(cuda, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.4.0")
+    with pytest.raises(ForedraftError, match=r"Triton 3\.4\.0 is too old .* PyTorch 2\.9"):
+        cuda()

@@ -35,7 +35,7 @@ def check_generation(model):
 def check_command(model):
     command = Path(sys.executable).with_name("foredraft")
     arguments = ["generate", "--model", model, "--max-tokens", "4", "--json", "Hello"]
-    assert b"token_ids" in subprocess.run([command, *arguments], check=True, stdout=subprocess.PIPE).stdout
+    assert b"token_ids" in subprocess.run([command, *arguments], input=b"", check=True, stdout=subprocess.PIPE).stdout
 
 
 if __name__ == "__main__":

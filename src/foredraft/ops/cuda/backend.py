@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import triton
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.cache_spec import CacheSpec, LayerCache, state_shapes
@@ -22,6 +23,8 @@ from foredraft.ops.dtype import DType
 from foredraft.ops.logits import Draw
 from foredraft.ops.protocol import ExecutionContext, Forward, Runner
 from foredraft.params import KVCacheDType
+
+_LEAST_TRITON = (3, 5)
 
 
 class CudaBackend:
@@ -45,6 +48,10 @@ class CudaBackend:
 
     def try_out(self) -> None:
         """Run one small kernel, so that a machine on which Triton cannot work is refused before any weights load."""
+        if tuple(map(int, triton.__version__.split(".")[:2])) < _LEAST_TRITON:
+            raise ForedraftError(
+                f"Triton {triton.__version__} is too old for the kernels; install PyTorch 2.9 or later."
+            )
         try:
             stream = Stream(torch.device(self.device))
             with stream.use():

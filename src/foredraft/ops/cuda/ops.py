@@ -166,12 +166,15 @@ class CudaOps(TorchOps):
 
     def short_conv(self, x: torch.Tensor, layer: int, kernel: Floats) -> torch.Tensor:
         taps = self._plans[Convolution(self._taps(layer))].taps
-        return recurrent.short_conv(x, self._store.entries[layer][0], taps, self._constants.array(kernel))
+        return recurrent.short_conv(x, self._store.entries[layer].values, taps, self._constants.array(kernel))
 
     def gated_delta(self, mixed: torch.Tensor, controls: torch.Tensor, layer: int, rule: DeltaRule) -> torch.Tensor:
         arrays = recurrent.DeltaConstants(*map(self._constants.array, (rule.kernel, rule.rates, rule.dt_bias)))
         inputs, gates = mixed.tensor_split([rule.kernel.shape[1]], 1)
-        cache, plan = (self._store.entries[layer][0], self._store.states[layer]), self._plans[Scan(self._taps(layer))]
+        cache, plan = (
+            (self._store.entries[layer].values, self._store.states[layer]),
+            self._plans[Scan(self._taps(layer))],
+        )
         read = recurrent.gated_delta(inputs, controls, *cache, plan, arrays, rule.key_heads, tiled=rule.tiled)
         return self.gate(self.rms_norm(read, rule.norm).view(gates.shape), gates, "silu")
 

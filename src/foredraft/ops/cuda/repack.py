@@ -25,21 +25,21 @@ class Unpacked(NamedTuple):
     """A K-quant's scales and mins [outputs, steps, 1 or 2, sub-blocks], or the offset that goes with each scale."""
 
 
-def from_blocks(blocks: torch.Tensor, dtype: DType) -> Unpacked:
+def from_blocks(data: torch.Tensor, dtype: DType) -> Unpacked:
     """Read the bytes [outputs, inputs / 128, block] of `Q4_Z` or `FP8`."""
-    scales = _floats(blocks[..., :4], torch.float32)[..., 0]
+    scales = _floats(data[..., :4], torch.float32)[..., 0]
     if dtype is DType.FP8:
-        return Unpacked(blocks[..., 4:].flatten(1), scales, torch.zeros_like(scales))
-    return Unpacked(_fields(blocks[..., 5:], 4).flatten(1), scales, blocks[..., 4])
+        return Unpacked(data[..., 4:].flatten(1), scales, torch.zeros_like(scales))
+    return Unpacked(_fields(data[..., 5:], 4).flatten(1), scales, data[..., 4])
 
 
-def from_panels(panels: torch.Tensor, dtype: DType) -> Unpacked:
+def from_panels(data: torch.Tensor, dtype: DType) -> Unpacked:
     """Read the bytes [panels, panel] in which the CPU's kernels keep a matrix."""
     layout = FORMATS[dtype]
     code_bytes = 4 * PANEL * (layout.low_bits + layout.high_bits)  # of one group of a panel
     if layout.scales == "bytes":
-        return _from_superblocks(panels, layout, code_bytes)
-    factors, groups = panels[:, : 4 * PANEL], panels[:, 4 * PANEL :].unflatten(1, (-1, code_bytes + 2 * PANEL))
+        return _from_superblocks(data, layout, code_bytes)
+    factors, groups = data[:, : 4 * PANEL], data[:, 4 * PANEL :].unflatten(1, (-1, code_bytes + 2 * PANEL))
     scales = _floats(groups[..., code_bytes:], torch.float16) * _floats(factors, torch.float32)[:, None]
     codes = _codes(groups[..., :code_bytes], layout)
     # The CPU has Q8_0's codes as signed bytes, and doubles MXFP4's numbers to make them whole.
@@ -103,7 +103,7 @@ def _scale_words(halves: torch.Tensor, integers: torch.Tensor | None, layout: Fo
         return _join(planes.unflatten(2, (2, 2)), 3, 16).flatten(2)
     if layout.scales == "pairs":
         pairs = halves | integers.int() << 16
-        return functional.pad(pairs, (0, pairs.shape[1] % 2)).unflatten(1, (-1, 2))
+        return functional.pad(pairs, (0, pairs.shape[1] % 2)).reshape(len(pairs), -1, 2)
     unsigned = torch.cat([integers[:, :, :1].int() + 128, integers[:, :, 1:].int()], 2)
     in_bytes = _join(unsigned.unflatten(3, (PLANES, -1)), 3, 8).flatten(2)
     return torch.cat([in_bytes, _join(halves, 2, 16)[..., None]], 2)
@@ -111,7 +111,8 @@ def _scale_words(halves: torch.Tensor, integers: torch.Tensor | None, layout: Fo
 
 def _whole_steps(values: torch.Tensor, per_plane: int) -> torch.Tensor:
     """[outputs, steps, planes, per_plane], padded with zeros."""
-    return functional.pad(values, (0, -values.shape[1] % (PLANES * per_plane))).unflatten(1, (-1, PLANES, per_plane))
+    padded = functional.pad(values, (0, -values.shape[1] % (PLANES * per_plane)))
+    return padded.reshape(len(values), -1, PLANES, per_plane)
 
 
 def _fields(data: torch.Tensor, bits: int) -> torch.Tensor:

@@ -1,9 +1,10 @@
 """A model's KV cache on the device."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from foredraft.ops.cache_spec import KV_GROUP, CacheSpec, LayerCache, RecurrentCache, is_transient, state_shapes
@@ -11,17 +12,29 @@ from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import KVCacheDType
 
 
+class Entries(NamedTuple):
+    """What one layer keeps in its slots."""
+
+    values: torch.Tensor
+    """Keys and values [slots, 2, KV heads, head_dim], or a recurrent layer's records [slots, width]."""
+    scales: torch.Tensor | None = None
+    """[slots, 2, KV heads, groups], for keys and values in 8 bits."""
+
+
 class CudaStore:
-    """Layers of the same shape share their arrays, so that a few launches move a slot in all of them."""
+    """Layers of the same shape share their arrays, so that a few launches move a slot in all of them.
+
+    It starts as zeros, because the passes that time a model read slots that were never written, and with NaN there
+    every row would choose the same experts.
+    """
 
     def __init__(
         self, spec: CacheSpec, pages: int, transient_pages: int, states: int, dtype: KVCacheDType, device: str
     ) -> None:
         self.spec = spec
-        self.entries: dict[int, list[torch.Tensor]] = {}
-        """By layer: records [slots, width], or keys and values [slots, 2, KV heads, head_dim] and any scales."""
+        self.entries: dict[int, Entries] = {}
         self.states = {
-            index: torch.empty(states, heads, value_dim, key_dim, device=device)
+            index: torch.zeros(states, heads, value_dim, key_dim, device=device)
             for index, layer in enumerate(spec)
             for heads, key_dim, value_dim in state_shapes((layer,))
         }
@@ -32,9 +45,9 @@ class CudaStore:
                 alike[layer].append(index)
         for layer, indices in alike.items():
             size = len(indices), (transient_pages if is_transient(layer) else pages) * PAGE_SIZE
-            stacks = [torch.empty(*size, *shape, dtype=kind, device=device) for shape, kind in _slot(layer, dtype)]
+            stacks = [torch.zeros(*size, *shape, dtype=kind, device=device) for shape, kind in _slot(layer, dtype)]
             self._stacks[is_transient(layer)] += stacks
-            self.entries |= {index: [stack[place] for stack in stacks] for place, index in enumerate(indices)}
+            self.entries |= {index: Entries(*(stack[place] for stack in stacks)) for place, index in enumerate(indices)}
 
     def move(self, sources: torch.Tensor, destinations: torch.Tensor, *, transient: bool) -> None:
         for stack in self._stacks[transient]:
@@ -43,7 +56,7 @@ class CudaStore:
 
 def page_bytes(spec: CacheSpec, dtype: KVCacheDType) -> int:
     arrays = (array for layer in spec if layer for array in _slot(layer, dtype))
-    return PAGE_SIZE * sum(int(np.prod(shape)) * kind.itemsize for shape, kind in arrays)
+    return PAGE_SIZE * sum(math.prod(shape) * kind.itemsize for shape, kind in arrays)
 
 
 def _slot(layer: LayerCache | RecurrentCache, dtype: KVCacheDType) -> Sequence[tuple[tuple[int, ...], torch.dtype]]:

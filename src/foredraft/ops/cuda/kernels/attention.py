@@ -9,7 +9,6 @@ not see changes none of its bits. So a draft token gets exactly the bits that it
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 import triton
@@ -21,6 +20,7 @@ from foredraft.ops.cuda.kernels.dequantize import signed_byte
 from foredraft.ops.cuda.kernels.heads import block_dim
 from foredraft.ops.cuda.kernels.records import FIELDS, PAGE, SCALE_GROUP
 from foredraft.ops.cuda.layout.attention import TILE_KEYS, AttentionPlan
+from foredraft.ops.cuda.store import Entries
 
 MAX_HEAD_DIM = 512
 _NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a tile in which a query sees no key changes nothing.
@@ -30,7 +30,7 @@ _TILE_SIZE = 8192  # Neither a tile of queries nor one of keys has more dimensio
 
 def attend(
     queries: torch.Tensor,
-    cache: Sequence[torch.Tensor],
+    cache: Entries,
     plan: AttentionPlan,
     borders: torch.Tensor,
     sinks: torch.Tensor | None,
@@ -41,22 +41,22 @@ def attend(
 ) -> torch.Tensor:
     """softmax(q k^T * scale) v for each row, over the keys that its record names, as [rows, heads * head_dim].
 
-    `queries` is fp16 [rows, heads, head_dim], and `cache` is one layer's entries.
+    `queries` is fp16 [rows, heads, head_dim].
     """
-    (rows, heads, head_dim), (entries, *scales), block = queries.shape, cache, block_dim(queries.shape[2])
-    group, keys = heads // (kv_heads := entries.shape[2]), min(TILE_KEYS, _TILE_SIZE // block)
+    (rows, heads, head_dim), block, is_quantized = queries.shape, block_dim(queries.shape[2]), cache.scales is not None
+    group, keys = heads // (kv_heads := cache.values.shape[2]), min(TILE_KEYS, _TILE_SIZE // block)
     partial_sums = queries.new_empty((plan.partials, heads, head_dim), dtype=torch.float32)
     partial_stats = partial_sums.new_empty((plan.partials, heads, 2))
     result = queries.new_empty((rows, heads * head_dim), dtype=dtype)
-    common = queries, entries, *(scales or [None]), plan.records, plan.lists, borders, partial_sums, partial_stats
+    common = queries, *cache, plan.records, plan.lists, borders, partial_sums, partial_stats
     constants = {"SCALE": scale * _LOG2_E.value, "KV_HEADS": kv_heads, "GROUP": group, "DIM": head_dim}
     constants |= {"BLOCK_DIM": block, "BLOCK_KEYS": keys} | launch.options(queries.device)
     constants |= launch.ALL_REGISTERS
 
     # Hopper takes 64 queries with another instruction, for which Triton would sum 8-bit keys in another order.
-    tile = 16 if plan.group_rows * group <= 16 else min(keys, 32) if scales else keys
+    tile = 16 if plan.group_rows * group <= 16 else min(keys, 32) if is_quantized else keys
     # That instruction also leaves the queries in shared memory. Without it, a large tile needs more warps' registers.
-    is_roomy = launch.capability(queries.device) == (9, 0) and block <= 128 and not (scales or windowed)
+    is_roomy = launch.capability(queries.device) == (9, 0) and block <= 128 and not (is_quantized or windowed)
     _attend_to_prefixes[triton.cdiv(plan.group_rows * group, tile) * len(plan.pieces), kv_heads](
         *common, plan.pieces, len(plan.pieces), WINDOWED=windowed, BLOCK_QUERIES=tile, num_stages=2,
         num_warps=4 if is_roomy or tile * block <= 2048 else 8, **constants,

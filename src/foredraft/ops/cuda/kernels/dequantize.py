@@ -15,6 +15,15 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter c
 _BOTH = tl.constexpr(0x10001)  # This repeats 16 bits in both halves of a word.
 
 
+def _as_words(*values: float) -> list[tl.constexpr]:
+    """For each value, the word that has it as an fp16 in both halves."""
+    return list(map(tl.constexpr, np.array(values, np.float16).repeat(2).view(np.uint32).tolist()))
+
+
+_C4, _C3, _C2, _C1, _C0 = _as_words(6.49609375, 41.90625, -1.076171875, 91.5, 1.4326171875)
+_ONE, _MINUS_ONE, _EIGHTH, _MINUS_129, _ROUNDER = _as_words(1, -1, 1 / 8, -129, 1536)
+
+
 def look_up(table: QuantizedMatrix, tokens: torch.Tensor) -> torch.Tensor:
     """The table's rows [tokens, inputs] in fp32."""
     result = tokens.new_empty((len(tokens), table.inputs), dtype=torch.float32)
@@ -87,7 +96,8 @@ def signed_byte(words, index):
 def _words(codes, records, INDEX: tl.constexpr, BITS: tl.constexpr):
     """The words [outputs, PLANE / 2] in each of whose halves the plane is a bit field."""
     record = codes + records * (STEP * BITS // 32) + INDEX * BITS // 16 * (PLANE // 2)
-    words = tl.load(record + tl.arange(0, PLANE // 2 * min(BITS, 4) // 4)[None, :]).to(tl.uint32)
+    WORDS: tl.constexpr = PLANE // 2 if BITS >= 4 else STEP * BITS // 32
+    words = tl.load(record + tl.arange(0, WORDS)[None, :]).to(tl.uint32)
     if BITS == 1:
         words = _followed_by(words, words >> 4)
     if BITS <= 2:
@@ -128,11 +138,11 @@ def _shifts(record, scale, INDEX: tl.constexpr, FORMAT: tl.constexpr):
 
 @triton.jit
 def _iq4_numbers(codes):
-    """A quartic rounds to each of IQ4's 16 numbers, in fewer instructions than a look-up would take."""
-    x = _fma(codes | 0x6400 * _BOTH, _constant(0.125), _constant(-129))  # code / 8 - 1
-    y = _fma(_fma(x, _constant(6.49609375), _constant(41.90625)), x, _constant(-1.076171875))
-    y = _fma(_fma(y, x, _constant(91.5)), x, _constant(1.4326171875))
-    return _fma(_fma(y, _constant(1), _constant(1536)), _constant(1), _constant(-1536))
+    """A quartic in code / 8 - 1 rounds to each of IQ4's 16 numbers, in fewer instructions than a look-up takes."""
+    x = _fma(codes | 0x6400 * _BOTH, _constant(_EIGHTH), _constant(_MINUS_129))  # (1024 + code) / 8 - 129
+    y = _fma(_fma(_fma(x, _constant(_C4), _constant(_C3)), x, _constant(_C2)), x, _constant(_C1))
+    rounded = _fma(_fma(y, x, _constant(_C0)), _constant(_ONE), _constant(_ROUNDER))
+    return _fma(_constant(_ROUNDER), _constant(_MINUS_ONE), rounded)
 
 
 @triton.jit
@@ -147,13 +157,8 @@ def _fma(x, y, z):
 
 
 @triton.jit
-def _constant(VALUE: tl.constexpr):
-    return tl.full([1, 1], _word(VALUE), tl.uint32)
-
-
-@triton.constexpr_function
-def _word(value):
-    return int(np.float16([value, value]).view(np.uint32)[0])
+def _constant(WORD: tl.constexpr):
+    return tl.full([1, 1], WORD, tl.uint32)
 
 
 @triton.jit

@@ -20,7 +20,7 @@ def route(
     most, block_rows = min(pairs, experts + (pairs - experts) // job_rows), max(1, 256 // block)
     jobs = Jobs(chosen.new_empty(1), chosen.new_empty(most), chosen.new_empty((most, job_rows)), experts, top_k)
     _choose[(triton.cdiv(rows, block_rows),)](
-        logits, scales, chosen, weights, jobs.count, rows, logits.stride(0), experts,
+        logits, scales, chosen, weights, jobs.used, rows, logits.stride(0), experts,
         TOP_K=top_k, RENORMALIZE=renormalize, BLOCK_ROWS=block_rows, BLOCK=block,
         BLOCK_K=triton.next_power_of_2(top_k), num_warps=1, **options,
     )  # fmt: skip

@@ -6,8 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from foredraft.ops.cache_spec import KV_GROUP
 from foredraft.ops.cuda.kernels import launch
 from foredraft.ops.cuda.kernels.records import FIELDS, POSITION, SCALE_GROUP, SLOT
+from foredraft.ops.cuda.layout.sections import capacity
+from foredraft.ops.cuda.store import Entries
 from foredraft.ops.protocol import AttentionOptions, Norm
 
 _BLOCK = 1024  # A program takes as many heads as have this many dimensions together.
@@ -16,14 +19,14 @@ _LARGEST_SCALE = tl.constexpr(515.5)  # 127 times a larger fp16 would overflow.
 
 
 def block_dim(head_dim: int) -> int:
-    return max(SCALE_GROUP.value, triton.next_power_of_2(head_dim))
+    return capacity(head_dim, KV_GROUP, 2)
 
 
 def apply_rope_and_write_kv(
     projected: torch.Tensor,
     rope_table: torch.Tensor,
     norms: Sequence[Norm | None],
-    cache: Sequence[torch.Tensor],
+    cache: Entries,
     records: torch.Tensor,
     options: AttentionOptions,
 ) -> torch.Tensor:
@@ -32,13 +35,13 @@ def apply_rope_and_write_kv(
     `projected` is [rows, (heads + 2 * KV heads) * head_dim], where heads may be 0, or the KV heads if nothing is
     written. `norms` are those of the queries, keys and values. The result is the queries, fp16 [rows, heads, head_dim].
     """
-    (rows, width), (kv_heads, head_dim), (entries, *scales) = projected.shape, cache[0].shape[2:], cache
+    (rows, width), (kv_heads, head_dim), entries = projected.shape, cache.values.shape[2:], cache.values
     kv_heads, block = kv_heads * options.writes, block_dim(head_dim)
     heads, block_heads = width // head_dim - 2 * kv_heads, max(1, _BLOCK // block)
     queries = entries.new_empty((rows, max(1, heads), head_dim), dtype=torch.float16)
     _apply_rope_and_write_kv[(triton.cdiv(rows * width // head_dim, block_heads),)](
-        projected, rope_table, *(norm.weight if norm else None for norm in norms), queries, entries, *scales or [None],
-        records, rows, projected.stride(0), next((norm.eps for norm in norms if norm), 0.0),
+        projected, rope_table, *(norm.weight if norm else None for norm in norms), queries, *cache,
+        records, rows, projected.stride(0), next((norm.eps for norm in norms if norm), 1.0),
         GROWTH=options.growth, GROWTH_PERIOD=options.growth_period, HEADS=heads, KV_HEADS=kv_heads, DIM=head_dim,
         PAIRS=rope_table.shape[1] // 2, BLOCK_DIM=block, BLOCK_HEADS=block_heads, **launch.options(entries.device),
     )  # fmt: skip

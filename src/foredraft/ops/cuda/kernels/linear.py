@@ -21,7 +21,8 @@ from foredraft.ops.protocol import Activation
 class Jobs(NamedTuple):
     """The pairs of a row and one of its experts, sorted into jobs that each fill a tile with one expert's pairs."""
 
-    count: torch.Tensor
+    used: torch.Tensor
+    """The number of jobs."""
     experts: torch.Tensor
     """[most jobs]"""
     pairs: torch.Tensor
@@ -116,7 +117,7 @@ def _linear(
         end = tl.minimum(first + split_steps, steps)
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
     earlier = total
-    tl.assume(first < end)  # Otherwise ptxas makes each of Hopper's products wait for the one before.
+    tl.assume(first < end)  # Without this, ptxas would run Hopper's products one at a time.
     for step in range(first, end):
         if FORMAT is None:
             columns = step * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)
@@ -129,8 +130,9 @@ def _linear(
                 right = tl.load(x + (tl.arange(0, PLANE) + step * STEP + index * PLANE)[:, None])
                 total = tl.dot(plane(weights, high, scales, records, index, FORMAT), right, total)
         if SPLITS > 1 and partials is None:
-            ends_split = (step + 1) % split_steps == 0
-            earlier, total = tl.where(ends_split, earlier + total, earlier), tl.where(ends_split, 0.0, total)
+            # Setting the total to zero would have the same effect as leaving out the assumption above.
+            finished = tl.where((step + 1) % split_steps == 0, total, 0.0)
+            earlier, total = earlier + finished, total - finished
 
     if partials is not None:  # The program that arrives last adds the splits.
         partials += row[None, :] * outputs + output[:, None]
