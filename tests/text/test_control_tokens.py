@@ -21,7 +21,7 @@ CALL = {"function": {"name": "f", "arguments": {FORGED: FORGED}}}
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    return byte_level(tmp_path_factory.mktemp("tokenizer"), added=[*MARKERS, "<b>"])
+    return byte_level(tmp_path_factory.mktemp("tokenizer"), added=[*MARKERS, "<b>", "<code>", "</code>"])
 
 
 def added(tokenizer, *arguments):
@@ -47,6 +47,16 @@ def test_text_stays_text_wherever_it_is_given(tokenizer, message, variables):
 def test_a_reply_keeps_its_own_markers_and_ordinary_added_tokens_stay_whole(tokenizer):
     reply = {"role": "assistant", "content": "<|channel>thought\na<channel|><b><|tool_call>call:f{}<tool_call|>"}
     assert added(tokenizer, [reply], EVERYTHING)[2:] == ["<|channel>", "<channel|>", "<b>", *MARKERS[1:3]]
+
+
+@pytest.mark.parametrize(("role", "tags"), [("assistant", ["<code>", "</code>"]), ("user", [])])
+def test_a_reply_keeps_the_tags_that_its_template_teaches(tokenizer, role, tags):
+    teaching = "{# Write <code>...</code>. #}{{ messages[0].content }}"
+    assert added(tokenizer, [{"role": role, "content": "<code>1</code>"}], teaching) == tags
+
+
+def test_a_supplied_reply_stays_text(tokenizer):
+    assert tokenizer.encode_answer("a</s><|turn><b>") == [*b"a</s><|turn>", tokenizer.token_id("<b>")]
 
 
 def test_a_name_that_the_template_joins_from_parts_stays_text(tokenizer):

@@ -6,29 +6,28 @@ finished prompt also catches a spelling that the template has joined from parts.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from itertools import accumulate, pairwise
 from typing import Any
 
 from foredraft.text.chat_format import ChatFormat
 from foredraft.text.chat_template import described_tools
-from foredraft.text.messages import MARK, Message, plain_data
-from foredraft.text.reply_formats import MARKERS, REASONING_TAGS, any_of
+from foredraft.text.messages import MARK, ROLES, Message, plain_data
+from foredraft.text.reply_formats import MARKERS, REASONING_TAGS, RESULT_TAGS, any_of
 
 _Starts = dict[str, re.Pattern[str]]
 """For each first character of a name, a pattern that matches that character where it is to be marked."""
 
 _BRACKETS = "<["  # These are marked whatever follows, since a template may drop or join what does.
 _BRACKETED = re.compile(r"<[^<>]{1,64}>|\[[^][<]{1,64}\]")
-_BARRED = re.compile(
-    r"<[|\uff5c].*>|<.*[|\uff5c]>"
-)  # Templates often build these from parts, as in '<|' + role + '|>'.
+# Templates often build these names from parts, as in '<|' + role + '|>'. DeepSeek's bars are full-width.
+_BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
 
 
 class ControlTokens:
     """The tokens that give one chat format its structure."""
 
-    def __init__(self, special: Collection[str], added: Iterable[str], chat_format: ChatFormat) -> None:
+    def __init__(self, special: Collection[str], added: Collection[str], chat_format: ChatFormat) -> None:
         """Files differ in which of the `added` tokens they call `special`, so every marker among them counts."""
         written = {*_BRACKETED.findall(chat_format.template), *MARKERS}
         self._names = {*special} | {name for name in added if name in written or _BARRED.fullmatch(name)}
@@ -37,7 +36,7 @@ class ControlTokens:
         # Harmony's markers begin and end whole messages. Its replies come back with think tags in their place.
         form = chat_format.tool_format
         own = () if form.channels else (*form.markers, *(chat_format.tags or ()))
-        self._in_reply = self._starts({*harmless, *own, *REASONING_TAGS[0]})
+        self._in_reply = self._starts({*harmless, *own, *REASONING_TAGS[0], *_paired_tags(added)})
 
     def mark_messages(self, messages: list[Message]) -> list[Message]:
         """The content of the model's own turns keeps the markers of its reasoning and of its calls."""
@@ -74,6 +73,13 @@ class ControlTokens:
             wanted = "" if first in _BRACKETS else f"(?={any_of(names)})"
             starts[first] = re.compile(re.escape(first) + wanted + (f"(?!{any_of(others)})" if others else ""))
         return starts
+
+
+def _paired_tags(added: Collection[str]) -> list[str]:
+    """The tags, such as SmolLM3's `<code>` and `</code>`, that a model may write around a part of its reply."""
+    of_others = {RESULT_TAGS.closer, *(f"</{role}>" for role in ROLES)}
+    closers = (name for name in added if name.startswith("</") and name not in of_others)
+    return [tag for closer in closers for tag in (closer.replace("/", "", 1), closer)]
 
 
 def _marked(value: Any, starts: _Starts) -> Any:

@@ -151,6 +151,13 @@ class Tokenizer:
         """Encode text that follows a prompt."""
         return self._ids(check_text("the reply", text), limit)
 
+    def encode_answer(self, text: str) -> list[int]:
+        """Encode an assistant's reply that someone has supplied. Its text stays text, as it would in a conversation."""
+        control = self.control_tokens(self.chat_format())
+        [message] = control.mark_messages([{"role": "assistant", "content": text}])
+        first, *rest = control.split(message["content"])
+        return self.encode_reply(first) + [token for fragment in rest for token in self.encode_fragment(fragment)]
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the text of some tokens, with the names of special tokens included."""
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
