@@ -1,6 +1,6 @@
 """Every method gives plain decoding's text on every model family. Registering an entry in either table tests it."""
 
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 
 import pytest
@@ -16,6 +16,8 @@ from foredraft import LLM, ForedraftError
 from foredraft.drafters.kinds import KINDS
 from foredraft.methods import METHODS
 from foredraft.models.source import ModelSource
+
+load = partial(LLM, max_context=288)  # By default, a model with LongRoPE has only the context of its short factors.
 
 
 def depth_of(target):
@@ -63,7 +65,7 @@ def plain(tmp_path_factory):
         target = save_tiny_model(tmp_path_factory.mktemp(family), family)
         if family.startswith(OWN_FAMILY["mtp"]):
             add_mtp_head(target)
-        with LLM(target, method="plain", max_batch=1, threads=1) as llm:
+        with load(target, method="plain", max_batch=1, threads=1) as llm:
             return target, list(map(outcome, llm.generate(*CASES)))
 
     return of
@@ -75,7 +77,7 @@ def plain(tmp_path_factory):
 def test_batched_and_preempted(plain, tmp_path, family, method, kind):
     (target, expected), drafts = plain(family), METHODS[method].takes("draft_tokens")
     draft = kind and DRAFT_MODELS[kind](tmp_path, target)
-    with LLM(
+    with load(
         target, method=method, draft=draft, draft_tokens=3 if drafts else None, cache_tokens=288, threads=1
     ) as llm:
         results = llm.generate(*CASES)
@@ -105,9 +107,9 @@ def test_a_recurrent_draft_model_is_refused_with_the_reason(plain):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantised_weights_and_threads(plain, tmp_path, family, quantize):
     target, cases = plain(family)[0], [each[-3:] for each in CASES]
-    with LLM(target, method="plain", quantize=quantize, max_batch=1, threads=1) as llm:
+    with load(target, method="plain", quantize=quantize, max_batch=1, threads=1) as llm:
         expected = list(map(outcome, llm.generate(*cases)))
     draft = DRAFT_MODELS["small_model"](tmp_path, target)
-    with LLM(target, method="tree", draft=draft, draft_tokens=4, quantize=quantize, threads=3) as llm:
+    with load(target, method="tree", draft=draft, draft_tokens=4, quantize=quantize, threads=3) as llm:
         for _ in ("cold", "warm"):
             assert list(map(outcome, llm.generate(*cases))) == expected
