@@ -40,7 +40,7 @@ class DraftModelRunner:
 
     def __init__(self, decoder: Decoder, target_vocabulary: int) -> None:
         self.decoder = decoder
-        self.context_limit = decoder.config.context_limit(None)
+        self.context_limit = decoder.config.max_positions
         self._target_vocabulary = target_vocabulary
 
     def catch_up(self, context: Context, length: int) -> None:

@@ -35,7 +35,7 @@ class TranscriptRunner:
     def __init__(self, decoder: Decoder, pages: int) -> None:
         self.decoder = decoder
         self.pool = PagePool(pages)
-        capacity = min(decoder.config.context_limit(None), pages * PAGE_SIZE)
+        capacity = min(decoder.config.max_positions, pages * PAGE_SIZE)
         longest = max(capacity - _DRAFT_ROOM, capacity // 2)
         self.window = longest if decoder.backend.accelerated else min(longest, _CPU_WINDOW)
         """The most settled tokens that the model reads."""
