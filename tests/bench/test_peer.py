@@ -1,7 +1,9 @@
 from contextlib import closing
 
 import pytest
+from serving import serving
 
+from foredraft import LLM
 from foredraft.bench.contender import Sampling
 from foredraft.bench.peer import Peer
 from foredraft.bench.settings import parse_peer
@@ -24,6 +26,14 @@ def test_every_sampling_field_is_sent_and_only_later_turns_may_use_the_cache(ser
     assert (first["cache_prompt"], second["cache_prompt"]) == (False, True)
     assert first["lookup_memory"] is second["lookup_memory"] is False
     assert [message["content"] for message in second["messages"]] == ["a b", "a b ", "c"]
+
+
+def test_foredraft_reuses_a_conversations_own_turns_and_no_others(target):
+    turns = "A question that is longer than a page of the cache", "And?"
+    with serving(LLM(target, method="plain", threads=1)) as server:
+        cached = [[reply.cached_tokens for reply in ask(f"{server.url}/v1", *turns)] for _ in range(2)]
+    assert cached[0] == cached[1]
+    assert cached[0][0] == 0 < cached[0][1]
 
 
 def test_counts_come_from_the_server(serve):

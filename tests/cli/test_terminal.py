@@ -46,5 +46,20 @@ def test_markdown_decodes_no_control_character(capsys, reply):
     assert out == printable(out)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x**2 + y**2 and (a+b)*(c+d)*(e)",
+        r"C:\Users\_tmp\*.txt, **/*.py and src/*/*.c",
+        r"__init__, *args, **kwargs, a[i](x), \(x_1\) and &lt;",
+        "123\n+ 456\n>>> x\n[1]: https://example.com",
+        "| P(A|B) | b |\n|---|---|\n| c|d|e | f |",
+    ],
+)
+def test_markdown_loses_no_character_of_a_formula_or_a_path(capsys, text):
+    show_markdown((SimpleNamespace(text=each, result=None) for each in [f"**Bold:** *so*\n\n{text}"]), [])
+    assert capsys.readouterr().out.split() == ["Bold:", "so", *text.split()]
+
+
 def test_utf8_survives_an_ascii_locale():
     assert check_decoded("the prompt", "你好".encode().decode("ascii", "surrogateescape")) == "你好"

@@ -62,7 +62,8 @@ def plain(tmp_path_factory):
 
     @cache
     def of(family):
-        target = save_tiny_model(tmp_path_factory.mktemp(family), family)
+        long_enough = {"original_max_position_embeddings": 256} if family == "phi3" else {}  # Its default context.
+        target = save_tiny_model(tmp_path_factory.mktemp(family), family, **long_enough)
         if family.startswith(OWN_FAMILY["mtp"]):
             add_mtp_head(target)
         with load(target, method="plain", max_batch=1, threads=1) as llm:

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import secrets
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +37,8 @@ class Peer:
         self._spec = spec
         self._key = _read_key(spec)
         self._extensions = True
+        self._is_foredraft = False
+        self._conversation = threading.local()  # Each is played on a thread of its own.
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             # Without kept connections, none can go stale while the other contenders run.
@@ -83,7 +87,11 @@ class Peer:
             )
 
     def _ask(self, messages: list[Message], sampling: Sampling, later_turn: bool = False) -> Reply:
-        reuse = {"cache_prompt": later_turn, "lookup_memory": False}  # No round may draft from an earlier one's reply.
+        if not later_turn:
+            self._conversation.salt = secrets.token_hex(8)
+        # A conversation may reuse its own turns, and nothing else. foredraft keeps nothing of a request that opts out.
+        opted_out = {"cache_prompt": later_turn, "lookup_memory": False}
+        reuse = {"cache_salt": self._conversation.salt} | ({} if self._is_foredraft else opted_out)
         body = {
             "model": self._model,
             "messages": messages,
@@ -111,6 +119,7 @@ class Peer:
                         texts.append(text)
             if not times or "usage" not in totals:
                 raise self._error("sent no stream with token counts; it must support include_usage")
+            self._is_foredraft = "speculation" in totals
             return _reply(sent, times, "".join(texts), totals)
 
     @contextmanager

@@ -39,6 +39,7 @@ class Replica:
         from ray import serve, util
 
         from foredraft.runtime.core import Runtime, RuntimeConfig
+        from foredraft.runtime.everyday import use_everyday_sampling
         from foredraft.server.app import make_app
 
         self._is_local = is_loopback(util.get_node_ip_address())  # The whole cluster is then this machine.
@@ -51,6 +52,7 @@ class Replica:
         finally:
             logger.removeHandler(handler)
         self._notices = [record.getMessage() for record in handler.buffer]
+        use_everyday_sampling(runtime)
         self._app = make_app(runtime, settings, serve.get_replica_context().replica_id.unique_id)
 
     def notices(self) -> list[str]:

@@ -4,19 +4,16 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from rich.console import Console
 from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import SegmentLines
 
+from foredraft.cli.chatting.dialect import PARSER
 from foredraft.data.printable import printable
 from foredraft.results import Piece, Result
 
 _REDRAW_SECONDS = 0.08
-# Rich would hide HTML, and with it a model's <think> section, so HTML is left as text.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 
 
 def show_markdown(pieces: Generator[Piece, None, None], shown: list[str]) -> Result | None:
@@ -47,23 +44,15 @@ def show_markdown(pieces: Generator[Piece, None, None], shown: list[str]) -> Res
 def _split(text: str) -> tuple[str, str]:
     """Split before the last block whose first line is whole. Half a line could still turn out to be a list's item."""
     lines = text.split("\n")
-    starts = [token.map[0] for token in _PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map]
+    starts = [token.map[0] for token in PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map]
     cut = starts[-1] if starts else 0
     return "\n".join(lines[:cut]), "\n".join(lines[cut:])
 
 
 def _markdown(text: str) -> Markdown:
     """A single line break is kept, as a poem or an address needs."""
-    markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
-    markdown.parsed = _PARSER.parse(text)
-    _prepare(markdown.parsed)
-    return markdown
-
-
-def _prepare(tokens: list[Token]) -> None:
-    """The parser decodes entities and the escapes of an address, which can bring control characters back."""
-    for token in tokens:
+    markdown = Markdown("", code_theme="ansi_dark")
+    markdown.parsed = PARSER.parse(text)
+    for token in (child for block in markdown.parsed for child in block.children or ()):
         token.type = "hardbreak" if token.type == "softbreak" else token.type
-        token.content = printable(token.content)
-        token.attrs = {name: printable(each) if isinstance(each, str) else each for name, each in token.attrs.items()}
-        _prepare(token.children or [])
+    return markdown

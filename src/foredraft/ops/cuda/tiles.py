@@ -12,7 +12,7 @@ import triton
 
 from foredraft.ops.cuda.formats import STEP, Format
 
-MOST_ARRIVALS = 256
+MOST_ARRIVALS = 128
 """A matrix's splits run as programs of their own only if it has fewer tiles than this."""
 
 _MIN_PROGRAMS = 96  # So many keep most multiprocessors busy.

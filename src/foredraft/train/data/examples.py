@@ -81,5 +81,5 @@ class Encoder:
         if room < min(self.max_tokens, 8):
             return None
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        reply = None if example.reply is None else (tokenizer.encode_reply(example.reply) + end)[:room]
+        reply = None if example.reply is None else (tokenizer.encode_answer(example.reply) + end)[:room]
         return EncodedExample(number, prompt, len(prompt) + (len(reply) if reply else room), reply)

@@ -144,7 +144,7 @@ def _linear(
             return
         tl.store(arrived, 0)
         total = earlier
-        for split in tl.static_range(SPLITS):
+        for split in tl.range(SPLITS, loop_unroll_factor=SPLITS if BLOCK_ROWS < 64 else 1):
             total += tl.load(partials + split * rows * outputs, mask, other=0, cache_modifier=".cg")
     elif SPLITS > 1:
         total += earlier
