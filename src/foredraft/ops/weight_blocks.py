@@ -46,7 +46,7 @@ def integer_blocks(dtype: DType, codes: Codes, zeros: Codes, scales: Tensor) -> 
     if dtype is DType.Q4_0:
         return _blocks(dtype.block, scale=scales, values=_fold_halves(groups))
     fifth_bits = np.packbits(groups >= 16, bitorder="little").reshape(*scales.shape, 4)
-    blocks = _blocks(_Q5_0_FIELDS, scale=scales, fifth_bits=fifth_bits, values=_fold_halves(groups & 15))
+    blocks = _blocks(_Q5_0_FIELDS, scale=scales, fifth_bits=fifth_bits, values=_fold_halves(groups & np.uint8(15)))
     return blocks.view(dtype.block)
 
 
