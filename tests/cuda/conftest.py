@@ -111,7 +111,7 @@ def captures(monkeypatch):
 
     def capture(self, work):
         made.append(self.device)  # Keeping the work would keep a closed model's memory.
-        return work if INTERPRETED else real(self, work)
+        return real(self, work)
 
     monkeypatch.setattr(Stream, "capture", capture)
     return made

@@ -99,6 +99,15 @@ def test_each_type_agrees_with_the_reference_and_a_row_has_the_same_bits_in_any_
     assert np.array_equal(apply(x[3:20]), together[3:20])
 
 
+@pytest.mark.parametrize("dtype", [DType.F32, DType.BF16, DType.Q4_0], ids=str)
+def test_any_number_of_inputs_is_split_without_an_empty_run(cuda, dtype):
+    for inputs in (32, 1056, 1536, 2304, 2880):
+        x, (stored, floats) = random(1, inputs), weights_of(dtype, 8, inputs)
+        matrix = load(backend := cuda(), dtype, stored, inputs)
+        actual = runner(backend, lambda ops, matrix=matrix: ops.linear(ops.input_embeds(matrix.inputs), matrix))(x)
+        assert_close(actual, x @ floats.T, dtype)
+
+
 @pytest.mark.parametrize("size", [1e-6, 1, 1e4])
 @pytest.mark.parametrize("dtype", STORED, ids=str)
 def test_an_embedding_reads_back_what_the_types_own_library_reads(cuda, monkeypatch, dtype, size):

@@ -105,7 +105,8 @@ def test_the_guards_of_loopback_fail_loudly_when_they_do_not_apply(monkeypatch):
 
 def test_one_replica_serves_on_when_the_other_is_killed(long_model):
     with LLM(long_model, method="plain", max_context=64) as llm:
-        [expected] = llm.generate("Once", SamplingParams(seed=1, max_tokens=16))
+        everyday = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+        [expected] = llm.generate("Once", SamplingParams(seed=1, max_tokens=16, **everyday))
     with command(
         long_model, "--replicas", 2, "--port", free_port(), "--method", "lookup", "--cache-tokens", 1 << 17
     ) as served:

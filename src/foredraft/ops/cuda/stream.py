@@ -60,6 +60,8 @@ class Stream:
         It must have run before, since Triton compiles on a first run and a capture does not allow that. All of the
         stream's graphs share their memory, so whatever it allocates is valid only until the next replay of any of them.
         """
+        if not self._stream:
+            return work
         self.wait()
         graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
         with _PROCESS_LOCK, _no_collection():

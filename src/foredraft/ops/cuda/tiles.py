@@ -42,9 +42,15 @@ class Product(NamedTuple):
     input_dtype: torch.dtype
 
 
+class Splits(NamedTuple):
+    number: int
+    inputs: int
+    """The length of each but the last, which may be shorter but is never empty."""
+
+
 @cache
-def choose_splits(product: Product) -> int:
-    """Into how many runs the inputs are cut. Each run is summed apart, and the sums are then added in order.
+def choose_splits(product: Product) -> Splits:
+    """How the inputs are cut into runs. Each run is summed apart, and the sums are then added in order.
 
     That gives a narrow matrix enough programs. 16-bit weights get narrower tiles instead.
     """
@@ -52,7 +58,8 @@ def choose_splits(product: Product) -> int:
     if product.format or product.input_dtype == torch.float32:
         while splits < _MOST_SPLITS and splits * product.outputs < 128 * 128 and 2 * splits * STEP <= product.inputs:
             splits *= 2
-    return splits
+    length = -(-product.inputs // (splits * STEP)) * STEP
+    return Splits(-(-product.inputs // length), length)
 
 
 @cache
@@ -76,7 +83,7 @@ def choose_tile(product: Product, rows: int, shared: int) -> Tile:
 
 def _quantized_tile(product: Product, layout: Format, rows: int, shared: int) -> Tile:
     """The first tile whose pipeline fits. At few rows, a matrix with few programs wants the deeper one."""
-    programs = choose_splits(product) * product.outputs // 128
+    programs = choose_splits(product).number * product.outputs // 128
     depths = (5, 4, 3) if rows < 64 and programs <= 128 else (3,)
     widths = (128, 64) if programs >= _MIN_PROGRAMS else (64,)
     record = 4 * sum(layout.words)

@@ -59,7 +59,7 @@ def linear(
     tile = tile or tiles.choose_tile(product, jobs.pairs.shape[1] if jobs else rows, tiles.shared_bytes(device))
     assert not jobs or tile.rows == jobs.pairs.shape[1]
     grid = len(jobs.experts) if jobs else triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
-    splits = tiles.choose_splits(product)
+    splits, split_inputs = tiles.choose_splits(product)
     apart = splits > 1 and grid[0] * grid[1] < tiles.MOST_ARRIVALS
 
     # Only another linear layer reads what a gate gives, and bf16 has the range that it needs.
@@ -73,7 +73,7 @@ def linear(
     _linear[*grid, splits if apart else 1](
         values, x_scales, *arrays, *[None] * (4 - len(arrays)), matrix.bias, residual, result, partials, arrivals,
         blocks, *(jobs[:3] if jobs else [None] * 3), rows, outputs, height, matrix.padded_inputs,
-        triton.cdiv(product.inputs, splits * formats.STEP) * formats.STEP // tile.inputs,
+        split_inputs // tile.inputs,
         FORMAT=matrix.format, GATE=activation if matrix.gated else None, SPLITS=splits, FAN_OUT=fan_out,
         WHOLE_STEPS=product.inputs % tile.inputs == 0,
         BLOCK_ROWS=tile.rows, BLOCK_OUTPUTS=tile.outputs, BLOCK_INPUTS=tile.inputs,
