@@ -1,6 +1,7 @@
 """`make test-triton` runs this suite in Triton's interpreter, and `make test-gpu` runs it on a GPU."""
 
 import os
+import threading
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -17,6 +18,7 @@ from triton.runtime.interpreter import (
 )
 
 from foredraft.engine import drafting
+from foredraft.ops.cuda.ops import Constants
 from foredraft.ops.cuda.stream import Stream
 from foredraft.runtime.devices import DeviceConfig, choose_hardware
 
@@ -106,12 +108,24 @@ def cuda():
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    """Lists each capture. Under the interpreter a replay runs the work again, on the same static buffers."""
-    made, real = [], Stream.capture
+    """Lists each capture. The interpreter replays by running the work again, which must then upload nothing."""
+    made, real, upload, replaying = [], Stream.capture, Constants._upload, threading.local()
 
     def capture(self, work):
+        def replay():
+            replaying.now = True
+            try:
+                return work()
+            finally:
+                replaying.now = False
+
         made.append(self.device)  # Keeping the work would keep a closed model's memory.
-        return real(self, work)
+        return real(self, replay)
+
+    def checked_upload(self, values):
+        assert not getattr(replaying, "now", False)
+        return upload(self, values)
 
     monkeypatch.setattr(Stream, "capture", capture)
+    monkeypatch.setattr(Constants, "_upload", checked_upload)
     return made
