@@ -21,7 +21,7 @@ from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.rows import Rows
-from foredraft.runtime.plan import Planned
+from foredraft.runtime.footprint import Planned
 
 RUN = 512
 SCORED = slice(RUN // 2, RUN - 1)

@@ -14,7 +14,7 @@ from tiny import VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, ForedraftError, cli
 from foredraft.drafters.source import Needs
-from foredraft.models.source import ModelSource, StoredWeights
+from foredraft.models.source import ModelSource
 from foredraft.ops.dtype import DType
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.runtime import devices as hardware
@@ -210,7 +210,7 @@ def test_a_model_that_does_not_fit_is_told_what_would(large, gpus, free, host, s
 )
 def test_a_quantised_file_that_does_not_fit_is_told_of_a_smaller_one(large, gpus, free, remedy):
     gpus.free[0], source = free, ModelSource(large)
-    source.header, source.quantized = None, StoredWeights(DType.Q8_0)
+    source.header, source.quantized = None, DType.Q8_0
     with pytest.raises(ForedraftError, match=f"is missing; use {remedy}, or use device='cpu'"):
         plan_target(source, DeviceConfig(device="cuda"), LIMITS, quantize=None)
 

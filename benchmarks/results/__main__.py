@@ -13,7 +13,7 @@ from benchmarks.results.run import Plan
 from benchmarks.results.samples import TooLittleTextError, first_turns
 from benchmarks.results.suites import MODELS, SUITES, WITH_DRAFT_MODEL, Suite, both_ways
 from benchmarks.results.tuning import Sweep, tuned
-from foredraft.cli.terminal import notify
+from foredraft.cli.terminal import INTERRUPTED, notify
 from foredraft.data.prompts import BUILT_IN, Prompt, read_prompts
 from foredraft.errors import ForedraftError
 
@@ -113,7 +113,7 @@ def main(words: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         notify("Stopped. Run the same command to resume, but without --fresh.")
-        return 130
+        return INTERRUPTED
     return 0 if succeeded else 1
 
 

@@ -90,7 +90,7 @@ def test_weights_are_unchanged_in_chunks_that_cut_through_heads(original, path, 
     source = ModelSource(convert(original, path, kind))
     weights = source.weights()
     assert (weights.storage(DOWN), weights.paths) == (storage, [path])
-    assert (source.quantized and source.quantized.dtype) == (storage if kind[0] == "Q" else None)
+    assert source.quantized == (storage if kind[0] == "Q" else None)
     assert bool(caplog.messages) == (kind == "Q5_1")
     for name, tensor in tensors_of(original).items():
         expected = rounded(tensor, kind)
@@ -140,7 +140,7 @@ def test_a_type_without_kernels_is_widened_with_one_notice(original, path, caplo
     [notice] = caplog.messages
     assert notice.startswith(f"The Q4_1 weights of {path} are widened to int8")
     source = ModelSource(path)
-    assert (source.quantized.dtype, source.weights().storage(DOWN)) == (DType.Q4_0, DType.Q8_0)
+    assert (source.quantized, source.weights().storage(DOWN)) == (DType.Q4_0, DType.Q8_0)
     [(_, rows)] = source.weights().read_chunks(DOWN, [64, 256], stored=True)
     assert np.array_equal(rows, gguf.dequantize(blocks, GGMLQuantizationType.Q4_1))
 

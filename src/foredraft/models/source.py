@@ -58,11 +58,6 @@ class HubName(NamedTuple):
     """The quantisation of one of its GGUF files."""
 
 
-class StoredWeights(NamedTuple):
-    dtype: DType
-    """The type of most weights of the model's layers."""
-
-
 class ModelFiles:
     """Only the small files have been fetched; `weight_paths` gets the rest. A GGUF model has no small files."""
 
@@ -140,8 +135,8 @@ class ModelSource:
         self._has_announced = False
 
     @cached_property
-    def quantized(self) -> StoredWeights | None:
-        """How its weights are stored, if that is in a quantised type.
+    def quantized(self) -> DType | None:
+        """The type in which most weights of its layers are stored, if that is a quantised one.
 
         MXFP4 does not count, since gpt-oss has no other form, and every back end has to run it.
         """
@@ -152,7 +147,7 @@ class ModelSource:
             if name.startswith(self.config.names.layers) and len(shape) == 2:
                 counts[types.of(name.removesuffix(".weight"), shape[1])[0]] += math.prod(shape)
         [(dtype, _)] = counts.most_common(1)
-        return StoredWeights(dtype) if dtype.quantized and dtype is not DType.MXFP4 else None
+        return dtype if dtype.quantized and dtype is not DType.MXFP4 else None
 
     @cached_property
     def header(self) -> Checkpoint | None:

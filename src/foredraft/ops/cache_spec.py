@@ -1,6 +1,9 @@
 """What each layer of a model keeps of earlier tokens."""
 
+import math
 from dataclasses import dataclass, replace
+
+from foredraft.errors import ForedraftError
 
 KV_GROUP = 32
 """In the 8-bit KV cache, so many dimensions of a key or value share a scale."""
@@ -44,6 +47,17 @@ def reach(spec: CacheSpec) -> int:
 
 def state_shapes(spec: CacheSpec) -> list[tuple[int, int, int]]:
     return [layer.state for layer in spec if isinstance(layer, RecurrentCache) and layer.state]
+
+
+def dense_state_bytes(spec: CacheSpec) -> int:
+    """The size of one recurrent state over all layers, in fp32 with no padding."""
+    return 4 * sum(map(math.prod, state_shapes(spec)))
+
+
+def check_head_dim(spec: CacheSpec, most: int) -> None:
+    """Refuse a model whose attention heads are wider than a back end's kernels take."""
+    if any(isinstance(layer, LayerCache) and layer.head_dim > most for layer in spec):
+        raise ForedraftError(f"The kernels take a head_dim of at most {most}; use device='reference'.")
 
 
 def without_windows(spec: CacheSpec) -> CacheSpec:

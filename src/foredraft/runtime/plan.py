@@ -12,9 +12,7 @@ from foredraft.ops.dtype import QUANTIZED
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, Quantization
 from foredraft.runtime.devices import DeviceConfig, Hardware, choose_hardware
-from foredraft.runtime.footprint import LEAST_PREFILL_ROWS, Footprint, Workload
-from foredraft.runtime.footprint import Limits as Limits
-from foredraft.runtime.footprint import Planned as Planned
+from foredraft.runtime.footprint import LEAST_PREFILL_ROWS, Footprint, Limits, Planned, Workload
 from foredraft.runtime.remedies import shortage
 
 # These are fractions of the memory that the weights and the least that one request needs leave free.
@@ -62,7 +60,7 @@ def plan_target(
     source.config.context_limit(limits.max_context)
     if limits.cache_tokens and pages_for(limits.max_context or 0) > pages_for(limits.cache_tokens):
         raise ForedraftError("max_context is more than the cache holds; lower it, or raise cache_tokens.")
-    stored = source.quantized and {dtype: name for name, dtype in QUANTIZED.items()}.get(source.quantized.dtype)
+    stored = source.quantized and {dtype: name for name, dtype in QUANTIZED.items()}.get(source.quantized)
     if stored and quantize not in (None, stored):
         raise ForedraftError(f"{source.name} is in {stored} already; drop quantize, or give the 16-bit model.")
     hardware = choose_hardware(device_config, check_room=check_room)

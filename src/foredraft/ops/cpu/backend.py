@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, state_shapes
+from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, check_head_dim, state_shapes
 from foredraft.ops.cpu.matrix import PackedMatrix, packed_bytes
 from foredraft.ops.cpu.recorder import Recorder
 from foredraft.ops.dtype import DType
@@ -82,8 +82,7 @@ class CpuBackend:
         return PackedMatrix(self._device, outputs, inputs, dtype, gated, memory)
 
     def page_bytes(self, spec: CacheSpec) -> int:
-        if any(isinstance(layer, LayerCache) and layer.head_dim > _MAX_HEAD_DIM for layer in spec):
-            raise ForedraftError(f"The kernels take a head_dim of at most {_MAX_HEAD_DIM}; use device='reference'.")
+        check_head_dim(spec, _MAX_HEAD_DIM)
         return sum(_layer_shape(layer, self.kv_cache_dtype).page_bytes for layer in spec)
 
     def state_bytes(self, spec: CacheSpec) -> int:

@@ -1,6 +1,5 @@
 """The back end for NVIDIA GPUs, on which every operation is a Triton kernel."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 import triton
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.cache_spec import CacheSpec, LayerCache, state_shapes
+from foredraft.ops.cache_spec import CacheSpec, check_head_dim, dense_state_bytes
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cuda.kernels.attention import MAX_HEAD_DIM
 from foredraft.ops.cuda.matrix import CudaMatrix, FloatMatrix, QuantizedMatrix
@@ -70,17 +69,15 @@ class CudaBackend:
         return self._matrix(outputs, inputs, dtype, gated, "meta").nbytes
 
     def page_bytes(self, spec: CacheSpec) -> int:
-        if any(isinstance(layer, LayerCache) and layer.head_dim > MAX_HEAD_DIM for layer in spec):
-            raise ForedraftError(f"The kernels take a head_dim of at most {MAX_HEAD_DIM}; use device='reference'.")
+        check_head_dim(spec, MAX_HEAD_DIM)
         return page_bytes(spec, self.kv_cache_dtype)
 
     def state_bytes(self, spec: CacheSpec) -> int:
-        return 4 * sum(map(math.prod, state_shapes(spec)))
+        return dense_state_bytes(spec)
 
     def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> "_KVStore":
-        return _KVStore(
-            CudaStore(spec, pages, transient_pages or pages, states, self.kv_cache_dtype, self.device), self
-        )
+        arrays = CudaStore(spec, pages, transient_pages or pages, states, self.kv_cache_dtype, self.device)
+        return _KVStore(arrays, self.device)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
         if self.device.startswith("cuda"):  # The weights were loaded on the caller's stream, and passes run on another.
@@ -100,9 +97,9 @@ class CudaBackend:
 class _KVStore:
     """A model's KV cache, with the stream and the constants that all passes over it share."""
 
-    def __init__(self, arrays: CudaStore, backend: CudaBackend) -> None:
+    def __init__(self, arrays: CudaStore, device: str) -> None:
         self.arrays = arrays
-        self.stream = Stream(torch.device(backend.device))
+        self.stream = Stream(torch.device(device))
         self.constants = Constants(self.stream.device)
 
     def copy(self, sources: Sequence[int], destinations: Sequence[int], /, *, transient: bool = False) -> None:

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from foredraft.ops.cache_spec import CacheSpec
+from foredraft.ops.cache_spec import CacheSpec, dense_state_bytes
 from foredraft.ops.dtype import DType
 from foredraft.ops.logits import Ranking
 from foredraft.ops.noise import gumbel_noise
@@ -47,7 +47,7 @@ class ReferenceBackend:
         return paged.page_bytes(spec, self._cache_dtype)
 
     def state_bytes(self, spec: CacheSpec) -> int:
-        return paged.state_bytes(spec)
+        return dense_state_bytes(spec)
 
     def kv_store(
         self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1

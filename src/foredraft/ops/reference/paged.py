@@ -1,6 +1,5 @@
 """The operations that read and write a paged cache, in plain PyTorch."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -87,10 +86,6 @@ class TorchStore:
 def page_bytes(spec: CacheSpec, dtype: torch.dtype) -> int:
     store = TorchStore(spec, 1, 1, 0, dtype, "meta")
     return sum(each.nbytes for each in (*store.entries, *store.scales.values()))
-
-
-def state_bytes(spec: CacheSpec) -> int:
-    return 4 * sum(map(math.prod, state_shapes(spec)))
 
 
 class PagedOps(TorchOps):

@@ -12,7 +12,8 @@ from foredraft.methods import Method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.runtime.plan import Limits, Planned, plan_memory
+from foredraft.runtime.footprint import Limits, Planned
+from foredraft.runtime.plan import plan_memory
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.examples import Encoder, Example
 from foredraft.train.data.generate import BATCH, generate_replies

@@ -14,7 +14,8 @@ from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.params import check_quantize
 from foredraft.runtime.devices import DeviceConfig
-from foredraft.runtime.plan import Limits, plan_memory, plan_target
+from foredraft.runtime.footprint import Limits
+from foredraft.runtime.plan import plan_memory, plan_target
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.data.examples import EncodedExample, Encoder, Examples, is_held_out
