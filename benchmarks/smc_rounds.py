@@ -13,7 +13,7 @@ import numpy as np
 
 from foredraft import SamplingParams, SMCParams
 from foredraft.data.prompts import read_prompts, sample_prompts
-from foredraft.drafters.timing import decoder_pass
+from foredraft.drafters.loading.timing import decoder_pass
 from foredraft.engine.costs import CostCurve, time_pass
 from foredraft.runtime.core import Runtime, RuntimeConfig
 

@@ -66,7 +66,7 @@ def save_assistant(folder, target, *, clusters=7, chosen=7, vocab_size=VOCAB_SIZ
 
 def unquantise_drafters(monkeypatch):
     for kind in ("mtp", "assistant"):
-        monkeypatch.setattr(f"foredraft.drafters.{kind}.kind.draft_quantization", lambda backend: None)
+        monkeypatch.setattr(f"foredraft.drafters.state.{kind}.kind.draft_quantization", lambda backend: None)
 
 
 def mtp_logits(folder):

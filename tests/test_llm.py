@@ -12,7 +12,7 @@ from tiny import VOCAB_SIZE, save_tiny_model
 
 import foredraft
 from foredraft import LLM, ForedraftError, SamplingParams, TreeSettings
-from foredraft.drafters.small_model import kind as small_model
+from foredraft.drafters.small import kind as small_model
 from foredraft.models.source import ModelSource
 from foredraft.runtime import footprint
 

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import InitVar, asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
-from foredraft.drafters.settings import DraftSettings, Mode
+from foredraft.drafters.loading.settings import DraftSettings, Mode
 from foredraft.errors import ForedraftError
 from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int, fill_smc
 
 if TYPE_CHECKING:
     from foredraft.drafters.base import Drafter
-    from foredraft.drafters.source import DraftSource
+    from foredraft.drafters.loading.source import DraftSource
 
 MAX_TREE_ROWS = 256
 ANY_KIND = ("*",)
@@ -139,20 +139,13 @@ class Method(DraftSettings):
     lookup_memory: bool = False
     """Whether the drafter may draft from the text of earlier requests."""
 
-    # Released names: each adds a key to `kinds`.
-    small_model: InitVar[bool] = False
-    block_model: InitVar[bool] = False
-
-    def __post_init__(self, small_model: bool, block_model: bool) -> None:
-        object.__setattr__(self, "kinds", (*self.kinds, *["small_model"] * small_model, *["dflash"] * block_model))
-
     def uses(self, kind: str) -> bool:
         """Whether it can use the draft models that have this key in `KINDS`."""
         return self.kinds == ANY_KIND or kind in self.kinds
 
     def draft_kinds(self) -> "list[type[DraftSource]]":
         """The kinds of draft model that it can use, in order of preference."""
-        from foredraft.drafters.kinds import KINDS  # The commands' help must not wait for the engine to import.
+        from foredraft.drafters.loading.kinds import KINDS  # The commands' help must not wait for the engine to import.
 
         if unknown := set(self.kinds) - {*KINDS, *ANY_KIND}:
             raise ForedraftError(f"There is no kind of draft model {unknown.pop()!r}; use one of {', '.join(KINDS)}.")
@@ -184,7 +177,7 @@ METHODS = {
     method.name: method
     for method in (
         Method(name="plain", max_depth=0, max_rows=0, open_rows=False, adaptive=False),
-        Method(name="lookup", drafter="foredraft.drafters.lookup:LookupDrafter"),
+        Method(name="lookup", drafter="foredraft.drafters.lookup.drafter:LookupDrafter"),
         Method(name="chain", kinds=_SMALL_MODELS),
         Method(name="tree", kinds=ANY_KIND, lookup=True, width=TreeSettings.width),
         Method(name="minedraft", kinds=_SMALL_MODELS, overlap="if faster", fixed_overlap=True),
@@ -211,7 +204,9 @@ def find_method(spec: object) -> Method:
         raise ForedraftError(
             f"There is no method {spec!r}; use one of {', '.join(METHODS)}, or a drafter of your own as module:Class."
         )
-    from foredraft.drafters.custom import find_drafter  # The commands' help must not wait for the engine to import.
+    from foredraft.drafters.loading.custom import (
+        find_drafter,  # The commands' help must not wait for the engine to import.
+    )
 
     drafter = find_drafter(spec)
     name = drafter.__name__ if isinstance(drafter, type) else type(drafter).__name__

@@ -13,7 +13,7 @@ from tiny import save_tiny_model
 from benchmarks.random_gguf import RandomGguf, qwen3
 from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
-from foredraft.drafters.blocks import BlockProposer
+from foredraft.drafters.block.proposer import BlockProposer
 from foredraft.engine import costs
 from foredraft.ops.cuda.results import CudaResults
 

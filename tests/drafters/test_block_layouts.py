@@ -26,10 +26,10 @@ from training import train_arguments
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, ForedraftError, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
-from foredraft.drafters.dflash import kind
-from foredraft.drafters.dflash.drafter import with_confidence
-from foredraft.drafters.dflash.windows import restrict
-from foredraft.drafters.estimator import AcceptanceEstimator
+from foredraft.drafters.block.dflash import kind
+from foredraft.drafters.block.dflash.drafter import with_confidence
+from foredraft.drafters.block.dflash.windows import restrict
+from foredraft.drafters.small.translating.estimator import AcceptanceEstimator
 from foredraft.ops.rows import Rows, locate
 
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(3)]

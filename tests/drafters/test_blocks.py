@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, StructuredOutputsParams
-from foredraft.drafters.dflash import kind as loading
-from foredraft.drafters.dflash.d2sd import boundary_posterior, likeliest
+from foredraft.drafters.block.d2sd import boundary_posterior, likeliest
+from foredraft.drafters.block.dflash import kind as loading
 from foredraft.engine.costs import CostCurve
 
 # The drafter was trained on the first 40 tokens of most such replies.

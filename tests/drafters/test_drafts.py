@@ -8,7 +8,7 @@ from tiny import VOCAB_SIZE
 from foredraft import LLM, TreeSettings
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.ngrams import NgramIndex
+from foredraft.drafters.lookup.ngrams import NgramIndex
 
 BITS = st.lists(st.integers(0, 2), max_size=30)
 

@@ -25,7 +25,7 @@ from foredraft.cache.table import PageTable
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Context, VerifiedTokens
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.eagle import kind
+from foredraft.drafters.state.eagle import kind
 from foredraft.engine.budget import StepBudget
 
 # For each layout, the first 16 logits at three depths, as its authors' code computed them from `random_tensors` and

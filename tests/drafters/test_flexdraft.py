@@ -10,8 +10,8 @@ from flex import FlexPaper, save_flex_drafter
 from tiny import LLAMA_LIKE, VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
-from foredraft.drafters.flexdraft import kind as loading
-from foredraft.drafters.flexdraft.parallel import MaskBranches, MaskCost
+from foredraft.drafters.block.flexdraft import kind as loading
+from foredraft.drafters.block.flexdraft.parallel import MaskBranches, MaskCost
 from foredraft.engine.costs import CostCurve
 from foredraft.engine.verify import TargetPass
 from foredraft.ops.reference.backend import ReferenceBackend

@@ -10,9 +10,9 @@ from engines import assert_idle, engine_of, greedy, outcome
 from foredraft import LLM, ForedraftError
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.kinds import KINDS
-from foredraft.drafters.source import LoadedDrafter, Needs
-from foredraft.drafters.timing import TimedPass
+from foredraft.drafters.loading.kinds import KINDS
+from foredraft.drafters.loading.source import LoadedDrafter, Needs
+from foredraft.drafters.loading.timing import TimedPass
 
 PROMPT, PARAMS = "the cat", greedy(24, logit_bias={ord("x"): 100})
 

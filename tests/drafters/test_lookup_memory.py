@@ -9,8 +9,8 @@ from tiny import save_renumbered_model
 from foredraft import LLM, ForedraftError, SamplingParams
 from foredraft.drafters.base import Context, FinishedText
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.lookup import LookupDrafter
-from foredraft.drafters.ngrams import STRENGTHS, NgramMemory, last_tokens
+from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.drafters.lookup.ngrams import STRENGTHS, NgramMemory, last_tokens
 
 PROMPT = list(range(20, 50))
 # A sampled reply of a random model does not repeat itself, so only an earlier reply can predict it.

@@ -13,8 +13,8 @@ from engines import assert_idle, engine_of, greedy, outcome
 from foredraft import LLM, ForedraftError, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.dflash.drafter import DFlashProposer
-from foredraft.drafters.small_model import DraftModelRunner
+from foredraft.drafters.block.dflash.drafter import DFlashProposer
+from foredraft.drafters.small import DraftModelRunner
 from foredraft.methods import METHODS, Method
 
 ROOT = Path(__file__).parents[2]

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
-from foredraft.drafters.mtp.shortlist import Shortlist
+from foredraft.drafters.state.mtp.shortlist import Shortlist
 from foredraft.ops.rows import BLOCK_OUTPUTS
 
 

@@ -10,8 +10,8 @@ from tiny import save_tiny_model
 from vocabularies import save_model_with_tokenizer
 
 from foredraft import LLM, ForedraftError, SamplingParams, SMCParams, StructuredOutputsParams
-from foredraft.drafters.kinds import KINDS
-from foredraft.drafters.translating import kind
+from foredraft.drafters.loading.kinds import KINDS
+from foredraft.drafters.small.translating import kind
 from foredraft.ops.rows import Rows
 
 PROMPTS = ["Hello the sky is blue:\n    x 1234567 👍🏽长城", "7", " the sky is" * 20]
@@ -74,7 +74,7 @@ def test_a_context_longer_than_the_drafters_keeps_its_end(models, tmp_path):
 
 
 def test_on_a_cpu_a_long_text_is_read_through_a_window_that_the_next_turn_finds_cached(models, monkeypatch):
-    monkeypatch.setattr("foredraft.drafters.translating.runner._CPU_WINDOW", 128)
+    monkeypatch.setattr("foredraft.drafters.small.translating.runner._CPU_WINDOW", 128)
     llm, rows = LLM(models["llama3"], method="chain", draft=models["smollm"], draft_tokens=1), []
     decoder = engine_of(llm).speculation.drafter.runner.decoder
     decoder.run = lambda each, run=decoder.run: (rows.append(len(each)), run(each))[1]

@@ -14,10 +14,10 @@ from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.translating.drafter import TranslatingDrafter
-from foredraft.drafters.translating.masses import Masses
-from foredraft.drafters.translating.transcript import Transcript
-from foredraft.drafters.translating.translator import Translator
+from foredraft.drafters.small.translating.drafter import TranslatingDrafter
+from foredraft.drafters.small.translating.masses import Masses
+from foredraft.drafters.small.translating.transcript import Transcript
+from foredraft.drafters.small.translating.translator import Translator
 from foredraft.engine.budget import StepBudget
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.sampling.sampler import Sampler

@@ -13,7 +13,7 @@ from tiny import FAMILIES, WITHOUT_FLEXDRAFT, save_tiny_model
 from vocabularies import save_model_with_tokenizer
 
 from foredraft import LLM, ForedraftError
-from foredraft.drafters.kinds import KINDS
+from foredraft.drafters.loading.kinds import KINDS
 from foredraft.methods import METHODS
 from foredraft.models.source import ModelSource
 

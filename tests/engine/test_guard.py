@@ -9,8 +9,8 @@ from flex import save_flex_drafter
 
 from foredraft import LLM, FlexDraftSettings
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
-from foredraft.drafters.flexdraft.parallel import MaskBranches
-from foredraft.drafters.tree import TreeDrafter
+from foredraft.drafters.block.flexdraft.parallel import MaskBranches
+from foredraft.drafters.small.drafter import TreeDrafter
 from foredraft.engine.costs import CostCurve
 
 PROMPTS, PARAMS = [list(b"once upon"), list(b"a")], greedy(20)

@@ -7,7 +7,7 @@ from engines import engine_of
 from tiny import save_tiny_model
 
 from foredraft import LLM
-from foredraft.drafters.timing import MOST_TIMED_ROWS, TimedPass, decoder_pass
+from foredraft.drafters.loading.timing import MOST_TIMED_ROWS, TimedPass, decoder_pass
 from foredraft.engine import costs
 from foredraft.ops.rows import PAGE_SIZE
 

@@ -10,9 +10,9 @@ from engines import greedy
 from tiny import save_tiny_model
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, ForedraftError
-from foredraft.drafters.dflash.config import default_aux_hidden_layers
-from foredraft.drafters.kinds import open_drafter
-from foredraft.drafters.trained import BUNDLED
+from foredraft.drafters.block.dflash.config import default_aux_hidden_layers
+from foredraft.drafters.loading.kinds import open_drafter
+from foredraft.drafters.loading.trained import BUNDLED
 
 
 def edit(path, change):

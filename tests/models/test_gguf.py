@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams, StructuredOutputsParams
 from foredraft.checkpoints import safetensors as checkpoint
-from foredraft.drafters.identity import identify
+from foredraft.drafters.loading.identity import identify
 from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights

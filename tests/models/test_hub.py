@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
-from foredraft.drafters.small_model import kind as small_model
+from foredraft.drafters.small import kind as small_model
 from foredraft.models.families import FAMILIES
 from foredraft.models.family import PublishedDrafter
 from foredraft.models.source import ModelFiles, ModelSource

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gguf_files import write
 
-from foredraft.drafters.source import Target
-from foredraft.drafters.translating.kind import TranslatingKind
+from foredraft.drafters.loading.source import Target
+from foredraft.drafters.small.translating.kind import TranslatingKind
 from foredraft.models.partners import find_partner
 from foredraft.models.published import find_published
 from foredraft.models.source import ModelSource

@@ -16,7 +16,7 @@ from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
 from foredraft.checkpoints import packed
-from foredraft.drafters.identity import identify
+from foredraft.drafters.loading.identity import identify
 from foredraft.models.source import ModelSource
 from foredraft.models.views import with_views
 from foredraft.models.weights import load_weights, tensor_shapes

@@ -14,7 +14,7 @@ from quantized_files import WIDE, Compressed, Fp8, Words, change_config, save_qu
 from tiny import FAMILIES, save_tiny_model
 
 from foredraft import LLM
-from foredraft.drafters.kinds import KINDS
+from foredraft.drafters.loading.kinds import KINDS
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights
 from foredraft.ops.cpu.backend import CpuBackend

@@ -34,12 +34,12 @@ PLUGIN_CLASSES += [drafter + role for drafter in ("Lookup", "SmallModel") for ro
 # What docs/new-drafter.md has people import, subclass or call.
 DRAFTER_NAMES = {
     "foredraft.drafters.base": ["Budget", "Context", "Drafter.propose", "Drafter.observe", "Drafter.learn"],
-    "foredraft.drafters.blocks": ["BlockFiller"],
-    "foredraft.drafters.dflash": ["DFlashDrafter"],
+    "foredraft.drafters.block.proposer": ["BlockFiller"],
+    "foredraft.drafters.block.dflash": ["DFlashDrafter"],
     "foredraft.drafters.draft": ["Draft.add"],
     "foredraft.drafters.hit_rates": ["Form", "HitRate"],
-    "foredraft.drafters.small_model": ["SmallModel"],
-    "foredraft.drafters.tree": ["SampledChainDrafter"],
+    "foredraft.drafters.small": ["SmallModel"],
+    "foredraft.drafters.small.drafter": ["SampledChainDrafter"],
     "foredraft.sampling.sampler": ["Sampler.guess"],
 }
 CACHED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The weights of a tiny model are not worth caching.

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.cli import run
-from foredraft.drafters.small_model import kind
+from foredraft.drafters.small import kind
 from foredraft.engine.smc import request as smc_request
 from foredraft.ops.rows import PAGE_SIZE
 

@@ -13,8 +13,8 @@ from torch.nn import functional
 from training import train
 
 from foredraft import LLM, D2SDSettings, ForedraftError
-from foredraft.drafters.dflash.drafter import DFlashProposer
-from foredraft.drafters.kinds import open_drafter
+from foredraft.drafters.block.dflash.drafter import DFlashProposer
+from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.models.source import ModelSource
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.data.corpus import Corpus
@@ -67,7 +67,7 @@ def test_each_node_of_the_engines_tree_is_scored_after_its_own_path(target, cali
         return level_probs(self, blocks, level, logits)
 
     monkeypatch.setattr(DFlashProposer, "_level_probs", record)
-    monkeypatch.setattr("foredraft.drafters.dflash.kind.draft_quantization", lambda backend: None)
+    monkeypatch.setattr("foredraft.drafters.block.dflash.kind.draft_quantization", lambda backend: None)
     llm = LLM(target, method=D2SDSettings(width=2, branches=2), draft=calibrated, draft_tokens=5)
     llm.generate("question 3", greedy(12))
     head, paper.target.lm_head = paper.target.lm_head, torch.nn.Identity()

@@ -13,8 +13,8 @@ from training import train, train_arguments
 
 from foredraft import LLM
 from foredraft.cli import run
-from foredraft.drafters.identity import identify
-from foredraft.drafters.kinds import open_drafter
+from foredraft.drafters.loading.identity import identify
+from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend

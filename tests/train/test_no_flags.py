@@ -10,7 +10,7 @@ from training import train_arguments
 
 from foredraft import LLM, SamplingParams
 from foredraft.cli import run
-from foredraft.drafters.registry import register
+from foredraft.drafters.loading.registered import register
 from foredraft.train import verdict
 from foredraft.train.data import own_prompts
 from foredraft.train.data.corpus import Corpus

@@ -8,9 +8,9 @@ from engines import greedy
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, D2SDSettings
-from foredraft.drafters.dflash.kind import make_drafter
-from foredraft.drafters.dflash.weights import load_block_model
-from foredraft.drafters.kinds import open_drafter
+from foredraft.drafters.block.dflash.kind import make_drafter
+from foredraft.drafters.block.dflash.weights import load_block_model
+from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend

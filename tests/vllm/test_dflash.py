@@ -4,8 +4,8 @@ import pytest
 from blocks import Paper
 from vllm_engines import DRAFT, counting, engine, recording, run_backlog
 
-from foredraft.drafters.dflash.source import BlockSource
-from foredraft.drafters.trained import BUNDLED
+from foredraft.drafters.block.dflash.source import BlockSource
+from foredraft.drafters.loading.trained import BUNDLED
 from foredraft.models.source import ModelFiles
 from foredraft.ops.reference.ops import to_torch
 from foredraft.train.export import write_checkpoint

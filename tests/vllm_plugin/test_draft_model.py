@@ -5,7 +5,7 @@ import pytest
 from tiny import EOS_TOKEN_ID, save_renumbered_model
 
 from foredraft.cache.pages import PagePool
-from foredraft.drafters.translating.translator import Translator
+from foredraft.drafters.small.translating.translator import Translator
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import load_weights

@@ -10,8 +10,8 @@ from pathlib import Path
 from foredraft.bench.contender import Attempt, Memory, RefusedError, Reply, Sampling, clock, play
 from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.data.prompts import Message, Prompt
-from foredraft.drafters.kinds import open_drafter
-from foredraft.drafters.source import Target
+from foredraft.drafters.loading.kinds import open_drafter
+from foredraft.drafters.loading.source import Target
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, find_method
 from foredraft.models.partners import find_partner

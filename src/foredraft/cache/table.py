@@ -25,8 +25,6 @@ class PageTable:
     def capacity(self) -> int:
         return len(self.pages) * PAGE_SIZE
 
-    filled = property(lambda self: self.num_computed_tokens)  # Released name.
-
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)

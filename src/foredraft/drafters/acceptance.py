@@ -49,5 +49,3 @@ class AcceptanceRate:
     def record(self, hit: bool) -> None:
         self._correction.record(hit, self._average.value)
         self._average.add(hit)
-
-    chance = accept_prob  # Released name.

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from foredraft.cache.table import PageTable
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.timing import Measure
+from foredraft.drafters.loading.timing import Measure
 from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats
 from foredraft.ops.rows import Rows
@@ -61,9 +61,6 @@ class VerifiedTokens:
     """[tokens, aux_hidden_layers * hidden]: the residual stream after each layer that the drafter asked for."""
     next_tokens: Sequence[int] = ()
     """The token that follows each of the tokens. The last one is missing if the request has ended with none."""
-
-
-Passage = VerifiedTokens  # Released name.
 
 
 class Budget(Protocol):

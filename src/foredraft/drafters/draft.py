@@ -37,11 +37,6 @@ class Node:
     forbidden: bool = False
     """True if the grammar forbids this token. Forbidden nodes are never verified."""
 
-    # Released names.
-    score = property(lambda self: self.path_prob)
-    chance = property(lambda self: self.accept_prob)
-    favourite = property(lambda self: self.top1, lambda self, token: setattr(self, "top1", token))
-
 
 class Draft:
     """The draft tokens of one sequence in one step.
@@ -110,8 +105,6 @@ class Draft:
                 return
             node.forced = self._child(node, token)
             node = node.forced
-
-    guesses = property(lambda self: self.draft_nodes)  # Released name.
 
 
 def _update_path_probs(node: Node, parent_prob: float) -> None:

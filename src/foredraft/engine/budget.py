@@ -38,10 +38,6 @@ class StepBudget:
     def min_path_prob(self, drafts: Sequence[Draft]) -> float:
         return 0.0
 
-    def bar(self, drafts: Sequence[Draft]) -> float:
-        """Released name of `min_path_prob`."""
-        return self.min_path_prob(drafts)
-
     def worth(self, drafts: Sequence[Draft]) -> float:
         return sum(node.path_prob for draft in drafts for node in draft.best())
 

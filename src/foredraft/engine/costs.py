@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from foredraft.cache.table import pages_for
-from foredraft.drafters.timing import MOST_TIMED_ROWS, TimedPass
+from foredraft.drafters.loading.timing import MOST_TIMED_ROWS, TimedPass
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import PAGE_SIZE, Rows
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from foredraft.drafters.custom import describe_error
+from foredraft.drafters.loading.custom import describe_error
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

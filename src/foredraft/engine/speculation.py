@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.watch import AcceptanceWatch
+from foredraft.drafters.grow.watch import AcceptanceWatch
 from foredraft.engine.budget import Planner
 from foredraft.ops.protocol import ExecutionContext
 

@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
+from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.cache_spec import CacheSpec
 from foredraft.ops.dtype import DType, Tensor
+from foredraft.ops.launch import Handle, Work
 from foredraft.ops.logits import Floats as Floats
-from foredraft.ops.logits import Logits, Ranking
+from foredraft.ops.logits import Ranking
+from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import Rows
 from foredraft.params import KVCacheDType
 from foredraft.params import Quantization as Quantization
@@ -88,10 +91,10 @@ class Matrix(Protocol):
 class KVStore(Protocol):
     """What every layer keeps of earlier tokens, in pages."""
 
-    def copy(self, sources: Sequence[int], destinations: Sequence[int], /, *, transient: bool = False) -> None:
-        """Copy slots (see `rows.locate`) in the transient layers or in the others.
+    def copy(self, sources: Array, destinations: Array, /, *, transient: bool = False) -> None:
+        """Copy slots (see `rows.locate`) in the transient layers or in the others, as part of a launch.
 
-        No slot is a source after it was a destination.
+        No slot is a source after it was a destination. A destination of -1 is padding, as in `RowArrays`.
         """
 
 
@@ -220,7 +223,8 @@ class Ops(Protocol[Value]):
 
 
 Forward = Callable[[Ops[Any]], Sequence[Any]]
-Runner = Callable[[Rows], Sequence[Logits]]
+Runner = Callable[[Rows | RowArrays], Sequence[Array]]
+"""Runs a pass. `RowArrays` are for work that has been launched, and give the back end's arrays. `Rows` give NumPy's."""
 ExecutionContext = Callable[[], AbstractContextManager[object]]
 """Inside `with context():` a thread's passes run on a share of the device, beside those of other contexts."""
 
@@ -232,6 +236,7 @@ class Backend(Protocol):
     """PyTorch's name for the device whose memory it uses, such as "cpu" or "cuda:0"."""
     accelerated: bool
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
+    arrays: Arrays
     quantizes: bool
     """Whether it has quantised matrices."""
     kv_cache_dtype: KVCacheDType
@@ -256,7 +261,22 @@ class Backend(Protocol):
     def compile(self, forward: Forward, store: Any) -> Runner:
         """Make a function from rows to the values that `forward` returns, which uses a store made by this back end."""
 
-    def execution_context(self, threads: int) -> ExecutionContext: ...
+    def launch(self, work: Work, *inputs: object, capture: bool = True) -> tuple[Handle[Any], ...]:
+        """Queue `work(*inputs)` without waiting for it, and return a handle for each entry of the tuple that it gives.
+
+        NumPy's arrays in the inputs arrive as the back end's, and an input that is a `Handle` arrives as its value.
+        With `capture`, a GPU runs `work` once for each combination of shapes and plain values, which must be hashable,
+        and then replays it as a graph. It must then depend on nothing else but arrays that stay in place.
+        """
+
+    def padded(self, count: int) -> int:
+        """The size to which so many requests or rows should be padded, so that few graphs serve all steps."""
+
+    def execution_context(self, threads: int) -> ExecutionContext:
+        """On a GPU, what is launched in the context follows all earlier launches, and runs beside later ones."""
+
+    def join(self) -> None:
+        """Have later launches follow those of every execution context. The host does not wait."""
 
     def gumbel_top_k(
         self, logits: Floats, temperature: float, key: int, count: int, inverse_temperature: float

@@ -4,10 +4,10 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.custom import build_drafter
-from foredraft.drafters.lookup import LookupDrafter
-from foredraft.drafters.source import LoadedDrafter
-from foredraft.drafters.timing import TimedPass, decoder_pass
+from foredraft.drafters.loading.custom import build_drafter
+from foredraft.drafters.loading.source import LoadedDrafter
+from foredraft.drafters.loading.timing import TimedPass, decoder_pass
+from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.engine.budget import MeasuredPlanner, Planner
 from foredraft.engine.costs import CostCurve
 from foredraft.engine.speculation import Placement, Speculation

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from foredraft.checkpoints.packed import cache_folder
 from foredraft.data.files import write_bytes
-from foredraft.drafters.timing import TimedPass
+from foredraft.drafters.loading.timing import TimedPass
 from foredraft.engine.costs import AttentionCost, CostCurve, row_counts, time_attention, time_pass
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native

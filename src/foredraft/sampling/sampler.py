@@ -49,7 +49,7 @@ class Sampler:
         backend: Backend,
     ) -> None:
         self.temperature = 0.0 if is_greedy(params) else min(params.temperature or 0.0, _MAX_TEMPERATURE)
-        self._params = params
+        self.params = params
         self._stream = hashlib.blake2b(f"{seed:x} {index} ".encode(), digest_size=8)
         self._stop_tokens = list(stop_tokens)
         self.grammar = grammar
@@ -162,14 +162,14 @@ class Sampler:
 
     def _device_draw(self, depth: int, count: int, inverse_temperature: float) -> Draw | None:
         """Describe a draw for the GPU. Return None if a setting changes individual logits, which the host does."""
-        params, position = self._params, self._position + depth
+        params, position = self.params, self._position + depth
         if self.grammar or params.logit_bias or self._penalised or position < self._first_stop:
             return None
         return Draw(self.temperature, self._key("token", position), count, inverse_temperature, *self._truncation)
 
     def _process(self, logits: Logits, path: Sequence[int], truncated: bool = True) -> Floats:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
-        params, logits = self._params, np.asarray(logits)
+        params, logits = self.params, np.asarray(logits)
         too_early = self._position + len(path) < self._first_stop
         if self.grammar and (state := self.grammar.follow(path)):
             allowed = state.allowed()
@@ -196,4 +196,4 @@ class Sampler:
         if self._repetition_penalty != 1:
             seen = np.concatenate([self._prompt_tokens, replied])  # A token that is in both is still scaled once.
             logits[seen] *= np.where(logits[seen] > 0, 1 / self._repetition_penalty, self._repetition_penalty)
-        logits[replied] -= self._params.frequency_penalty * times + self._params.presence_penalty
+        logits[replied] -= self.params.frequency_penalty * times + self.params.presence_penalty

@@ -12,8 +12,8 @@ from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, SHORTLIST, WEIGHTS
 from foredraft.checkpoints.safetensors import SCALE_SUFFIXES
 from foredraft.data.files import write_bytes
-from foredraft.drafters.dflash.calibration import CORRECT, MIX
-from foredraft.drafters.identity import FORMAT, OWN_SECTION, Identity
+from foredraft.drafters.block.dflash.calibration import CORRECT, MIX
+from foredraft.drafters.loading.identity import FORMAT, OWN_SECTION, Identity
 from foredraft.train.files import write_json, write_tensors
 
 

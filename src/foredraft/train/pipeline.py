@@ -20,7 +20,7 @@ from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, WEIGHTS
 from foredraft.checkpoints.safetensors import read_header
 from foredraft.data.files import PARTIAL, locked, write_bytes
 from foredraft.data.prompts import read_examples
-from foredraft.drafters.identity import identify
+from foredraft.drafters.loading.identity import identify
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.ops.reference.ops import Pointwise

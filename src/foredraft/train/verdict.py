@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from foredraft.drafters.registry import register, unregister
+from foredraft.drafters.loading.registered import register, unregister
 from foredraft.params import SamplingParams
 from foredraft.runtime.core import Runtime, RuntimeConfig
 from foredraft.train.data.corpus import Corpus

@@ -10,11 +10,11 @@ from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context, Drafter
 from foredraft.drafters.draft import PATH_PROB, Draft
-from foredraft.drafters.small_model.runner import DraftModelRunner
-from foredraft.drafters.translating.drafter import TranslatingDrafter
-from foredraft.drafters.translating.runner import TranscriptRunner
-from foredraft.drafters.translating.translator import Translator
-from foredraft.drafters.tree import TreeDrafter
+from foredraft.drafters.small.drafter import TreeDrafter
+from foredraft.drafters.small.runner import DraftModelRunner
+from foredraft.drafters.small.translating.drafter import TranslatingDrafter
+from foredraft.drafters.small.translating.runner import TranscriptRunner
+from foredraft.drafters.small.translating.translator import Translator
 from foredraft.engine.budget import StepBudget
 from foredraft.models.decoder import Decoder
 from foredraft.params import SamplingParams

@@ -14,7 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import pages_for
-from foredraft.drafters.translating.translator import Translator
+from foredraft.drafters.small.translating.translator import Translator
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 from foredraft.drafters.acceptance import Average
-from foredraft.drafters.ngrams import STRENGTHS, Match, NgramIndex
+from foredraft.drafters.lookup.ngrams import STRENGTHS, Match, NgramIndex
 from foredraft.vllm_plugin.drafter_client import DrafterClient
 from foredraft.vllm_plugin.messages import Start
 from foredraft.vllm_plugin.planner import Planner

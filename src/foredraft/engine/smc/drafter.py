@@ -12,7 +12,7 @@ import numpy as np
 
 from foredraft.drafters.base import Budget, Context, Drafter
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.small_model.runner import DraftModelRunner
+from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.ops.protocol import Floats
 from foredraft.ops.rows import Rows
 from foredraft.results import FinishReason, TokenLogprobs

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,16 +10,19 @@ from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
+from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, check_head_dim, state_shapes
 from foredraft.ops.cpu.matrix import PackedMatrix, packed_bytes
 from foredraft.ops.cpu.recorder import Recorder
 from foredraft.ops.dtype import DType
+from foredraft.ops.launch import launch_on_host
 from foredraft.ops.protocol import (
     ExecutionContext,
     Floats,
     Forward,
     Runner,
 )
+from foredraft.ops.row_arrays import RowArrays, to_lists
 from foredraft.ops.rows import Rows
 from foredraft.params import KVCacheDType
 
@@ -32,6 +35,8 @@ _NO_ROWS = Rows()
 class CpuBackend:
     device, accelerated, quantizes = "cpu", False, True
     prefill_rows = 256
+    arrays = Arrays()
+    launch = staticmethod(launch_on_host)
 
     def __init__(
         self,
@@ -54,6 +59,12 @@ class CpuBackend:
         self._device = _native.Device(instruction_set, threads, self._streams)
         self._current = _Current(self._device)
         self.gumbel_top_k = self._device.gumbel_top_k
+
+    def padded(self, count: int) -> int:
+        return count
+
+    def join(self) -> None:
+        pass
 
     def execution_context(self, threads: int) -> ExecutionContext:
         device = _native.Device(self._instruction_set, threads, self._streams)
@@ -96,7 +107,8 @@ class CpuBackend:
         program = _native.Program(store.pages)
         shapes = [program.keep(value) for value in forward(Recorder(program))]
 
-        def run(rows: Rows) -> list[Floats]:
+        def run(given: Rows | RowArrays) -> list[Floats]:
+            rows = to_lists(given)
             aux_rows = rows.aux_rows or _NO_ROWS
             # The keys are the values of Group in csrc/program.h.
             counts = {1: len(rows), 2: len(rows.outputs), 4: len(aux_rows), 8: len(aux_rows.outputs)}
@@ -132,5 +144,5 @@ class _KVStore:
         self.pages = pages
         self._current = current
 
-    def copy(self, sources: Sequence[int], destinations: Sequence[int], /, *, transient: bool = False) -> None:
-        self.pages.copy(self._current.device, sources, destinations, transient)
+    def copy(self, sources: Array, destinations: Array, /, *, transient: bool = False) -> None:
+        self.pages.copy(self._current.device, list(sources), list(destinations), transient)

@@ -5,13 +5,16 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
+from foredraft.ops.arrays import Arrays
 from foredraft.ops.cache_spec import CacheSpec, dense_state_bytes
 from foredraft.ops.dtype import DType
+from foredraft.ops.launch import launch_on_host
 from foredraft.ops.logits import Ranking
 from foredraft.ops.noise import gumbel_noise
 from foredraft.ops.protocol import ExecutionContext, Floats, Forward, Runner
 from foredraft.ops.reference import paged
 from foredraft.ops.reference.ops import TORCH_DTYPES, TorchMatrix
+from foredraft.ops.row_arrays import to_lists
 from foredraft.params import KVCacheDType
 
 
@@ -20,6 +23,8 @@ class ReferenceBackend:
 
     quantizes = False
     prefill_rows = 256
+    arrays = Arrays()
+    launch = staticmethod(launch_on_host)
 
     def __init__(
         self,
@@ -55,7 +60,13 @@ class ReferenceBackend:
         return paged.TorchStore(spec, pages, transient_pages or pages, states, self._cache_dtype, self.device)
 
     def compile(self, forward: Forward, store: paged.TorchStore) -> Runner:
-        return lambda rows: [value.cpu().numpy() for value in forward(paged.PagedOps(rows, store))]
+        return lambda rows: [value.cpu().numpy() for value in forward(paged.PagedOps(to_lists(rows), store))]
+
+    def padded(self, count: int) -> int:
+        return count
+
+    def join(self) -> None:
+        pass
 
     def execution_context(self, threads: int) -> ExecutionContext:
         return nullcontext

@@ -7,14 +7,14 @@ import numpy as np
 
 from foredraft.drafters.acceptance import RateCorrection
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.blocks import Block
-from foredraft.drafters.dflash.drafter import DFlashDrafter, DFlashProposer
-from foredraft.drafters.dflash.kind import make_drafter
-from foredraft.drafters.dflash.model import BlockModel
-from foredraft.drafters.dflash.source import BlockSource
-from foredraft.drafters.dflash.weights import load_block_model
+from foredraft.drafters.block.dflash.drafter import DFlashDrafter, DFlashProposer
+from foredraft.drafters.block.dflash.kind import make_drafter
+from foredraft.drafters.block.dflash.model import BlockModel
+from foredraft.drafters.block.dflash.source import BlockSource
+from foredraft.drafters.block.dflash.weights import load_block_model
+from foredraft.drafters.block.proposer import Block
 from foredraft.drafters.draft import Node
-from foredraft.drafters.estimator import AcceptanceEstimator
+from foredraft.drafters.small.translating.estimator import AcceptanceEstimator
 from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
 from foredraft.ops.logits import Logits
 from foredraft.sampling.filters import softmax

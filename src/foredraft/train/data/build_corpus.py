@@ -9,7 +9,7 @@ from pathlib import Path
 from foredraft.checkpoints.fields import section
 from foredraft.checkpoints.files import read_json
 from foredraft.data.files import refuse_taken
-from foredraft.drafters.identity import Identity
+from foredraft.drafters.loading.identity import Identity
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.params import check_quantize

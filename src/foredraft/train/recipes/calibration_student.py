@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from foredraft.drafters.dflash.calibration import CORRECT, MIX, calibrate, load_calibration
-from foredraft.drafters.dflash.config import BlockConfig
+from foredraft.drafters.block.dflash.calibration import CORRECT, MIX, calibrate, load_calibration
+from foredraft.drafters.block.dflash.config import BlockConfig
 from foredraft.ops.reference.ops import TorchMatrix, TorchOps
 from foredraft.train.recipes.loaders import TrainableLoader
 from foredraft.train.recipes.teacher import Teacher

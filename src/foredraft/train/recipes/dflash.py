@@ -12,12 +12,12 @@ import torch
 
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import SECOND
-from foredraft.drafters.dflash.config import parse_block_config
-from foredraft.drafters.dflash.kind import make_drafter
-from foredraft.drafters.dflash.layouts import ARCHITECTURE
-from foredraft.drafters.dflash.source import BlockSource
-from foredraft.drafters.dflash.tensors import tensor_shapes
-from foredraft.drafters.dflash.weights import load_block_model
+from foredraft.drafters.block.dflash.config import parse_block_config
+from foredraft.drafters.block.dflash.kind import make_drafter
+from foredraft.drafters.block.dflash.layouts import ARCHITECTURE
+from foredraft.drafters.block.dflash.source import BlockSource
+from foredraft.drafters.block.dflash.tensors import tensor_shapes
+from foredraft.drafters.block.dflash.weights import load_block_model
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.spec import ModelSpec

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from foredraft.drafters.dflash.config import BlockConfig
-from foredraft.drafters.dflash.model import extend_context, forward_blocks
-from foredraft.drafters.dflash.tensors import block_weights, tensor_shapes
+from foredraft.drafters.block.dflash.config import BlockConfig
+from foredraft.drafters.block.dflash.model import extend_context, forward_blocks
+from foredraft.drafters.block.dflash.tensors import block_weights, tensor_shapes
 from foredraft.ops.dtype import Tensor
 from foredraft.ops.reference.ops import TorchMatrix, to_torch
 from foredraft.train.data.batches import AnchoredSample

@@ -11,11 +11,11 @@ import torch
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import FLEX_SECTION
 from foredraft.drafters.base import VerifiedTokens
-from foredraft.drafters.flexdraft.config import parse_flex_config
-from foredraft.drafters.flexdraft.drafter import FlexDrafter, FlexProposer
-from foredraft.drafters.flexdraft.source import FlexSource
-from foredraft.drafters.flexdraft.tensors import tensor_shapes
-from foredraft.drafters.flexdraft.weights import load_flex_model
+from foredraft.drafters.block.flexdraft.config import parse_flex_config
+from foredraft.drafters.block.flexdraft.drafter import FlexDrafter, FlexProposer
+from foredraft.drafters.block.flexdraft.source import FlexSource
+from foredraft.drafters.block.flexdraft.tensors import tensor_shapes
+from foredraft.drafters.block.flexdraft.weights import load_flex_model
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
 from foredraft.models.blocks.attention import load_keys_values

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from foredraft.drafters.flexdraft.config import FlexConfig
-from foredraft.drafters.flexdraft.model import FlexWeights, Masks, calibrate
-from foredraft.drafters.flexdraft.tensors import (
+from foredraft.drafters.block.flexdraft.config import FlexConfig
+from foredraft.drafters.block.flexdraft.model import FlexWeights, Masks, calibrate
+from foredraft.drafters.block.flexdraft.tensors import (
     CORRECT,
     MASK,
     MIX,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from foredraft.drafters.identity import Identity
+from foredraft.drafters.loading.identity import Identity
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import head_name, load_final_norm
 from foredraft.ops.reference.ops import Pointwise

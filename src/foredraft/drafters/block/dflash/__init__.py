@@ -1,0 +1,1 @@
+"""DFlash and its successors, DSpark and DFlash2."""

@@ -1,0 +1,106 @@
+"""A block drafter in llama.cpp's GGUF format, whose architecture is "dflash" for DFlash, DSpark and DFlash2 alike.
+
+Its metadata is translated to the settings of a config.json, and its tensors get the names that safetensors uses.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from foredraft.checkpoints.fields import Json, count, malformed
+from foredraft.checkpoints.gguf.file import GgufFile, read_gguf
+from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
+from foredraft.drafters.block.dflash import heads
+from foredraft.drafters.block.dflash.config import NAMES
+from foredraft.drafters.block.dflash.layouts import unsupported_variant
+from foredraft.models import gguf, gguf_names
+from foredraft.models.gguf_config import config_fields
+
+_ARCHITECTURE = "dflash"
+_SETTINGS = {
+    "block_size": "block_size",
+    "target_layers": "aux_hidden_state_layer_ids",
+    "sample_from_anchor": "sample_from_anchor",
+    "attention.causal": "is_causal",
+    "attention.sliding_window": "sliding_window",
+    "embedding_scale": "input_embedding_scale",
+    "logit_scale": "output_multiplier",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "hidden_activation": "hidden_act",
+    **{key: key for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")},
+}
+# These keys are read elsewhere, or only repeat what others say. Any key that is in neither list may mark a variant.
+_OTHER_KEYS = {
+    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size", "has_confidence_head"),
+    *("attention.head_count", "attention.head_count_kv", "attention.key_length", "attention.value_length"),
+    *("attention.layer_norm_rms_epsilon", "attention.sliding_window_pattern"),
+    *("rope.freq_base", "rope.dimension_count", "rope.dimension_sections"),
+}
+_QWEN3_PARTS = (
+    *("embedding", "final_norm", "head", "layers", "attention_norm", "mlp_norm"),
+    *("query", "key", "value", "query_norm", "key_norm", "out", "gate", "up", "down"),
+)
+# Each part of a tensor's name between the dots, with the same part of its name in safetensors.
+_NAME_PARTS = {
+    **{getattr(gguf_names.NAMES, part): getattr(NAMES, part) for part in _QWEN3_PARTS},
+    "markov_w1": heads.MARKOV_IN,
+    "markov_w2": heads.MARKOV_OUT,
+    "conf_proj": heads.CONFIDENCE,
+    "selector_predecessor": heads.PREDECESSORS,
+    "selector_successor": heads.SUCCESSORS,
+    "selector_hidden": heads.SELECTOR_PROJECTION,
+    "attn_conv_base": "attention_conv.base_kernel",
+    "attn_conv_proj": "attention_conv.kernel_projection",
+    "ffn_conv_base": "mlp_conv.base_kernel",
+    "ffn_conv_proj": "mlp_conv.kernel_projection",
+}
+
+
+class BlockGguf:
+    def __init__(self, file: GgufFile) -> None:
+        self._file = replace(file, tensors={_renamed(name): entry for name, entry in file.tensors.items()})
+
+    @classmethod
+    def open(cls, path: Path) -> Self | None:
+        """The drafter in this file, or None if it holds something else."""
+        file = read_gguf(path)
+        return cls(file) if file.metadata.get("general.architecture") == _ARCHITECTURE else None
+
+    def settings(self) -> Json:
+        """The config.json that describes the drafter in this file."""
+        file = self._file
+        metadata = gguf.own_metadata(file, _ARCHITECTURE)
+        if unknown := sorted(metadata.keys() - _SETTINGS.keys() - _OTHER_KEYS):
+            raise unsupported_variant(f"{_ARCHITECTURE}.{unknown[0]}", metadata[unknown[0]])
+        if (shared := config_fields(metadata))["partial_rotary_factor"] != 1:
+            raise unsupported_variant(f"{_ARCHITECTURE}.rope.dimension_count", metadata["rope.dimension_count"])
+        tokens = file.metadata.get("tokenizer.ggml.tokens")
+        markov, reduced = file.tensors.get(f"{heads.MARKOV_IN}.weight"), file.tensors.get("d2t")
+        return {
+            **shared,
+            "vocab_size": count(metadata, "vocab_size", default=len(tokens) if isinstance(tokens, list) else None),
+            "draft_vocab_size": reduced.shape[0] if reduced else None,
+            "mask_token_id": count(file.metadata, "tokenizer.ggml.mask_token_id", low=0),
+            "markov_rank": markov.shape[-1] if markov else 0,
+            "sample_from_anchor": markov is not None,
+            "layer_types": _layer_types(metadata),
+            **{name: metadata[key] for key, name in _SETTINGS.items() if key in metadata},
+        }
+
+    def checkpoint(self, name: str) -> GgufCheckpoint:
+        """The converter leaves the queries and keys in Qwen3's order, so no rows need to move."""
+        return GgufCheckpoint(name, self._file, {})
+
+
+def _layer_types(metadata: Json) -> list[str] | None:
+    if not metadata.get("attention.sliding_window"):
+        return None
+    if not isinstance(pattern := metadata.get("attention.sliding_window_pattern"), list):
+        raise malformed("attention.sliding_window_pattern", pattern, "a list with an entry for each layer")
+    return ["sliding_attention" if slides else "full_attention" for slides in pattern]
+
+
+def _renamed(name: str) -> str:
+    if name == "enc.output_norm.weight":
+        return "hidden_norm.weight"
+    return ".".join(_NAME_PARTS.get(part, part) for part in name.split("."))

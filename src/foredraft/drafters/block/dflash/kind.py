@@ -1,0 +1,97 @@
+"""Finds, checks and loads a DFlash drafter, or the one or two that D²SD uses."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from foredraft.drafters.block.d2sd import D2SDDrafter
+from foredraft.drafters.block.dflash.drafter import DFlashDrafter, DFlashProposer
+from foredraft.drafters.block.dflash.model import BlockModel
+from foredraft.drafters.block.dflash.source import BlockSource
+from foredraft.drafters.block.dflash.weights import block_model_bytes, load_block_model
+from foredraft.drafters.loading.settings import DraftSettings
+from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
+from foredraft.drafters.loading.timing import TimedPass
+from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.errors import ForedraftError
+from foredraft.models.source import ModelFiles
+from foredraft.ops.protocol import Backend
+
+
+class DFlashKind(BlockSource):
+    """Implements `DraftSource` for a block drafter's checkpoint."""
+
+    runs_apart: ClassVar[bool] = True
+
+    def checkpoints(self, settings: DraftSettings) -> list[BlockSource]:
+        """This checkpoint, followed by a second drafter's if the method is D²SD and there is one."""
+        if not settings.branches:
+            return [self]
+        if settings.second is None:
+            second = self.second()
+        elif (second := BlockSource.open(ModelFiles(settings.second))) is None:
+            raise ForedraftError(
+                f"{settings.second} is a whole model or another kind of drafter, and second takes a block drafter; "
+                "drop second."
+            )
+        if second is None:
+            return [self]
+        if second.config.aux_hidden_layers != self.config.aux_hidden_layers:
+            raise ForedraftError(
+                f"The target_layer_ids of {second.name} differ from those of {self.name}; use drafters that were "
+                "trained together."
+            )
+        return [self, second]
+
+    def check(self, target: Target, settings: DraftSettings) -> None:
+        for checkpoint in self.checkpoints(settings):
+            checkpoint.check_shape(target.source, target.tokenizer.digest)
+            checkpoint.check_depth(settings)
+
+    def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
+        checkpoints, quantize = self.checkpoints(settings), draft_quantization(backend)
+        own, shared = zip(*(block_model_bytes(c, target.source, backend, quantize) for c in checkpoints), strict=True)
+        return Needs(
+            weight_bytes=sum(own),
+            shared_bytes=sum(shared),
+            page_bytes=sum(backend.page_bytes(c.config.decoder.cache) for c in checkpoints),
+            aux_hidden_layers=self.config.aux_hidden_layers,
+        )
+
+    def fetch(self, target: Target, settings: DraftSettings) -> None:
+        for checkpoint in self.checkpoints(settings):
+            checkpoint.weights()
+        self.check_weights(target.source)
+
+    def load(self, request: LoadRequest) -> LoadedDrafter:
+        target, backend, quantize = request.decoder, request.backend, draft_quantization(request.backend)
+        embedding = target.weights.embedding if backend is target.backend else None
+        models = [
+            load_block_model(checkpoint, request.target.source, embedding, backend, request.pages, quantize=quantize)
+            for checkpoint in self.checkpoints(request.settings)
+        ]
+        drafter, first = make_drafter(request.settings, target.config.vocab_size, models), models[0]
+        return LoadedDrafter(
+            drafter=drafter,
+            weight_bytes=sum(model.nbytes for model in models),
+            timed_pass=TimedPass(
+                name="dflash",
+                shape=(self.config.hidden_size, self.parameter_count),
+                weight_bytes=first.nbytes,
+                backend=backend,
+                prepare=lambda pages: first.with_cache(pages).run,
+            ),
+            runners=drafter.proposers,
+            trained=True,
+        )
+
+
+def make_drafter(settings: DraftSettings, vocabulary: int, models: Sequence[BlockModel]) -> DFlashDrafter:
+    """DFlash's drafter, or D²SD's if the settings have branches. `vocabulary` is the size of the target's.
+
+    D²SD's second pass is made by the last of the models, which is the first again if there is only one.
+    """
+    lookup = LookupDrafter() if settings.lookup else None
+    first, second = (DFlashProposer(models[end], vocabulary, width=settings.width, lookup=lookup) for end in (0, -1))
+    if settings.branches:
+        return D2SDDrafter(first, second, branches=settings.branches, fixed=settings.always_branch)
+    return DFlashDrafter(first, lookup)

@@ -1,0 +1,101 @@
+"""A block drafter's files, and whether they suit a target."""
+
+import logging
+import math
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, SECOND, is_flex_drafter, is_trained_drafter
+from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
+from foredraft.drafters.block.dflash.config import BlockConfig, parse_block_config
+from foredraft.drafters.block.dflash.heads import PREDECESSORS, SUCCESSORS, confidence_shapes
+from foredraft.drafters.block.dflash.tensors import tensor_shapes
+from foredraft.drafters.loading.trained import TrainedSource
+from foredraft.errors import ForedraftError
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.ops.dtype import Tensor
+
+if TYPE_CHECKING:
+    from foredraft.drafters.block.dflash.gguf import BlockGguf
+
+_OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
+
+
+class _Safetensors(PackedCheckpoint):
+    """DFlash2's two codebooks are published without ".weight", which the loaders expect of every matrix."""
+
+    def __init__(self, files: ModelFiles, config: BlockConfig) -> None:
+        super().__init__(files.name, files.weight_paths([CALIBRATION_WEIGHTS] if config.calibration_size else []))
+        for name in self.names() & {PREDECESSORS, SUCCESSORS}:
+            self._entries[f"{name}.weight"] = self._entries.pop(name)
+
+
+class BlockSource(TrainedSource[BlockConfig]):
+    kind: ClassVar[str] = "a block drafter"
+
+    def __init__(self, files: ModelFiles, gguf: "BlockGguf | None" = None) -> None:
+        super().__init__(files, lambda config: parse_block_config(gguf.settings() if gguf else config))
+        self._gguf = gguf
+        if "mask_embedding.pt" in files.names:
+            raise ForedraftError(f"{self.name} has a mask_embedding.pt, which is a pickle; use another drafter.")
+
+    @classmethod
+    def open(cls, files: ModelFiles) -> Self | None:
+        if files.gguf:
+            from foredraft.drafters.block.dflash.gguf import BlockGguf  # The gguf library is slow to import.
+
+            gguf = BlockGguf.open(files.gguf)
+            return cls(files, gguf) if gguf else None
+        return cls(files) if is_trained_drafter(files.json) and not is_flex_drafter(files.json) else None
+
+    @property
+    def parameter_count(self) -> int:
+        """An upper bound. It counts a whole output head, and an embedding for the layouts that usually store one."""
+        decoder, tables = self.config.decoder, 1 if "dflash_config" in self.files.json else 2
+        own = sum(map(math.prod, tensor_shapes(self.config).values()))
+        return own + tables * decoder.vocab_size * decoder.hidden_size
+
+    @property
+    def untrainable(self) -> str | None:
+        """What keeps `foredraft train --init` from starting with this drafter, if anything does."""
+        return self.config.variant or (None if "dflash_config" in self.files.json else "another layout than DFlash's")
+
+    def second(self) -> "BlockSource | None":
+        """D²SD's variable-prefix drafter, if it was trained with this one."""
+        return BlockSource(self.files.part(SECOND)) if (self.files.folder / SECOND / CONFIG).is_file() else None
+
+    def check_shape(self, target: ModelSource, tokenizer: str) -> None:
+        super().check_shape(target, tokenizer)
+        config, vocabulary = self.config, target.config.vocab_size
+        reads_tokens = config.markov_rank or config.selector
+        for misfit, what in (
+            (config.mask_token >= vocabulary, "a mask_token_id beyond the vocabulary"),
+            (max(config.aux_hidden_layers) >= len(target.config.layers), "target_layer_ids beyond the layers"),
+            (reads_tokens and config.decoder.vocab_size != vocabulary, "another vocab_size than that"),
+        ):
+            if misfit:
+                raise ForedraftError(f"{self.name} has {what} of {target.name}; use the model that it was made for.")
+
+    def check_weights(self, target: ModelSource) -> None:
+        if (made_for := self.config.target) and not made_for.has_weights_of(target):
+            logging.getLogger("foredraft").warning(
+                "%s was trained for %s, and %s has other weights. The text is unaffected, but fewer drafts may be "
+                "accepted; `foredraft train --init` adapts a drafter.",
+                *(self.name, made_for.name, target.name),
+            )
+
+    def weights(self) -> Checkpoint:
+        """Download and open the weights, and refuse them if a tensor is missing or belongs to another variant."""
+        checkpoint = self._gguf.checkpoint(self.name) if self._gguf else _Safetensors(self.files, self.config)
+        shapes = tensor_shapes(self.config) | confidence_shapes(self.config, checkpoint)
+        if unknown := sorted(checkpoint.names() - shapes.keys() - set(_OPTIONAL_TENSORS)):
+            raise ForedraftError(
+                f"{self.name} has the tensor {unknown[0]}, which belongs to a variant that is not supported; use a "
+                "standard DFlash, DFlash2 or DSpark drafter."
+            )
+        for name, shape in shapes.items():
+            checkpoint.check(name, shape)
+        return checkpoint
+
+    def tensors(self) -> dict[str, Tensor]:
+        checkpoint = self.weights()
+        return {name: checkpoint.read(name, shape) for name, shape in tensor_shapes(self.config).items()}

@@ -1,0 +1,61 @@
+"""config.json of a FlexDraft drafter, in the layout that its authors publish (arXiv 2605.20022)."""
+
+from dataclasses import dataclass
+
+from foredraft.checkpoints.fields import Json, count, malformed, section
+from foredraft.checkpoints.files import FLEX_SECTION
+from foredraft.drafters.loading.identity import Identity, recorded_target
+
+_PUBLISHED_RANK = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlexConfig:
+    layers: int
+    """How many of the target's last layers the masks go through."""
+    target_layers: int
+    hidden_size: int
+    block_size: int
+    """The mask tokens in each branch. The first stands in for the bonus token, so there is one draft token fewer."""
+    rank: int
+    """The width of the calibration, or 0 if there is none."""
+    mask_per_slot: bool
+    """Whether each slot of a branch has a mask embedding of its own. The paper has one for all slots."""
+    through_head: bool
+    """Whether the calibration corrects the state that the head reads. The paper's has a head of its own."""
+    from_previous: bool
+    """Whether the calibration gets the token before each slot. That is the bonus only for the first draft."""
+    target: Identity | None
+    """The model that it was trained for. Only checkpoints that foredraft wrote record this."""
+
+    @property
+    def first_layer(self) -> int:
+        return self.target_layers - self.layers
+
+    @property
+    def aux_hidden_layers(self) -> range:
+        """The layers whose states enter the tuned ones. Training makes their keys and values from those."""
+        return range(self.first_layer - 1, self.target_layers - 1)
+
+
+def parse_flex_config(config: Json) -> FlexConfig:
+    target = recorded_target(config)
+    settings = section(config, FLEX_SECTION) or section(config, "dflash_config")  # as the released file calls it
+    layers, target_layers = count(config, "num_hidden_layers"), count(config, "num_target_layers")
+    if layers > target_layers:
+        raise malformed("num_hidden_layers", layers, f"at most num_target_layers ({target_layers})")
+    tuned = settings.get("target_layer_ids")
+    if not isinstance(tuned, list) or len(tuned) != layers or tuned != [*range(target_layers - layers, target_layers)]:
+        raise malformed("target_layer_ids", tuned, f"the last {layers} of the target's {target_layers} layers")
+    calibrated = settings.get("enable_anchor_bias_logits")
+    return FlexConfig(
+        layers=layers,
+        target_layers=target_layers,
+        hidden_size=count(config, "hidden_size"),
+        block_size=count(config, "block_size", low=2),
+        rank=count(settings, "anchor_bias_rank", default=_PUBLISHED_RANK) if calibrated else 0,
+        mask_per_slot=bool(settings.get("mask_per_slot")),
+        through_head=bool(settings.get("anchor_bias_through_head")),
+        from_previous=bool(calibrated and settings.get("anchor_bias_from_previous")),
+        target=target,
+    )

@@ -1,0 +1,47 @@
+"""Finds, checks and loads a FlexDraft drafter."""
+
+from typing import ClassVar
+
+from foredraft.drafters.block.flexdraft.drafter import FlexDrafter, FlexProposer
+from foredraft.drafters.block.flexdraft.parallel import ParallelFlexDrafter
+from foredraft.drafters.block.flexdraft.source import FlexSource
+from foredraft.drafters.block.flexdraft.tensors import check_tunable
+from foredraft.drafters.block.flexdraft.weights import flex_model_bytes, load_flex_model
+from foredraft.drafters.loading.settings import DraftSettings
+from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
+from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.ops.protocol import Backend
+
+
+class FlexDraftKind(FlexSource):
+    """Implements `DraftSource` for a FlexDraft checkpoint, which runs in the target's own layers and KV cache."""
+
+    runs_apart: ClassVar[bool] = False
+
+    def check(self, target: Target, settings: DraftSettings) -> None:
+        check_tunable(self.config, target.source.config)
+        self.check_shape(target.source, target.tokenizer.digest)
+        self.check_depth(settings)
+
+    def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
+        return Needs(weight_bytes=flex_model_bytes(self, target.source, backend, draft_quantization(backend)))
+
+    def fetch(self, target: Target, settings: DraftSettings) -> None:
+        self.check_weights(target.source)
+
+    def load(self, request: LoadRequest) -> LoadedDrafter:
+        target, settings = request.decoder, request.settings
+        model = load_flex_model(self, request.target.source, target, quantize=draft_quantization(request.backend))
+        lookup = LookupDrafter() if settings.lookup else None
+        proposer = FlexProposer(model, target.config.vocab_size, width=settings.width, lookup=lookup)
+        return LoadedDrafter(
+            drafter=(
+                FlexDrafter(proposer, lookup, threshold=settings.threshold)
+                if settings.mode == "sequential"
+                else ParallelFlexDrafter(proposer, lookup, settings)
+            ),
+            weight_bytes=model.nbytes,
+            timed_pass=proposer.timed_pass(masks_only=False),
+            runners=[proposer],
+            trained=True,
+        )

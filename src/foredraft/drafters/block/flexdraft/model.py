@@ -1,0 +1,152 @@
+"""FlexDraft's drafter (arXiv 2605.20022), for every back end and for training.
+
+Masks enter the target at one of its last layers. They have attention projectors of their own and share all else. A
+branch of them sees the target's keys and values and itself, and each mask predicts its own place. The target's rows
+never see a mask.
+"""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.drafters.block.flexdraft.config import FlexConfig
+from foredraft.models.decoder import Decoder, forward
+from foredraft.models.layers import LayerRunner
+from foredraft.models.weights import Layer
+from foredraft.ops.logits import Logits
+from foredraft.ops.protocol import Floats, Matrix, Norm, Ops, Value
+from foredraft.ops.rows import Rows
+
+
+@dataclass(frozen=True)
+class Calibration:
+    mix: Matrix
+    """The first layer of the MLP. It reads the bonus token's embedding beside a mask's hidden state."""
+    correct: Matrix
+    through_head: bool
+    """Whether the MLP's result is added to the hidden state, and not to the logits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlexWeights:
+    masks: Matrix
+    """The mask embeddings, with a row for each slot of a branch."""
+    layers: list[Layer]
+    """The target's last layers, with the drafter's own attention projectors in place of the target's."""
+    calibration: Calibration | None
+    norm: Norm
+    embedding: Matrix
+
+    @property
+    def own_bytes(self) -> int:
+        """The size of the attention projectors."""
+        return sum(layer.attention.nbytes for layer in self.layers)
+
+    @property
+    def shared_part(self) -> float:
+        """The share of the tuned layers' bytes that belongs to the target."""
+        return 1 - self.own_bytes / sum(layer.nbytes for layer in self.layers)
+
+
+class Masks(Generic[Value]):
+    """The mask rows of one pass, on their way through the tuned layers. A mask's token is its slot in its branch."""
+
+    def __init__(self, ops: Ops[Value], weights: FlexWeights, first: int) -> None:
+        """`first` is the KV cache's number for the first tuned layer."""
+        self._ops = ops
+        self._runner = LayerRunner(ops)
+        self._weights = weights
+        self._layers = dict(enumerate(weights.layers, first))
+        self._x = ops.embed(weights.masks)
+
+    @property
+    def states(self) -> Value:
+        """The normalised hidden states after the last layer, for the masks that ask for logits."""
+        return self._ops.rms_norm(self._x, self._weights.norm)
+
+    def run_alone(self) -> Value:
+        for index, layer in self._layers.items():
+            self._x = self._runner.feed_forward(layer, self._attend(index))
+        return self.states
+
+    def feed_forward_with(self, index: int, layer: Layer, x: Value) -> Value:
+        """Run a layer's MLP on the target's rows `x`. In a tuned layer the masks attend, and then share that MLP."""
+        if index not in self._layers:
+            return self._runner.feed_forward(layer, x)
+        both = self._runner.feed_forward(layer, self._ops.stack(x, self._attend(index)))
+        x, self._x = self._ops.unstack(both, x)
+        return x
+
+    def _attend(self, index: int) -> Value:
+        return self._runner.attend(self._layers[index], index, self._x, outputs_only=index + 1 not in self._layers)
+
+
+def calibrate(ops: Ops[Value], weights: FlexWeights, states: Value, head: Matrix | None) -> Value:
+    """Logits, from the masks' states and from rows whose tokens guide them. Training leaves the head out."""
+
+    def through_head(x: Value) -> Value:
+        return x if head is None else ops.linear(x, head)
+
+    if (calibration := weights.calibration) is None:
+        return through_head(states)
+    mixed = ops.silu(ops.linear(ops.concat([ops.embed(weights.embedding), states]), calibration.mix))
+    if calibration.through_head:
+        return through_head(ops.linear(mixed, calibration.correct, residual=states))
+    return ops.linear(mixed, calibration.correct, residual=through_head(states))
+
+
+class FlexModel:
+    """A drafter that runs in the target's KV cache. `draft_vocab` maps logits to tokens, unless the head is whole."""
+
+    def __init__(
+        self,
+        config: FlexConfig,
+        weights: FlexWeights,
+        head: Matrix,
+        draft_vocab: NDArray[np.int64] | None,
+        target: Decoder,
+    ) -> None:
+        def masks(ops: Ops[Value]) -> Masks[Value]:
+            return Masks(ops, weights, len(target.config.layers) - config.layers)
+
+        def beside_target(ops: Ops[Value]) -> list[Value]:
+            aux_rows = masks(ops.aux_rows())
+            return [
+                *forward(ops, target.config, target.weights, feed_forward=aux_rows.feed_forward_with),
+                aux_rows.states,
+            ]
+
+        def logits(ops: Ops[Value]) -> list[Value]:
+            return [calibrate(ops, weights, ops.input_embeds(config.hidden_size), head)]
+
+        self.config = config
+        self.weights = weights
+        self.backend = target.backend
+        self.draft_vocab = draft_vocab
+        mlp = (weights.calibration.mix, weights.calibration.correct) if weights.calibration else ()
+        self.nbytes = weights.own_bytes + sum(each.nbytes for each in (*mlp, head) if each is not target.weights.head)
+        self._head, self._target = head, target
+        self.run_with_target = target.cache.compile(beside_target)
+        self._alone = target.cache.compile(lambda ops: [masks(ops).run_alone()])
+        self._logits = target.cache.compile_without_cache(logits)
+
+    def with_cache(self, pages: int) -> "FlexModel":
+        """The same weights with a cache of their own, for the tuned layers only."""
+        tuned = self._target.some_layers(slice(-self.config.layers, None), pages)
+        return FlexModel(self.config, self.weights, self._head, self.draft_vocab, tuned)
+
+    def run_masks(self, rows: Rows) -> Floats:
+        """Run the rows of branches, and return their hidden states [outputs, hidden]."""
+        return np.asarray(self._alone(rows)[0])
+
+    def calibrate(self, states: Floats, guides: list[int]) -> Logits:
+        """Logits [states, draft vocabulary], guided by the bonus token or by the token before each slot."""
+        rows = Rows(input_embeds=states)
+        rows.add_sequence([0] * len(guides), guides)  # nothing attends, so any pages will do
+        return self._logits(rows)[0]
+
+    def run(self, rows: Rows) -> Logits:
+        """Run both parts of a sequential draft, for timing."""
+        return self.calibrate(self.run_masks(rows), [0] * len(rows.outputs))

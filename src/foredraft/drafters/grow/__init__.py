@@ -1,0 +1,1 @@
+"""Grows the draft trees of a whole batch, as arrays, from any draft model."""

@@ -1,0 +1,1 @@
+"""Prompt lookup, which drafts from the text itself and needs no model."""

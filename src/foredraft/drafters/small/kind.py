@@ -1,0 +1,98 @@
+"""Finds, checks and loads a small language model as a drafter."""
+
+from typing import ClassVar, Self
+
+from foredraft.drafters.loading.settings import DraftSettings
+from foredraft.drafters.loading.source import (
+    LoadedDrafter,
+    LoadRequest,
+    Needs,
+    Target,
+    UnavailableError,
+    draft_quantization,
+)
+from foredraft.drafters.loading.timing import decoder_pass
+from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.drafters.small.drafter import SampledChainDrafter, TreeDrafter
+from foredraft.drafters.small.runner import DraftModelRunner
+from foredraft.errors import ForedraftError
+from foredraft.models.decoder import Decoder
+from foredraft.models.partners import find_partner
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.weights import load_weights
+from foredraft.ops.cache_spec import state_shapes
+from foredraft.ops.protocol import Backend
+from foredraft.text.tokenizer import OtherVocabularyError
+
+
+class SmallModelKind:
+    """Implements `DraftSource` for any whole model that has the target's vocabulary."""
+
+    kind: ClassVar[str] = "a whole model"
+    runs_apart: ClassVar[bool] = True
+
+    def __init__(self, model: ModelSource) -> None:
+        self.name = model.name
+        self._model = model
+
+    @classmethod
+    def open(cls, files: ModelFiles) -> Self:
+        return cls(ModelSource(files))
+
+    @classmethod
+    def default_for(cls, target: Target) -> Self | None:
+        name = find_partner(target.source)
+        return cls.open_default(name) if name else None
+
+    @classmethod
+    def open_default(cls, name: str) -> Self:
+        try:
+            return cls(ModelSource(name))
+        except ForedraftError as error:
+            raise UnavailableError("usual", name, error) from error
+
+    def check(self, target: Target, settings: DraftSettings) -> None:
+        self._check_rewindable()
+        try:
+            target.tokenizer.check_drafter_files(self._model.vocabulary, self.name)
+        except OtherVocabularyError as error:
+            user = "Rejection sampling" if settings.rejection else f"The {settings.name} method"
+            raise ForedraftError(
+                f"{user} needs one vocabulary, and {error}, or use chain, tree or auto with acceptance by match."
+            ) from error
+
+    def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
+        return Needs(
+            weight_bytes=self._model.weight_bytes(backend, draft_quantization(backend)),
+            page_bytes=backend.page_bytes(self._model.config.cache),
+        )
+
+    def fetch(self, target: Target, settings: DraftSettings) -> None:
+        self._model.weights()
+
+    def load(self, request: LoadRequest) -> LoadedDrafter:
+        decoder, settings = self._load_decoder(request.backend, request.pages), request.settings
+        runner = DraftModelRunner(decoder, request.decoder.config.vocab_size)
+        lookup = LookupDrafter() if settings.lookup else None
+        return LoadedDrafter(
+            drafter=(
+                SampledChainDrafter(runner)
+                if settings.rejection
+                else TreeDrafter(runner, width=settings.width, lookup=lookup)
+            ),
+            weight_bytes=decoder.nbytes,
+            timed_pass=decoder_pass(decoder),
+            runners=[runner],
+            language_model=runner,
+        )
+
+    def _check_rewindable(self) -> None:
+        if state_shapes(self._model.config.cache):
+            raise ForedraftError(
+                f"{self.name} has recurrent states, which cannot be kept in step with the target's pages; drop draft, "
+                "or name a model without them."
+            )
+
+    def _load_decoder(self, backend: Backend, pages: int) -> Decoder:
+        weights = load_weights(self._model.config, self._model.weights(), backend, quantize=draft_quantization(backend))
+        return Decoder(self._model.config, weights, backend, pages)

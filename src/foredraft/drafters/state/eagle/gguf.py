@@ -1,0 +1,33 @@
+"""An EAGLE-3 drafter in a GGUF file, as llama.cpp's converter writes it."""
+
+from dataclasses import asdict, replace
+
+from foredraft.checkpoints.fields import count, flag
+from foredraft.checkpoints.gguf.file import GgufFile
+from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.drafters.state.eagle.config import EagleConfig, EagleNames, as_eagle_layer, layer_ids, variant
+from foredraft.models.family import GgufLayout
+from foredraft.models.gguf import own_metadata, read_layers
+from foredraft.models.gguf_names import NAMES
+
+LAYOUT = GgufLayout("eagle3", interleaved_rope=True)
+_NAMES = replace(EagleNames(**asdict(NAMES)), layers="blk.0", hidden_norm="attn_norm_2", joined_norm="enc.output_norm")
+
+
+def read_eagle_gguf(name: str, file: GgufFile) -> tuple[EagleConfig, Checkpoint]:
+    metadata = own_metadata(file, LAYOUT.architecture)
+    if (layers := count(metadata, "block_count")) != 1:
+        raise variant("block_count", layers)
+    vocab_size = count(metadata, "vocab_size", default=len(file.metadata.get("tokenizer.ggml.tokens", ())))
+    decoder, checkpoint = read_layers(name, file, LAYOUT, {"model_type": "llama", "vocab_size": vocab_size})
+    config = EagleConfig(
+        decoder=as_eagle_layer(decoder, _NAMES, decoder.sliding_window),
+        draft_vocab_size=checkpoint.shape("d2t")[0] if "d2t" in checkpoint else vocab_size,
+        target_hidden_size=count(metadata, "target_hidden_size", default=decoder.hidden_size),
+        entered_layers=layer_ids(metadata, "target_layers"),
+        norm_before_fc=flag(metadata, "norm_before_fc"),
+        fc_norm=flag(metadata, "fc_norm"),
+        norm_before_residual=flag(metadata, "norm_before_residual"),
+        norm_output=flag(metadata, "norm_output"),
+    )
+    return config, checkpoint

@@ -1,0 +1,110 @@
+"""Finds, checks and loads an MTP head."""
+
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+import numpy as np
+
+from foredraft.drafters.loading.settings import DraftSettings
+from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
+from foredraft.drafters.loading.timing import TimedPass
+from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.drafters.state.eagle.drafter import EagleDrafter, EagleRunner
+from foredraft.drafters.state.mtp.model import MtpModel, load_mtp_weights
+from foredraft.drafters.state.partial_head import block_count
+from foredraft.errors import ForedraftError
+from foredraft.models.loaders import CheckpointLoader, ShapeRecorder
+from foredraft.models.sizes import SizeRecorder
+from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.views import with_views
+from foredraft.ops.protocol import Backend
+from foredraft.ops.rows import Rows
+
+
+class MtpDrafter(EagleDrafter):
+    draft_kind = "mtp"
+
+    def __init__(self, model: MtpModel, *, width: int, lookup: LookupDrafter | None) -> None:
+        super().__init__(EagleRunner(model), width=width, lookup=lookup)
+        self._shortlist = model.shortlist
+
+    def forget(self) -> None:
+        super().forget()
+        self._shortlist.forget()
+
+
+class MtpKind:
+    """Implements `DraftSource` for the MTP head of a model: the target's own, or one in a GGUF file of its own."""
+
+    kind: ClassVar[str] = "an MTP head"
+    runs_apart: ClassVar[bool] = False
+
+    def __init__(self, model: ModelSource) -> None:
+        self.name = f"the MTP head of {model.name}"
+        self._model = model
+        self._spec = model.config.mtp_spec()
+        recorder = ShapeRecorder(self._spec)
+        load_mtp_weights(recorder)
+        self._shapes = recorder.shapes
+
+    @classmethod
+    def open(cls, files: ModelFiles) -> Self | None:
+        try:
+            model = ModelSource(files)
+        except ForedraftError:  # The small model's kind reports that.
+            return None
+        return cls(model) if model.config.mtp_layer else None
+
+    @classmethod
+    def default_for(cls, target: Target) -> Self | None:
+        return cls(target.source) if target.source.config.mtp_layer else None
+
+    def check(self, target: Target, settings: DraftSettings) -> None:
+        for field in ("architecture", "hidden_size", "vocab_size"):
+            if (wanted := getattr(self._spec, field)) != (found := getattr(target.source.config, field)):
+                raise ForedraftError(
+                    f"{target.source.name} has the {field} {found}, and {self.name} needs {wanted}; drop draft, or "
+                    "use the model that it was made for."
+                )
+
+    def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
+        recorder = SizeRecorder(self._spec, self._model.header, backend, quantize=draft_quantization(backend))
+        return Needs(
+            weight_bytes=load_mtp_weights(recorder).nbytes,
+            page_bytes=backend.page_bytes(self._spec.cache),
+            aux_hidden_layers=[len(target.source.config.layers) - 1],
+            lookahead=1,
+        )
+
+    def fetch(self, target: Target, settings: DraftSettings) -> None:
+        checkpoint = with_views(self._model.weights(), self._spec)
+        if f"{self._spec.names.mtp_fuse}.weight" not in checkpoint:
+            raise ForedraftError("The checkpoint was saved without that head; name the original model with draft.")
+        for name, shape in self._shapes.items():
+            checkpoint.check(name, shape)
+
+    def load(self, request: LoadRequest) -> LoadedDrafter:
+        spec, backend, settings, target = self._spec, request.backend, request.settings, request.decoder.weights
+        loader = CheckpointLoader(spec, self._model.weights(), backend, quantize=draft_quantization(backend))
+        weights = load_mtp_weights(loader)
+
+        def prepare(pages: int) -> Callable[[Rows], object]:
+            scratch = MtpModel(spec, weights, target, backend, pages)
+            return lambda rows: scratch.run(rows, np.ones((len(rows), spec.hidden_size), np.float32))
+
+        model = MtpModel(spec, weights, target, backend, request.pages)
+        head_bytes = target.head.nbytes * len(model.shortlist.blocks()) // block_count(spec.vocab_size)
+        return LoadedDrafter(
+            drafter=MtpDrafter(model, width=settings.width, lookup=LookupDrafter() if settings.lookup else None),
+            weight_bytes=weights.nbytes,
+            timed_pass=TimedPass(
+                name="mtp",
+                shape=(spec.hidden_size, spec.vocab_size),
+                weight_bytes=weights.layer.active_bytes + weights.fuse.nbytes + head_bytes,
+                backend=backend,
+                prepare=prepare,
+                vocab_size=spec.vocab_size,
+            ),
+            runners=[model],
+            trained=True,
+        )

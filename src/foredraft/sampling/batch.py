@@ -1,0 +1,135 @@
+"""Samples for all the rows of a pass at once, under every setting of each row's request."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from foredraft.ops.arrays import Array
+from foredraft.ops.logits import Floats
+from foredraft.ops.protocol import Backend
+from foredraft.sampling.sampler import Sampler
+
+
+class Paths(NamedTuple):
+    """What each row of some logits follows."""
+
+    requests: Array
+    """[rows]: the index of the row's sampler."""
+    tokens: Array
+    """[rows, depth]: the tokens after those that the sampler has seen, in order. An entry of -1 is skipped."""
+
+
+class Ranked(NamedTuple):
+    tokens: Array
+    """[rows, count], best first. If fewer tokens are possible, the rest are -1."""
+    probs: Array
+    """[rows, count]. A token of -1 has 0."""
+
+
+class Logprobs(NamedTuple):
+    """Log-probabilities before temperature and penalties. Those of a request that wants none mean nothing."""
+
+    chosen: Array
+    """[rows]"""
+    top_tokens: Array
+    """[rows, the most that any request wants], best first and padded with -1."""
+    top: Array
+
+
+class BatchSampler(Protocol):
+    """An input of `Backend.launch`, whose methods take and return the back end's arrays."""
+
+    @property
+    def reads_paths(self) -> bool:
+        """Whether `draw` must read its rows' paths on the host, as for a grammar, so that no graph can hold it."""
+
+    def top_k(
+        self, logits: Array, paths: Paths, count: int, inverse_temperature: float = 1.0, vocabulary: Array | None = None
+    ) -> Ranked:
+        """`Sampler.guess` for a draft model's logits [rows, width]. A GPU leaves grammars out.
+
+        `vocabulary` is [width] or [rows, width], and gives each logit's token, or -1 for one to ignore. No token may
+        be listed twice in a row. Without it, the logits may be more or fewer than the target's.
+        """
+
+    def draw(self, logits: Array, paths: Paths, parents: Array) -> Array:
+        """`Sampler.draw` for the target's logits: each row's token, or -1 if none can come next.
+
+        `parents` gives the earlier row whose path lacks only this row's last token, or -1. A row whose path the target
+        does not take may be skipped, and then has -1.
+        """
+
+    def logprobs(self, logits: Array, rows: Array, requests: Array, tokens: Array) -> Logprobs | None:
+        """For the token that was drawn from each of these rows, or -1 for none. None if no request wants them."""
+
+
+def batch_sampler(samplers: Sequence[Sampler], backend: Backend, vocab_size: int, depth: int) -> BatchSampler:
+    """The samplers as they stand now, for paths of up to `depth` tokens. One may be listed twice, as padding."""
+    return HostSampler(samplers, vocab_size)
+
+
+class HostSampler:
+    """The `BatchSampler` of the back ends whose logits are on the host, where it pays to skip rows."""
+
+    reads_paths = False
+
+    def __init__(self, samplers: Sequence[Sampler], vocab_size: int) -> None:
+        self._samplers = samplers
+        self._vocab_size = vocab_size
+
+    def top_k(
+        self, logits: Array, paths: Paths, count: int, inverse_temperature: float = 1.0, vocabulary: Array | None = None
+    ) -> Ranked:
+        ranked = Ranked(np.full((len(logits), count), -1), np.zeros((len(logits), count), np.float32))
+        if vocabulary is None and logits.shape[1] < self._vocab_size:
+            vocabulary = np.arange(logits.shape[1])
+        is_whole = vocabulary is None or vocabulary.min() >= 0
+        for row, (sampler, path) in enumerate(self._rows(paths)):
+            own = vocabulary if vocabulary is None or vocabulary.ndim == 1 else vocabulary[row]
+            if own is None:
+                tokens, probs = sampler.guess(logits[row, : self._vocab_size], path, count, inverse_temperature)
+            elif sampler.is_argmax and is_whole:  # No setting or noise needs the tokens' ids.
+                columns, probs = sampler.guess(logits[row], path, count, inverse_temperature)
+                tokens = own[columns]
+            else:
+                tokens, probs = sampler.guess(self._spread(logits[row], own), path, count, inverse_temperature)
+            ranked.tokens[row, : len(probs)], ranked.probs[row, : len(probs)] = tokens, probs
+        return ranked
+
+    def draw(self, logits: Array, paths: Paths, parents: Array) -> Array:
+        drawn: list[int] = []
+        for row, (request, path, parent) in enumerate(zip(*(each.tolist() for each in (*paths, parents)), strict=True)):
+            is_taken = parent < 0 or (drawn[parent] >= 0 and drawn[parent] == (_tokens(path) or [-1])[-1])
+            tokens = self._samplers[request].guess(logits[row], _tokens(path), 1)[0] if is_taken else ()
+            drawn.append(tokens[0] if tokens else -1)
+        return np.array(drawn, np.int64)
+
+    def logprobs(self, logits: Array, rows: Array, requests: Array, tokens: Array) -> Logprobs | None:
+        counts = [sampler.params.logprobs for sampler in self._samplers]
+        if (most := max((count for count in counts if count is not None), default=None)) is None:
+            return None
+        shape = len(rows), most
+        result = Logprobs(np.zeros(len(rows), np.float32), np.full(shape, -1), np.zeros(shape, np.float32))
+        for index, (row, request, token) in enumerate(
+            zip(rows.tolist(), requests.tolist(), tokens.tolist(), strict=True)
+        ):
+            if token >= 0 and (count := counts[request]) is not None:
+                own = self._samplers[request].logprobs(logits[row], token, count)
+                result.chosen[index] = own.logprob
+                result.top_tokens[index, : len(own.top)] = list(own.top)
+                result.top[index, : len(own.top)] = list(own.top.values())
+        return result
+
+    def _rows(self, paths: Paths) -> list[tuple[Sampler, list[int]]]:
+        pairs = zip(paths.requests.tolist(), paths.tokens.tolist(), strict=True)
+        return [(self._samplers[request], _tokens(path)) for request, path in pairs]
+
+    def _spread(self, logits: Floats, vocabulary: Array) -> Floats:
+        whole = np.full(self._vocab_size + 1, -np.inf, np.float32)  # The extra entry takes those to ignore.
+        whole[vocabulary] = logits
+        return whole[:-1]
+
+
+def _tokens(path: list[int]) -> list[int]:
+    return [token for token in path if token >= 0]
