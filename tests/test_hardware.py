@@ -13,7 +13,7 @@ from engines import engine_of, greedy
 from tiny import VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, ForedraftError, cli
-from foredraft.drafters.loading.source import Needs
+from foredraft.drafters.loading.protocol import Needs
 from foredraft.models.source import ModelSource
 from foredraft.ops.dtype import DType
 from foredraft.ops.reference.backend import ReferenceBackend

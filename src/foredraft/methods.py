@@ -11,7 +11,7 @@ from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int
 
 if TYPE_CHECKING:
     from foredraft.drafters.base import Drafter
-    from foredraft.drafters.loading.source import DraftSource
+    from foredraft.drafters.loading.protocol import DraftSource
 
 MAX_TREE_ROWS = 256
 ANY_KIND = ("*",)

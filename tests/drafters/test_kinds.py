@@ -11,7 +11,7 @@ from foredraft import LLM, ForedraftError
 from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.loading.kinds import KINDS
-from foredraft.drafters.loading.source import LoadedDrafter, Needs
+from foredraft.drafters.loading.protocol import LoadedDrafter, Needs
 from foredraft.drafters.loading.timing import TimedPass
 
 PROMPT, PARAMS = "the cat", greedy(24, logit_bias={ord("x"): 100})

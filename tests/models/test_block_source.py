@@ -12,7 +12,7 @@ from tiny import save_tiny_model
 from foredraft import LLM, D2SDSettings, DFlashSettings, ForedraftError
 from foredraft.drafters.block.dflash.config import default_aux_hidden_layers
 from foredraft.drafters.loading.kinds import open_drafter
-from foredraft.drafters.loading.trained import BUNDLED
+from foredraft.drafters.loading.trainable import BUNDLED
 
 
 def edit(path, change):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gguf_files import write
 
-from foredraft.drafters.loading.source import Target
+from foredraft.drafters.loading.protocol import Target
 from foredraft.drafters.small.translating.kind import TranslatingKind
 from foredraft.models.partners import find_partner
 from foredraft.models.published import find_published

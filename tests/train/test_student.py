@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from foredraft import LLM, D2SDSettings
 from foredraft.drafters.block.dflash.kind import make_drafter
 from foredraft.drafters.block.dflash.weights import load_block_model
+from foredraft.drafters.loading.draft_vocab import read_shortlist
 from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
@@ -130,7 +131,7 @@ def test_export_and_load(student, teacher, tmp_path, bits, error):
         assert abs(written.tensors()[name].astype(float) - tensor).max() <= error * abs(tensor.astype(float)).max(), (
             name
         )
-    assert written.draft_vocab(9).tolist() == [3, 5]
+    assert read_shortlist(written.files, 9).tolist() == [3, 5]
     assert "auto_map" not in written.files.json
 
 

@@ -4,8 +4,9 @@ import pytest
 from blocks import Paper
 from vllm_engines import DRAFT, counting, engine, recording, run_backlog
 
-from foredraft.drafters.block.dflash.source import BlockSource
-from foredraft.drafters.loading.trained import BUNDLED
+from foredraft.drafters.block.dflash.checkpoint import BlockSource
+from foredraft.drafters.loading.draft_vocab import read_shortlist
+from foredraft.drafters.loading.trainable import BUNDLED
 from foredraft.models.source import ModelFiles
 from foredraft.ops.reference.ops import to_torch
 from foredraft.train.export import write_checkpoint
@@ -18,7 +19,7 @@ REQUESTS = 2
 def exported_drafter(tmp_path_factory):
     """The bundled drafter in 16 bits."""
     folder, source = tmp_path_factory.mktemp("dflash"), BlockSource(ModelFiles(BUNDLED / "SmolLM2-135M-Instruct"))
-    extras = {"training": {}, "draft_vocab": source.draft_vocab(source.config.decoder.vocab_size).tolist()}
+    extras = {"training": {}, "draft_vocab": read_shortlist(source.files, source.config.decoder.vocab_size).tolist()}
     tensors = {name: to_torch(tensor) for name, tensor in source.tensors().items()}
     write_checkpoint(folder, source.files.json, tensors, target=source.config.target, bits=16, **extras)
     return folder

@@ -11,7 +11,7 @@ from foredraft.bench.contender import Attempt, Memory, RefusedError, Reply, Samp
 from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
 from foredraft.data.prompts import Message, Prompt
 from foredraft.drafters.loading.kinds import open_drafter
-from foredraft.drafters.loading.source import Target
+from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, find_method
 from foredraft.models.partners import find_partner

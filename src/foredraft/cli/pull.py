@@ -18,7 +18,7 @@ def pull(
     foredraft pull OWNER/NAME-GGUF:Q4_K_M
     """
     with exit_on_ctrl_c():
-        from foredraft.drafters.loading.source import Target
+        from foredraft.drafters.loading.protocol import Target
         from foredraft.methods import METHODS
         from foredraft.models.source import ModelSource
         from foredraft.runtime.pairing import choose_drafter

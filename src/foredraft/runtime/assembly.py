@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.loading.custom import build_drafter
-from foredraft.drafters.loading.source import LoadedDrafter
+from foredraft.drafters.loading.protocol import LoadedDrafter
 from foredraft.drafters.loading.timing import TimedPass, decoder_pass
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.engine.budget import MeasuredPlanner, Planner

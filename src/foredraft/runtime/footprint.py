@@ -7,7 +7,7 @@ from functools import cached_property
 
 from foredraft.cache.table import pages_for
 from foredraft.cache.transient import STATES_PER_SEQUENCE, TransientSize, pages_per_sequence
-from foredraft.drafters.loading.source import Needs
+from foredraft.drafters.loading.protocol import Needs
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource

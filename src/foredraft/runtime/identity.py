@@ -11,7 +11,7 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
-from foredraft.drafters.loading.source import Target
+from foredraft.drafters.loading.protocol import Target
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.params import SMCParams, check_quantize
 from foredraft.runtime.config import ModelName, RuntimeConfig

@@ -12,7 +12,7 @@ from foredraft.checkpoints.gguf.choice import find_gguf, tag_of
 from foredraft.checkpoints.packed import PackedCopy, packed_copies
 from foredraft.checkpoints.removal import Download, snapshot_files
 from foredraft.drafters.loading.kinds import open_drafter
-from foredraft.drafters.loading.source import Target
+from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource, hub_name
 from foredraft.runtime.pairing import name_default_drafter

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from foredraft.drafters.loading.kinds import KINDS, open_drafter, open_drafters
+from foredraft.drafters.loading.protocol import DraftSource, Target, UnavailableError
 from foredraft.drafters.loading.registered import registered_for
-from foredraft.drafters.loading.source import DraftSource, Target, UnavailableError
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, Method
 from foredraft.models.published import find_published

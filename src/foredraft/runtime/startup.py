@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from foredraft.drafters.grow.watch import AcceptanceWatch
-from foredraft.drafters.loading.source import DraftSource, LoadRequest, Needs, Target
+from foredraft.drafters.loading.protocol import DraftSource, LoadRequest, Needs, Target
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.smc.drafter import ParticleDrafter
 from foredraft.engine.step import Engine

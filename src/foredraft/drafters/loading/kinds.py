@@ -4,7 +4,7 @@ import os
 
 from foredraft.drafters.block.dflash.kind import DFlashKind
 from foredraft.drafters.block.flexdraft.kind import FlexDraftKind
-from foredraft.drafters.loading.source import DraftSource
+from foredraft.drafters.loading.protocol import DraftSource
 from foredraft.drafters.small.kind import SmallModelKind
 from foredraft.drafters.small.translating.kind import TranslatingKind
 from foredraft.drafters.state.assistant.kind import AssistantKind

@@ -14,7 +14,7 @@ from foredraft.checkpoints.files import CONFIG, read_json
 from foredraft.checkpoints.packed import cache_folder
 from foredraft.data.files import write_bytes
 from foredraft.drafters.loading.identity import recorded_target
-from foredraft.drafters.loading.source import Target
+from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
 
 _FORMAT = 1

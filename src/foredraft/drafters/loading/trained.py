@@ -1,103 +1,101 @@
-"""What the checkpoints of all drafters that were trained for one particular target have in common."""
+"""Opens and checks the checkpoint of a drafter that was trained for one particular target, in safetensors or GGUF."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
 
 from foredraft.checkpoints.fields import Json
-from foredraft.checkpoints.files import CONFIG, SHORTLIST, read_json
-from foredraft.drafters.loading.identity import Identity
-from foredraft.drafters.loading.settings import DraftSettings
-from foredraft.drafters.loading.source import Target
+from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
-from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.loaders import ShapeRecorder, WeightLoader
+from foredraft.models.source import ModelFiles, ModelSource, prefixed
+from foredraft.models.spec import ModelSpec
 
-BUNDLED = Path(__file__).parents[2] / "bundled"
+if TYPE_CHECKING:
+    from foredraft.checkpoints.gguf.file import GgufFile
 
+Shapes = dict[str, list[int]]
+"""The shape of each tensor, by its name."""
 
-class TrainedConfig(Protocol):
-    @property
-    def hidden_size(self) -> int: ...
-    @property
-    def target_layers(self) -> int | None: ...
-    @property
-    def block_size(self) -> int: ...
-    @property
-    def target(self) -> Identity | None: ...
-
-
-_Config = TypeVar("_Config", bound=TrainedConfig, covariant=True)
+_Config = TypeVar("_Config", covariant=True)
 
 
 class TrainedSource(ABC, Generic[_Config]):
-    """A trained drafter whose config has been read and found to be supported. Its weights are downloaded later."""
+    """A trained drafter whose config has been read and found to be supported. Its weights are downloaded later.
 
-    def __init__(self, files: ModelFiles, parse: Callable[[Json], _Config]) -> None:
+    The gguf library is slow to import, so a subclass imports its GGUF reader inside `_read_gguf`.
+    """
+
+    gguf_architecture: ClassVar[str | None] = None
+    """The `general.architecture` of its GGUF files, if llama.cpp has a format for this kind."""
+    _misfit_remedy: ClassVar[str] = "use the model that it was made for"
+
+    def __init__(self, files: ModelFiles, gguf: "GgufFile | None" = None) -> None:
         self.name = files.name
         self.files = files
-        try:
-            self.config = parse(files.json)
-        except ForedraftError as error:
-            raise ForedraftError(f"{self.name}: {error}") from error
+        with prefixed(self.name):
+            self.config, self._gguf = self._read_gguf(gguf) if gguf else (self._parse(files.json), None)
 
     @classmethod
-    @abstractmethod
     def open(cls, files: ModelFiles) -> Self | None:
         """The drafter in these files, or None if they hold another kind of model."""
+        if not files.gguf:
+            return cls(files) if cls._recognises(files.json) else None
+        if not cls.gguf_architecture:
+            return None
+        from foredraft.checkpoints.gguf.file import read_gguf
+
+        file = read_gguf(files.gguf)
+        return cls(files, file) if file.metadata.get("general.architecture") == cls.gguf_architecture else None
 
     @classmethod
     def default_for(cls, target: Target) -> Self | None:
-        """The drafter bundled with the package that was made for a model of this shape and tokenizer, if any."""
-        for path in sorted(BUNDLED.glob(f"*/{CONFIG}")):
-            source = cls.open(ModelFiles(path.parent))
-            # Comparing widths first spares most targets the time to hash their tokenizer.
-            if source is None or source.config.hidden_size != target.source.config.hidden_size:
-                continue
-            try:
-                source.check_shape(target.source, target.tokenizer.digest)
-            except ForedraftError:
-                continue
-            source.name = f"bundled {path.parent.name}"
-            return source
+        """None is bundled. Each family lists the drafters that were published for its checkpoints."""
         return None
 
-    def check_depth(self, settings: DraftSettings) -> None:
-        """Refuse a fixed draft depth that its blocks cannot reach. Prompt lookup can extend a shorter draft."""
-        size = self.config.block_size
-        if not (settings.adaptive or settings.lookup) and settings.max_depth >= size:
-            raise ForedraftError(f"{self.name} was trained on shorter drafts; lower draft_tokens to {size - 1}.")
+    @staticmethod
+    @abstractmethod
+    def _recognises(config: Json) -> bool:
+        """Whether this config.json describes a drafter of this kind."""
 
     @abstractmethod
-    def check_weights(self, target: ModelSource) -> None:
-        """Warn or raise if the target's weights are not those that the drafter was trained for."""
+    def _parse(self, config: Json) -> _Config: ...
 
-    def check_shape(self, target: ModelSource, tokenizer: str) -> None:
-        """Refuse a target of another shape or vocabulary. `tokenizer` is the digest of the target's."""
-        if self.config.target:
-            self.config.target.check_shape(self.name, target, tokenizer)
-        for field, ours, theirs in (
-            ("hidden_size", self.config.hidden_size, target.config.hidden_size),
-            ("num_hidden_layers", self.config.target_layers, len(target.config.layers)),
-        ):
-            if ours not in (None, theirs):
+    def _read_gguf(self, file: "GgufFile") -> tuple[_Config, Checkpoint]:
+        """The settings and the tensors in a GGUF file. A kind that has a `gguf_architecture` overrides this."""
+        raise NotImplementedError
+
+    def _open_safetensors(self) -> Checkpoint:
+        return Checkpoint(self.name, self.files.weight_paths())
+
+    def _open_weights(self) -> Checkpoint:
+        """Download and open the weights, without checking them."""
+        return self._gguf or self._open_safetensors()
+
+    def _check_sizes(self, target: ModelSource, sizes: Iterable[tuple[str, object, int]]) -> None:
+        """Each of `sizes` is a field of the target's config, the value that is needed or None, and the actual value."""
+        for field, needed, actual in sizes:
+            if needed not in (None, actual):
                 raise ForedraftError(
-                    f"{self.name} needs a target whose {field} is {ours}, and that of {target.name} is {theirs}; use "
-                    "the model that it was made for, or make a drafter for this one with `foredraft train`."
+                    f"{self.name} needs a target whose {field} is {needed}, and that of {target.name} is {actual}; "
+                    f"{self._misfit_remedy}."
                 )
 
-    def draft_vocab(self, vocabulary: int) -> NDArray[np.int64] | None:
-        """The token ids that may be drafted, if the checkpoint lists them. Only their rows of the head are loaded."""
-        if not (path := self.files.folder / SHORTLIST).is_file():
-            return None
-        tokens = read_json(path).get("tokens")
-        if (
-            not isinstance(tokens, list)
-            or not tokens
-            or not all(type(t) is int and 0 <= t < vocabulary for t in tokens)
-        ):
-            raise ForedraftError(f"{path} does not list token ids; delete it to draft from the whole vocabulary.")
-        return np.array(sorted(set(tokens)), np.int64)  # np.unique would import numpy.ma, which slows start-up.
+    def _refuse_unknown(self, tensors: set[str], explanation: str) -> None:
+        """A tensor that loading does not read marks a variant, whose drafts would be ruined without an error."""
+        if tensors:
+            raise ForedraftError(f"{self.name} has the tensor {min(tensors)}, {explanation}.")
+
+
+def shapes_read_by(load: Callable[[WeightLoader], object], spec: ModelSpec) -> Shapes:
+    """The tensors that some loading code asks for, in the order in which it does."""
+    recorder = ShapeRecorder(spec)
+    load(recorder)
+    return recorder.shapes
+
+
+def check_tensors(checkpoint: Checkpoint, shapes: Mapping[str, list[int]]) -> None:
+    """Refuse a checkpoint that lacks one of these tensors, or has it in another shape."""
+    for name, shape in shapes.items():
+        checkpoint.check(name, shape)

@@ -2,8 +2,7 @@
 
 from typing import ClassVar, Self
 
-from foredraft.drafters.loading.settings import DraftSettings
-from foredraft.drafters.loading.source import (
+from foredraft.drafters.loading.protocol import (
     LoadedDrafter,
     LoadRequest,
     Needs,
@@ -11,6 +10,7 @@ from foredraft.drafters.loading.source import (
     UnavailableError,
     draft_quantization,
 )
+from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import decoder_pass
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.drafters.small.drafter import SampledChainDrafter, TreeDrafter

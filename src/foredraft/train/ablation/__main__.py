@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from foredraft.data.prompts import read_prompts, sample_prompts
+from foredraft.drafters.block.dflash.checkpoint import BlockSource
 from foredraft.drafters.block.dflash.kind import DFlashKind
-from foredraft.drafters.block.dflash.source import BlockSource
-from foredraft.drafters.block.flexdraft.source import FlexSource
-from foredraft.drafters.loading.source import Target
+from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
+from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, FlexDraftSettings
 from foredraft.models.source import ModelSource

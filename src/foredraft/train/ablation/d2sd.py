@@ -7,10 +7,10 @@ import numpy as np
 
 from foredraft.drafters.acceptance import RateCorrection
 from foredraft.drafters.base import Drafter
+from foredraft.drafters.block.dflash.checkpoint import BlockSource
 from foredraft.drafters.block.dflash.drafter import DFlashDrafter, DFlashProposer
 from foredraft.drafters.block.dflash.kind import make_drafter
 from foredraft.drafters.block.dflash.model import BlockModel
-from foredraft.drafters.block.dflash.source import BlockSource
 from foredraft.drafters.block.dflash.weights import load_block_model
 from foredraft.drafters.block.proposer import Block
 from foredraft.drafters.draft import Node

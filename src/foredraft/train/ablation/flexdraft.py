@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foredraft.drafters.block.flexdraft.source import FlexSource
+from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.methods import FlexDraftSettings
 from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
 from foredraft.train.recipes.flexdraft import replaying_drafter

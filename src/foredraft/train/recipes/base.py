@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from foredraft.checkpoints.fields import Json
-from foredraft.drafters.block.dflash.source import BlockSource
-from foredraft.drafters.block.flexdraft.source import FlexSource
+from foredraft.drafters.block.dflash.checkpoint import BlockSource
+from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.drafters.loading.kinds import open_drafter
-from foredraft.drafters.loading.source import Target
+from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.models.spec import ModelSpec

@@ -12,10 +12,10 @@ import torch
 
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import SECOND
+from foredraft.drafters.block.dflash.checkpoint import BlockSource
 from foredraft.drafters.block.dflash.config import parse_block_config
 from foredraft.drafters.block.dflash.kind import make_drafter
 from foredraft.drafters.block.dflash.layouts import ARCHITECTURE
-from foredraft.drafters.block.dflash.source import BlockSource
 from foredraft.drafters.block.dflash.tensors import tensor_shapes
 from foredraft.drafters.block.dflash.weights import load_block_model
 from foredraft.errors import ForedraftError

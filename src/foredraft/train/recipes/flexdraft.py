@@ -11,9 +11,9 @@ import torch
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import FLEX_SECTION
 from foredraft.drafters.base import VerifiedTokens
+from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.drafters.block.flexdraft.config import parse_flex_config
 from foredraft.drafters.block.flexdraft.drafter import FlexDrafter, FlexProposer
-from foredraft.drafters.block.flexdraft.source import FlexSource
 from foredraft.drafters.block.flexdraft.tensors import tensor_shapes
 from foredraft.drafters.block.flexdraft.weights import load_flex_model
 from foredraft.errors import ForedraftError

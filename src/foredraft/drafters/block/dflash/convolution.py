@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.drafters.block.dflash.config import NAMES, BlockConfig
 from foredraft.models.blocks.feed_forward import MlpWeights
 from foredraft.models.layers import LayerRunner
-from foredraft.models.loaders import CheckpointLoader
+from foredraft.models.loaders import TypedLoader
 from foredraft.models.weights import Layer
 from foredraft.ops.protocol import Floats, Matrix, Norm, Value
 
@@ -68,12 +67,12 @@ def convolution_shapes(config: BlockConfig) -> dict[str, list[int]]:
     }
 
 
-def load_filters(loader: CheckpointLoader, checkpoint: Checkpoint, config: BlockConfig) -> list[tuple[Filters, ...]]:
+def load_filters(loader: TypedLoader, config: BlockConfig) -> list[tuple[Filters, ...]]:
     """The filters of each layer's two sublayers, or an empty list if the drafter has no convolutions."""
     shapes = convolution_shapes(config)
 
     def load(name: str) -> Filters:
-        kernels = checkpoint.read(f"{name}.base_kernel", shapes[f"{name}.base_kernel"]).astype(np.float32)
+        kernels = loader.array(f"{name}.base_kernel", shapes[f"{name}.base_kernel"])
         shape = shapes[f"{name}.kernel_projection.weight"]
         halves = (
             loader.some_rows(f"{name}.kernel_projection", shape, rows) for rows in np.arange(shape[0]).reshape(2, -1)

@@ -4,19 +4,16 @@ Its metadata is translated to the settings of a config.json, and its tensors get
 """
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Self
 
 from foredraft.checkpoints.fields import Json, count, malformed
-from foredraft.checkpoints.gguf.file import GgufFile, read_gguf
+from foredraft.checkpoints.gguf.file import GgufFile
 from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
 from foredraft.drafters.block.dflash import heads
-from foredraft.drafters.block.dflash.config import NAMES
-from foredraft.drafters.block.dflash.layouts import unsupported_variant
+from foredraft.drafters.block.dflash.config import NAMES, BlockConfig, parse_block_config
+from foredraft.drafters.block.dflash.layouts import GGUF_ARCHITECTURE, unsupported_variant
 from foredraft.models import gguf, gguf_names
 from foredraft.models.gguf_config import config_fields
 
-_ARCHITECTURE = "dflash"
 _SETTINGS = {
     "block_size": "block_size",
     "target_layers": "aux_hidden_state_layer_ids",
@@ -56,40 +53,31 @@ _NAME_PARTS = {
 }
 
 
-class BlockGguf:
-    def __init__(self, file: GgufFile) -> None:
-        self._file = replace(file, tensors={_renamed(name): entry for name, entry in file.tensors.items()})
+def read_block_gguf(name: str, file: GgufFile) -> tuple[BlockConfig, GgufCheckpoint]:
+    """The converter leaves the queries and keys in Qwen3's order, so no rows need to move."""
+    file = replace(file, tensors={_renamed(tensor): entry for tensor, entry in file.tensors.items()})
+    return parse_block_config(_settings(file)), GgufCheckpoint(name, file, {})
 
-    @classmethod
-    def open(cls, path: Path) -> Self | None:
-        """The drafter in this file, or None if it holds something else."""
-        file = read_gguf(path)
-        return cls(file) if file.metadata.get("general.architecture") == _ARCHITECTURE else None
 
-    def settings(self) -> Json:
-        """The config.json that describes the drafter in this file."""
-        file = self._file
-        metadata = gguf.own_metadata(file, _ARCHITECTURE)
-        if unknown := sorted(metadata.keys() - _SETTINGS.keys() - _OTHER_KEYS):
-            raise unsupported_variant(f"{_ARCHITECTURE}.{unknown[0]}", metadata[unknown[0]])
-        if (shared := config_fields(metadata))["partial_rotary_factor"] != 1:
-            raise unsupported_variant(f"{_ARCHITECTURE}.rope.dimension_count", metadata["rope.dimension_count"])
-        tokens = file.metadata.get("tokenizer.ggml.tokens")
-        markov, reduced = file.tensors.get(f"{heads.MARKOV_IN}.weight"), file.tensors.get("d2t")
-        return {
-            **shared,
-            "vocab_size": count(metadata, "vocab_size", default=len(tokens) if isinstance(tokens, list) else None),
-            "draft_vocab_size": reduced.shape[0] if reduced else None,
-            "mask_token_id": count(file.metadata, "tokenizer.ggml.mask_token_id", low=0),
-            "markov_rank": markov.shape[-1] if markov else 0,
-            "sample_from_anchor": markov is not None,
-            "layer_types": _layer_types(metadata),
-            **{name: metadata[key] for key, name in _SETTINGS.items() if key in metadata},
-        }
-
-    def checkpoint(self, name: str) -> GgufCheckpoint:
-        """The converter leaves the queries and keys in Qwen3's order, so no rows need to move."""
-        return GgufCheckpoint(name, self._file, {})
+def _settings(file: GgufFile) -> Json:
+    """The config.json that describes the drafter in this file."""
+    metadata = gguf.own_metadata(file, GGUF_ARCHITECTURE)
+    if unknown := sorted(metadata.keys() - _SETTINGS.keys() - _OTHER_KEYS):
+        raise unsupported_variant(f"{GGUF_ARCHITECTURE}.{unknown[0]}", metadata[unknown[0]])
+    if (shared := config_fields(metadata))["partial_rotary_factor"] != 1:
+        raise unsupported_variant(f"{GGUF_ARCHITECTURE}.rope.dimension_count", metadata["rope.dimension_count"])
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    markov, reduced = file.tensors.get(f"{heads.MARKOV_IN}.weight"), file.tensors.get("d2t")
+    return {
+        **shared,
+        "vocab_size": count(metadata, "vocab_size", default=len(tokens) if isinstance(tokens, list) else None),
+        "draft_vocab_size": reduced.shape[0] if reduced else None,
+        "mask_token_id": count(file.metadata, "tokenizer.ggml.mask_token_id", low=0),
+        "markov_rank": markov.shape[-1] if markov else 0,
+        "sample_from_anchor": markov is not None,
+        "layer_types": _layer_types(metadata),
+        **{name: metadata[key] for key, name in _SETTINGS.items() if key in metadata},
+    }
 
 
 def _layer_types(metadata: Json) -> list[str] | None:

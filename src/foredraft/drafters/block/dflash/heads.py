@@ -15,7 +15,7 @@ from foredraft.cache.kv import KVCache
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.drafters.block.dflash.calibration import Calibration, calibrate
 from foredraft.drafters.block.dflash.config import BlockConfig
-from foredraft.models.loaders import CheckpointLoader
+from foredraft.models.loaders import TypedLoader
 from foredraft.ops.protocol import Backend, Floats, Forward, Matrix, Ops, Value
 from foredraft.ops.rows import Rows
 
@@ -71,7 +71,7 @@ class PreviousTokenHead(ABC):
 class MarkovHead(PreviousTokenHead):
     """After token p, a position's logits gain W2 @ W1[p]. The confidence is sigmoid(w @ [hidden, W1[p]] + b)."""
 
-    def __init__(self, config: BlockConfig, checkpoint: Checkpoint, loader: CheckpointLoader, backend: Backend) -> None:
+    def __init__(self, config: BlockConfig, checkpoint: Checkpoint, loader: TypedLoader, backend: Backend) -> None:
         rank, vocabulary = config.markov_rank, config.decoder.vocab_size
         embedding = loader.matrix({MARKOV_IN: vocabulary}, rank)
         output = loader.matrix({MARKOV_OUT: config.draft_vocab_size or vocabulary}, rank)
@@ -101,7 +101,7 @@ class CandidateSelector(PreviousTokenHead):
     level_bytes = 0
 
     def __init__(
-        self, config: BlockConfig, draft_vocab: NDArray[np.int64] | None, loader: CheckpointLoader, backend: Backend
+        self, config: BlockConfig, draft_vocab: NDArray[np.int64] | None, loader: TypedLoader, backend: Backend
     ) -> None:
         assert config.selector
         rank, vocabulary = config.selector.rank, config.decoder.vocab_size

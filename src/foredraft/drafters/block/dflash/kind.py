@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from foredraft.drafters.block.d2sd import D2SDDrafter
+from foredraft.drafters.block.dflash.checkpoint import BlockSource
 from foredraft.drafters.block.dflash.drafter import DFlashDrafter, DFlashProposer
 from foredraft.drafters.block.dflash.model import BlockModel
-from foredraft.drafters.block.dflash.source import BlockSource
-from foredraft.drafters.block.dflash.weights import block_model_bytes, load_block_model
+from foredraft.drafters.block.dflash.weights import block_model_sizes, load_block_model
+from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
-from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.timing import TimedPass
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.errors import ForedraftError
@@ -49,10 +49,10 @@ class DFlashKind(BlockSource):
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         checkpoints, quantize = self.checkpoints(settings), draft_quantization(backend)
-        own, shared = zip(*(block_model_bytes(c, target.source, backend, quantize) for c in checkpoints), strict=True)
+        sizes = [block_model_sizes(checkpoint, target.source, backend, quantize) for checkpoint in checkpoints]
         return Needs(
-            weight_bytes=sum(own),
-            shared_bytes=sum(shared),
+            weight_bytes=sum(each.weight_bytes for each in sizes),
+            shared_bytes=sum(each.shared_bytes for each in sizes),
             page_bytes=sum(backend.page_bytes(c.config.decoder.cache) for c in checkpoints),
             aux_hidden_layers=self.config.aux_hidden_layers,
         )
@@ -64,9 +64,9 @@ class DFlashKind(BlockSource):
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
         target, backend, quantize = request.decoder, request.backend, draft_quantization(request.backend)
-        embedding = target.weights.embedding if backend is target.backend else None
+        shared = request.shared_weights
         models = [
-            load_block_model(checkpoint, request.target.source, embedding, backend, request.pages, quantize=quantize)
+            load_block_model(checkpoint, request.target.source, shared, backend, request.pages, quantize=quantize)
             for checkpoint in self.checkpoints(request.settings)
         ]
         drafter, first = make_drafter(request.settings, target.config.vocab_size, models), models[0]

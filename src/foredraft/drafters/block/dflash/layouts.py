@@ -9,6 +9,7 @@ from foredraft.errors import ForedraftError
 
 ARCHITECTURE = "DFlashDraftModel"
 """The class of a plain DFlash drafter, which is the one that training writes."""
+GGUF_ARCHITECTURE = "dflash"
 
 _DSPARK = ("Qwen3DSparkModel", "DSparkDraftModel")
 _ARCHITECTURES = (ARCHITECTURE, "DFlash2DraftModel", *_DSPARK)

@@ -1,13 +1,11 @@
 """A block drafter's weights, from its own checkpoint and from its target's."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from foredraft.drafters.block.dflash.calibration import load_calibration
-from foredraft.drafters.block.dflash.config import BlockConfig
-from foredraft.drafters.block.dflash.convolution import convolution_shapes, load_filters
+from foredraft.drafters.block.dflash.calibration import Calibration, load_calibration
+from foredraft.drafters.block.dflash.checkpoint import BlockSource
+from foredraft.drafters.block.dflash.convolution import load_filters
 from foredraft.drafters.block.dflash.heads import (
     CalibrationHead,
     CandidateSelector,
@@ -15,91 +13,83 @@ from foredraft.drafters.block.dflash.heads import (
     PreviousTokenHead,
     head_shapes,
 )
-from foredraft.drafters.block.dflash.model import BlockModel
-from foredraft.drafters.block.dflash.source import BlockSource
+from foredraft.drafters.block.dflash.model import BlockModel, BlockWeights
 from foredraft.drafters.block.dflash.tensors import block_weights
+from foredraft.drafters.loading.borrowing import DrafterLoader, DrafterReader, DrafterSizes
+from foredraft.drafters.loading.draft_vocab import DraftVocab, is_within, read_d2t, read_shortlist
 from foredraft.errors import ForedraftError
-from foredraft.models.loaders import CheckpointLoader, TypedLoader
-from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelSource
-from foredraft.models.weights import head_name
+from foredraft.models.weights import Weights
 from foredraft.ops.protocol import Backend, Matrix, Quantization
 
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _HEAD = "embed_tokens", "lm_head"
+
+
+class _Parts(NamedTuple):
+    weights: BlockWeights
+    head: Matrix
+    shortlist: DraftVocab | None
+    """The tokens whose rows of the target's head were copied, unless the head is whole or the drafter's own."""
+    calibration: Calibration | None
 
 
 def load_block_model(
     source: BlockSource,
     target: ModelSource,
-    embedding: Matrix | None,
+    shared: Weights | None,
     backend: Backend,
     pages: int,
     *,
     quantize: Quantization | None,
 ) -> BlockModel:
-    """`embedding` is the target's, if that is already on this back end."""
-    config, checkpoint, theirs = source.config, source.weights(), target.weights()
-    own = CheckpointLoader(config.decoder, checkpoint, backend, quantize=quantize)
-    borrowed = CheckpointLoader(target.config, theirs, backend, quantize=quantize)
-
-    if embedding is None or _EMBEDDING in checkpoint:
-        embedding = _load_embedding(config, own, borrowed, _EMBEDDING in checkpoint)
-    weights = replace(block_weights(own, config, embedding), filters=load_filters(own, checkpoint, config))
-
-    head, draft_vocab = _load_head(source, own, borrowed, head_name(target.config, theirs), _HEAD in checkpoint)
-    if size := config.draft_vocab_size:
-        # In safetensors, d2t holds what to add to each index to get its token. In GGUF it holds the tokens themselves.
-        draft_vocab = checkpoint.read_integers("d2t", size) + (0 if source.files.gguf else np.arange(size))
-        if not 0 <= draft_vocab.min() <= draft_vocab.max() < target.config.vocab_size:
+    """`shared` is the target's weights, if they are already on this back end."""
+    config, checkpoint = source.config, source.weights()
+    loader = DrafterReader(config.decoder, checkpoint, target, backend, quantize=quantize, shared=shared)
+    weights, head, draft_vocab, calibration = _load_parts(source, loader)
+    if config.draft_vocab_size:
+        draft_vocab = read_d2t(source.files, checkpoint, config.draft_vocab_size)
+        if not is_within(draft_vocab, target.config.vocab_size):
             raise ForedraftError(f"d2t of {source.name} leads out of the vocabulary; download or save it again.")
 
     previous_token_head: PreviousTokenHead | None = None
     if config.markov_rank:
-        previous_token_head = MarkovHead(config, checkpoint, own, backend)
+        previous_token_head = MarkovHead(config, checkpoint, loader.own, backend)
     elif config.selector:
-        previous_token_head = CandidateSelector(config, draft_vocab, own, backend)
-    elif calibration := load_calibration(own, config):
-        previous_token_head = CalibrationHead(config, calibration, embedding, head, backend)
+        previous_token_head = CandidateSelector(config, draft_vocab, loader.own, backend)
+    elif calibration:
+        previous_token_head = CalibrationHead(config, calibration, weights.embedding, head, backend)
     return BlockModel(config, weights, head, draft_vocab, backend, pages, previous_token_head)
 
 
-def block_model_bytes(
+def block_model_sizes(
     source: BlockSource, target: ModelSource, backend: Backend, quantize: Quantization | None
-) -> tuple[int, int]:
-    """What `load_block_model` will take, and what it will add if it is not given the target's embedding.
-
-    Until the weights are downloaded, the layouts that usually store an embedding and a head are assumed to have them.
-    """
+) -> DrafterSizes:
+    """Until the weights are downloaded, the layouts that usually store an embedding and a head are assumed to."""
     config, checkpoint = source.config, source.files.open_if_present(source.weights)
-    own = SizeRecorder(config.decoder, checkpoint, backend, quantize=quantize)
-    borrowed = SizeRecorder(target.config, target.header, backend, quantize=quantize)
-    tables = checkpoint or (() if "dflash_config" in source.files.json else (_EMBEDDING, _HEAD))
-    embedding = _load_embedding(config, own, borrowed, _EMBEDDING in tables)
-    block_weights(own, config, embedding)
-    _load_head(source, own, borrowed, target.expected_head, _HEAD in tables)
-    load_calibration(own, config)
-    for shapes, pieces in ((head_shapes(config), 1), (convolution_shapes(config), 2)):  # A filter is loaded in halves.
-        for name, shape in pieces * [item for item in shapes.items() if item[0].endswith(".weight")]:
-            own.matrix({name.removesuffix(".weight"): shape[0] // pieces}, shape[1])
-    shared_bytes = 0 if _EMBEDDING in tables else embedding.nbytes
-    return own.nbytes + borrowed.nbytes - shared_bytes, shared_bytes
+    assumed = () if "dflash_config" in source.files.json else (_EMBEDDING, _HEAD)
+    sizes = DrafterSizes(config.decoder, checkpoint, target, backend, quantize=quantize, assumed=assumed)
+    _load_parts(source, sizes)
+    for name, (outputs, inputs) in head_shapes(config).items():
+        sizes.own.matrix({name.removesuffix(".weight"): outputs}, inputs)
+    return sizes
 
 
-def _load_embedding(config: BlockConfig, own: TypedLoader, borrowed: TypedLoader, has_embedding: bool) -> Matrix:
-    """The drafter's own embedding, or else a copy of the target's."""
-    if has_embedding:
-        return own.matrix({"embed_tokens": borrowed.spec.vocab_size}, config.hidden_size)
-    return borrowed.matrix({borrowed.spec.names.embedding: borrowed.spec.vocab_size}, config.hidden_size, exact=True)
+def _load_parts(source: BlockSource, loader: DrafterLoader) -> _Parts:
+    """Everything but the matrices of a Markov head or a selector."""
+    config, own = source.config, loader.own
+    if loader.stores(_EMBEDDING):
+        embedding = own.matrix({_EMBEDDING: loader.target.config.vocab_size}, config.hidden_size)
+    else:
+        embedding = loader.borrow_embedding(exact=True)
+    weights = replace(block_weights(own, config, embedding), filters=load_filters(own, config))
+    return _Parts(weights, *_load_head(source, loader), load_calibration(own, config))
 
 
-def _load_head(
-    source: BlockSource, own: TypedLoader, borrowed: TypedLoader, targets_head: str, has_head: bool
-) -> tuple[Matrix, NDArray[np.int64] | None]:
+def _load_head(source: BlockSource, loader: DrafterLoader) -> tuple[Matrix, DraftVocab | None]:
     """The drafter's own head, or else a copy of the target's. If that has only a shortlist's rows, their tokens too."""
-    config, hidden, vocabulary = source.config, source.config.hidden_size, borrowed.spec.vocab_size
-    if has_head or config.draft_vocab_size:
-        return own.matrix({"lm_head": config.draft_vocab_size or vocabulary}, hidden), None
-    if config.markov_rank or (tokens := source.draft_vocab(config.decoder.vocab_size)) is None:
-        return borrowed.matrix({targets_head: vocabulary}, hidden), None
-    tokens = tokens[tokens < vocabulary]
-    return borrowed.some_rows(targets_head, [vocabulary, hidden], tokens), tokens
+    config, vocabulary = source.config, loader.target.config.vocab_size
+    if loader.stores(_HEAD) or config.draft_vocab_size:
+        return loader.own.matrix({_HEAD: config.draft_vocab_size or vocabulary}, config.hidden_size), None
+    listed = None if config.markov_rank else read_shortlist(source.files, config.decoder.vocab_size)
+    tokens = None if listed is None else listed[listed < vocabulary]
+    return loader.copy_head(tokens), tokens

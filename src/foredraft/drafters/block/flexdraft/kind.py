@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
+from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.drafters.block.flexdraft.drafter import FlexDrafter, FlexProposer
 from foredraft.drafters.block.flexdraft.parallel import ParallelFlexDrafter
-from foredraft.drafters.block.flexdraft.source import FlexSource
 from foredraft.drafters.block.flexdraft.tensors import check_tunable
 from foredraft.drafters.block.flexdraft.weights import flex_model_bytes, load_flex_model
+from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
-from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.ops.protocol import Backend
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
+from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target
 from foredraft.drafters.loading.settings import DraftSettings
-from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target
 from foredraft.drafters.loading.timing import decoder_pass
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.drafters.small.kind import SmallModelKind

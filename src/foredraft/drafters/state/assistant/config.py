@@ -8,6 +8,7 @@ from foredraft.errors import ForedraftError
 from foredraft.models.families import parse_drafter_config
 from foredraft.models.spec import LayerSpec, ModelSpec
 
+GGUF_ARCHITECTURE = "gemma4-assistant"
 MODEL_TYPES = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 
 

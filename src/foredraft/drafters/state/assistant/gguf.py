@@ -5,17 +5,17 @@ from dataclasses import replace
 from foredraft.checkpoints.fields import count
 from foredraft.checkpoints.gguf.file import GgufFile
 from foredraft.checkpoints.safetensors import Checkpoint
-from foredraft.drafters.state.assistant.config import AssistantConfig
+from foredraft.drafters.state.assistant.config import GGUF_ARCHITECTURE, AssistantConfig
 from foredraft.models.families import gemma4
 from foredraft.models.family import GgufLayout
 from foredraft.models.gguf import own_metadata, read_layers
 
-LAYOUT = GgufLayout("gemma4-assistant", config_fields=gemma4.read_gguf_fields)
+_LAYOUT = GgufLayout(GGUF_ARCHITECTURE, config_fields=gemma4.read_gguf_fields)
 
 
 def read_assistant_gguf(name: str, file: GgufFile) -> tuple[AssistantConfig, Checkpoint]:
-    ordinary = {f"{LAYOUT.architecture}.{key}": 0 for key in ("nextn_predict_layers", "attention.shared_kv_layers")}
+    ordinary = {f"{GGUF_ARCHITECTURE}.{key}": 0 for key in ("nextn_predict_layers", "attention.shared_kv_layers")}
     fields = {"model_type": "gemma4_text", "vocab_size": len(file.metadata.get("tokenizer.ggml.tokens", ()))}
-    decoder, checkpoint = read_layers(name, replace(file, metadata=file.metadata | ordinary), LAYOUT, fields)
-    target_hidden_size = count(own_metadata(file, LAYOUT.architecture), "embedding_length_out")
+    decoder, checkpoint = read_layers(name, replace(file, metadata=file.metadata | ordinary), _LAYOUT, fields)
+    target_hidden_size = count(own_metadata(file, GGUF_ARCHITECTURE), "embedding_length_out")
     return AssistantConfig(decoder=decoder, target_hidden_size=target_hidden_size, prefix="nextn."), checkpoint

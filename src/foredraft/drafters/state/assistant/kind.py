@@ -1,64 +1,49 @@
 """Finds, checks and loads a Gemma 4 assistant."""
 
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.cache.kv import KVCache
+from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.drafters.loading.draft_vocab import DraftVocab
+from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
-from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.timing import TimedPass
+from foredraft.drafters.loading.trained import TrainedSource, check_tensors, shapes_read_by
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.drafters.state.assistant.config import MODEL_TYPES, AssistantConfig, parse_assistant_config
+from foredraft.drafters.state.assistant.config import (
+    GGUF_ARCHITECTURE,
+    MODEL_TYPES,
+    AssistantConfig,
+    parse_assistant_config,
+)
 from foredraft.drafters.state.assistant.drafter import AssistantDrafter, AssistantRunner
 from foredraft.drafters.state.assistant.model import AssistantModel, Head, load_assistant_weights
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import FINAL_STATES
-from foredraft.models.loaders import CheckpointLoader, ShapeRecorder
+from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.sizes import SizeRecorder
-from foredraft.models.source import ModelFiles, prefixed
+from foredraft.models.source import prefixed
 from foredraft.models.weights import head_name
 from foredraft.ops.protocol import Backend
 from foredraft.ops.rows import Rows
 
+if TYPE_CHECKING:
+    from foredraft.checkpoints.gguf.file import GgufFile
 
-class AssistantKind:
+
+class AssistantKind(TrainedSource[AssistantConfig]):
     """Implements `DraftSource` for an assistant in safetensors or GGUF."""
 
     kind: ClassVar[str] = "a Gemma 4 assistant"
     runs_apart: ClassVar[bool] = False
-
-    def __init__(self, files: ModelFiles, config: AssistantConfig, gguf: Checkpoint | None = None) -> None:
-        self.name = files.name
-        self._config = config
-        self._files = files
-        self._gguf = gguf
-
-    @classmethod
-    def open(cls, files: ModelFiles) -> Self | None:
-        if not files.gguf:
-            if str(files.json.get("model_type")) not in MODEL_TYPES:
-                return None
-            with prefixed(files.name):
-                return cls(files, parse_assistant_config(files.json))
-        # The gguf library is slow to import, and other formats do not need it.
-        from foredraft.checkpoints.gguf.file import read_gguf
-        from foredraft.drafters.state.assistant.gguf import LAYOUT, read_assistant_gguf
-
-        if (file := read_gguf(files.gguf)).metadata.get("general.architecture") != LAYOUT.architecture:
-            return None
-        with prefixed(files.name):
-            return cls(files, *read_assistant_gguf(files.name, file))
-
-    @classmethod
-    def default_for(cls, target: Target) -> None:
-        """None is bundled. The family lists those that were published for its checkpoints."""
+    gguf_architecture = GGUF_ARCHITECTURE
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        config, theirs = self._config, target.source.config
+        config, theirs = self.config, target.source.config
         fits = (config.target_hidden_size, config.decoder.vocab_size) == (theirs.hidden_size, theirs.vocab_size)
         if not fits or theirs.architecture not in MODEL_TYPES.values():
             raise ForedraftError(
@@ -69,22 +54,21 @@ class AssistantKind:
             config.spec_for(theirs)
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
-        spec, checkpoint = self._config.spec_for(target.source.config), self._files.open_if_present(self._weights)
+        spec, checkpoint = self.config.spec_for(target.source.config), self.files.open_if_present(self._open_weights)
         recorder = SizeRecorder(spec, checkpoint, backend, quantize=draft_quantization(backend))
-        load_assistant_weights(recorder, self._config)
+        load_assistant_weights(recorder, self.config)
         recorder.matrix({head_name(spec, None): spec.vocab_size}, spec.hidden_size)
         return Needs(weight_bytes=recorder.nbytes, aux_hidden_layers=FINAL_STATES)
 
     def fetch(self, target: Target, settings: DraftSettings) -> None:
-        checkpoint, spec = self._weights(), self._config.decoder
-        for name, shape in self._shapes(target).items():
-            checkpoint.check(name, shape)
+        checkpoint, spec = self._open_weights(), self.config.spec_for(target.source.config)
+        check_tensors(checkpoint, shapes_read_by(lambda loader: load_assistant_weights(loader, self.config), spec))
         checkpoint.check(f"{head_name(spec, checkpoint)}.weight", [spec.vocab_size, spec.hidden_size])
         self._ordering(checkpoint)
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
-        config, backend, settings, target = self._config, request.backend, request.settings, request.decoder
-        spec, checkpoint = config.spec_for(request.target.source.config), self._weights()
+        config, backend, settings, target = self.config, request.backend, request.settings, request.decoder
+        spec, checkpoint = config.spec_for(request.target.source.config), self._open_weights()
         loader = CheckpointLoader(spec, checkpoint, backend, quantize=draft_quantization(backend))
         weights, tokens = load_assistant_weights(loader, config), self._ordering(checkpoint)
         head = Head(loader.some_rows(head_name(spec, checkpoint), [spec.vocab_size, spec.hidden_size], tokens), tokens)
@@ -110,19 +94,22 @@ class AssistantKind:
             trained=True,
         )
 
-    def _weights(self) -> Checkpoint:
-        return self._gguf or Checkpoint(self.name, self._files.weight_paths())
+    @staticmethod
+    def _recognises(config: Json) -> bool:
+        return str(config.get("model_type")) in MODEL_TYPES
 
-    def _shapes(self, target: Target) -> dict[str, list[int]]:
-        """The tensors that the checkpoint must have, apart from the head."""
-        recorder = ShapeRecorder(self._config.spec_for(target.source.config))
-        load_assistant_weights(recorder, self._config)
-        return recorder.shapes
+    def _parse(self, config: Json) -> AssistantConfig:
+        return parse_assistant_config(config)
 
-    def _ordering(self, checkpoint: Checkpoint) -> NDArray[np.int64]:
+    def _read_gguf(self, file: "GgufFile") -> tuple[AssistantConfig, Checkpoint]:
+        from foredraft.drafters.state.assistant.gguf import read_assistant_gguf
+
+        return read_assistant_gguf(self.name, file)
+
+    def _ordering(self, checkpoint: Checkpoint) -> DraftVocab:
         """All tokens, cluster after cluster."""
-        every = np.arange(self._config.decoder.vocab_size)
-        if not self._config.clusters:
+        every = np.arange(self.config.decoder.vocab_size)
+        if not self.config.clusters:
             return every
         ordering = checkpoint.read_integers("masked_embedding.token_ordering", len(every))
         if not np.array_equal(np.sort(ordering), every):

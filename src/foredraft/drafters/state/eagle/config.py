@@ -9,6 +9,8 @@ from foredraft.models.families import parse_drafter_config
 from foredraft.models.names import TensorNames
 from foredraft.models.spec import ModelSpec
 
+GGUF_ARCHITECTURE = "eagle3"
+
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _SPECFORGE = "LlamaForCausalLMEagle3"
 # The family whose layer each class uses. `model_type` cannot tell, since it may have been copied from the target.

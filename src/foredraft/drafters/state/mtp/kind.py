@@ -5,15 +5,16 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
-from foredraft.drafters.loading.source import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.timing import TimedPass
+from foredraft.drafters.loading.trained import check_tensors, shapes_read_by
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.drafters.state.eagle.drafter import EagleDrafter, EagleRunner
 from foredraft.drafters.state.mtp.model import MtpModel, load_mtp_weights
 from foredraft.drafters.state.partial_head import block_count
 from foredraft.errors import ForedraftError
-from foredraft.models.loaders import CheckpointLoader, ShapeRecorder
+from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.views import with_views
@@ -43,9 +44,6 @@ class MtpKind:
         self.name = f"the MTP head of {model.name}"
         self._model = model
         self._spec = model.config.mtp_spec()
-        recorder = ShapeRecorder(self._spec)
-        load_mtp_weights(recorder)
-        self._shapes = recorder.shapes
 
     @classmethod
     def open(cls, files: ModelFiles) -> Self | None:
@@ -80,8 +78,7 @@ class MtpKind:
         checkpoint = with_views(self._model.weights(), self._spec)
         if f"{self._spec.names.mtp_fuse}.weight" not in checkpoint:
             raise ForedraftError("The checkpoint was saved without that head; name the original model with draft.")
-        for name, shape in self._shapes.items():
-            checkpoint.check(name, shape)
+        check_tensors(checkpoint, shapes_read_by(load_mtp_weights, self._spec))
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
         spec, backend, settings, target = self._spec, request.backend, request.settings, request.decoder.weights

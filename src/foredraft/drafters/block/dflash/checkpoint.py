@@ -2,22 +2,26 @@
 
 import logging
 import math
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar
 
+from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, SECOND, is_flex_drafter, is_trained_drafter
 from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
 from foredraft.drafters.block.dflash.config import BlockConfig, parse_block_config
 from foredraft.drafters.block.dflash.heads import PREDECESSORS, SUCCESSORS, confidence_shapes
+from foredraft.drafters.block.dflash.layouts import GGUF_ARCHITECTURE
 from foredraft.drafters.block.dflash.tensors import tensor_shapes
-from foredraft.drafters.loading.trained import TrainedSource
+from foredraft.drafters.loading.draft_vocab import D2T
+from foredraft.drafters.loading.trainable import TrainableSource
+from foredraft.drafters.loading.trained import check_tensors
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.ops.dtype import Tensor
 
 if TYPE_CHECKING:
-    from foredraft.drafters.block.dflash.gguf import BlockGguf
+    from foredraft.checkpoints.gguf.file import GgufFile
 
-_OPTIONAL_TENSORS = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
+_OPTIONAL_TENSORS = {"embed_tokens.weight", "lm_head.weight", D2T, "t2d"}
 
 
 class _Safetensors(PackedCheckpoint):
@@ -29,23 +33,14 @@ class _Safetensors(PackedCheckpoint):
             self._entries[f"{name}.weight"] = self._entries.pop(name)
 
 
-class BlockSource(TrainedSource[BlockConfig]):
+class BlockSource(TrainableSource[BlockConfig]):
     kind: ClassVar[str] = "a block drafter"
+    gguf_architecture = GGUF_ARCHITECTURE
 
-    def __init__(self, files: ModelFiles, gguf: "BlockGguf | None" = None) -> None:
-        super().__init__(files, lambda config: parse_block_config(gguf.settings() if gguf else config))
-        self._gguf = gguf
+    def __init__(self, files: ModelFiles, gguf: "GgufFile | None" = None) -> None:
+        super().__init__(files, gguf)
         if "mask_embedding.pt" in files.names:
             raise ForedraftError(f"{self.name} has a mask_embedding.pt, which is a pickle; use another drafter.")
-
-    @classmethod
-    def open(cls, files: ModelFiles) -> Self | None:
-        if files.gguf:
-            from foredraft.drafters.block.dflash.gguf import BlockGguf  # The gguf library is slow to import.
-
-            gguf = BlockGguf.open(files.gguf)
-            return cls(files, gguf) if gguf else None
-        return cls(files) if is_trained_drafter(files.json) and not is_flex_drafter(files.json) else None
 
     @property
     def parameter_count(self) -> int:
@@ -85,17 +80,30 @@ class BlockSource(TrainedSource[BlockConfig]):
 
     def weights(self) -> Checkpoint:
         """Download and open the weights, and refuse them if a tensor is missing or belongs to another variant."""
-        checkpoint = self._gguf.checkpoint(self.name) if self._gguf else _Safetensors(self.files, self.config)
+        checkpoint = self._open_weights()
         shapes = tensor_shapes(self.config) | confidence_shapes(self.config, checkpoint)
-        if unknown := sorted(checkpoint.names() - shapes.keys() - set(_OPTIONAL_TENSORS)):
-            raise ForedraftError(
-                f"{self.name} has the tensor {unknown[0]}, which belongs to a variant that is not supported; use a "
-                "standard DFlash, DFlash2 or DSpark drafter."
-            )
-        for name, shape in shapes.items():
-            checkpoint.check(name, shape)
+        self._refuse_unknown(
+            checkpoint.names() - shapes.keys() - _OPTIONAL_TENSORS,
+            "which belongs to a variant that is not supported; use a standard DFlash, DFlash2 or DSpark drafter",
+        )
+        check_tensors(checkpoint, shapes)
         return checkpoint
 
     def tensors(self) -> dict[str, Tensor]:
         checkpoint = self.weights()
         return {name: checkpoint.read(name, shape) for name, shape in tensor_shapes(self.config).items()}
+
+    @staticmethod
+    def _recognises(config: Json) -> bool:
+        return is_trained_drafter(config) and not is_flex_drafter(config)
+
+    def _parse(self, config: Json) -> BlockConfig:
+        return parse_block_config(config)
+
+    def _read_gguf(self, file: "GgufFile") -> tuple[BlockConfig, Checkpoint]:
+        from foredraft.drafters.block.dflash.gguf import read_block_gguf
+
+        return read_block_gguf(self.name, file)
+
+    def _open_safetensors(self) -> Checkpoint:
+        return _Safetensors(self.files, self.config)

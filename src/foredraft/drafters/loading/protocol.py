@@ -12,6 +12,7 @@ from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelFiles, ModelSource
+from foredraft.models.weights import Weights
 from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
 from foredraft.text.tokenizer import Tokenizer
@@ -55,6 +56,11 @@ class LoadRequest:
     pages: int
     """The number of pages in the KV cache."""
     settings: DraftSettings
+
+    @property
+    def shared_weights(self) -> Weights | None:
+        """The target's weights, if they are on the draft model's back end, so that it need not copy them."""
+        return self.decoder.weights if self.backend is self.decoder.backend else None
 
 
 @dataclass(frozen=True, kw_only=True)
