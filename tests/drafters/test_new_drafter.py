@@ -14,7 +14,7 @@ from foredraft import LLM, ForedraftError, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.block.dflash.drafter import DFlashProposer
-from foredraft.drafters.small import DraftModelRunner
+from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.methods import METHODS, Method
 
 ROOT = Path(__file__).parents[2]

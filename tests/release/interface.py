@@ -10,6 +10,7 @@ import inspect
 import io
 import json
 import os
+import pkgutil
 import re
 import runpy
 import sys
@@ -33,13 +34,13 @@ PLUGIN_CLASSES = ["MineDraftScheduler", "MineDraftWorker", "NullProposer"]
 PLUGIN_CLASSES += [drafter + role for drafter in ("Lookup", "SmallModel") for role in ("Proposer", "Worker")]
 # What docs/new-drafter.md has people import, subclass or call.
 DRAFTER_NAMES = {
+    "foredraft.drafters.acceptance": ["AcceptanceRate", "RateCorrection"],
     "foredraft.drafters.base": ["Budget", "Context", "Drafter.propose", "Drafter.observe", "Drafter.learn"],
-    "foredraft.drafters.block.proposer": ["BlockFiller"],
-    "foredraft.drafters.block.dflash": ["DFlashDrafter"],
+    "foredraft.drafters.block.dflash.drafter": ["DFlashDrafter", "DFlashProposer"],
     "foredraft.drafters.draft": ["Draft.add"],
-    "foredraft.drafters.hit_rates": ["Form", "HitRate"],
-    "foredraft.drafters.small": ["SmallModel"],
     "foredraft.drafters.small.drafter": ["SampledChainDrafter"],
+    "foredraft.drafters.small.runner": ["DraftModelRunner"],
+    "foredraft.drafters.state.eagle.drafter": ["EagleDrafter", "EagleRunner"],
     "foredraft.sampling.sampler": ["Sampler.guess"],
 }
 CACHED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The weights of a tiny model are not worth caching.
@@ -103,12 +104,15 @@ def _signature(name, function):
 
 
 def drafter_api(model):
-    for module, names in DRAFTER_NAMES.items():
-        for name in names:
-            owner, _, member = name.partition(".")
-            found = getattr(import_module(module), owner)
-            if not member or hasattr(found, member):
-                yield f"{module}.{name}"
+    return filter(exists, (f"{module}.{name}" for module, names in DRAFTER_NAMES.items() for name in names))
+
+
+def exists(dotted_name):
+    try:
+        pkgutil.resolve_name(dotted_name)
+    except (ImportError, AttributeError):
+        return False
+    return True
 
 
 def commands(model):

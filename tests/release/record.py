@@ -24,7 +24,7 @@ from tiny import save_tiny_model
 
 import foredraft
 from foredraft import cli
-from foredraft.drafters import registry
+from foredraft.drafters.loading.registered import register
 
 PROMPTS = [f"q{number}" for number in range(14)]
 _TRAIN = "train -m model --prompts prompts.txt --time 9m --max-tokens 20 --batch 48 --threads 1 --device cpu"
@@ -111,7 +111,7 @@ def _record_stored_folders():
 def _record_registration():
     """A registration holds an absolute path, which is made relative here so that the sample can move."""
     with mock.patch.dict(os.environ, FOREDRAFT_CACHE="cache"):
-        registry.register(Path("drafters/dflash"))
+        register(Path("drafters/dflash"))
     [path] = Path("cache/drafters").iterdir()
     path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 from browsing import needs_browser, open_browser
 from playwright.sync_api import expect
-from release.interface import PARTS, json_fields, run_command
+from release.interface import PARTS, exists, json_fields, run_command
 from release.record import chat, conversations, count_accepted, pin_dates
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -49,6 +49,7 @@ NEW_DEFAULTS["train requires ['--model', '--out', '--prompts']"] = "train requir
 
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
 def releases_with(sample):
@@ -98,12 +99,19 @@ def plain_texts():
         return [result.token_ids for result in llm.chat(conversations(), GREEDY)]
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", [part for part in PARTS if part != "drafter_api"])
 def test_the_interface_has_lost_nothing(part):
     expected = {NEW_DEFAULTS.get(line, line) for line in read("interface.json")[part]}
     assert sorted(expected - set(PARTS[part](Path("model")))) == []
 
 
+def test_a_name_for_drafter_authors_still_exists_or_has_an_upgrade_step():
+    lost = [name.removeprefix("foredraft.") for name in read("interface.json")["drafter_api"] if not exists(name)]
+    assert [name for name in lost if f"`{name}`" not in CHANGELOG.read_text()] == []
+
+
+# The first release's example needs the changelog's upgrade steps.
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
 def test_the_example_drafter_runs_unchanged(monkeypatch):
     """It is added as the release's docs/new-drafter.md said: a file among the drafters, and a row in the table."""
     shutil.copy("pairs.py.txt", "released_pairs.py")
