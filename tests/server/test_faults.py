@@ -101,7 +101,7 @@ def test_a_tool_that_json_cannot_hold_is_refused(server, value):
 
 
 def test_large_bodies_share_a_limit_that_spares_small_ones(small, monkeypatch):
-    monkeypatch.setattr("foredraft.server.guard.MAX_OPEN_BODIES", 1)
+    monkeypatch.setattr("foredraft.server.middleware.MAX_OPEN_BODIES", 1)
     padded = {"prompt": "a", "max_tokens": 1, "padding": "x" * 600_000}
     with small.send(padded | ENDLESS):
         wait_for(lambda: small.metric("samples_running"))

@@ -15,8 +15,8 @@ from starlette.exceptions import HTTPException
 from foredraft.runtime.core import Runtime
 from foredraft.server.errors import ApiError, ErrorBody, json_response
 from foredraft.server.exchange import Exchange
-from foredraft.server.guard import Guard
 from foredraft.server.json_body import JsonRoute
+from foredraft.server.middleware import AccessMiddleware
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
 from foredraft.server.protocols.completions import CompletionWriter
 from foredraft.server.protocols.messages import MessagesBody, MessagesWriter
@@ -75,8 +75,8 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
         app.get(path, include_in_schema=False)(_file(name, media_type))
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _refusal)
-    app.add_middleware(Guard, settings=settings, open_paths=frozenset({"/health", *_PAGE}))
-    if settings.allowed_origins:  # CORS goes outside the guard, because a browser's preflight request has no key.
+    app.add_middleware(AccessMiddleware, settings=settings, open_paths=frozenset({"/health", *_PAGE}))
+    if settings.allowed_origins:  # CORS goes outside that, because a browser's preflight request has no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )

@@ -6,7 +6,7 @@ import json
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from foredraft.server.guard import offered_keys
+from foredraft.server.middleware import offered_keys
 from foredraft.server.protocols.bodies import Body
 
 

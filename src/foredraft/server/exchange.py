@@ -13,7 +13,7 @@ from foredraft.results import Piece
 from foredraft.server import settings as limits
 from foredraft.server.callers import caller_scope
 from foredraft.server.errors import as_api_error, to_json
-from foredraft.server.guard import BODY_BYTES
+from foredraft.server.middleware import BODY_BYTES
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
 from foredraft.server.protocols.writer import Reply, Writer
 from foredraft.server.runner import Job

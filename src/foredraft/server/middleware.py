@@ -21,7 +21,7 @@ _SMALL_BODY_BYTES = 1 << 16
 _CLOSE = {"Connection": "close"}  # The rest of a refused body will not be read.
 
 
-class Guard:
+class AccessMiddleware:
     """Refuses a request, or passes it on with its body read. The paths in `open_paths` need no key."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, open_paths: frozenset[str]) -> None:
