@@ -17,7 +17,8 @@ from collections import defaultdict
 from foredraft import SamplingParams
 from foredraft.bench.cells import markdown_table
 from foredraft.ops.rows import Rows
-from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.core import Runtime
 
 TREE = (None, 0, 1, 2, 0, 1, 4, 0)  # the parent of each node
 TREE_CONTEXT = 104  # This ends in the middle of a page, so a recurrent layer replays a usual number of tokens.

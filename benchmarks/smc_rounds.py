@@ -15,7 +15,8 @@ from foredraft import SamplingParams, SMCParams
 from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.drafters.loading.timing import decoder_pass
 from foredraft.engine.costs import CostCurve, time_pass
-from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.core import Runtime
 
 
 def count_rows(decoder):

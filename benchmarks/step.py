@@ -13,7 +13,8 @@ from foredraft.cache.table import pages_for
 from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.ops import _native
 from foredraft.ops.rows import Rows
-from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.core import Runtime
 
 CONTEXT = 100
 ROWS = (1, 4, 6, 8, 12, 16, 24, 128)

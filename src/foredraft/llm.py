@@ -57,27 +57,8 @@ class LLM:
         cuda_graphs: bool = True,
         row_invariant: bool = True,
     ) -> None:
-        config = RuntimeConfig(
-            model=model,
-            method=method,
-            draft=draft,
-            draft_tokens=draft_tokens,
-            acceptance=acceptance,
-            overlap=overlap,
-            lookup_memory=lookup_memory,
-            quantize=quantize,
-            kv_cache_dtype=kv_cache_dtype,
-            max_batch=max_batch,
-            max_context=max_context,
-            cache_tokens=cache_tokens,
-            threads=threads,
-            device=device,
-            draft_device=draft_device,
-            draft_threads=draft_threads,
-            cuda_graphs=cuda_graphs,
-            row_invariant=row_invariant,
-        )
-        self._runtime = Runtime(config)
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._runtime = Runtime(RuntimeConfig(**arguments))
 
     def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Result]:
         """Continue raw text or token ids. Results come prompt by prompt, and then by `index`."""

@@ -120,7 +120,7 @@ def test_options_reach_the_settings_of_the_same_name():
     assert sampling_options(ignore_eos=True).ignore_eos
     assert sampling_options(choice=["a"]).structured_outputs == StructuredOutputsParams(choice=["a"])
     loader = model_options(model="m", method="tree", tree_rows=7, tree_width=2)
-    assert loader.arguments["method"] == TreeSettings(rows=7, width=2)
+    assert loader.config.method == TreeSettings(rows=7, width=2)
 
 
 def test_every_setting_has_an_option():
@@ -129,7 +129,7 @@ def test_every_setting_has_an_option():
         inspect.signature(sampling_options).parameters
     )
     defaults = {name: parameter.default for name, parameter in inspect.signature(LLM).parameters.items()}
-    assert model_options(model="m").arguments == defaults | {"model": "m", "lookup_memory": True}
+    assert vars(model_options(model="m").config) == defaults | {"model": "m", "lookup_memory": True}
     smc = sampling_options(particles=3, smc_threshold=0.25, smc_power=2, smc_max_lag=7, smc_guard=0).smc
     assert smc == SMCParams(particles=3, threshold=0.25, power=2, max_lag=7, guard=0)
     assert sampling_options(smc_guard=0.9).smc == SMCParams(guard=0.9)

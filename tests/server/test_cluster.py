@@ -17,6 +17,7 @@ from serving import ENDLESS, PATIENCE, command, wait_for
 
 from foredraft import LLM, D2SDSettings, ForedraftError, SamplingParams
 from foredraft.runtime import footprint
+from foredraft.runtime.config import RuntimeConfig
 from foredraft.server import cluster
 from foredraft.server.settings import ServerSettings
 
@@ -67,7 +68,7 @@ def free_port(first=23_000):
     ],
 )
 def test_a_replica_reserves_the_gpus_that_it_would_use(given, available, reserved):
-    assert cluster._gpus({"device": "auto", "draft_device": None, "quantize": None} | given, available) == reserved
+    assert cluster._gpus(RuntimeConfig(model="m", **given), available) == reserved
 
 
 def test_replicas_are_given_paths_that_hold_in_any_working_folder(tmp_path, monkeypatch):
@@ -76,7 +77,7 @@ def test_replicas_are_given_paths_that_hold_in_any_working_folder(tmp_path, monk
     (tmp_path / "second").mkdir()
     given = {"model": "model.gguf", "draft": "owner/name", "method": D2SDSettings(second="second"), "threads": 3}
     absolute = {"model": str(tmp_path / "model.gguf"), "method": D2SDSettings(second=str(tmp_path / "second"))}
-    assert cluster._for_replicas(given, 1) == given | absolute
+    assert cluster._for_replicas(RuntimeConfig(**given), 1) == RuntimeConfig(**given | absolute)
 
 
 def test_a_replica_keeps_the_notices_of_its_start(target, monkeypatch):
@@ -84,7 +85,7 @@ def test_a_replica_keeps_the_notices_of_its_start(target, monkeypatch):
     serve, util = SimpleNamespace(get_replica_context=lambda: context), SimpleNamespace(get_node_ip_address=str)
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(serve=serve, util=util))
     monkeypatch.setattr(footprint, "available_bytes", lambda: footprint.WORKING_BYTES + 700_000)
-    replica = cluster.Replica({"model": target, "method": "plain"}, ServerSettings(names=["model"]))
+    replica = cluster.Replica(RuntimeConfig(model=target, method="plain"), ServerSettings(names=["model"]))
     [notice] = replica.notices()
     assert notice.startswith("Free memory limits the context")
 

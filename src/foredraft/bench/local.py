@@ -18,7 +18,8 @@ from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, SamplingParams, check_quantize
-from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.core import Runtime
 from foredraft.runtime.devices import has_nvidia_driver
 from foredraft.runtime.identity import Identity, file_digest, identify, model_digest
 from foredraft.runtime.memory import available_bytes

@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
 from foredraft.data.prompts import Prompt
 from foredraft.errors import ForedraftError
 from foredraft.methods import SETTING_NAMES, find_method, with_settings
 from foredraft.params import SamplingParams, SMCParams, check_int
+from foredraft.runtime.config import RuntimeConfig
 
 _MAX_CONCURRENCY = 1024
 MIN_RATE, MAX_RATE = 0.001, 1e6
@@ -19,12 +20,16 @@ MAX_SEED = 2**30  # Requests count up from the seed, and some servers keep their
 NEUTRAL_SAMPLING: dict[str, Any] = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 """These replace a model's own defaults, so that every contender samples alike."""
 
+# An argument of `LLM` is parsed as the first type in its annotation. A benchmark's requests never use lookup's memory.
 _METHOD_OPTIONS: dict[str, type] = {
-    **dict.fromkeys(("name", "model", "draft", "second", "mode", "acceptance", "quantize", "device"), str),
-    **dict.fromkeys(("draft_tokens", "threads", "draft_threads", "max_batch", "max_context", "cache_tokens"), int),
+    **{
+        field.name: (*get_args(field.type), field.type)[0]
+        for field in fields(RuntimeConfig)
+        if field.name not in ("method", "lookup_memory")
+    },
+    **dict.fromkeys(("name", "second", "mode"), str),
     **dict.fromkeys(("rows", "width", "branches", "particles", "max_lag"), int),
-    **dict.fromkeys(("overlap", "cuda_graphs", "row_invariant"), bool),
-    **{"draft_device": str, "kv_cache_dtype": str, "threshold": float, "power": float, "guard": float},
+    **dict.fromkeys(("threshold", "power", "guard"), float),
 }
 _SMC_OPTIONS = ("particles", "threshold", "power", "max_lag", "guard")
 _FLAGS = {"true": True, "on": True, "false": False, "off": False}

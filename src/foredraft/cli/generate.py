@@ -92,8 +92,7 @@ def generate(
         if out:
             with exit_on_ctrl_c():
                 from foredraft.cli.out_file import open_out
-                from foredraft.runtime.config import RuntimeConfig
-            file = stack.enter_context(open_out(out, RuntimeConfig(**model.arguments), params, [raw, template]))
+            file = stack.enter_context(open_out(out, model.config, params, [raw, template]))
         if (done := file.resume(rows()) if file else 0) == total:
             return notify(f"All {total} prompts are answered already in {out}.")
 

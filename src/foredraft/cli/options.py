@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
 from foredraft.params import DEFAULT_GUARD, SamplingParams, SMCParams, StructuredOutputsParams
+from foredraft.runtime.config import RuntimeConfig
 
 if TYPE_CHECKING:
     from foredraft.runtime.core import Runtime
@@ -107,47 +109,28 @@ def model_options(
     cuda_graphs: CudaGraphs = None,
     row_invariant: RowInvariant = None,
 ) -> "ModelLoader":
+    """An option that is named after a field of `RuntimeConfig` sets that field, unless it is None."""
+    given = {name: value for name, value in locals().items() if value is not None}
     d2sd, flex = {"branches": branches, "second": second_draft}, {"mode": flex_mode, "threshold": flex_threshold}
-    return ModelLoader(
-        model=model,
-        method=with_settings(method, rows=tree_rows, width=tree_width, **d2sd, **flex),
-        draft=draft,
-        draft_tokens=draft_tokens,
-        acceptance=acceptance,
-        overlap=overlap,
-        lookup_memory=lookup_memory,
-        quantize=quantize,
-        max_batch=max_batch,
-        max_context=max_context,
-        cache_tokens=cache_tokens,
-        kv_cache_dtype="fp16" if kv_cache_dtype is None else kv_cache_dtype,
-        threads=threads,
-        draft_threads=draft_threads,
-        device=device,
-        draft_device=draft_device,
-        cuda_graphs=cuda_graphs is not False,
-        row_invariant=row_invariant is not False,
-    )
+    given["method"] = with_settings(method, rows=tree_rows, width=tree_width, **d2sd, **flex)
+    names = given.keys() & {field.name for field in fields(RuntimeConfig)}
+    return ModelLoader(RuntimeConfig(**{name: given[name] for name in names}))
 
 
+@dataclass(frozen=True)
 class ModelLoader:
-    """Holds the fields of a `RuntimeConfig` until the command has made all of its cheaper checks."""
+    """Loads the model once the command has made all of its cheaper checks."""
 
-    def __init__(self, **arguments: Any) -> None:
-        self.arguments = arguments
+    config: RuntimeConfig
 
     def load(self, *, everyday: bool = True) -> "Runtime":
         """`everyday` gives the commands' sampling defaults to a model that has none."""
-        with (
-            exit_on_ctrl_c()
-        ):  # An extension module's import can swallow a KeyboardInterrupt, or turn it into an error.
-            from foredraft.runtime.core import Runtime, RuntimeConfig
-            from foredraft.runtime.everyday import use_everyday_sampling
+        # An extension module's import can swallow a KeyboardInterrupt, or turn it into an error.
+        with exit_on_ctrl_c():
+            from foredraft.runtime.core import Runtime
+            from foredraft.runtime.everyday import load_with_everyday_sampling
 
-        runtime = Runtime(RuntimeConfig(**self.arguments))
-        if everyday:
-            use_everyday_sampling(runtime)
-        return runtime
+        return load_with_everyday_sampling(self.config) if everyday else Runtime(self.config)
 
 
 def sampling_options(

@@ -57,7 +57,7 @@ def serve(
     foredraft serve -m MODEL --quantize int8 --host 0.0.0.0 --api-key KEY
     """
     names = served_model_name or []
-    own = [name for name in names if name != ANY_NAME] or [model.arguments["model"]]
+    own = [name for name in names if name != ANY_NAME] or [str(model.config.model)]
     settings = ServerSettings(
         names=[*dict.fromkeys([*own, *names])],
         host=host,
@@ -87,7 +87,7 @@ def serve(
     if replicas or ray_address:
         with exit_on_ctrl_c():
             from foredraft.server import cluster
-        return cluster.run(model.arguments, settings, replicas or 1, ray_address, announce)
+        return cluster.run(model.config, settings, replicas or 1, ray_address, announce)
     with exit_on_ctrl_c():
         from foredraft.server import local
     with local.bind(settings) as listener, model.load() as runtime:

@@ -21,7 +21,8 @@ from foredraft.evaluation.settings import EvalSettings
 from foredraft.ops.cores import usable_cores
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import SamplingParams
-from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.core import Runtime
 from foredraft.runtime.identity import chosen_device, digest
 
 

@@ -1,13 +1,19 @@
-"""The arguments of `LLM`, as one object that the commands, the server and the benchmark also build."""
+"""The arguments of `LLM`, as one object that the commands, the server and the benchmark also build.
+
+The command line imports this module before it has parsed its arguments, so the back ends are imported on demand.
+"""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method, MethodChoice, choose_method
 from foredraft.params import LARGEST_MAX_BATCH, check_int, check_kv_cache_dtype
-from foredraft.runtime.devices import DeviceConfig
-from foredraft.runtime.footprint import Limits
+
+if TYPE_CHECKING:
+    from foredraft.runtime.devices import DeviceConfig
+    from foredraft.runtime.footprint import Limits
 
 ModelName = str | os.PathLike[str]
 
@@ -51,7 +57,9 @@ class RuntimeConfig:
         )
         return replace(method, lookup_memory=self.lookup_memory)
 
-    def limits(self) -> Limits:
+    def limits(self) -> "Limits":
+        from foredraft.runtime.footprint import Limits
+
         batch, context, cache = self.max_batch, self.max_context, self.cache_tokens
         return Limits(
             max_batch=None if batch is None else check_int("max_batch", batch, 1, LARGEST_MAX_BATCH),
@@ -59,13 +67,8 @@ class RuntimeConfig:
             cache_tokens=None if cache is None else check_int("cache_tokens", cache, 2, _MAX_CACHE_TOKENS),
         )
 
-    def devices(self) -> DeviceConfig:
-        return DeviceConfig(
-            device=self.device,
-            draft_device=self.draft_device,
-            threads=self.threads,
-            draft_threads=self.draft_threads,
-            cuda_graphs=self.cuda_graphs,
-            row_invariant=self.row_invariant,
-            kv_cache_dtype=check_kv_cache_dtype(self.kv_cache_dtype),
-        )
+    def devices(self) -> "DeviceConfig":
+        from foredraft.runtime.devices import DeviceConfig
+
+        check_kv_cache_dtype(self.kv_cache_dtype)
+        return DeviceConfig(**{field.name: getattr(self, field.name) for field in fields(DeviceConfig)})

@@ -22,7 +22,7 @@ from foredraft.params import (
     with_defaults,
 )
 from foredraft.results import Piece, Result
-from foredraft.runtime.config import RuntimeConfig as RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
 from foredraft.runtime.startup import load
 from foredraft.sampling.grammar import Grammar
 from foredraft.sampling.sampler import Sampler, is_greedy

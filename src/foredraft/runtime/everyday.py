@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from foredraft.runtime.config import RuntimeConfig
 from foredraft.runtime.core import Runtime
 
 _TAIL_LIMITS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
 _EVERYDAY = {"temperature": 0.8, **_TAIL_LIMITS}  # These are llama.cpp's, from `common_params_sampling`.
 
 
-def use_everyday_sampling(runtime: Runtime) -> None:
-    """Limit the tail of a model whose own defaults do not. Without a limit, a long reply decays into noise."""
+def load_with_everyday_sampling(config: RuntimeConfig) -> Runtime:
+    """Load a model, and limit its tail if its own defaults do not. Without a limit, a long reply decays into noise."""
+    runtime = Runtime(config)
     own: Mapping[str, float] = runtime.model_config.sampling_defaults
     if own.keys().isdisjoint(_TAIL_LIMITS):
         runtime.model_config = replace(runtime.model_config, sampling_defaults={**_EVERYDAY, **own})
+    return runtime

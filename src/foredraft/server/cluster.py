@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from logging.handlers import BufferingHandler
@@ -21,6 +21,7 @@ from foredraft.errors import ForedraftError
 from foredraft.methods import D2SDSettings
 from foredraft.ops.cores import usable_cores
 from foredraft.params import LARGEST_MAX_BATCH
+from foredraft.runtime.config import RuntimeConfig
 from foredraft.server.local import bind
 from foredraft.server.settings import ServerSettings, is_loopback
 
@@ -35,11 +36,10 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 class Replica:
     """A Ray Serve deployment that loads the model and serves the application."""
 
-    def __init__(self, arguments: Mapping[str, Any], settings: ServerSettings) -> None:
+    def __init__(self, config: RuntimeConfig, settings: ServerSettings) -> None:
         from ray import serve, util
 
-        from foredraft.runtime.core import Runtime, RuntimeConfig
-        from foredraft.runtime.everyday import use_everyday_sampling
+        from foredraft.runtime.everyday import load_with_everyday_sampling
         from foredraft.server.app import make_app
 
         self._is_local = is_loopback(util.get_node_ip_address())  # The whole cluster is then this machine.
@@ -48,11 +48,10 @@ class Replica:
         logger, handler = logging.getLogger("foredraft"), BufferingHandler(sys.maxsize)
         logger.addHandler(handler)
         try:
-            runtime = Runtime(RuntimeConfig(**arguments))
+            runtime = load_with_everyday_sampling(config)
         finally:
             logger.removeHandler(handler)
         self._notices = [record.getMessage() for record in handler.buffer]
-        use_everyday_sampling(runtime)
         self._app = make_app(runtime, settings, serve.get_replica_context().replica_id.unique_id)
 
     def notices(self) -> list[str]:
@@ -71,19 +70,19 @@ class Replica:
 
 
 def run(
-    arguments: Mapping[str, Any],
+    config: RuntimeConfig,
     settings: ServerSettings,
     replicas: int,
     address: str | None,
     announce: Callable[[str], None],
 ) -> None:
     """Serve until SIGTERM or Ctrl-C, and then drain the replicas. A cluster that was already running stays up."""
-    arguments = _for_replicas(arguments, None if address else max(1, usable_cores() // replicas))
+    config = _for_replicas(config, None if address else max(1, usable_cores() // replicas))
     if not settings.port:
         raise ForedraftError("Ray's proxies need a known port; give --port another number than 0")
     if address is None:
         bind(settings).close()
-    wanted = arguments["threads"] or 1
+    wanted = config.threads or 1
     ray = _connect(address, replicas * wanted)
     from ray import serve
 
@@ -97,9 +96,9 @@ def run(
         deployment = serve.deployment(
             serve.ingress()(Replica),
             num_replicas=replicas,
-            ray_actor_options={"num_cpus": wanted, "num_gpus": _gpus(arguments, ray.cluster_resources().get("GPU", 0))},
+            ray_actor_options={"num_cpus": wanted, "num_gpus": _gpus(config, ray.cluster_resources().get("GPU", 0))},
             # This exceeds the replica's own limit, so that refusals come from the replica, in OpenAI's format.
-            max_ongoing_requests=2 * ((arguments["max_batch"] or LARGEST_MAX_BATCH) + settings.max_queue) + 16,
+            max_ongoing_requests=2 * ((config.max_batch or LARGEST_MAX_BATCH) + settings.max_queue) + 16,
             graceful_shutdown_timeout_s=settings.drain_seconds,
             health_check_period_s=2,
             max_constructor_retry_count=2,
@@ -107,7 +106,7 @@ def run(
         )
         try:
             serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_LOGGING)
-            handle = serve.run(deployment.bind(arguments, settings), name=_APP)
+            handle = serve.run(deployment.bind(config, settings), name=_APP)
         except RuntimeError as error:
             reason = str(error).strip().rpartition("Error: ")[2].partition("\n")[0]
             raise ForedraftError(f"the replicas did not start: {reason}") from None
@@ -171,22 +170,22 @@ def _check_loopback(processes: Iterable[psutil.Process], http_port: int | None =
                     raise ForedraftError(f"Ray listens at {host} port {port}, beyond loopback; {_REMEDY}")
 
 
-def _gpus(arguments: Mapping[str, Any], available: float) -> int:
+def _gpus(config: RuntimeConfig, available: float) -> int:
     """Count the GPUs that each replica reserves. Ray hides the others from it, and numbers its own from 0."""
-    names = ["cuda" if arguments["device"] == "auto" else arguments["device"], arguments["draft_device"] or ""]
+    names = ["cuda" if config.device == "auto" else config.device, config.draft_device or ""]
     indices = [int(found[1] or 0) for name in names if (found := re.fullmatch(r"cuda(?::(\d+))?", name))]
     return 1 + max(indices) if indices and available else 0
 
 
-def _for_replicas(arguments: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
+def _for_replicas(config: RuntimeConfig, threads: int | None) -> RuntimeConfig:
     """Make paths absolute, since replicas have another working folder, and give the default number of threads."""
-    absolute = {key: _absolute(arguments[key]) for key in ("model", "draft")}
-    if isinstance(method := arguments["method"], D2SDSettings):
-        absolute["method"] = replace(method, second=_absolute(method.second))
+    if isinstance(method := config.method, D2SDSettings):
+        method = replace(method, second=_absolute(method.second))
     elif isinstance(method, str) and ".py:" in method:
         file, _, name = method.rpartition(":")
-        absolute["method"] = f"{_absolute(file)}:{name}"
-    return {**arguments, **absolute, "threads": arguments["threads"] or threads}
+        method = f"{_absolute(file)}:{name}"
+    model, draft = _absolute(config.model), _absolute(config.draft)
+    return replace(config, model=model, draft=draft, method=method, threads=config.threads or threads)
 
 
 def _absolute(name: Any) -> Any:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from foredraft.drafters.loading.registered import register, unregister
 from foredraft.params import SamplingParams
-from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.core import Runtime
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.settings import TrainSettings
 

@@ -10,7 +10,8 @@ from foredraft.data.journal import Journal
 from foredraft.data.prompts import Message
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams
-from foredraft.runtime.core import Runtime, RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.core import Runtime
 from foredraft.train.data.build_corpus import MANIFEST
 from foredraft.train.files import FORMAT
 from foredraft.train.settings import TrainSettings
