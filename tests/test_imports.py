@@ -1,9 +1,11 @@
-"""Inference on the CPU starts quickly because it imports only what it uses. Each case is a process of its own."""
+"""The imports have no circles, and inference on the CPU starts quickly because it imports only what it uses."""
 
 import os
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 from gguf_files import convert
 from serving import command
@@ -40,6 +42,19 @@ def imported(tmp_path, monkeypatch):
 
 def output(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_no_module_imports_itself_through_others():
+    """Imports inside functions and for type checking count too. `static_order` raises an error that lists a circle."""
+    graph = grimp.build_graph("foredraft", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(TopologicalSorter(imports).static_order())
+    assert order.index("foredraft.errors") < order.index("foredraft.llm")
+
+
+def test_the_help_loads_no_back_end(imported):
+    assert "generate" in output("-m", "foredraft", "--help")
+    assert imported() & {"foredraft.runtime.config", "foredraft.ops.protocol", "numpy"} == {"foredraft.runtime.config"}
 
 
 def test_the_library(model, imported):
