@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, get_args
+from typing import Any, cast, get_args
 from urllib.parse import urlsplit
 
 from foredraft.data.prompts import Prompt
@@ -23,7 +23,7 @@ NEUTRAL_SAMPLING: dict[str, Any] = {"top_p": 1, "top_k": 0, "min_p": 0, "repetit
 # An argument of `LLM` is parsed as the first type in its annotation. A benchmark's requests never use lookup's memory.
 _METHOD_OPTIONS: dict[str, type] = {
     **{
-        field.name: (*get_args(field.type), field.type)[0]
+        field.name: cast(type, (*get_args(field.type), field.type)[0])
         for field in fields(RuntimeConfig)
         if field.name not in ("method", "lookup_memory")
     },

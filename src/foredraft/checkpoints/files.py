@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from foredraft.checkpoints.fields import Json
 from foredraft.errors import ForedraftError
 
 CONFIG = "config.json"
@@ -90,19 +91,19 @@ def weight_files(folder: Path, files: Collection[str]) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def is_flex_drafter(config: dict[str, Any]) -> bool:
+def is_flex_drafter(config: Json) -> bool:
     """From its config.json. The authors' released one keeps its settings under DFlash's name."""
     dflash = config.get("dflash_config")
     return FLEX_SECTION in config or (isinstance(dflash, dict) and "enable_anchor_bias_logits" in dflash)
 
 
-def is_trained_drafter(config: dict[str, Any]) -> bool:
+def is_trained_drafter(config: Json) -> bool:
     """Made for one target. DFlash's relatives count too, so that they are refused as what they are."""
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     return "dflash_config" in config or FLEX_SECTION in config or "dflash" in names or "dspark" in names
 
 
-def is_eagle_drafter(config: dict[str, Any]) -> bool:
+def is_eagle_drafter(config: Json) -> bool:
     """EAGLE-3's relatives count too. The authors' own checkpoints differ from a Llama only by `draft_vocab_size`."""
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     return "eagle" in names or ("draft_vocab_size" in config and not is_trained_drafter(config))

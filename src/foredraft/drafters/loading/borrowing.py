@@ -5,7 +5,6 @@ A kind writes its loading code once, over `DrafterLoader`. `DrafterReader` runs 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
 
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.drafters.loading.draft_vocab import DraftVocab
@@ -18,7 +17,7 @@ from foredraft.ops.protocol import Backend, Matrix, Quantization
 
 
 class DrafterLoader(ABC):
-    def __init__(self, own: TypedLoader, stored: Container[str], target: ModelSource) -> None:
+    def __init__(self, own: TypedLoader, stored: Checkpoint | list[str], target: ModelSource) -> None:
         self.own = own
         """Loads the tensors of the drafter's checkpoint."""
         self.target = target

@@ -1,7 +1,7 @@
 """Opens and checks the checkpoint of a drafter that was trained for one particular target, in safetensors or GGUF."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
 
 from foredraft.checkpoints.fields import Json
@@ -34,6 +34,7 @@ class TrainedSource(ABC, Generic[_Config]):
     def __init__(self, files: ModelFiles, gguf: "GgufFile | None" = None) -> None:
         self.name = files.name
         self.files = files
+        self._gguf: Checkpoint | None
         with prefixed(self.name):
             self.config, self._gguf = self._read_gguf(gguf) if gguf else (self._parse(files.json), None)
 
@@ -95,7 +96,7 @@ def shapes_read_by(load: Callable[[WeightLoader], object], spec: ModelSpec) -> S
     return recorder.shapes
 
 
-def check_tensors(checkpoint: Checkpoint, shapes: Mapping[str, list[int]]) -> None:
+def check_tensors(checkpoint: Checkpoint, shapes: Shapes) -> None:
     """Refuse a checkpoint that lacks one of these tensors, or has it in another shape."""
     for name, shape in shapes.items():
         checkpoint.check(name, shape)
