@@ -25,9 +25,12 @@ from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cuda import tiles
 from foredraft.ops.cuda.backend import CudaBackend
 from foredraft.ops.cuda.kernels import launch
-from foredraft.ops.cuda.kernels.rank import rank_blocks
 from foredraft.ops.dtype import DType
 from foredraft.ops.rows import Rows
+from foredraft.params import SamplingParams
+from foredraft.sampling.batch import batch_sampler
+from foredraft.sampling.protocol import Paths
+from foredraft.sampling.sampler import Sampler
 
 META = torch.device("meta")
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -115,10 +118,20 @@ def weight_type(dtype):
 
 
 def sampling():
-    draws = partial(torch.empty, dtype=torch.int32, device=META)
-    return lambda rows: rank_blocks(
-        torch.empty(len(rows), 151_936, device=META), 151_936, draws(len(rows), 6), len(rows)
-    )
+    """Every setting but a grammar, for the target's logits and for those of a draft vocabulary."""
+    backend, params = backend_with(), SamplingParams(temperature=1, top_p=0.9, presence_penalty=1, logprobs=1)
+    sampler = Sampler(params, [0], seed=0, index=0, stop_tokens=(), grammar=None, backend=backend)
+    batch = batch_sampler([sampler], backend, 151_936, 4)
+    batch = batch._make(torch.from_numpy(each).to(META) if isinstance(each, np.ndarray) else each for each in batch)
+
+    def forward(rows):
+        logits = torch.empty(len(rows), 151_936, device=META)
+        ids = partial(torch.empty, dtype=torch.int64, device=META)
+        paths = Paths(ids(len(rows)), ids(len(rows), 4))
+        batch.logprobs(logits, paths.requests, paths.requests, batch.draw(logits, paths, paths.requests))
+        batch.top_k(logits[:, :32_000], paths, 8, vocabulary=ids(32_000))
+
+    return forward
 
 
 def drafters_head():

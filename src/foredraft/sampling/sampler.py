@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
-from collections import Counter
+import struct
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops.logits import Draw, Logits, OnDevice, Ranking
@@ -14,6 +15,7 @@ from foredraft.ops.protocol import Backend, Floats
 from foredraft.params import SamplingParams
 from foredraft.results import TokenLogprobs
 from foredraft.sampling.distribution import Distribution
+from foredraft.sampling.edits import Edits
 from foredraft.sampling.filters import softmax, token_logprobs, truncate
 from foredraft.sampling.grammar import Grammar
 
@@ -59,11 +61,40 @@ class Sampler:
         self._position = len(prompt)  # This is the position of the next token.
         self._first_stop = len(prompt) + params.min_tokens
         self._repetition_penalty = params.repetition_penalty or 1.0
-        self._prompt_tokens = np.unique(np.array(prompt if self._repetition_penalty != 1 else (), np.intp))
-        self._counts: Counter[int] = Counter()  # How often each token occurs in the reply, if a penalty needs it.
         self._penalised = bool(self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
         self.is_argmax = not (self.temperature or self._penalised or params.logit_bias or params.min_tokens or grammar)
         """True if the highest logit always wins. `guess` may then be given the logits of part of the vocabulary."""
+        self.edits = Edits(
+            prompt if self._repetition_penalty != 1 else (),
+            params.logit_bias or {},
+            stop_tokens if params.min_tokens else (),
+        )
+        min_p, top_k, top_p = self._truncation if self.temperature else (0, 0, 1)
+        penalties = self._repetition_penalty, params.frequency_penalty, params.presence_penalty
+        wanted = -1 if params.logprobs is None else params.logprobs
+        self.settings = struct.pack("8f", self.temperature, min_p, min(top_k, 2**24), top_p, *penalties, wanted)
+        """The fields of `device.Settings` as float32, ready to be joined with those of other requests."""
+        self._keys = b""
+
+    @property
+    def tokens_before_stop(self) -> int:
+        """How many more tokens `min_tokens` asks for, if this is positive."""
+        return self._first_stop - self._position
+
+    def keys(self, count: int) -> bytes:
+        """The noise keys of the next `count` positions, as big-endian 64-bit integers. Each is hashed only once."""
+        while len(self._keys) < 8 * count:
+            self._keys += self._digest("token", self._position + len(self._keys) // 8)
+        return self._keys[: 8 * count]
+
+    def constraints(self, path: Sequence[int]) -> tuple[NDArray[np.bool_] | None, bool]:
+        """The tokens that the grammar allows after `path`, if any applies, and whether it is too early to stop."""
+        too_early = len(path) < self.tokens_before_stop
+        if not (self.grammar and (state := self.grammar.follow(path))):
+            return None, too_early
+        allowed = state.allowed()
+        # If the grammar allows nothing but stop tokens, the reply ends in spite of min_tokens.
+        return allowed, too_early and allowed.sum() > allowed[self._stop_tokens].sum()
 
     def draw(self, logits: Logits) -> int:
         """Sample the next token from the target's logits [vocab_size]."""
@@ -138,8 +169,9 @@ class Sampler:
     def advance(self, token: int) -> None:
         """Move past a committed token."""
         self._position += 1
+        self._keys = self._keys[8:]
         if self._penalised:
-            self._counts[token] += 1
+            self.edits.count(token)
         if self.grammar:
             self.grammar = self.grammar.after(token)
             self.grammar.prepare()
@@ -147,7 +179,7 @@ class Sampler:
     def fork(self) -> "Sampler":
         """Return a copy that advances independently of this sampler."""
         other = copy.copy(self)
-        other._counts = self._counts.copy() if self._penalised else self._counts
+        other.edits = self.edits.after(()) if self._penalised else self.edits
         return other
 
     def after(self, token: int) -> "Sampler":
@@ -156,9 +188,12 @@ class Sampler:
         return other
 
     def _key(self, purpose: str, position: int) -> int:
+        return int.from_bytes(self._digest(purpose, position))
+
+    def _digest(self, purpose: str, position: int) -> bytes:
         hashed = self._stream.copy()
         hashed.update(f"{purpose} {position}".encode())
-        return int.from_bytes(hashed.digest())
+        return hashed.digest()
 
     def _device_draw(self, depth: int, count: int, inverse_temperature: float) -> Draw | None:
         """Describe a draw for the GPU. Return None if a setting changes individual logits, which the host does."""
@@ -170,12 +205,9 @@ class Sampler:
     def _process(self, logits: Logits, path: Sequence[int], truncated: bool = True) -> Floats:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
         params, logits = self.params, np.asarray(logits)
-        too_early = self._position + len(path) < self._first_stop
-        if self.grammar and (state := self.grammar.follow(path)):
-            allowed = state.allowed()
+        allowed, too_early = self.constraints(path)
+        if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
-            # If the grammar allows nothing but stop tokens, the reply ends in spite of min_tokens.
-            too_early = too_early and allowed.sum() > allowed[self._stop_tokens].sum()
         if params.logit_bias or too_early or self._penalised:
             logits = logits.copy()
         if params.logit_bias:
@@ -190,10 +222,7 @@ class Sampler:
         return logits
 
     def _penalise(self, logits: Floats, path: Sequence[int]) -> None:
-        counts = self._counts.copy() if path else self._counts
-        counts.update(path)
-        replied, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float32)
+        tokens, times = (self.edits.after(path) if path else self.edits).repeated()
         if self._repetition_penalty != 1:
-            seen = np.concatenate([self._prompt_tokens, replied])  # A token that is in both is still scaled once.
-            logits[seen] *= np.where(logits[seen] > 0, 1 / self._repetition_penalty, self._repetition_penalty)
-        logits[replied] -= self.params.frequency_penalty * times + self.params.presence_penalty
+            logits[tokens] *= np.where(logits[tokens] > 0, 1 / self._repetition_penalty, self._repetition_penalty)
+        logits[tokens] -= (self.params.frequency_penalty * times + self.params.presence_penalty) * (times > 0)
