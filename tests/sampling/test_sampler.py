@@ -4,18 +4,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from vocabularies import byte_level
 
-from foredraft import SamplingParams
+from foredraft import SamplingParams, StructuredOutputsParams
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.noise import gumbel_noise
+from foredraft.sampling import grammar as grammar_module
 from foredraft.sampling.sampler import Sampler
+from foredraft.sampling.structured.compiler import Grammars
+from foredraft.sampling.structured.spec import GrammarSpec
 
 BACKEND = CpuBackend(1)
 LOGITS = np.random.default_rng(0).normal(0, 2, 300).astype(np.float32)
 
 
-def sampler(prompt=(0,), **fields):
-    return Sampler(SamplingParams(**fields), prompt, seed=1, index=0, stop_tokens=(), grammar=None, backend=BACKEND)
+def sampler(prompt=(0,), grammar=None, **fields):
+    return Sampler(SamplingParams(**fields), prompt, seed=1, index=0, stop_tokens=(), grammar=grammar, backend=BACKEND)
 
 
 @given(
@@ -71,3 +75,11 @@ def test_a_guess_with_the_targets_logits_is_the_draw():
 @pytest.mark.parametrize("temperature", [1e-300, 1e-6, 1e300])
 def test_extreme_temperatures(temperature):
     assert sampler(temperature=temperature, top_k=1, top_p=0.5, min_p=1e-300).draw(LOGITS) == LOGITS.argmax()
+
+
+def test_a_costly_grammar_binds_a_draw_after_draft_tokens_but_not_a_guess(tmp_path, monkeypatch):
+    monkeypatch.setattr(grammar_module, "COSTLY_SECONDS", -1)
+    spec = GrammarSpec(structure=vars(StructuredOutputsParams(regex="ab")))
+    ours = sampler(temperature=0, grammar=Grammars(byte_level(tmp_path), 300, {256}).start(spec))
+    assert ours.draw_after(LOGITS, b"a") == ord("b")
+    assert ours.guess(LOGITS, b"a", 1)[0] == [LOGITS.argmax()]

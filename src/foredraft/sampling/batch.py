@@ -55,8 +55,7 @@ class HostSampler:
         drawn: list[int] = []
         for row, (request, path, parent) in enumerate(zip(*(each.tolist() for each in (*paths, parents)), strict=True)):
             is_taken = parent < 0 or (drawn[parent] >= 0 and drawn[parent] == (_tokens(path) or [-1])[-1])
-            tokens = self._samplers[request].guess(logits[row], _tokens(path), 1)[0] if is_taken else ()
-            drawn.append(tokens[0] if tokens else -1)
+            drawn.append(self._samplers[request].draw_after(logits[row], _tokens(path)) if is_taken else -1)
         return np.array(drawn, np.int64)
 
     def logprobs(self, logits: Array, rows: Array, requests: Array, tokens: Array) -> Logprobs | None:

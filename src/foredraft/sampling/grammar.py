@@ -102,11 +102,11 @@ class Grammar:
         state.allowed()
         return None if state.error else state
 
-    def follow(self, path: Sequence[int]) -> "Grammar | None":
+    def follow(self, path: Sequence[int], *, however_costly: bool = False) -> "Grammar | None":
         """Return the state after some draft tokens, or None if they break the grammar or its masks are too slow."""
         state = self
         for token in path:
-            if self.costly or not state.allowed()[token]:
+            if (self.costly and not however_costly) or not state.allowed()[token]:
                 return None
             state = state.after(token)
         return state

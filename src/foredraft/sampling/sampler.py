@@ -87,10 +87,10 @@ class Sampler:
             self._keys += self._digest("token", self._position + len(self._keys) // 8)
         return self._keys[: 8 * count]
 
-    def constraints(self, path: Sequence[int]) -> tuple[NDArray[np.bool_] | None, bool]:
+    def constraints(self, path: Sequence[int], *, however_costly: bool = True) -> tuple[NDArray[np.bool_] | None, bool]:
         """The tokens that the grammar allows after `path`, if any applies, and whether it is too early to stop."""
         too_early = len(path) < self.tokens_before_stop
-        if not (self.grammar and (state := self.grammar.follow(path))):
+        if not (self.grammar and (state := self.grammar.follow(path, however_costly=however_costly))):
             return None, too_early
         allowed = state.allowed()
         # If the grammar allows nothing but stop tokens, the reply ends in spite of min_tokens.
@@ -102,6 +102,11 @@ class Sampler:
         if not tokens:
             raise self.dead_end()
         return tokens[0]
+
+    def draw_after(self, logits: Floats, path: Sequence[int]) -> int:
+        """Return the token that `draw` would give after `path`, or -1 if none can come next."""
+        key = self._key("token", self._position + len(path))
+        return (self._gumbel_top_k(self._process(logits, path), self.temperature, key, 1, 1)[0] or [-1])[0]
 
     def draw_among(self, logprobs: Mapping[int, float]) -> int:
         """Return the token that `draw` would give if only these tokens, with these log-probabilities, were allowed."""
@@ -125,7 +130,8 @@ class Sampler:
         if isinstance(logits, OnDevice) and (draw := self._device_draw(len(path), count, inverse_temperature)):
             return logits.gumbel_top_k(draw)
         key = self._key("token", self._position + len(path))
-        return self._gumbel_top_k(self._process(logits, path), self.temperature, key, count, inverse_temperature)
+        logits = self._process(logits, path, is_guess=True)
+        return self._gumbel_top_k(logits, self.temperature, key, count, inverse_temperature)
 
     def guess_among(
         self, tokens: list[int], logits: Floats, vocab_size: int, path: Sequence[int], inverse_temperature: float
@@ -136,7 +142,7 @@ class Sampler:
         """
         spread = np.full(vocab_size, -np.inf, np.float32)
         spread[tokens[::-1]] = logits[::-1]
-        scores = logits + (self._process(spread, path, truncated=False)[tokens] - spread[tokens])
+        scores = logits + (self._process(spread, path, truncated=False, is_guess=True)[tokens] - spread[tokens])
         if not np.isfinite(scores.max()):
             return [0.0] * len(tokens)
         if self.temperature:
@@ -202,10 +208,13 @@ class Sampler:
             return None
         return Draw(self.temperature, self._key("token", position), count, inverse_temperature, *self._truncation)
 
-    def _process(self, logits: Logits, path: Sequence[int], truncated: bool = True) -> Floats:
-        """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is."""
+    def _process(self, logits: Logits, path: Sequence[int], truncated: bool = True, is_guess: bool = False) -> Floats:
+        """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is.
+
+        A guess goes without a grammar's masks if those are costly.
+        """
         params, logits = self.params, np.asarray(logits)
-        allowed, too_early = self.constraints(path)
+        allowed, too_early = self.constraints(path, however_costly=not is_guess)
         if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
         if params.logit_bias or too_early or self._penalised:
