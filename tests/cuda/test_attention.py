@@ -61,7 +61,7 @@ def test_a_row_has_the_same_bits_as_a_step_in_a_prompt_in_a_tree_and_in_a_batch(
     steps = np.concatenate([attention.causal(pages, [token], at) for at, token in enumerate(text, length)])
     assert np.abs(steps - reference.causal(pages, text, length)).max() < FP16
 
-    with mock.patch.object(layout, "_MOST_PIECES_PER_ROW", 2):  # as in a long pass, whose programs take many chunks
+    with mock.patch.object(layout, "_MOST_PIECES", 2):  # as in a long pass, whose programs take many chunks
         assert np.array_equal(attention.causal(pages, text, length), steps)
     rows, path = Rows(), ()
     rows.add_sequence([len(pages)], [1, 2, 3])

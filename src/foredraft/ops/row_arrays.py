@@ -39,6 +39,8 @@ class RowArrays(NamedTuple):
     """With `states`, no sequence has more tokens than this between its first state and its first row."""
     blocks: Array | None = None
     """Padded with -1."""
+    whole_trees: bool = False
+    """Whether every ancestor is a row of this pass. A GPU's recurrent layers then need no room to replay any."""
 
 
 def padded_lists(lists: Sequence[Sequence[int]], fill: int, width: int = 0) -> NDArray[np.int64]:
@@ -130,6 +132,7 @@ def join_rows(xp: Arrays, parts: Sequence[RowArrays]) -> RowArrays:
         transient_tables=joined("transient_tables"),
         states=joined("states", -1),
         most_replayed=max(part.most_replayed for part in parts),
+        whole_trees=all(part.whole_trees or not part.ancestor_slots.shape[1] for part in parts),
     )
 
 

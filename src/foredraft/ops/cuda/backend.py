@@ -1,25 +1,29 @@
 """The back end for NVIDIA GPUs, on which every operation is a Triton kernel."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 
 from foredraft.errors import ForedraftError
+from foredraft.ops.arrays import Array
 from foredraft.ops.cache_spec import CacheSpec, check_head_dim, dense_state_bytes
 from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.cuda.arrays import CudaArrays
+from foredraft.ops.cuda.kernels import pointwise
 from foredraft.ops.cuda.kernels.attention import MAX_HEAD_DIM
+from foredraft.ops.cuda.launcher import Launcher
+from foredraft.ops.cuda.layout.buckets import bucket
 from foredraft.ops.cuda.matrix import CudaMatrix, FloatMatrix, QuantizedMatrix
 from foredraft.ops.cuda.ops import Constants, CudaOps
+from foredraft.ops.cuda.packing import on_device
 from foredraft.ops.cuda.passes import Passes
-from foredraft.ops.cuda.results import CudaResults
 from foredraft.ops.cuda.store import CudaStore, page_bytes
-from foredraft.ops.cuda.stream import Stream
+from foredraft.ops.cuda.stream import Stream, Streams
 from foredraft.ops.dtype import DType
-from foredraft.ops.logits import Draw
+from foredraft.ops.launch import Handle, Work
 from foredraft.ops.protocol import ExecutionContext, Forward, Runner
 from foredraft.params import KVCacheDType
 
@@ -40,7 +44,9 @@ class CudaBackend:
         self.device = str(device)
         self.threads = threads
         self.kv_cache_dtype = kv_cache_dtype
-        self._graphs = graphs
+        self._streams = Streams([Stream(device)])
+        self._launcher = Launcher(self._streams, graphs=graphs)
+        self.arrays = CudaArrays(self._streams)
         self._row_invariant = row_invariant
         self._host = CpuBackend(threads)  # It quantises weights, and samples from logits that were fetched.
         self.gumbel_top_k = self._host.gumbel_top_k
@@ -52,9 +58,8 @@ class CudaBackend:
                 f"Triton {triton.__version__} is too old for the kernels; install PyTorch 2.9 or later."
             )
         try:
-            stream = Stream(torch.device(self.device))
-            with stream.use():
-                CudaResults(torch.zeros(1, 16, device=self.device), stream).gumbel_top_k([(0, Draw(1, 0, 1, 1))], 16)
+            with self._streams.current.use():
+                self.arrays.read(pointwise.apply("silu", self.arrays.full((1, 16), 0.0)))
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise ForedraftError(
@@ -77,16 +82,25 @@ class CudaBackend:
 
     def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> "_KVStore":
         arrays = CudaStore(spec, pages, transient_pages or pages, states, self.kv_cache_dtype, self.device)
-        return _KVStore(arrays, self.device)
+        return _KVStore(arrays, self._streams)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
-        if self.device.startswith("cuda"):  # The weights were loaded on the caller's stream, and passes run on another.
+        if self.device.startswith("cuda"):  # The weights were loaded on the caller's stream, which may not be ours.
             torch.cuda.current_stream(self.device).synchronize()
         make_ops = partial(CudaOps, store=store.arrays, constants=store.constants, row_invariant=self._row_invariant)
-        return Passes(forward, store.arrays.spec, make_ops, store.stream, graphs=self._graphs)
+        return Passes(forward, store.arrays.spec, make_ops, self._launcher, self.arrays)
+
+    def launch(self, work: Work, *inputs: object, capture: bool = True) -> tuple[Handle[Any], ...]:
+        return self._launcher.launch(work, *inputs, capture=capture)
+
+    def padded(self, count: int) -> int:
+        return bucket(count)
 
     def execution_context(self, threads: int) -> ExecutionContext:
-        return nullcontext  # Each model already has its own stream, so passes overlap without help.
+        return self._streams.execution_context()
+
+    def join(self) -> None:
+        self._streams.join()
 
     def _matrix(self, outputs: int, inputs: int, dtype: DType, gated: bool, device: str) -> CudaMatrix:
         if dtype.quantized:
@@ -95,14 +109,16 @@ class CudaBackend:
 
 
 class _KVStore:
-    """A model's KV cache, with the stream and the constants that all passes over it share."""
+    """A model's KV cache, with the constants that all passes over it share."""
 
-    def __init__(self, arrays: CudaStore, device: str) -> None:
+    def __init__(self, arrays: CudaStore, streams: Streams) -> None:
         self.arrays = arrays
-        self.stream = Stream(torch.device(device))
-        self.constants = Constants(self.stream.device)
+        self.constants = Constants(streams.device)
+        self._streams = streams
 
-    def copy(self, sources: Sequence[int], destinations: Sequence[int], /, *, transient: bool = False) -> None:
-        with self.stream.use():
-            old, new = self.stream.upload(np.array([sources, destinations], np.int64))
-            self.arrays.move(old, new, transient=transient)
+    def copy(self, sources: Array, destinations: Array, /, *, transient: bool = False) -> None:
+        """Outside a launch, the slots may also be on the host."""
+        with self._streams.current.use() as stream:
+            if not isinstance(sources, torch.Tensor):
+                sources, destinations = on_device(np.array([sources, destinations], np.int64), stream)
+            self.arrays.move(sources, destinations, transient=transient)

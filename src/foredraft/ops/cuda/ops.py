@@ -11,14 +11,13 @@ from torch.nn import functional
 from foredraft.ops.cache_spec import RecurrentCache
 from foredraft.ops.cuda import tiles
 from foredraft.ops.cuda.kernels import attention, dequantize, experts, heads, linear, pointwise, recurrent
-from foredraft.ops.cuda.layout.attention import Paths, chunk_borders
-from foredraft.ops.cuda.layout.inputs import Inputs
-from foredraft.ops.cuda.layout.recurrence import Convolution, Scan
-from foredraft.ops.cuda.layout.sections import Blocks, Tokens
+from foredraft.ops.cuda.layout.attention import AttentionPlan, chunk_borders
+from foredraft.ops.cuda.layout.plans import Plans
 from foredraft.ops.cuda.matrix import CudaMatrix, QuantizedMatrix
 from foredraft.ops.cuda.store import CudaStore
 from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Floats, Norm, Routing
 from foredraft.ops.reference.ops import Pointwise, TorchOps
+from foredraft.ops.row_arrays import RowArrays
 
 _CUBLAS_ROWS = 64  # Beyond this many rows, cuBLAS multiplies bf16 faster.
 
@@ -30,7 +29,6 @@ class Constants:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.arrivals = torch.zeros(tiles.MOST_ARRIVALS, dtype=torch.int32, device=device)
         self._device = device
         self._copies: dict[object, tuple[object, Any]] = {}  # The original is kept so that its id is not reused.
 
@@ -59,19 +57,19 @@ class Constants:
 
 
 class CudaOps(TorchOps):
-    """The operations of one pass, whose rows have been uploaded to `inputs`. It inherits those that only copy.
+    """The operations of one pass, whose rows are on the device. It inherits those that only copy.
 
     The residual stream is fp32. The input of a matrix product is rounded to the matrix's `input_dtype`.
     """
 
     def __init__(
-        self, inputs: Sequence[Inputs], store: CudaStore, constants: Constants, *, row_invariant: bool
+        self, rows: RowArrays, arrivals: torch.Tensor, store: CudaStore, constants: Constants, *, row_invariant: bool
     ) -> None:
-        """`inputs` are those of the ordinary rows, and then those of any auxiliary rows."""
-        self._plans = inputs[0].plans
-        tokens, positions, self._sequences, outputs = self._plans[Tokens()]
-        super().__init__(store.spec, tokens, positions, outputs, inputs[0].embeds, Pointwise())
-        self._aux_ops = CudaOps(inputs[1:], store, constants, row_invariant=row_invariant) if inputs[1:] else None
+        """`arrivals` is the stream's scratch memory for `linear.linear`."""
+        super().__init__(store.spec, rows.tokens, rows.positions, rows.outputs, rows.input_embeds, Pointwise())
+        self._plans, self._sequences, self._arrivals = Plans(rows), rows.sequences, arrivals
+        aux_rows = rows.aux_rows
+        self._aux_ops = aux_rows and CudaOps(aux_rows, arrivals, store, constants, row_invariant=row_invariant)
         self._store = store
         self._constants = constants
         self._row_invariant = row_invariant
@@ -114,14 +112,13 @@ class CudaOps(TorchOps):
         staged = self._stage(x, matrix, norm)
         if self._row_invariant or len(x) <= _CUBLAS_ROWS or matrix.input_dtype != torch.bfloat16:
             residual = None if residual is None else residual.contiguous()
-            return linear.linear(staged, matrix, self._constants.arrivals, activation=activation, residual=residual)
+            return linear.linear(staged, matrix, self._arrivals, activation=activation, residual=residual)
         y = functional.linear(staged.values, matrix.weight, None if matrix.bias is None else matrix.bias.bfloat16())
         y = pointwise.apply(activation, y[:, 0::2], y[:, 1::2], dtype=y.dtype) if matrix.gated else y
         return self.add(y, residual) if residual is not None else y if matrix.gated else y.float()
 
     def linear_blocks(self, x: torch.Tensor, matrix: Any, most: int) -> torch.Tensor:
-        blocks = self._plans[Blocks(most)].blocks
-        return linear.linear(self._stage(x, matrix), matrix, self._constants.arrivals, blocks=blocks)
+        return linear.linear(self._stage(x, matrix), matrix, self._arrivals, blocks=self._plans.blocks(most))
 
     def experts(
         self,
@@ -134,7 +131,7 @@ class CudaOps(TorchOps):
         activation: Activation,
         routing: Routing,
     ) -> torch.Tensor:
-        (rows, count), top_k, arrivals = router_logits.shape, routing.top_k, self._constants.arrivals
+        (rows, count), top_k, arrivals = router_logits.shape, routing.top_k, self._arrivals
         shared, mean_rows = tiles.shared_bytes(x.device), rows * top_k // count
         products = (linear.product_of(matrix, count, top_k) for matrix in (gate_up, down))
         job_rows = min(tiles.choose_tile(product, mean_rows, shared).rows for product in products)
@@ -153,19 +150,19 @@ class CudaOps(TorchOps):
         scale: float,
         options: AttentionOptions = PLAIN_ATTENTION,
     ) -> torch.Tensor:
-        queries, paths = self._apply_rope_and_write_kv(qkv, rope_table, layer, query_norm, key_norm, options)
-        borders = self._constants.array(chunk_borders(paths.window))
+        queries, plan = self._apply_rope_and_write_kv(qkv, rope_table, layer, query_norm, key_norm, options)
+        window, cache = self._attention_cache(layer).window, self._store.entries[layer]
+        borders = self._constants.array(chunk_borders(window))
         sinks = None if options.sinks is None else self._constants.array(options.sinks)
         # The result has the type that the latest matrix took, so the output projection need not convert it.
         dtype = self._latest[2].values.dtype if self._latest else torch.float32
-        cache, plan = self._store.entries[layer], self._plans[paths]
-        return attention.attend(queries, cache, plan, borders, sinks, scale, dtype, windowed=bool(paths.window))
+        return attention.attend(queries, cache, plan, borders, sinks, scale, dtype, windowed=bool(window))
 
     def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
         self._apply_rope_and_write_kv(keys_values, rope_table, layer, None, key_norm, PLAIN_ATTENTION)
 
     def short_conv(self, x: torch.Tensor, layer: int, kernel: Floats) -> torch.Tensor:
-        taps = self._plans[Convolution(self._taps(layer))].taps
+        taps = self._plans.taps(self._taps(layer))
         return recurrent.short_conv(x, self._store.entries[layer].values, taps, self._constants.array(kernel))
 
     def gated_delta(self, mixed: torch.Tensor, controls: torch.Tensor, layer: int, rule: DeltaRule) -> torch.Tensor:
@@ -173,7 +170,7 @@ class CudaOps(TorchOps):
         inputs, gates = mixed.tensor_split([rule.kernel.shape[1]], 1)
         cache, plan = (
             (self._store.entries[layer].values, self._store.states[layer]),
-            self._plans[Scan(self._taps(layer))],
+            self._plans.scan(self._taps(layer)),
         )
         read = recurrent.gated_delta(inputs, controls, *cache, plan, arrays, rule.key_heads, tiled=rule.tiled)
         return self.gate(self.rms_norm(read, rule.norm).view(gates.shape), gates, "silu")
@@ -193,10 +190,11 @@ class CudaOps(TorchOps):
         query_norm: Norm | None,
         key_norm: Norm | None,
         options: AttentionOptions,
-    ) -> tuple[torch.Tensor, Paths]:
+    ) -> tuple[torch.Tensor, AttentionPlan]:
         norms = [norm and self._constants.norm(norm) for norm in (query_norm, key_norm, options.value_norm)]
-        paths, cache = Paths(self._attention_cache(layer).window, options.outputs_only), self._store.entries[layer]
-        return heads.apply_rope_and_write_kv(x, rope_table, norms, cache, self._plans[paths].records, options), paths
+        plan = self._plans.attention(self._attention_cache(layer).window, outputs_only=options.outputs_only)
+        cache = self._store.entries[layer]
+        return heads.apply_rope_and_write_kv(x, rope_table, norms, cache, plan.records, options), plan
 
     def _taps(self, layer: int) -> int:
         cache = self._cache_spec[layer]

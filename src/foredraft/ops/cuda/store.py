@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from foredraft.ops.cache_spec import KV_GROUP, CacheSpec, LayerCache, RecurrentCache, is_transient, state_shapes
+from foredraft.ops.cuda.kernels.move import move_slots
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import KVCacheDType
 
@@ -51,7 +52,7 @@ class CudaStore:
 
     def move(self, sources: torch.Tensor, destinations: torch.Tensor, *, transient: bool) -> None:
         for stack in self._stacks[transient]:
-            stack.index_copy_(1, destinations, stack.index_select(1, sources))
+            move_slots(stack, sources.contiguous(), destinations.contiguous())
 
 
 def page_bytes(spec: CacheSpec, dtype: KVCacheDType) -> int:

@@ -15,11 +15,11 @@ import triton
 import triton.language as tl
 
 from foredraft.ops.cuda.kernels import launch
-from foredraft.ops.cuda.kernels import records as columns
 from foredraft.ops.cuda.kernels.dequantize import signed_byte
 from foredraft.ops.cuda.kernels.heads import block_dim
-from foredraft.ops.cuda.kernels.records import FIELDS, PAGE, SCALE_GROUP
+from foredraft.ops.cuda.layout import records as columns
 from foredraft.ops.cuda.layout.attention import TILE_KEYS, AttentionPlan
+from foredraft.ops.cuda.layout.records import FIELDS, PAGE, SCALE_GROUP
 from foredraft.ops.cuda.store import Entries
 
 MAX_HEAD_DIM = 512

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from foredraft.ops.cache_spec import KV_GROUP
 from foredraft.ops.cuda.kernels import launch
-from foredraft.ops.cuda.kernels.records import FIELDS, POSITION, SCALE_GROUP, SLOT
-from foredraft.ops.cuda.layout.sections import capacity
+from foredraft.ops.cuda.layout.buckets import capacity
+from foredraft.ops.cuda.layout.records import FIELDS, POSITION, SCALE_GROUP, SLOT
 from foredraft.ops.cuda.store import Entries
 from foredraft.ops.protocol import AttentionOptions, Norm
 

@@ -27,7 +27,7 @@ class DeltaConstants(NamedTuple):
 
 
 def short_conv(x: torch.Tensor, records: torch.Tensor, taps: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
-    """See `Ops.short_conv`. `taps` is the section `Convolution`."""
+    """See `Ops.short_conv`. `taps` comes from `list_taps`."""
     before, after, inputs = x.chunk(3, 1)
     _write(before, inputs, records, taps, multiply=True)
     result = x.new_empty(after.shape, dtype=torch.float32)
@@ -57,11 +57,11 @@ def gated_delta(
     shape |= {"BLOCK_KEYS": block_keys} | launch.options(mixed.device)
 
     prepared = records.new_empty((tokens, channels + 2 * heads))
+    result, columns = records.new_empty((rows * heads, value_dim)), min(block_values, _STATE_BLOCK // block_keys)
     _prepare[triton.cdiv(tokens, _BLOCK_TOKENS), heads](
-        records, plan.taps, *constants, prepared, tokens,
+        records, plan.taps, *constants, prepared, result, tokens, rows,
         TAPS=taps, BLOCK_TOKENS=_BLOCK_TOKENS, BLOCK_VALUES=block_values, **shape,
     )  # fmt: skip
-    result, columns = records.new_empty((rows * heads, value_dim)), min(block_values, _STATE_BLOCK // block_keys)
     _scan[triton.cdiv(value_dim, columns), heads, len(plan.sequences)](
         prepared, states, plan.sequences, plan.steps, result, rows, BLOCK_VALUES=columns, num_warps=1, **shape
     )
@@ -133,16 +133,17 @@ def _offsets(
     return query, KEYS + query, 2 * KEYS + head * VALUE_DIM, b, b + HEADS, 2 * KEYS + HEADS * (VALUE_DIM + 2)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "rows"])
 def _prepare(
-    records, taps, kernel, rates, dt_bias, prepared, tokens,
+    records, taps, kernel, rates, dt_bias, prepared, result, tokens, rows,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TILED: tl.constexpr,
     TAPS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_VALUES: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """Compute all that does not depend on the state, laid out like a record. b becomes a strength, and a a decay.
 
-    Value heads that share a key head all store the same query and key.
+    Value heads that share a key head all store the same query and key. No scan reaches a row of padding, so its result
+    is cleared here.
     """
     token, head = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None], tl.program_id(1)
     query, key, value, b, a, width = _offsets(head, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TILED)
@@ -150,6 +151,9 @@ def _prepare(
     slot = tl.load(taps + TAPS - 1, token < tokens, other=-1).to(tl.int64)
     present, keys, values = slot >= 0, tl.arange(0, BLOCK_KEYS)[None, :], tl.arange(0, BLOCK_VALUES)[None, :]
     launch.wait_for_inputs(PDL)
+    tl.store(
+        result + (token * HEADS + head) * VALUE_DIM + values, 0.0, ~present & (token < rows) & (values < VALUE_DIM)
+    )
     if tl.max(slot) < 0:
         return
 

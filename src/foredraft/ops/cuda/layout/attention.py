@@ -4,80 +4,44 @@ A row's path is cut into *chunks* at fixed indices. Each chunk has a softmax of 
 from the first to the last. It therefore makes no difference whether one program takes all of a row's chunks, as in a
 prefill, or each has a program of its own, as in decoding after a long prompt.
 
-Adjacent rows of one sequence whose prefixes end in the same chunk are a *group*, which reads its keys once. A *piece*
-is a group and some of its chunks. Only a group's first piece may have several chunks, and its last chunk is always
-a piece of its own, since draft tokens go on with that chunk's softmax.
+Up to 64 adjacent rows of one sequence are a *group*, which reads its keys once. A *piece* is a group and some of its
+chunks. Only a group's first piece may have several chunks. A draft token goes on with the softmax of the chunk in which
+its prefix ends, so that chunk should be a piece of its own. Where it is not, the row reads the chunk by itself.
 """
 
-from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
 
-from foredraft.ops.cuda.layout.sections import Array, Ints, bucket, capacity, end_to_end, output_bucket, padded
-from foredraft.ops.rows import Rows, locate
+from foredraft.ops.cuda.layout import records as columns
+from foredraft.ops.cuda.layout.buckets import capacity
+from foredraft.ops.cuda.layout.paths import count_ancestors, find_rows, locate
+from foredraft.ops.cuda.layout.records import FIELDS, Field, Piece
+from foredraft.ops.row_arrays import RowArrays
+from foredraft.ops.rows import PAGE_SIZE
 
 TILE_KEYS = 64
 """The kernels' tiles of keys have this size, or a size that divides it."""
+GROUP_ROWS = 64
 
-_SHORTEST_CHUNK = 128
-_CHUNKS_PER_DOUBLING = 8
+_SHORTEST_CHUNK, _CHUNKS_PER_DOUBLING = tl.constexpr(128), tl.constexpr(8)
 _LONGEST_PATH = 1 << 24
-_GROUP_ROWS = 64
-_SPARE_PIECES = 32  # With a program for each KV head, this many pieces fill a GPU.
-_MOST_PIECES_PER_ROW, _SPARE_PARTIALS = 64, 2048  # These bound the memory for the pieces' results.
-_MIN_LIST_ENTRIES = 1 << 12
-
-
-class Field(IntEnum):
-    """The columns of a row's record. Its path is its prefix and then its ancestors."""
-
-    SLOT = 0
-    """The slot of the whole KV cache to which the row writes, or -1 for a row of padding."""
-    POSITION = 1
-    PAGE_TABLE = 2
-    """The index in `lists` at which the page table of the row's sequence begins."""
-    ANCESTORS = 3
-    """The index in `lists` at which the row's ancestor slots begin."""
-    PREFIX = 4
-    """The length of its prefix."""
-    START = 5
-    """The index on its path at which its window begins."""
-    SHARED = 6
-    """The pieces cover its path up to this index. The row reads the remaining keys by itself."""
-    LENGTH = 7
-    """The length of its path."""
-    CHUNK = 8
-    """The chunk in which its prefix ends."""
-    FIRST_PARTIAL = 9
-    """Where the result of its first piece lies among all partial results. Those of the others follow."""
-    PARTIALS = 10
-    """The number of its pieces."""
-
-
-class Piece(IntEnum):
-    FIRST_ROW = 0
-    ROWS = 1
-    """The number of rows. It is 0 in a piece that is only padding."""
-    INDEX = 2
-    """Its number among the pieces of its group."""
-    FIRST_CHUNK = 3
-    LAST_CHUNK = 4
-    BEGIN = 5
-    END = 6
-    """None of the group's rows shares a key outside [BEGIN, END)."""
+_SPARE_PIECES = 256  # Few groups share this many pieces, so that one long context among short ones fills a GPU.
+_LEAST_PIECES, _MOST_PIECES = 4, 64  # for each group
+_SPARE_PARTIALS = 2048  # This bounds the memory for the pieces' results.
 
 
 class AttentionPlan(NamedTuple):
-    records: Array
+    records: torch.Tensor
     """[rows, len(Field)]"""
-    pieces: Array
-    """[pieces, len(Piece)]"""
-    lists: Array
+    pieces: torch.Tensor
+    """[pieces, len(Piece)]. Every group has room for the same number."""
+    lists: torch.Tensor
     """Every sequence's page table and then every row's ancestor slots, end to end."""
     partials: int
     """The room for partial results."""
@@ -85,90 +49,130 @@ class AttentionPlan(NamedTuple):
     """No group has more rows than this."""
 
 
-class _Group(NamedTuple):
-    rows: list[int]
-    chunks: range
-    begin: int
-    end: int
-
-
 @cache
-def chunk_borders(window: int | None) -> Ints:
+def chunk_borders(window: int | None) -> NDArray[np.int32]:
     """The index at which each chunk begins. Chunks grow with the index, so that any context has a few dozen at most."""
-    borders, length = [0], _SHORTEST_CHUNK
+    borders, length = [0], _SHORTEST_CHUNK.value
     while borders[-1] < _LONGEST_PATH:
-        if min(borders[-1], window or _LONGEST_PATH) >= 2 * _CHUNKS_PER_DOUBLING * length:
+        if min(borders[-1], window or _LONGEST_PATH) >= 2 * _CHUNKS_PER_DOUBLING.value * length:
             length *= 2
         borders.append(borders[-1] + length)
     return np.array(borders, np.int32)
 
 
-@dataclass(frozen=True)
-class Paths:
-    """The section for the attention layers with one window. With `outputs_only` it has just the rows with logits."""
-
-    window: int | None
-    outputs_only: bool = False
-
-    def plan(self, rows: Rows) -> AttentionPlan:
-        chosen = rows.outputs if self.outputs_only else range(len(rows))
-        size = output_bucket(rows) if self.outputs_only else bucket(len(rows))
-        tables = (self.window and rows.transient_tables) or rows.tables
-        lists, starts = end_to_end([*tables, *rows.ancestor_slots])
-        borders, records = chunk_borders(self.window).data, []
-        for row in chosen:
-            sequence, prefix, drafted = rows.sequences[row], rows.prefixes[row], len(rows.ancestor_slots[row])
-            # A row reads by itself any tile that holds one of its ancestors, so its tiles are those of plain decoding.
-            shared, length = prefix - prefix % TILE_KEYS if drafted else prefix, prefix + drafted
-            start, chunk = max(0, length - (self.window or length)), max(0, bisect_left(borders, prefix) - 1)
-            place = locate(tables[sequence], rows.slots[row]), rows.positions[row]
-            records.append([*place, starts[sequence], starts[len(tables) + row], prefix, start, shared, length, chunk])
-
-        groups = _groups(records, borders)
-        room = capacity(min(sum(len(group.chunks) for group in groups), 2 * len(groups) + _SPARE_PIECES), 4)
-        partials = max(2 * size, min(_MOST_PIECES_PER_ROW * size, _SPARE_PARTIALS))
-        pieces = _share_out(groups, _most_pieces(groups, room, partials), records)
-        return AttentionPlan(
-            records=padded(records, size, len(Field), fill=[-1] + [0] * (len(Field) - 1)),
-            pieces=padded(pieces, room, len(Piece)),
-            lists=padded(lists, capacity(len(lists), _MIN_LIST_ENTRIES)),
-            partials=partials,
-            group_rows=capacity(max((len(group.rows) for group in groups), default=1), 1),
-        )
+def plan_attention(rows: RowArrays, window: int | None, *, outputs_only: bool = False) -> AttentionPlan:
+    """The plan for the layers with one window. With `outputs_only` it has just the rows with logits."""
+    tables = rows.transient_tables if window and rows.transient_tables is not None else rows.tables
+    count = len(rows.outputs if outputs_only else rows.tokens)
+    group_rows = capacity(min(rows.most_rows, count, GROUP_ROWS), 1)
+    groups, group_count = _output_groups(rows, group_rows) if outputs_only else _groups(rows)
+    room = _pieces_per_group(count, group_count, tables.shape[1] * PAGE_SIZE, window)
+    lists = torch.cat([tables.flatten(), rows.ancestor_slots.flatten()]).int()
+    records, pieces = lists.new_empty((count, len(Field))), lists.new_empty((group_count * room, len(Piece)))
+    _plan_attention[(group_count,)](
+        groups, rows.outputs if outputs_only else None, rows.positions, rows.sequences, rows.slots, rows.prefixes,
+        lists, records, pieces, count, tables.shape[1], tables.numel(), rows.ancestor_slots.shape[1],
+        window or _LONGEST_PATH, room, TILE=TILE_KEYS, BLOCK_ROWS=GROUP_ROWS, BLOCK_PIECES=_MOST_PIECES,
+    )  # fmt: skip
+    return AttentionPlan(records, pieces, lists, count * room, group_rows)
 
 
-def _groups(records: list[list[int]], borders: memoryview) -> list[_Group]:
-    groups = []
-    keys = [(record[Field.PAGE_TABLE], record[Field.CHUNK]) for record in records]
-    for (_, chunk), members in groupby(range(len(records)), keys.__getitem__):
-        adjacent = list(members)
-        for first in range(0, len(adjacent), _GROUP_ROWS):
-            own = adjacent[first : first + _GROUP_ROWS]
-            begin, end = min(records[row][Field.START] for row in own), max(records[row][Field.SHARED] for row in own)
-            groups.append(_Group(own, range(min(chunk, bisect_right(borders, begin) - 1), chunk + 1), begin, end))
-    return groups
+def _groups(rows: RowArrays) -> tuple[torch.Tensor, int]:
+    """Each row's group, and the number of groups. Some may have no rows."""
+    count, sequences = len(rows.tokens), len(rows.tables)
+    if min(rows.most_rows, count) <= GROUP_ROWS:
+        return rows.sequences, sequences
+    cuts = torch.arange(count, device=rows.sequences.device) // GROUP_ROWS
+    return rows.sequences + cuts, sequences + (count - 1) // GROUP_ROWS
 
 
-def _most_pieces(groups: list[_Group], pieces: int, partials: int) -> int:
-    """The highest limit on the pieces of a group with which they and their results all fit. It is at least 2."""
-
-    def overflows(limit: int) -> bool:
-        counts = [min(limit, len(group.chunks)) for group in groups]
-        results = sum(count * len(group.rows) for count, group in zip(counts, groups, strict=True))
-        return sum(counts) > pieces or results > partials
-
-    most = max((len(group.chunks) for group in groups), default=1)
-    return bisect_left(range(most), True, key=overflows) - 1 if overflows(most) else most
+def _output_groups(rows: RowArrays, group_rows: int) -> tuple[torch.Tensor, int]:
+    """The same for the outputs, which may come in any order. A group has the number of its first output."""
+    places = torch.arange(len(rows.outputs), device=rows.outputs.device)
+    if group_rows > 1:
+        sequences = rows.sequences[rows.outputs]
+        firsts = (places * (sequences != sequences.roll(1))).cummax(0).values
+        places = places - (places - firsts) % group_rows
+    return places, len(places)
 
 
-def _share_out(groups: list[_Group], most: int, records: list[list[int]]) -> list[tuple[int, ...]]:
-    """List the pieces, and complete each row's record with the place of its partial results."""
-    pieces: list[tuple[int, ...]] = []
-    partials = 0
-    for rows, chunks, begin, end in groups:
-        for index, last in enumerate(lasts := chunks[-most:]):
-            pieces.append((rows[0], len(rows), index, last if index else chunks[0], last, begin, end))
-        for row in rows:
-            records[row] += partials, len(lasts)
-            partials += len(lasts)
-    return pieces
+def _pieces_per_group(rows: int, groups: int, longest: int, window: int | None) -> int:
+    chunks = int(chunk_borders(window).searchsorted(longest))
+    if window:
+        chunks = min(chunks, window // _SHORTEST_CHUNK.value + 3)
+    useful = max(_LEAST_PIECES, _SPARE_PIECES // groups)
+    return max(1, min(chunks, useful, _MOST_PIECES, max(2, _SPARE_PARTIALS // rows)))
+
+
+@triton.jit
+def _chunk_of(indices, window):
+    """The number and the first index of the chunk that holds each index; see `chunk_borders`."""
+    limits = 2 * _CHUNKS_PER_DOUBLING * _SHORTEST_CHUNK << tl.arange(0, 16)
+    doublings = tl.sum((tl.minimum(indices, window)[:, None] >= limits[None, :]).to(tl.int32), 1)
+    length = (tl.zeros_like(doublings) + _SHORTEST_CHUNK) << doublings
+    return indices // length + _CHUNKS_PER_DOUBLING * doublings, indices - indices % length
+
+
+@triton.jit(
+    do_not_specialize=[
+        "groups", "outputs", "positions", "sequences", "slots", "prefixes", "count", "pages", "first_ancestor", "depth",
+        "window", "room",
+    ]
+)  # fmt: skip
+def _plan_attention(
+    groups, outputs, positions, sequences, slots, prefixes, lists, records, pieces, count, pages, first_ancestor, depth,
+    window, room, TILE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PIECES: tl.constexpr,
+):  # fmt: skip
+    """Each program writes the records and the pieces of one group."""
+    group = tl.program_id(0)
+    first_row, end_row, first_real, end_real = find_rows(groups, group, outputs, slots, count)
+
+    # A row of padding has no keys and no pieces, but a piece that spans it stores a result for it.
+    for block in range(first_row, end_row, BLOCK_ROWS):
+        spare = block + tl.arange(0, BLOCK_ROWS)[:, None]
+        field = tl.arange(0, 16)[None, :]
+        blank = tl.where(field == columns.SLOT, -1, tl.where(field == columns.FIRST_PARTIAL, spare * room, 0))
+        tl.store(records + spare * FIELDS + field, blank, (spare < end_row) & (field < FIELDS))
+    tl.debug_barrier()
+
+    place = first_real + tl.arange(0, BLOCK_ROWS)
+    row = place if outputs is None else tl.load(outputs + place, place < end_real, other=0).to(tl.int32)
+    slot = tl.load(slots + row, place < end_real, other=-1).to(tl.int32)
+    real = slot >= 0
+    table = tl.load(sequences + row, real, other=0).to(tl.int32) * pages
+    prefix, ancestors = tl.load(prefixes + row, real, other=0).to(tl.int32), first_ancestor + row * depth
+    length = prefix + count_ancestors(lists + ancestors, real, depth)
+    start, is_draft = tl.maximum(length - window, 0), length > prefix
+    # A row reads by itself any tile that holds one of its ancestors, so its tiles are those of plain decoding.
+    shared = tl.where(is_draft, prefix - prefix % TILE, prefix)
+    chunk, border = _chunk_of(tl.maximum(prefix - 1, 0), window)
+
+    last_chunk = tl.max(chunk)
+    first_chunk = tl.min(tl.where(real, _chunk_of(start, window)[0], last_chunk))
+    first_chunk = tl.minimum(first_chunk, last_chunk)
+    used = tl.minimum(last_chunk - first_chunk + 1, room)
+    joint = last_chunk - used + 1  # The first piece ends with this chunk.
+    alone = is_draft & (chunk <= joint) & ((chunk < joint) | (joint > first_chunk))
+    shared = tl.where(alone, border, shared)
+
+    record = records + place * FIELDS
+    tl.store(record + columns.SLOT, locate(lists + table, slot), real)
+    tl.store(record + columns.POSITION, tl.load(positions + row, real, other=0), real)
+    tl.store(record + columns.PAGE_TABLE, table, real)
+    tl.store(record + columns.ANCESTORS, ancestors, real)
+    tl.store(record + columns.PREFIX, prefix, real)
+    tl.store(record + columns.START, start, real)
+    tl.store(record + columns.SHARED, shared, real)
+    tl.store(record + columns.LENGTH, length, real)
+    tl.store(record + columns.CHUNK, chunk - alone.to(tl.int32), real)
+    tl.store(record + columns.PARTIALS, tl.maximum(chunk - joint, 0) + 1, real)
+
+    index = tl.arange(0, BLOCK_PIECES)
+    piece, inside = pieces + (group * room + index) * columns.PIECE_FIELDS, index < room
+    tl.store(piece + columns.FIRST_ROW, first_real, inside)
+    tl.store(piece + columns.ROWS, tl.where(index < used, tl.maximum(end_real - first_real, 0), 0), inside)
+    tl.store(piece + columns.INDEX, index, inside)
+    tl.store(piece + columns.FIRST_CHUNK, tl.where(index == 0, first_chunk, joint + index), inside)
+    tl.store(piece + columns.LAST_CHUNK, joint + index, inside)
+    tl.store(piece + columns.BEGIN, tl.min(tl.where(real, start, tl.max(start))), inside)
+    tl.store(piece + columns.END, tl.max(shared), inside)
