@@ -55,7 +55,7 @@ def scripted(model, text, depth, wrong=(), **settings):
 def assert_idle(llm, *, drafter_failed=False):
     """Nothing runs or waits, and every page is accounted for."""
     llm._runtime.driver.between_steps(lambda: None)  # An interrupted call does not wait for the step under way.
-    assert (engine_of(llm).drafting.failures > 0) == drafter_failed
+    assert (engine_of(llm).drafting.failures.count > 0) == drafter_failed
     scheduler = engine_of(llm).scheduler
     assert not scheduler.running
     assert all(request.done for request in scheduler.waiting)

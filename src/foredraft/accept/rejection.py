@@ -3,33 +3,21 @@
 The output follows the target's distribution, but which sample it is depends on the drafts.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from foredraft.ops.protocol import Floats
 
 
-def rejection(
-    drafts: Sequence[tuple[int, Floats]],
-    target_probs: Callable[[int], Floats],
-    uniform: Callable[[str], float],
-    draw: Callable[[int], int],
-) -> Iterator[tuple[int, int | None]]:
-    """Yield tokens as `match` does, for a chain whose node i + 1 is `drafts[i]`.
+def rejection(token: int, draft_probs: Floats, target_probs: Floats, uniform: Callable[[str], float]) -> int | None:
+    """The next token, given a draft token that was sampled from `draft_probs`.
 
-    Each draft token x comes with the distribution q that it was sampled from, and is accepted with probability
-    min(1, p(x) / q(x)), where p is `target_probs(node)`. After a rejection, the token is sampled in proportion to
-    max(0, p - q). `draw(node)` samples p, and `uniform(purpose)` gives a fresh number in [0, 1) at each position.
+    The draft token x is kept with probability min(1, p(x) / q(x)). Otherwise the token is sampled in proportion to
+    max(0, p - q). If that is 0 everywhere, as when the two differ only by rounding, the result is None, and the caller
+    should sample p. `uniform(purpose)` gives a fresh number in [0, 1).
     """
-    for node, (token, draft_probs) in enumerate(drafts):
-        probs = target_probs(node)
-        if not uniform("accept") * float(draft_probs[token]) < probs[token]:
-            residual = np.maximum(probs - draft_probs, 0).cumsum(dtype=np.float64)
-            if not residual[-1] > 0:  # The two differ only by rounding, or one holds NaN.
-                yield draw(node), None
-            else:
-                yield int(residual.searchsorted(uniform("residual") * residual[-1], side="right")), None
-            return
-        yield token, node + 1
-    yield draw(len(drafts)), None
+    if uniform("accept") * float(draft_probs[token]) < target_probs[token]:
+        return token
+    residual = np.maximum(target_probs - draft_probs, 0).cumsum(dtype=np.float64)
+    return int(residual.searchsorted(uniform("residual") * residual[-1], side="right")) if residual[-1] > 0 else None

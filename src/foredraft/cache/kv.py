@@ -1,11 +1,11 @@
 """A model's KV cache: the keys and values themselves. `pages.py` decides which page belongs to which sequence."""
 
-from collections.abc import Sequence
-
 from foredraft.cache.transient import TransientPages, TransientSize
+from foredraft.ops.arrays import Array
 from foredraft.ops.cache_spec import CacheSpec, is_transient, reach
 from foredraft.ops.protocol import Backend, Forward, Runner
-from foredraft.ops.rows import locate
+from foredraft.ops.row_arrays import RowArrays
+from foredraft.ops.rows import PAGE_SIZE, Rows
 
 
 class KVCache:
@@ -29,26 +29,35 @@ class KVCache:
         return self.transient.pages.touched * page + self.transient.states.touched * state
 
     def compile(self, forward: Forward) -> Runner:
-        """Turn a forward function into a pass that reads and writes this cache."""
+        """Turn a forward function into a pass that reads and writes this cache.
+
+        `RowArrays` must come with their transient tables and states.
+        """
         run, transient = self._backend.compile(forward, self._store), self.transient
-        return (lambda rows: run(transient.resolve(rows))) if transient else run
+        return (lambda rows: run(transient.resolve(rows) if isinstance(rows, Rows) else rows)) if transient else run
 
     def compile_without_cache(self, forward: Forward) -> Runner:
         """The same for a pass that attends to nothing, so that any pages will do for its rows."""
         return self._backend.compile(forward, self._store)
 
-    def commit(self, pages: Sequence[int], path: Sequence[int], start: int) -> None:
-        """Make the accepted path of a draft tree part of its sequence.
+    def move(self, rows: RowArrays, slots: Array) -> None:
+        """Move what each row has written to another slot of its sequence, or leave it if that is -1.
 
-        `path` lists the slots of the accepted nodes in rising order. What they hold moves to consecutive slots from
-        `start` on, where plain decoding would have written it. Rejected nodes are simply overwritten later.
+        This makes the accepted paths of a batch's trees part of their sequences, as part of a launch. Rejected nodes
+        are simply overwritten later. A slot may not be moved after another has been moved into it.
         """
-        if not (moves := [(old, new) for new, old in enumerate(path, start) if new != old]):
-            return
-        self._copy(pages, moves, transient=False)
-        if self._transient_layers:
-            self._copy(self.transient.translate(pages) if self.transient else pages, moves, transient=True)
+        xp, sequences, sources = self._backend.arrays, rows.sequences, rows.slots
+        if xp.on_host:
+            if not len(moved := (slots >= 0).nonzero()[0]):
+                return
+            sequences, sources, slots = sequences[moved], sources[moved], slots[moved]
 
-    def _copy(self, pages: Sequence[int], moves: Sequence[tuple[int, int]], *, transient: bool) -> None:
-        sources, destinations = ([locate(pages, slot) for slot in slots] for slots in zip(*moves, strict=True))
-        self._store.copy(sources, destinations, transient=transient)
+        def copy(tables: Array, *, transient: bool) -> None:
+            old, new = (
+                tables[sequences, each // PAGE_SIZE] * PAGE_SIZE + each % PAGE_SIZE for each in (sources, slots)
+            )
+            self._store.copy(old, xp.where(slots >= 0, new, -1), transient=transient)
+
+        copy(rows.tables, transient=False)
+        if self._transient_layers:
+            copy(rows.tables if rows.transient_tables is None else rows.transient_tables, transient=True)

@@ -70,12 +70,14 @@ class PagePool:
     def grow(self, table: PageTable, slots: int) -> bool:
         """Add pages until the table has this many slots. Adds none, and returns False, if there are too few."""
         missing = pages_for(slots) - len(table.pages)
+        if missing <= 0:
+            return True
         if missing > self.available:
             return False
-        if missing > 0 and self.transient and not self.transient.has_room(table, pages_for(slots), self.size):
+        if self.transient and not self.transient.has_room(table, pages_for(slots), self.size):
             return False
         table.pages += (self._allocate() for _ in range(missing))
-        if missing > 0 and self.transient:
+        if self.transient:
             self.transient.resize(table)
         return True
 

@@ -166,28 +166,35 @@ class TransientPages:
             for part in parts
             for sequence, slot in zip(part.sequences, part.slots, strict=True)
         }
+        self.lend(written)
+        resolved = [replace(part, transient_tables=list(map(self.translate, part.tables))) for part in parts]
+        lengths = [0] * len(rows.tables)
+        for sequence, prefix in zip(rows.sequences, rows.prefixes, strict=True):
+            lengths[sequence] = max(lengths[sequence], prefix)
+        states = self.plan_states(rows.tables, lengths) if self.size.states else rows.states
+        return replace(resolved[0], aux_rows=resolved[1] if resolved[1:] else None, states=states)
+
+    def lend(self, written: set[int]) -> None:
+        """Give these pages their transient pages. Those of a prompt's chunk last only until the next call."""
         for page in written - self.pages.ids.keys():
             self._lend(self.pages, page, written)
-        resolved = [replace(part, transient_tables=list(map(self.translate, part.tables))) for part in parts]
-        states = self._plan_states(rows) if self.size.states else rows.states
-        return replace(resolved[0], aux_rows=resolved[1] if resolved[1:] else None, states=states)
 
     def translate(self, pages: Sequence[int]) -> list[int]:
         """The transient page of each page. One that has none is never read, so any id will do for it."""
         ids = self.pages.ids
         return [ids.get(page, 0) for page in pages]
 
-    def _plan_states(self, rows: Rows) -> list[Sequence[tuple[int, int]]]:
-        """Each sequence saves its state at its last page border, and at those of its checkpoints if there is room."""
-        lengths = [0] * len(rows.tables)
-        for sequence, prefix in zip(rows.sequences, rows.prefixes, strict=True):
-            lengths[sequence] = max(lengths[sequence], prefix)
-        starts = [self._sequences[id(pages)].start for pages in rows.tables]
+    def plan_states(self, tables: Sequence[Sequence[int]], lengths: Sequence[int]) -> list[Sequence[tuple[int, int]]]:
+        """`Rows.states` for a pass that takes these sequences to so many committed tokens.
+
+        Each saves its state at its last page border, and at those of its checkpoints if there is room.
+        """
+        starts = [self._sequences[id(pages)].start for pages in tables]
         borders = [range(start + PAGE_SIZE, end + 1, PAGE_SIZE) for start, end in zip(starts, lengths, strict=True)]
-        last_pages = {_page_before(pages, own[-1]) for pages, own in zip(rows.tables, borders, strict=True) if own}
+        last_pages = {_page_before(pages, own[-1]) for pages, own in zip(tables, borders, strict=True) if own}
         saved, spare = set(last_pages), self.size.states - STATES_PER_SEQUENCE * len(self._sequences)
         plans: list[Sequence[tuple[int, int]]] = []
-        for pages, start, own in zip(rows.tables, starts, borders, strict=True):
+        for pages, start, own in zip(tables, starts, borders, strict=True):
             plan = [(start, self.states.ids[_page_before(pages, start)] if start else 0)]
             for border in own:
                 if (page := _page_before(pages, border)) in self._wanted and len(saved) < len(last_pages) + spare:

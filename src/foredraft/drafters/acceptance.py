@@ -1,5 +1,8 @@
 """Running acceptance rates. They put the draft tokens of every drafter on one scale: the probability of acceptance."""
 
+PRIOR_WEIGHT, RATE_WINDOW = 16, 256
+"""An acceptance rate's prior is worth the first number of samples, and the rate remembers about the second."""
+
 
 class Average:
     """A running mean that starts from a prior worth `weight` samples, and remembers about the last `window`."""
@@ -9,9 +12,10 @@ class Average:
         self._weight = weight
         self._window = window
 
-    def add(self, sample: float) -> None:
-        self._weight = min(self._weight + 1, self._window)
-        self.value += (sample - self.value) / self._weight
+    def add(self, total: float, count: float = 1) -> None:
+        """Add `count` samples, whose sum is `total`."""
+        self._weight = min(self._weight + count, self._window)
+        self.value += (total - count * self.value) / max(self._weight, count)
 
 
 class RateCorrection:
@@ -28,9 +32,12 @@ class RateCorrection:
     def factor(self) -> float:
         return min(1.0, (self._hits + 3) / (self._expected + 3))
 
-    def record(self, hit: bool, expected: float) -> None:
-        self._hits = 0.99 * self._hits + hit
-        self._expected = 0.99 * self._expected + expected
+    def record(self, hits: float, expected: float, count: float = 1) -> None:
+        """Add `count` samples. Among many, the earlier ones have faded as they would have one by one."""
+        kept = 0.99**count
+        share = (1 - kept) / 0.01 / count if count else 0.0
+        self._hits = kept * self._hits + share * hits
+        self._expected = kept * self._expected + share * expected
 
 
 class AcceptanceRate:
@@ -39,7 +46,7 @@ class AcceptanceRate:
     def __init__(self, prior: float, form: RateCorrection) -> None:
         if not 0 <= prior <= 1:  # A child would then rank above its parent, and be verified without it.
             raise ValueError(f"an acceptance rate must be from 0 to 1, not {prior}")
-        self._average = Average(prior, weight=16, window=256)
+        self._average = Average(prior, weight=PRIOR_WEIGHT, window=RATE_WINDOW)
         self._correction = form
 
     @property

@@ -1,16 +1,13 @@
 """The interface between the engine and a drafter: what a drafter is given, and the hooks that it may override."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from foredraft.cache.table import PageTable
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.loading.timing import Measure
-from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Floats
-from foredraft.ops.rows import Rows
 from foredraft.sampling.sampler import Sampler
 
 
@@ -34,6 +31,10 @@ class Context:
     """The most tokens that the reply may still have, if that is known."""
     scope: bytes | None = b""
     """The caller. Its text may serve only requests of the same scope, and with None, no other request at all."""
+    seat: int = 0
+    """A number that no other running sequence has."""
+    in_flight: int = 0
+    """The most tokens that a step has added which the host has not read. It is 0 in `propose`."""
 
     @property
     def free_slots(self) -> int:
@@ -85,41 +86,6 @@ class Budget(Protocol):
         """Report a pass of the draft model and how long it took."""
 
 
-@dataclass(frozen=True)
-class PassSequence:
-    """Where one sequence and its draft tokens lie in the KV cache during a pass of the target."""
-
-    context: Context
-    pages: Sequence[int]
-    length: int
-    """The number of committed tokens. The draft tokens take the next slots, and the extension's rows follow them."""
-    paths: Sequence[tuple[int, ...]]
-    """For the root (entry 0, empty) and each verified node, the slots of the draft tokens down to it."""
-
-
-class PassExtension(ABC):
-    """Rows of a drafter's own that run inside one pass of the target. They must not change the target's results."""
-
-    contexts: Collection[Context]
-    """The sequences that want extra rows. One for which the cache has no room is left out of `run`."""
-
-    @abstractmethod
-    def extra_seconds(self, rows: int) -> float:
-        """How much longer a pass of this many target rows will take."""
-
-    @abstractmethod
-    def extra_slots(self, draft_tokens: int) -> int:
-        """How many cache slots the extra rows of one sequence need."""
-
-    @abstractmethod
-    def run(self, rows: Rows, sequences: Sequence[PassSequence]) -> Sequence[Logits]:
-        """Run the target's `rows` together with the extra rows, and return what `Decoder.forward` would."""
-
-    @abstractmethod
-    def commit(self, context: Context, length: int, node: int) -> None:
-        """The sequence now has `length` tokens, and `node` is the index in `paths` of its last accepted node."""
-
-
 class Drafter:
     """The base class of all drafters. It drafts nothing, which is plain decoding.
 
@@ -134,6 +100,11 @@ class Drafter:
     """Whether its drafts may hold the tokens that a grammar forces."""
 
     @property
+    def reads_tokens(self) -> bool:
+        """Whether `propose` does anything. If not, the engine may draft before the host has the latest tokens."""
+        return True
+
+    @property
     def accuracy(self) -> float:
         """The recent acceptance rate of its first draft token. The engine uses it to decide whether to overlap."""
         return 0.0
@@ -146,14 +117,6 @@ class Drafter:
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         """Add draft tokens to each sequence's empty draft. The engine then chooses which of them to verify."""
-
-    def extend_pass(self, decoding: Mapping[Context, int], prefilled: Sequence[Context]) -> PassExtension | None:
-        """Ask for extra rows in the target's coming pass, or return None.
-
-        `decoding` gives the number of draft tokens that the pass verifies for each sequence, and `prefilled` lists
-        the sequences whose prefill it completes.
-        """
-        return None
 
     def observe(self, verified: Sequence[VerifiedTokens]) -> None:
         """Receive the target's hidden states after each pass, for every request in it, if the kind asked for any."""

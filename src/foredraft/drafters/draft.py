@@ -53,6 +53,7 @@ class Draft:
         self.draft_nodes: list[Node] = []
         """Every node but the root, in the order in which they were added."""
         self._grammar = grammar
+        self._grafts: list[Node] = []
         self._add_forced(self.root)
 
     def add(self, parent: Node, token: int, rate: AcceptanceRate) -> Node:
@@ -74,21 +75,37 @@ class Draft:
         """Up to `max_rows` nodes, likeliest first. No child is likelier than its parent, so every prefix is a tree."""
         return sorted(self.draft_nodes, key=PATH_PROB, reverse=True)[: self.max_rows]
 
+    def graft(self, path: tuple[int, ...], path_prob: float) -> Node:
+        """Stand in for a node of a tree that a model grew from this draft, so that tokens can be added after it."""
+        self._grafts.append(node := Node(path, path_prob=path_prob))
+        self._add_forced(node)
+        return node
+
+    def allows(self, path: Sequence[int], token: int) -> bool:
+        """False if the grammar is known to forbid this token after these."""
+        state = self._grammar and self._grammar.follow(path)
+        return not state or bool(state.allowed()[token])
+
+    def is_forced_after(self, path: Sequence[int]) -> bool:
+        """Whether the grammar allows only one token after these, and this draft has it."""
+        if not self._grammar:
+            return False
+        tops = (top for top in (self.root, *self._grafts) if tuple(path[: len(top.path)]) == top.path)
+        ends = (list(_follow(top, [*path[len(top.path) :], -1]))[-1][0] for top in tops)
+        return any(end.forced and len(end.path) == len(path) for end in ends)
+
     def follow(self, tokens: Sequence[int]) -> Iterator[tuple[Node, int]]:
         """Walk down the tree along `tokens`, yielding each token with the node before it, until the tree ends."""
-        node: Node | None = self.root
-        for token in tokens:
-            if node is None:
-                return
-            yield node, token
-            node = node.children.get(token)
+        return _follow(self.root, tokens)
 
     def learn(self, tokens: Sequence[int]) -> None:
         """Update the acceptance rates from the committed `tokens`. Nodes that were not verified count too."""
-        for node, token in self.follow(tokens):
-            for drafted, child in node.children.items():
-                if child.rate:
-                    child.rate.record(drafted == token)
+        for top in (self.root, *self._grafts):
+            if top.children and tuple(tokens[: len(top.path)]) == top.path:
+                for node, token in _follow(top, tokens[len(top.path) :]):
+                    for drafted, child in node.children.items():
+                        if child.rate:
+                            child.rate.record(drafted == token)
 
     def _child(self, parent: Node, token: int) -> Node:
         if token not in parent.children:
@@ -105,6 +122,15 @@ class Draft:
                 return
             node.forced = self._child(node, token)
             node = node.forced
+
+
+def _follow(top: Node, tokens: Sequence[int]) -> Iterator[tuple[Node, int]]:
+    node: Node | None = top
+    for token in tokens:
+        if node is None:
+            return
+        yield node, token
+        node = node.children.get(token)
 
 
 def _update_path_probs(node: Node, parent_prob: float) -> None:

@@ -10,12 +10,15 @@ that the engine has recently generated at this load. T also grows with the lengt
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
-from operator import sub
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.drafters.acceptance import Average
-from foredraft.drafters.draft import PATH_PROB, Draft, Node
+from foredraft.drafters.draft import Draft
+from foredraft.drafters.grow.payoff import Numbers
 from foredraft.engine.costs import CostCurve, Load
 from foredraft.engine.scheduler import FIXED_DRAFT_ROWS
 
@@ -29,25 +32,35 @@ _FORECAST_DEPTH = 8
 class StepBudget:
     """The budget under a fixed `draft_tokens`: everything is free, so each draft grows to its limits and is verified.
 
-    It implements `drafters.base.Budget`, and adds the methods that only the engine calls.
+    It implements `drafters.grow.payoff.Prices`, and adds the methods that only the engine calls.
     """
 
+    is_priced = False
     pass_seconds = 0.0
     """The predicted duration of the target's pass, with the draft tokens that were selected."""
 
     def min_path_prob(self, drafts: Sequence[Draft]) -> float:
-        return 0.0
+        return self.least_path_prob(_path_probs(drafts))
 
     def worth(self, drafts: Sequence[Draft]) -> float:
-        return sum(node.path_prob for draft in drafts for node in draft.best())
+        return self.worth_of(_path_probs(drafts))
+
+    def least_path_prob(self, path_probs: Numbers) -> float:
+        return 0.0
+
+    def worth_of(self, path_probs: Numbers) -> float:
+        return float(path_probs.sum())
 
     def pass_price(self, rows: float) -> float:
         return 0.0
 
+    def pass_prices(self, rows: NDArray[np.number]) -> Numbers:
+        return np.zeros(len(rows))
+
     def may_probe(self, rows: int) -> bool:
         return False
 
-    def charge(self, rows: int, seconds: float) -> None:
+    def charge(self, rows: int, seconds: float | None = None) -> None:
         pass
 
     def most_rows(self, drafts: int) -> int:
@@ -67,9 +80,9 @@ class StepBudget:
     def surcharge(self, seconds: Callable[[int], float]) -> None:
         """Note that a pass of the target over n rows will take `seconds(n)` longer than usual."""
 
-    def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
-        """Choose the nodes of each draft to verify. A parent comes before its children."""
-        return [draft.best() for draft in drafts]
+    def select(self, path_probs: Numbers) -> int:
+        """How many of the draft tokens with these probabilities to verify, the likeliest first."""
+        return int(np.count_nonzero(path_probs))
 
     def finish(self, seconds: float) -> None:
         """Report how long the target's pass took. Passes with a prefill are not reported, as they are not typical."""
@@ -138,34 +151,38 @@ class _MeasuredBudget(StepBudget):
     rows on hard text and spare them on easy text.
     """
 
+    is_priced = True
+
     def __init__(self, planner: MeasuredPlanner, sequences: int, rows: int, load: Load, hidden_seconds: float) -> None:
         self._planner = planner
         self._sequences = sequences
         self._rows = rows
         self._hidden_seconds = hidden_seconds
         self._load = load
-        self._target: Callable[[int], float] = partial(planner.target, load=load)
-        self._pass: Callable[[int], float] = self._target
-        self._plain_seconds = self._target(sequences)
+        self._extra_seconds: Callable[[int], float] | None = None
+        self._plain_seconds = self.pass_seconds = planner.target(sequences, load)
         self._rate = planner.rate(sequences, self._plain_seconds)
         self._charges: list[tuple[int, float]] = []
-        self._known_prices = [0.0]
+        self._known_prices = np.zeros(1)
         self._drafting_seconds = 0.0
-        self._selected: list[Node] = []
+        self._selected: Numbers = np.zeros(0)
 
-    def min_path_prob(self, drafts: Sequence[Draft]) -> float:
-        chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
-        next_row = self._rows_price(len(chosen) + 1) - self._rows_price(len(chosen))
-        return max(_MIN_PATH_PROB, min(next_row, chosen[-1].path_prob) if chosen else next_row)
+    def least_path_prob(self, path_probs: Numbers) -> float:
+        chosen = self._worth_rows(path_probs)
+        prices = self._row_prices(len(chosen) + 1)
+        next_row = float(prices[-1] - prices[-2])
+        return max(_MIN_PATH_PROB, min(next_row, float(chosen[-1])) if len(chosen) else next_row)
 
-    def worth(self, drafts: Sequence[Draft]) -> float:
-        chosen = self._worth_rows([node for draft in drafts for node in draft.best()])
-        return sum(node.path_prob for node in chosen) - self._rows_price(len(chosen))
+    def worth_of(self, path_probs: Numbers) -> float:
+        chosen = self._worth_rows(path_probs)
+        return float(chosen.sum() - self._row_prices(len(chosen))[-1])
 
     def pass_price(self, rows: float) -> float:
-        seconds = self._planner.drafter(rows, self._load) if self._planner.drafter else 0.0
-        hidden = min(seconds, max(0, self._hidden_seconds - self._drafting_seconds))
-        return self._rate * (seconds - (1 - _HIDDEN_PRICE) * hidden)
+        return float(self._price(self._planner.drafter(rows, self._load) if self._planner.drafter else 0.0))
+
+    def pass_prices(self, rows: NDArray[np.number]) -> Numbers:
+        drafter = self._planner.drafter
+        return self._price(drafter.many(rows, self._load)) if drafter else super().pass_prices(rows)
 
     def may_probe(self, rows: int) -> bool:
         planner = self._planner
@@ -174,59 +191,70 @@ class _MeasuredBudget(StepBudget):
         planner.probe_seconds = 0.0
         return True
 
-    def charge(self, rows: int, seconds: float) -> None:
+    def charge(self, rows: int, seconds: float | None = None) -> None:
         if drafter := self._planner.drafter:
-            self._charges.append((rows, seconds))
-            self._drafting_seconds += drafter(rows, self._load)
+            predicted = drafter(rows, self._load)
+            self._charges.append((rows, seconds or predicted))
+            self._drafting_seconds += predicted
 
     def most_rows(self, drafts: int) -> int:
         """The price of rows bounds their total, so one draft may have more than an equal share."""
         return FIXED_DRAFT_ROWS
 
     def is_resting(self) -> bool:
-        return self._rows_price(1) > _RESTING_PRICE
+        return float(self._row_prices(1)[1]) > _RESTING_PRICE
 
     def finish_drafting(self, seconds: float) -> None:
         """Each pass takes its share of the time between passes, so that the drafter's curve prices that too."""
-        if (drafter := self._planner.drafter) and (charged := sum(each for _, each in self._charges)):
+        if seconds > 0 and (drafter := self._planner.drafter) and (charged := sum(each for _, each in self._charges)):
             for rows, own in self._charges:
                 drafter.observe(rows, own * seconds / charged, self._load)
         self._charges = []
 
     def reserve(self, rows: int) -> None:
         self._rows += rows
-        self._known_prices = [0.0]
+        self._known_prices = np.zeros(1)
 
     def surcharge(self, seconds: Callable[[int], float]) -> None:
-        self._pass = lambda rows: self._target(rows) + seconds(rows)
-        self._known_prices = [0.0]
+        self._extra_seconds, self._known_prices = seconds, np.zeros(1)
 
-    def select(self, drafts: Sequence[Draft]) -> list[list[Node]]:
-        best = super().select(drafts)
-        self._selected = self._worth_rows([node for nodes in best for node in nodes])
+    def select(self, path_probs: Numbers) -> int:
+        self._selected = self._worth_rows(path_probs)
         self.pass_seconds = self._pass(self._rows + len(self._selected))
-        selected = set(self._selected)
-        return [[node for node in nodes if node in selected] for nodes in best]
+        return len(self._selected)
 
     def finish(self, seconds: float) -> None:
-        expected = self._sequences + sum(node.path_prob for node in self._selected)
+        expected = self._sequences + float(self._selected.sum())
         self._planner.record(self._sequences, self._plain_seconds, expected, self.pass_seconds + self._drafting_seconds)
-        rows = self._rows + len(self._selected)
-        self._planner.target.observe(rows, seconds * self._target(rows) / self._pass(rows), self._load)
+        rows, target = self._rows + len(self._selected), self._planner.target
+        if seconds > 0:
+            target.observe(rows, seconds * target(rows, self._load) / self._pass(rows), self._load)
 
-    def _row_prices(self, most: int) -> list[float]:
-        """The price of each number of further rows, from none to `most` or beyond: rate * (T(rows + k) - T(rows))."""
-        prices = self._known_prices
-        if most >= len(prices):
-            without = self._pass(self._rows)
-            prices += [self._rate * (self._pass(self._rows + k) - without) for k in range(len(prices), most + 1)]
-        return prices
+    def _pass(self, rows: int) -> float:
+        return self._planner.target(rows, self._load) + (self._extra_seconds(rows) if self._extra_seconds else 0.0)
 
-    def _rows_price(self, count: int) -> float:
-        return self._row_prices(count)[count]
+    def _price(self, seconds: Any) -> Any:
+        """The price of a time that the drafter takes, or of each in an array."""
+        if (hidden := self._hidden_seconds - self._drafting_seconds) > 0:
+            seconds = seconds - (1 - _HIDDEN_PRICE) * np.minimum(seconds, hidden)
+        return self._rate * seconds
 
-    def _worth_rows(self, nodes: list[Node]) -> list[Node]:
-        """The likeliest nodes, as many as maximise their expected accepted tokens less the price of their rows."""
-        nodes = sorted([node for node in nodes if node.path_prob >= _MIN_PATH_PROB], key=PATH_PROB, reverse=True)
-        profits = list(map(sub, accumulate(map(PATH_PROB, nodes), initial=0.0), self._row_prices(len(nodes))))
-        return nodes[: profits.index(max(profits))]
+    def _row_prices(self, most: int) -> Numbers:
+        """The price of each number of further rows, from none to `most`: rate * (T(rows + k) - T(rows))."""
+        if most >= len(self._known_prices):
+            rows = np.arange(self._rows, self._rows + 2 * most + 32)
+            seconds = self._planner.target.many(rows, self._load)
+            if self._extra_seconds:
+                seconds += list(map(self._extra_seconds, rows.tolist()))
+            self._known_prices = self._rate * (seconds - seconds[0])
+        return self._known_prices[: most + 1]
+
+    def _worth_rows(self, path_probs: Numbers) -> Numbers:
+        """The highest of the probabilities, as many as maximise their sum less the price of their rows."""
+        best = np.sort(path_probs[path_probs >= _MIN_PATH_PROB])[::-1]
+        profits = best.cumsum() - self._row_prices(len(best))[1:]
+        return best[: profits.argmax() + 1] if len(best) and profits.max() > 0 else best[:0]
+
+
+def _path_probs(drafts: Sequence[Draft]) -> Numbers:
+    return np.array([node.path_prob for draft in drafts if draft.draft_nodes for node in draft.best()])

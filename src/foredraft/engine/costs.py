@@ -9,6 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foredraft.cache.table import pages_for
 from foredraft.drafters.loading.timing import MOST_TIMED_ROWS, TimedPass
 from foredraft.ops.protocol import Backend
@@ -81,6 +84,13 @@ class CostCurve:
 
     def __call__(self, rows: float, load: Load = NO_LOAD) -> float:
         return self._level * self._inherited_level() * self._predict(self._shape, rows, load)
+
+    def many(self, rows: NDArray[np.number], load: Load = NO_LOAD) -> NDArray[np.float64]:
+        """The same for each of these numbers of rows."""
+        per_sequence, per_row = self._attention
+        attending = min(load.context, self._window) * (per_sequence * np.minimum(load.sequences, rows) + per_row * rows)
+        products = np.interp(rows, self._rows, self._shape) * np.maximum(1, rows / self._rows[-1])
+        return np.asarray(self._level * self._inherited_level() * (products + attending))
 
     def observe(self, rows: int, seconds: float, load: Load = NO_LOAD) -> None:
         """Correct the curve with the duration of a real pass."""

@@ -148,8 +148,8 @@ class Driver:
         try:
             action(self.engine)
         except BaseException as error:
-            if engine := self._engine:  # The requests recompute their KV cache, and go on.
-                engine.scheduler.restart()
+            if engine := self._engine:
+                engine.restart()
             return error
         return None
 

@@ -1,11 +1,11 @@
 """MineDraft's schedule (arXiv 2603.18016): one batch is drafted while the other is verified.
 
-The batches are not stored. A request that holds a draft is due to be verified, and one that holds none is due to
-be drafted, so arrivals, finishes, aborts and preemptions need no bookkeeping and the halves even out by themselves.
+Only the batch that holds drafts is stored. The other is whoever has waited longest, so arrivals, finishes, aborts and
+preemptions need no bookkeeping and the halves even out by themselves.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from foredraft.engine.request import Request
 from foredraft.engine.speculation import Speculation
@@ -14,24 +14,21 @@ _MARGIN = 1.1  # Overlap starts once it is predicted to be this much faster, and
 _FORECAST_STEPS = 8  # While the number of requests stays the same, the choice is made again after so many steps.
 
 
-@dataclass(frozen=True)
-class OverlapPlan:
-    """What one step does with the decoding requests that want drafts. Those in neither list wait for a step."""
+class Turn(NamedTuple):
+    """What one step does with the decoding requests. Those in neither list wait for a step."""
 
     verify: Sequence[Request]
-    """The requests in the target's pass. Any that holds no draft is drafted first, while the target waits."""
+    """The requests in the target's pass. If none holds a draft, they are drafted first, while the target waits."""
     draft_meanwhile: Sequence[Request] = ()
     """The requests that are drafted while the target runs."""
 
 
-def take_turns(requests: Sequence[Request]) -> OverlapPlan:
+def take_turns(requests: Sequence[Request], drafted: Collection[Request]) -> Turn:
     """Verify half of the requests and draft the other half. Those that have waited longest go first."""
-    if all(request.draft for request in requests):  # The other batch has emptied, and the next step splits this one.
-        return OverlapPlan(requests)
-    half = (len(requests) + 1) // 2
-    queue = sorted(requests, key=lambda request: request.last_step)
-    verify = [request for request in queue if request.draft][:half] or queue[:half]
-    return OverlapPlan(verify, [request for request in queue if not request.draft and request not in verify][:half])
+    half, queue = (len(requests) + 1) // 2, sorted(requests, key=lambda request: request.last_step)
+    verify = [request for request in queue if request in drafted] or queue[:half]
+    taken = set(verify)
+    return Turn(verify, [request for request in queue if request not in taken][:half])
 
 
 class Overlap:
@@ -43,12 +40,18 @@ class Overlap:
         self._overlapping = False
         self._count = self._steps = 0
 
-    def arrange(self, requests: Sequence[Request]) -> OverlapPlan:
+    def arrange(self, decoding: Sequence[Request], held: Sequence[Request]) -> Turn:
+        """`held` were drafted during the last pass. Requests that want no drafts are in every pass."""
+        requests, drafted = [request for request in decoding if request.params.speculate], set(held)
         self._steps += 1
         if len(requests) != self._count or self._steps % _FORECAST_STEPS == 0:
             self._count = len(requests)
             self._overlapping = self._count > 1 and self._should_overlap(self._count)
-        return take_turns(requests) if self._overlapping else OverlapPlan(requests)
+        if not self._overlapping and drafted.isdisjoint(requests):
+            return Turn(decoding)
+        verify, meanwhile = take_turns(requests, drafted)
+        others = [request for request in decoding if not request.params.speculate]
+        return Turn([*verify, *others], meanwhile if self._overlapping else ())
 
     def _should_overlap(self, count: int) -> bool:
         speculation = self._speculation

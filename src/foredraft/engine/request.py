@@ -2,22 +2,16 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from itertools import count, groupby
 from typing import NamedTuple
 
-import numpy as np
-
 from foredraft.cache.table import PageTable
-from foredraft.drafters.base import Context, Drafter
-from foredraft.drafters.draft import Draft, Node
-from foredraft.engine.acceptance import accepted_tokens
-from foredraft.errors import ForedraftError
-from foredraft.models.decoder import Decoder
-from foredraft.ops.logits import Logits
-from foredraft.ops.rows import Rows
+from foredraft.drafters.base import Context
+from foredraft.ops.protocol import Floats
 from foredraft.params import SamplingParams
 from foredraft.results import FinishReason, Piece, Result, SMCResult, Stats, TokenLogprobs
+from foredraft.sampling.batch import Logprobs
 from foredraft.sampling.sampler import Sampler
 from foredraft.text.stream import TextStream
 
@@ -37,14 +31,7 @@ class Emitted(NamedTuple):
 
 
 class Request:
-    """A sequence that is decoded exactly, by verifying drafts.
-
-    The engine knows requests only through this interface. A subclass can decode in another way, by overriding
-    `drafter`, `new_draft`, `adopt`, `add_rows` and `accept`.
-    """
-
-    drafter: Drafter | None = None
-    """A drafter that this request uses in place of the engine's."""
+    """A sequence that is decoded exactly, by verifying drafts."""
 
     def __init__(
         self,
@@ -76,8 +63,12 @@ class Request:
         """For how many more decoding steps it keeps its place, if another group is waiting for one."""
         self.serial = next(_serials)
         self.context = Context([], PageTable(), sampler, reuses_prefix, prompt, scope=scope)
-        self.draft: Draft | None = None
-        """The draft of what follows `tokens`. It is held from when it is made until it is verified."""
+        self.seat = 0
+        """While it runs, a number from 1 that no other running request has."""
+        self.in_flight = 0
+        """The most tokens that it has gained in steps which the host has launched and not yet read."""
+        self.has_run = False
+        """Whether the target has sampled for it since it started or resumed. Until then it gets no draft."""
         self.last_step = 0
         """The number of the last step in which the target ran this request."""
         self.done = False
@@ -103,6 +94,11 @@ class Request:
         return self.generated > 0 and self.num_pending_tokens == 1
 
     @property
+    def runs_ahead(self) -> bool:
+        """Whether its next step can be launched before its latest tokens have been read."""
+        return self.has_run and not self.sampler.grammar
+
+    @property
     def ready(self) -> bool:
         """False while the next token mask of a costly grammar is still being computed on another thread."""
         return not self.sampler.grammar or self.sampler.grammar.ready
@@ -110,7 +106,7 @@ class Request:
     @property
     def slots(self) -> int:
         """How many KV cache slots the request must hold in order to run."""
-        return len(self.tokens)
+        return len(self.tokens) + self.in_flight
 
     @property
     def fixed_draft_rows(self) -> int:
@@ -126,20 +122,24 @@ class Request:
     def generated(self) -> int:
         return len(self.tokens) - self._stats.prompt_tokens
 
-    def start(self, table: PageTable) -> None:
+    def start(self, table: PageTable, seat: int) -> None:
         """Begin running with these cache pages, for the first time or after a preemption."""
-        self.table, self.draft = table, None
+        self.table, self.seat, self.in_flight, self.has_run = table, seat, 0, False
         if self._started is None:
             self._started = time.perf_counter()
             self._stats.cached_tokens = table.num_computed_tokens
 
-    def new_draft(self) -> Draft | None:
-        """An empty draft for the request's own `drafter` to fill, or None to get an ordinary one from the engine."""
-        return None
+    def show_to_drafter(self, prefilled: int, *, copies_pages: bool) -> None:
+        """Bring `context` up to date. In this step the target prefills so many more of the request's tokens."""
+        context, table = self.context, self.table
+        context.tokens += self.tokens[len(context.tokens) :]
+        context.remaining, context.seat, context.in_flight = self.remaining, self.seat, self.in_flight
+        pages = table.pages[:] if copies_pages else table.pages
+        context.table = PageTable(pages, table.num_computed_tokens + prefilled, table.num_draft_computed_tokens)
 
-    def adopt(self, draft: Draft) -> int:
-        """Take a finished draft, and return how many rows `add_rows` will add for it outside the budget's choice."""
-        return 0
+    def samples_after(self, count: int) -> bool:
+        """Whether a prefill of so many of its pending tokens ends with the next token being sampled."""
+        return count == self.num_pending_tokens
 
     def rows_to_score(self, count: int) -> range:
         """Return which of the next `count` pending tokens predict a prompt token whose log-probability is wanted."""
@@ -148,56 +148,35 @@ class Request:
         start = self.table.num_computed_tokens
         return range(len(self._prompt_logprobs) - 1 - start, min(count, self._stats.prompt_tokens - 1 - start))
 
-    def score(self, logits: Logits) -> None:
+    def score(self, logits: Floats) -> None:
         """Record the log-probabilities of the prompt's next tokens, from the logits of `rows_to_score`."""
-        assert self._prompt_logprobs
-        for row in np.asarray(logits):
+        for row in logits:
+            assert self._prompt_logprobs
             token = self.tokens[len(self._prompt_logprobs)]
             self._prompt_logprobs.append(self.sampler.logprobs(row, token, self.params.prompt_logprobs or 0))
 
-    def add_rows(self, rows: Rows, count: int) -> None:
-        """Add the next `count` pending tokens to the target's pass, with logits if they reach the end of the text."""
-        start = self.table.num_computed_tokens
-        rows.add_sequence(self.table.pages, self.tokens[start : start + count], start)
-        self.table.num_computed_tokens += count
-        if not self.num_pending_tokens:
-            rows.want_logits()
+    def commit(
+        self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs] | None, drafted: int = 0, depth: int = 0
+    ) -> int:
+        """Append a step's tokens up to the first stop or limit, and return how many draft tokens that took.
 
-    def accept(self, target: Decoder, draft_nodes: list[Node], logits: Logits) -> list[int]:
-        """Commit the draft tokens that the target accepts and its own next token, and update its KV cache to match.
-
-        `logits` is [1 + draft_nodes, vocabulary]. Returns the accepted nodes' numbers, which count from 1.
+        The text, ids, log-probabilities and statistics all follow from this one cut. All the tokens but the last were
+        drafted, and the last is -1 if none could come next. `drafted` and `depth` are those of the verified tree.
         """
-        length, depth = len(self.tokens), max((len(node.path) for node in draft_nodes), default=0)
-        try:
-            accepted = self.commit(accepted_tokens(self.sampler, draft_nodes, logits), logits, len(draft_nodes), depth)
-        except ForedraftError as error:
-            self.fail(error)
-            return []
-        target.cache.commit(self.table.pages, [length + node - 1 for node in accepted], length)
-        self.table.num_computed_tokens += len(accepted)
-        return accepted
-
-    def commit(self, walk: Iterable[tuple[int, int | None]], logits: Logits, drafted: int, depth: int) -> list[int]:
-        """Append the tokens of `walk` up to the first stop or limit, and return the nodes of those that were drafted.
-
-        The text, ids, log-probabilities and statistics all follow from this one cut. `logits[node]` is the target's
-        after a node. `drafted` and `depth` are the size and the depth of the verified tree.
-        """
-        accepted: list[int] = []
         emitted: list[Emitted] = []
         reason: FinishReason | None = None if self.remaining else "length"
-        for token, node in () if reason else walk:
-            logprobs = None
-            if self.params.logprobs is not None:
-                logprobs = self.sampler.logprobs(logits[accepted[-1] if accepted else 0], token, self.params.logprobs)
+        for index, token in enumerate(() if reason else tokens):
+            if token < 0:
+                self.fail(self.sampler.dead_end())
+                return index
             reason = self._append(token)
-            emitted.append(Emitted(node is not None, token, self._text.take(), logprobs))
-            if node is not None:
-                accepted.append(node)
+            emitted.append(
+                Emitted(index + 1 < len(tokens), token, self._text.take(), logprobs[index] if logprobs else None)
+            )
             if reason:
                 break
-        self._count(drafted, depth, len(accepted))
+        self.has_run, accepted = True, min(len(emitted), len(tokens) - 1)
+        self._count(drafted, depth, accepted)
         self._send(emitted, reason)
         self.done |= reason is not None
         return accepted
@@ -270,6 +249,22 @@ class Request:
             stop_reason=self._text.stop_reason,
             prompt_logprobs=self._prompt_logprobs,
         )
+
+
+def logprobs_at(
+    rows: Logprobs | None, request: Request, tokens: Sequence[int], first: int
+) -> list[TokenLogprobs] | None:
+    """What a request wants to know about these tokens, whose rows begin at `first`."""
+    if rows is None or (wanted := request.params.logprobs) is None:
+        return None
+    own = slice(first, first + len(tokens))
+    columns = rows.chosen[own].tolist(), rows.top_tokens[own, :wanted].tolist(), rows.top[own, :wanted].tolist()
+    return [
+        TokenLogprobs(
+            token_id=token, logprob=logprob, top={i: value for i, value in zip(ids, top, strict=True) if i >= 0}
+        )
+        for token, logprob, ids, top in zip(tokens, *columns, strict=True)
+    ]
 
 
 def mean_length(requests: Collection[Request]) -> float:

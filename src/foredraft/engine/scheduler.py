@@ -20,6 +20,8 @@ TURN_STEPS = 512
 _RECOMPUTED_PER_STEP = 4
 # A chat template adds at most this many tokens after the last message, to begin the reply.
 _HEADER_TOKENS = 16
+# While requests wait for a place, the host runs ahead for at most this many steps in a row.
+_STEPS_AHEAD = 32
 
 
 class Scheduler:
@@ -52,6 +54,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.preemptions = 0
         self.max_batch = max_batch
+        self._steps_ahead = 0
 
     @property
     def load(self) -> int:
@@ -61,6 +64,7 @@ class Scheduler:
     def schedule(self) -> dict[Request, int]:
         """The requests that can run now, each with how many of its tokens to compute. Their slots are reserved."""
         self.sweep()
+        self._steps_ahead = 0
         preempted = self._reserve()
         room = self.pacer.rows(sum(request.num_pending_tokens == 1 for request in self.running))
         while not (preempted and self.running) and self._admit(room):
@@ -71,10 +75,26 @@ class Scheduler:
         plan |= _share_prefill(self._prefilling(), room)
         return {request: count for request, count in plan.items() if request.ready or not request.is_decoding} or plan
 
-    def end_step(self) -> None:
+    def schedule_ahead(self) -> dict[Request, int]:
+        """The same while the last step's tokens are unread, or nothing if a decision needs those tokens.
+
+        It only lets the running requests go on. Each gets slots for the best case, and one that ends wastes a step.
+        """
+        self._steps_ahead += 1
+        running = [request for request in self.running if not request.done]
+        if self.waiting and (len(running) < self.max_batch or self._steps_ahead > _STEPS_AHEAD):
+            return {}
+        for request in running:
+            if not request.runs_ahead or not self.pool.grow(request.table, request.slots):
+                return {}
+            request.turn_steps -= 1
+        return {request: 1 for request in running if request.remaining > bool(request.in_flight)}
+
+    def end_step(self, *, keeps_scratch: bool = False) -> None:
         """Return the pages that drafts borrowed, offer full pages to the prefix cache, and free finished requests."""
         for request in self.running:
-            self.pool.shrink(request.table, request.slots)
+            if not keeps_scratch:
+                self.pool.shrink(request.table, request.slots)
             self.pool.publish(request.table, request.tokens)
         self.sweep()
 
@@ -131,7 +151,7 @@ class Scheduler:
             return not is_coming and self._make_way(request)
         if self.pool.transient:
             self.pool.transient.want_checkpoints(table, self._resume_points(request.tokens, table))
-        request.start(table)
+        request.start(table, min({*range(1, 2 + len(self.running))} - {each.seat for each in self.running}))
         recomputed = request.num_pending_tokens if request.generated else 0
         request.turn_steps = max(TURN_STEPS, recomputed // _RECOMPUTED_PER_STEP)
         self.running.append(request)

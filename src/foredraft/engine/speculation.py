@@ -4,8 +4,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from foredraft.drafters.base import Drafter
+from foredraft.drafters.grow.drafter import ModelDrafter
 from foredraft.drafters.grow.watch import AcceptanceWatch
 from foredraft.engine.budget import Planner
+from foredraft.models.decoder import Decoder
 from foredraft.ops.protocol import ExecutionContext
 
 
@@ -34,3 +36,10 @@ class Speculation:
     always_overlap: bool = False
     """If False, batches overlap only while the planners expect that to be faster."""
     watch: AcceptanceWatch | None = None
+
+    def can_run_ahead(self, target: Decoder) -> bool:
+        """Whether a step can be drafted and verified before the host has the tokens of the one before."""
+        drafter = self.drafter
+        if isinstance(drafter, ModelDrafter):
+            return drafter.backend is target.backend and not drafter.reads_tokens
+        return not (self.max_depth or target.gives_states)

@@ -1,169 +1,224 @@
-"""The engine's one step: schedule, draft, verify, commit. Plain decoding is this step with empty drafts."""
+"""The engine's one step: schedule, draft, verify, commit. Plain decoding is this step with empty drafts.
+
+Drafting and verifying are launches, which a GPU works through while the host goes on. Where nothing on the host needs
+the latest tokens, the host queues a step before it reads and commits the one before.
+"""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from foredraft.drafters.base import VerifiedTokens
-from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.grow.drafter import PassExtension
+from foredraft.drafters.grow.payoff import Numbers
+from foredraft.drafters.grow.sequences import LatestTokens
 from foredraft.engine.budget import StepBudget
-from foredraft.engine.drafting import Drafting
-from foredraft.engine.extension import GuardedExtension
-from foredraft.engine.overlap import Overlap, OverlapPlan
+from foredraft.engine.drafting import Drafting, Drafts
+from foredraft.engine.overlap import Overlap
+from foredraft.engine.prompts import Prompts
 from foredraft.engine.request import Request, mean_length
 from foredraft.engine.scheduler import Scheduler
+from foredraft.engine.seats import Seats
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
-from foredraft.engine.verify import RequestOutputs, TargetPass
+from foredraft.engine.trees import Trees
+from foredraft.engine.verify import Launched, Part, TargetPass
 from foredraft.models.decoder import Decoder
 
 
-@dataclass(kw_only=True)
-class Batch:
-    """The work of one step. Scheduling makes it, and drafting fills in the last three fields."""
+@dataclass(kw_only=True, eq=False)
+class Step:
+    """The work of one step. Scheduling makes it, and the later stages fill in the fields that have defaults."""
 
-    num_tokens: Mapping[Request, int]
-    """Every request in the target's pass, with how many of its committed tokens the pass computes."""
-    prefills: Mapping[Request, int]
-    """The part of `num_tokens` that is prefilling and will want drafts afterwards."""
-    has_prefill: bool
-    overlap: OverlapPlan
+    number: int
+    started: float
+    prompts: Mapping[Request, int]
+    """The requests that are prefilling, each with how many of its tokens the pass computes."""
+    decoding: Sequence[Request]
+    meanwhile: Sequence[Request]
+    """Under overlap, the requests that sit this pass out and are drafted while it runs."""
     placement: Placement
     budget: StepBudget
-    drafts: dict[Request, Draft] = field(default_factory=dict)
-    draft_nodes: dict[Request, list[Node]] = field(default_factory=dict)
-    """The nodes of each draft that the pass verifies, parents first."""
-    extension: GuardedExtension | None = None
+    drafts: Drafts | None = None
+    draft_rows: int = 0
+    trees: Trees | None = None
+    parts: list[Part] = field(default_factory=list)
+    launched: Launched | None = None
+    launched_at: float = 0.0
 
 
 class Engine:
     """Advances all running requests together, with continuous batching. Only one thread may step it at a time."""
 
-    def __init__(self, target: Decoder, scheduler: Scheduler, speculation: Speculation) -> None:
+    def __init__(
+        self, target: Decoder, scheduler: Scheduler, speculation: Speculation, *, runs_ahead: bool | None = None
+    ) -> None:
+        """By default the host runs ahead of a back end that is not the host itself, if the drafter allows it."""
         self.target = target
         self.scheduler = scheduler
         self.speculation = speculation
         self.timeline = Timeline()
         self.passes = 0
         """How many passes the target has finished."""
-        self.drafting = Drafting(speculation, scheduler, self.timeline, target.config.vocab_size)
+        xp, seats = target.backend.arrays, 1 + scheduler.max_batch
+        runs_ahead = (not xp.on_host if runs_ahead is None else runs_ahead) and speculation.can_run_ahead(target)
+        self._seats = Seats(target, seats, LatestTokens(xp, seats, 1 + speculation.max_depth) if runs_ahead else None)
+        self.drafting = Drafting(speculation, target, scheduler, self._seats, self.timeline)
         self._overlap = Overlap(speculation, self.drafting.accuracy)
+        self._pass = TargetPass(target)
+        self._unread: Step | None = None
+        self._held: Drafts | None = None  # the drafts that were made while the last pass ran
 
     def step(self) -> None:
         self.timeline.step += 1
-        if not (batch := self._schedule()):
-            return
-        started, decoding = time.perf_counter(), sum(request.is_decoding for request in batch.num_tokens)
-        self._draft(batch)
-        work = self.timeline.span("target", "prompt" if batch.has_prefill else "verify", batch.num_tokens)
+        earlier, self._unread = self._unread, None
+        scheduled = self.scheduler.schedule_ahead() if earlier else self.scheduler.schedule()
+        step, job = self._arrange(scheduled), None
         try:
-            with batch.placement.target(), work:
-                outputs = self._verify(batch)
-                new_tokens = self._commit(batch, outputs)
+            if step:
+                self._draft(step)
+                job = self._draft_meanwhile(step)
+                self._verify(step)
+            if earlier:
+                self._commit(earlier)
+                self.drafting.retire()  # The drafter's cache now reaches exactly as far as the tokens.
+            if step and self._may_leave_unread(step):
+                self._unread = step
+            elif step:
+                self._commit(step)
         finally:
-            self.drafting.finish()  # Under overlap, the other batch was being drafted meanwhile.
-        self.passes += 1
-        self.drafting.learn(batch.drafts, new_tokens)
-        self.drafting.remember(new_tokens)
-        self.scheduler.end_step()
-        self.scheduler.pacer.observe(
-            time.perf_counter() - started,
-            decoding=decoding,
-            draft_rows=sum(map(len, batch.draft_nodes.values())),
-            prompt_rows=sum(batch.num_tokens.values()) - decoding,
-        )
+            self._held = self.drafting.finish(job) if job else None if step else self._held
+        self.drafting.retire()
+        self.scheduler.end_step(keeps_scratch=self._unread is not None)
+
+    def restart(self) -> None:
+        """After an interrupted step, requeue every request. They recompute their KV cache, and go on."""
+        self._unread = self._held = None
+        self.scheduler.restart()
 
     def forget(self) -> None:
         """Drop the cached prefixes, and whatever the drafter remembers of earlier requests."""
         self.scheduler.pool.forget_prefixes()
         self.drafting.forget()
 
-    def _schedule(self) -> Batch | None:
+    def _arrange(self, scheduled: Mapping[Request, int]) -> Step | None:
         """Choose the requests of the target's pass. Under overlap, half of those that want drafts sit it out."""
-        speculation, scheduled = self.speculation, self.scheduler.schedule()
-        speculating = [request for request in scheduled if request.params.speculate and speculation.max_depth]
-        decoding = [request for request in speculating if request.is_decoding]
-        overlap = self._overlap.arrange(decoding) if self.drafting.is_free() else OverlapPlan(decoding)
-        left_out = set(decoding).difference(overlap.verify)
-        if not (num_tokens := {request: count for request, count in scheduled.items() if request not in left_out}):
+        speculation, started = self.speculation, time.perf_counter()
+        prompts = {request: count for request, count in scheduled.items() if not request.is_decoding}
+        decoding: Sequence[Request] = [request for request in scheduled if request not in prompts]
+        meanwhile: Sequence[Request] = ()
+        if speculation.overlapped and self.drafting.is_free():
+            decoding, meanwhile = self._overlap.arrange(decoding, self._held.requests if self._held else ())
+        if not (prompts or decoding):
             return None
-        placement = (overlap.draft_meanwhile and speculation.overlapped) or speculation.in_turn
-        has_prefill = not all(request.is_decoding for request in num_tokens)
+        placement = (meanwhile and speculation.overlapped) or speculation.in_turn
         # A pass with a prefill is priced at the load to come: a token accepted now saves only one row of that load.
-        load = max(1, self.scheduler.load // (2 if overlap.draft_meanwhile else 1)) if has_prefill else len(num_tokens)
-        return Batch(
-            num_tokens=num_tokens,
-            prefills={request: scheduled[request] for request in speculating if not request.is_decoding},
-            has_prefill=has_prefill,
-            overlap=overlap,
+        load = max(1, self.scheduler.load // (2 if meanwhile else 1)) if prompts else len(decoding)
+        rows, context = len(decoding) + sum(prompts.values()), mean_length([*decoding, *prompts])
+        return Step(
+            number=self.timeline.step,
+            started=started,
+            prompts=prompts,
+            decoding=decoding,
+            meanwhile=meanwhile,
             placement=placement,
-            budget=placement.planner.begin(load, sum(num_tokens.values()), context=mean_length(num_tokens)),
+            budget=placement.planner.begin(load, rows, context=context),
         )
 
-    def _draft(self, batch: Batch) -> None:
-        """Draft for the requests that hold no draft yet, and select the draft tokens that are worth verifying."""
-        verify, meanwhile, budget = batch.overlap.verify, batch.overlap.draft_meanwhile, batch.budget
-        undrafted = [request for request in verify if not request.draft]
-        self.drafting.start(undrafted, {} if meanwhile else batch.prefills, batch.placement, budget)
-        self.drafting.finish()
+    def _draft(self, step: Step) -> None:
+        """Draft for the requests, unless that was done during the last pass, and decide how many rows that is worth."""
+        self.target.backend.join()
+        held = self._held if self._held and not set(self._held.requests).isdisjoint(step.decoding) else None
+        prefills = {} if step.meanwhile else self._prefills(step)
+        job = self.drafting.start([] if held else step.decoding, prefills, step.placement, step.budget)
+        fresh = self.drafting.finish(job)
+        step.drafts = held or fresh
+        if step.drafts and step.drafts.tree:
+            for request in step.decoding if held else ():  # The slots that it was drafted in have been given back.
+                self.scheduler.pool.grow(request.table, request.slots + step.drafts.max_rows)
+            step.draft_rows = step.budget.select(self._path_probs(step))
+        self.target.backend.join()
 
-        batch.drafts = {request: self._take_draft(request, budget.most_rows(len(verify))) for request in verify}
-        budget.reserve(sum(request.adopt(draft) for request, draft in batch.drafts.items()))
-        batch.draft_nodes = _select(batch.drafts, budget)
-        batch.extension = self.drafting.extend_pass(batch.draft_nodes, batch.prefills)
-        if batch.extension:  # Every row now costs more, so fewer draft tokens may be worth one.
-            budget.surcharge(batch.extension.extra_seconds)
-            batch.draft_nodes = _select(batch.drafts, budget)
+    def _path_probs(self, step: Step) -> Numbers:
+        assert step.drafts
+        return self.drafting.path_probs(step.drafts, step.decoding)
 
-        if meanwhile:
-            count, context = len(meanwhile), mean_length(meanwhile)
-            later = batch.placement.planner.begin(count, count, context=context, hidden_seconds=budget.pass_seconds)
-            self.drafting.start(meanwhile, batch.prefills, batch.placement, later, in_background=True)
+    def _draft_meanwhile(self, step: Step) -> Drafts | None:
+        if not step.meanwhile:
+            return None
+        count, context = len(step.meanwhile), mean_length(step.meanwhile)
+        budget = step.placement.planner.begin(count, count, context=context, hidden_seconds=step.budget.pass_seconds)
+        return self.drafting.start(step.meanwhile, self._prefills(step), step.placement, budget, in_background=True)
 
-    def _take_draft(self, request: Request, most_rows: int) -> Draft:
-        """Take a request's draft, reserve the target's cache slots for it, and cut it to the slots that there are."""
-        draft, request.draft = request.draft, None
-        assert draft
-        length = len(request.tokens)
-        self.scheduler.pool.grow(request.table, length + min(len(draft.best()), most_rows))
-        draft.max_rows = min(draft.max_rows, most_rows, request.table.capacity - length)
-        return draft
+    def _verify(self, step: Step) -> None:
+        """Launch the target's one pass, over the prompt chunks, each decoding request's last token, and the drafts."""
+        target, drafts = self.target, step.drafts
+        prompts = Prompts(target, step.prompts) if step.prompts else None
+        extension = self._extension(step, prompts)
+        if step.decoding:
+            is_current = drafts and drafts.requests is step.decoding and not extension
+            sequences = (drafts and is_current and drafts.sequences) or self._seats.sequences(step.decoding)
+            total = target.backend.padded(sequences.count + step.draft_rows) - sequences.count if step.draft_rows else 0
+            step.trees = Trees(target, step.decoding, sequences, drafts, total)
+        step.parts = [part for part in (prompts, step.trees) if part]
+        step.launched_at = time.perf_counter()
+        with step.placement.target():
+            extended = extension and self.drafting.failures.call(self._pass.launch, step.parts, extension)
+            step.launched = extended or self._pass.launch(step.parts)
+            if step.launched.verified and self.drafting.model:
+                self.drafting.absorb(step.launched.verified, capture=not prompts)
+        for request in (*step.decoding, *step.prompts):
+            request.last_step = step.number
+        if step.trees:
+            step.trees.take_off()
 
-    def _verify(self, batch: Batch) -> dict[Request, RequestOutputs]:
-        """Run the target once, over the prompt chunks, the last token of each decoding request, and the drafts."""
-        started = time.perf_counter()
-        target_pass = TargetPass(batch.num_tokens, batch.draft_nodes)
-        results = batch.extension.run(target_pass, self.scheduler.pool) if batch.extension else None
-        results = results or self.target.forward(target_pass.rows)
-        outputs = target_pass.split(results, final_states=self.target.gives_final_states)
-        if not batch.has_prefill:
-            batch.budget.finish(time.perf_counter() - started)
-        return outputs
+    def _extension(self, step: Step, prompts: Prompts | None) -> PassExtension | None:
+        """Ask the drafter whether it wants rows of its own in the pass. If so, every row costs more."""
+        if not (model := self.drafting.model):
+            return None
+        requests, pool = [*(prompts.ending if prompts else ()), *step.decoding], self.scheduler.pool
+        rows = 1 + min(step.draft_rows, step.drafts.max_rows if step.drafts else 0)
 
-    def _commit(self, batch: Batch, outputs: Mapping[Request, RequestOutputs]) -> dict[Request, Sequence[int]]:
-        """Append the accepted tokens to each request and show the drafter their hidden states. Returns the tokens."""
-        new_tokens: dict[Request, Sequence[int]] = {}
-        verified = []
-        for request, (logits, states, prompt_logits) in outputs.items():
-            if len(prompt_logits):
-                request.score(prompt_logits)
-            request.last_step = self.timeline.step
-            length, computed = len(request.tokens), batch.num_tokens[request]
-            start = request.table.num_computed_tokens - computed
-            accepted = request.accept(self.target, batch.draft_nodes.get(request, []), logits) if len(logits) else []
-            new_tokens[request] = request.tokens[length:]
-            if batch.extension:
-                batch.extension.commit(request, accepted)
-            if states is not None and len(states):
-                if self.target.gives_final_states:
-                    start, computed = length - 1, 1
-                rows = [*range(computed), *(computed - 1 + node for node in accepted)]
-                next_tokens = request.tokens[start + 1 : start + 1 + len(rows)]
-                verified.append(VerifiedTokens(request.context, request.table.pages, start, states[rows], next_tokens))
-        if verified:
-            self.drafting.observe(verified)
-        return new_tokens
+        def reserve(slots: Callable[[int], int]) -> bool:
+            if prompts and prompts.has_scores:
+                return False
+            return all(pool.grow(request.table, request.slots + rows - 1 + slots(rows)) for request in requests)
 
+        contexts = (request.context for request in requests)
+        extension = self.drafting.failures.call(model.extend_pass, contexts, len(requests) + step.draft_rows, reserve)
+        if extension:
+            step.budget.surcharge(extension.extra_seconds)
+            if step.draft_rows:
+                step.draft_rows = min(step.draft_rows, step.budget.select(self._path_probs(step)))
+        return extension
 
-def _select(drafts: Mapping[Request, Draft], budget: StepBudget) -> dict[Request, list[Node]]:
-    return dict(zip(drafts, budget.select(list(drafts.values())), strict=True))
+    def _may_leave_unread(self, step: Step) -> bool:
+        """Whether the next step could be queued without this one's tokens."""
+        return bool(self._seats.latest) and step.parts == [step.trees] and step.parts[0].can_capture
+
+    def _commit(self, step: Step) -> None:
+        """Wait for the step's outcomes, which is the step's one wait, and append the tokens to the requests."""
+        assert step.launched
+        outcomes, trees = step.launched.outcomes.read(), step.trees
+        for part, outcome in zip(step.parts, outcomes, strict=True):
+            part.commit(outcome)
+        requests = [*step.prompts, *step.decoding]
+        if step.launched.verified and not self.drafting.model:
+            self.drafting.observe(step.launched.verified, requests)
+        self.timeline.record("target", "prompt" if step.prompts else "verify", step.number, requests, step.launched_at)
+        if trees and trees.outcome and step.drafts:
+            self.drafting.learn(step.drafts, trees.new_tokens, trees.outcome.review)
+        if not step.prompts:
+            step.budget.finish(step.launched.outcomes.seconds)
+        self.drafting.remember(requests)
+        self.passes += 1
+        self.scheduler.pacer.observe(
+            time.perf_counter() - step.started,
+            decoding=len(step.decoding),
+            draft_rows=step.draft_rows,
+            prompt_rows=sum(step.prompts.values()),
+        )
+
+    def _prefills(self, step: Step) -> dict[Request, int]:
+        """The prompts that will want drafts afterwards."""
+        speculates = self.speculation.max_depth > 0
+        return {request: count for request, count in step.prompts.items() if speculates and request.params.speculate}

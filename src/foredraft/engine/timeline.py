@@ -40,6 +40,10 @@ class Timeline:
     def span(self, lane: ModelRole, name: SpanName, requests: Iterable[Request]) -> Iterator[None]:
         step, start = self.step, time.perf_counter()
         yield
+        self.record(lane, name, step, requests, start)
+
+    def record(self, lane: ModelRole, name: SpanName, step: int, requests: Iterable[Request], start: float) -> None:
+        """Add a span that ends now."""
         if self._spans is not None:
             serials = tuple(request.serial for request in requests)
             self._spans.append(Span(lane, name, step, serials, start, time.perf_counter()))

@@ -1,63 +1,128 @@
-"""Lays out one pass of the target over prompt chunks and drafts, and splits its results by request."""
+"""The target's one pass of a step. Prompts, trees and particles each have a share of its rows, and of its logits."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from foredraft.drafters.draft import Node
+from foredraft.drafters.grow.drafter import PassExtension
+from foredraft.drafters.grow.sequences import Verified
 from foredraft.engine.request import Request
-from foredraft.ops.logits import Logits, OnDevice
-from foredraft.ops.protocol import Floats
-from foredraft.ops.rows import Rows
+from foredraft.models.decoder import Decoder
+from foredraft.ops.arrays import Array
+from foredraft.ops.launch import Handle
+from foredraft.ops.row_arrays import RowArrays, join_rows, padded_states
 
 
-class RequestOutputs(NamedTuple):
-    """One request's share of a pass."""
+class States(NamedTuple):
+    values: Array
+    of_outputs: bool
+    """Whether only the rows with logits have states. Otherwise every row has."""
 
-    logits: Logits
-    """[1 + draft tokens, vocabulary]. It has no rows while the request's prefill is incomplete."""
-    states: Floats | None
-    """[computed tokens + draft tokens, aux_hidden_layers * hidden], if the drafter asked for hidden states.
 
-    With `FINAL_STATES` it has the rows of `logits` instead."""
-    prompt_logits: Logits
-    """[`Request.rows_to_score`, vocabulary]."""
+class Layout(NamedTuple):
+    """A share's rows, and what to do with their results."""
+
+    rows: RowArrays
+    free_slots: Array
+    """For each sequence, the first slot that none of the rows takes."""
+    accept: Callable[[Array, States | None], tuple[Any, Verified | None]]
+    """Turns the logits into the outcome that the host reads, and picks out the states of the committed tokens."""
+
+
+class Share(Protocol):
+    """The input of the launch for one `Part`."""
+
+    def lay_out(self, target: Decoder, drafted: Any) -> Layout:
+        """`drafted` is the value of `Part.drafted`. This is array code."""
+
+
+class Part(ABC):
+    """Some requests of a step, which are decoded in the same way. It lasts until their tokens are committed."""
+
+    requests: Sequence[Request]
+    size: int
+    """The number of its sequences, with any padding, which comes last."""
+    drafted: Handle[Any] | None = None
+    """The result of an earlier launch that the rows are made from."""
+    gives_tokens = True
+    """False if it only computes parts of prompts."""
+    can_capture = False
+    """Whether its share reads nothing on the host, and has one of few shapes."""
+
+    @abstractmethod
+    def share(self) -> Share: ...
+
+    @abstractmethod
+    def spans(self) -> list[tuple[int, int]]:
+        """For each request, how many committed tokens the host knows the pass to reach, and the most that come before
+        its first row."""
+
+    @abstractmethod
+    def commit(self, outcome: Any) -> None:
+        """Give the requests their tokens. Any that has ended meanwhile must be left alone."""
+
+
+class Launched(NamedTuple):
+    outcomes: Handle[tuple[Any, ...]]
+    """One for each part."""
+    verified: Handle[Verified] | None
 
 
 class TargetPass:
-    """The rows of one pass: for each request, `num_tokens` of its committed tokens and then its draft nodes."""
+    def __init__(self, target: Decoder) -> None:
+        self._target = target
 
-    def __init__(self, num_tokens: Mapping[Request, int], draft_nodes: Mapping[Request, Sequence[Node]]) -> None:
-        self.rows = rows = Rows()
-        self.paths: dict[Request, list[tuple[int, ...]]] = {}
-        """For each request's root and draft nodes, the cache slots of the draft tokens down to that node."""
-        self._spans: dict[Request, tuple[slice, slice, slice]] = {}
-        for request, count in num_tokens.items():
-            length, first_row, first_scored = len(request.tokens), len(rows), len(rows.outputs)
-            rows.outputs += (first_row + row for row in request.rows_to_score(count))
-            first_output = len(rows.outputs)
-            request.add_rows(rows, count)
-            slots: dict[Node | None, tuple[int, ...]] = {}
-            for slot, node in enumerate(draft_nodes.get(request, ()), length):
-                slots[node] = (*slots.get(node.parent, ()), slot)
-                rows.add_node(node.path[-1], length, slots[node])
-                rows.want_logits()
-            self.paths[request] = [(), *slots.values()]
-            self._spans[request] = (
-                slice(first_output, len(rows.outputs)),
-                slice(first_row, len(rows)),
-                slice(first_scored, first_output),
-            )
+    def launch(self, parts: Sequence[Part], extension: PassExtension | None = None) -> Launched:
+        """Queue the pass with all that follows it on the device, and the copy of its outcomes to the host."""
+        target, shares = self._target, tuple(part.share() for part in parts)
+        outcomes, verified = target.backend.launch(
+            self._run,
+            shares,
+            self._states(parts),
+            extension,
+            *(part.drafted for part in parts),
+            capture=all(part.can_capture for part in parts),
+        )
+        outcomes.prefetch()
+        of_outputs = extension or target.gives_final_states
+        gives_states = any(part.gives_tokens for part in parts) if of_outputs else target.gives_states
+        return Launched(outcomes, verified if gives_states else None)
 
-    def split(self, results: Sequence[Logits], *, final_states: bool = False) -> dict[Request, RequestOutputs]:
-        """Divide the results of `Decoder.forward` among the requests."""
-        logits, states = results[0], np.asarray(results[1]) if len(results) > 1 else None
-        outputs = {}
-        for request, (logit_rows, state_rows, scored_rows) in self._spans.items():
-            own_states = None if states is None else states[logit_rows if final_states else state_rows]
-            outputs[request] = RequestOutputs(logits[logit_rows], own_states, logits[scored_rows])
-            if isinstance(logits, OnDevice):  # A GPU samples all the announced rows in one launch.
-                for row, path in zip(logits[logit_rows], self.paths[request], strict=False):
-                    request.sampler.expect(row, len(path))
-        return outputs
+    def _states(self, parts: Sequence[Part]) -> tuple[Array, int] | None:
+        """`RowArrays.states` and `most_replayed`, which are planned for the whole pass so that no two parts clash."""
+        transient = self._target.cache.transient
+        if not (transient and transient.size.states):
+            return None
+        spans = [span for part in parts for span in part.spans()]
+        tables = [request.table.pages for part in parts for request in part.requests]
+        plans = transient.plan_states(tables, [length for length, _ in spans])
+        replayed = max(before - plan[0][0] for (_, before), plan in zip(spans, plans, strict=True))
+        own = iter(plans)
+        padded = [next(own) if index < len(part.requests) else [(0, 0)] for part in parts for index in range(part.size)]
+        return padded_states(padded), max(32, 1 << replayed.bit_length())
+
+    def _run(
+        self, shares: Sequence[Share], states: tuple[Array, int] | None, extension: PassExtension | None, *drafted: Any
+    ) -> tuple[tuple[Any, ...], Verified | None]:
+        target, xp = self._target, self._target.backend.arrays
+        layouts = [share.lay_out(target, own) for share, own in zip(shares, drafted, strict=True)]
+        rows = join_rows(xp, [layout.rows for layout in layouts])
+        if states:
+            rows = rows._replace(states=states[0], most_replayed=states[1])
+        if extension:
+            logits, *hidden = extension.forward(rows, xp.concat([layout.free_slots for layout in layouts]))
+        else:
+            logits, *hidden = target.forward(rows)
+
+        results, of_outputs, first_row, first_output = [], bool(extension) or target.gives_final_states, 0, 0
+        for layout in layouts:
+            own_rows = slice(first_row, first_row := first_row + len(layout.rows.tokens))
+            outputs = slice(first_output, first_output := first_output + len(layout.rows.outputs))
+            own_states = States(hidden[0][outputs if of_outputs else own_rows], of_outputs) if hidden else None
+            results.append(layout.accept(logits[outputs], own_states))
+        outcomes, verified = tuple(outcome for outcome, _ in results), [each for _, each in results if each]
+        if len(verified) < 2:
+            return outcomes, verified[0] if verified else None
+        embeds = xp.concat([each.rows.input_embeds for each in verified])
+        joined = join_rows(xp, [each.rows for each in verified])._replace(input_embeds=embeds)
+        return outcomes, Verified(joined, xp.concat([each.seats for each in verified]))

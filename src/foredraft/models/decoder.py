@@ -9,8 +9,9 @@ from foredraft.models.blocks.per_layer import PerLayerInputs
 from foredraft.models.layers import LayerRunner
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import Layer, Weights
-from foredraft.ops.logits import Logits
+from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend, Ops, Value
+from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import Rows
 
 FINAL_STATES = (-1,)
@@ -36,15 +37,16 @@ class Decoder:
         self.weights = weights
         self.backend = backend
         self.nbytes = weights.nbytes
+        self.gives_states = bool(aux_hidden_layers)
         self.gives_final_states = aux_hidden_layers == FINAL_STATES
         self.cache = KVCache(config.cache, pages, backend, transient)
         self._run = self.cache.compile(lambda ops: forward(ops, config, weights, aux_hidden_layers))
 
-    def run(self, rows: Rows) -> Logits:
+    def run(self, rows: Rows | RowArrays) -> Array:
         """Write the rows to the KV cache, and return logits [outputs, vocabulary]."""
         return self.forward(rows)[0]
 
-    def forward(self, rows: Rows) -> Sequence[Logits]:
+    def forward(self, rows: Rows | RowArrays) -> Sequence[Array]:
         """The logits, followed by any auxiliary hidden states side by side, as [rows, aux layers * hidden]."""
         return self._run(rows)
 

@@ -13,6 +13,7 @@ from foredraft.ops.logits import Floats as Floats
 from foredraft.ops.logits import Ranking
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import Rows
+from foredraft.ops.tree import TreeOps
 from foredraft.params import KVCacheDType
 from foredraft.params import Quantization as Quantization
 
@@ -237,6 +238,7 @@ class Backend(Protocol):
     accelerated: bool
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
     arrays: Arrays
+    trees: TreeOps
     quantizes: bool
     """Whether it has quantised matrices."""
     kv_cache_dtype: KVCacheDType

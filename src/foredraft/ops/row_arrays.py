@@ -42,6 +42,17 @@ class RowArrays(NamedTuple):
     whole_trees: bool = False
     """Whether every ancestor is a row of this pass. A GPU's recurrent layers then need no room to replay any."""
 
+    def take(self, rows: Array) -> "RowArrays":
+        """Only these rows. The caller must replace `outputs` and any `input_embeds`."""
+        return self._replace(
+            tokens=self.tokens[rows],
+            positions=self.positions[rows],
+            sequences=self.sequences[rows],
+            slots=self.slots[rows],
+            prefixes=self.prefixes[rows],
+            ancestor_slots=self.ancestor_slots[rows],
+        )
+
 
 def padded_lists(lists: Sequence[Sequence[int]], fill: int, width: int = 0) -> NDArray[np.int64]:
     """The lists as the rows of an array, which is at least `width` wide."""

@@ -36,7 +36,7 @@ class Metrics:
         gauge("cache_pages", "Pages in the KV cache", lambda: scheduler.pool.size)
         gauge("cache_pages_used", "Pages that samples hold", lambda: scheduler.pool.size - scheduler.pool.available)
         gauge("preemptions", "Times that a sample gave up its pages", lambda: scheduler.preemptions)
-        gauge("drafter_failures", "Drafting jobs that failed or were late", lambda: engine.drafting.failures)
+        gauge("drafter_failures", "Drafting jobs that failed or were late", lambda: engine.drafting.failures.count)
 
         requests = counters("requests", "Requests for a completion, by how they ended", "outcome")
         self._requests = {outcome: requests(outcome) for outcome in _OUTCOMES}

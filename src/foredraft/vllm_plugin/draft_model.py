@@ -10,8 +10,8 @@ from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context, Drafter
 from foredraft.drafters.draft import PATH_PROB, Draft
-from foredraft.drafters.small.drafter import TreeDrafter
 from foredraft.drafters.small.runner import DraftModelRunner
+from foredraft.drafters.small.sampled_chain import SampledChainDrafter
 from foredraft.drafters.small.translating.drafter import TranslatingDrafter
 from foredraft.drafters.small.translating.runner import TranscriptRunner
 from foredraft.drafters.small.translating.translator import Translator
@@ -93,12 +93,9 @@ class SameTokenizerModel(DraftModel):
 
     def __init__(self, decoder: Decoder, pool: PagePool, target_vocabulary: int) -> None:
         self._runner, self._pool = DraftModelRunner(decoder, target_vocabulary), pool
-        super().__init__(TreeDrafter(self._runner, width=1, lookup=None), decoder)
+        super().__init__(SampledChainDrafter(self._runner), decoder)
 
     def _propose(self, drafts: dict[Context, Draft]) -> None:
-        for context in drafts:  # The last token runs again if a late draft was dropped, because its logits are needed.
-            table = context.table
-            table.num_draft_computed_tokens = min(table.num_draft_computed_tokens, len(context.tokens) - 1)
         super()._propose(drafts)
         for context in drafts:
             self._publish(context)
@@ -115,7 +112,7 @@ class SameTokenizerModel(DraftModel):
         return len(context.tokens) - context.table.num_draft_computed_tokens
 
     def _prefill(self, context: Context, count: int) -> None:
-        self._runner.catch_up(context, min(context.table.num_draft_computed_tokens + count, len(context.tokens) - 1))
+        self._runner.catch_up({context: min(context.table.num_draft_computed_tokens + count, len(context.tokens) - 1)})
         self._publish(context)
 
     def _release(self, context: Context) -> None:

@@ -1,9 +1,10 @@
 """Warns about a trained drafter that is almost never right. With the wrong target, nothing else would tell."""
 
 import logging
-from collections.abc import Sequence
 
-from foredraft.drafters.draft import Draft
+import numpy as np
+
+from foredraft.drafters.grow.verification import Review
 
 _MIN_DRAFTS = 100
 _MIN_RATE = 0.15  # Even the small bundled drafters reach 0.25 to 0.55, except on scripts that they never saw.
@@ -17,12 +18,13 @@ class AcceptanceWatch:
         self._drafts = self._hits = 0
         self._warned = False
 
-    def record(self, draft: Draft, tokens: Sequence[int]) -> None:
-        """The step committed `tokens` after the draft's root. Drafts that the model had no part in do not count."""
-        if self._warned or draft.root.top1 is None or draft.root.forced or not tokens:
+    def record(self, review: Review) -> None:
+        """Drafts that the model had no part in do not count."""
+        if self._warned:
             return
-        self._drafts += 1
-        self._hits += draft.root.top1 == tokens[0]
+        hits = review.hits[review.judged & (review.first_choices == 1) & (review.depths == 1)]
+        self._drafts += len(hits)
+        self._hits += np.count_nonzero(hits)
         if self._drafts >= _MIN_DRAFTS and self._hits < _MIN_RATE * self._drafts:
             self._warned = True
             logging.getLogger("foredraft").warning(

@@ -36,17 +36,17 @@ class LookupDrafter(Drafter):
     def forget(self) -> None:
         self._memory = None
 
-    def find(self, context: Context, node: Node) -> Match | None:
-        """The token that lookup would draft after `node`, if any.
+    def find(self, context: Context, path: Sequence[int]) -> Match | None:
+        """The token that lookup would draft after these draft tokens, if any.
 
         A match in an earlier request is taken only if it is longer than the sequence's own, and more often accepted.
         """
         if not (index := self._indexes.get(context)):
             index = self._indexes[context] = NgramIndex(context.tokens)
-        own = index.find(node.path)
+        own = index.find(path)
         if not (self._memory and context.reuses_prefix) or (own and own.strength == STRENGTHS - 1):
             return own
-        other = self._memory.find(last_tokens(context.tokens, node.path), hash(context.scope))
+        other = self._memory.find(last_tokens(context.tokens, path), hash(context.scope))
         if not (own and other):
             return own or other
         is_better = other.strength > own.strength and self._rate(other).accept_prob > self._rate(own).accept_prob
@@ -57,7 +57,7 @@ class LookupDrafter(Drafter):
         while node.path_prob >= min_path_prob and len(node.path) < draft.max_depth:
             if node.forced:
                 node = node.forced
-            elif match := self.find(context, node):
+            elif match := self.find(context, node.path):
                 node = draft.add(node, match.token, self._rate(match))
             else:
                 return

@@ -1,81 +1,58 @@
 """Drafts with a small model that has the target's vocabulary."""
 
-from abc import abstractmethod
+from collections.abc import Sequence
 
-from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Budget, Context
-from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.grow.drafter import Batch, StepwiseDrafter
+from foredraft.drafters.grow.growth import Growth
+from foredraft.drafters.grow.payoff import INVERSE_TEMPERATURE
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.drafters.small.runner import DraftModelRunner, DraftState
-from foredraft.drafters.small.translating.best_first import INVERSE_TEMPERATURE, BestFirstDrafter, State
-from foredraft.ops.logits import Logits
+from foredraft.drafters.small.runner import Backlog, DraftModelRunner
+from foredraft.ops.tree import Candidates, Frontier
 
 
-class TopTokensDrafter(BestFirstDrafter[State]):
-    """A node's children are the model's likeliest tokens after it, under the request's own sampling noise."""
+class TreeDrafter(StepwiseDrafter):
+    """A node's children are the model's likeliest tokens after it, under the request's own sampling noise.
 
-    @abstractmethod
-    def _read(self, nodes: dict[State, list[Node]], budget: Budget) -> Logits:
-        """Run the nodes in one pass, and return logits [nodes, the target's vocabulary]."""
-
-    def _expand(self, nodes: dict[State, list[Node]], budget: Budget) -> None:
-        logits = iter(self._read(nodes, budget))
-        expanded = [(state, node, next(logits)) for state, own in nodes.items() for node in own]
-        for state, node, row in expanded:
-            state.context.sampler.expect(row, len(node.path), self._width, INVERSE_TEMPERATURE)
-        for state, node, row in expanded:
-            self._branch(state, node, row)
-
-    def _branch(self, state: State, node: Node, logits: Logits) -> None:
-        """Give `node` its children, from the model's logits [vocabulary] after it."""
-        if node.forced:
-            return
-        tokens, probs = state.context.sampler.guess(logits, node.path, self._width, INVERSE_TEMPERATURE)
-        self._estimator.add(state.context, state.draft, node, dict(zip(tokens, probs, strict=True)))
-        if tokens:
-            node.top1 = tokens[0]
-
-
-class TreeDrafter(TopTokensDrafter[DraftState]):
-    """Drafts with a whole language model, whose KV cache may lag behind the target's."""
+    A chain is the tree of width 1. The model's KV cache may lag behind the target's.
+    """
 
     draft_kind = "small_model"
 
-    def __init__(self, model: DraftModelRunner, *, width: int, lookup: LookupDrafter | None) -> None:
-        super().__init__(width=width, lookup=lookup)
+    def __init__(self, model: DraftModelRunner, *, width: int = 1, lookup: LookupDrafter | None = None) -> None:
+        super().__init__(model.decoder.backend, model.target_vocabulary, width=width, lookup=lookup)
         self._model = model
 
-    def _prefill(self, context: Context) -> None:
-        if len(context.tokens) < self._model.context_limit:
-            self._model.catch_up(context, min(context.table.num_computed_tokens, len(context.tokens) - 1))
+    def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
+        """Prefill along with the target if the drafts will repay that. Otherwise a prompt waits until they would."""
+        self._model.read_prompts(
+            [each for each in contexts if self.payoff.repays_prompt(each, len(each.tokens), budget)]
+        )
 
-    def _start(self, context: Context, draft: Draft) -> DraftState | None:
-        return DraftState(context, draft) if len(context.tokens) < self._model.context_limit else None
+    def lag(self, context: Context) -> int | None:
+        fits = len(context.tokens) + context.in_flight < self._model.context_limit
+        return max(1, len(context.tokens) - context.table.num_draft_computed_tokens) if fits else None
 
-    def _expandable(self, state: DraftState) -> list[Node]:
-        room = self._model.context_limit - len(state.context.tokens)
-        return [node for node in super()._expandable(state) if len(node.path) < room]
+    def prepare(self, batch: Batch, contexts: Sequence[Context]) -> Backlog:
+        return self._model.backlog(batch.contexts, contexts, batch.size)
 
-    def _read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Logits:
-        return self._model.read(nodes, budget)
+    def fill(self, growth: Growth, inputs: Backlog) -> None:
+        xp, sequences, backlogs = growth.xp, growth.sequences, [inputs]
 
+        def predict(frontier: Frontier) -> Candidates:
+            (orders, path_orders), lengths = growth.orders(frontier), sequences.lengths[frontier.requests]
+            rows = sequences.rows(
+                xp,
+                frontier.requests,
+                growth.tokens(frontier),
+                positions=lengths - 1 + growth.depths(frontier),
+                slots=xp.where(frontier.real, lengths - 1 + orders, -1),
+                prefixes=lengths,
+                ancestor_slots=xp.where(path_orders > 0, lengths[:, None] - 1 + path_orders, -1),
+                most_rows=frontier.most,
+            )
+            rows = backlogs.pop().before(xp, sequences, rows) if backlogs else rows
+            growth.charge(len(rows.tokens))
+            return Candidates(*growth.top_k(self._model.forward(rows), frontier, self.width, INVERSE_TEMPERATURE))
 
-class SampledChainDrafter(TreeDrafter):
-    """A chain of sampled tokens, for rejection sampling.
-
-    Whether a token is verified must not depend on which token it is, or the output would be biased. So all tokens
-    share one acceptance rate, and tokens that a grammar forces are not added, since they depend on those before them.
-    """
-
-    takes_forced = False
-
-    def __init__(self, model: DraftModelRunner) -> None:
-        super().__init__(model, width=1, lookup=None)
-        self._rate = AcceptanceRate(0.7, RateCorrection())
-
-    def _branch(self, state: DraftState, node: Node, logits: Logits) -> None:
-        sampler = state.context.sampler
-        for token in sampler.guess(logits, node.path, 1, INVERSE_TEMPERATURE)[0]:
-            child = state.draft.add(node, token, self._rate)
-            child.probs = sampler.probabilities(logits, node.path) if sampler.temperature else None
-            node.top1 = token
+        growth.grow(predict, needs_parents=False, max_depths=self._model.context_limit - sequences.lengths)

@@ -13,8 +13,9 @@ from foredraft.drafters.loading.protocol import (
 from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import decoder_pass
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.drafters.small.drafter import SampledChainDrafter, TreeDrafter
+from foredraft.drafters.small.drafter import TreeDrafter
 from foredraft.drafters.small.runner import DraftModelRunner
+from foredraft.drafters.small.sampled_chain import SampledChainDrafter
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
 from foredraft.models.partners import find_partner

@@ -1,14 +1,22 @@
 """Runs a small model over drafts as they grow. Its KV cache uses the same page ids and slots as the target's."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.grow.sequences import Sequences, needed, rounded_up
 from foredraft.models.decoder import Decoder
-from foredraft.ops.logits import Logits, with_width
+from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.protocol import Floats
+from foredraft.ops.row_arrays import RowArrays, padded_lists, to_arrays, widened
 from foredraft.ops.rows import Rows
+
+_LONGEST_LAG = 17  # A step of the default depth leaves no more. A longer lag is prefilled in passes of its own.
 
 
 @dataclass(eq=False)
@@ -35,33 +43,100 @@ class DraftState:
         return self.context.free_slots - len(self.slots)
 
 
+class Backlog(NamedTuple):
+    """The committed tokens before each root that are not in the small model's KV cache."""
+
+    starts: Array
+    """[requests]: the position of the first of them."""
+    tokens: Array
+    """[requests, width]: those that the host knows, padded with -1. The tokens that it has not read come next."""
+
+    def before(self, xp: Arrays, sequences: Sequences, nodes: RowArrays) -> RowArrays:
+        """The pass over `nodes`, with rows for these tokens ahead of each sequence's own."""
+        (count, width), tokens = self.tokens.shape, self.tokens
+        if not width:
+            return nodes
+        if sequences.unread is not None:
+            places = xp.arange(width) - (tokens >= 0).sum(1)[:, None]
+            unread = sequences.unread[xp.arange(count)[:, None], places % sequences.unread.shape[1]]
+            tokens = xp.where(places < 0, tokens, unread)
+        positions = self.starts[:, None] + xp.arange(width)
+        is_real = (positions < sequences.lengths[:, None] - 1).reshape(-1)
+        entries = needed(xp, is_real)
+        requests = entries // width
+        positions = xp.minimum(positions.reshape(-1)[entries], sequences.lengths[requests] - 1)
+        order = xp.argsort(xp.concat([requests, nodes.sequences]))
+
+        def merged(own: Array, theirs: Array) -> Array:
+            return xp.concat([own, theirs])[order]
+
+        return nodes._replace(
+            tokens=merged(xp.maximum(tokens.reshape(-1)[entries], 0), nodes.tokens),
+            positions=merged(positions, nodes.positions),
+            sequences=merged(requests, nodes.sequences),
+            slots=merged(xp.where(is_real[entries], positions, -1), nodes.slots),
+            prefixes=merged(positions + 1, nodes.prefixes),
+            ancestor_slots=merged(xp.full((len(entries), nodes.ancestor_slots.shape[1]), -1), nodes.ancestor_slots),
+            outputs=xp.argsort(order)[len(entries) + nodes.outputs],
+            most_rows=width + nodes.most_rows,
+        )
+
+
 class DraftModelRunner:
-    """A small model whose logits are as wide as the target's, however each model pads its vocabulary."""
+    """A small model whose vocabulary is the target's, however each model pads it.
+
+    Accepted draft tokens are computed again with the next root. Those few rows cost less than moving their keys and
+    values would.
+    """
 
     def __init__(self, decoder: Decoder, target_vocabulary: int) -> None:
         self.decoder = decoder
         self.context_limit = decoder.config.max_positions
-        self._target_vocabulary = target_vocabulary
+        self.target_vocabulary = target_vocabulary
 
-    def catch_up(self, context: Context, length: int) -> None:
-        """Prefill committed tokens until the first `length` of them are in the small model's KV cache."""
-        while context.table.num_draft_computed_tokens < length:
-            end = min(length, context.table.num_draft_computed_tokens + self.decoder.cache.prefill_rows)
-            rows = Rows()
-            self._add_committed(rows, context, end)
-            self._run(rows)
-            context.table.num_draft_computed_tokens = end
+    def read_prompts(self, contexts: Sequence[Context]) -> None:
+        """Prefill as much of each prompt as the target has."""
+        fitting = (each for each in contexts if len(each.tokens) < self.context_limit)
+        self.catch_up({each: min(each.table.num_computed_tokens, len(each.tokens) - 1) for each in fitting})
 
-    def read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Logits:
-        """Run the nodes in one pass, and return logits [nodes, vocabulary]. A parent must come before its children.
+    def catch_up(self, lengths: Mapping[Context, int]) -> None:
+        """Prefill, in passes that the sequences share, until so many tokens of each are in the model's KV cache."""
+        while behind := [each for each, length in lengths.items() if each.table.num_draft_computed_tokens < length]:
+            rows, ends = Rows(), {}
+            for context in behind:
+                if room := self.decoder.cache.prefill_rows - len(rows):
+                    ends[context] = min(lengths[context], context.table.num_draft_computed_tokens + room)
+                    self._add_committed(rows, context, ends[context])
+            self.decoder.backend.launch(self._prefill, to_arrays(rows), capture=False)
+            for context, end in ends.items():
+                context.table.num_draft_computed_tokens = end
 
-        Accepted draft tokens are computed again with the next root. Those few rows cost less than moving their keys
-        and values would.
-        """
+    def backlog(self, batch: Sequence[Context], contexts: Collection[Context], size: int) -> Backlog:
+        """What a first pass for these of a batch's contexts must compute before their roots. It must then be run."""
+        self._shorten_lags(contexts)
+        starts, tokens, width, wanted = np.full(size, self.context_limit << 8), [()] * size, 0, set(contexts)
+        for index, context in enumerate(batch):
+            if context in wanted:
+                table, end = context.table, len(context.tokens) + context.in_flight
+                starts[index] = start = table.num_draft_computed_tokens
+                tokens[index], width = context.tokens[start : end - 1], max(width, end - 1 - start)  # type: ignore[call-overload]
+                table.num_draft_computed_tokens = end
+        return Backlog(starts, padded_lists(tokens, -1, rounded_up(self.decoder.backend.arrays, width)))
+
+    def forward(self, rows: RowArrays) -> Array:
+        """Run a pass as part of a launch, and return logits [outputs, the model's own vocabulary]."""
+        vocabulary = self.decoder.config.vocab_size
+        if vocabulary < self.target_vocabulary:
+            rows = rows._replace(tokens=rows.tokens * (rows.tokens < vocabulary))
+        return self.decoder.run(rows)
+
+    def read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Floats:
+        """Run the nodes in one pass, and return logits [nodes, vocabulary]. A parent must come before its children."""
+        self._shorten_lags([state.context for state in nodes if not state.slots])
         rows = Rows()
         for state, pending in nodes.items():
             length = len(state.context.tokens)
-            self.begin(rows, state.context, length, len(nodes))
+            self._add_committed(rows, state.context, length)
             for node in pending:
                 if node.parent is None:
                     state.slots[node] = ()
@@ -69,31 +144,33 @@ class DraftModelRunner:
                     state.slots[node] = (*state.slots[node.parent], length + len(state.slots) - 1)
                     rows.add_node(node.path[-1], length, state.slots[node])
                 rows.want_logits()
-        logits = self.run(rows, budget)
+        started = time.perf_counter()
+        logits = self.decoder.backend.launch(self._logits, to_arrays(rows), capture=False)[0].read()
+        budget.charge(len(rows), time.perf_counter() - started)
         for state in nodes:
             state.context.table.num_draft_computed_tokens = len(state.context.tokens)
-        return logits
+        return widened(Arrays(), logits[:, : self.target_vocabulary], self.target_vocabulary, -np.inf)  # type: ignore[no-any-return]
 
-    def begin(self, rows: Rows, context: Context, end: int, sequences: int) -> None:
-        """Start one of a pass's `sequences` sequences, with rows for its uncached committed tokens up to `end`.
-
-        If there are too many for its share of the pass, the earlier ones are prefilled first.
-        """
-        self.catch_up(context, end - self.decoder.cache.prefill_rows // sequences - 1)
-        self._add_committed(rows, context, end)
-
-    def run(self, rows: Rows, budget: Budget) -> Logits:
-        """Run a pass, charge its time to the budget, and return logits [outputs, vocabulary]."""
-        started = time.perf_counter()
-        logits = self._run(rows)
-        budget.charge(len(rows), time.perf_counter() - started)
-        return logits
+    def _shorten_lags(self, contexts: Collection[Context]) -> None:
+        """Leave each root to be computed, and few enough tokens before it to share a pass with the others'."""
+        for context in contexts:
+            table, last = context.table, len(context.tokens) - (not context.in_flight)
+            table.num_draft_computed_tokens = min(table.num_draft_computed_tokens, last)
+        self.catch_up(
+            {
+                each: len(each.tokens) - 1
+                for each in contexts
+                if len(each.tokens) - each.table.num_draft_computed_tokens > _LONGEST_LAG
+            }
+        )
 
     def _add_committed(self, rows: Rows, context: Context, end: int) -> None:
         start = context.table.num_draft_computed_tokens
         rows.add_sequence(context.table.pages, context.tokens[start:end], start)
 
-    def _run(self, rows: Rows) -> Logits:
-        vocabulary = self.decoder.config.vocab_size
-        rows.tokens = [token if token < vocabulary else 0 for token in rows.tokens]  # The target may pad further.
-        return with_width(self.decoder.run(rows), self._target_vocabulary)
+    def _prefill(self, rows: RowArrays) -> tuple[()]:
+        self.forward(rows)
+        return ()
+
+    def _logits(self, rows: RowArrays) -> tuple[Array]:
+        return (self.forward(rows),)

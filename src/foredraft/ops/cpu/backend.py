@@ -24,6 +24,7 @@ from foredraft.ops.protocol import (
 )
 from foredraft.ops.row_arrays import RowArrays, to_lists
 from foredraft.ops.rows import Rows
+from foredraft.ops.tree import TreeOps
 from foredraft.params import KVCacheDType
 
 PACKING_VERSION = _native.PACKING_VERSION
@@ -36,6 +37,7 @@ class CpuBackend:
     device, accelerated, quantizes = "cpu", False, True
     prefill_rows = 256
     arrays = Arrays()
+    trees = TreeOps(arrays)
     launch = staticmethod(launch_on_host)
 
     def __init__(

@@ -15,6 +15,7 @@ from foredraft.ops.protocol import ExecutionContext, Floats, Forward, Runner
 from foredraft.ops.reference import paged
 from foredraft.ops.reference.ops import TORCH_DTYPES, TorchMatrix
 from foredraft.ops.row_arrays import to_lists
+from foredraft.ops.tree import TreeOps
 from foredraft.params import KVCacheDType
 
 
@@ -24,6 +25,7 @@ class ReferenceBackend:
     quantizes = False
     prefill_rows = 256
     arrays = Arrays()
+    trees = TreeOps(arrays)
     launch = staticmethod(launch_on_host)
 
     def __init__(

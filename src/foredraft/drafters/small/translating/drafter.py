@@ -7,6 +7,7 @@ Acceptance by match takes drafts from anywhere, so a poor translation costs only
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
@@ -16,8 +17,9 @@ import numpy as np
 
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.grow.host import HostDrafter
+from foredraft.drafters.grow.payoff import INVERSE_TEMPERATURE
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.drafters.small.translating.best_first import INVERSE_TEMPERATURE, BestFirstDrafter
 from foredraft.drafters.small.translating.masses import Masses
 from foredraft.drafters.small.translating.runner import Branches, Path, TranscriptRunner
 from foredraft.drafters.small.translating.transcript import Transcript
@@ -66,7 +68,7 @@ class TranslatedDraft:
         return node
 
 
-class TranslatingDrafter(BestFirstDrafter[TranslatedDraft]):
+class TranslatingDrafter(HostDrafter[TranslatedDraft]):
     def __init__(
         self,
         runner: TranscriptRunner,
@@ -108,10 +110,11 @@ class TranslatingDrafter(BestFirstDrafter[TranslatedDraft]):
     def _prefill_rows(self, context: Context) -> int:
         return min(len(context.tokens), self.runner.window)
 
-    def _prefill(self, context: Context) -> None:
-        transcript = self.transcript(context)
-        progress = min(1.0, context.table.num_computed_tokens / len(context.tokens))
-        self.runner.prefill(transcript, int(progress * len(transcript.tokens)))
+    def _prefill(self, contexts: Sequence[Context]) -> None:
+        for context in contexts:
+            transcript = self.transcript(context)
+            progress = min(1.0, context.table.num_computed_tokens / len(context.tokens))
+            self.runner.prefill(transcript, int(progress * len(transcript.tokens)))
 
     def _start(self, context: Context, draft: Draft) -> TranslatedDraft | None:
         if not (transcript := self.transcript(context)).tokens:
@@ -226,7 +229,7 @@ class TranslatingDrafter(BestFirstDrafter[TranslatedDraft]):
                 added += 1
         for path, probs in masses.take_changes():
             if parent := state.node_at(path):
-                self._estimator.add(state.context, state.draft, parent, probs)
+                self._add_children(state, parent, probs)
 
     def _expandable(self, state: TranslatedDraft) -> list[Node]:
         """Nothing follows the end of a turn, and a node inside a token of the small model has a child already."""

@@ -10,11 +10,11 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-class Guard:
+class Failures:
     """Counts every failure of the drafter, and logs the first of each type."""
 
     def __init__(self) -> None:
-        self.failures = 0
+        self.count = 0
         self._logged: set[str] = set()
 
     def call(
@@ -31,7 +31,7 @@ class Guard:
         self.report(type(error).__name__, f"The drafter failed, and its drafts are dropped: {describe_error(error)}")
 
     def report(self, category: str, message: str) -> None:
-        self.failures += 1
+        self.count += 1
         if category not in self._logged:
             self._logged.add(category)
             logging.getLogger("foredraft").warning("%s", message)

@@ -1,25 +1,23 @@
-"""Grows each draft best first with a small model, for as long as another pass of that model is worth its time.
+"""Grows drafts best first on the host, for the two drafters that must read each pass's logits there.
 
-A chain is the tree of width 1. With prompt lookup, the tokens of both sources share one tree.
+Those are the drafter that translates between vocabularies, and the sampled chain of rejection sampling. It spends its
+passes by the same forecasts as `growth`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
-from itertools import takewhile
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate, takewhile
 from typing import Generic, Protocol, TypeVar
 
-from foredraft.drafters.acceptance import Average, RateCorrection
+import numpy as np
+
+from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.grow.payoff import Payoff, paying, repayments
+from foredraft.drafters.grow.rates import PROB_EDGES, agreement_of, priors
 from foredraft.drafters.lookup.drafter import DrafterWithLookup, LookupDrafter
-from foredraft.drafters.small.translating.estimator import AcceptanceEstimator
-
-# A token is accepted if it is the target's argmax after noise, which happens more often than the small model's softmax
-# suggests for its best tokens. Sharpening the softmax corrects for that.
-INVERSE_TEMPERATURE = 1.5
-
-_TYPICAL_REPLY, _TYPICAL_STEP = 192, 2.0  # in tokens
-_TYPICAL_PASSES = 4
 
 
 class GrowingDraft(Protocol):
@@ -44,18 +42,19 @@ class GrowingDraft(Protocol):
 State = TypeVar("State", bound=GrowingDraft)
 
 
-class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
+class HostDrafter(DrafterWithLookup, ABC, Generic[State]):
     """Each pass expands the likeliest nodes of the whole batch, giving each of them up to `width` children."""
 
     def __init__(self, *, width: int, lookup: LookupDrafter | None) -> None:
         self._width = width
         self._lookup = lookup
-        self._estimator = AcceptanceEstimator(lookup, RateCorrection())
-        self._accuracy = Average(0.7, weight=3, window=48)
+        correction = RateCorrection()
+        self._rates = [[AcceptanceRate(prior, correction) for prior in own] for own in priors().tolist()]
+        self._payoff = Payoff()
 
     @abstractmethod
-    def _prefill(self, context: Context) -> None:
-        """Compute as much of a prompt as the target has."""
+    def _prefill(self, contexts: Sequence[Context]) -> None:
+        """Compute as much of each prompt as the target has."""
 
     @abstractmethod
     def _start(self, context: Context, draft: Draft) -> State | None:
@@ -67,14 +66,11 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
 
     @property
     def accuracy(self) -> float:
-        return self._accuracy.value
+        return self._payoff.accuracy.value
 
     def read_prompts(self, contexts: Sequence[Context], budget: Budget) -> None:
         """Prefill along with the target if the drafts will repay that. Otherwise a prompt waits until they would."""
-        profits = self._chain_profits(budget.min_path_prob([]), budget)
-        for context in contexts:
-            if profits[0] * _repayments(context, profits) >= budget.pass_price(self._prefill_rows(context)):
-                self._prefill(context)
+        self._prefill([each for each in contexts if self._payoff.repays_prompt(each, self._prefill_rows(each), budget)])
 
     def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
         if self._lookup:
@@ -94,7 +90,7 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         draft.learn(tokens)
         for node, token in draft.follow(tokens):
             if node.top1 is not None:
-                self._accuracy.add(node.top1 == token)
+                self._payoff.accuracy.add(node.top1 == token)
 
     def _look_up_after_leaves(
         self, states: Iterable[State], all_drafts: list[Draft], looked_up: set[Node], budget: Budget
@@ -113,21 +109,12 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         """About how many tokens of a prompt the small model would read."""
         return len(context.tokens)
 
-    def _expected_gain(self, path_prob: float, min_path_prob: float) -> float:
-        """The accepted tokens that expanding a node should add: E[max(0, path_prob * a - min_path_prob)].
-
-        Here `a` is the child's acceptance probability. The model is sure of some tokens and unsure of others, so `a`
-        is modelled as two equally likely values on either side of its mean.
-        """
-        mean = self._accuracy.value
-        spread = 0.9 * min(mean, 1 - mean)
-        sure, unsure = path_prob * (mean + spread), path_prob * (mean - spread)
-        return (max(0, sure - min_path_prob) + max(0, unsure - min_path_prob)) / 2
-
-    def _chain_profits(self, min_path_prob: float, budget: Budget) -> list[float]:
-        """What each pass of a typical step gains over its price, going down a chain."""
-        price, accuracy = budget.pass_price(1), self._accuracy.value
-        return [self._expected_gain(accuracy**depth, min_path_prob) - price for depth in range(_TYPICAL_PASSES)]
+    def _add_children(self, state: State, parent: Node, probs: Mapping[int, float]) -> None:
+        """Add the model's tokens after `parent`. Another token that lookup drafts there has no probability under it."""
+        match = self._lookup.find(state.context, parent.path) if self._lookup else None
+        for token, prob in {**probs, **({match.token: probs.get(match.token, 0.0)} if match else {})}.items():
+            agreement = agreement_of(match) if match and match.token == token else 0
+            state.draft.add(parent, token, self._rates[agreement][bisect_right(PROB_EDGES, prob)])
 
     def _choose(self, states: list[State], min_path_prob: float, budget: Budget) -> dict[State, list[Node]]:
         """The nodes to expand in the next pass, or none if no pass would gain more than its price."""
@@ -135,15 +122,11 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
             (state, node) for state in states for node in self._expandable(state) if node.path_prob >= min_path_prob
         ]
         candidates.sort(key=lambda candidate: -candidate[1].path_prob)
-        has_root = any(node.parent is None for _, node in candidates)
-        profits = self._chain_profits(min_path_prob, budget) if has_root else []
-        count, best_profit, gain, rows = 0, 0.0, 0.0, 0.0
-        for taken, (state, node) in enumerate(candidates, 1):
-            gain += self._expected_gain(node.path_prob, min_path_prob)
-            # Catching up on uncached tokens serves every later pass of the reply, so this one pays only its share.
-            rows += 1 if node.parent else 1 + state.lag / _repayments(state.context, profits)
-            if (profit := gain - budget.pass_price(rows)) >= best_profit:
-                count, best_profit = taken, profit
+        profits = self._payoff.chain_profits(min_path_prob, budget)
+        # Catching up on uncached tokens serves every later pass of the reply, so this one pays only its share.
+        rows = (1 if node.parent else 1 + state.lag / repayments(state.context, profits) for state, node in candidates)
+        gains = self._payoff.gains(np.array([node.path_prob for _, node in candidates]), min_path_prob)
+        count = paying(gains, np.array(list(map(budget.pass_price, accumulate(rows)))))
         chosen: dict[State, list[Node]] = {}
         for state, node in candidates[:count]:
             chosen.setdefault(state, []).append(node)
@@ -161,10 +144,3 @@ class BestFirstDrafter(DrafterWithLookup, ABC, Generic[State]):
         if 1 - budget.min_path_prob([]) < budget.pass_price(1):  # At this load not even a perfect drafter would pay.
             return {}
         return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
-
-
-def _repayments(context: Context, profits: Sequence[float]) -> float:
-    """How many times the rest of a reply should yield `profits[0]`, counting its steps and their deeper passes."""
-    tokens = min(context.remaining or _TYPICAL_REPLY, _TYPICAL_REPLY)
-    deeper = sum(profit / profits[0] for profit in profits[1 : max(1, tokens - 2)] if profit > 0)
-    return max(1.0, tokens / _TYPICAL_STEP) * (1 + deeper)

@@ -1,0 +1,104 @@
+"""Puts the draft tokens that are found on the host, by lookup, by a grammar or by a user's drafter, into the arrays."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from foredraft.drafters.base import Context
+from foredraft.drafters.draft import Draft, Node
+from foredraft.drafters.grow.rates import agreement_of
+from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.row_arrays import padded_lists
+from foredraft.ops.tree import FORCED, LEAST_PATH_PROB, Tree, room_for, roots
+
+_HOST = Arrays()
+
+_Entry = tuple[int, Node, tuple[int, ...]]
+"""A request's index, one of its nodes, and the columns on that node's path."""
+
+
+class Seeds:
+    """The host's drafts for some of a batch's contexts. All the arrays that it takes and returns are NumPy's."""
+
+    def __init__(
+        self, contexts: Sequence[Context], drafts: Mapping[Context, Draft], lookup: LookupDrafter | None = None
+    ) -> None:
+        self._contexts = contexts
+        self._drafts = {index: drafts[context] for index, context in enumerate(contexts) if context in drafts}
+        self._lookup = lookup
+        self._continued: set[tuple[int, int]] = set()  # the nodes that have children, or can get none from the host
+        self.columns = 1 + max((len(draft.draft_nodes) for draft in self._drafts.values()), default=0)
+        """How many columns the largest tree fills."""
+        self.depth = max((len(node.path) for draft in self._drafts.values() for node in draft.draft_nodes), default=0)
+
+    def __bool__(self) -> bool:
+        return bool(self._drafts)
+
+    def tree(self, requests: int, columns: int, depth: int) -> Tree:
+        tree, entries = roots(_HOST, requests, depth).with_columns(_HOST, columns), []
+        for request, draft in self._drafts.items():
+            entries += self._entries(request, draft.root, (), draft.draft_nodes, 1)
+        _plant(tree, entries)
+        return tree
+
+    def hint(self, tree: Tree, requests: Array, nodes: Array) -> None:
+        """Note in the tree what lookup drafts, or a grammar forces, after these nodes."""
+        for request, node, path in self._paths(tree, requests, nodes):
+            draft, match = self._drafts[request], self._lookup and self._lookup.find(self._contexts[request], path)
+            if draft.is_forced_after(path):
+                tree.agreements[request, node] = FORCED
+            elif match and draft.allows(path, match.token):
+                tree.hints[request, node], tree.agreements[request, node] = match.token, agreement_of(match)
+
+    def continue_leaves(
+        self, tree: Tree, requests: Array, nodes: Array, min_path_prob: float, first_column: int
+    ) -> tuple[Tree, int]:
+        """Let grammars and lookup continue those of these nodes that are leaves. Returns the columns now filled."""
+        entries: list[_Entry] = []
+        ends: dict[int, int] = {}
+        for request, node, path in self._paths(tree, requests, nodes):
+            if (request, node) in self._continued:
+                continue
+            self._continued.add((request, node))
+            draft, end = self._drafts[request], ends.get(request, first_column)
+            known, leaf = len(draft.draft_nodes), draft.graft(path, float(tree.path_probs[request, node]))
+            if self._lookup:
+                self._lookup.extend(self._contexts[request], draft, leaf, min_path_prob)
+            if added := draft.draft_nodes[known:]:
+                above = tuple(tree.ancestors[request, node, : len(path)].tolist())
+                entries += self._entries(request, leaf, above, added, end)
+                ends[request] = end + len(added)
+        filled = max(ends.values(), default=first_column)
+        if filled > tree.tokens.shape[1]:
+            tree = tree.with_columns(_HOST, room_for(filled))
+        _plant(tree, entries)
+        return tree, filled
+
+    def _paths(self, tree: Tree, requests: Array, nodes: Array) -> Iterable[tuple[int, int, tuple[int, ...]]]:
+        paths, depths = tree.path_tokens(_HOST, requests, nodes).tolist(), tree.depths[requests, nodes].tolist()
+        for request, node, path, depth in zip(requests.tolist(), nodes.tolist(), paths, depths, strict=True):
+            if request in self._drafts:
+                yield request, node, tuple(path[:depth])
+
+    def _entries(
+        self, request: int, top: Node, above: tuple[int, ...], nodes: Sequence[Node], first_column: int
+    ) -> list[_Entry]:
+        paths: dict[Node | None, tuple[int, ...]] = {top: above}
+        for column, node in enumerate(nodes, first_column):
+            paths[node] = (*paths[node.parent], column)
+            if node.children:
+                self._continued.add((request, column))
+        return [(request, node, paths[node]) for node in nodes]
+
+
+def _plant(tree: Tree, entries: Sequence[_Entry]) -> None:
+    if not entries:
+        return
+    numbers = [(request, path[-1], node.path[-1], (0, *path)[-2], len(path)) for request, node, path in entries]
+    requests, columns, tokens, parents, depths = np.array(numbers).T
+    at = requests, columns
+    tree.tokens[at], tree.parents[at], tree.depths[at] = tokens, parents, depths
+    tree.ancestors[at] = padded_lists([path for _, _, path in entries], 0, tree.ancestors.shape[2])
+    tree.accept_probs[at] = [node.accept_prob for _, node, _ in entries]
+    tree.path_probs[at] = [max(node.path_prob, LEAST_PATH_PROB) for _, node, _ in entries]

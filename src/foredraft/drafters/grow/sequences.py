@@ -1,0 +1,115 @@
+"""A batch of decoding sequences as arrays, and the hidden states that a pass of the target gives for them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from foredraft.drafters.base import Context
+from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.row_arrays import RowArrays, padded_lists
+from foredraft.sampling.batch import Paths
+
+
+class LatestTokens:
+    """Each seat's tokens from its latest step. The next step reads them here, so the host need not know them yet."""
+
+    def __init__(self, xp: Arrays, seats: int, most: int) -> None:
+        self.tokens = xp.full((seats, most), -1)
+
+
+class Sequences(NamedTuple):
+    """Each array has an entry for each sequence. The host fills them in from what it knows, and a launch calls
+    `up_to_date` before anything else."""
+
+    seats: Array
+    """A running request keeps its seat, so a drafter can keep state for it in an array. Seat 0 is for padding."""
+    lengths: Array
+    last_tokens: Array
+    capacities: Array
+    """How many slots its pages have."""
+    max_depths: Array
+    """The most draft tokens on one path of its draft."""
+    in_flight: Array
+    """Whether it is in a step whose tokens the host has not read."""
+    tables: Array
+    transient_tables: Array | None = None
+    latest: LatestTokens | None = None
+    unread: Array | None = None
+    """[sequences, tokens]: the tokens of that step, padded with -1."""
+
+    @classmethod
+    def of(cls, contexts: Sequence[Context], max_depth: int) -> "Sequences":
+        """For drafting outside an engine. Each context must have a seat of its own."""
+        columns = [
+            (each.seat, len(each.tokens), each.tokens[-1], each.table.capacity, max_depth, 0) for each in contexts
+        ]
+        return cls(*np.array(columns).T, padded_lists([each.table.pages for each in contexts], 0))
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self.seats)
+
+    def up_to_date(self, xp: Arrays) -> "Sequences":
+        """Add the tokens that the host has not read."""
+        if self.latest is None:
+            return self
+        unread = xp.where(self.in_flight[:, None] > 0, self.latest.tokens[self.seats], -1)
+        counts = (unread >= 0).sum(1)
+        return self._replace(
+            lengths=self.lengths + counts,
+            last_tokens=xp.where(counts > 0, unread[xp.arange(self.count), counts - 1], self.last_tokens),
+            unread=unread,
+        )
+
+    def paths(self, xp: Arrays, requests: Array, draft_tokens: Array) -> Paths:
+        """What the samplers, which know only the tokens that the host has read, are told about some rows."""
+        return Paths(
+            requests, draft_tokens if self.unread is None else xp.concat([self.unread[requests], draft_tokens], 1)
+        )
+
+    def rows(
+        self,
+        xp: Arrays,
+        requests: Array,
+        tokens: Array,
+        *,
+        positions: Array,
+        slots: Array,
+        prefixes: Array,
+        ancestor_slots: Array,
+        most_rows: int,
+    ) -> RowArrays:
+        """Rows of these sequences, which all ask for logits. Those of a sequence of padding become padding."""
+        return RowArrays(
+            tokens=tokens,
+            positions=positions,
+            sequences=requests,
+            slots=slots if xp.on_host else xp.where(self.seats[requests] > 0, slots, -1),
+            prefixes=prefixes,
+            ancestor_slots=ancestor_slots,
+            tables=self.tables,
+            outputs=xp.arange(len(tokens)),
+            most_rows=most_rows,
+            transient_tables=self.transient_tables,
+        )
+
+
+class Verified(NamedTuple):
+    """The target's hidden states for the tokens that a pass has committed."""
+
+    rows: RowArrays
+    """A causal row for each token. Its `tokens` entry is the token that follows, its `input_embeds` are the states,
+    and `outputs` has each sequence's last row. With `FINAL_STATES`, only rows that had logits are there."""
+    seats: Array
+    """The seat of each entry of `rows.outputs`."""
+
+
+def needed(xp: Arrays, wanted: Array) -> Array:
+    """The indices of the entries to compute: on the host those that are wanted, and on a GPU all."""
+    return wanted.nonzero()[0] if xp.on_host else xp.arange(len(wanted))
+
+
+def rounded_up(xp: Arrays, size: int) -> int:
+    """On a GPU, the next power of two, so that few graphs serve all steps."""
+    return size if xp.on_host or size < 2 else 1 << (size - 1).bit_length()
