@@ -106,7 +106,7 @@ class TargetPass:
     ) -> tuple[tuple[Any, ...], Verified | None]:
         target, xp = self._target, self._target.backend.arrays
         layouts = [share.lay_out(target, own) for share, own in zip(shares, drafted, strict=True)]
-        rows = join_rows(xp, [layout.rows for layout in layouts])
+        rows = join_rows(xp, [layout.rows for layout in layouts])._replace(whole_trees=True)
         if states:
             rows = rows._replace(states=states[0], most_replayed=states[1])
         if extension:

@@ -25,6 +25,7 @@ from foredraft.ops.cuda.stream import Stream, Streams
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import Handle, Work
 from foredraft.ops.protocol import ExecutionContext, Forward, Runner
+from foredraft.ops.tree import TreeOps
 from foredraft.params import KVCacheDType
 
 _LEAST_TRITON = (3, 5)
@@ -47,6 +48,7 @@ class CudaBackend:
         self._streams = Streams([Stream(device)])
         self._launcher = Launcher(self._streams, graphs=graphs)
         self.arrays = CudaArrays(self._streams)
+        self.trees = TreeOps(self.arrays)
         self._row_invariant = row_invariant
         self._host = CpuBackend(threads)  # It quantises weights, and samples from logits that were fetched.
         self.gumbel_top_k = self._host.gumbel_top_k
