@@ -1,5 +1,6 @@
 """Timing a model's passes at start-up, on a simulated clock."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from tiny import save_tiny_model
 from foredraft import LLM
 from foredraft.drafters.loading.timing import MOST_TIMED_ROWS, TimedPass, decoder_pass
 from foredraft.engine import costs
+from foredraft.ops.launch import Handle
 from foredraft.ops.rows import PAGE_SIZE
 
 
@@ -17,16 +19,20 @@ def test_a_gpus_curve_knows_the_context_though_its_first_passes_are_slow(monkeyp
     clock, seen, scratch = SimpleNamespace(now=0.0), [], []
 
     def run(rows):
-        seen.append(size := (len(rows), rows.slots[0]))
-        clock.now += 0.006 + 40e-6 * len(rows) + rows.slots[0] * (1e-7 + 2e-9 * len(rows))
-        clock.now += {1: 3.0, 2: 0.05}.get(seen.count(size), 0)  # It compiles, and then captures.
+        seen.append(size := (len(rows.tokens), rows.slots[0]))
+        clock.now += 0.006 + 40e-6 * size[0] + size[1] * (1e-7 + 2e-9 * size[0])
+        clock.now += {1: 3.0, 2: 0.05, 3: 0.01}.get(seen.count(size), 0)  # It compiles, captures, and fills caches.
+
+    def launch(work, rows):
+        started, [result] = clock.now, work(rows)
+        return (Handle(result, clock.now - started if seen.count(seen[-1]) > 2 else math.nan),)
 
     monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     timed = TimedPass(
         name="decoder",
         shape=(),
         weight_bytes=1,
-        backend=SimpleNamespace(accelerated=True),
+        backend=SimpleNamespace(accelerated=True, launch=launch),
         prepare=lambda pages: scratch.append(pages) or run,
         page_bytes=page_bytes,
     )

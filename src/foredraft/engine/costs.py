@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from foredraft.cache.table import pages_for
 from foredraft.drafters.loading.timing import MOST_TIMED_ROWS, TimedPass
+from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
+from foredraft.ops.row_arrays import RowArrays, to_arrays
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
@@ -93,7 +95,9 @@ class CostCurve:
         return np.asarray(self._level * self._inherited_level() * (products + attending))
 
     def observe(self, rows: int, seconds: float, load: Load = NO_LOAD) -> None:
-        """Correct the curve with the duration of a real pass."""
+        """Correct the curve with the duration of a real pass, unless that is 0 or NaN."""
+        if not seconds > 0:
+            return
         self._levels.append(seconds / self._predict(self._shape, rows, load) / self._inherited_level())
         self._level = statistics.median(self._levels)
         self._reshape(rows, self._levels[-1] / self._level)
@@ -168,25 +172,40 @@ def time_attention(timed: TimedPass) -> AttentionCost:
     return AttentionCost(many - rows * per_row, per_row)
 
 
+class _Timer:
+    """Launches a pass as a step does, and leaves its results on the device. Its graphs last as long as it does."""
+
+    def __init__(self, timed: TimedPass, pages: int) -> None:
+        self._timed = timed
+        self._pages = list(range(pages))
+        self._run = timed.prepare(pages)
+
+    def seconds(self, count: int, context: int) -> float:
+        """NaN if the pass compiled a kernel or captured a graph."""
+        rows = Rows(outputs=list(range(count)))
+        tokens = [index * self._timed.vocab_size // count for index in range(count)]  # Cost may depend on the tokens.
+        rows.add_sequence(self._pages, tokens, context)
+        [done] = self._timed.backend.launch(self._work, to_arrays(rows))
+        done.read()
+        return done.seconds
+
+    def _work(self, rows: RowArrays) -> tuple[Array]:
+        self._run(rows)
+        return (rows.tokens[:1],)
+
+
 def _time(timed: TimedPass, cases: Sequence[tuple[int, int]]) -> list[float]:
     """The seconds of a pass for each pair of a row count and a context length.
 
     The cases are timed in interleaved rounds. Noise only ever adds time, so each keeps its best round.
     """
-    pages = pages_for(max(map(sum, cases)))
-    run = timed.prepare(pages)
-
-    def seconds(count: int, context: int) -> float:
-        rows = Rows(outputs=list(range(count)))
-        tokens = [index * timed.vocab_size // count for index in range(count)]  # Cost may depend on the tokens.
-        rows.add_sequence(list(range(pages)), tokens, context)
-        started = time.perf_counter()
-        run(rows)
-        return time.perf_counter() - started
-
-    started, rounds = time.perf_counter(), [[seconds(*case) for case in cases]]
-    # A GPU's first round compiles kernels and captures graphs, and so does not count against the time.
-    deadline = (time.perf_counter() if timed.backend.accelerated else started) + _SECONDS
+    timer = _Timer(timed, pages_for(max(map(sum, cases))))
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _SECONDS
     while len(rounds) < 2 or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
-        rounds.append([seconds(*case) for case in cases])
+        seconds = [timer.seconds(*case) for case in cases]
+        if any(map(math.isnan, seconds)):  # A round with one-off costs does not count, nor does its time.
+            deadline = time.perf_counter() + _SECONDS
+        else:
+            rounds.append(seconds)
     return list(map(min, zip(*rounds, strict=True)))

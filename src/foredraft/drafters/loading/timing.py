@@ -10,7 +10,7 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.spec import Attention, LayerSpec
 from foredraft.ops.cache_spec import is_transient
 from foredraft.ops.protocol import Backend
-from foredraft.ops.rows import Rows
+from foredraft.ops.row_arrays import RowArrays
 
 MOST_TIMED_ROWS = 256
 
@@ -27,8 +27,11 @@ class TimedPass:
     weight_bytes: int
     """The bytes of weights that the pass reads, which also tell weight formats apart."""
     backend: Backend
-    prepare: Callable[[int], Callable[[Rows], object]]
-    """Given a number of pages, returns a function that runs the pass in a scratch KV cache of that size."""
+    prepare: Callable[[int], Callable[[RowArrays], object]]
+    """Given a number of pages, returns a function that runs the pass in a scratch KV cache of that size.
+
+    That function is part of a launch, so it is array code. It gets causal rows of one sequence, all with logits.
+    """
     page_bytes: int = 0
     """What each page adds to that cache, which then bounds the context that is timed. A few layers may leave it out."""
     vocab_size: int = 1
@@ -52,14 +55,20 @@ def decoder_pass(decoder: Decoder) -> TimedPass:
     sample = slice(None if decoder.backend.accelerated else _sample_size(decoder))
     kept = tuple(layer for layer in config.cache[sample] if not is_transient(layer))
 
-    def prepare(pages: int) -> Callable[[Rows], object]:
+    def prepare(pages: int) -> Callable[[RowArrays], object]:
         """Transient layers have pages only for the timed rows, however long the context is.
 
         Any recurrent layers start from a state just before the rows, as they nearly do in a real pass.
         """
         transient = TransientSize(min(pages, pages_for(MOST_TIMED_ROWS)), 0, MOST_TIMED_ROWS)
         run = decoder.some_layers(sample, pages, transient if kept != config.cache[sample] else None).run
-        return lambda rows: run(replace(rows, states=[[(rows.slots[0], 0)]]))
+
+        def run_from_state(rows: RowArrays) -> object:
+            state = decoder.backend.arrays.concat([rows.slots[:1], 0 * rows.slots[:1]])
+            tables = rows.tables % transient.pages
+            return run(rows._replace(transient_tables=tables, states=state.reshape(1, 1, 2), most_replayed=0))
+
+        return run_from_state
 
     return TimedPass(
         name="decoder",
