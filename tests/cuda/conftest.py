@@ -1,13 +1,13 @@
 """`make test-triton` runs this suite in Triton's interpreter, and `make test-gpu` runs it on a GPU."""
 
 import os
-import threading
 from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
+import strict_capture
 import torch
 from triton.runtime.interpreter import (
     GridExecutor,
@@ -18,7 +18,6 @@ from triton.runtime.interpreter import (
 )
 
 from foredraft.engine import drafting
-from foredraft.ops.cuda.ops import Constants
 from foredraft.ops.cuda.stream import Stream
 from foredraft.runtime.devices import DeviceConfig, choose_hardware
 
@@ -108,24 +107,12 @@ def cuda():
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    """Lists each capture. The interpreter replays by running the work again, which must then upload nothing."""
-    made, real, upload, replaying = [], Stream.capture, Constants._upload, threading.local()
+    """Lists each capture."""
+    made, real = [], strict_capture.capture if INTERPRETED else Stream.capture
 
     def capture(self, work):
-        def replay():
-            replaying.now = True
-            try:
-                return work()
-            finally:
-                replaying.now = False
-
         made.append(self.device)  # Keeping the work would keep a closed model's memory.
-        return real(self, replay)
-
-    def checked_upload(self, values):
-        assert not getattr(replaying, "now", False)
-        return upload(self, values)
+        return real(self, work)
 
     monkeypatch.setattr(Stream, "capture", capture)
-    monkeypatch.setattr(Constants, "_upload", checked_upload)
     return made

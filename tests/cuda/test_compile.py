@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from foredraft.ops.cuda import kernels
+from foredraft.ops import cuda
 
 SCRIPT = Path(__file__).with_name("compile_ahead.py")
 SHARED_BYTES = runpy.run_path(str(SCRIPT))["SHARED_BYTES"]
@@ -33,8 +33,8 @@ def compiled(capability, tmp_path_factory):
 
 
 def test_every_kernel_compiles_without_spills_and_within_shared_memory(compiled, capability):
-    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"^    (_\w+)\[", source, re.MULTILINE))
+    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.rglob("*.py"))
+    launched = set(re.findall(r"^ {4,8}(_[a-z]\w+)\[", source, re.MULTILINE))
     assert capability == 80 or {each["name"] for each in compiled} == launched
     assert [each for each in compiled if each["spilled"] or each["serial"]] == []
     assert [each for each in compiled if each["shared"] > SHARED_BYTES[capability]] == []

@@ -42,7 +42,24 @@ def test_closing_gives_the_memory_back(target):
 
 def test_a_stream_in_use_is_not_handed_out_again():
     kept = Stream(device := torch.device("cuda", 0))
-    assert all(Stream(device)._stream != kept._stream for _ in range(70))
+    side = Stream(device, kept)
+    assert all(Stream(device, kept)._stream not in (side._stream, kept._capture_stream) for _ in range(70))
+
+
+def test_the_host_may_run_many_launches_ahead_on_two_streams(cuda):
+    def work(values):
+        torch.cuda._sleep(1_000_000)
+        return (values * 2,)
+
+    backend, handles = cuda(), []
+    context = backend.execution_context(1)
+    for number in range(50):
+        with context():
+            [doubled] = backend.launch(work, np.full(1000, number))
+        handles += backend.launch(work, doubled)
+        handles[-1].prefetch()
+    assert [set(handle.read()) for handle in handles] == [{4 * number} for number in range(50)]
+    assert 0 < handles[-1].seconds < 0.1
 
 
 @pytest.fixture(scope="module")

@@ -55,6 +55,13 @@ class Graphs:
     def run(self, work: Work, inputs: Sequence[object], held: dict[int, Packed]) -> list[Packed]:
         """Run `work` exactly once. `held` has the inputs that are on the device, by their places among `inputs`."""
         assert not self.inline, "A launch that is captured cannot hold another."
+        self.inline = True
+        try:
+            return self._run(work, inputs, held)
+        finally:
+            self.inline = False
+
+    def _run(self, work: Work, inputs: Sequence[object], held: dict[int, Packed]) -> list[Packed]:
         owner, function = (work.__self__, work.__func__) if isinstance(work, MethodType) else (work, None)
         graphs, (form, data) = self._graphs_of(owner), to_bytes(tuple(inputs))
         key = function, form, *[(place, each.form) for place, each in held.items()]
@@ -72,14 +79,10 @@ class Graphs:
         arguments = list(unpack(Packed(form, buffers[0])))
         for buffer, (place, each) in zip(buffers[1:], held.items(), strict=True):
             arguments[place] = unpack(Packed(each.form, buffer))
-        self.inline = True
-        try:
-            results = pack(work(*arguments), self._stream)
-            if key not in graphs:
-                note_first_run()
-                graphs[key] = self._capture(work, arguments, buffers, results)
-        finally:
-            self.inline = False
+        results = pack(work(*arguments), self._stream)
+        if key not in graphs:
+            note_first_run()
+            graphs[key] = self._capture(work, arguments, buffers, results)
         if len(graphs) > _MAX_GRAPHS:
             graphs.popitem(last=False)
         return results
