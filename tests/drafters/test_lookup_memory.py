@@ -71,7 +71,7 @@ def test_poor_remembered_matches_give_way_and_leave_the_other_rates_alone():
         return draft, draft.draft_nodes[0]
 
     both, own = [118, 119, 8, *ending], [*range(20), 9, *range(20)]
-    assert lookup.find(Context(both, None, None), Draft(1, 1).root) == (7, STRENGTHS - 1, True)
+    assert lookup.find(Context(both, None, None), ()) == (7, STRENGTHS - 1, True)
     before = first_node(own)[1].accept_prob
     for _ in range(60):
         lookup.learn(first_node(ending)[0], [0])

@@ -42,7 +42,7 @@ def check_logits(llm):
                 rows.add_sequence(range(40), [*branches.transcript.tokens, *path])
                 rows.want_logits()
                 assert np.array_equal(branches.logits[path], plain.run(rows)[0])
-                lengths.append(len(rows))
+                lengths.append(len(rows.tokens))
 
     runner.read = checked
     return lengths

@@ -9,6 +9,7 @@ from eagles import save_shallow_eagle
 from engines import assert_idle, engine_of, greedy, outcome
 from flex import save_flex_drafter
 from own_drafters import add_mtp_head, save_assistant
+from padding import pad_like_a_gpu
 from tiny import FAMILIES, WITHOUT_FLEXDRAFT, save_tiny_model
 from vocabularies import save_model_with_tokenizer
 
@@ -76,7 +77,25 @@ def plain(tmp_path_factory):
     ("family", "method", "kind"), [(family, *pair) for family in FAMILIES for pair in PAIRS if is_tested(family, *pair)]
 )
 def test_batched_and_preempted(plain, tmp_path, family, method, kind):
-    (target, expected), drafts = plain(family), METHODS[method].takes("draft_tokens")
+    assert_plain_text(*plain(family), tmp_path, method, kind)
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "kind"),
+    [
+        *(("llama", *pair) for pair in PAIRS if is_tested("llama", *pair)),
+        *((family, "chain", "small_model") for family in FAMILIES),
+        *((family, "tree", kind) for family in FAMILIES for kind in OWN_FAMILY if is_tested(family, "tree", kind)),
+    ],
+)
+def test_padded_and_a_step_ahead_as_on_a_gpu(plain, tmp_path, monkeypatch, family, method, kind):
+    target, expected = plain(family)
+    pad_like_a_gpu(monkeypatch)
+    assert_plain_text(target, expected, tmp_path, method, kind)
+
+
+def assert_plain_text(target, expected, tmp_path, method, kind):
+    drafts = METHODS[method].takes("draft_tokens")
     draft = kind and DRAFT_MODELS[kind](tmp_path, target)
     with load(
         target, method=method, draft=draft, draft_tokens=3 if drafts else None, cache_tokens=288, threads=1

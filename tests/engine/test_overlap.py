@@ -107,7 +107,7 @@ def test_drafts_hold_no_pages_while_they_wait(target, text):
     for stream in streams * 3:
         next(stream)
     running = engine_of(llm).scheduler.running
-    assert any(request.draft and len(request.draft.draft_nodes) == 40 for request in running)
+    assert [len(draft.draft_nodes) for draft in engine_of(llm)._held.on_host.values()] == [40]
     assert all(request.table.capacity - len(request.tokens) < 16 for request in running)
 
 
@@ -213,7 +213,7 @@ def test_a_drafter_that_raises_costs_only_its_drafts(target, text, caplog, overl
     llm = with_drafter(target, Unreliable(text, lambda call: 1 / (call % 3)), 4, overlap=overlap)
     for result in llm.generate([PROMPT] * 5, greedy(100)):
         assert result.token_ids == text[4:104]
-        assert 2 < result.stats.tokens_per_step < 4.5
+        assert 2 < result.stats.tokens_per_step < (4.9 if overlap else 4.5)  # What fails meanwhile is drafted again.
     assert [record.levelname for record in caplog.records if "ZeroDivisionError" in record.message] == ["WARNING"]
     assert_idle(llm, drafter_failed=True)
 

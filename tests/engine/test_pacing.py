@@ -37,8 +37,8 @@ def chunks(monkeypatch, llm, cost, prompt=PROMPT, *, compiling=0.0, beside=True)
         next(running)
 
     def forward(rows, run=target.forward):
-        clock.now += cost(len(rows)) + compiling * (len(rows) not in sizes)
-        sizes.append(len(rows))
+        clock.now += cost(len(rows.tokens)) + compiling * (len(rows.tokens) not in sizes)
+        sizes.append(len(rows.tokens))
         return run(rows)
 
     monkeypatch.setattr(target, "forward", forward)

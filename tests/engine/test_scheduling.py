@@ -24,7 +24,7 @@ def llm(target):
 def spy(monkeypatch, decoder):
     """The sizes of a model's passes from now on."""
     sizes, run = [], decoder.forward
-    monkeypatch.setattr(decoder, "forward", lambda rows: (sizes.append(len(rows)), run(rows))[1])
+    monkeypatch.setattr(decoder, "forward", lambda rows: (sizes.append(len(rows.tokens)), run(rows))[1])
     return sizes
 
 
@@ -101,7 +101,7 @@ def test_a_broken_step_harms_only_the_call_that_met_it(llm, monkeypatch, error):
     other = llm.stream("a", greedy(60))
     next(other)
     with monkeypatch.context() as patch:
-        patch.setattr(engine_of(llm).target.cache, "commit", lambda *_: (_ for _ in ()).throw(error))
+        patch.setattr(engine_of(llm).target.cache, "move", lambda *_: (_ for _ in ()).throw(error))
         with pytest.raises(error):
             llm.generate([LONG] * 3, greedy(60))
     assert outcome(list(other)[-1].result) == outcome(expected)

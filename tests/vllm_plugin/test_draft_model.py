@@ -24,7 +24,7 @@ class Model(Decoder):
 
     def run(self, rows):
         self.passes += 1
-        self.rows_read += len(rows)
+        self.rows_read += len(rows.tokens)
         return super().run(rows)
 
     def continuation(self, tokens, length):

@@ -92,9 +92,11 @@ class Drafting:
         speculation, is_free = self._speculation, self.is_free()
         max_rows = min(speculation.max_rows, budget.most_rows(len(requests)))
         resting = not (speculation.max_depth and is_free) or budget.is_resting()
+        # A drafter may expand more nodes than are verified.
+        scratch = max(2 * max_rows, self.failures.call(getattr, speculation.drafter, "scratch_slots") or 0)
         # While the drafter rests, only a request with a grammar gets a draft, since forced tokens are certain.
         depths = [
-            self._reserve(request, max_rows) if not resting or (is_free and request.sampler.grammar) else 0
+            self._reserve(request, max_rows, scratch) if not resting or (is_free and request.sampler.grammar) else 0
             for request in requests
         ]
         drafting = {request: depth for request, depth in zip(requests, depths, strict=True) if depth}
@@ -218,14 +220,13 @@ class Drafting:
     def accuracy(self) -> float:
         return self.failures.call(lambda: float(self._speculation.drafter.accuracy)) or 0.0
 
-    def _reserve(self, request: Request, max_rows: int) -> int:
+    def _reserve(self, request: Request, max_rows: int, scratch: int) -> int:
         """Take free slots for a draft, and return how deep it may be. A draft never causes a preemption."""
         limits, pool, grammar = self._speculation, self._scheduler.pool, request.sampler.grammar
         depth = min(limits.max_depth, request.remaining - 1, max_rows)
         if depth < 1 or not (request.params.speculate and request.has_run) or (grammar and grammar.costly):
             return 0
         length, table = request.slots, request.table
-        scratch = max(2 * max_rows, limits.drafter.scratch_slots)  # It may expand more nodes than are verified.
         if pool.grow(table, length + scratch) or pool.grow(table, length + max_rows):
             return depth
         return min(depth, table.capacity - length)
