@@ -16,6 +16,7 @@ from foredraft.drafters.grow.sequences import Sequences
 from foredraft.drafters.grow.verification import row_limits
 from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
+from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.tree import Bounds, Candidates, Frontier, RateTable, Tree, room_for
 from foredraft.sampling.batch import BatchSampler, Ranked
 
@@ -128,6 +129,21 @@ class Growth:
         ancestors = self.tree.ancestors[frontier.requests, frontier.nodes]
         orders = self.xp.maximum(self.tree.orders, 0)
         return orders[frontier.requests, frontier.nodes], orders[frontier.requests[:, None], ancestors]
+
+    def rows(self, frontier: Frontier) -> RowArrays:
+        """A row for each node, which sees the committed tokens and its own path. A root has its token's slot."""
+        xp, (orders, path_orders) = self.xp, self.orders(frontier)
+        lengths = self.sequences.lengths[frontier.requests]
+        return self.sequences.rows(
+            xp,
+            frontier.requests,
+            self.tokens(frontier),
+            positions=lengths - 1 + self.depths(frontier),
+            slots=xp.where(frontier.real, lengths - 1 + orders, -1),
+            prefixes=lengths,
+            ancestor_slots=xp.where(path_orders > 0, lengths[:, None] - 1 + path_orders, -1),
+            most_rows=frontier.most,
+        )
 
     def parent_outputs(self, frontier: Frontier) -> Array:
         """`Tree.outputs` of the nodes' parents, by which a model finds what it computed there. A root has any."""

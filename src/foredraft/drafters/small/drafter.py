@@ -40,17 +40,7 @@ class TreeDrafter(StepwiseDrafter):
         xp, sequences, backlogs = growth.xp, growth.sequences, [inputs]
 
         def predict(frontier: Frontier) -> Candidates:
-            (orders, path_orders), lengths = growth.orders(frontier), sequences.lengths[frontier.requests]
-            rows = sequences.rows(
-                xp,
-                frontier.requests,
-                growth.tokens(frontier),
-                positions=lengths - 1 + growth.depths(frontier),
-                slots=xp.where(frontier.real, lengths - 1 + orders, -1),
-                prefixes=lengths,
-                ancestor_slots=xp.where(path_orders > 0, lengths[:, None] - 1 + path_orders, -1),
-                most_rows=frontier.most,
-            )
+            rows = growth.rows(frontier)
             rows = backlogs.pop().before(xp, sequences, rows) if backlogs else rows
             growth.charge(len(rows.tokens))
             return Candidates(*growth.top_k(self._model.forward(rows), frontier, self.width, INVERSE_TEMPERATURE))
