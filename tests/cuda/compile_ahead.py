@@ -21,11 +21,16 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.families import parse_config
 from foredraft.models.loaders import WeightLoader
 from foredraft.models.weights import load_with
+from foredraft.ops.arrays import Arrays
 from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cuda import tiles
 from foredraft.ops.cuda.backend import CudaBackend
 from foredraft.ops.cuda.kernels import launch
+from foredraft.ops.cuda.layout.buckets import bucketed
+from foredraft.ops.cuda.packing import on_device
+from foredraft.ops.cuda.stream import Stream
 from foredraft.ops.dtype import DType
+from foredraft.ops.row_arrays import to_arrays
 from foredraft.ops.rows import Rows
 from foredraft.params import SamplingParams
 from foredraft.sampling.batch import batch_sampler
@@ -124,7 +129,8 @@ def sampling():
     batch = batch_sampler([sampler], backend, 151_936, 4)
     batch = batch._make(torch.from_numpy(each).to(META) if isinstance(each, np.ndarray) else each for each in batch)
 
-    def forward(rows):
+    def forward(arrays):
+        rows = arrays.tokens
         logits = torch.empty(len(rows), 151_936, device=META)
         ids = partial(torch.empty, dtype=torch.int64, device=META)
         paths = Paths(ids(len(rows)), ids(len(rows), 4))
@@ -141,9 +147,14 @@ def drafters_head():
     return backend.compile(lambda ops: [ops.linear_blocks(ops.embed(matrix), matrix, 1552)], store)
 
 
+def cache_moves():
+    store = backend_with("int8").kv_store((LayerCache(8, 128),) * 36, 100)
+    return lambda rows: store.copy(rows.slots, rows.positions)
+
+
 CASES = {name: partial(model, *settings) for name, settings in MODELS.items()}
 CASES |= {dtype.name: partial(weight_type, dtype) for dtype in DType}
-CASES |= {"sampling": sampling, "drafter's head": drafters_head}
+CASES |= {"sampling": sampling, "drafter's head": drafters_head, "cache moves": cache_moves}
 
 
 def facts(kernel):
@@ -186,7 +197,9 @@ def main(capability, *names):
             rows = Rows(outputs=list(range(min(sequences * length, 256))))
             for _ in range(sequences):
                 rows.add_sequence(range(100), [0] * length, 500)
-            forward(rows)
+            rows.states = [[(500, 0)]] * sequences
+            arrays = bucketed(Arrays(), to_arrays(rows), scans=True)
+            forward(on_device(arrays, Stream(META)))
 
 
 if __name__ == "__main__":

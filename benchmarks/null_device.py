@@ -1,0 +1,101 @@
+"""A GPU that does nothing, on which the host's share of a step can be counted and timed on any machine.
+
+It is the CUDA back end on CPU tensors. Triton's kernels are not run, and a graph's replay gives its first run's results
+again. Every row's best tokens are 0, 1, 2 and so on, so drafts are accepted as those of a perfect drafter would be.
+"""
+
+import os
+from collections import Counter
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import KernelInterface
+
+from foredraft.ops.cuda.graphs import Graphs
+from foredraft.ops.cuda.passes import Passes
+from foredraft.ops.cuda.stream import Stream
+
+BEST_PROB = 0.7
+
+
+class NullDevice(ExitStack):
+    """Inside `with NullDevice() as device:`, this is what `device="cuda"` means.
+
+    `counts` has the host's waits and uploads, the captures and replays of graphs, the passes whether inside graphs or
+    not, and the launches outside graphs. Those include PyTorch's operations only within `counting_operations`.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __enter__(self):
+        counts, capture = self.counts, Graphs._capture
+
+        def launcher(kernel, grid):
+            counts["launches"] += 1
+            return _rank if kernel.fn.__name__ == "_merge_blocks" else lambda *arguments, **settings: None
+
+        def captured(graphs, work, arguments, inputs, results):
+            graph = capture(graphs, work, arguments, inputs, results)
+            return graph and graph._replace(results=torch.cat([graph.results[:0], *(each.buffer for each in results)]))
+
+        def record(stream, work):
+            before = counts.copy()
+            work()
+            passes = counts["passes"] - before["passes"]
+            counts.clear()
+            counts.update(before, captures=1)
+
+            def replay():
+                counts["replays"] += 1
+                counts["passes"] += passes
+
+            return replay
+
+        for patch in (
+            mock.patch.dict(os.environ, TRITON_INTERPRET="1"),  # With this, the back end takes the CPU for its device.
+            mock.patch.object(KernelInterface, "__getitem__", launcher),
+            mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros, create=True),
+            mock.patch.object(torch, "empty_like", torch.zeros_like),
+            mock.patch.object(Graphs, "_capture", captured),
+            mock.patch.object(Stream, "capture", record),
+            self._counted(Stream, "wait", "waits"),
+            self._counted(Stream, "upload", "uploads"),
+            self._counted(Passes, "_launch_kernels", "passes"),
+        ):
+            self.enter_context(patch)
+        return self
+
+    def counting_operations(self):
+        """A context in which PyTorch's operations count as launches too, which makes them much slower."""
+        return _Operations(self.counts)
+
+    def _counted(self, owner, method, name):
+        inner, counts = getattr(owner, method), self.counts
+
+        def counted(*arguments):
+            counts[name] += 1
+            return inner(*arguments)
+
+        return mock.patch.object(owner, method, counted)
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, counts):
+        super().__init__()
+        self._counts = counts
+
+    def __torch_dispatch__(self, operation, types, arguments=(), settings=None):
+        if torch.Tag.data_dependent_output in operation.tags:
+            self._counts["waits"] += 1
+        elif not (operation.is_view or operation.overloadpacket is torch.ops.aten.empty):
+            self._counts["launches"] += 1
+        return operation(*arguments, **settings or {})
+
+
+def _rank(sums, block_tokens, block_scores, inverse_temperatures, tokens, scores, probs, count, **settings):
+    tokens[:] = places = torch.arange(count)
+    probs[:] = BEST_PROB * (1 - BEST_PROB) ** places
