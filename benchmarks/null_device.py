@@ -5,8 +5,10 @@ again. Every row's best tokens are 0, 1, 2 and so on, so drafts are accepted as 
 """
 
 import os
+import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -20,11 +22,16 @@ from foredraft.ops.cuda.stream import Stream
 BEST_PROB = 0.7
 
 
+class StepCost(NamedTuple):
+    seconds: float
+    counts: Counter
+
+
 class NullDevice(ExitStack):
     """Inside `with NullDevice() as device:`, this is what `device="cuda"` means.
 
     `counts` has the host's waits and uploads, the captures and replays of graphs, the passes whether inside graphs or
-    not, and the launches outside graphs. Those include PyTorch's operations only within `counting_operations`.
+    not, and the launches of kernels outside graphs.
     """
 
     def __init__(self):
@@ -69,9 +76,29 @@ class NullDevice(ExitStack):
             self.enter_context(patch)
         return self
 
-    def counting_operations(self):
-        """A context in which PyTorch's operations count as launches too, which makes them much slower."""
-        return _Operations(self.counts)
+    def decode(self, llm, requests, params, *, counts_operations=False):
+        """The cost of each step that follows every request's prefill and precedes any request's end.
+
+        With `counts_operations`, PyTorch's operations count as launches too, which makes them much slower.
+        """
+        engine, steps = llm._runtime.driver.engine, []
+        step, scheduler = engine.step, engine.scheduler
+
+        def is_full():
+            return sum(request.is_decoding for request in scheduler.running) == requests
+
+        def measured():
+            was_full, before = is_full(), self.counts.copy()
+            with _Operations(self.counts) if counts_operations and was_full else nullcontext():
+                started = time.perf_counter()
+                step()
+                seconds = time.perf_counter() - started
+            if was_full and is_full():
+                steps.append(StepCost(seconds, self.counts - before))
+
+        with mock.patch.object(engine, "step", measured):
+            llm.generate([[3 + index // 100, 3 + index % 100] for index in range(requests)], params)
+        return steps
 
     def _counted(self, owner, method, name):
         inner, counts = getattr(owner, method), self.counts

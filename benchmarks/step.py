@@ -1,6 +1,9 @@
 """Shows where the time of a decoding step goes, and what a forward pass of the target costs by its number of rows.
 
 python benchmarks/step.py MODEL PROMPTS [--quantize int8] [--method auto]
+
+With --null-device in place of the prompts, it shows the host's time for a step over a GPU that does nothing. The model
+then drafts for itself, and a small one will do.
 """
 
 import argparse
@@ -8,7 +11,7 @@ import statistics
 import time
 from collections import Counter
 
-from foredraft import SamplingParams
+from foredraft import LLM, SamplingParams
 from foredraft.cache.table import pages_for
 from foredraft.data.prompts import read_prompts, sample_prompts
 from foredraft.ops import _native
@@ -18,6 +21,7 @@ from foredraft.runtime.core import Runtime
 
 CONTEXT = 100
 ROWS = (1, 4, 6, 8, 12, 16, 24, 128)
+NULL_REQUESTS = (1, 8, 32, 128)
 
 
 def watch(owner, method, totals, name):
@@ -52,7 +56,7 @@ def mark_target(decoder, totals, running):
 
     def marked(rows):
         running[0] = "target"
-        totals["rows"] += len(rows)
+        totals["rows"] += len(rows.tokens)
         result = inner(rows)
         running[0] = "drafter"
         return result
@@ -77,15 +81,36 @@ def pass_costs(decoder):
     return dict(zip(ROWS, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
+def host_costs(model, method, draft_tokens):
+    from null_device import NullDevice  # It needs PyTorch.
+
+    params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=True)
+    settings = {"max_batch": max(NULL_REQUESTS), "cache_tokens": 2 * params.max_tokens * max(NULL_REQUESTS)}
+    if method not in ("plain", "lookup"):
+        settings |= {"draft": model, "draft_tokens": draft_tokens}
+    with NullDevice() as device, LLM(model, method=method, device="cuda", **settings) as llm:
+        for requests in NULL_REQUESTS:
+            steps = [step for _ in range(3) for step in device.decode(llm, requests, params)]
+            seconds, counts = zip(*(step for step in steps if not step.counts["captures"]), strict=True)
+            last = ", ".join(f"{name} {count}" for name, count in sorted(counts[-1].items()))
+            print(f"{requests:4} requests{1000 * statistics.median(seconds):7.2f} ms a step; {last}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("prompts")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompts", nargs="?")
+    source.add_argument("--null-device", action="store_true")
+    parser.add_argument("--draft-tokens", type=int, help="with --null-device")
     parser.add_argument("--quantize")
     parser.add_argument("--method", default="auto")
     parser.add_argument("--limit", type=int, default=13)
     parser.add_argument("--max-tokens", type=int, default=64)
     arguments = parser.parse_args()
+    if arguments.null_device:
+        host_costs(arguments.model, arguments.method, arguments.draft_tokens)
+        return
 
     current, totals, running = Counter(), Counter(), ["drafter"]
     watch_threads(current)
