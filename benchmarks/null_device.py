@@ -24,6 +24,7 @@ BEST_PROB = 0.7
 
 class StepCost(NamedTuple):
     seconds: float
+    tokens: int
     counts: Counter
 
 
@@ -87,14 +88,17 @@ class NullDevice(ExitStack):
         def is_full():
             return sum(request.is_decoding for request in scheduler.running) == requests
 
+        def tokens():
+            return sum(len(request.tokens) for request in scheduler.running)
+
         def measured():
-            was_full, before = is_full(), self.counts.copy()
+            was_full, earlier, before = is_full(), tokens(), self.counts.copy()
             with _Operations(self.counts) if counts_operations and was_full else nullcontext():
                 started = time.perf_counter()
                 step()
                 seconds = time.perf_counter() - started
             if was_full and is_full():
-                steps.append(StepCost(seconds, self.counts - before))
+                steps.append(StepCost(seconds, tokens() - earlier, self.counts - before))
 
         with mock.patch.object(engine, "step", measured):
             llm.generate([[3 + index // 100, 3 + index % 100] for index in range(requests)], params)

@@ -91,9 +91,10 @@ def host_costs(model, method, draft_tokens):
     with NullDevice() as device, LLM(model, method=method, device="cuda", **settings) as llm:
         for requests in NULL_REQUESTS:
             steps = [step for _ in range(3) for step in device.decode(llm, requests, params)]
-            seconds, counts = zip(*(step for step in steps if not step.counts["captures"]), strict=True)
+            seconds, tokens, counts = zip(*(step for step in steps if not step.counts["captures"]), strict=True)
             last = ", ".join(f"{name} {count}" for name, count in sorted(counts[-1].items()))
-            print(f"{requests:4} requests{1000 * statistics.median(seconds):7.2f} ms a step; {last}")
+            ms, each = 1000 * statistics.median(seconds), statistics.mean(tokens) / requests
+            print(f"{requests:4} requests{ms:7.2f} ms a step, with {each:.1f} tokens a request; {last}")
 
 
 def main():
