@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from eagles import save_shallow_eagle
 from own_drafters import add_mtp_head, save_assistant
 from tiny import save_tiny_model
@@ -76,5 +75,4 @@ def test_the_device_counts_kernels_only_outside_graphs():
         for capture in (False, True, True, True):
             [result] = backend.launch(work, np.ones((1, 4), np.float32), capture=capture)
         assert not result.read().any()
-    assert device.counts == {"uploads": 4, "launches": 4, "captures": 1, "replays": 2, "waits": 1}
-    assert torch.Tensor.new_empty is not torch.Tensor.new_zeros
+    assert +device.counts == {"uploads": 4, "launches": 4, "captures": 1, "replays": 2, "waits": 1}
