@@ -13,6 +13,8 @@ from tiny import VOCAB_SIZE
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
+from foredraft.engine.step import Engine
+
 DEPTH = 10
 """The number of layers in the target that `LAYOUTS` are made for."""
 HEADS, KV_HEADS, HEAD_DIM, INNER, THETA, EPS = 2, 1, 32, 96, 300.0, 1e-5
@@ -146,28 +148,29 @@ def save_eagle_gguf(path, layout, kind="F32", *, metadata=None, tensors=None) ->
 class Paper:
     """EAGLE-3 without its optional norms, on the hidden states of transformers' target."""
 
-    def __init__(self, target, folder, indices):
+    def __init__(self, target, folder, indices, window=None):
         self.target = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
         self.target.model.norm = torch.nn.Identity()  # The last layer's output is read before the final norm.
-        self.indices = indices
+        self.indices, self.window = indices, window
         self.weights = {"embed_tokens": self.target.model.embed_tokens.weight, "lm_head": self.target.lm_head.weight}
         for name, array in load_file(folder / "model.safetensors").items():
             name = name.removeprefix("midlayer.").removeprefix("layers.0.").removesuffix(".weight")
             self.weights[name] = torch.from_numpy(array)
 
-    def logits(self, tokens, path, first=0):
-        """[draft vocabulary], after the committed `tokens` and the draft tokens in `path`. Rows start at `first`."""
+    def logits(self, tokens, path):
+        """[draft vocabulary], after the committed `tokens` and the draft tokens in `path`."""
         states = self.target.model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-        g = self.linear("fc", torch.cat([states[index][0, first:] for index in self.indices], 1))
+        g = self.linear("fc", torch.cat([states[index][0] for index in self.indices], 1))
         for depth in range(len(path) + 1):
-            embedded = self.weights["embed_tokens"][[*tokens[first + 1 :], *path[:depth]]]
+            embedded = self.weights["embed_tokens"][[*tokens[1:], *path[:depth]]]
             r = g[-1] + self.attend(torch.cat([self.norm("input_layernorm", embedded), self.norm("hidden_norm", g)], 1))
             gate, up = (self.linear(f"mlp.{x}_proj", self.norm("post_attention_layernorm", r)) for x in ("gate", "up"))
             g = torch.cat([g, (r + self.linear("mlp.down_proj", functional.silu(gate) * up))[None]])
         return self.linear("lm_head", self.norm("norm", g[-1])).numpy()
 
     def attend(self, x):
-        """For the last row, which sees them all."""
+        """For the last row, which sees them all, or those in the window."""
+        x = x[-self.window :] if self.window else x
         q, k, v = (self.linear(f"self_attn.{n}_proj", x).unflatten(1, (-1, HEAD_DIM)).transpose(0, 1) for n in "qkv")
         if "self_attn.q_norm" in self.weights:
             q, k = self.norm("self_attn.q_norm", q), self.norm("self_attn.k_norm", k)
@@ -183,22 +186,49 @@ class Paper:
         return functional.rms_norm(x, x.shape[-1:], self.weights[name], EPS)
 
 
-def runner_of(llm):
-    return engine_of(llm).speculation.drafter._runner
+def drafter_of(llm):
+    return engine_of(llm).speculation.drafter
 
 
-def record_nodes(llm):
-    """Each node that the drafter runs from now on, as (committed tokens, draft tokens, finite logits)."""
-    runner, nodes = runner_of(llm), []
-    read = runner.read
+def run_ahead(llm):
+    """Have the host queue each step before it reads the last, as on a GPU. Lookup would prevent that."""
+    engine, drafter_of(llm)._lookup = engine_of(llm), None
+    llm._runtime.driver._engine = Engine(engine.target, engine.scheduler, engine.speculation, runs_ahead=True)
+    return llm
 
-    def recorded(pending, budget):
-        logits = read(pending, budget)
-        ran = [(state.context.tokens[:], node.path) for state, own in pending.items() for node in own]
-        nodes.extend((*node, row[np.isfinite(row)]) for node, row in zip(ran, np.asarray(logits), strict=True))
-        return logits
 
-    runner.read = recorded
+def record_nodes(llm, *, whole=False):
+    """Each node that the drafter runs from now on, as (committed tokens, draft tokens, logits in the tokens' order).
+
+    With `whole`, every token has a logit, which is -inf if it was not computed. A GPU must run without graphs.
+    """
+    drafter, nodes, contexts = drafter_of(llm), [], []
+    order, fill, read = drafter.order, drafter.fill, drafter.backend.arrays.read
+
+    def noting_contexts(batch, *others):
+        contexts[:] = batch.contexts
+        return order(batch, *others)
+
+    def recording(growth, inputs):
+        top_k, sequences = growth.top_k, growth.sequences
+
+        def recorded(logits, frontier, count, inverse_temperature, vocabulary):
+            values, requests = read(logits), read(frontier.requests)
+            ids = np.broadcast_to(np.arange(values.shape[1]) if vocabulary is None else read(vocabulary), values.shape)
+            paths = read(growth.tree.path_tokens(growth.xp, frontier.requests, frontier.nodes))
+            unread = np.zeros((sequences.count, 0), int) if sequences.unread is None else read(sequences.unread)
+            for row in read(frontier.real).nonzero()[0]:
+                added, path = (each[each >= 0].tolist() for each in (unread[requests[row]], paths[row]))
+                spread, listed = np.full(drafter.model.vocab_size, -np.inf, np.float32), ids[row] >= 0
+                spread[ids[row, listed]] = values[row, listed]
+                kept = spread if whole else spread[np.sort(ids[row, listed])]
+                nodes.append((contexts[requests[row]].tokens + added, tuple(path), kept))
+            return top_k(logits, frontier, count, inverse_temperature, vocabulary)
+
+        growth.top_k = recorded
+        fill(growth, inputs)
+
+    drafter.order, drafter.fill = noting_contexts, recording
     return nodes
 
 

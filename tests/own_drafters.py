@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from eagles import record_nodes
-from engines import greedy
+from eagles import record_nodes, run_ahead
+from engines import assert_idle, greedy, outcome
 from logits import FP16_CACHE
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE, save_random_model, save_tiny_model, tiny_config
@@ -112,12 +112,15 @@ def assistant_logits(target_folder, folder):
     return logits
 
 
-def assert_drafts_like(expected, model, **settings):
+def assert_drafts_like(expected, model, ahead=False, **settings):
     """At nodes all over the trees of two requests, on a cold cache and on a warm one."""
     llm = LLM(model, method="tree", draft_tokens=4, **settings)
-    nodes, params = record_nodes(llm), greedy(30, logit_bias=dict.fromkeys(b"ab", 100))
+    nodes = record_nodes(run_ahead(llm) if ahead else llm)
+    prompts, params = ["q", "0123456789" * 5], greedy(30, logit_bias=dict.fromkeys(b"ab", 100))
     for _ in ("cold", "warm"):
-        results = llm.generate(["q", "0123456789" * 5], params)
+        results = llm.generate(prompts, params)
+    assert_idle(llm)
+    assert list(map(outcome, results)) == list(map(outcome, LLM(model, method="plain").generate(prompts, params)))
     assert all(result.stats.accepted for result in results)
     assert max(len(path) for _, path, _ in nodes) > 1
     for tokens, path, logits in nodes[:: len(nodes) // 25]:

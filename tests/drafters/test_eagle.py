@@ -10,23 +10,23 @@ from eagles import (
     DRAFT_VOCAB,
     LAYOUTS,
     Paper,
+    drafter_of,
     record_nodes,
-    runner_of,
+    run_ahead,
     save_eagle_drafter,
     save_eagle_gguf,
     stored_case,
 )
 from engines import assert_idle, engine_of, greedy, outcome
 from gguf_files import convert
+from padding import pad_like_a_gpu
 from tiny import save_tiny_model
 
 from foredraft import LLM, Eagle3Settings, ForedraftError, StructuredOutputsParams
-from foredraft.cache.table import PageTable
-from foredraft.drafters.acceptance import AcceptanceRate, RateCorrection
-from foredraft.drafters.base import Context, VerifiedTokens
-from foredraft.drafters.draft import Draft
+from foredraft.drafters.state.drafter import StateDrafter
 from foredraft.drafters.state.eagle import kind
-from foredraft.engine.budget import StepBudget
+from foredraft.ops.row_arrays import to_arrays
+from foredraft.ops.rows import Rows
 
 # For each layout, the first 16 logits at three depths, as its authors' code computed them from `random_tensors` and
 # `stored_case`. docs/eagle.md says which code that was.
@@ -49,24 +49,25 @@ def unquantised(monkeypatch):
 
 def stored_case_logits(llm, layout):
     """[3, 16], as in `AUTHORS_LOGITS`."""
-    (tokens, states, path), runner = stored_case(layout), runner_of(llm)
-    context = Context(tokens, PageTable([3, 1]), None)
-    runner.observe([VerifiedTokens(context, [3, 1], 0, states, tokens[1:])])
-    state = runner.start(context, Draft(3, 3))
-    nodes = [state.draft.root]
-    for token in path:
-        nodes.append(state.draft.add(nodes[-1], token, AcceptanceRate(1, RateCorrection())))
-    logits = np.concatenate([runner.read({state: [node]}, StepBudget()) for node in nodes])
-    if layout == "deepspec":
-        return logits[:, :16]
-    assert np.isfinite(logits).sum() == 3 * len(DRAFT_VOCAB)
-    return logits[:, DRAFT_VOCAB[:16]]
+    (tokens, states, path), model = stored_case(layout), drafter_of(llm).model
+    committed, logits = Rows(input_embeds=states), []
+    committed.add_sequence([3, 1], tokens[1:])
+    committed.want_logits()
+    states = model.absorb(to_arrays(committed))
+    for depth, token in enumerate([tokens[-1], *path]):
+        rows = Rows(input_embeds=states)
+        rows.add_sequence([3, 1])
+        rows.add_node(token, len(tokens), range(len(tokens), len(tokens) + depth))
+        own, vocabulary, states = model.predict(model.own_rows(to_arrays(rows)))
+        assert vocabulary is None if layout == "deepspec" else np.array_equal(vocabulary, DRAFT_VOCAB)
+        logits.append(own[0, :16])
+    return np.array(logits)
 
 
-def assert_papers_logits(paper, nodes, samples, first=lambda tokens: 0):
+def assert_papers_logits(paper, nodes, samples):
     assert len(nodes) >= samples
     for tokens, path, logits in nodes[:: len(nodes) // samples]:
-        assert np.abs(logits - paper.logits(tokens, path, first(tokens))).max() < 0.03
+        assert np.abs(logits - paper.logits(tokens, path)).max() < 0.03
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
@@ -112,12 +113,17 @@ def test_top_level_layer_ids_name_the_inputs_of_layers(target, tmp_path, unquant
     assert_papers_logits(Paper(target, folder, [1, 4, 8]), nodes, 5)
 
 
+@pytest.mark.parametrize("pace", ["in turn", "ahead", "padded"])
 @pytest.mark.parametrize("settings", [{}, {"cache_tokens": 128}, {"overlap": True}], ids=str)
-def test_every_node_of_a_tree_has_the_logits_of_the_paper_rebuilt_from_scratch(target, tmp_path, unquantised, settings):
+def test_every_node_of_a_tree_has_the_logits_of_the_paper_rebuilt_from_scratch(
+    target, tmp_path, monkeypatch, unquantised, settings, pace
+):
     """So no sibling, rejected node, other request, reused page or preemption leaves a trace."""
     folder = save_eagle_drafter(tmp_path, tensors={"embed_tokens.weight": None})
+    if pace == "padded":
+        pad_like_a_gpu(monkeypatch)
     llm = LLM(target, method=Eagle3Settings(width=2, rows=8), draft=folder, draft_tokens=4, **settings)
-    nodes = record_nodes(llm)
+    nodes = record_nodes(run_ahead(llm) if pace == "ahead" else llm)
     for _ in ("cold", "warm"):
         results = llm.generate(["q", PAGES + "x", PAGES + "xyz"], greedy(40, logit_bias=FEW))
     assert max(len(result.stats.accepted_by_position) for result in results) >= 3
@@ -147,24 +153,67 @@ def test_a_request_that_does_not_speculate_leaves_pages_that_the_drafter_can_use
 
 
 def test_a_request_that_resumes_from_cached_pages_waits_for_a_hidden_state(target, tmp_path, unquantised):
-    """It was preempted twice, the second time in its prefill, and another request has computed its pages since."""
+    """It is preempted just as its pages are full, and meanwhile the state at its seat is lost."""
     llm = LLM(target, method="eagle3", draft=save_eagle_drafter(tmp_path), draft_tokens=2)
-    drafter, (tokens, states, _) = engine_of(llm).speculation.drafter, stored_case("original")
-    context, draft = Context(tokens, PageTable([0, 1]), None), Draft(2, 2)
-    drafter.observe([VerifiedTokens(context, [0, 1], 0, states[:9], tokens[1:10])])
-    drafter.propose({context: draft}, StepBudget())
-    assert not draft.draft_nodes
-    drafter.observe([VerifiedTokens(context, [0, 1], 9, states[9:], tokens[10:])])
-    assert runner_of(llm).start(context, draft)
+    nodes, scheduler = record_nodes(llm), engine_of(llm).scheduler
+    schedule = scheduler.schedule
+
+    def preempting():
+        if not scheduler.preemptions and scheduler.running and len(scheduler.running[0].tokens) == 33:
+            scheduler._preempt(scheduler.running[0], last=False)
+            drafter_of(llm).open_seats(2)
+        return schedule()
+
+    scheduler.schedule = preempting
+    llm.generate([list(PAGES[:31].encode())], greedy(6))
+    assert scheduler.preemptions == 1
+    assert sorted({len(tokens) for tokens, _, _ in nodes}) == [32, 34, 35]
+    assert_papers_logits(Paper(target, tmp_path, LAYOUTS["original"][1]), nodes, len(nodes))
 
 
-def test_a_sliding_window_moves_a_page_at_a_time(target, tmp_path, unquantised):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_sliding_window_hides_older_tokens_and_older_nodes(target, tmp_path, unquantised, ahead):
     folder = save_eagle_drafter(tmp_path, layer_types=["sliding_attention"], sliding_window=20)
     llm = LLM(target, method="eagle3", draft=folder, draft_tokens=2)
-    nodes = record_nodes(llm)
+    nodes = record_nodes(run_ahead(llm) if ahead else llm)
     llm.generate(PAGES, greedy(30))
-    paper = Paper(target, folder, LAYOUTS["original"][1])
-    assert_papers_logits(paper, nodes, 28, lambda tokens: 32 if len(tokens) > 52 else 16 if len(tokens) > 36 else 0)
+    assert_papers_logits(Paper(target, folder, LAYOUTS["original"][1], window=20), nodes, 28)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text"])
+def test_its_window_is_its_own_beside_a_target_that_gives_pages_back(tmp_path, unquantised, family):
+    target = save_tiny_model(tmp_path / "target", family)
+    ids = {"eagle_aux_hidden_state_layer_ids": [1, 1, 1]}
+    folder = save_eagle_drafter(tmp_path, "angelslim", layer_types=["sliding_attention"], sliding_window=70, **ids)
+    llm = run_ahead(LLM(target, method="eagle3", draft=folder, draft_tokens=2))
+    nodes = record_nodes(llm)
+    llm.generate([PAGES * 3, "q"], greedy(40, logit_bias=FEW))
+    assert_papers_logits(Paper(target, folder, [1, 1, 1], window=70), nodes, 20)
+    assert_idle(llm)
+
+
+def test_it_runs_on_the_host_beside_a_target_that_pads_its_rows(target, tmp_path, monkeypatch, unquantised):
+    pad_like_a_gpu(monkeypatch)
+    llm = LLM(target, method="eagle3", draft=save_eagle_drafter(tmp_path), draft_tokens=2, draft_device="reference")
+    nodes = record_nodes(llm)
+    llm.generate(["q", PAGES], greedy(12, logit_bias=FEW))
+    assert_papers_logits(Paper(target, tmp_path, LAYOUTS["original"][1]), nodes, 20)
+    assert_idle(llm)
+
+
+def test_a_users_class_can_build_on_the_model(target, tmp_path):
+    class Wide(StateDrafter):
+        draft_kind = "eagle3"
+
+        def __init__(self, model):
+            super().__init__(model, width=3)
+
+    llm = LLM(target, method=Wide, draft=save_eagle_drafter(tmp_path), draft_tokens=3)
+    params = greedy(20, logit_bias=FEW)
+    [result] = llm.generate("q", params)
+    assert outcome(result) == outcome(LLM(target, method="plain").generate("q", params)[0])
+    assert result.stats.accepted
+    assert_idle(llm)
 
 
 @pytest.mark.parametrize("method", ["eagle3", "tree", "auto"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from eagles import record_nodes, runner_of
+from eagles import record_nodes, run_ahead
 from engines import greedy, outcome
 from logits import FP16_CACHE
 from own_drafters import (
@@ -13,11 +13,13 @@ from own_drafters import (
     save_assistant,
     unquantise_drafters,
 )
+from padding import pad_like_a_gpu
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny_model
 
 from foredraft import LLM, ForedraftError
 from foredraft.drafters.state.mtp.shortlist import Shortlist
+from foredraft.ops.arrays import Arrays
 from foredraft.ops.rows import BLOCK_OUTPUTS
 
 
@@ -26,10 +28,17 @@ def unquantised(monkeypatch):
     unquantise_drafters(monkeypatch)
 
 
+@pytest.fixture(params=["in turn", "ahead", "padded"])
+def ahead(request, monkeypatch):
+    if request.param == "padded":
+        pad_like_a_gpu(monkeypatch)
+    return request.param != "in turn"
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
-def test_the_mtp_head(tmp_path, family):
+def test_the_mtp_head(tmp_path, family, ahead):
     target = add_mtp_head(save_tiny_model(tmp_path, family))
-    assert_drafts_like(mtp_logits(target), target)
+    assert_drafts_like(mtp_logits(target), target, ahead)
 
 
 def test_auto_drafts_with_the_mtp_head_and_goes_without_one_that_was_not_saved(tmp_path, caplog):
@@ -44,34 +53,54 @@ def test_auto_drafts_with_the_mtp_head_and_goes_without_one_that_was_not_saved(t
 
 
 def test_the_shortlist_follows_the_text_within_its_size():
-    shortlist, rare = Shortlist(248_320), range(100_000, 240_000, BLOCK_OUTPUTS)
-    shortlist.add([rare[0]])
-    assert {0, rare[0] // BLOCK_OUTPUTS, 248_319 // BLOCK_OUTPUTS} < set(shortlist.blocks())
+    shortlist, rare = Shortlist(Arrays(), 248_321), np.arange(100_000, 240_000, BLOCK_OUTPUTS)
+    fixed = set(shortlist.listed()[1].tolist())
+    assert (min(fixed - {-1}), max(fixed)) == (0, 248_320)
+    shortlist.add(rare[:1])
+    assert set(shortlist.listed()[1].tolist()) - fixed == set(range(rare[0], rare[1]))
     shortlist.add(rare)
-    assert len(shortlist.blocks()) == shortlist.most < 248_320 // BLOCK_OUTPUTS / 4
-    assert [token // BLOCK_OUTPUTS in shortlist.blocks() for token in (rare[0], rare[-1])] == [False, True]
+    shortlist.add(rare[1:2])
+    blocks, tokens = shortlist.listed()
+    assert len(blocks) == shortlist.most < 248_320 // BLOCK_OUTPUTS / 4
+    assert np.array_equal(tokens[::BLOCK_OUTPUTS], blocks * BLOCK_OUTPUTS)
+    assert [token in tokens for token in rare[[0, 1, 2, -1]]] == [False, True, False, True]
+    shortlist.forget()
+    assert set(shortlist.listed()[1].tolist()) == fixed
+
+
+def test_the_mtp_head_computes_the_tokens_of_recent_text_until_it_forgets_them(tmp_path, monkeypatch, ahead):
+    monkeypatch.setattr("foredraft.drafters.state.mtp.shortlist._FIRST", 1)
+    monkeypatch.setattr("foredraft.drafters.state.mtp.shortlist._LAST", 1)
+    target = add_mtp_head(save_tiny_model(tmp_path, "qwen3_5_text"))
+    llm, expected = LLM(target, method="tree", draft_tokens=2), mtp_logits(target)
+    nodes = record_nodes(run_ahead(llm) if ahead else llm, whole=True)
+    for own, other in ((100, 200), (200, 100)):
+        llm.generate([[1, own, 2]], greedy(5, logit_bias={3: 100}))
+        assert nodes
+        for tokens, path, logits in nodes:
+            assert np.isfinite(logits[[3, own, other]]).tolist() == [True, True, False]
+            assert np.abs(logits - expected(tokens, path))[np.isfinite(logits)].max() < FP16_CACHE
+        llm.reset_prefix_cache()
+        nodes.clear()
 
 
 @pytest.mark.parametrize(("family", "clusters"), [("gemma4_text", 7), ("gemma4_unified_text", None)])
-def test_the_assistant(tmp_path, family, clusters):
+def test_the_assistant(tmp_path, family, clusters, ahead):
     target = save_tiny_model(tmp_path / "target", family)
     assistant = save_assistant(tmp_path / "assistant", target, clusters=clusters)
-    assert_drafts_like(assistant_logits(target, assistant), target, draft=assistant)
+    assert_drafts_like(assistant_logits(target, assistant), target, ahead, draft=assistant)
 
 
-def test_the_assistant_computes_only_the_clusters_that_it_chooses(tmp_path):
+def test_the_assistant_computes_only_the_clusters_that_it_chooses(tmp_path, ahead):
     size, chosen = 16 * BLOCK_OUTPUTS, 3
     target = save_tiny_model(tmp_path / "target", "gemma4_text", vocab_size=size, vocab_size_per_layer_input=size)
     assistant = save_assistant(tmp_path / "assistant", target, clusters=16, chosen=chosen, vocab_size=size)
     llm = LLM(target, method="tree", draft=assistant, draft_tokens=1)
-    runner, rows = runner_of(llm), []
-    read = runner.read
-    runner.read = lambda *arguments: rows.append(read(*arguments)) or rows[-1]
-    nodes = record_nodes(llm)
-    llm.generate("the cat", greedy(6, logit_bias=dict.fromkeys(b"ab", 100)))
+    nodes = record_nodes(run_ahead(llm) if ahead else llm, whole=True)
+    llm.generate([f"{count} cats" for count in range(10)], greedy(4, logit_bias=dict.fromkeys(b"ab", 100)))
     expected = assistant_logits(target, assistant)
-    assert len(nodes) == len(rows) > 2
-    for (tokens, path, _), [row] in zip(nodes, rows, strict=True):
+    assert len(nodes) >= 10
+    for tokens, path, row in nodes:
         theirs, computed = expected(tokens, path), np.isfinite(row)
         assert computed.sum() == chosen * BLOCK_OUTPUTS
         assert np.array_equal(computed, theirs > theirs.min())

@@ -40,7 +40,8 @@ DRAFTER_NAMES = {
     "foredraft.drafters.draft": ["Draft.add"],
     "foredraft.drafters.small.drafter": ["SampledChainDrafter"],
     "foredraft.drafters.small.runner": ["DraftModelRunner"],
-    "foredraft.drafters.state.eagle.drafter": ["EagleDrafter", "EagleRunner"],
+    "foredraft.drafters.state.drafter": ["StateDrafter"],
+    "foredraft.drafters.state.model": ["StateModel.absorb", "StateModel.own_rows", "StateModel.predict"],
     "foredraft.sampling.sampler": ["Sampler.guess"],
 }
 CACHED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The weights of a tiny model are not worth caching.

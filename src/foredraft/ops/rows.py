@@ -94,6 +94,10 @@ def locate(pages: Sequence[int], slot: int) -> int:
     return pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
 
 
+def block_count(outputs: int) -> int:
+    return -(-outputs // BLOCK_OUTPUTS)
+
+
 def block_outputs(blocks: Sequence[int]) -> NDArray[np.int64]:
     """The outputs that `linear_blocks` computes for these blocks, in its order."""
     return np.add.outer(BLOCK_OUTPUTS * np.array(blocks, np.int64), np.arange(BLOCK_OUTPUTS)).ravel()

@@ -1,6 +1,5 @@
 """Finds, checks and loads a Gemma 4 assistant."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -20,8 +19,10 @@ from foredraft.drafters.state.assistant.config import (
     AssistantConfig,
     parse_assistant_config,
 )
-from foredraft.drafters.state.assistant.drafter import AssistantDrafter, AssistantRunner
-from foredraft.drafters.state.assistant.model import AssistantModel, Head, load_assistant_weights
+from foredraft.drafters.state.assistant.head import Head
+from foredraft.drafters.state.assistant.model import AssistantModel, load_assistant_weights
+from foredraft.drafters.state.drafter import StateDrafter
+from foredraft.drafters.state.model import timed
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import FINAL_STATES
 from foredraft.models.loaders import CheckpointLoader
@@ -29,7 +30,6 @@ from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import prefixed
 from foredraft.models.weights import head_name
 from foredraft.ops.protocol import Backend
-from foredraft.ops.rows import Rows
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.file import GgufFile
@@ -73,24 +73,23 @@ class AssistantKind(TrainedSource[AssistantConfig]):
         weights, tokens = load_assistant_weights(loader, config), self._ordering(checkpoint)
         head = Head(loader.some_rows(head_name(spec, checkpoint), [spec.vocab_size, spec.hidden_size], tokens), tokens)
 
-        def prepare(pages: int) -> Callable[[Rows], object]:
-            scratch = AssistantModel(config, weights, head, target, KVCache(target.config.cache, pages, backend))
-            return lambda rows: scratch.run(rows, np.ones((len(rows), config.target_hidden_size), np.float32))
+        def scratch(pages: int) -> AssistantModel:
+            return AssistantModel(config, weights, head, target, KVCache(target.config.cache, pages, backend))
 
-        runner = AssistantRunner(AssistantModel(config, weights, head, target, target.cache))
+        model = AssistantModel(config, weights, head, target, target.cache)
         return LoadedDrafter(
-            drafter=AssistantDrafter(runner, width=settings.width, lookup=LookupDrafter() if settings.lookup else None),
+            drafter=StateDrafter(model, width=settings.width, lookup=LookupDrafter() if settings.lookup else None),
             weight_bytes=weights.nbytes + head.matrix.nbytes,
             timed_pass=TimedPass(
                 name="assistant",
                 shape=(spec.hidden_size, spec.vocab_size, *(config.clusters or ())),
                 weight_bytes=weights.nbytes,
                 backend=backend,
-                prepare=prepare,
+                prepare=timed(scratch),
                 page_bytes=backend.page_bytes(target.config.cache),
                 vocab_size=spec.vocab_size,
             ),
-            runners=[runner],
+            runners=[model],
             trained=True,
         )
 

@@ -9,23 +9,19 @@ sees the tokens before that one:
     logits = head(x), only for the clusters whose centroids score best against x
 """
 
-from dataclasses import dataclass, replace
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass
 
 from foredraft.cache.kv import KVCache
 from foredraft.drafters.state.assistant.config import AssistantConfig
-from foredraft.drafters.state.partial_head import block_count, spread
+from foredraft.drafters.state.assistant.head import ClusteredHead, Head
+from foredraft.drafters.state.model import Prediction, StateModel
 from foredraft.models.decoder import Decoder
 from foredraft.models.layers import LayerRunner
 from foredraft.models.loaders import WeightLoader
 from foredraft.models.weights import Layer, load_final_norm, load_layer
-from foredraft.ops.logits import Floats, Logits
+from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Matrix, Norm, Ops, Value
-from foredraft.ops.rows import BLOCK_OUTPUTS, Rows
-
-_ROWS_AT_ONCE = 8  # So many rows compute the clusters that any of them has chosen.
+from foredraft.ops.row_arrays import RowArrays
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +40,6 @@ class AssistantWeights:
         return sum(matrix.nbytes for matrix in matrices) + sum(layer.nbytes for layer in self.layers)
 
 
-@dataclass(frozen=True)
-class Head:
-    matrix: Matrix
-    tokens: NDArray[np.int64]
-    """The token of each of its outputs, which lie cluster after cluster."""
-
-
 def load_assistant_weights(loader: WeightLoader, config: AssistantConfig) -> AssistantWeights:
     hidden, theirs, clusters = loader.spec.hidden_size, config.target_hidden_size, config.clusters
     return AssistantWeights(
@@ -62,8 +51,8 @@ def load_assistant_weights(loader: WeightLoader, config: AssistantConfig) -> Ass
     )
 
 
-class AssistantModel:
-    """An assistant that is ready to run in `cache`, which has the layers of the target's."""
+class AssistantModel(StateModel):
+    """Its states are h, and it runs in `cache`, which has the layers of the target's."""
 
     def __init__(
         self, config: AssistantConfig, weights: AssistantWeights, head: Head, target: Decoder, cache: KVCache
@@ -77,29 +66,21 @@ class AssistantModel:
             x = ops.rms_norm(x, weights.norm)
             return [ops.linear(x, weights.centroids or head.matrix), ops.linear(x, weights.post_projection), x]
 
-        def some_logits(ops: Ops[Value]) -> list[Value]:
-            most = min(block_count(len(head.tokens)), _ROWS_AT_ONCE * self._chosen * (block_count(self._size) + 1))
-            return [ops.linear_blocks(ops.input_embeds(config.decoder.hidden_size), head.matrix, most)]
-
-        total, self._chosen = config.clusters or (1, 1)
-        self._size = len(head.tokens) // total
-        self._tokens = head.tokens
+        super().__init__(target.backend, config.decoder.vocab_size, config.target_hidden_size)
+        xp, hidden = target.backend.arrays, config.decoder.hidden_size
         self._forward = cache.compile(forward)
-        self._some_logits = cache.compile_without_cache(some_logits) if config.clusters else None
+        self._clustered = ClusteredHead(head, config.clusters, hidden, cache, xp) if config.clusters else None
 
-    def run(self, rows: Rows, states: Floats) -> tuple[Logits, Floats]:
-        """From each row's h [rows, target hidden], return logits [rows, vocabulary] and the h of its children."""
-        scores, out, x = self._forward(replace(rows, input_embeds=states))
-        if not self._some_logits:
-            return scores, np.asarray(out)
-        best = np.argpartition(np.asarray(scores), -self._chosen)[:, -self._chosen :]
-        hidden, parts = np.asarray(x), (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(rows), _ROWS_AT_ONCE))
-        return np.concatenate([self._logits(hidden[part], best[part]) for part in parts]), np.asarray(out)
+    def absorb(self, rows: RowArrays) -> Array:
+        assert rows.input_embeds is not None
+        return rows.input_embeds[rows.outputs]
 
-    def _logits(self, hidden: Floats, clusters: NDArray[np.intp]) -> Floats:
-        assert self._some_logits
-        starts = self._size * np.unique(clusters)
-        spans = (range(start // BLOCK_OUTPUTS, block_count(start + self._size)) for start in starts.tolist())
-        rows = Rows(input_embeds=hidden, blocks=sorted(set().union(*spans)))
-        rows.add_sequence([0], [0] * len(hidden))
-        return spread(self._some_logits(rows)[0], rows.blocks, self._tokens)
+    def predict(self, rows: RowArrays) -> Prediction:
+        scores, out, x = self._forward(rows)
+        logits, vocabulary = self._clustered.logits(rows, x, scores) if self._clustered else (scores, None)
+        return Prediction(logits, vocabulary, out)
+
+    def own_rows(self, rows: RowArrays) -> RowArrays:
+        """Nodes never see one another, and none writes to its slot."""
+        newest = rows.prefixes - 1
+        return rows._replace(positions=newest, prefixes=newest, ancestor_slots=rows.ancestor_slots[:, :0])

@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-import numpy as np
-
 from foredraft.drafters.loading.borrowing import DrafterLoader, DrafterReader, DrafterSizes
 from foredraft.drafters.loading.draft_vocab import DraftVocab
 from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import TimedPass
 from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.drafters.state.drafter import StateDrafter
 from foredraft.drafters.state.eagle.checkpoint import EagleSource
 from foredraft.drafters.state.eagle.config import EagleConfig
-from foredraft.drafters.state.eagle.drafter import EagleDrafter, EagleRunner
 from foredraft.drafters.state.eagle.model import EagleModel, EagleParts
 from foredraft.drafters.state.eagle.weights import load_eagle_weights
+from foredraft.drafters.state.model import timed
 from foredraft.ops.protocol import Backend, Matrix
-from foredraft.ops.rows import Rows
 
 
 class EagleKind(EagleSource):
@@ -52,13 +50,13 @@ class EagleKind(EagleSource):
         spec = self.spec_in(checkpoint)
         loader = DrafterReader(spec, checkpoint, request.target.source, backend, quantize=quantize, shared=shared)
         parts = _load_parts(self.config, loader, self.draft_vocab(checkpoint))
-        runner = EagleRunner(EagleModel(parts, backend, request.pages))
+        model = EagleModel(parts, backend, request.pages)
         own_tables = [each for each in (parts.head, parts.embedding) if each not in (target.head, target.embedding)]
         return LoadedDrafter(
-            drafter=EagleDrafter(runner, width=settings.width, lookup=LookupDrafter() if settings.lookup else None),
+            drafter=StateDrafter(model, width=settings.width, lookup=LookupDrafter() if settings.lookup else None),
             weight_bytes=parts.weights.nbytes + sum(each.nbytes for each in own_tables),
             timed_pass=_timed_pass(parts, backend),
-            runners=[runner],
+            runners=[model],
             trained=True,
         )
 
@@ -81,15 +79,10 @@ def _load_parts(config: EagleConfig, loader: DrafterLoader, draft_vocab: DraftVo
 
 def _timed_pass(parts: EagleParts, backend: Backend) -> TimedPass:
     config, hidden = parts.config, parts.config.decoder.hidden_size
-
-    def prepare(pages: int) -> Callable[[Rows], object]:
-        model = EagleModel(parts, backend, pages)
-        return lambda rows: model.run(rows, np.ones((len(rows), hidden), np.float32))
-
     return TimedPass(
         name="eagle3",
         shape=(hidden, config.draft_vocab_size, config.decoder.vocab_size),
         weight_bytes=parts.weights.layer.nbytes + parts.head.nbytes,
         backend=backend,
-        prepare=prepare,
+        prepare=timed(lambda pages: EagleModel(parts, backend, pages)),
     )

@@ -8,19 +8,17 @@ The row at position t pairs a state g with token t + 1, and predicts token t + 2
     logits = head(norm(out))
 """
 
-from dataclasses import dataclass, replace
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass
 
 from foredraft.cache.kv import KVCache
+from foredraft.drafters.loading.draft_vocab import DraftVocab
 from foredraft.drafters.state.eagle.config import EagleConfig
 from foredraft.drafters.state.eagle.weights import EagleWeights
+from foredraft.drafters.state.model import Prediction, StateModel
 from foredraft.models.layers import LayerRunner
-from foredraft.ops.cache_spec import without_windows
-from foredraft.ops.logits import Logits
-from foredraft.ops.protocol import Backend, Floats, Matrix, Norm, Ops, Value
-from foredraft.ops.rows import Rows
+from foredraft.ops.arrays import Array
+from foredraft.ops.protocol import Backend, Matrix, Ops, Value
+from foredraft.ops.row_arrays import RowArrays
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,48 +27,39 @@ class EagleParts:
     weights: EagleWeights
     embedding: Matrix
     head: Matrix
-    draft_vocab: NDArray[np.int64] | None
+    draft_vocab: DraftVocab | None
     """The token id of each output of the head, or None if it covers the whole vocabulary."""
 
 
-class EagleModel:
-    """A drafter that is ready to run, with a KV cache of `pages` pages."""
+class EagleModel(StateModel):
+    """Its states are g, and its KV cache has `pages` pages."""
 
     def __init__(self, parts: EagleParts, backend: Backend, pages: int) -> None:
-        self.config = parts.config
-        self.window = parts.config.decoder.sliding_window
-        self._parts = parts
-        cache = KVCache(without_windows(parts.config.decoder.cache), pages, backend)
+        spec = parts.config.decoder
+        super().__init__(backend, spec.vocab_size, spec.hidden_size)
+        self._vocabulary = None if parts.draft_vocab is None else backend.arrays.upload(parts.draft_vocab)
+        cache = KVCache(spec.cache, pages, backend)
         self._extend_context = cache.compile(lambda ops: _extend_context(ops, parts))
         self._forward = cache.compile(lambda ops: _forward(ops, parts))
 
-    def write_kv(self, rows: Rows, states: Floats) -> Floats:
-        """Add committed rows to the KV cache, from the target's hidden states [rows, states * target hidden].
+    def absorb(self, rows: RowArrays) -> Array:
+        return self._extend_context(rows)[0]
 
-        Returns g for the rows in `rows.outputs`, as [outputs, hidden].
-        """
-        weights = self._parts.weights
-        if weights.joined_norm:
-            states = _rms_norm(states, weights.joined_norm)
-        if norms := weights.state_norms:
-            states = np.hstack([*map(_rms_norm, np.hsplit(states, len(norms)), norms)])
-        return np.asarray(self._extend_context(replace(rows, input_embeds=states))[0])
-
-    def run(self, rows: Rows, states: Floats) -> tuple[Logits, Floats]:
-        """From each row's g [rows, hidden], return logits [rows, vocabulary] and the g of each row's children."""
-        logits, out = self._forward(replace(rows, input_embeds=states))
-        vocab_size, draft_vocab = self.config.decoder.vocab_size, self._parts.draft_vocab
-        if draft_vocab is None:
-            return logits, np.asarray(out)
-        spread = np.full((len(rows), vocab_size), -np.inf, np.float32)
-        spread[:, draft_vocab] = np.asarray(logits)
-        return spread, np.asarray(out)
+    def predict(self, rows: RowArrays) -> Prediction:
+        logits, out = self._forward(rows)
+        return Prediction(logits, self._vocabulary, out)
 
 
 def _extend_context(ops: Ops[Value], parts: EagleParts) -> list[Value]:
     """With only one layer, a row's key and value do not depend on other rows, so nothing needs to attend."""
     config, weights = parts.config, parts.weights
-    state = ops.linear(ops.input_embeds(config.num_states * config.target_hidden_size), weights.fuse)
+    width = config.target_hidden_size
+    states = ops.input_embeds(config.num_states * width)
+    if weights.joined_norm:
+        states = ops.rms_norm(states, weights.joined_norm)
+    if norms := weights.state_norms:
+        states = ops.concat([ops.rms_norm(ops.columns(states, i * width, width), norm) for i, norm in enumerate(norms)])
+    state = ops.linear(states, weights.fuse)
     inputs = _beside_embedding(ops, parts, ops.rms_norm(state, weights.hidden_norm))
     LayerRunner(ops).write_kv(weights.layer, 0, inputs, weights.keys_values, None)
     return [ops.gather_output_rows(state)]
@@ -89,8 +78,3 @@ def _forward(ops: Ops[Value], parts: EagleParts) -> list[Value]:
 
 def _beside_embedding(ops: Ops[Value], parts: EagleParts, normed_state: Value) -> Value:
     return ops.concat([ops.rms_norm(ops.embed(parts.embedding), parts.weights.layer.attention_norm), normed_state])
-
-
-def _rms_norm(x: Floats, norm: Norm) -> Floats:
-    """The back ends cannot normalise part of a row, and the target's hidden states pass through the host anyway."""
-    return np.asarray(x / np.sqrt(np.square(x).mean(1, keepdims=True) + norm.eps) * norm.weight, np.float32)

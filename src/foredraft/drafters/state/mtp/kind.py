@@ -1,37 +1,23 @@
 """Finds, checks and loads an MTP head."""
 
-from collections.abc import Callable
 from typing import ClassVar, Self
-
-import numpy as np
 
 from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import TimedPass
 from foredraft.drafters.loading.trained import check_tensors, shapes_read_by
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.drafters.state.eagle.drafter import EagleDrafter, EagleRunner
+from foredraft.drafters.state.drafter import StateDrafter
+from foredraft.drafters.state.model import timed
 from foredraft.drafters.state.mtp.model import MtpModel, load_mtp_weights
-from foredraft.drafters.state.partial_head import block_count
+from foredraft.drafters.state.mtp.shortlist import FIXED_BLOCKS
 from foredraft.errors import ForedraftError
 from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.views import with_views
 from foredraft.ops.protocol import Backend
-from foredraft.ops.rows import Rows
-
-
-class MtpDrafter(EagleDrafter):
-    draft_kind = "mtp"
-
-    def __init__(self, model: MtpModel, *, width: int, lookup: LookupDrafter | None) -> None:
-        super().__init__(EagleRunner(model), width=width, lookup=lookup)
-        self._shortlist = model.shortlist
-
-    def forget(self) -> None:
-        super().forget()
-        self._shortlist.forget()
+from foredraft.ops.rows import block_count
 
 
 class MtpKind:
@@ -84,22 +70,18 @@ class MtpKind:
         spec, backend, settings, target = self._spec, request.backend, request.settings, request.decoder.weights
         loader = CheckpointLoader(spec, self._model.weights(), backend, quantize=draft_quantization(backend))
         weights = load_mtp_weights(loader)
-
-        def prepare(pages: int) -> Callable[[Rows], object]:
-            scratch = MtpModel(spec, weights, target, backend, pages)
-            return lambda rows: scratch.run(rows, np.ones((len(rows), spec.hidden_size), np.float32))
-
         model = MtpModel(spec, weights, target, backend, request.pages)
-        head_bytes = target.head.nbytes * len(model.shortlist.blocks()) // block_count(spec.vocab_size)
+        blocks = block_count(spec.vocab_size)
+        head_bytes = target.head.nbytes * min(blocks, FIXED_BLOCKS) // blocks
         return LoadedDrafter(
-            drafter=MtpDrafter(model, width=settings.width, lookup=LookupDrafter() if settings.lookup else None),
+            drafter=StateDrafter(model, width=settings.width, lookup=LookupDrafter() if settings.lookup else None),
             weight_bytes=weights.nbytes,
             timed_pass=TimedPass(
                 name="mtp",
                 shape=(spec.hidden_size, spec.vocab_size),
                 weight_bytes=weights.layer.active_bytes + weights.fuse.nbytes + head_bytes,
                 backend=backend,
-                prepare=prepare,
+                prepare=timed(lambda pages: MtpModel(spec, weights, target, backend, pages)),
                 vocab_size=spec.vocab_size,
             ),
             runners=[model],

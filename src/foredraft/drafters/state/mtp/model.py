@@ -7,21 +7,19 @@ The row at position t pairs a state h with token t + 1, and predicts token t + 2
     logits = head(out)
 """
 
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from foredraft.cache.kv import KVCache
+from foredraft.drafters.state.model import Prediction, StateModel
 from foredraft.drafters.state.mtp.shortlist import Shortlist
-from foredraft.drafters.state.partial_head import spread
 from foredraft.models.blocks.attention import load_keys_values
 from foredraft.models.layers import LayerRunner
 from foredraft.models.loaders import WeightLoader
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import Layer, Weights, load_final_norm, load_layer
-from foredraft.ops.logits import Floats, Logits
+from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Value
-from foredraft.ops.rows import Rows
+from foredraft.ops.row_arrays import RowArrays
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +50,8 @@ def load_mtp_weights(loader: WeightLoader) -> MtpWeights:
     )
 
 
-class MtpModel:
-    """A `StateModel` that is ready to run, with a KV cache of `pages` pages."""
-
-    window = None
+class MtpModel(StateModel):
+    """Its states are h, and its KV cache has `pages` pages."""
 
     def __init__(self, spec: ModelSpec, weights: MtpWeights, target: Weights, backend: Backend, pages: int) -> None:
         def fused(ops: Ops[Value], state: Value) -> Value:
@@ -74,16 +70,19 @@ class MtpModel:
             out = ops.rms_norm(runner.feed_forward(weights.layer, x), weights.norm)
             return [ops.linear_blocks(out, target.head, self.shortlist.most), out]
 
-        self.shortlist = Shortlist(spec.vocab_size)
-        self._tokens = np.arange(spec.vocab_size)
+        super().__init__(backend, spec.vocab_size, spec.hidden_size)
+        self.shortlist = Shortlist(backend.arrays, spec.vocab_size)
         cache = KVCache(spec.cache, pages, backend)
         self._extend_context, self._forward = cache.compile(extend_context), cache.compile(forward)
 
-    def write_kv(self, rows: Rows, states: Floats) -> Floats:
-        self.shortlist.add(rows.tokens)
-        return np.asarray(self._extend_context(replace(rows, input_embeds=states))[0])
+    def absorb(self, rows: RowArrays) -> Array:
+        self.shortlist.add(rows.tokens * (rows.slots >= 0))  # Padding counts as token 0, which is always listed.
+        return self._extend_context(rows)[0]
 
-    def run(self, rows: Rows, states: Floats) -> tuple[Logits, Floats]:
-        blocks = self.shortlist.blocks()
-        logits, out = self._forward(replace(rows, input_embeds=states, blocks=blocks))
-        return spread(logits, blocks, self._tokens), np.asarray(out)
+    def predict(self, rows: RowArrays) -> Prediction:
+        blocks, tokens = self.shortlist.listed()
+        logits, out = self._forward(rows._replace(blocks=blocks))
+        return Prediction(logits[:, : len(tokens)], tokens, out)
+
+    def forget(self) -> None:
+        self.shortlist.forget()
