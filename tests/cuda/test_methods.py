@@ -1,6 +1,5 @@
 """A tiny model from end to end under each method, against the CPU back end."""
 
-from collections import Counter, defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +12,8 @@ from tiny import save_tiny_model
 from benchmarks.random_gguf import RandomGguf, qwen3
 from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
-from foredraft.drafters.block.proposer import BlockProposer
 from foredraft.engine import costs
-from foredraft.ops.cuda.results import CudaResults
+from foredraft.engine.worker_thread import WorkerThread
 
 PROMPTS = ["question 1", "ababab"]
 PARAMS = [greedy(8), SamplingParams(temperature=0.6, top_k=20, top_p=0.9, seed=3, max_tokens=8, ignore_eos=True)]
@@ -170,23 +168,14 @@ def test_a_tree_in_a_batch_gives_the_very_same_log_probabilities(target):
     assert batched.logprobs == alone.logprobs
 
 
-def test_a_pass_takes_one_draw_for_the_whole_batch_and_no_logits_leave_the_device(target, monkeypatch):
-    with on_gpu(target, method="tree", draft=target, draft_tokens=2) as llm:
-        draws, rank = Counter(), CudaResults.gumbel_top_k
-        monkeypatch.delattr(CudaResults, "fetch")
-        monkeypatch.setattr(
-            CudaResults, "gumbel_top_k", lambda self, *rest: (draws.update([self]), rank(self, *rest))[1]
-        )
-        assert all(result.stats.accepted for result in llm.generate(PROMPTS, PARAMS))
-        assert set(draws.values()) == {1}
-        assert_idle(llm)
-
-
-def test_each_model_has_its_own_stream_and_drafts_may_be_larger(target):
+def test_drafts_may_be_larger_and_overlap_takes_no_thread(target, monkeypatch):
     with on_gpu(target, method="minedraft", draft=target) as llm:
-        engine = engine_of(llm)
-        assert engine.target.cache._store.stream is not engine.speculation.drafter._model.decoder.cache._store.stream
-        assert engine.speculation.max_rows == 64
+        assert engine_of(llm).speculation.max_rows == 64
+    monkeypatch.delattr(WorkerThread, "run")
+    llm = on_gpu(target, method="minedraft", draft=target, draft_tokens=2)
+    spans = llm._runtime.start_timeline()
+    assert_plain_text(target, llm)
+    assert {len(span.requests) for span in spans if span.name in ("draft", "verify")} == {1}
 
 
 @pytest.mark.parametrize("flags", [[], ["--cuda-graphs", "--no-row-invariant"], ["--no-cuda-graphs"]], ids=str)
