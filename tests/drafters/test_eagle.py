@@ -195,8 +195,11 @@ def test_its_window_is_its_own_beside_a_target_that_gives_pages_back(tmp_path, u
 def test_it_runs_on_the_host_beside_a_target_that_pads_its_rows(target, tmp_path, monkeypatch, unquantised):
     pad_like_a_gpu(monkeypatch)
     llm = LLM(target, method="eagle3", draft=save_eagle_drafter(tmp_path), draft_tokens=2, draft_device="reference")
-    nodes = record_nodes(llm)
+    nodes, model, slots = record_nodes(llm), drafter_of(llm).model, []
+    absorb = model.absorb
+    model.absorb = lambda rows: slots.extend(rows.slots) or absorb(rows)
     llm.generate(["q", PAGES], greedy(12, logit_bias=FEW))
+    assert min(slots) == 0
     assert_papers_logits(Paper(target, tmp_path, LAYOUTS["original"][1]), nodes, 20)
     assert_idle(llm)
 

@@ -178,6 +178,8 @@ class Drafting:
     def absorb(self, verified: Handle[Verified], *, capture: bool) -> None:
         """Launch the model's reading of the target's hidden states. That cannot wait, as nothing stores them."""
         assert self.model
+        if self.model.backend.arrays.on_host and not self._target.backend.arrays.on_host:
+            verified = Handle(verified.read().without_padding())
         self.failures.call(self.model.backend.launch, self.model.absorb, verified, capture=capture)
 
     def observe(self, verified: Handle[Verified], requests: Iterable[Request]) -> None:

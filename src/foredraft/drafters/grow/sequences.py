@@ -104,6 +104,13 @@ class Verified(NamedTuple):
     seats: Array
     """The seat of each entry of `rows.outputs`."""
 
+    def without_padding(self) -> "Verified":
+        """A GPU's, once it has been read, for a model on the host."""
+        rows, kept, is_real = self.rows, (self.rows.slots >= 0).nonzero()[0], self.seats > 0
+        assert rows.input_embeds is not None
+        outputs, states = kept.searchsorted(rows.outputs[is_real]), rows.input_embeds[kept]
+        return Verified(rows.take(kept)._replace(outputs=outputs, input_embeds=states), self.seats[is_real])
+
 
 def needed(xp: Arrays, wanted: Array) -> Array:
     """The indices of the entries to compute: on the host those that are wanted, and on a GPU all."""
