@@ -86,6 +86,8 @@ static void matrix_over(Matrix* self, std::shared_ptr<Device> device, const std:
     new (self) Matrix(device, format, outputs, inputs, gated, kept, memory.size());
 }
 
+void bind_trees(nb::module_& module);  // in trees.cpp
+
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // a model may well be alive when the interpreter exits
     module.attr("PAGE_SIZE") = kPage;
@@ -116,6 +118,7 @@ NB_MODULE(_native, module) {
         .def_prop_ro("page_bytes", &LayerShape::page_bytes);
 
     module.def("preferred_streams", preferred_streams);
+    bind_trees(module);
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, int, int>())

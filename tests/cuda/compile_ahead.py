@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -32,6 +33,7 @@ from foredraft.ops.cuda.stream import Stream
 from foredraft.ops.dtype import DType
 from foredraft.ops.row_arrays import to_arrays
 from foredraft.ops.rows import Rows
+from foredraft.ops.tree import Bounds, Candidates, RateTable, roots
 from foredraft.params import SamplingParams
 from foredraft.sampling.batch import batch_sampler
 from foredraft.sampling.protocol import Paths
@@ -152,9 +154,27 @@ def cache_moves():
     return lambda rows: store.copy(rows.slots, rows.positions)
 
 
+def trees():
+    """A plain level and one with everything, in a small tree and in a large one."""
+    backend = backend_with()
+    xp, ops = backend.arrays, backend.trees
+    rates = RateTable(xp.full((12,), 0.0), xp.full((2, 15, 13), 0.0))
+
+    def forward(_):
+        for columns, merges in product((32, 1024), (False, True)):
+            tree, limits = roots(xp, 3, 16).with_columns(xp, columns), xp.arange(3)
+            mask, bounds = tree.depths == 0 if merges else None, Bounds(limits, limits, limits, 64, True)
+            frontier = ops.frontier(tree, bounds, width=3, first_output=0, covered=mask, starts=mask)
+            tokens = xp.full((len(frontier.nodes), 4), 0)
+            candidates = Candidates(tokens, xp.floats(tokens), tokens[:, :1] if merges else 0)
+            ops.expand(tree, frontier, candidates, rates, first_column=1, round_number=1, merges=merges)
+
+    return forward
+
+
 CASES = {name: partial(model, *settings) for name, settings in MODELS.items()}
 CASES |= {dtype.name: partial(weight_type, dtype) for dtype in DType}
-CASES |= {"sampling": sampling, "drafter's head": drafters_head, "cache moves": cache_moves}
+CASES |= {"sampling": sampling, "drafter's head": drafters_head, "cache moves": cache_moves, "trees": trees}
 
 
 def facts(kernel):

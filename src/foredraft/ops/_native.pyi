@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.ops.rows import Rows
+from foredraft.ops.tree import Bounds, Frontier, Ranking, RateTable, Tree
 
 BLOCK_OUTPUTS: int
 PAGE_SIZE: int
@@ -12,6 +13,38 @@ PACKING_VERSION: int
 
 def preferred_streams() -> int: ...
 def instruction_sets() -> list[str]: ...
+def rank_nodes(tree: Tree, limits: NDArray[np.int64], out: Ranking, /) -> None: ...
+def mark_expandable(
+    tree: Tree,
+    ranking: Ranking,
+    bounds: Bounds,
+    width: int,
+    covered: NDArray[np.bool_] | None,
+    starts: NDArray[np.bool_] | None,
+    out: NDArray[np.bool_],
+    /,
+) -> None: ...
+def take_nodes(
+    tree: Tree,
+    ranking: Ranking,
+    chosen: NDArray[np.bool_],
+    first_output: int,
+    fields: NDArray[np.int64],
+    paths: NDArray[np.int64],
+    /,
+) -> int: ...
+def expand_nodes(
+    tree: Tree,
+    frontier: Frontier,
+    tokens: NDArray[np.int64],
+    probs: NDArray[np.float32],
+    classes: NDArray[np.int64],
+    rates: RateTable,
+    first_column: int,
+    round_number: int,
+    merges: bool,
+    /,
+) -> None: ...
 
 class Activation(Enum):
     silu = 0

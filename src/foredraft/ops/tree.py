@@ -1,6 +1,5 @@
-"""The draft trees of a batch as arrays, and the two operations that grow them."""
+"""The draft trees of a batch as arrays, and the operations that grow them."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from foredraft.ops.arrays import Array, Arrays
@@ -9,6 +8,14 @@ from foredraft.ops.row_arrays import widened
 LEAST_PATH_PROB = 1e-30
 """Every node has at least this `path_prob`, since 0 marks a column that holds no node."""
 FORCED = -1
+
+
+class Ranking(NamedTuple):
+    """Each array is [requests, ranks]: a tree's root and then its likeliest nodes. The lower column wins a tie."""
+
+    columns: Array
+    path_probs: Array
+    """0 beyond a request's nodes, and beyond its limit."""
 
 
 class Tree(NamedTuple):
@@ -54,14 +61,11 @@ class Tree(NamedTuple):
         """[requests, nodes, depth]: the `values` [requests, nodes] along each path, padded with the root's."""
         return values[xp.arange(len(values))[:, None, None], self.ancestors]
 
-    def ranked(self, xp: Arrays, limits: Array, most: int) -> tuple[Array, Array]:
-        """The columns and `path_probs` of each root and its `most` likeliest nodes, with 0 beyond a request's limit.
-
-        No child is likelier than its parent, so every prefix is a tree.
-        """
+    def ranked(self, xp: Arrays, limits: Array, most: int) -> Ranking:
+        """Each root and its `most` likeliest nodes. No child is likelier than its parent, so every prefix is a tree."""
         columns = xp.argsort(-self.path_probs)[:, : 1 + most]
         probs = self.path_probs[xp.arange(len(columns))[:, None], columns]
-        return columns, probs * (xp.arange(columns.shape[1]) <= limits[:, None])
+        return Ranking(columns, probs * (xp.arange(columns.shape[1]) <= limits[:, None]))
 
     def first_chain(self, xp: Arrays) -> Array:
         """[requests, depth]: the columns of the first round's chain of first choices, padded with 0."""
@@ -93,6 +97,16 @@ class Frontier(NamedTuple):
     nodes: Array
     places: Array
     """How many nodes of the same request come before it."""
+    tokens: Array
+    depths: Array
+    orders: Array
+    """Its entry of `Tree.orders`, which numbers the free slots. Padding has 0 or more."""
+    parent_outputs: Array
+    """Its parent's entry of `Tree.outputs`, by which a model finds what it computed there. A root has its own."""
+    path_tokens: Array
+    """[nodes, depth]: the draft tokens down to it, padded with -1."""
+    path_orders: Array
+    """[nodes, depth]: their `orders`, with 0 for padding and for a node that has not been expanded."""
     real: Array
     """False for padding, which stands at its request's root."""
     most: int
@@ -109,6 +123,7 @@ class Bounds(NamedTuple):
     slots: Array
     """How many nodes may be expanded."""
     most_rows: int
+    """No entry of `rows` is larger."""
     needs_parents: bool
     """Whether a node must wait for a level after its parent's."""
 
@@ -117,7 +132,7 @@ class Candidates(NamedTuple):
     """What a draft model offers after each node of a frontier."""
 
     tokens: Array
-    """[nodes, width], best first and padded with -1."""
+    """[nodes, width], all different, best first and padded with -1."""
     probs: Array
     classes: Array | int = 0
     """[nodes, 1]: which of the drafter's classes of acceptance rates applies to a node's children."""
@@ -130,12 +145,11 @@ class RateTable(NamedTuple):
     """[classes, agreements, bins]. A rate's id is its index in the flattened array."""
 
 
-Keep = Callable[[Array, Array, Array], Array]
-"""Given `Tree.ranked` and a mask of the entries that could be expanded, it returns the mask of those that will be."""
-
-
 class TreeOps:
-    """The two operations of a level. This form is their specification, and runs on the arrays of any back end."""
+    """A level is `frontier` and then `expand`. This form is their specification, and runs on any back end's arrays.
+
+    The host calls the three parts of `frontier` one by one, so that it can leave out the nodes that would not pay.
+    """
 
     def __init__(self, xp: Arrays) -> None:
         self._xp = xp
@@ -149,13 +163,24 @@ class TreeOps:
         first_output: int,
         covered: Array | None = None,
         starts: Array | None = None,
-        keep: Keep | None = None,
     ) -> Frontier:
         """Choose each request's `width` likeliest nodes that are still to be expanded, and mark them as expanded.
 
         `covered` and `starts` are masks [requests, nodes] of the nodes that may be chosen, and of those that need no
-        expanded parent. `keep` is for the host. A GPU pads each request's nodes to `width`.
+        expanded parent. A GPU pads each request's nodes to `width`, or to as many as a tree could offer.
         """
+        width = min(width, bounds.most_rows, tree.tokens.shape[1])
+        ranking = self.rank(tree, bounds.rows, bounds.most_rows)
+        chosen = self.expandable(tree, ranking, bounds, width, covered, starts)
+        return self.take(tree, ranking, chosen, width, first_output)
+
+    def rank(self, tree: Tree, limits: Array, most: int) -> Ranking:
+        return tree.ranked(self._xp, limits, most)
+
+    def expandable(
+        self, tree: Tree, ranking: Ranking, bounds: Bounds, width: int, covered: Array | None, starts: Array | None
+    ) -> Array:
+        """The mask [requests, ranks] of the nodes that `frontier` chooses."""
         xp, each = self._xp, self._xp.arange(len(tree.tokens))[:, None]
         is_expanded = tree.orders >= 0
         is_open = ~is_expanded & (tree.depths < bounds.depths[:, None])
@@ -163,27 +188,36 @@ class TreeOps:
             is_open = is_open & covered
         if bounds.needs_parents:
             is_open = is_open & (is_expanded[each, xp.maximum(tree.parents, 0)] if starts is None else starts)
-        columns, probs = tree.ranked(xp, bounds.rows - 1, bounds.most_rows - 1)
-        expanded, width = is_expanded.sum(1)[:, None], min(width, columns.shape[1])
-        chosen = is_open[each, columns] & (probs > 0)
-        chosen = chosen & (chosen.cumsum(1) <= xp.minimum(bounds.slots[:, None] - expanded, width))
-        chosen = keep(columns, probs, chosen) if keep else chosen
-        places = chosen.cumsum(1) - 1
-        if xp.on_host:
-            requests, ranks = chosen.nonzero()
-            own = places[requests, ranks]
-            frontier = Frontier(requests, columns[requests, ranks], own, own >= 0, int(places.max()) + 1)
-            tree.orders[requests, frontier.nodes] = expanded[requests, 0] + own
-            tree.outputs[requests, frontier.nodes] = first_output + xp.arange(len(own))
-            return frontier
-        tree.orders[each, columns] = xp.where(chosen, expanded + places, tree.orders[each, columns])
-        tree.outputs[each, columns] = xp.where(
-            chosen, first_output + each * width + places, tree.outputs[each, columns]
+        leaves_a_row = xp.arange(ranking.columns.shape[1]) < bounds.rows[:, None]
+        chosen = is_open[each, ranking.columns] & (ranking.path_probs > 0) & leaves_a_row
+        return chosen & (chosen.cumsum(1) <= xp.minimum(bounds.slots - is_expanded.sum(1), width)[:, None])
+
+    def take(self, tree: Tree, ranking: Ranking, chosen: Array, width: int, first_output: int) -> Frontier:
+        """Mark the nodes of the mask `chosen` [requests, ranks] as expanded, and list them."""
+        xp, each, counts = self._xp, self._xp.arange(len(chosen))[:, None], chosen.sum(1)[:, None]
+        most, firsts = (int(counts.max()), counts.cumsum(0) - counts) if xp.on_host else (width, each * width)
+        ranked, before = (each, ranking.columns), chosen.cumsum(1) - 1
+        tree.orders[ranked] = xp.where(chosen, (tree.orders >= 0).sum(1)[:, None] + before, tree.orders[ranked])
+        tree.outputs[ranked] = xp.where(chosen, first_output + firsts + before, tree.outputs[ranked])
+
+        real = (xp.arange(most) < counts).reshape(-1)
+        entries = real.nonzero()[0] if xp.on_host else xp.arange(len(real))
+        requests, places, real = entries // most, entries % most, real[entries]
+        nodes = ranking.columns[requests, xp.argsort(xp.where(chosen, 0, 1))[requests, places]] * real
+        ancestors, orders = tree.ancestors[requests, nodes], xp.maximum(tree.orders, 0)
+        return Frontier(
+            requests=requests,
+            nodes=nodes,
+            places=places,
+            tokens=tree.tokens[requests, nodes],
+            depths=tree.depths[requests, nodes],
+            orders=orders[requests, nodes],
+            parent_outputs=tree.outputs[requests, xp.maximum(tree.parents[requests, nodes], 0)],
+            path_tokens=tree.path_tokens(xp, requests, nodes),
+            path_orders=orders[requests[:, None], ancestors] * (ancestors > 0),
+            real=real,
+            most=most,
         )
-        entries, ranks = xp.arange(len(each) * width), xp.argsort(xp.where(chosen, 0, 1))[:, :width].reshape(-1)
-        requests = entries // width
-        real = chosen[requests, ranks]
-        return Frontier(requests, columns[requests, ranks] * real, entries % width, real, width)
 
     def expand(
         self,
@@ -214,10 +248,10 @@ class TreeOps:
         columns = first_column + frontier.places[:, None] * width + xp.arange(width)
         if merges:
             is_same = (tree.parents[requests] == nodes[:, None]) & (tree.tokens[requests] == tokens[:, :, None])
-            known = (is_same * xp.arange(tree.tokens.shape[1])).sum(2) * real
+            known = xp.max(is_same * xp.arange(tree.tokens.shape[1]), 2) * real
             columns = xp.where(known > 0, known, columns)
 
-        children, depths = (requests, columns), tree.depths[requests, nodes]
+        children, depths = (requests, columns), frontier.depths[:, None]
         is_own = xp.arange(tree.ancestors.shape[2]) == depths[:, :, None]
         ancestors = xp.where(is_own, columns[:, :, None], tree.ancestors[requests, nodes])
         tree.ancestors[children] = ancestors * real[:, :, None]
@@ -225,9 +259,7 @@ class TreeOps:
         tree.parents[children] = xp.where(real, nodes, -1)
         tree.depths[children] = (depths + 1) * real
         tree.rate_ids[children] = xp.where(real, rate_ids, -1)
-        tree.first_choices[requests[:, 0], columns[:, 0]] = real[:, 0] * round_number
-        tree.accept_probs[children] = accept_probs = rates.accept_probs.reshape(-1)[rate_ids]
-        tree.path_probs[children] = xp.maximum(tree.path_probs[requests, nodes] * accept_probs, LEAST_PATH_PROB) * real
-        if merges and (not xp.on_host or known.any()):
-            path_probs = xp.maximum(tree.along_paths(xp, tree.accept_probs).prod(2), LEAST_PATH_PROB)
-            tree.path_probs[:, 1:] = (path_probs * (tree.parents >= 0))[:, 1:]
+        tree.first_choices[frontier.requests, columns[:, 0]] = real[:, 0] * round_number
+        tree.accept_probs[children] = xp.where(real, rates.accept_probs.reshape(-1)[rate_ids * real], 1.0)
+        path_probs = xp.maximum(tree.along_paths(xp, tree.accept_probs).prod(2), LEAST_PATH_PROB)
+        tree.path_probs[:, 1:] = (path_probs * (tree.parents >= 0))[:, 1:]

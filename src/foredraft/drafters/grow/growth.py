@@ -5,7 +5,6 @@ the loop takes only the nodes that are worth their time, stops when none is, and
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from foredraft.drafters.grow.verification import row_limits
 from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
-from foredraft.ops.tree import Bounds, Candidates, Frontier, RateTable, Tree, room_for
+from foredraft.ops.tree import Bounds, Candidates, Frontier, Ranking, RateTable, Tree, room_for
 from foredraft.sampling.batch import BatchSampler, Ranked
 
 
@@ -70,6 +69,7 @@ class Growth:
         self._columns = tree.tokens.shape[1]
         self._is_seeded = bool(advice.seeds) if advice else self._columns > 1
         self._round = 0
+        self._standing: tuple[Ranking, float] | None = None
         tree.tokens[:, 0] = sequences.last_tokens
 
     def grow(
@@ -102,60 +102,56 @@ class Growth:
         starts = self.tree.depths == 0 if starts is None else starts
         if self._round:
             self.tree = self.tree._replace(orders=xp.full(self.tree.orders.shape, -1))
-        self._round, outputs = self._round + 1, 0
-        for _ in range(self.plan.levels):
-            frontier = self._ops.frontier(
-                self.tree,
-                bounds,
-                width=width,
-                first_output=outputs,
-                covered=covers(self.tree) if covers else None,
-                starts=starts,
-                keep=self.advice and partial(self._worth_expanding, self.advice, pass_share, starts),
-            )
-            if not len(frontier.nodes):
-                break
-            self._add(frontier, predict(frontier))
+        self._round, self._standing, outputs = self._round + 1, None, 0
+        for levels_left in reversed(range(self.plan.levels)):
+            tree, covered = self.tree, covers(self.tree) if covers else None
+            if self.advice:
+                ranking, _ = self._rank(self.advice)
+                chosen = self._ops.expandable(tree, ranking, bounds, width, covered, starts)
+                if not np.count_nonzero(chosen := self._worth_expanding(self.advice, chosen, starts, pass_share)):
+                    break
+                frontier = self._ops.take(tree, ranking, chosen, width, outputs)
+            else:
+                frontier = self._ops.frontier(
+                    tree, bounds, width=width, first_output=outputs, covered=covered, starts=starts
+                )
+                if not len(frontier.nodes):
+                    break
+            self._add(frontier, predict(frontier), levels_left)
             width, starts, outputs = self.plan.nodes, None, outputs + len(frontier.nodes)
 
     def tokens(self, frontier: Frontier) -> Array:
-        return self.tree.tokens[frontier.requests, frontier.nodes]
+        return frontier.tokens
 
     def depths(self, frontier: Frontier) -> Array:
-        return self.tree.depths[frontier.requests, frontier.nodes]
+        return frontier.depths
 
     def orders(self, frontier: Frontier) -> tuple[Array, Array]:
-        """`Tree.orders` of the nodes, and [nodes, depth] of their paths, padded with 0. They number free slots."""
-        ancestors = self.tree.ancestors[frontier.requests, frontier.nodes]
-        orders = self.xp.maximum(self.tree.orders, 0)
-        return orders[frontier.requests, frontier.nodes], orders[frontier.requests[:, None], ancestors]
+        return frontier.orders, frontier.path_orders
 
     def rows(self, frontier: Frontier) -> RowArrays:
         """A row for each node, which sees the committed tokens and its own path. A root has its token's slot."""
-        xp, (orders, path_orders) = self.xp, self.orders(frontier)
-        lengths = self.sequences.lengths[frontier.requests]
+        xp, lengths = self.xp, self.sequences.lengths[frontier.requests]
+        roots = lengths - 1
         return self.sequences.rows(
             xp,
             frontier.requests,
-            self.tokens(frontier),
-            positions=lengths - 1 + self.depths(frontier),
-            slots=xp.where(frontier.real, lengths - 1 + orders, -1),
+            frontier.tokens,
+            positions=roots + frontier.depths,
+            slots=xp.where(frontier.real, roots + frontier.orders, -1),
             prefixes=lengths,
-            ancestor_slots=xp.where(path_orders > 0, lengths[:, None] - 1 + path_orders, -1),
+            ancestor_slots=xp.where(frontier.path_orders > 0, roots[:, None] + frontier.path_orders, -1),
             most_rows=frontier.most,
         )
 
     def parent_outputs(self, frontier: Frontier) -> Array:
-        """`Tree.outputs` of the nodes' parents, by which a model finds what it computed there. A root has any."""
-        parents = self.xp.maximum(self.tree.parents[frontier.requests, frontier.nodes], 0)
-        return self.tree.outputs[frontier.requests, parents]
+        return frontier.parent_outputs
 
     def top_k(
         self, logits: Array, frontier: Frontier, count: int, inverse_temperature: float, vocabulary: Array | None = None
     ) -> Ranked:
         """The tokens that the target is likeliest to draw after each node, by the model's logits [nodes, width]."""
-        path_tokens = self.tree.path_tokens(self.xp, frontier.requests, frontier.nodes)
-        paths = self.sequences.paths(self.xp, frontier.requests, path_tokens)
+        paths = self.sequences.paths(self.xp, frontier.requests, frontier.path_tokens)
         return self.sampler.top_k(logits, paths, count, inverse_temperature, vocabulary)
 
     def charge(self, rows: int) -> None:
@@ -167,7 +163,7 @@ class Growth:
 
     def path_probs(self) -> Array:
         """[requests, nodes]: those of the draft tokens that could be verified, likeliest first and padded with 0."""
-        return self.tree.ranked(self.xp, self._limits, self.plan.max_rows)[1][:, 1:]
+        return self._ops.rank(self.tree, self._limits, self.plan.max_rows).path_probs[:, 1:]
 
     def finished(self) -> Tree:
         """The trees, in arrays no larger than they need be."""
@@ -176,11 +172,16 @@ class Growth:
         tree = Tree(*(field[:, : self._columns] for field in self.tree))
         return tree._replace(ancestors=tree.ancestors[:, :, : tree.depths.max()])
 
-    def _worth_expanding(
-        self, advice: Advice, pass_share: float, starts: Array | None, columns: Array, probs: Array, chosen: Array
-    ) -> Array:
+    def _rank(self, advice: Advice) -> tuple[Ranking, float]:
+        """The trees' ranking and the `min_path_prob` that it sets, which are kept until the trees change."""
+        if not self._standing:
+            ranking = self._ops.rank(self.tree, self._limits, self.plan.max_rows)
+            self._standing = ranking, advice.prices.least_path_prob(ranking.path_probs[:, 1:])
+        return self._standing
+
+    def _worth_expanding(self, advice: Advice, chosen: Array, starts: Array | None, pass_share: float) -> Array:
         """Keep the starts and the likeliest other nodes, as many as gain most over the price of their level."""
-        min_path_prob = advice.prices.least_path_prob(self.path_probs())
+        (columns, probs), min_path_prob = self._rank(advice)
         scores, least = probs * (chosen & (probs >= min_path_prob)), 0
         if starts is not None:
             is_start = chosen & starts[np.arange(len(columns))[:, None], columns]
@@ -193,24 +194,28 @@ class Growth:
         scores.flat[best[paying(gains, prices, least) :]] = 0
         return scores > 0
 
-    def _add(self, frontier: Frontier, candidates: Candidates) -> None:
+    def _add(self, frontier: Frontier, candidates: Candidates, levels_left: int) -> None:
         merges, first = self._is_seeded or self._round > 1, self._columns
-        self._columns += frontier.most * (candidates.tokens.shape[1] + merges)
-        if self._columns > self.tree.tokens.shape[1]:
-            self.tree = self.tree.with_columns(self.xp, room_for(self._columns))
+        width = candidates.tokens.shape[1] + merges
+        self._columns += frontier.most * width
+        if self._columns > self.tree.tokens.shape[1]:  # A GPU runs all the levels, so it makes room for them at once.
+            later = 0 if self.xp.on_host else levels_left * min(self.plan.nodes, self.plan.max_rows) * width
+            self.tree = self.tree.with_columns(self.xp, room_for(self._columns + later))
         if advice := self._is_seeded and self.advice:
             advice.seeds.hint(self.tree, frontier.requests, frontier.nodes)
         self._ops.expand(
             self.tree, frontier, candidates, self._rates, first_column=first, round_number=self._round, merges=merges
         )
+        self._standing = None
         if advice:
             self._continue_leaves(advice)
 
     def _continue_leaves(self, advice: Advice) -> None:
-        columns, probs = self.tree.ranked(self.xp, self._limits, self.plan.max_rows)
-        min_path_prob = advice.prices.least_path_prob(probs[:, 1:])
+        (columns, probs), min_path_prob = self._rank(advice)
         is_unexpanded = self.tree.orders[np.arange(len(columns))[:, None], columns] < 0
         requests, ranks = (is_unexpanded & (probs >= min_path_prob) & (probs > 0)).nonzero()
-        self.tree, self._columns = advice.seeds.continue_leaves(
+        self.tree, filled = advice.seeds.continue_leaves(
             self.tree, requests, columns[requests, ranks], min_path_prob, self._columns
         )
+        if filled > self._columns:
+            self._columns, self._standing = filled, None

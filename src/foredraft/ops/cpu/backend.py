@@ -14,6 +14,7 @@ from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, check_head_dim, state_shapes
 from foredraft.ops.cpu.matrix import PackedMatrix, packed_bytes
 from foredraft.ops.cpu.recorder import Recorder
+from foredraft.ops.cpu.trees import CpuTreeOps
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import launch_on_host
 from foredraft.ops.protocol import (
@@ -24,7 +25,6 @@ from foredraft.ops.protocol import (
 )
 from foredraft.ops.row_arrays import RowArrays, to_lists
 from foredraft.ops.rows import Rows
-from foredraft.ops.tree import TreeOps
 from foredraft.params import KVCacheDType
 
 PACKING_VERSION = _native.PACKING_VERSION
@@ -37,7 +37,7 @@ class CpuBackend:
     device, accelerated, quantizes = "cpu", False, True
     prefill_rows = 256
     arrays = Arrays()
-    trees = TreeOps(arrays)
+    trees = CpuTreeOps(arrays)
     launch = staticmethod(launch_on_host)
 
     def __init__(

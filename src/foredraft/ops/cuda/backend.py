@@ -14,6 +14,7 @@ from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cuda.arrays import CudaArrays
 from foredraft.ops.cuda.kernels import pointwise
 from foredraft.ops.cuda.kernels.attention import MAX_HEAD_DIM
+from foredraft.ops.cuda.kernels.trees import CudaTreeOps
 from foredraft.ops.cuda.launcher import Launcher
 from foredraft.ops.cuda.layout.buckets import bucket
 from foredraft.ops.cuda.matrix import CudaMatrix, FloatMatrix, QuantizedMatrix
@@ -25,7 +26,6 @@ from foredraft.ops.cuda.stream import Stream, Streams
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import Handle, Work
 from foredraft.ops.protocol import ExecutionContext, Forward, Runner
-from foredraft.ops.tree import TreeOps
 from foredraft.params import KVCacheDType
 
 _LEAST_TRITON = (3, 5)
@@ -48,7 +48,7 @@ class CudaBackend:
         self._streams = Streams([Stream(device)])
         self._launcher = Launcher(self._streams, graphs=graphs)
         self.arrays = CudaArrays(self._streams)
-        self.trees = TreeOps(self.arrays)
+        self.trees = CudaTreeOps(self.arrays)
         self._row_invariant = row_invariant
         self._host = CpuBackend(threads)  # It quantises weights, and samples from logits that were fetched.
         self.gumbel_top_k = self._host.gumbel_top_k
