@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from foredraft.drafters.acceptance import AcceptanceRate
+from foredraft.drafters.lookup.ngrams import Match
 from foredraft.ops.protocol import Floats
 from foredraft.sampling.grammar import Grammar
 
@@ -34,6 +35,8 @@ class Node:
     """The draft model's first choice for the next token, once the model has been run on this node."""
     forced: "Node | None" = None
     """The only child that the grammar allows, if it allows only one."""
+    match: Match | None = None
+    """What prompt lookup has drafted after this token."""
     forbidden: bool = False
     """True if the grammar forbids this token. Forbidden nodes are never verified."""
 

@@ -69,18 +69,34 @@ class TextStream:
 
     def push(self, token_id: int, may_stop: bool = True) -> bool:
         """Add a token. Returns True if it completed a stop string, which ends the text."""
-        tokenizer = self._tokenizer
-        spelling = tokenizer.spelling(token_id, opening=self._opening)
-        if not tokenizer.is_text(token_id) and not any(spelling and spelling.decode() in each for each in self._named):
+        spelling, is_text = self._tokenizer.spelled(token_id)
+        if not (is_text or self._is_named(spelling)):
             return False
+        if self._opening:
+            spelling, self._opening = self._tokenizer.spelling(token_id, opening=True), False
         self._held += self._rewritten(self._utf8.decode(spelling))
-        self._opening = False
         self._too_early = self._too_early if may_stop else len(self._held)
         self._scope, length, self.stop_reason = self._scope.read(self._held, self._stop, self._too_early)
         self._release(length)
         if self.stop_reason is not None:
             self._held = ""
         return self.stop_reason is not None
+
+    @property
+    def can_stop(self) -> bool:
+        return bool(self._stop)
+
+    def push_all(self, token_ids: Sequence[int]) -> str:
+        """Add tokens to a stream that cannot stop, and `take` the text."""
+        if self._opening or self._rewrites:
+            for token_id in token_ids:
+                self.push(token_id)
+            return self.take()
+        pairs = map(self._tokenizer.spelled, token_ids)
+        text = self._utf8.decode(b"".join([each for each, is_text in pairs if is_text or self._is_named(each)]))
+        self._released.append(text)
+        self._taken += 1
+        return text
 
     def take(self) -> str:
         """Return the text that has become safe to show since the last call."""
@@ -94,6 +110,9 @@ class TextStream:
             self._held += self._unrewritten
         self._unrewritten = ""
         self._release(len(self._held))
+
+    def _is_named(self, special: bytes) -> bool:
+        return bool(special and self._named) and any(special.decode() in each for each in self._named)
 
     def _rewritten(self, more: str) -> str:
         if not self._rewrites:

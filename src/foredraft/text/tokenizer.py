@@ -68,6 +68,7 @@ class Tokenizer:
         """The Jinja source of each of the model's chat templates, by name."""
         check_size(sum(map(len, self.chat_templates.values())), f"the chat template of {name}")
         self._added = self._backend.get_added_tokens_decoder()
+        self._spellings: dict[int, tuple[bytes, bool]] = {}
         # Given no files, transformers makes a tokenizer that has nothing but special tokens.
         if all(token_id in self._added for token_id in range(self._backend.get_vocab_size(with_added_tokens=False))):
             raise ForedraftError(f"{name} has no vocabulary; add its tokenizer.json")
@@ -226,6 +227,12 @@ class Tokenizer:
         """Return what `token_bytes` does, except that a special token gives its name."""
         added = self._added.get(token_id)
         return str(added.content).encode() if added and added.special else self.token_bytes(token_id, opening=opening)
+
+    def spelled(self, token_id: int) -> tuple[bytes, bool]:
+        """Return `spelling` and `is_text`. They are remembered, since a batch asks for hundreds in each step."""
+        if (known := self._spellings.get(token_id)) is None:
+            known = self._spellings[token_id] = self.spelling(token_id), self.is_text(token_id)
+        return known
 
     def to_json(self) -> str:
         """Return the whole definition, in the format of tokenizer.json."""

@@ -131,8 +131,6 @@ class ModelDrafter(DrafterWithLookup, ABC):
         depth = batch.max_depth if seeds or xp.on_host else rounded_up(xp, min(order.plan.levels, batch.max_depth))
         columns = seeds.columns if xp.on_host else room_for(seeds.columns)
         tree = seeds.tree(batch.size, columns, depth) if seeds else None
-        if tree and not xp.on_host:  # The loop cannot ask for hints as it goes.
-            seeds.hint(tree, *(tree.path_probs > 0).nonzero())
         contexts = [*batch.contexts, *batch.contexts[-1:] * (batch.size - len(batch.contexts))]
         unread = sequences.latest.tokens.shape[1] if sequences.latest else 0
         grown, passes = self.backend.launch(

@@ -36,9 +36,12 @@ class Seeds:
         return bool(self._drafts)
 
     def tree(self, requests: int, columns: int, depth: int) -> Tree:
+        """The drafts as arrays. A GPU cannot ask for hints as it goes, so the nodes bring those that are known."""
         tree, entries = roots(_HOST, requests, depth).with_columns(_HOST, columns), []
         for request, draft in self._drafts.items():
-            entries += self._entries(request, draft.root, (), draft.draft_nodes, 1)
+            if draft.draft_nodes:
+                entries += self._entries(request, draft.root, (), draft.draft_nodes, 1)
+                tree.hints[request, 0], tree.agreements[request, 0] = _hint(draft.root)
         _plant(tree, entries)
         return tree
 
@@ -92,13 +95,19 @@ class Seeds:
         return [(request, node, paths[node]) for node in nodes]
 
 
+def _hint(node: Node) -> tuple[int, int]:
+    """The node's entries of `Tree.hints` and `Tree.agreements`."""
+    return (-1, FORCED) if node.forced else (node.match.token, agreement_of(node.match)) if node.match else (-1, 0)
+
+
 def _plant(tree: Tree, entries: Sequence[_Entry]) -> None:
     if not entries:
         return
-    numbers = [(request, path[-1], node.path[-1], (0, *path)[-2], len(path)) for request, node, path in entries]
-    requests, columns, tokens, parents, depths = np.array(numbers).T
-    at = requests, columns
-    tree.tokens[at], tree.parents[at], tree.depths[at] = tokens, parents, depths
-    tree.ancestors[at] = padded_lists([path for _, _, path in entries], 0, tree.ancestors.shape[2])
+    numbers = [(request, path[-1], node.path[-1], len(path), *_hint(node)) for request, node, path in entries]
+    requests, columns, tokens, depths, hints, agreements = np.array(numbers).T
+    at, ancestors = (requests, columns), padded_lists([path for _, _, path in entries], 0, tree.ancestors.shape[2])
+    tree.tokens[at], tree.depths[at], tree.ancestors[at] = tokens, depths, ancestors
+    tree.parents[at] = ancestors[np.arange(len(depths)), depths - 2] * (depths > 1)
+    tree.hints[at], tree.agreements[at] = hints, agreements
     tree.accept_probs[at] = [node.accept_prob for _, node, _ in entries]
     tree.path_probs[at] = [max(node.path_prob, LEAST_PATH_PROB) for _, node, _ in entries]

@@ -58,7 +58,8 @@ class LookupDrafter(Drafter):
             if node.forced:
                 node = node.forced
             elif match := self.find(context, node.path):
-                node = draft.add(node, match.token, self._rate(match))
+                parent, node = node, draft.add(node, match.token, self._rate(match))
+                parent.match = None if node.forbidden else match
             else:
                 return
 
