@@ -174,6 +174,26 @@ def test_logprobs_are_those_of_the_raw_logits(gpu):
     assert call(gpu, samplers[:1], 2500, "logprobs", *arguments) is None
 
 
+def _answers(batch, logits, paths, truncated, rows, tokens, keys, powers):
+    each = batch.distributions(logits, paths, truncated=truncated)
+    likely = each.top_k(rows[:, 0], 3, 0.5)
+    return (
+        *(each.draw(rows), each.draw(rows, keys, powers), each.draw_among(rows[:, 0], likely.tokens[:, 1:]), *likely),
+        *(each.logprob(rows, tokens), each.log_power_sum(rows, powers)),
+    )
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_distributions_give_the_hosts_answers(gpu, truncated):
+    rng, (_, logits, paths) = np.random.default_rng(1), random_batch(1, 300)
+    samplers = [sampler(**random_request(rng) | {"temperature": 0.8, "top_k": 4 + each}) for each in range(5)]
+    rows, tokens, powers = rng.integers(-1, 9, (8, 4)), rng.integers(-1, 12, (8, 4)), rng.uniform(0.5, 3, (8, 1))
+    inputs = logits, paths, truncated, rows, tokens, rng.integers(-(2**63), 2**63, (8, 4)), powers.astype(np.float32)
+    ours, expected = (each.launch(_answers, batch_sampler(samplers, each, 300, 4), *inputs) for each in (gpu, HOST))
+    for own, other in zip(ours, expected, strict=True):
+        assert own.read() == pytest.approx(other.read(), abs=1e-4)
+
+
 def test_a_grammar_masks_each_row_after_its_path(gpu, tmp_path):
     grammars = Grammars(byte_level(tmp_path), 300, {256})
     grammar = grammars.start(GrammarSpec(structure=vars(StructuredOutputsParams(regex="[ab][cd]?"))))

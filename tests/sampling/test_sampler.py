@@ -81,5 +81,5 @@ def test_a_costly_grammar_binds_a_draw_after_draft_tokens_but_not_a_guess(tmp_pa
     monkeypatch.setattr(grammar_module, "COSTLY_SECONDS", -1)
     spec = GrammarSpec(structure=vars(StructuredOutputsParams(regex="ab")))
     ours = sampler(temperature=0, grammar=Grammars(byte_level(tmp_path), 300, {256}).start(spec))
-    assert ours.draw_after(LOGITS, b"a") == ord("b")
+    assert ours.distribution(LOGITS, b"a").draw() == ord("b")
     assert ours.guess(LOGITS, b"a", 1)[0] == [LOGITS.argmax()]

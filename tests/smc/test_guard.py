@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from engines import assert_idle, engine_of, outcome
 from tiny import save_context_free_model
 
 from foredraft import LLM, SamplingParams, SMCParams, StructuredOutputsParams
-from foredraft.engine.smc.guard import apportion
+from foredraft.engine.smc.drafter import spread
+from foredraft.ops.arrays import Arrays
+from foredraft.sampling.protocol import Ranked
 
 PROMPTS = ["q", "a prompt that fills more than one page of the cache", "another, of middling length", "x" * 300]
 LETTERS = {"temperature": 2.0, "seed": 1, "logit_bias": dict.fromkeys(b"abcd", 100), "max_tokens": 60}
@@ -26,9 +29,10 @@ def plain(target):
 
 
 def test_particles_are_spread_in_proportion():
-    assert apportion([0.98, 0.01, 0.01], 4) == [0, 0, 0, 0]
-    assert apportion([0.6, 0.3, 0.1], 4) == [0, 1, 0, 0]
-    assert apportion([0.3, 0.25, 0.25, 0.2], 4) == [0, 1, 2, 3]
+    probs = np.array([[0.98, 0.01, 0.01, 0], [0.6, 0.3, 0.1, 0], [0.3, 0.25, 0.25, 0.2]])
+    known = SimpleNamespace(top_k=lambda rows, *_: Ranked(10 * rows[:, :, None] + np.arange(4), probs[rows]))
+    tokens = spread(Arrays(), known, np.array([[0] * 4, [1] * 4, [2] * 4, [2, 1, 2, 1]]))
+    assert tokens.tolist() == [[0, 0, 0, 0], [10, 11, 10, 10], [20, 21, 22, 23], [20, 10, 21, 11]]
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,11 @@ from tiny import save_context_free_model, save_tiny_model
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, ForedraftError, SamplingParams, SMCParams, StructuredOutputsParams
+from foredraft.accept.smc import Populations
 from foredraft.cli import run
 from foredraft.drafters.small import kind
-from foredraft.engine.smc import request as smc_request
+from foredraft.engine.smc.grid import COMMITTED
+from foredraft.engine.smc.round import Round
 from foredraft.ops.rows import PAGE_SIZE
 
 PROMPTS = ["q", "a prompt that fills more than one page of the cache", "another, of middling length", "x" * 300]
@@ -55,14 +57,20 @@ def watched(llm):
 def test_weights_and_logprobs_are_those_of_fresh_passes_over_the_same_tokens(target, stranger, monkeypatch):
     """Through resampling, moves in both caches, penalties and truncation."""
     monkeypatch.setattr(kind, "draft_quantization", lambda _: None)
-    llm, gains, weigh = LLM(target, method="smc", draft=stranger), [], smc_request.SMCRequest._weigh
+    llm, gains, increments = LLM(target, method="smc", draft=stranger), [], []
+    commit, reweigh = Round.commit, Populations.reweigh
 
-    def recorded(self, start, end):
-        end, gain = weigh(self, start, end)
-        gains.append((self.tokens + [node.token for node in end.lineage()], len(end.lineage(after=start)), gain))
-        return end, gain
+    def recorded(self, outcome):
+        [request] = self.requests
+        committed, start = request.tokens[:], COMMITTED + request.lag
+        increments.clear()
+        commit(self, outcome)
+        for line, gain in zip(outcome.runs.tokens[0], increments[0][0], strict=True):
+            if self.drafted and (count := np.count_nonzero(line[start:] >= 0)):
+                gains.append((committed + line[COMMITTED : start + count].tolist(), count, gain))
 
-    monkeypatch.setattr(smc_request.SMCRequest, "_weigh", recorded)
+    monkeypatch.setattr(Round, "commit", recorded)
+    monkeypatch.setattr(Populations, "reweigh", lambda self, own: (increments.append(own), reweigh(self, own))[1])
     params = sampled(50, {"threshold": 0.8, "draft_tokens": 3}, frequency_penalty=0.3, top_k=3, logprobs=2)
     [result] = llm.generate([prompt := list(range(20))], params)
     models = [AutoModelForCausalLM.from_pretrained(each).requires_grad_(False) for each in (target, stranger)]
@@ -178,7 +186,7 @@ def test_when_every_draft_is_ruled_out_the_target_goes_on_alone(llm, target):
 @pytest.mark.parametrize("max_lag", [0, 7, 512])
 def test_the_stream_is_final_and_lags_by_no_more_than_asked(llm, watched, max_lag):
     lags = []
-    watched.append(lambda request: lags.append(max(len(end.slots) for end in request.particles)))
+    watched.append(lambda request: lags.append(int((request.particles.tokens >= 0).sum(1).max()) - COMMITTED))
     params = sampled(
         60, {"threshold": 0, "max_lag": max_lag}, logit_bias=dict.fromkeys("é€b".encode(), 100), stop="bbbbb"
     )
@@ -195,14 +203,12 @@ def test_memory_is_the_prompt_and_the_distinct_tails(llm, watched):
     held = []
 
     def watch(request):
-        paths = [tuple(node.token for node in end.lineage()) for end in request.particles]
-        distinct = {path[:length] for path in paths for length in range(1, len(path) + 1)}
-        counts = request.trie.holders(request.particles)
-        assert all(
-            counts[node] == sum(node in end.lineage() for end in request.particles) for node in counts if node.slots
-        )
-        first = len(request.tokens)
-        assert [node.slots[-1] for node in request.trie.nodes] == list(range(first, first + len(distinct)))
+        tokens, slots = (each[:, COMMITTED:].tolist() for each in request.particles[:2])
+        distinct = {
+            (tuple(path[: at + 1]), own[at]) for path, own in zip(tokens, slots, strict=True) for at in range(len(path))
+        }
+        assert len({path for path, _ in distinct}) == len(distinct)
+        assert sorted(slot - COMMITTED for _, slot in distinct) == list(range(len(distinct)))
         held.append(request.table.capacity - len(request.tokens) - len(distinct))
 
     watched.append(watch)
@@ -216,8 +222,8 @@ def test_all_particles_are_one_sequence_in_one_pass_a_round(llm, monkeypatch):
     target, passes = engine_of(llm).target, []
     monkeypatch.setattr(target, "forward", lambda rows, run=target.forward: (passes.append(rows), run(rows))[1])
     [result] = llm.generate(PROMPTS[2], sampled(21, {"particles": 8, "draft_tokens": 4}))
-    assert [len(rows.tables) for rows in passes] == [1] * 5 == [1] * (1 + result.stats.steps)
-    assert all(5 < len(rows) <= 8 * 5 for rows in passes[1:])
+    assert len(passes) == 5 == 1 + result.stats.steps
+    assert all(len(rows.tables) == 1 and 5 < len(rows.tokens) <= 8 * 5 for rows in passes[1:])
 
 
 @pytest.mark.parametrize("particles", [1, 4])
@@ -230,7 +236,7 @@ def test_a_round_of_three_drafts_takes_three_passes_of_the_drafter(llm, monkeypa
 
 def test_many_large_requests_take_turns(llm, monkeypatch):
     target, sizes = engine_of(llm).target, []
-    monkeypatch.setattr(target, "forward", lambda r, run=target.forward: (sizes.append(len(r)), run(r))[1])
+    monkeypatch.setattr(target, "forward", lambda r, run=target.forward: (sizes.append(len(r.tokens)), run(r))[1])
     params = sampled(10, {"particles": 64, "draft_tokens": 8}, n=4, temperature=99, logit_bias=None, ignore_eos=True)
     assert [len(result.token_ids) for result in llm.generate(PROMPTS[0], params)] == [10] * 4
     assert 400 < max(sizes) <= 1024
@@ -272,7 +278,7 @@ def test_without_its_drafter_it_goes_on_with_the_targets_tokens(target, stranger
     assert_idle(short)
     failing = LLM(target, method="smc", draft=stranger, draft_tokens=4)
     drafter, calls = failing._runtime.particle_drafter, iter(range(99))
-    drafter.propose = lambda *parts, propose=drafter.propose: (propose(*parts), 1 / (next(calls) % 2))
+    drafter.propose = lambda *parts, propose=drafter.propose: (propose(*parts), 1 / (next(calls) % 2))[0]
     [result] = failing.generate(PROMPTS[2], sampled(37))
     assert (len(result.token_ids), result.stats.steps) == (37, 12)
     assert "ZeroDivisionError" in caplog.text

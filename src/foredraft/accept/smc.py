@@ -3,67 +3,63 @@
 The output approaches the target's distribution as the particles grow in number, and is approximate for any number.
 """
 
-import math
-from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
+
+import numpy as np
+
+from foredraft.ops.arrays import Array
 
 
-class Population:
-    """The weights of one request's particles. At least one is above zero."""
+@dataclass
+class Populations:
+    """The weights of a batch's particles, in NumPy's arrays. In each request at least one is above zero."""
 
-    def __init__(self, size: int) -> None:
-        self.log_weights = [0.0] * size
-        self._banked = 0.0  # The sum of the logs of the mean weights that resampling has reset.
+    log_weights: Array
+    """[requests, particles], padded with -inf."""
+    sizes: Array
+    """How many particles each request has."""
+    banked: Array
+    """The sum of the logs of the mean weights that resampling has reset."""
 
     @property
-    def weights(self) -> list[float]:
+    def weights(self) -> Array:
         """The normalised weights, which add up to 1."""
-        total = sum(relative := self._relative())
-        return [weight / total for weight in relative]
+        return (relative := self._relative()) / total(relative)[:, None]
 
     @property
-    def effective_size(self) -> float:
+    def effective_sizes(self) -> Array:
         """The effective sample size: sum(w) ** 2 / sum(w ** 2)."""
-        relative = self._relative()
-        return sum(relative) ** 2 / sum(weight * weight for weight in relative)
+        return total(relative := self._relative()) ** 2 / total(relative * relative)
 
     @property
-    def log_normaliser(self) -> float:
+    def log_normalisers(self) -> Array:
         """The log of the product of the mean weights at each resampling and now."""
-        return self._banked + max(self.log_weights) + math.log(sum(self._relative()) / len(self.log_weights))
+        return self.banked + self.log_weights.max(1) + np.log(total(self._relative()) / self.sizes)
 
-    def reweigh(self, increments: Sequence[float]) -> bool:
-        """Add to the log-weights. Changes nothing, and returns False, if that would leave no particle any weight."""
-        updated = [weight + increment for weight, increment in zip(self.log_weights, increments, strict=True)]
-        if max(updated) == -math.inf:
-            return False
-        self.log_weights = updated
-        return True
+    def reweigh(self, increments: Array) -> Array:
+        """Add to the log-weights, except in the requests that would have no weight left. Returns which those are."""
+        updated = self.log_weights + increments
+        refused = updated.max(1) == -np.inf
+        self.log_weights = np.where(refused[:, None], self.log_weights, updated)
+        return refused
 
-    def draw(self, uniform: float) -> int:
-        """Draw one particle in proportion to its weight, given a number in [0, 1)."""
-        return systematic(self.weights, uniform, 1)[0]
+    def resample(self, wanted: Array, uniforms: Array, *, to_one: bool = False) -> Array:
+        """Resample the wanted requests systematically, or to copies of one particle, given a number in [0, 1) for each.
 
-    def resample(self, uniform: float) -> list[int]:
-        """Resample, and return the index of each new particle's ancestor. The weights are equal afterwards."""
-        return self._reset(systematic(self.weights, uniform, len(self.log_weights)))
+        Returns each new particle's ancestor. Those requests' weights are equal afterwards.
+        """
+        weights, own = self.weights, np.arange(self.log_weights.shape[1])
+        points = uniforms[:, None] if to_one else (uniforms[:, None] + own) / self.sizes[:, None]
+        drawn = (weights.cumsum(1)[:, None] <= points[:, :, None]).sum(2)
+        changes = wanted[:, None] & (own < self.sizes[:, None])
+        self.banked = np.where(wanted, self.log_normalisers, self.banked)
+        self.log_weights = np.where(changes, 0.0, self.log_weights)
+        return np.where(changes, np.minimum(drawn, (own * (weights > 0)).max(1, keepdims=True)), own)
 
-    def collapse(self, uniform: float) -> list[int]:
-        """Resample with a single drawn particle as the ancestor of all."""
-        return self._reset([self.draw(uniform)] * len(self.log_weights))
-
-    def _reset(self, ancestors: list[int]) -> list[int]:
-        self._banked, self.log_weights = self.log_normaliser, [0.0] * len(ancestors)
-        return ancestors
-
-    def _relative(self) -> list[float]:
-        heaviest = max(self.log_weights)
-        return [math.exp(weight - heaviest) for weight in self.log_weights]
+    def _relative(self) -> Array:
+        return np.exp(self.log_weights - self.log_weights.max(1, keepdims=True))
 
 
-def systematic(weights: Sequence[float], uniform: float, count: int) -> list[int]:
-    """Systematic resampling: the particles under `count` evenly spaced points. None of them has zero weight."""
-    ends = list(accumulate(weights))
-    last = max(index for index, weight in enumerate(weights) if weight > 0)
-    return [min(last, bisect_right(ends, (uniform + point) / count)) for point in range(count)]
+def total(values: Array) -> Array:
+    """The sum along the last axis, added in order, so that the batch's padding cannot change its rounding."""
+    return values.cumsum(-1)[..., -1]

@@ -46,10 +46,16 @@ class KVCache:
         This makes the accepted paths of a batch's trees part of their sequences, as part of a launch. Rejected nodes
         are simply overwritten later. A slot may not be moved after another has been moved into it.
         """
-        xp, sequences, sources = self._backend.arrays, rows.sequences, rows.slots
+        self.move_slots(rows.tables, rows.transient_tables, rows.sequences, rows.slots, slots)
+
+    def move_slots(
+        self, tables: Array, transient_tables: Array | None, sequences: Array, sources: Array, slots: Array
+    ) -> tuple[()]:
+        """The same for any slots of these sequences. It can be the whole work of a launch."""
+        xp = self._backend.arrays
         if xp.on_host:
             if not len(moved := (slots >= 0).nonzero()[0]):
-                return
+                return ()
             sequences, sources, slots = sequences[moved], sources[moved], slots[moved]
 
         def copy(tables: Array, *, transient: bool) -> None:
@@ -58,6 +64,7 @@ class KVCache:
             )
             self._store.copy(old, xp.where(slots >= 0, new, -1), transient=transient)
 
-        copy(rows.tables, transient=False)
+        copy(tables, transient=False)
         if self._transient_layers:
-            copy(rows.tables if rows.transient_tables is None else rows.transient_tables, transient=True)
+            copy(tables if transient_tables is None else transient_tables, transient=True)
+        return ()

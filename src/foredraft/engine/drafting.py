@@ -20,6 +20,8 @@ from foredraft.engine.failures import Failures
 from foredraft.engine.request import Request, mean_length
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.seats import Seats
+from foredraft.engine.smc.drafter import Runs
+from foredraft.engine.smc.round import Round
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
 from foredraft.engine.worker_thread import WorkerThread
@@ -42,6 +44,10 @@ class Drafts:
     tables: dict[Request, PageTable]
     """The page table of each request that the drafter was given. A request that is preempted later gets a new one."""
     on_host: dict[Context, Draft]
+    round: Round | None
+    """The batch's SMC-SD requests, which are not among `requests`."""
+    runs: Handle[Runs] | None = None
+    """Their drafts."""
     tree: Handle[Tree] | None = None
     """The trees of all the requests, unless none has a draft token."""
     depth: int = 0
@@ -86,6 +92,7 @@ class Drafting:
         placement: Placement,
         budget: StepBudget,
         *,
+        smc_round: Round | None = None,
         in_background: bool = False,
     ) -> Drafts:
         """Start drafting for `requests`. `prefills` gives the prompt tokens that the target computes in this step."""
@@ -100,13 +107,15 @@ class Drafting:
             for request in requests
         ]
         drafting = {request: depth for request, depth in zip(requests, depths, strict=True) if depth}
+        particles = smc_round.drafting if smc_round else ()
         job = Drafts(
             requests=requests,
             sequences=self._seats.sequences(requests, depths) if requests else None,
             budget=budget,
             max_rows=max_rows,
-            tables={request: request.table for request in (*drafting, *prefills)},
+            tables={request: request.table for request in (*drafting, *prefills, *particles)},
             on_host=self._host_drafts(drafting, max_rows),
+            round=smc_round,
         )
         if not (job.tables and is_free):
             job.awaited = True
@@ -124,6 +133,8 @@ class Drafting:
                         speculation.drafter.read_prompts([request.context for request in prefills], prices)
                     if contexts:
                         self._draft(job, contexts, uses_model=not resting)
+                    if smc_round and particles:
+                        job.runs = smc_round.draft()
             except Exception as error:
                 job.error = error
             job.finished.set()

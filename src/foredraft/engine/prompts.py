@@ -58,7 +58,7 @@ class Prompts(Part):
     def __init__(self, target: Decoder, counts: Mapping[Request, int]) -> None:
         """`counts` gives how many of each request's pending tokens to compute."""
         self.requests, self.size = list(counts), len(counts)
-        self.ending = [request for request, count in counts.items() if request.samples_after(count)]
+        self.ending = [request for request, count in counts.items() if count == request.num_pending_tokens]
         self.gives_tokens = bool(self.ending)
         self.has_scores = any(request.rows_to_score(count) for request, count in counts.items())
         self._target = target

@@ -75,7 +75,7 @@ class Request:
         """True once it has finished, failed or been cancelled. Any thread may set it; the scheduler frees the pages."""
         self._index = index
         self._max_length = max_length
-        self._stop_tokens = stop_tokens
+        self.stop_tokens = stop_tokens
         self._text = text
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None if params.prompt_logprobs is None else [None]
@@ -137,10 +137,6 @@ class Request:
         pages = table.pages[:] if copies_pages else table.pages
         context.table = PageTable(pages, table.num_computed_tokens + prefilled, table.num_draft_computed_tokens)
 
-    def samples_after(self, count: int) -> bool:
-        """Whether a prefill of so many of its pending tokens ends with the next token being sampled."""
-        return count == self.num_pending_tokens
-
     def rows_to_score(self, count: int) -> range:
         """Return which of the next `count` pending tokens predict a prompt token whose log-probability is wanted."""
         if self._prompt_logprobs is None:
@@ -194,7 +190,7 @@ class Request:
     def _ending(self, token: int, text: TextStream, length: int) -> FinishReason | None:
         """Add a token to a reply's text, and tell whether that ends it. `length` counts the prompt and the token."""
         may_stop = length - self._stats.prompt_tokens > self.params.min_tokens
-        stopped = token in self._stop_tokens or text.push(token, may_stop=may_stop)
+        stopped = token in self.stop_tokens or text.push(token, may_stop=may_stop)
         if not stopped and length < self._max_length:
             return None
         text.finish()

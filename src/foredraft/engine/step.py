@@ -18,6 +18,8 @@ from foredraft.engine.prompts import Prompts
 from foredraft.engine.request import Request, mean_length
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.seats import Seats
+from foredraft.engine.smc.request import SMCRequest
+from foredraft.engine.smc.round import Round
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
 from foredraft.engine.trees import Trees
@@ -34,16 +36,24 @@ class Step:
     prompts: Mapping[Request, int]
     """The requests that are prefilling, each with how many of its tokens the pass computes."""
     decoding: Sequence[Request]
+    """The requests that decode exactly."""
+    particles: Sequence[SMCRequest]
+    """The requests that have a round of SMC-SD."""
     meanwhile: Sequence[Request]
     """Under overlap, the requests that sit this pass out and are drafted while it runs."""
     placement: Placement
     budget: StepBudget
     drafts: Drafts | None = None
     draft_rows: int = 0
+    round: Round | None = None
     trees: Trees | None = None
     parts: list[Part] = field(default_factory=list)
     launched: Launched | None = None
     launched_at: float = 0.0
+
+    @property
+    def requests(self) -> list[Request]:
+        return list(dict.fromkeys([*self.prompts, *self.particles, *self.decoding]))
 
 
 class Engine:
@@ -107,18 +117,25 @@ class Engine:
         decoding: Sequence[Request] = [request for request in scheduled if request not in prompts]
         meanwhile: Sequence[Request] = ()
         if speculation.overlapped and self.drafting.is_free():
-            decoding, meanwhile = self._overlap.arrange(decoding, self._held.requests if self._held else ())
+            decoding, meanwhile = self._overlap.arrange(decoding, self._held_requests())
         if not (prompts or decoding):
             return None
+        for request in [each for each in prompts if isinstance(each, SMCRequest)]:
+            if prompts[request] == request.num_pending_tokens:  # The last token's row belongs to a round.
+                prompts[request] -= 1
+                # A first round can share this pass, unless pages must first be lent to the prompt's chunk.
+                decoding = [*decoding, request] if not (request.rounds or self.target.cache.transient) else decoding
         placement = (meanwhile and speculation.overlapped) or speculation.in_turn
         # A pass with a prefill is priced at the load to come: a token accepted now saves only one row of that load.
         load = max(1, self.scheduler.load // (2 if meanwhile else 1)) if prompts else len(decoding)
         rows, context = len(decoding) + sum(prompts.values()), mean_length([*decoding, *prompts])
+        exact, particles = _by_kind(decoding)
         return Step(
             number=self.timeline.step,
             started=started,
             prompts=prompts,
-            decoding=decoding,
+            decoding=exact,
+            particles=particles,
             meanwhile=meanwhile,
             placement=placement,
             budget=placement.planner.begin(load, rows, context=context),
@@ -129,14 +146,27 @@ class Engine:
         self.target.backend.join()
         held = self._held if self._held and not set(self._held.requests).isdisjoint(step.decoding) else None
         prefills = {} if step.meanwhile else self._prefills(step)
-        job = self.drafting.start([] if held else step.decoding, prefills, step.placement, step.budget)
+        early = self._held if self._held and self._held.round and self._held.round.serves(step.particles) else None
+        new_round = None if early else self._round(step.particles)
+        requests = [] if held else step.decoding
+        job = self.drafting.start(requests, prefills, step.placement, step.budget, smc_round=new_round)
         fresh = self.drafting.finish(job)
+        if smc_round := early.round if early else new_round:
+            step.round, drafted = smc_round, early or fresh
+            step.budget.reserve(smc_round.adopt(drafted.runs if drafted else None))
         step.drafts = held or fresh
         if step.drafts and step.drafts.tree:
             for request in step.decoding if held else ():  # The slots that it was drafted in have been given back.
                 self.scheduler.pool.grow(request.table, request.slots + step.drafts.max_rows)
             step.draft_rows = step.budget.select(self._path_probs(step))
         self.target.backend.join()
+
+    def _held_requests(self) -> list[Request]:
+        held = self._held
+        return [*held.requests, *(held.round.requests if held.round else ())] if held else []
+
+    def _round(self, requests: Sequence[SMCRequest]) -> Round | None:
+        return Round(self.target, requests, self._seats.sequences(requests)) if requests else None
 
     def _path_probs(self, step: Step) -> Numbers:
         assert step.drafts
@@ -147,7 +177,10 @@ class Engine:
             return None
         count, context = len(step.meanwhile), mean_length(step.meanwhile)
         budget = step.placement.planner.begin(count, count, context=context, hidden_seconds=step.budget.pass_seconds)
-        return self.drafting.start(step.meanwhile, self._prefills(step), step.placement, budget, in_background=True)
+        exact, particles = _by_kind(step.meanwhile)
+        return self.drafting.start(
+            exact, self._prefills(step), step.placement, budget, smc_round=self._round(particles), in_background=True
+        )
 
     def _verify(self, step: Step) -> None:
         """Launch the target's one pass, over the prompt chunks, each decoding request's last token, and the drafts."""
@@ -159,14 +192,16 @@ class Engine:
             sequences = (drafts and is_current and drafts.sequences) or self._seats.sequences(step.decoding)
             total = target.backend.padded(sequences.count + step.draft_rows) - sequences.count if step.draft_rows else 0
             step.trees = Trees(target, step.decoding, sequences, drafts, total)
-        step.parts = [part for part in (prompts, step.trees) if part]
+        if step.round:
+            step.round.is_last = not step.trees
+        step.parts = [part for part in (prompts, step.round, step.trees) if part]
         step.launched_at = time.perf_counter()
         with step.placement.target():
             extended = extension and self.drafting.failures.call(self._pass.launch, step.parts, extension)
             step.launched = extended or self._pass.launch(step.parts)
             if step.launched.verified and self.drafting.model:
                 self.drafting.absorb(step.launched.verified, capture=not prompts)
-        for request in (*step.decoding, *step.prompts):
+        for request in step.requests:
             request.last_step = step.number
         if step.trees:
             step.trees.take_off()
@@ -201,7 +236,7 @@ class Engine:
         outcomes, trees = step.launched.outcomes.read(), step.trees
         for part, outcome in zip(step.parts, outcomes, strict=True):
             part.commit(outcome)
-        requests = [*step.prompts, *step.decoding]
+        requests = step.requests
         if step.launched.verified and not self.drafting.model:
             self.drafting.observe(step.launched.verified, requests)
         self.timeline.record("target", "prompt" if step.prompts else "verify", step.number, requests, step.launched_at)
@@ -213,7 +248,7 @@ class Engine:
         self.passes += 1
         self.scheduler.pacer.observe(
             time.perf_counter() - step.started,
-            decoding=len(step.decoding),
+            decoding=len(step.decoding) + len(step.particles),
             draft_rows=step.draft_rows,
             prompt_rows=sum(step.prompts.values()),
         )
@@ -222,3 +257,8 @@ class Engine:
         """The prompts that will want drafts afterwards."""
         speculates = self.speculation.max_depth > 0
         return {request: count for request, count in step.prompts.items() if speculates and request.params.speculate}
+
+
+def _by_kind(requests: Sequence[Request]) -> tuple[list[Request], list[SMCRequest]]:
+    particles = [request for request in requests if isinstance(request, SMCRequest)]
+    return [request for request in requests if not isinstance(request, SMCRequest)], particles

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     """For each sequence, the first slot that none of the rows takes."""
     accept: Callable[[Array, States | None], tuple[Any, Verified | None]]
     """Turns the logits into the outcome that the host reads, and picks out the states of the committed tokens."""
+    whole_trees: bool = True
+    """As in `RowArrays`."""
 
 
 class Share(Protocol):
@@ -106,7 +108,8 @@ class TargetPass:
     ) -> tuple[tuple[Any, ...], Verified | None]:
         target, xp = self._target, self._target.backend.arrays
         layouts = [share.lay_out(target, own) for share, own in zip(shares, drafted, strict=True)]
-        rows = join_rows(xp, [layout.rows for layout in layouts])._replace(whole_trees=True)
+        whole_trees = all(layout.whole_trees for layout in layouts)
+        rows = join_rows(xp, [layout.rows for layout in layouts])._replace(whole_trees=whole_trees)
         if states:
             rows = rows._replace(states=states[0], most_replayed=states[1])
         if extension:

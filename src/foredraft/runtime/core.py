@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
-from foredraft.engine.smc.guard import GuardedRequest
 from foredraft.engine.smc.request import SMCRequest, max_length_with_particles
 from foredraft.engine.step import Engine
 from foredraft.engine.timeline import Span
@@ -212,7 +211,7 @@ class Runtime:
                 raise ForedraftError(
                     "SMC-SD needs a small model with the target's tokenizer; use method='smc', or drop smc."
                 )
-            make = partial(GuardedRequest if smc.guard else SMCRequest, self.particle_drafter)
+            make = partial(SMCRequest, self.particle_drafter)
             params = replace(params, smc=smc)
             max_length = max_length_with_particles(smc, len(prompt), max_length, self.engine.scheduler.pool)
         is_continued, group = isinstance(prompt, ContinuedPrompt), group or object()

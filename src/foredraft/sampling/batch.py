@@ -1,12 +1,15 @@
 """Samples for all the rows of a pass at once, under every setting of each row's request."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from foredraft.ops.arrays import Array
 from foredraft.ops.logits import Floats
 from foredraft.ops.protocol import Backend
+from foredraft.results import TokenLogprobs
+from foredraft.sampling.distribution import Distribution, HostDistributions
 from foredraft.sampling.protocol import BatchSampler as BatchSampler
 from foredraft.sampling.protocol import Logprobs as Logprobs
 from foredraft.sampling.protocol import Paths as Paths
@@ -55,20 +58,30 @@ class HostSampler:
         drawn: list[int] = []
         for row, (request, path, parent) in enumerate(zip(*(each.tolist() for each in (*paths, parents)), strict=True)):
             is_taken = parent < 0 or (drawn[parent] >= 0 and drawn[parent] == (_tokens(path) or [-1])[-1])
-            drawn.append(self._samplers[request].draw_after(logits[row], _tokens(path)) if is_taken else -1)
+            drawn.append(self._samplers[request].distribution(logits[row], _tokens(path)).draw() if is_taken else -1)
         return np.array(drawn, np.int64)
+
+    def distributions(self, logits: Array, paths: Paths, *, truncated: bool = True) -> HostDistributions:
+        @cache
+        def of_row(row: int) -> Distribution:
+            own, path = logits[row, : self._vocab_size], _tokens(paths.tokens[row].tolist())
+            own = own if len(own) == self._vocab_size else self._spread(own, np.arange(len(own)))
+            return self._samplers[paths.requests[row]].distribution(own, path, truncated=truncated)
+
+        return HostDistributions(of_row)
 
     def logprobs(self, logits: Array, rows: Array, requests: Array, tokens: Array) -> Logprobs | None:
         counts = [sampler.params.logprobs for sampler in self._samplers]
         if (most := max((count for count in counts if count is not None), default=None)) is None:
             return None
-        shape = len(rows), most
+        shape, found = (len(rows), most), dict[tuple[int, int], TokenLogprobs]()
         result = Logprobs(np.zeros(len(rows), np.float32), np.full(shape, -1), np.zeros(shape, np.float32))
         for index, (row, request, token) in enumerate(
             zip(rows.tolist(), requests.tolist(), tokens.tolist(), strict=True)
         ):
             if token >= 0 and (count := counts[request]) is not None:
-                own = self._samplers[request].logprobs(logits[row], token, count)
+                own = found.get((row, token)) or self._samplers[request].logprobs(logits[row], token, count)
+                found[row, token] = own
                 result.chosen[index] = own.logprob
                 result.top_tokens[index, : len(own.top)] = list(own.top)
                 result.top[index, : len(own.top)] = list(own.top.values())

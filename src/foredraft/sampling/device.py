@@ -12,6 +12,7 @@ from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.cuda.kernels.adjust import adjust
 from foredraft.ops.cuda.kernels.rank import rank
 from foredraft.ops.cuda.kernels.truncate import find_floors
+from foredraft.sampling.device_distribution import DeviceDistributions
 from foredraft.sampling.protocol import Logprobs, Paths, Ranked
 from foredraft.sampling.sampler import Sampler
 
@@ -65,10 +66,13 @@ class DeviceSampler(NamedTuple):
     def top_k(
         self, logits: Array, paths: Paths, count: int, inverse_temperature: float = 1.0, vocabulary: Array | None = None
     ) -> Ranked:
-        return self._rank(logits, paths, count, inverse_temperature, vocabulary, constrained=False)
+        return self._processed(logits, paths, vocabulary, constrained=False).top_k(None, count, inverse_temperature)
 
     def draw(self, logits: Array, paths: Paths, parents: Array) -> Array:
-        return self._rank(logits, paths, 1, 1.0, None, constrained=True).tokens[:, 0]
+        return self._processed(logits, paths).top_k(None, 1, 1.0).tokens[:, 0]
+
+    def distributions(self, logits: Array, paths: Paths, *, truncated: bool = True) -> DeviceDistributions:
+        return self._processed(logits, paths, truncated=truncated)
 
     def logprobs(self, logits: Array, rows: Array, requests: Array, tokens: Array) -> Logprobs | None:
         if not self.logprob_width:
@@ -86,20 +90,18 @@ class DeviceSampler(NamedTuple):
             torch.where(is_listed, top.scores - best + best_logprob, 0),
         )
 
-    def _rank(
-        self, logits: Array, paths: Paths, count: int, inverse: float, vocabulary: Array | None, constrained: bool
-    ) -> Ranked:
+    def _processed(
+        self, logits: Array, paths: Paths, vocabulary: Array = None, *, constrained: bool = True, truncated: bool = True
+    ) -> DeviceDistributions:
         if vocabulary is None:
             logits = logits[:, : self.vocab_size]
         else:
             vocabulary = vocabulary.contiguous().expand(logits.shape)
         settings, lengths = self.settings.index_select(1, paths.requests), (paths.tokens >= 0).sum(1)
         logits = self._adjusted(logits, paths, vocabulary, settings, lengths, constrained)
-        floors = find_floors(logits, vocabulary, settings[:4]) if self.truncates else None
-        keys, temperatures = self.keys[paths.requests, lengths.clamp(max=self.keys.shape[1] - 1)], settings[0]
-        inverses = torch.full_like(temperatures, inverse)
-        ranks = rank(logits, keys, temperatures, inverses, count, floors=floors, vocabulary=vocabulary)
-        return Ranked(ranks.tokens, ranks.probs)
+        floors = find_floors(logits, vocabulary, settings[:4]) if truncated and self.truncates else None
+        keys = self.keys[paths.requests, lengths.clamp(max=self.keys.shape[1] - 1)]
+        return DeviceDistributions(logits, vocabulary, floors, keys, settings[0])
 
     def _adjusted(
         self, logits: Array, paths: Paths, vocabulary: Array | None, settings: Array, lengths: Array, constrained: bool

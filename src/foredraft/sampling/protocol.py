@@ -31,12 +31,35 @@ class Logprobs(NamedTuple):
     top: Array
 
 
+class Distributions(Protocol):
+    """The next token's distribution p after each row of some logits. No request may be greedy.
+
+    Each method answers for an array of row numbers, to whose shape its keys and powers are broadcast. A row of -1 is
+    skipped. The host's log-probabilities are float64.
+    """
+
+    def top_k(self, rows: Array, count: int, inverse_temperature: float) -> Ranked:
+        """As `BatchSampler.top_k`, with one more axis than `rows`."""
+
+    def draw(self, rows: Array, keys: Array | None = None, powers: Array | None = None) -> Array:
+        """A token in proportion to p ** power, or -1. Without `keys`, the noise is that of exact decoding."""
+
+    def draw_among(self, rows: Array, tokens: Array) -> Array:
+        """What `draw` would give if only `tokens` were allowed. They are [rows, count], distinct and padded with -1."""
+
+    def logprob(self, rows: Array, tokens: Array) -> Array:
+        """log p(token), which is -inf for a row or a token of -1. The two arrays are broadcast together."""
+
+    def log_power_sum(self, rows: Array, powers: Array) -> Array:
+        """log(sum(p ** power)), which is 0 for a row of -1."""
+
+
 class BatchSampler(Protocol):
     """An input of `Backend.launch`, whose methods take and return the back end's arrays."""
 
     @property
     def reads_paths(self) -> bool:
-        """Whether `draw` must read its rows' paths on the host, as for a grammar, so that no graph can hold it."""
+        """Whether `draw` and `distributions` read the paths on the host, for a grammar. No graph can do that."""
 
     def top_k(
         self, logits: Array, paths: Paths, count: int, inverse_temperature: float = 1.0, vocabulary: Array | None = None
@@ -53,6 +76,9 @@ class BatchSampler(Protocol):
         `parents` gives the earlier row whose path lacks only this row's last token, or -1. A row whose path the target
         does not take may be skipped, and then has -1.
         """
+
+    def distributions(self, logits: Array, paths: Paths, *, truncated: bool = True) -> Distributions:
+        """For either model's logits, under grammars too. min_p, top_k and top_p apply only if `truncated`."""
 
     def logprobs(self, logits: Array, rows: Array, requests: Array, tokens: Array) -> Logprobs | None:
         """For the token that was drawn from each of these rows, or -1 for none. None if no request wants them."""

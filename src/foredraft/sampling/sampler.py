@@ -1,9 +1,8 @@
 """Turns one sequence's logits into tokens. The target model and its drafters use the same sampler."""
 
-import copy
 import hashlib
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,20 +97,9 @@ class Sampler:
 
     def draw(self, logits: Logits) -> int:
         """Sample the next token from the target's logits [vocab_size]."""
-        tokens, _ = self.guess(logits, (), 1)
-        if not tokens:
+        if (token := self.distribution(logits).draw()) < 0:
             raise self.dead_end()
-        return tokens[0]
-
-    def draw_after(self, logits: Floats, path: Sequence[int]) -> int:
-        """Return the token that `draw` would give after `path`, or -1 if none can come next."""
-        key = self._key("token", self._position + len(path))
-        return (self._gumbel_top_k(self._process(logits, path), self.temperature, key, 1, 1)[0] or [-1])[0]
-
-    def draw_among(self, logprobs: Mapping[int, float]) -> int:
-        """Return the token that `draw` would give if only these tokens, with these log-probabilities, were allowed."""
-        tokens = list(logprobs)
-        return tokens[np.argmax(gumbel_noise(self._key("token", self._position), tokens) + list(logprobs.values()))]
+        return token
 
     def dead_end(self) -> ForedraftError:
         """Return the error to raise when no token can come next."""
@@ -155,14 +143,14 @@ class Sampler:
         """Return the distribution [vocab_size] of the token after `path`. The request must not be greedy."""
         return softmax(self._process(logits, path), self.temperature)
 
-    def distribution(self, logits: Floats, *, truncated: bool = True) -> Distribution | None:
-        """Return the next token's distribution, or None if no token is allowed. The request must not be greedy."""
-        logits = self._process(logits, (), truncated)
-        return Distribution(logits, self.temperature, self._gumbel_top_k) if np.isfinite(logits.max()) else None
+    def distribution(self, logits: Floats, path: Sequence[int] = (), *, truncated: bool = True) -> Distribution:
+        """Return the distribution of the token after `path`."""
+        key = self._key("token", self._position + len(path))
+        return Distribution(self._process(logits, path, truncated), self.temperature, key, self._gumbel_top_k)
 
-    def pick(self, distribution: Distribution, purpose: str, power: float = 1.0) -> int:
-        """Draw a token with probability proportional to p ** power. Each `purpose` has independent noise."""
-        return distribution.draw(self._key(purpose, self._position), power)
+    def own_key(self, purpose: str, ahead: int) -> bytes:
+        """A key as those of `keys`, for the position after so many more tokens. Each purpose has independent noise."""
+        return self._digest(purpose, self._position + ahead)
 
     def uniform(self, purpose: str) -> float:
         """Return a number in [0, 1) for the next position, independent of its noise and of other purposes."""
@@ -181,17 +169,6 @@ class Sampler:
         if self.grammar:
             self.grammar = self.grammar.after(token)
             self.grammar.prepare()
-
-    def fork(self) -> "Sampler":
-        """Return a copy that advances independently of this sampler."""
-        other = copy.copy(self)
-        other.edits = self.edits.after(()) if self._penalised else self.edits
-        return other
-
-    def after(self, token: int) -> "Sampler":
-        """Return a copy that has moved past `token`."""
-        (other := self.fork()).advance(token)
-        return other
 
     def _key(self, purpose: str, position: int) -> int:
         return int.from_bytes(self._digest(purpose, position))

@@ -1,159 +1,77 @@
-"""SMC-SD's drafting: the small model samples a run of tokens for every particle, with one pass for each token.
+"""SMC-SD's drafting: the small model samples a run of tokens for every particle, with one pass for each token."""
 
-Particles that have the same tokens are at the same node of a trie, and so share its row in each model's pass.
-"""
-
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from foredraft.drafters.base import Budget, Context, Drafter
-from foredraft.drafters.draft import Draft
 from foredraft.drafters.small.runner import DraftModelRunner
-from foredraft.ops.protocol import Floats
-from foredraft.ops.rows import Rows
-from foredraft.results import FinishReason, TokenLogprobs
-from foredraft.sampling.sampler import Sampler
-from foredraft.text.stream import TextStream
+from foredraft.engine.smc.grid import Grid, Size
+from foredraft.ops.arrays import Array, Arrays
+from foredraft.sampling.protocol import BatchSampler, Distributions
+
+_INVERSE_TEMPERATURE = 0.5  # This turns the drafter's noisy logits into its belief about the target's draw.
 
 
-@dataclass(eq=False, slots=True)
-class ParticleNode:
-    """A token that one or more particles share, with the sampler and the text as they stand after it."""
+class Runs(NamedTuple):
+    """The fields of a `Grid` that drafting has extended."""
 
-    token: int
-    parent: "ParticleNode | None"
-    slots: tuple[int, ...]
-    """The cache slots of the uncommitted tokens down to this one. The root, the last committed token, has none."""
-    sampler: Sampler | None = None
-    """The sampler for the next token, or None if no token can follow this one."""
-    depth: int = 0
-    """Its position in its drafted run, counting from 1. A token that the target sampled has 0."""
-    draft_logprob: float = 0.0
-    computed: bool = False
-    """Whether its keys and values are in the target's KV cache."""
-    draft_computed: bool = False
-    """Whether its keys and values are in the drafter's KV cache."""
-    text: TextStream | None = None
-    """The text up to this token. It is set once the target has scored the token."""
-    logprobs: TokenLogprobs | None = None
-    finish: FinishReason | None = None
-
-    def lineage(self, after: "ParticleNode | None" = None) -> list["ParticleNode"]:
-        """The path down to this node, starting below `after`, or else below the root."""
-        nodes, node = [], self
-        while node is not after and node.parent:
-            nodes.append(node)
-            node = node.parent
-        return nodes[::-1]
+    tokens: Array
+    slots: Array
+    reach: Array
+    logprobs: Array
+    """[requests, particles, depth]: log q of each draft token in the paper's form, and otherwise 0."""
 
 
-class Choice(NamedTuple):
-    """One particle's next draft token."""
-
-    token: int
-    logprob: float = 0.0
-    """Its log-probability under the drafter, if the particle's weight needs that."""
-
-
-def add_nodes(
-    rows: Rows, nodes: Sequence[ParticleNode], length: int, wanted: Collection[ParticleNode]
-) -> list[ParticleNode]:
-    """Add the nodes to the last sequence of `rows`, which has `length` committed tokens.
-
-    Returns those of them that are `wanted`, in the order in which the pass will give their logits.
-    """
-    for node in nodes:
-        rows.add_node(node.token, length, node.slots)
-        if node in wanted:
-            rows.want_logits()
-    return [node for node in nodes if node in wanted]
-
-
-class SMCDraft(Draft):
-    """One round's draft tokens for one request. The drafter changes no existing node, so a round can be abandoned."""
-
-    def __init__(
-        self,
-        ends: Mapping[int, ParticleNode],
-        pending: list[ParticleNode],
-        *,
-        first_slot: int,
-        depth: int,
-        room: int,
-        stop_tokens: Collection[int],
-        round_number: int,
-    ) -> None:
-        """`room` is how many more tokens the reply may have than are committed."""
-        super().__init__(depth, 0)
-        self.ends = dict(ends)
-        """The last node of each unfinished particle, by the particle's index."""
-        self.nodes: list[ParticleNode] = []
-        """The nodes drafted in this round, in the order of their cache slots."""
-        self.pending = pending
-        """The nodes that the drafter's next pass must compute."""
-        self.computed: list[ParticleNode] = []
-        self._first_slot = first_slot
-        self._room = room
-        self._stop_tokens = stop_tokens
-        self._round = round_number
-
-    def extend(self, logits: Mapping[ParticleNode, Floats], depth: int) -> None:
-        """Sample one more token for each particle whose end has logits. The new nodes become the pending ones."""
-        groups: dict[ParticleNode, list[int]] = defaultdict(list)
-        for particle, end in self.ends.items():
-            groups[end].append(particle)
-        choices: dict[int, Choice] = {}
-        for end, row in logits.items():
-            choices |= self._choose(end.sampler, row, groups[end]) if end.sampler else {}
-
-        children: dict[tuple[ParticleNode, int], ParticleNode] = {}
-        for particle, (token, logprob) in sorted(choices.items()):
-            end = self.ends[particle]
-            if (end, token) not in children:
-                assert end.sampler
-                slots = (*end.slots, self._first_slot + len(self.nodes))
-                last = token in self._stop_tokens or len(slots) == self._room
-                sampler = None if last else end.sampler.after(token)
-                children[end, token] = ParticleNode(token, end, slots, sampler, depth, logprob)
-                self.nodes.append(children[end, token])
-            self.ends[particle] = children[end, token]
-        self.computed += self.pending
-        self.pending = [node for node in children.values() if node.sampler]
-
-    def _choose(self, sampler: Sampler, logits: Floats, particles: Sequence[int]) -> dict[int, Choice]:
-        """Sample the next token of each of these particles, which have the same text, independently."""
-        # Truncating would leave tokens that the target allows with no probability of being drafted.
-        if (distribution := sampler.distribution(logits, truncated=False)) is None:
-            return {}
-        tokens = {particle: sampler.pick(distribution, f"draft {self._round} {particle}") for particle in particles}
-        return {particle: Choice(token, distribution.logprob(token)) for particle, token in tokens.items()}
-
-
-class ParticleDrafter(Drafter):
-    """Drafts for all the SMC-SD requests of a batch together."""
-
+class ParticleDrafter:
     def __init__(self, model: DraftModelRunner) -> None:
         self.model = model
+        self.backend = model.decoder.backend
 
-    def propose(self, drafts: dict[Context, Draft], budget: Budget) -> None:
-        """A run's last token is computed in the next round's first pass, so a run of K tokens takes K passes."""
-        proposals = {context: draft for context, draft in drafts.items() if isinstance(draft, SMCDraft)}
-        for depth in range(1, 1 + max(proposal.max_depth for proposal in proposals.values())):
-            rows, asked = Rows(), {}
-            for context, proposal in proposals.items():
-                length, ends = len(context.tokens), set(proposal.ends.values())
-                reach = length + max(len(end.slots) for end in ends)
-                if depth > proposal.max_depth or not proposal.pending or reach >= self.model.context_limit:
-                    continue
-                self.model.begin(rows, context, length - 1, len(proposals))
-                asked[context] = add_nodes(rows, proposal.pending, length, ends)
-            if not asked:
-                return
-            logits = iter(np.asarray(self.model.run(rows, budget)))
-            for context, nodes in asked.items():
-                context.table.num_draft_computed_tokens = len(context.tokens) - 1
-                proposals[context].extend({node: next(logits) for node in nodes}, depth)
+    def propose(
+        self,
+        grid: Grid,
+        sampler: BatchSampler,
+        starts: Array,
+        keys: Array | None,
+        guarded: bool,
+        sizes: tuple[Size, ...],
+    ) -> tuple[Runs]:
+        """The work of a launch, with a pass of each size. The drafter's cache lacks the columns from `starts` on.
+
+        `keys` is [requests, particles, passes], or None if every request has a guard. `guarded` says whether any has.
+        """
+        xp, (count, particles, width) = self.backend.arrays, grid.tokens.shape
+        has_guard, logprobs = grid.guards[:, None] > 0, xp.full((count, particles, len(sizes)), 0.0)
+        for level, size in enumerate(sizes):
+            starts = xp.where(level < grid.depths, grid.ends + level if level else starts, width)
+            rows, paths, places = grid.lay_out(xp, starts, size)
+            if not len(rows.tokens):
+                break
+            logits, places = self.model.forward(rows), grid.run(xp, places, level, 1)[..., 0]
+            tokens = xp.full(places.shape, -1)
+            if guarded:
+                tokens = spread(xp, sampler.distributions(logits, paths), xp.where(has_guard, places, -1))
+            if keys is not None:  # Truncating would leave tokens that the target allows with no chance to be drafted.
+                proposals, own = sampler.distributions(logits, paths, truncated=False), xp.where(has_guard, -1, places)
+                drawn = proposals.draw(own, keys[:, :, level])
+                is_new = (drawn >= 0)[:, :, None] & (xp.arange(len(sizes)) == level)
+                logprobs = xp.where(is_new, proposals.logprob(own, drawn)[:, :, None], logprobs)
+                tokens = xp.where(has_guard, tokens, drawn)
+            is_next = xp.arange(width) == grid.ends[:, None, None] + level + 1
+            grid = grid._replace(
+                tokens=xp.where(is_next, tokens[:, :, None], grid.tokens),
+                slots=xp.where(is_next, grid.new_slots(xp, level, places, tokens)[:, :, None], grid.slots),
+                reach=grid.reach + grid.goes_on(tokens, level),
+            )
+        return (Runs(grid.tokens, grid.slots, grid.reach, logprobs),)
+
+
+def spread(xp: Arrays, distributions: Distributions, rows: Array) -> Array:
+    """Under a guard, the particles that share a row are spread over its likeliest tokens by Sainte-Laguë's method.
+
+    `rows` is [requests, particles]. The noise is the target's, and unsure positions get more different tokens.
+    """
+    (count, particles), own = rows.shape, xp.arange(rows.shape[1])
+    tokens, probs = distributions.top_k(rows, particles, _INVERSE_TEMPERATURE)
+    turns = ((rows[:, :, None] == rows[:, None]) & (own < own[:, None])).sum(2)
+    order = xp.argsort(-(probs[..., None] / (2 * own + 1)).reshape(count, particles, -1))
+    each = xp.arange(count)[:, None]
+    return tokens[each, own, order[each, own, turns] // particles]

@@ -1,27 +1,23 @@
 """A request under SMC-SD. Its particles advance in rounds, and what they all agree on is committed and streamed."""
 
-import math
-from collections.abc import Mapping
-from itertools import takewhile
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from foredraft.accept.smc import Population
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
-from foredraft.drafters.draft import Draft, Node
 from foredraft.engine.request import Emitted, Request
-from foredraft.engine.smc.drafter import ParticleDrafter, ParticleNode, SMCDraft, add_nodes
-from foredraft.engine.smc.trie import ParticleTrie
+from foredraft.engine.smc.drafter import ParticleDrafter
+from foredraft.engine.smc.grid import COMMITTED
 from foredraft.errors import ForedraftError
-from foredraft.models.decoder import Decoder
-from foredraft.ops.logits import Logits
-from foredraft.ops.protocol import Floats
-from foredraft.ops.rows import PAGE_SIZE, Rows
+from foredraft.ops.arrays import Array
+from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import SamplingParams, SMCParams
-from foredraft.results import Particle, SMCResult
-from foredraft.sampling.distribution import Distribution
+from foredraft.results import FinishReason, Particle, SMCResult
+from foredraft.text.stream import TextStream
 
 
 def max_length_with_particles(smc: SMCParams, prompt_length: int, max_length: int, pool: PagePool) -> int:
@@ -36,239 +32,133 @@ def max_length_with_particles(smc: SMCParams, prompt_length: int, max_length: in
     return min(max_length, room)
 
 
-class SMCRequest(Request):
-    """Each round drafts a run for every particle, reweights the particles, adds a target token, and may resample."""
+class Particles(NamedTuple):
+    """One request's part of a `Grid`, with what only the host needs. For a batch, each array has one more axis."""
 
-    drafter: ParticleDrafter
-    _draft_type = SMCDraft
+    tokens: Array
+    slots: Array
+    levels: Array
+    """Each token's place in its drafted run, counting from 1. A token that the target sampled has 0."""
+    logprobs: Array
+    """Each token's `TokenLogprobs`, or None."""
+    reach: Array
+    """[particles], as are the later fields. It is 0 for a particle whose weight is zero."""
+    texts: Array
+    """Each particle's `TextStream`. They are kept up only to find stop strings."""
+    log_weights: Array
+
+    @classmethod
+    def empty(cls, *shape: int) -> "Particles":
+        columns, each = (np.full(shape, fill) for fill in (-1, -1, 0, None)), shape[:-1]
+        return cls(*columns, np.full(each, 0), np.full(each, None), np.full(each, -np.inf))  # type: ignore[call-arg]
+
+
+class SMCRequest(Request):
+    """Its first round ends the prefill, and has no draft tokens."""
 
     def __init__(self, drafter: ParticleDrafter, prompt: list[int], params: SamplingParams, **rest: Any) -> None:
         super().__init__(prompt, params, **rest)
-        self.drafter = drafter
         assert params.smc
-        assert params.smc.draft_tokens
-        self._smc, self._depth = params.smc, params.smc.draft_tokens
-        self.trie = ParticleTrie(ParticleNode(prompt[-1], None, (), self.sampler.fork(), text=self._text.fork()))
-        self.particles: list[ParticleNode | None] = [self.trie.root] * params.smc.particles
-        """The last node of each particle, or None for a particle whose weight is zero."""
-        self._population = Population(params.smc.particles)
-        self._rounds = 0  # The first round ends the prefill, and has no draft tokens.
-        self._proposal: SMCDraft | None = None
-        self._scored: list[ParticleNode] = []
-        self._logits: dict[ParticleNode, Floats] = {}
-        self._distributions: dict[ParticleNode, Distribution] = {}
-        self._effective_sizes: list[float] = []
-        self._resamples = self._collapses = self._fallbacks = 0
+        self.drafter, self.smc, self.depth = drafter, params.smc, params.smc.draft_tokens or 0
+        self.particles = own = Particles.empty(params.smc.particles, COMMITTED)
+        own.tokens[:], own.slots[:], own.reach[:] = [0, *prompt][-COMMITTED:], range(COMMITTED), COMMITTED
+        own.texts[:], own.log_weights[:] = self._text.fork(), 0
+        self.held = 0
+        """How many slots the particles' own tokens take. Those follow the committed ones without a gap."""
+        self.computed = self.draft_computed = 0
+        """Up to which position the particles are in the target's and in the drafter's cache."""
+        self.rounds = 0
+        self.banked = 0.0
+        """Its entry of `Populations.banked`."""
+        self.totals: Counter[str] = Counter()
+        """Sums over the rounds, for the `SMCResult`."""
+
+    @property
+    def lag(self) -> int:
+        """How many tokens an unfinished particle has beyond the committed ones."""
+        return int(self.particles.tokens.shape[1]) - COMMITTED
 
     @property
     def is_decoding(self) -> bool:
-        return self._rounds > 0 and self.num_pending_tokens == 1
+        return self.num_pending_tokens == 1
+
+    @property
+    def runs_ahead(self) -> bool:
+        return False
 
     @property
     def slots(self) -> int:
         """This includes room for a round in which no two particles draft the same token."""
-        pending = len(self._proposal.nodes) if self._proposal else 0
-        return len(self.tokens) + len(self.trie.nodes) - pending + len(self.particles) * (self._depth + 1)
+        return len(self.tokens) + self.held + self.smc.particles * (self.depth + 1)
 
     @property
     def fixed_draft_rows(self) -> int:
-        return len(self.trie.pending(by_drafter=False)) + len(self.particles) * self._depth
+        pending = min(self.smc.particles, 1 + self.held) if self.computed else 1 + self.held
+        return pending + self.smc.particles * self.depth
 
-    def start(self, table: PageTable) -> None:
-        super().start(table)
-        self._proposal = None
-        self.trie.settle(list(filter(None, self.particles)), len(self.tokens))  # This frees an interrupted round.
-        self.trie.forget(target_too=True)
+    @property
+    def next_depth(self) -> int:
+        """How many tokens each particle can draft in the next round."""
+        fitting = min(self.remaining, self.drafter.model.context_limit - len(self.tokens)) - self.lag
+        return max(0, min(self.depth, fitting)) if self.rounds else 0
 
-    def new_draft(self) -> SMCDraft:
-        return self._draft_type(
-            self._unfinished(),
-            self.trie.pending(by_drafter=True),
-            first_slot=len(self.tokens) + len(self.trie.nodes),
-            depth=self._depth,
-            room=self.remaining,
-            stop_tokens=self._stop_tokens,
-            round_number=self._rounds,
+    def start(self, table: PageTable, seat: int) -> None:
+        super().start(table, seat)
+        self.computed = self.draft_computed = 0
+
+    def uniform(self, purpose: str, ahead: int = 0) -> float:
+        return self.sampler.uniform(f"{purpose} {self.rounds + ahead}")
+
+    def follow(self, text: TextStream, tokens: Sequence[int], lag: int) -> tuple[TextStream, int, FinishReason | None]:
+        """Continue the text of a particle with `lag` tokens. Returns it, how many tokens it took, and why it ended."""
+        text = text.fork()
+        for count, token in enumerate(tokens, 1):
+            if reason := self._ending(token, text, len(self.tokens) + lag + count):
+                return text, count, reason
+        return text, len(tokens), None
+
+    def report(self, tokens: Array, weights: Array, log_normaliser: float) -> SMCResult:
+        """The result, from the finished particles' `tokens`."""
+        committed, particles, totals = self.tokens[self._stats.prompt_tokens :], [], self.totals
+        for columns, weight in zip(tokens[:, COMMITTED:], weights.tolist(), strict=True):
+            own = columns[columns >= 0].tolist()
+            text, _, reason = self.follow(self._text, own, 0)
+            if reason:
+                whole = self._text.released + text.released
+                particles.append(Particle(text=whole, token_ids=committed + own, finish_reason=reason, weight=weight))
+        result = SMCResult(
+            particles=particles,
+            log_normaliser=log_normaliser,
+            effective_sample_size=totals["sizes"] / self.rounds if self.rounds else float(self.smc.particles),
+            resampling_rate=totals["resamples"] / max(1, self.rounds),
+            collapses=totals["collapses"],
+            fallbacks=totals["fallbacks"],
         )
+        if not self.smc.guard:
+            return result
+        alone = {"log_normaliser": 0.0, "effective_sample_size": 1.0, "resampling_rate": 1.0}
+        return replace(result, replaced=totals["replaced"], **alone)  # type: ignore[arg-type]
 
-    def adopt(self, draft: Draft) -> int:
-        """Add the drafted nodes to the trie. If drafting failed, each particle gets only the target's token."""
-        if isinstance(draft, SMCDraft):
-            self._proposal = draft
-            self.trie.nodes += draft.nodes
-            for node in draft.computed:
-                node.draft_computed = True
-        else:
-            self.trie.forget(target_too=False)
-        return len(self.trie.pending(by_drafter=False)) - 1  # The scheduler has already counted one row.
-
-    def add_rows(self, rows: Rows, count: int) -> None:
-        """Add up to `count` committed tokens, and the trie's pending nodes once those reach its root."""
-        start, length = self.table.num_computed_tokens, len(self.tokens)
-        has_round = self.is_decoding or (not self._rounds and start + count == length)
-        self.table.num_computed_tokens = min(start + count, length - 1)
-        rows.add_sequence(self.table.pages, self.tokens[start : self.table.num_computed_tokens], start)
-        if has_round:
-            pending = self.trie.pending(by_drafter=False)
-            wanted = {*self._unfinished().values(), *(self._proposal.nodes if self._proposal else ())}
-            self._scored = add_nodes(rows, pending, length, wanted)
-            for node in pending:
-                node.computed = True
-
-    def accept(self, target: Decoder, draft_nodes: list[Node], logits: Logits) -> list[int]:
-        """Finish the round, given the logits that `add_rows` asked for. There are no `draft_nodes` to accept."""
-        proposal, self._proposal = self._proposal, None
-        self._logits = dict(zip(self._scored, np.asarray(logits), strict=True))
-        try:
-            self._advance(proposal)
-            drafted = proposal.nodes if proposal else []
-            self._count(len(drafted), max((node.depth for node in drafted), default=0), 0)
-            self._rounds += 1
-            self._commit(target)
-        except ForedraftError as error:
-            self.fail(error)
-        except BaseException:  # Half a round cannot be undone.
-            self.fail(ForedraftError("The step was interrupted in the middle of this request's round; send it again."))
-            raise
-        finally:
-            self._logits, self._distributions = {}, {}
-        return []
-
-    def _unfinished(self) -> dict[int, ParticleNode]:
-        return {particle: end for particle, end in enumerate(self.particles) if end and not end.finish}
-
-    def _advance(self, proposal: SMCDraft | None) -> None:
-        """Move the particles past this round's tokens."""
-        self._extend(proposal.ends if proposal else {})
-        self._select()
-
-    def _extend(self, drafted: Mapping[int, ParticleNode]) -> None:
-        """Reweight each particle by its draft tokens and add the target's token. Drop drafts that zero every weight."""
-        starts, increments = self._unfinished(), [0.0] * len(self.particles)
-        ends = {}
-        for particle, start in starts.items():
-            ends[particle], increments[particle] = self._weigh(start, drafted.get(particle, start))
-        if not self._population.reweigh(increments):
-            ends, self._fallbacks = starts, self._fallbacks + 1
-
-        power, increments = self._smc.power, [0.0] * len(self.particles)
-        bonuses: dict[tuple[ParticleNode, int], ParticleNode] = {}
-        for particle, end in ends.items():
-            if self._population.log_weights[particle] == -math.inf:
-                self.particles[particle] = None
-            elif end.finish:
-                self.particles[particle] = end
-            else:
-                assert end.sampler
-                distribution = self._distribution(end)
-                stream = "all" if not self._rounds and power == 1 else particle  # One first token streams at once.
-                token = end.sampler.pick(distribution, f"bonus {self._rounds} {stream}", power)
-                if (end, token) not in bonuses:
-                    bonuses[end, token] = self._add_bonus(end, token)
-                self.particles[particle] = bonuses[end, token]
-                increments[particle] = distribution.log_power_sum(power)
-        self._population.reweigh(increments)
-
-    def _weigh(self, start: ParticleNode, end: ParticleNode) -> tuple[ParticleNode, float]:
-        """A particle's last node, cut at the first stop, and its gain in log-weight: sum(power * log p - log q)."""
-        gain = 0.0
-        for node in end.lineage(after=start):
-            assert node.parent
-            gain += self._smc.power * self._distribution(node.parent).logprob(node.token) - node.draft_logprob
-            if gain == -math.inf or self._score(node):
-                return node, gain
-        return end, gain
-
-    def _distribution(self, node: ParticleNode) -> Distribution:
-        """The target's distribution of the token after `node`, under all of the request's sampling settings."""
-        if node not in self._distributions:
-            assert node.sampler
-            if (distribution := node.sampler.distribution(self._logits[node])) is None:
-                raise node.sampler.dead_end()
-            self._distributions[node] = distribution
-        return self._distributions[node]
-
-    def _add_bonus(self, end: ParticleNode, token: int) -> ParticleNode:
-        assert end.sampler
-        node = ParticleNode(token, end, (*end.slots, len(self.tokens) + len(self.trie.nodes)))
-        self.trie.nodes.append(node)
-        if not self._score(node):
-            node.sampler = end.sampler.after(token)
-        return node
-
-    def _score(self, node: ParticleNode) -> bool:
-        """Give the node its text and log-probabilities, and return whether it ends its particles."""
-        if node.text is None:
-            assert node.parent
-            assert node.parent.text
-            node.text = node.parent.text.fork()
-            node.finish = self._ending(node.token, node.text, len(self.tokens) + len(node.slots))
-            if self.params.logprobs is not None:
-                node.logprobs = self.sampler.logprobs(self._logits[node.parent], node.token, self.params.logprobs)
-        return node.finish is not None
-
-    def _select(self) -> None:
-        """Resample if the weights are uneven, and collapse if the particles have disagreed for too long."""
-        population = self._population
-        if self._rounds:
-            self._effective_sizes.append(population.effective_size)
-        if not self._unfinished():
-            return
-        size, threshold = population.effective_size, self._smc.threshold
-        last_one_left = threshold > 0 and size == 1 < len(self.particles)  # A low threshold would miss this.
-        if size < threshold * len(self.particles) or last_one_left:
-            self.particles = [self.particles[ancestor] for ancestor in population.resample(self._uniform("resample"))]
-            self._resamples += 1
-        ends = list(filter(None, self.particles))
-        if (longest := max(len(end.slots) for end in ends)) > self._smc.max_lag:
-            counts = self.trie.holders(ends)
-            if longest - sum(counts[node] == len(ends) for node in self.trie.nodes) > self._smc.max_lag:
-                self.particles = [self.particles[each] for each in population.collapse(self._uniform("collapse"))]
-                self._collapses += 1
-
-    def _commit(self, target: Decoder) -> None:
-        """Commit the tokens that all particles share. They are final, as every later particle descends from these."""
-        ends, report = self.particles, None
-        if not self._unfinished():
-            report, ends = self._report(), [self.particles[self._population.draw(self._uniform("choice"))]]
-        table, length, root = self.table, len(self.tokens), self.trie.root
-        final, slots = self.trie.settle(list(filter(None, ends)), length)
-        target.cache.commit(table.pages, slots, length)
-        table.num_computed_tokens += len(final)
-        if root.draft_computed:
-            self.drafter.model.decoder.cache.commit(table.pages, slots, length)
-            cached = takewhile(lambda node: node.draft_computed, [root, *final][:-1])
-            table.num_draft_computed_tokens += len(list(cached))
-
-        emitted, reason = [], None
-        for node in final:
-            reason = self._append(node.token)
-            emitted.append(Emitted(node.depth > 0, node.token, self._text.take(), node.logprobs))
-            if node.depth:
+    def end_round(self, particles: Particles, shared: int, drafted: int, depth: int, report: SMCResult | None) -> None:
+        """Commit the `shared` tokens, which all the particles have. Every later particle descends from these."""
+        emitted, reason, first = [], None, particles.reach.argmax()
+        self._count(drafted, depth, 0)
+        columns = (each[first, COMMITTED : COMMITTED + shared].tolist() for each in particles[:4])
+        for token, _, level, logprobs in zip(*columns, strict=True):
+            reason = self._append(token)
+            emitted.append(Emitted(level > 0, token, self._text.take(), logprobs))
+            if level:
                 self._stats.accepted += 1
-                self._stats.accepted_by_position[node.depth - 1] += 1
+                self._stats.accepted_by_position[level - 1] += 1
         self._stats.tokens_per_step = max(0, self.generated - 1) / max(1, self._stats.steps)
+        tokens, slots, levels, logprobs = (each[:, shared:] for each in particles[:4])
+        slots, reach = np.maximum(slots - shared, -1), np.maximum(particles.reach - shared, 0)
+        self.particles = Particles(tokens, slots, levels, logprobs, reach, particles.texts, particles.log_weights)
+        self.rounds, self.held = self.rounds + 1, int(slots.max()) + 1 - COMMITTED
+        self.computed = len(self.tokens) + self.lag - 1
+        self.draft_computed = min(self.draft_computed, self.computed)
+        self.table.num_computed_tokens = last = len(self.tokens) - 1
+        for table in (self.table, self.context.table) if depth else ():
+            table.num_draft_computed_tokens = min(self.draft_computed, last)
         self._send(emitted, reason, report)
         self.done |= reason is not None
-
-    def _report(self) -> SMCResult:
-        committed, particles = self.tokens[self._stats.prompt_tokens :], []
-        for end, weight in zip(self.particles, self._population.weights, strict=True):
-            if end:
-                assert end.finish
-                nodes = end.lineage()
-                text = self._text.released + "".join(node.text.released for node in nodes if node.text)
-                token_ids = committed + [node.token for node in nodes]
-                particles.append(Particle(text=text, token_ids=token_ids, finish_reason=end.finish, weight=weight))
-        sizes = self._effective_sizes or [float(len(self.particles))]
-        return SMCResult(
-            particles=particles,
-            log_normaliser=self._population.log_normaliser,
-            effective_sample_size=sum(sizes) / len(sizes),
-            resampling_rate=self._resamples / len(sizes),
-            collapses=self._collapses,
-            fallbacks=self._fallbacks,
-        )
-
-    def _uniform(self, purpose: str) -> float:
-        return self.sampler.uniform(f"{purpose} {self._rounds}")
