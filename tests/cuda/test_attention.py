@@ -114,9 +114,9 @@ def test_a_poisoned_draft_spoils_only_what_descends_from_it(cuda, kv_cache_dtype
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp16", "int8"])
 def test_copied_slots_read_like_the_originals(cuda, kv_cache_dtype):
-    attention, old, new = Attention(cuda(kv_cache_dtype=kv_cache_dtype), 4, 2, 24), [3, 9], [7, 0]
+    attention, old, new = Attention(backend := cuda(kv_cache_dtype=kv_cache_dtype), 4, 2, 24), [3, 9], [7, 0]
     expected = attention.causal(old, list(range(21)))[-1]
-    attention.store.copy([locate(old, slot) for slot in range(20)], [locate(new, slot) for slot in range(20)])
+    attention.store.copy(*backend.arrays.upload([[locate(pages, slot) for slot in range(20)] for pages in (old, new)]))
     assert np.array_equal(attention.causal(new, [20], 20)[0], expected)
 
 

@@ -35,7 +35,7 @@ def test_a_node_has_the_bits_of_a_plain_step(cuda, name):
 
 
 def test_a_tree_grows_over_several_passes_and_its_accepted_path_is_replayed_from_a_saved_state(cuda):
-    layer, pages = LAYERS["shared keys"](cuda()), [5, 2]
+    layer, pages = LAYERS["shared keys"](backend := cuda()), [5, 2]
     expected = layer.causal([0, 1], [*range(15), 40, 41, 42, 43, 44])
     rows = small_forest()
     rows.states = [[(0, 0), (8, 3), (12, 1)], [(0, 0)]]
@@ -47,6 +47,6 @@ def test_a_tree_grows_over_several_passes_and_its_accepted_path_is_replayed_from
     assert np.array_equal(layer(rows)[0], expected[18])
 
     moves = [16, 18, 19, 20], [15, 16, 17, 18]
-    layer.store.copy(*([locate(pages, slot) for slot in slots] for slots in moves), transient=True)
+    layer.store.copy(*backend.arrays.upload([[locate(pages, slot) for slot in each] for each in moves]), transient=True)
     layer.causal(pages, [7] * 4)  # The tokens before the state no longer matter.
     assert np.array_equal(layer.causal(pages, [44], 19, states=[(8, 3)])[0], expected[19])

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 
@@ -19,7 +18,6 @@ from foredraft.ops.cuda.launcher import Launcher
 from foredraft.ops.cuda.layout.buckets import bucket
 from foredraft.ops.cuda.matrix import CudaMatrix, FloatMatrix, QuantizedMatrix
 from foredraft.ops.cuda.ops import Constants, CudaOps
-from foredraft.ops.cuda.packing import on_device
 from foredraft.ops.cuda.passes import Passes
 from foredraft.ops.cuda.store import CudaStore, page_bytes
 from foredraft.ops.cuda.stream import Stream, Streams
@@ -84,7 +82,7 @@ class CudaBackend:
 
     def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> "_KVStore":
         arrays = CudaStore(spec, pages, transient_pages or pages, states, self.kv_cache_dtype, self.device)
-        return _KVStore(arrays, self._streams)
+        return _KVStore(arrays, self._streams.device)
 
     def compile(self, forward: Forward, store: "_KVStore") -> Runner:
         if self.device.startswith("cuda"):  # The weights were loaded on the caller's stream, which may not be ours.
@@ -113,14 +111,9 @@ class CudaBackend:
 class _KVStore:
     """A model's KV cache, with the constants that all passes over it share."""
 
-    def __init__(self, arrays: CudaStore, streams: Streams) -> None:
+    def __init__(self, arrays: CudaStore, device: torch.device) -> None:
         self.arrays = arrays
-        self.constants = Constants(streams.device)
-        self._streams = streams
+        self.constants = Constants(device)
 
     def copy(self, sources: Array, destinations: Array, /, *, transient: bool = False) -> None:
-        """Outside a launch, the slots may also be on the host."""
-        with self._streams.current.use() as stream:
-            if not isinstance(sources, torch.Tensor):
-                sources, destinations = on_device(np.array([sources, destinations], np.int64), stream)
-            self.arrays.move(sources, destinations, transient=transient)
+        self.arrays.move(sources, destinations, transient=transient)
