@@ -1,6 +1,7 @@
 """Applies rejection sampling to the chains whose tokens come with the distributions that they were sampled from."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from foredraft.accept.rejection import rejection
@@ -25,12 +26,13 @@ def redraw(xp: Arrays, chains: Mapping[int, SampledChain], logits: Array, reques
         first, end = owners.searchsorted([request, request + 1]).tolist()
         for place, row in enumerate(xp.read(logits[first:end])):
             node, token = nodes[place] if first + place + 1 < end else None, None
+            path = nodes[place - 1].path if place else ()
             if node and node.probs is not None:
-                token = rejection(node.path[-1], node.probs, sampler.probabilities(row), sampler.uniform)
+                uniform = partial(sampler.uniform, ahead=place)
+                token = rejection(node.path[-1], node.probs, sampler.probabilities(row, path), uniform)
             if token is None:
-                token = next(iter(sampler.guess(row, (), 1)[0]), -1)
+                token = sampler.distribution(row, path).draw()
             tokens[first + place] = token
             if not node or token != node.path[-1]:
                 break
-            sampler = sampler.after(token)
     return xp.upload(tokens)

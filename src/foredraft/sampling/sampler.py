@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.logits import Draw, Logits, OnDevice, Ranking
+from foredraft.ops.logits import Ranking
 from foredraft.ops.noise import gumbel_noise
 from foredraft.ops.protocol import Backend, Floats
 from foredraft.params import SamplingParams
@@ -95,7 +95,7 @@ class Sampler:
         # If the grammar allows nothing but stop tokens, the reply ends in spite of min_tokens.
         return allowed, too_early and allowed.sum() > allowed[self._stop_tokens].sum()
 
-    def draw(self, logits: Logits) -> int:
+    def draw(self, logits: Floats) -> int:
         """Sample the next token from the target's logits [vocab_size]."""
         if (token := self.distribution(logits).draw()) < 0:
             raise self.dead_end()
@@ -105,18 +105,11 @@ class Sampler:
         """Return the error to raise when no token can come next."""
         return (self.grammar and self.grammar.error) or ForedraftError(_NO_TOKEN)
 
-    def expect(self, logits: Logits, depth: int, count: int = 1, inverse_temperature: float = 1.0) -> None:
-        """Announce a `draw` or `guess` that follows `depth` draft tokens, so that a GPU can batch those of a pass."""
-        if isinstance(logits, OnDevice) and (draw := self._device_draw(depth, count, inverse_temperature)):
-            logits.expect(draw)
-
-    def guess(self, logits: Logits, path: Sequence[int], count: int, inverse_temperature: float = 1.0) -> Ranking:
+    def guess(self, logits: Floats, path: Sequence[int], count: int, inverse_temperature: float = 1.0) -> Ranking:
         """Return the `count` tokens likeliest to be sampled after the draft tokens in `path`, and their probabilities.
 
         The probabilities are a softmax over the noisy logits times `inverse_temperature`.
         """
-        if isinstance(logits, OnDevice) and (draw := self._device_draw(len(path), count, inverse_temperature)):
-            return logits.gumbel_top_k(draw)
         key = self._key("token", self._position + len(path))
         logits = self._process(logits, path, is_guess=True)
         return self._gumbel_top_k(logits, self.temperature, key, count, inverse_temperature)
@@ -139,7 +132,7 @@ class Sampler:
             scores = scores + self.temperature * gumbel_noise(self._key("token", self._position + len(path)), tokens)
         return list(softmax(scores, 1 / inverse_temperature).tolist())
 
-    def probabilities(self, logits: Logits, path: Sequence[int] = ()) -> Floats:
+    def probabilities(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
         """Return the distribution [vocab_size] of the token after `path`. The request must not be greedy."""
         return softmax(self._process(logits, path), self.temperature)
 
@@ -152,12 +145,11 @@ class Sampler:
         """A key as those of `keys`, for the position after so many more tokens. Each purpose has independent noise."""
         return self._digest(purpose, self._position + ahead)
 
-    def uniform(self, purpose: str) -> float:
-        """Return a number in [0, 1) for the next position, independent of its noise and of other purposes."""
-        return (self._key(purpose, self._position) >> 11) / 2**53
+    def uniform(self, purpose: str, ahead: int = 0) -> float:
+        """Return a number in [0, 1) from `own_key`."""
+        return (self._key(purpose, self._position + ahead) >> 11) / 2**53
 
-    def logprobs(self, logits: Logits, token: int, count: int) -> TokenLogprobs:
-        logits = np.asarray(logits)
+    def logprobs(self, logits: Floats, token: int, count: int) -> TokenLogprobs:
         return token_logprobs(logits, token, self._gumbel_top_k(logits, 0, 0, count, 1)[0] if count else [])
 
     def advance(self, token: int) -> None:
@@ -178,19 +170,12 @@ class Sampler:
         hashed.update(f"{purpose} {position}".encode())
         return hashed.digest()
 
-    def _device_draw(self, depth: int, count: int, inverse_temperature: float) -> Draw | None:
-        """Describe a draw for the GPU. Return None if a setting changes individual logits, which the host does."""
-        params, position = self.params, self._position + depth
-        if self.grammar or params.logit_bias or self._penalised or position < self._first_stop:
-            return None
-        return Draw(self.temperature, self._key("token", position), count, inverse_temperature, *self._truncation)
-
-    def _process(self, logits: Logits, path: Sequence[int], truncated: bool = True, is_guess: bool = False) -> Floats:
+    def _process(self, logits: Floats, path: Sequence[int], truncated: bool = True, is_guess: bool = False) -> Floats:
         """Apply every setting but the temperature, in vLLM's order. `logits` is left as it is.
 
         A guess goes without a grammar's masks if those are costly.
         """
-        params, logits = self.params, np.asarray(logits)
+        params = self.params
         allowed, too_early = self.constraints(path, however_costly=not is_guess)
         if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
