@@ -2,13 +2,13 @@
 //
 // They work in place on Python's arrays, which hold indices into each other, so every access is checked.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 
@@ -23,37 +23,49 @@ namespace {
 constexpr float kLeastPathProb = 1e-30f;
 constexpr int64_t kForced = -1, kAny = -1;
 
+using Shape = std::initializer_list<int64_t>;
+
 int64_t below(int64_t index, int64_t limit) {
     check(index >= 0 && index < limit, "an index of a tree is out of range");
     return index;
 }
 
-// An array of up to three dimensions. One that is only read is converted if it has another type or has gaps.
+template <class T> bool has_type(const Py_buffer& view) {
+    std::string_view format = view.format;
+    if constexpr (std::is_same_v<T, int64_t>) return view.itemsize == 8 && (format == "l" || format == "q");
+    return format == (std::is_same_v<T, bool> ? "?" : "f");
+}
+
+// A contiguous array of up to three dimensions. The buffer protocol opens one in a fraction of `nb::ndarray`'s time.
 template <class T> class Table {
   public:
-    Table(nb::handle source, std::initializer_list<int64_t> wanted) {
-        check(!source.is_none() && nb::try_cast(source, array_, std::is_const_v<T>),
-              "an array of a tree has the wrong type, or is not contiguous");
-        check(array_.ndim() == wanted.size(), "an array of a tree has the wrong shape");
+    Table(nb::handle source, Shape wanted) {
+        Py_buffer& view = buffer_.view;
+        int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (std::is_const_v<T> ? 0 : PyBUF_WRITABLE);
+        if (PyObject_GetBuffer(source.ptr(), &view, flags) != 0) throw nb::python_error();
+        check(has_type<std::remove_const_t<T>>(view), "an array of a tree has the wrong type");
+        check(view.ndim == std::ssize(wanted), "an array of a tree has the wrong shape");
         for (size_t axis = 0; int64_t size : wanted) {
-            shape[axis] = array_.shape(axis);
+            shape[axis] = view.shape[axis];
             check(size == kAny || size == shape[axis], "an array of a tree has the wrong shape");
             ++axis;
         }
-        data_ = array_.data();
     }
-    Table(nb::handle tuple, const char* field, std::initializer_list<int64_t> wanted)
-        : Table(nb::getattr(tuple, field), wanted) {}
+    Table(nb::handle tuple, const char* field, Shape wanted) : Table(nb::getattr(tuple, field), wanted) {}
+    Table(const Table&) = delete;
 
     T& operator()(int64_t i, int64_t j = 0, int64_t k = 0) const {
-        return data_[(below(i, shape[0]) * shape[1] + below(j, shape[1])) * shape[2] + below(k, shape[2])];
+        int64_t index = (below(i, shape[0]) * shape[1] + below(j, shape[1])) * shape[2] + below(k, shape[2]);
+        return static_cast<T*>(buffer_.view.buf)[index];
     }
 
     std::array<int64_t, 3> shape{1, 1, 1};
 
   private:
-    nb::ndarray<T, nb::c_contig, nb::device::cpu> array_;
-    T* data_;
+    struct Held {
+        ~Held() { PyBuffer_Release(&view); }
+        Py_buffer view{};
+    } buffer_;
 };
 
 using Ints = Table<const int64_t>;
@@ -89,7 +101,9 @@ void rank_nodes(nb::handle tree, nb::handle limits_, nb::handle out) {
         for (int64_t column = 0; column < columns; ++column)
             if (float prob = path_probs(request, column); prob > 0)
                 keys.push_back(uint64_t(~std::bit_cast<uint32_t>(prob)) << 32 | column);
-        std::sort(keys.begin(), keys.end());
+        auto last = keys.begin() + std::min<int64_t>(ranks, std::ssize(keys));
+        std::nth_element(keys.begin(), last, keys.end());
+        std::sort(keys.begin(), last);
         for (int64_t column = 0; std::ssize(keys) < ranks && column < columns; ++column)
             if (!(path_probs(request, column) > 0)) keys.push_back(column);
         for (int64_t rank = 0; rank < ranks; ++rank) {
@@ -109,8 +123,8 @@ void mark_expandable(nb::handle tree_, nb::handle ranking, nb::handle bounds, in
         rows(bounds, "rows", {tree.requests}), slots(bounds, "slots", {tree.requests});
     Floats probs(ranking, "path_probs", {tree.requests, ranks});
     std::optional<Mask> covered, starts;
-    if (!covered_.is_none()) covered = Mask(covered_, {tree.requests, tree.columns});
-    if (!starts_.is_none()) starts = Mask(starts_, {tree.requests, tree.columns});
+    if (!covered_.is_none()) covered.emplace(covered_, Shape{tree.requests, tree.columns});
+    if (!starts_.is_none()) starts.emplace(starts_, Shape{tree.requests, tree.columns});
     bool needs_parents = bool(nb::bool_(bounds.attr("needs_parents")));
     for (int64_t request = 0; request < tree.requests; ++request) {
         int64_t expanded = count_expanded(orders, request), count = 0;
@@ -171,11 +185,12 @@ void expand_nodes(nb::handle tree_, nb::handle frontier, nb::handle offered_, nb
     Floats probs(probs_, {count, width}), edges(rates_, "edges", {kAny}),
         rates(rates_, "accept_probs", {kAny, kAny, edges.shape[0] + 1});
 
+    std::vector<int64_t> children;  // those that the node has already
     auto add = [&](int64_t entry, int64_t choice, int64_t token, float prob, int64_t agreement) {
         int64_t request = requests(entry), node = nodes(entry), kind = classes(entry), bin = 0;
         int64_t column = first_column + below(places(entry), tree.columns) * (width + merges) + choice;
-        for (int64_t known = node + 1; merges && known < first_column; ++known)
-            if (parents(request, known) == node && tokens(request, known) == token) column = known;
+        for (int64_t child : children)
+            if (tokens(request, child) == token) column = child;
         while (bin < edges.shape[0] && !(prob < edges(bin))) ++bin;
         int64_t depth = below(depths(request, node), tree.depth);
         accept_probs(request, column) = rates(kind, agreement, bin);
@@ -188,9 +203,12 @@ void expand_nodes(nb::handle tree_, nb::handle frontier, nb::handle offered_, nb
         if (choice == 0) first_choices(request, column) = round_number;
     };
     for (int64_t entry = 0; entry < count; ++entry) {
-        int64_t own = agreements(requests(entry), nodes(entry)), agreement = merges ? own : 0;
-        int64_t hint = merges ? hints(requests(entry), nodes(entry)) : -1;
+        int64_t request = requests(entry), node = below(nodes(entry), tree.columns);
+        int64_t hint = merges ? hints(request, node) : -1, agreement = merges ? agreements(request, node) : 0;
         if (agreement == kForced) continue;
+        children.clear();
+        for (int64_t column = node + 1; merges && column < first_column; ++column)
+            if (parents(request, column) == node) children.push_back(column);
         bool offers_hint = false;
         for (int64_t choice = 0; choice < width; ++choice) {
             int64_t token = offered(entry, choice);

@@ -162,7 +162,7 @@ def trees():
 
     def forward(_):
         for columns, merges in product((32, 1024), (False, True)):
-            tree, limits = roots(xp, 3, 16).with_columns(xp, columns), xp.arange(3)
+            tree, limits = roots(xp, 3, 16, columns), xp.arange(3)
             mask, bounds = tree.depths == 0 if merges else None, Bounds(limits, limits, limits, 64, True)
             frontier = ops.frontier(tree, bounds, width=3, first_output=0, covered=mask, starts=mask)
             tokens = xp.full((len(frontier.nodes), 4), 0)

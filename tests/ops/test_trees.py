@@ -44,7 +44,7 @@ def test_a_ranking_lists_the_likeliest_nodes_and_then_the_empty_columns(form):
 
 def level(tree=None, frontier=None, candidates=None, bounds=None, rates=None, first_column=1, merges=True, **masks):
     """Expand the roots of two trees, with some fields of the arguments replaced."""
-    tree, two = roots(HOST, 2, 2).with_columns(HOST, 4)._replace(**tree or {}), np.array([2, 2])
+    tree, two = roots(HOST, 2, 2, 4)._replace(**tree or {}), np.array([2, 2])
     bounds = Bounds(two, two, two, 2, False)._replace(**bounds or {})
     frontier = NATIVE.frontier(tree, bounds, width=1, first_output=0, **masks)._replace(**frontier or {})
     candidates = Candidates(np.array([[1, 2], [3, 4]]), np.ones((2, 2), np.float32))._replace(**candidates or {})
@@ -53,9 +53,9 @@ def level(tree=None, frontier=None, candidates=None, bounds=None, rates=None, fi
     return tree
 
 
-def test_arrays_that_are_only_read_may_have_gaps_or_other_types():
+def test_candidates_may_have_gaps_or_other_types():
     tokens = np.array([[1, 3], [2, 4]], np.int32).T
-    tree = level(candidates={"tokens": tokens, "probs": np.ones((2, 2))}, bounds={"rows": np.full((2, 2), 2)[:, 0]})
+    tree = level(candidates={"tokens": tokens, "probs": np.ones((2, 2))})
     assert tree.tokens.tolist() == [[-1, 1, 2, -1], [-1, 3, 4, -1]]
 
 
@@ -66,9 +66,10 @@ def read_only(array):
 
 BAD_LEVELS = {
     "a tree's type": ({"tree": {"tokens": np.zeros((2, 4), np.int32)}}, "wrong type"),
-    "a tree with gaps": ({"tree": {"orders": np.full((2, 8), -1)[:, :4]}}, "not contiguous"),
-    "a tree that is read-only": ({"tree": {"orders": read_only(np.full((2, 4), -1))}}, "wrong type"),
-    "no array": ({"tree": {"hints": None}}, "wrong type"),
+    "a tree with gaps": ({"tree": {"orders": np.full((2, 8), -1)[:, :4]}}, "contiguous"),
+    "a tree that is read-only": ({"tree": {"orders": read_only(np.full((2, 4), -1))}}, "read-only"),
+    "the other byte order": ({"tree": {"hints": np.zeros((2, 4), np.dtype(np.int64).newbyteorder())}}, "wrong type"),
+    "no alignment": ({"tree": {"hints": np.zeros(65, np.uint8)[1:].view(np.int64).reshape(2, 4)}}, "wrong type"),
     "a tree's width": ({"tree": {"depths": np.zeros((2, 3), np.int64)}}, "wrong shape"),
     "a tree's axes": ({"tree": {"ancestors": np.zeros((2, 4), np.int64)}}, "wrong shape"),
     "a parent": ({"tree": {"parents": np.full((2, 4), 4)}}, "out of range"),
@@ -108,7 +109,7 @@ def test_results_of_the_wrong_size_are_refused():
 
 @pytest.mark.parametrize("name", Tree._fields)
 def test_a_tree_of_arbitrary_bits_is_refused_or_leaves_the_memory_around_it_alone(name):
-    rng, good = np.random.default_rng(0), getattr(roots(HOST, 2, 2).with_columns(HOST, 4), name)
+    rng, good = np.random.default_rng(0), getattr(roots(HOST, 2, 2, 4), name)
     for _ in range(50):
         memory = np.frombuffer(bytearray(rng.bytes(3 * good.nbytes)), good.dtype).reshape(3, *good.shape)
         around = memory[::2].tobytes()

@@ -45,11 +45,17 @@ class Tree(NamedTuple):
     """How strong lookup's match for that token is, or `FORCED` if a grammar allows only one token there."""
 
     def with_columns(self, xp: Arrays, columns: int) -> "Tree":
-        return Tree(*(widened(xp, field, columns, fill) for field, fill in zip(self, _EMPTY, strict=True)))
+        requests, filled, depth = self.ancestors.shape
+        if columns == filled:
+            return self
+        tree = _empty(xp, requests, depth, columns)
+        for field, own in zip(tree, self, strict=True):
+            field[:, :filled] = own
+        return tree
 
     def take(self, xp: Arrays, requests: Array) -> "Tree":
         """The trees of these requests. For -1 there is one with no draft tokens."""
-        empty = roots(xp, 1, self.ancestors.shape[2]).with_columns(xp, self.tokens.shape[1])
+        empty = roots(xp, 1, self.ancestors.shape[2], self.tokens.shape[1])
         return Tree(*(xp.concat([own, last])[requests] for own, last in zip(self, empty, strict=True)))
 
     def path_tokens(self, xp: Arrays, requests: Array, nodes: Array) -> Array:
@@ -75,19 +81,37 @@ class Tree(NamedTuple):
         return chain[:, 1:]
 
 
-_EMPTY = Tree(-1, -1, 0, 0, 0.0, 1.0, -1, 0, -1, 0, -1, 0)
-_ROOT = _EMPTY._replace(path_probs=1.0, first_choices=1)
-
-
 def room_for(columns: int) -> int:
     """How many columns to give a tree that needs so many, so that it is seldom widened and has one of few shapes."""
     return max(32, 1 << (columns - 1).bit_length())
 
 
-def roots(xp: Arrays, requests: int, depth: int) -> Tree:
+def roots(xp: Arrays, requests: int, depth: int, columns: int = 1) -> Tree:
     """Trees with no draft tokens, in which paths may grow to `depth` tokens."""
-    tree = Tree(*(xp.full((requests, 1), value) for value in _ROOT))
-    return tree._replace(ancestors=xp.full((requests, 1, depth), 0))
+    tree = _empty(xp, requests, depth, columns)
+    tree.path_probs[:, 0] += 1
+    tree.first_choices[:, 0] += 1
+    return tree
+
+
+def _empty(xp: Arrays, requests: int, depth: int, columns: int) -> Tree:
+    """The arrays that begin with the same value are filled together, as each call takes longer than its work."""
+    shape = requests, columns
+    unset, zeros = xp.full((5, *shape), -1), xp.full((4, *shape), 0)
+    return Tree(
+        tokens=unset[0],
+        parents=unset[1],
+        depths=zeros[0],
+        ancestors=xp.full((*shape, depth), 0),
+        path_probs=xp.full(shape, 0.0),
+        accept_probs=xp.full(shape, 1.0),
+        rate_ids=unset[2],
+        first_choices=zeros[1],
+        orders=unset[3],
+        outputs=zeros[2],
+        hints=unset[4],
+        agreements=zeros[3],
+    )
 
 
 class Frontier(NamedTuple):

@@ -19,7 +19,7 @@ from foredraft.ops.arrays import Array
 from foredraft.ops.launch import Handle
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
-from foredraft.ops.tree import RateTable, Tree, room_for, roots
+from foredraft.ops.tree import RateTable, Tree, room_for
 from foredraft.sampling.batch import BatchSampler, batch_sampler
 
 _FREE_ROWS, _MOST_NODES = 64, 8  # On a GPU, a level has about the first number of rows, and the second for a request.
@@ -175,10 +175,8 @@ class ModelDrafter(DrafterWithLookup, ABC):
         advice: Advice | None,
         inputs: Any,
     ) -> tuple[Tree, tuple[int, ...]]:
-        """Without `seeds`, it is given the depth of the trees."""
         xp = self.backend.arrays
-        tree = roots(xp, sequences.count, seeds) if isinstance(seeds, int) else seeds
-        growth = Growth(self.backend, plan, sequences.up_to_date(xp), wanted, tree, sampler, rates, advice)
+        growth = Growth(self.backend, plan, sequences.up_to_date(xp), wanted, seeds, sampler, rates, advice)
         self.fill(growth, inputs)
         return growth.finished(), tuple(growth.passes)
 

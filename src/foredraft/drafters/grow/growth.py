@@ -16,7 +16,7 @@ from foredraft.drafters.grow.verification import row_limits
 from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
-from foredraft.ops.tree import Bounds, Candidates, Frontier, Ranking, RateTable, Tree, room_for
+from foredraft.ops.tree import Bounds, Candidates, Frontier, Ranking, RateTable, Tree, room_for, roots
 from foredraft.sampling.batch import BatchSampler, Ranked
 
 
@@ -48,17 +48,18 @@ class Growth:
         plan: Plan,
         sequences: Sequences,
         wanted: Array,
-        tree: Tree,
+        seeds: Tree | int,
         sampler: BatchSampler,
         rates: RateTable,
         advice: Advice | None,
     ) -> None:
+        """Without `seeds`, it is given the depth of the trees."""
         self.xp = xp = backend.arrays
         self.plan = plan
         self.sequences = sequences
         self.wanted = wanted & (sequences.max_depths > 0)
         """[requests]: those that the model drafts for. The others keep only their seeds."""
-        self.tree = tree
+        self.tree = roots(xp, sequences.count, seeds, room_for(1)) if isinstance(seeds, int) else seeds
         self.sampler = sampler
         self.advice = advice
         self.passes: list[int] = []
@@ -66,11 +67,11 @@ class Growth:
         self._ops = backend.trees
         self._rates = rates
         self._limits = row_limits(xp, sequences, plan.max_rows)
-        self._columns = tree.tokens.shape[1]
+        self._columns = 1 if isinstance(seeds, int) else seeds.tokens.shape[1]
         self._is_seeded = bool(advice.seeds) if advice else self._columns > 1
         self._round = 0
         self._standing: tuple[Ranking, float] | None = None
-        tree.tokens[:, 0] = sequences.last_tokens
+        self.tree.tokens[:, 0] = sequences.last_tokens
 
     def grow(
         self,
@@ -104,19 +105,10 @@ class Growth:
             self.tree = self.tree._replace(orders=xp.full(self.tree.orders.shape, -1))
         self._round, self._standing, outputs = self._round + 1, None, 0
         for levels_left in reversed(range(self.plan.levels)):
-            tree, covered = self.tree, covers(self.tree) if covers else None
-            if self.advice:
-                ranking, _ = self._rank(self.advice)
-                chosen = self._ops.expandable(tree, ranking, bounds, width, covered, starts)
-                if not np.count_nonzero(chosen := self._worth_expanding(self.advice, chosen, starts, pass_share)):
-                    break
-                frontier = self._ops.take(tree, ranking, chosen, width, outputs)
-            else:
-                frontier = self._ops.frontier(
-                    tree, bounds, width=width, first_output=outputs, covered=covered, starts=starts
-                )
-                if not len(frontier.nodes):
-                    break
+            covered = covers(self.tree) if covers else None
+            frontier = self._frontier(bounds, min(width, self._columns), outputs, covered, starts, pass_share)
+            if frontier is None:
+                break
             self._add(frontier, predict(frontier), levels_left)
             width, starts, outputs = self.plan.nodes, None, outputs + len(frontier.nodes)
 
@@ -132,15 +124,15 @@ class Growth:
     def rows(self, frontier: Frontier) -> RowArrays:
         """A row for each node, which sees the committed tokens and its own path. A root has its token's slot."""
         xp, lengths = self.xp, self.sequences.lengths[frontier.requests]
-        roots = lengths - 1
+        tops = lengths - 1
         return self.sequences.rows(
             xp,
             frontier.requests,
             frontier.tokens,
-            positions=roots + frontier.depths,
-            slots=xp.where(frontier.real, roots + frontier.orders, -1),
+            positions=tops + frontier.depths,
+            slots=xp.where(frontier.real, tops + frontier.orders, -1),
             prefixes=lengths,
-            ancestor_slots=xp.where(frontier.path_orders > 0, roots[:, None] + frontier.path_orders, -1),
+            ancestor_slots=xp.where(frontier.path_orders > 0, tops[:, None] + frontier.path_orders, -1),
             most_rows=frontier.most,
         )
 
@@ -171,6 +163,18 @@ class Growth:
             return self.tree
         tree = Tree(*(field[:, : self._columns] for field in self.tree))
         return tree._replace(ancestors=tree.ancestors[:, :, : tree.depths.max()])
+
+    def _frontier(
+        self, bounds: Bounds, width: int, outputs: int, covered: Array | None, starts: Array | None, pass_share: float
+    ) -> Frontier | None:
+        ops, tree, advice = self._ops, self.tree, self.advice
+        if not advice:
+            return ops.frontier(tree, bounds, width=width, first_output=outputs, covered=covered, starts=starts)
+        ranking, _ = self._rank(advice)
+        chosen = ops.expandable(tree, ranking, bounds, width, covered, starts)
+        if advice.prices.is_priced:
+            chosen = self._worth_expanding(advice, chosen, starts, pass_share)
+        return ops.take(tree, ranking, chosen, width, outputs) if np.count_nonzero(chosen) else None
 
     def _rank(self, advice: Advice) -> tuple[Ranking, float]:
         """The trees' ranking and the `min_path_prob` that it sets, which are kept until the trees change."""

@@ -21,6 +21,9 @@ _TYPICAL_PASSES = 4
 class Prices(Budget, Protocol):
     """A `Budget` that also prices arrays. `path_probs` are those of all the nodes that could be verified."""
 
+    is_priced: bool
+    """If not, every row and every pass is free."""
+
     def least_path_prob(self, path_probs: Numbers) -> float:
         """`min_path_prob` for such nodes."""
 

@@ -37,7 +37,7 @@ class Seeds:
 
     def tree(self, requests: int, columns: int, depth: int) -> Tree:
         """The drafts as arrays. A GPU cannot ask for hints as it goes, so the nodes bring those that are known."""
-        tree, entries = roots(_HOST, requests, depth).with_columns(_HOST, columns), []
+        tree, entries = roots(_HOST, requests, depth, columns), []
         for request, draft in self._drafts.items():
             if draft.draft_nodes:
                 entries += self._entries(request, draft.root, (), draft.draft_nodes, 1)

@@ -18,6 +18,8 @@ class CpuTreeOps(TreeOps):
         self, tree: Tree, ranking: Ranking, bounds: Bounds, width: int, covered: Array | None, starts: Array | None
     ) -> Array:
         chosen = np.zeros(ranking.columns.shape, np.bool_)
+        covered = None if covered is None else np.ascontiguousarray(covered)
+        starts = None if starts is None else np.ascontiguousarray(starts)
         _native.mark_expandable(tree, ranking, bounds, width, covered, starts, chosen)
         return chosen
 
@@ -25,7 +27,7 @@ class CpuTreeOps(TreeOps):
         count = np.count_nonzero(chosen)
         fields, paths = np.empty((7, count), np.int64), np.empty((2, count, tree.ancestors.shape[2]), np.int64)
         most = _native.take_nodes(tree, ranking, chosen, first_output, fields, paths)
-        return Frontier._make((*fields, *paths, chosen[chosen], most))
+        return Frontier._make((*map(fields.__getitem__, range(7)), paths[0], paths[1], chosen[chosen], most))
 
     def expand(
         self,
@@ -38,6 +40,8 @@ class CpuTreeOps(TreeOps):
         round_number: int,
         merges: bool,
     ) -> None:
-        tokens, probs, classes = candidates[0], candidates[1], np.empty((len(frontier.nodes), 1), np.int64)
+        tokens = np.ascontiguousarray(candidates.tokens, np.int64)
+        probs = np.ascontiguousarray(candidates.probs, np.float32)
+        classes = np.empty((len(frontier.nodes), 1), np.int64)
         classes[:] = candidates.classes
         _native.expand_nodes(tree, frontier, tokens, probs, classes, rates, first_column, round_number, merges)
