@@ -1,4 +1,20 @@
-"""The description of a block drafter: DFlash (arXiv 2602.06036), DSpark (arXiv 2607.05147) or DFlash2."""
+"""The description of a block drafter: DFlash (arXiv 2602.06036), DSpark (arXiv 2607.05147) or DFlash2.
+
+These settings of a checkpoint differ from an ordinary decoder's:
+
+- `target_layer_ids` lists the target's layers whose outputs are read. `aux_hidden_state_layer_ids`, which GGUF calls
+  `target_layers`, lists the layers whose inputs are read, so each of its ids is 1 higher.
+- With `sample_from_anchor`, each row predicts the next token, so `block_size` rows give as many draft tokens. If it is
+  absent, it is true for DeepSpec's and SpecForge's DSpark classes, and for a GGUF file with a Markov head.
+- In a layer that `layer_types` marks as sliding, a row sees the last `sliding_window` positions, counting its own.
+  speculators trains with the window counted back from the anchor, which differs by up to a block at the far end.
+- `is_causal`, `causal` and `causal_head` keep a row from seeing the later rows of its block. Without them, only sliding
+  layers are causal, unless `sliding_window_non_causal` is set.
+- `draft_vocab_size` marks a reduced vocabulary, which comes with the tensors `d2t` and `lm_head`. A checkpoint may also
+  have its own `embed_tokens`.
+- `input_embedding_scale` multiplies the embeddings. `output_multiplier` and then `final_logit_softcapping` apply to the
+  logits, before any previous-token head corrects them.
+"""
 
 from dataclasses import dataclass, replace
 

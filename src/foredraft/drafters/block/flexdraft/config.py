@@ -1,4 +1,19 @@
-"""config.json of a FlexDraft drafter, in the layout that its authors publish (arXiv 2605.20022)."""
+"""config.json of a FlexDraft drafter, in the layout that its authors publish (arXiv 2605.20022).
+
+The settings are under `flexdraft_config` or `dflash_config`. With hidden size H, B masks in a branch and a calibration
+of width R, the checkpoint has these tensors:
+
+    tensor                    the authors'       from `foredraft train`
+    layers.I.self_attn.*      as the target's    the same
+    mask_embedding            [H]                [B, H], with `mask_per_slot`
+    anchor_bias_mlp.0.weight  [R, 2H]            the same
+    anchor_bias_mlp.2.weight  [vocabulary, R]    [H, R], with `anchor_bias_through_head`
+
+Both matrices of the calibration have a bias. The authors also store MLPs and norms, which are never read.
+
+Our calibration is the paper's with its last matrix factored through the target's head. That learns from less data, is
+far smaller, and spares a second head in every draft. It also means that the authors' code cannot load our checkpoints.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,18 @@
-"""The settings of an EAGLE-3 drafter, from the config.json of each trainer that publishes them."""
+"""The settings of an EAGLE-3 drafter, from the config.json of each trainer that publishes them.
+
+Which of the target's hidden states a drafter reads depends on the key that lists them:
+
+    key                                                         id j means
+    none                                                        the inputs of layers 2, L / 2 and L - 3, of L layers
+    eagle_aux_hidden_state_layer_ids, or GGUF's target_layers   the input of layer j
+    the same key inside eagle_config, or target_layer_ids       the output of layer j
+
+A run of vLLM 0.32 with a target confirmed the first two rows for safetensors, and the rest follows the trainers' code.
+Inside `eagle_config` we follow SpecForge, which writes the key, although vLLM takes those ids for inputs.
+
+A missing embedding or whole head is taken from the target. A sliding window moves a page at a time, so it shows up to
+15 more committed tokens than in training.
+"""
 
 from dataclasses import dataclass, replace
 
