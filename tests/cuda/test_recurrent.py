@@ -50,3 +50,25 @@ def test_a_tree_grows_over_several_passes_and_its_accepted_path_is_replayed_from
     layer.store.copy(*backend.arrays.upload([[locate(pages, slot) for slot in each] for each in moves]), transient=True)
     layer.causal(pages, [7] * 4)  # The tokens before the state no longer matter.
     assert np.array_equal(layer.causal(pages, [44], 19, states=[(8, 3)])[0], expected[19])
+
+
+def test_sequences_replay_their_own_tokens_and_ancestors_side_by_side(cuda):
+    tables, first, second = ([5, 2], [7], [3]), Rows(), Rows()
+    for pages, length in zip(tables, (15, 4, 6), strict=True):
+        first.add_sequence(pages, list(range(length, 2 * length)))
+        for token, path in [(30, [0]), (40, [1]), (41, [1, 2])]:
+            first.add_node(token, length, [length + each for each in path])
+    first.states = [[(0, 0), (11, 1)], [(0, 0)], [(0, 0), (5, 2)]]
+    second.add_sequence(tables[0])
+    for token, path in [(50, [15, 18]), (51, [16, 17, 19]), (52, [15, 18, 20])]:
+        second.add_node(token, 15, path)
+    second.add_sequence([9])
+    second.add_sequence(tables[1], [8, 9], 4)
+    second.add_node(53, 6, [6])
+    second.add_sequence(tables[2])
+    second.add_node(54, 6, [7, 8, 9])
+    second.states = [[(11, 1), (13, 3)], [(0, 0)], [(0, 0)], [(5, 2)]]
+    ours, reference = (LAYERS["smallest state"](each) for each in (cuda(), ReferenceBackend()))
+    for rows in (first, second):
+        expected = reference(rows)
+        assert np.abs(ours(rows) - expected).max() < 2e-5 * np.abs(expected).max()
