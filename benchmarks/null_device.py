@@ -18,6 +18,7 @@ from triton.runtime.jit import KernelInterface
 from foredraft.ops.cuda.graphs import Graphs
 from foredraft.ops.cuda.passes import Passes
 from foredraft.ops.cuda.stream import Stream
+from foredraft.ops.tree import TreeOps
 
 BEST_PROB = 0.7
 
@@ -68,6 +69,7 @@ class NullDevice(ExitStack):
             mock.patch.object(KernelInterface, "__getitem__", launcher),
             mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros, create=True),
             mock.patch.object(torch, "empty_like", torch.zeros_like),
+            mock.patch("foredraft.ops.cuda.backend.CudaTreeOps", TreeOps),  # Kernels that do nothing grow no trees.
             mock.patch.object(Graphs, "_capture", captured),
             mock.patch.object(Stream, "capture", record),
             self._counted(Stream, "wait", "waits"),

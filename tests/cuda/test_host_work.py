@@ -56,6 +56,7 @@ def test_a_step_waits_once_and_launches_as_much_for_many_requests_as_for_one(req
     with NullDevice() as device, LLM(model, device="cuda", **settings) as llm:
         runs = [device.decode(llm, requests, params, counts_operations=True) for requests in (1, 8, 256)]
     warm = [[step.counts for step in steps if not step.counts["captures"]] for steps in runs]
+    assert max(step.tokens for step in runs[0]) > 1
     assert all(len(steps) >= 3 for steps in warm)
     assert all(counts["waits"] <= 1 for steps in warm for counts in steps)
     usual = [sorted(steps, key=lambda counts: counts.total())[len(steps) // 2] for steps in warm]

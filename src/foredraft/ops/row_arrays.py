@@ -72,10 +72,11 @@ def to_arrays(rows: Rows) -> RowArrays:
     firsts = dict(zip(reversed(rows.sequences), reversed(rows.prefixes), strict=True))
     starts = [pairs[0][0] for pairs in rows.states] or [0] * len(rows.tables)
     return RowArrays(
-        *(
-            np.array(each, np.int64)
-            for each in (rows.tokens, rows.positions, rows.sequences, rows.slots, rows.prefixes)
-        ),
+        tokens=np.array(rows.tokens, np.int64),
+        positions=np.array(rows.positions, np.int64),
+        sequences=np.array(rows.sequences, np.int64),
+        slots=np.array(rows.slots, np.int64),
+        prefixes=np.array(rows.prefixes, np.int64),
         ancestor_slots=padded_lists(rows.ancestor_slots, -1),
         tables=padded_lists(rows.tables, 0),
         outputs=np.array(rows.outputs, np.int64),

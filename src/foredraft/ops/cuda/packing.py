@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from foredraft.ops.cuda.stream import ALIGNMENT, Stream
 
 _NAMES = "bool", "uint8", "int8", "int16", "int32", "int64", "uint32", "uint64", "float16", "float32", "float64"
-_TORCH_DTYPES: dict[object, torch.dtype] = {np.dtype(name): getattr(torch, name) for name in _NAMES}
+_TORCH_DTYPES: dict[object, Any] = {np.dtype(name): getattr(torch, name) for name in _NAMES}
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 _GAPS = [bytes(size) for size in range(ALIGNMENT)]
 
@@ -69,7 +69,7 @@ def unpack(packed: Packed) -> Any:
     """The nest, whose tensors are views of the buffer."""
     (structure, leaves), buffer = packed
     tensors = (
-        buffer[start : start + math.prod(shape) * dtype.itemsize].view(_TORCH_DTYPES.get(dtype, dtype)).view(shape)
+        buffer[start : start + math.prod(shape) * dtype.itemsize].view(_TORCH_DTYPES.get(dtype) or dtype).view(shape)
         for (shape, dtype), start in zip(leaves, _starts(leaves), strict=False)
     )
     return _rebuild(structure, tensors)

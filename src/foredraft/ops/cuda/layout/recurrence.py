@@ -30,7 +30,7 @@ class ScanPlan(NamedTuple):
 
 def list_taps(rows: RowArrays, taps: int, spare: int = 0) -> torch.Tensor:
     """[rows + spare, taps]: the slots of the whole cache that each row convolves, its own being last, or -1."""
-    listed = rows.slots.new_full((len(rows.slots) + spare, taps), -1, dtype=torch.int32)
+    listed = torch.full((len(rows.slots) + spare, taps), -1, dtype=torch.int32, device=rows.slots.device)
     _list_taps[(triton.cdiv(len(rows.slots), _BLOCK),)](*_paths(rows), listed, TAPS=taps, BLOCK=_BLOCK)
     return listed
 
