@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
-from itertools import count, groupby
+from collections.abc import Collection
+from itertools import count
 from typing import NamedTuple
 
 from foredraft.cache.table import PageTable
@@ -21,13 +21,15 @@ Outbox = deque[Piece | BaseException]
 _serials = count()
 
 
-class Emitted(NamedTuple):
-    """One committed token, on its way to the outbox."""
+class Run(NamedTuple):
+    """Committed tokens that all came from a draft, or all from the target, on their way to the outbox."""
 
     from_draft: bool
-    token: int
+    tokens: list[int]
     text: str
-    logprobs: TokenLogprobs | None
+    logprobs: list[TokenLogprobs] | None
+    reason: FinishReason | None
+    """Why the reply ends with them, if it does."""
 
 
 class Request:
@@ -75,7 +77,7 @@ class Request:
         """True once it has finished, failed or been cancelled. Any thread may set it; the scheduler frees the pages."""
         self._index = index
         self._max_length = max_length
-        self.stop_tokens = stop_tokens
+        self.stop_tokens = frozenset(stop_tokens)
         self._text = text
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs | None] | None = None if params.prompt_logprobs is None else [None]
@@ -151,41 +153,44 @@ class Request:
             token = self.tokens[len(self._prompt_logprobs)]
             self._prompt_logprobs.append(self.sampler.logprobs(row, token, self.params.prompt_logprobs or 0))
 
-    def commit(
-        self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs] | None, drafted: int = 0, depth: int = 0
-    ) -> int:
+    def commit(self, tokens: list[int], logprobs: list[TokenLogprobs] | None, drafted: int = 0, depth: int = 0) -> int:
         """Append a step's tokens up to the first stop or limit, and return how many draft tokens that took.
 
         The text, ids, log-probabilities and statistics all follow from this one cut. All the tokens but the last were
         drafted, and the last is -1 if none could come next. `drafted` and `depth` are those of the verified tree.
         """
-        emitted: list[Emitted] = []
-        reason: FinishReason | None = None if self.remaining else "length"
-        for index, token in enumerate(() if reason else tokens):
-            if token < 0:
+        runs = [self._append(tokens[:-1], logprobs, from_draft=True)] if len(tokens) > 1 else []
+        accepted = len(runs[0].tokens) if runs else 0
+        if not self.remaining and not runs:
+            runs.append(Run(False, [], "", None, "length"))
+        elif not (runs and runs[0].reason):
+            if tokens[-1] < 0:
                 self.fail(self.sampler.dead_end())
-                return index
-            reason = self._append(token)
-            emitted.append(
-                Emitted(index + 1 < len(tokens), token, self._text.take(), logprobs[index] if logprobs else None)
-            )
-            if reason:
-                break
-        self.has_run, accepted = True, min(len(emitted), len(tokens) - 1)
+                return accepted
+            runs.append(self._append(tokens[-1:], logprobs and logprobs[-1:], from_draft=False))
+        self.has_run = True
         self._count(drafted, depth, accepted)
-        self._send(emitted, reason)
-        self.done |= reason is not None
+        self._send(runs)
         return accepted
 
     def fail(self, error: BaseException) -> None:
         self.outbox.append(error)
         self.done = True
 
-    def _append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
-        if not (reason := self._ending(token, self._text, len(self.tokens))):
+    def _append(self, tokens: list[int], logprobs: list[TokenLogprobs] | None, *, from_draft: bool) -> Run:
+        """Add the tokens up to the first that ends the reply."""
+        if not self._text.can_stop and len(tokens) < self.remaining and self.stop_tokens.isdisjoint(tokens):
+            self.tokens += tokens
+            self.sampler.advance(*tokens)
+            return Run(from_draft, tokens, self._text.push_all(tokens), logprobs and logprobs[: len(tokens)], None)
+        length, reason = len(self.tokens), None
+        for token in tokens:
+            self.tokens.append(token)
+            if reason := self._ending(token, self._text, len(self.tokens)):
+                break
             self.sampler.advance(token)
-        return reason
+        taken = self.tokens[length:]
+        return Run(from_draft, taken, self._text.take(), logprobs and logprobs[: len(taken)], reason)
 
     def _ending(self, token: int, text: TextStream, length: int) -> FinishReason | None:
         """Add a token to a reply's text, and tell whether that ends it. `length` counts the prompt and the token."""
@@ -208,29 +213,31 @@ class Request:
         stats.drafted += drafted
         stats.accepted += accepted
         stats.tokens_per_step = (self.generated - 1) / stats.steps
-        for counts, reached in ((stats.drafted_by_position, depth), (stats.accepted_by_position, accepted)):
-            counts += [0] * (depth - len(counts))
-            for position in range(reached):
-                counts[position] += 1
+        if missing := max(0, depth - len(stats.drafted_by_position)):
+            stats.drafted_by_position += [0] * missing
+            stats.accepted_by_position += [0] * missing
+        for position in range(depth):
+            stats.drafted_by_position[position] += 1
+            stats.accepted_by_position[position] += position < accepted
 
-    def _send(self, emitted: list[Emitted], reason: FinishReason | None, smc: SMCResult | None = None) -> None:
-        """Put one piece in the outbox for each run of draft tokens, and one for each run of the target's own."""
-        runs = [list(run) for _, run in groupby(emitted, key=lambda entry: entry.from_draft)] or [[]] * bool(reason)
-        for run in runs:
-            logprobs = [entry.logprobs for entry in run if entry.logprobs]
-            self._logprobs += logprobs
+    def _send(self, runs: list[Run], smc: SMCResult | None = None) -> None:
+        """Put a piece in the outbox for each run."""
+        for from_draft, tokens, text, logprobs, reason in runs:
+            self._logprobs += logprobs or ()
             self.outbox.append(
                 Piece(
                     index=self._index,
-                    text="".join(entry.text for entry in run),
-                    token_ids=[entry.token for entry in run],
-                    from_draft=any(entry.from_draft for entry in run),
-                    logprobs=logprobs or None,
+                    text=text,
+                    token_ids=tokens,
+                    from_draft=from_draft,
+                    logprobs=logprobs,
                     prompt_logprobs=None if self._has_sent else self._prompt_logprobs,
-                    result=self._result(reason, smc) if reason and run is runs[-1] else None,
+                    result=reason and self._result(reason, smc),
                 )
             )
             self._has_sent = True
+            if reason:
+                self.done = True
 
     def _result(self, reason: FinishReason, smc: SMCResult | None) -> Result:
         return Result(
@@ -247,9 +254,7 @@ class Request:
         )
 
 
-def logprobs_at(
-    rows: Logprobs | None, request: Request, tokens: Sequence[int], first: int
-) -> list[TokenLogprobs] | None:
+def logprobs_at(rows: Logprobs | None, request: Request, tokens: list[int], first: int) -> list[TokenLogprobs] | None:
     """What a request wants to know about these tokens, whose rows begin at `first`."""
     if rows is None or (wanted := request.params.logprobs) is None:
         return None

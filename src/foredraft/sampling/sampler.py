@@ -3,6 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Collection, Sequence
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +83,8 @@ class Sampler:
 
     def keys(self, count: int) -> bytes:
         """The noise keys of the next `count` positions, as big-endian 64-bit integers. Each is hashed only once."""
+        if not self.temperature:
+            return bytes(8 * count)
         while len(self._keys) < 8 * count:
             self._keys += self._digest("token", self._position + len(self._keys) // 8)
         return self._keys[: 8 * count]
@@ -152,14 +155,14 @@ class Sampler:
     def logprobs(self, logits: Floats, token: int, count: int) -> TokenLogprobs:
         return token_logprobs(logits, token, self._gumbel_top_k(logits, 0, 0, count, 1)[0] if count else [])
 
-    def advance(self, token: int) -> None:
-        """Move past a committed token."""
-        self._position += 1
-        self._keys = self._keys[8:]
-        if self._penalised:
+    def advance(self, *tokens: int) -> None:
+        """Move past committed tokens."""
+        self._position += len(tokens)
+        self._keys = self._keys[8 * len(tokens) :]
+        for token in tokens if self._penalised else ():
             self.edits.count(token)
         if self.grammar:
-            self.grammar = self.grammar.after(token)
+            self.grammar = reduce(Grammar.after, tokens, self.grammar)
             self.grammar.prepare()
 
     def _key(self, purpose: str, position: int) -> int:

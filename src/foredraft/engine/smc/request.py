@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
-from foredraft.engine.request import Emitted, Request
+from foredraft.engine.request import Request
 from foredraft.engine.smc.drafter import ParticleDrafter
 from foredraft.engine.smc.grid import COMMITTED
 from foredraft.errors import ForedraftError
@@ -141,13 +142,13 @@ class SMCRequest(Request):
 
     def end_round(self, particles: Particles, shared: int, drafted: int, depth: int, report: SMCResult | None) -> None:
         """Commit the `shared` tokens, which all the particles have. Every later particle descends from these."""
-        emitted, reason, first = [], None, particles.reach.argmax()
+        runs, first = [], particles.reach.argmax()
         self._count(drafted, depth, 0)
         columns = (each[first, COMMITTED : COMMITTED + shared].tolist() for each in particles[:4])
-        for token, _, level, logprobs in zip(*columns, strict=True):
-            reason = self._append(token)
-            emitted.append(Emitted(level > 0, token, self._text.take(), logprobs))
-            if level:
+        for from_draft, entries in groupby(zip(*columns, strict=True), lambda entry: entry[2] > 0):
+            run, _, levels, records = map(list, zip(*entries, strict=True))
+            runs.append(self._append(run, None if self.params.logprobs is None else records, from_draft=from_draft))
+            for level in filter(None, levels):
                 self._stats.accepted += 1
                 self._stats.accepted_by_position[level - 1] += 1
         self._stats.tokens_per_step = max(0, self.generated - 1) / max(1, self._stats.steps)
@@ -160,5 +161,4 @@ class SMCRequest(Request):
         self.table.num_computed_tokens = last = len(self.tokens) - 1
         for table in (self.table, self.context.table) if depth else ():
             table.num_draft_computed_tokens = min(self.draft_computed, last)
-        self._send(emitted, reason, report)
-        self.done |= reason is not None
+        self._send(runs, report)
