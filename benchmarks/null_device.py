@@ -1,7 +1,7 @@
 """A GPU that does nothing, on which the host's share of a step can be counted and timed on any machine.
 
 It is the CUDA back end on CPU tensors. Triton's kernels are not run, and a graph's replay gives its first run's results
-again. Every row's best tokens are 0, 1, 2 and so on, so drafts are accepted as those of a perfect drafter would be.
+again. Every row's best tokens are 0, 1, 2 and so on, and the target takes the best for the first few of a step.
 """
 
 import os
@@ -19,8 +19,10 @@ from foredraft.ops.cuda.graphs import Graphs
 from foredraft.ops.cuda.passes import Passes
 from foredraft.ops.cuda.stream import Stream
 from foredraft.ops.tree import TreeOps
+from foredraft.sampling.device import DeviceSampler
 
 BEST_PROB = 0.7
+ACCEPTED = 3  # After this many draft tokens, the target draws a token that no model proposes.
 
 
 class StepCost(NamedTuple):
@@ -41,11 +43,14 @@ class NullDevice(ExitStack):
         self.counts = Counter()
 
     def __enter__(self):
-        counts, capture = self.counts, Graphs._capture
+        counts, capture, draw = self.counts, Graphs._capture, DeviceSampler.draw
 
         def launcher(kernel, grid):
             counts["launches"] += 1
             return _rank if kernel.fn.__name__ == "_merge_blocks" else lambda *arguments, **settings: None
+
+        def drawn(sampler, logits, paths, parents):
+            return draw(sampler, logits, paths, parents) + 100 * ((paths.tokens >= 0).sum(1) == ACCEPTED)
 
         def captured(graphs, work, arguments, inputs, results):
             graph = capture(graphs, work, arguments, inputs, results)
@@ -70,6 +75,7 @@ class NullDevice(ExitStack):
             mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros, create=True),
             mock.patch.object(torch, "empty_like", torch.zeros_like),
             mock.patch("foredraft.ops.cuda.backend.CudaTreeOps", TreeOps),  # Kernels that do nothing grow no trees.
+            mock.patch.object(DeviceSampler, "draw", drawn),
             mock.patch.object(Graphs, "_capture", captured),
             mock.patch.object(Stream, "capture", record),
             self._counted(Stream, "wait", "waits"),
