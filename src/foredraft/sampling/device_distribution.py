@@ -29,7 +29,7 @@ class DeviceDistributions:
     def draw(
         self, rows: torch.Tensor, keys: torch.Tensor | None = None, powers: torch.Tensor | None = None
     ) -> torch.Tensor:
-        temperatures = self.temperatures[rows] if powers is None else self.temperatures[rows] / powers
+        temperatures = self.temperatures[rows] if powers is None else self.temperatures[rows] / powers.float()
         keys = self.keys[rows] if keys is None else keys.expand(rows.shape)
         return self._rank(rows, keys, temperatures, temperatures, 1).tokens[..., 0]
 
@@ -45,7 +45,7 @@ class DeviceDistributions:
         )
 
     def log_power_sum(self, rows: torch.Tensor, powers: torch.Tensor) -> torch.Tensor:
-        rows = torch.where(powers == 1, -1, rows)
+        rows, powers = torch.where(powers == 1, -1, rows), powers.float()
         inverses = powers / self.temperatures[rows]
         probs = self._rank(rows, rows, torch.zeros_like(inverses), inverses, 1).probs[..., 0]
         return torch.where(probs > 0, powers * self._best[1][rows] - probs.log(), 0)

@@ -59,7 +59,7 @@ class Round(Part):
             depths=depths,
             rooms=remaining - lags,
             stop_tokens=padded_lists(stop_tokens, -1, rounded_up(xp, max(map(len, stop_tokens)))),
-            guards=self._column(lambda request: request.smc.guard, target.backend),
+            guards=self._column(lambda request: request.smc.guard),
             tables=sequences.tables,
             transient_tables=sequences.transient_tables,
         )
@@ -111,7 +111,7 @@ class Round(Part):
             grid=grid,
             sampler=self._sampler(backend),
             starts=self._starts,
-            powers=self._column(lambda request: request.smc.power, backend)[:, None] if has_power else None,
+            powers=self._column(lambda request: request.smc.power)[:, None] if has_power else None,
             keys=self._keys(2, bonus),
             guarded=self._guarded,
             depth=self._depth,
@@ -154,10 +154,8 @@ class Round(Part):
     def _size(self, rows: Array, outputs: Array) -> Size:
         return Size(*(self._target.backend.padded(int(each)) for each in (rows.sum(), outputs.sum(), rows.max())))
 
-    def _column(self, value: Callable[[SMCRequest], float], backend: Backend | None = None) -> Array:
-        """A number for each request. With a back end, it is a float of the precision that is used there."""
-        dtype = None if backend is None else np.float64 if backend.arrays.on_host else np.float32
-        return np.array([value(request) for request in self._padded()], dtype)
+    def _column(self, value: Callable[[SMCRequest], float]) -> Array:
+        return np.array([value(request) for request in self._padded()])
 
     def _keys(self, count: int, describe: Callable[[SMCRequest, int, int], tuple[str, int]]) -> Array | None:
         """[requests, particles, count], from the arguments of `Sampler.own_key`. A guard needs no such keys."""
