@@ -38,7 +38,9 @@ def alone(target, stranger):
 
 
 @pytest.mark.parametrize("settings", [{}, {"cache_tokens": 400}, {"overlap": True}], ids=str)
-def test_a_padded_batch_of_any_shapes_gives_what_each_request_gives_alone(target, stranger, alone, monkeypatch, settings):
+def test_a_padded_batch_of_any_shapes_gives_what_each_request_gives_alone(
+    target, stranger, alone, monkeypatch, settings
+):
     pad_like_a_gpu(monkeypatch)
     with LLM(target, method="smc", draft=stranger, **settings) as llm:
         assert list(map(whole, llm.generate(*map(list, zip(*CASES, strict=True))))) == alone

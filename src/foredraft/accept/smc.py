@@ -62,4 +62,4 @@ class Populations:
 
 def total(values: Array) -> Array:
     """The sum along the last axis, added in order, so that the batch's padding cannot change its rounding."""
-    return values.cumsum(-1)[..., -1]
+    return values.cumsum(-1)[..., -1] if values.size else values.sum(-1)

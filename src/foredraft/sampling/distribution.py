@@ -59,11 +59,13 @@ class HostDistributions:
         self._of_row = of_row
 
     def top_k(self, rows: Array, count: int, inverse_temperature: float) -> Ranked:
-        ranked = Ranked(np.full((*rows.shape, count), -1), np.zeros((*rows.shape, count), np.float32))
-        for row in set(rows[rows >= 0].tolist()):
-            tokens, probs = self._of_row(row).top_k(count, inverse_temperature)
-            ranked.tokens[rows == row, : len(tokens)], ranked.probs[rows == row, : len(tokens)] = tokens, probs
-        return ranked
+        places = {row: place for place, row in enumerate(dict.fromkeys(rows.ravel().tolist()))}
+        ranked = Ranked(np.full((len(places), count), -1), np.zeros((len(places), count), np.float32))
+        for row, place in places.items():
+            tokens, probs = self._of_row(row).top_k(count, inverse_temperature) if row >= 0 else ([], [])
+            ranked.tokens[place, : len(tokens)], ranked.probs[place, : len(tokens)] = tokens, probs
+        own = np.array([places[row] for row in rows.ravel().tolist()]).reshape(rows.shape)
+        return Ranked(ranked.tokens[own], ranked.probs[own])
 
     def draw(self, rows: Array, keys: Array | None = None, powers: Array | None = None) -> Array:
         return self._each(Distribution.draw, -1, rows, keys, 1.0 if powers is None else powers)

@@ -9,7 +9,10 @@ _SETS = 2048
 
 
 def softmax(logits: Floats, temperature: float) -> Floats:
-    weights: Floats = np.exp(np.maximum(logits - logits.max(), -200 * temperature) / temperature)
+    weights: Floats = logits - logits.max()
+    np.maximum(weights, -200 * temperature, out=weights)
+    weights /= temperature
+    np.exp(weights, out=weights)
     weights /= weights.sum()
     return weights
 

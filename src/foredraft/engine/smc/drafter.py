@@ -45,7 +45,7 @@ class ParticleDrafter:
             rows, paths, places = grid.lay_out(xp, starts, size)
             if not len(rows.tokens):
                 break
-            logits, places = self.model.forward(rows), grid.run(xp, places, level, 1)[..., 0]
+            logits, places = self.model.forward(rows), places[xp.arange(count), :, grid.ends + level]
             tokens = xp.full(places.shape, -1)
             if guarded:
                 tokens = spread(xp, sampler.distributions(logits, paths), xp.where(has_guard, places, -1))
@@ -55,12 +55,7 @@ class ParticleDrafter:
                 is_new = (drawn >= 0)[:, :, None] & (xp.arange(len(sizes)) == level)
                 logprobs = xp.where(is_new, proposals.logprob(own, drawn)[:, :, None], logprobs)
                 tokens = xp.where(has_guard, tokens, drawn)
-            is_next = xp.arange(width) == grid.ends[:, None, None] + level + 1
-            grid = grid._replace(
-                tokens=xp.where(is_next, tokens[:, :, None], grid.tokens),
-                slots=xp.where(is_next, grid.new_slots(xp, level, places, tokens)[:, :, None], grid.slots),
-                reach=grid.reach + grid.goes_on(tokens, level),
-            )
+            grid = grid.extended(xp, level, tokens)
         return (Runs(grid.tokens, grid.slots, grid.reach, logprobs),)
 
 

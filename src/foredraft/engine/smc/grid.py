@@ -52,19 +52,28 @@ class Grid(NamedTuple):
         columns = self.ends[:, None, None] + first + xp.arange(count)
         return values[xp.arange(requests)[:, None, None], xp.arange(particles)[:, None], columns]
 
-    def own_slots(self, xp: Arrays, level: int | Array) -> Array:
-        """[requests, particles]: the slot of a particle's token at this level of the round, unless it shares one."""
-        return (self.free_slots + level * self.widths)[:, None] + xp.arange(self.reach.shape[1])
+    def extended(self, xp: Arrays, level: int | Array, tokens: Array) -> "Grid":
+        """The grid with one more token, or -1 for none, for each particle that has `level` of them from this round.
 
-    def new_slots(self, xp: Arrays, level: int | Array, parents: Array, tokens: Array) -> Array:
-        """The slots of the tokens that follow the slots in `parents`. Equal tokens share the first one's."""
+        Each level has a slot for every particle, and equal tokens after one parent share the first one's.
+        """
+        parents = self.slots[xp.arange(len(tokens)), :, self.ends + level]
         same = (parents[:, :, None] == parents[:, None]) & (tokens[:, :, None] == tokens[:, None])
-        return xp.where(tokens >= 0, self.own_slots(xp, level)[:, :1] + (same.cumsum(2) == 0).sum(2), -1)
+        slots = (self.free_slots + level * self.widths)[:, None] + (same.cumsum(2) == 0).sum(2)
+        is_token, stops = tokens >= 0, (tokens[:, :, None] == self.stop_tokens[:, None]).any(2)
+        is_next = (xp.arange(self.slots.shape[2]) == (self.ends + level + 1)[:, None, None]) & is_token[:, :, None]
+        return self._replace(
+            tokens=xp.where(is_next, tokens[:, :, None], self.tokens),
+            slots=xp.where(is_next, slots[:, :, None], self.slots),
+            reach=self.reach + (is_token & ~stops & (self.rooms > level + 1)[:, None]),
+        )
 
-    def goes_on(self, tokens: Array, level: int | Array) -> Array:
-        """Whether a token can follow each of these [requests, particles], as far as stop tokens and limits say."""
-        stops = (tokens[:, :, None] == self.stop_tokens[:, None]).any(2)
-        return (tokens >= 0) & ~stops & (level + 1 < self.rooms[:, None])
+    def distinct_drafts(self, xp: Arrays) -> Array:
+        """Which entries of `tokens` are from this round, and are not shared with an earlier particle."""
+        _, particles, width = self.slots.shape
+        levels = xp.arange(width) - self.ends[:, None] - 1
+        firsts = xp.where(levels >= 0, self.free_slots[:, None] + levels * self.widths[:, None], -particles - 1)
+        return self.slots == firsts[:, None] + xp.arange(particles)[:, None]
 
     def lay_out(self, xp: Arrays, starts: Array, size: Size) -> tuple[RowArrays, Paths, Array]:
         """A row for each distinct token from the columns in `starts` on, with logits for those from `ends` on.

@@ -107,9 +107,6 @@ class SMCRequest(Request):
         super().start(table, seat)
         self.computed = self.draft_computed = 0
 
-    def uniform(self, purpose: str, ahead: int = 0) -> float:
-        return self.sampler.uniform(f"{purpose} {self.rounds + ahead}")
-
     def follow(self, text: TextStream, tokens: Sequence[int], lag: int) -> tuple[TextStream, int, FinishReason | None]:
         """Continue the text of a particle with `lag` tokens. Returns it, how many tokens it took, and why it ended."""
         text = text.fork()

@@ -114,6 +114,7 @@ class Round(Part):
             powers=self._column(lambda request: request.smc.power)[:, None] if has_power else None,
             keys=self._keys(2, bonus),
             guarded=self._guarded,
+            has_logprobs=any(request.params.logprobs is not None for request in self.requests),
             depth=self._depth,
             size=size if self.is_last else size._replace(most_rows=size.rows),
         )

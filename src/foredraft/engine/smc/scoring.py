@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
 
     survivors: Array
     """[requests, particles]: False for those that a guard has dropped."""
-    draft_logprobs: Array
+    logprobs: Array
     """[requests, particles, depth]: log p of each draft token in the paper's form, and otherwise 0."""
     kept: Array
     """[requests]: after how many draft tokens the bonus token comes."""
@@ -45,6 +45,7 @@ class RoundShare(NamedTuple):
     keys: Array | None
     """[requests, particles, 2]: for a bonus token before and after the run. None if every request has a guard."""
     guarded: bool
+    has_logprobs: bool
     depth: int
     size: Size
 
@@ -64,6 +65,8 @@ class RoundShare(NamedTuple):
             if verdicts[1:]:
                 pairs = zip(*verdicts, strict=True)
                 verdict = Verdict(*(xp.where(has_guard.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs))
+            if not self.has_logprobs:
+                return Outcome(runs, verdict, None), None
 
             is_kept = verdict.survivors[:, :, None] & (~has_guard | (xp.arange(depth) < verdict.kept[:, None, None]))
             scored = xp.concat([xp.where(is_kept, tokens, -1), verdict.bonuses[:, :, None]], 2).reshape(-1)
@@ -71,14 +74,19 @@ class RoundShare(NamedTuple):
             owners = xp.arange(len(scored)) // (len(scored) // len(after))
             return Outcome(runs, verdict, self.sampler.logprobs(logits, parents.reshape(-1), owners, scored)), None
 
-        return Layout(rows, grid.origins + grid.own_slots(xp, grid.depths)[:, 0], accept, whole_trees=False)
+        return Layout(rows, grid.origins + grid.free_slots + grid.depths * grid.widths, accept, whole_trees=False)
 
     def _weigh(self, xp: Arrays, grid: Grid, distributions: Distributions, after: Array, tokens: Array) -> Verdict:
         """The paper's form. If the drafts would leave no particle any weight, the bonus token takes their place."""
         assert self.keys is not None
         parents = xp.where(xp.arange(self.depth) < grid.depths[:, None, None], after[:, :, :-1], -1)
-        logprobs = xp.where(parents >= 0, distributions.logprob(parents, tokens), 0.0)
-        is_alive = (grid.reach > 0) & (logprobs > -math.inf).all(2)
+        is_alive, parts = grid.reach > 0, [xp.full((*grid.reach.shape, 0), 0.0)]
+        # The host goes level by level, and so skips the rows after a token that is ruled out.
+        for levels in [slice(level, level + 1) for level in range(self.depth)] if xp.on_host else [slice(None)]:
+            rows = xp.where(is_alive[:, :, None], parents[:, :, levels], -1)
+            parts.append(xp.where(rows >= 0, distributions.logprob(rows, tokens[:, :, levels]), 0.0))
+            is_alive = is_alive & (parts[-1] > -math.inf).all(2)
+        logprobs = xp.concat(parts, 2)
         kept = grid.depths * is_alive.any(1)
         is_early = kept[:, None] == 0
         rows = xp.where(is_alive | is_early, after[xp.arange(len(kept)), :, kept], -1)
@@ -97,7 +105,7 @@ def walk(xp: Arrays, grid: Grid, distributions: Distributions, after: Array, tok
     the particles that have the token, and ends if there are none.
     """
     count, _, depth = tokens.shape
-    slots = grid.run(xp, grid.slots, 1, depth)
+    distinct = xp.where(grid.run(xp, grid.distinct_drafts(xp), 1, depth), tokens, -1)
     on_path, kept, bonuses = after[:, :, 0] >= 0, xp.full((count,), 0), xp.full((count,), -1)
     replaced = xp.full((count, depth), False)
     for level in range(depth + 1):
@@ -107,7 +115,7 @@ def walk(xp: Arrays, grid: Grid, distributions: Distributions, after: Array, tok
         drawn = distributions.draw(rows)
         if level < depth:
             own = tokens[:, :, level]
-            drafts = xp.where(on_path & (slots[:, :, level] == grid.own_slots(xp, level)), own, -1)
+            drafts = xp.where(on_path, distinct[:, :, level], -1)
             missed = xp.where((drafts == drawn[:, None]).any(1) | (grid.guards == 1), -1, rows)
             covered = xp.exp(distributions.logprob(missed[:, None], drafts)).sum(1) >= grid.guards
             replaced[:, level] = covered = covered & (missed >= 0)
