@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from foredraft.ops.cuda.kernels.launch import ALL_REGISTERS
 from foredraft.ops.cuda.layout.buckets import capacity
 from foredraft.ops.cuda.layout.paths import count_ancestors, find_rows, locate
 from foredraft.ops.row_arrays import RowArrays
@@ -43,7 +44,7 @@ def plan_scan(rows: RowArrays, taps: int) -> ScanPlan:
     plan = ScanPlan(listed, listed.new_empty((sequences, 4)), listed.new_empty((replayed + count * max(depth, 1), 2)))
     _plan_scan[(sequences,)](
         *_paths(rows), states, 0 if states is None else states.shape[1], rows.most_replayed, len(listed), *plan,
-        TAPS=taps, BLOCK=_BLOCK, BLOCK_DEPTH=capacity(depth, 16),
+        TAPS=taps, BLOCK=_BLOCK, BLOCK_DEPTH=capacity(depth, 16), **ALL_REGISTERS,
     )  # fmt: skip
     return plan
 
