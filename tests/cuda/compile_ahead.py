@@ -155,19 +155,21 @@ def cache_moves():
 
 
 def trees():
-    """A plain level and one with everything, in a small tree and in a large one."""
+    """A plain level and one with everything, and their verification, in trees of several sizes."""
     backend = backend_with()
-    xp, ops = backend.arrays, backend.trees
+    xp, ops, verification = backend.arrays, backend.trees, backend.verification
     rates = RateTable(xp.full((12,), 0.0), xp.full((2, 15, 13), 0.0))
 
     def forward(_):
-        for columns, merges in product((32, 1024), (False, True)):
+        for columns, merges in product((32, 512, 2048), (False, True)):
             tree, limits = roots(xp, 3, 16, columns), xp.arange(3)
             mask, bounds = tree.depths == 0 if merges else None, Bounds(limits, limits, limits, 64, True)
             frontier = ops.frontier(tree, bounds, width=3, first_output=0, covered=mask, starts=mask)
             tokens = xp.full((len(frontier.nodes), 4), 0)
             candidates = Candidates(tokens, xp.floats(tokens), tokens[:, :1] if merges else 0)
             ops.expand(tree, frontier, candidates, rates, first_column=1, round_number=1, merges=merges)
+            selection = verification.select(tree, limits, limits, 64, 20)
+            verification.review(tree, verification.accept(selection, selection.tokens).tokens)
 
     return forward
 

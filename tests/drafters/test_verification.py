@@ -11,8 +11,8 @@ from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.grow.seeds import Seeds
 from foredraft.drafters.grow.sequences import Sequences
-from foredraft.drafters.grow.verification import accept, review, select
 from foredraft.ops.arrays import Arrays
+from foredraft.ops.verification import VerificationOps
 
 ADDITIONS = st.lists(st.tuples(st.integers(0, 99), st.integers(0, 2), st.sampled_from([0.25, 0.5, 1.0])), max_size=12)
 REQUESTS = st.lists(st.tuples(ADDITIONS, st.integers(0, 6)), min_size=1, max_size=4)
@@ -36,7 +36,8 @@ def test_the_likeliest_nodes_are_verified_and_the_targets_path_is_accepted(xp, r
     count, free = len(drafts), np.array([slots for _, slots in requests])
     seeds, ones = Seeds(list(drafts), drafts), np.ones(count, int)
     tree = seeds.tree(count, seeds.columns + 2, seeds.depth + 1)
-    selection = select(xp, tree, Sequences(ones, 20 * ones, 7 * ones, 20 + free, ones, 0 * ones, None), max_rows, total)
+    ops, sequences = VerificationOps(xp), Sequences(ones, 20 * ones, 7 * ones, 20 + free, ones, 0 * ones, None)
+    selection = ops.select(tree, sequences.last_tokens, sequences.row_limits(xp, max_rows), max_rows, total)
 
     offered = [
         (index, node)
@@ -56,9 +57,8 @@ def test_the_likeliest_nodes_are_verified_and_the_targets_path_is_accepted(xp, r
         assert selection.parents[row] == (rows.index((index, path[:-1])) if path else -1) < row
 
     drawn = np.array([draw(*row) for row in rows])
-    _, paths = accept(xp, selection, drawn, count)
-    tokens = np.where(paths >= 0, drawn[paths], -1)
-    judged = review(xp, tree, tokens).judged
+    tokens = ops.accept(selection, drawn).tokens
+    judged = ops.review(tree, tokens).judged
     for index, draft in enumerate(drafts.values()):
         expected = (draw(index, ()),)
         while (index, expected) in verified:

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from padding import FixedShapes
 from random_trees import EDGES, check_growth
 
 from foredraft.ops import _native
@@ -11,14 +12,9 @@ from foredraft.ops.arrays import Arrays
 from foredraft.ops.cpu.trees import CpuTreeOps
 from foredraft.ops.tree import Bounds, Candidates, Ranking, RateTable, Tree, TreeOps, roots
 
-
-class PaddedArrays(Arrays):
-    on_host = False
-
-
 HOST = Arrays()
 NATIVE = CpuTreeOps(HOST)
-FORMS = {"ragged": (HOST, TreeOps), "padded": (PaddedArrays(), TreeOps), "native": (HOST, CpuTreeOps)}
+FORMS = {"ragged": (HOST, TreeOps), "padded": (FixedShapes(), TreeOps), "native": (HOST, CpuTreeOps)}
 
 
 @pytest.mark.parametrize(("xp", "form"), FORMS.values(), ids=FORMS)

@@ -14,7 +14,6 @@ from foredraft.drafters.grow.drafter import Batch, Grown, ModelDrafter
 from foredraft.drafters.grow.payoff import Numbers
 from foredraft.drafters.grow.seeds import Seeds
 from foredraft.drafters.grow.sequences import Sequences, Verified, rounded_up
-from foredraft.drafters.grow.verification import Review
 from foredraft.engine.budget import StepBudget
 from foredraft.engine.failures import Failures
 from foredraft.engine.request import Request, mean_length
@@ -28,6 +27,7 @@ from foredraft.engine.worker_thread import WorkerThread
 from foredraft.models.decoder import Decoder
 from foredraft.ops.launch import Handle
 from foredraft.ops.tree import Tree
+from foredraft.ops.verification import Review
 
 DEADLINE_SECONDS = 10.0
 """The longest that the target waits for a drafter on another thread."""

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from foredraft.drafters.grow.sequences import Sequences, Verified
-from foredraft.drafters.grow.verification import Review, accept, review, select, select_roots
 from foredraft.engine.drafting import Drafts
 from foredraft.engine.rejection import SampledChain, redraw
 from foredraft.engine.request import Request, logprobs_at
@@ -15,6 +14,7 @@ from foredraft.models.decoder import Decoder
 from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.row_arrays import RowArrays, widened
 from foredraft.ops.tree import Tree
+from foredraft.ops.verification import Review
 from foredraft.sampling.batch import BatchSampler, Logprobs, batch_sampler
 
 
@@ -42,19 +42,24 @@ class _Share(NamedTuple):
     sampled_chains: Mapping[int, SampledChain] | None
 
     def lay_out(self, target: Decoder, drafted: Tree | None) -> Layout:
-        xp = target.backend.arrays
+        xp, ops = target.backend.arrays, target.backend.verification
         sequences = self.sequences.up_to_date(xp)
         tree = drafted and (drafted if self.trees is None else drafted.take(xp, self.trees))
-        selection = select(xp, tree, sequences, self.max_rows, self.total) if tree else select_roots(xp, sequences)
+        if tree:
+            limits = sequences.row_limits(xp, self.max_rows)
+            selection = ops.select(tree, sequences.last_tokens, limits, self.max_rows, self.total)
+        else:
+            selection = ops.select_roots(sequences.last_tokens)
         requests, lengths = selection.requests, sequences.lengths[selection.requests]
+        roots = lengths - 1
         rows = sequences.rows(
             xp,
             requests,
             selection.tokens,
-            positions=lengths - 1 + selection.depths,
-            slots=xp.where(selection.real, lengths - 1 + selection.places, -1),
+            positions=roots + selection.depths,
+            slots=xp.where(selection.real, roots + selection.places, -1),
             prefixes=lengths,
-            ancestor_slots=xp.where(selection.ancestors > 0, lengths[:, None] - 1 + selection.ancestors, -1),
+            ancestor_slots=xp.where(selection.ancestors > 0, roots[:, None] + selection.ancestors, -1),
             most_rows=selection.most,
         )
 
@@ -63,8 +68,7 @@ class _Share(NamedTuple):
             if self.sampled_chains:
                 owners = xp.where(selection.real, requests, sequences.count)
                 drawn = redraw(xp, self.sampled_chains, logits, owners, drawn)
-            is_accepted, paths = accept(xp, selection, drawn, sequences.count)
-            tokens, accepted = xp.where(paths >= 0, drawn[paths], -1), (paths >= 0).sum(1) - 1
+            is_accepted, paths, tokens, accepted = ops.accept(selection, drawn)
             if tree:  # Each accepted node's keys and values move to where plain decoding would have written them.
                 target.cache.move(rows, xp.where(is_accepted & (rows.slots > rows.positions), rows.positions, -1))
             if latest := sequences.latest:
@@ -76,7 +80,7 @@ class _Share(NamedTuple):
                 accepted=accepted,
                 drafted=selection.sizes,
                 logprobs=self.sampler.logprobs(logits, xp.maximum(paths, 0).reshape(-1), owners, tokens.reshape(-1)),
-                review=review(xp, tree, tokens) if tree and self.reviews else None,
+                review=ops.review(tree, tokens) if tree and self.reviews else None,
             )
             if not states:
                 return outcome, None

@@ -14,6 +14,7 @@ from foredraft.ops.logits import Ranking
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import Rows
 from foredraft.ops.tree import TreeOps
+from foredraft.ops.verification import VerificationOps
 from foredraft.params import KVCacheDType
 from foredraft.params import Quantization as Quantization
 
@@ -239,6 +240,7 @@ class Backend(Protocol):
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
     arrays: Arrays
     trees: TreeOps
+    verification: VerificationOps
     quantizes: bool
     """Whether it has quantised matrices."""
     kv_cache_dtype: KVCacheDType

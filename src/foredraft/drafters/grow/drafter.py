@@ -13,13 +13,13 @@ from foredraft.drafters.grow.payoff import Payoff, Prices, paying, repayments
 from foredraft.drafters.grow.rates import Rates
 from foredraft.drafters.grow.seeds import Seeds
 from foredraft.drafters.grow.sequences import Sequences, Verified, rounded_up
-from foredraft.drafters.grow.verification import Review
 from foredraft.drafters.lookup.drafter import DrafterWithLookup, LookupDrafter
 from foredraft.ops.arrays import Array
 from foredraft.ops.launch import Handle
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.tree import RateTable, Tree, room_for
+from foredraft.ops.verification import Review
 from foredraft.sampling.batch import BatchSampler, batch_sampler
 
 _FREE_ROWS, _MOST_NODES = 64, 8  # On a GPU, a level has about the first number of rows, and the second for a request.

@@ -12,7 +12,6 @@ import numpy as np
 from foredraft.drafters.grow.payoff import Payoff, Prices, paying
 from foredraft.drafters.grow.seeds import Seeds
 from foredraft.drafters.grow.sequences import Sequences
-from foredraft.drafters.grow.verification import row_limits
 from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
@@ -66,7 +65,7 @@ class Growth:
         """The rows of each pass that has been charged."""
         self._ops = backend.trees
         self._rates = rates
-        self._limits = row_limits(xp, sequences, plan.max_rows)
+        self._limits = sequences.row_limits(xp, plan.max_rows)
         self._columns = 1 if isinstance(seeds, int) else seeds.tokens.shape[1]
         self._is_seeded = bool(advice.seeds) if advice else self._columns > 1
         self._round = 0

@@ -62,6 +62,10 @@ class Sequences(NamedTuple):
             unread=unread,
         )
 
+    def row_limits(self, xp: Arrays, max_rows: int) -> Array:
+        """The most draft tokens that may be verified for each sequence, given its free slots."""
+        return xp.minimum(self.capacities - self.lengths, max_rows)
+
     def paths(self, xp: Arrays, requests: Array, draft_tokens: Array) -> Paths:
         """What the samplers, which know only the tokens that the host has read, are told about some rows."""
         return Paths(

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from foredraft.drafters.grow.verification import Review
+from foredraft.ops.verification import Review
 
 _MIN_DRAFTS = 100
 _MIN_RATE = 0.15  # Even the small bundled drafters reach 0.25 to 0.55, except on scripts that they never saw.

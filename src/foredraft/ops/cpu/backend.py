@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ from foredraft.ops.protocol import (
 )
 from foredraft.ops.row_arrays import RowArrays, to_lists
 from foredraft.ops.rows import Rows
+from foredraft.ops.verification import VerificationOps
 from foredraft.params import KVCacheDType
 
 PACKING_VERSION = _native.PACKING_VERSION
@@ -81,6 +83,10 @@ class CpuBackend:
                 self._current.device = outer
 
         return enter
+
+    @cached_property
+    def verification(self) -> VerificationOps:
+        return VerificationOps(self.arrays)
 
     def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> "PackedMatrix":
         return PackedMatrix(self._device, outputs, inputs, dtype, gated)

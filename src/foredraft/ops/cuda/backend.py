@@ -14,6 +14,7 @@ from foredraft.ops.cuda.arrays import CudaArrays
 from foredraft.ops.cuda.kernels import pointwise
 from foredraft.ops.cuda.kernels.attention import MAX_HEAD_DIM
 from foredraft.ops.cuda.kernels.trees import CudaTreeOps
+from foredraft.ops.cuda.kernels.verification import CudaVerificationOps
 from foredraft.ops.cuda.launcher import Launcher
 from foredraft.ops.cuda.layout.buckets import bucket
 from foredraft.ops.cuda.matrix import CudaMatrix, FloatMatrix, QuantizedMatrix
@@ -47,6 +48,7 @@ class CudaBackend:
         self._launcher = Launcher(self._streams, graphs=graphs)
         self.arrays = CudaArrays(self._streams)
         self.trees = CudaTreeOps(self.arrays)
+        self.verification = CudaVerificationOps(self.arrays)
         self._row_invariant = row_invariant
         self._host = CpuBackend(threads)  # It quantises weights, and samples from logits that were fetched.
         self.gumbel_top_k = self._host.gumbel_top_k

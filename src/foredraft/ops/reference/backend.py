@@ -16,6 +16,7 @@ from foredraft.ops.reference import paged
 from foredraft.ops.reference.ops import TORCH_DTYPES, TorchMatrix
 from foredraft.ops.row_arrays import to_lists
 from foredraft.ops.tree import TreeOps
+from foredraft.ops.verification import VerificationOps
 from foredraft.params import KVCacheDType
 
 
@@ -26,6 +27,7 @@ class ReferenceBackend:
     prefill_rows = 256
     arrays = Arrays()
     trees = TreeOps(arrays)
+    verification = VerificationOps(arrays)
     launch = staticmethod(launch_on_host)
 
     def __init__(

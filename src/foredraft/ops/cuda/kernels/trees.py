@@ -11,7 +11,8 @@ import triton.language as tl
 from foredraft.ops.tree import FORCED, LEAST_PATH_PROB, Bounds, Candidates, Frontier, RateTable, Tree, TreeOps
 
 _FORCED, _LEAST_PATH_PROB = tl.constexpr(FORCED), tl.constexpr(LEAST_PATH_PROB)
-_ROWS, _LANES = tl.constexpr(32), tl.constexpr(16)  # a tile of nodes, by depths or by whatever else a node searches
+ROWS, LANES = tl.constexpr(32), tl.constexpr(16)
+"""A tile has so many nodes, and for each so many depths, or entries of whatever else it searches."""
 _BLOCK = tl.constexpr(256)
 
 
@@ -67,10 +68,9 @@ def _whole_tree(columns: int) -> dict[str, int]:
 
 
 @triton.jit
-def _rank_keys(path_probs, column, columns):
-    """Numbers that fall along `Tree.ranked`, or 0 for an empty column. Positive floats sort as their bits do."""
-    probs = tl.load(path_probs + column, column < columns, other=0.0)
-    return tl.where(probs > 0, (probs.to(tl.int32, bitcast=True).to(tl.int64) << 32) - column, 0)
+def rank_keys(probs, index):
+    """Numbers that sort as the probabilities do, with the lower index above in a tie. Those of 0 are not positive."""
+    return (probs.to(tl.int32, bitcast=True).to(tl.int64) << 32) - index
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def _frontier(
         is_ready = tl.load(orders + tl.maximum(tl.load(parents + column, inside, other=0), 0)) >= 0
     else:
         is_ready = tl.load(starts + top + column, inside, other=0) != 0
-    keys = _rank_keys(path_probs + top, column, columns)
+    keys = rank_keys(tl.load(path_probs + top + column, inside, other=0.0), column)
     waiting = tl.where(is_open & (is_ready | (needs_parents == 0)), keys, 0)
     expanded, own_rows, own_slots = tl.sum(is_expanded.to(tl.int32)), tl.load(rows + request), tl.load(slots + request)
     tl.debug_barrier()
@@ -117,8 +117,8 @@ def _frontier(
         waiting = tl.where(waiting == best, 0, waiting)
     tl.debug_barrier()
 
-    for start in range(0, width, _ROWS):
-        places = start + tl.arange(0, _ROWS)[:, None]
+    for start in range(0, width, ROWS):
+        places = start + tl.arange(0, ROWS)[:, None]
         entry, listed = first + places, places < width
         node = tl.load(out_nodes + entry, listed, other=0)
         tl.store(out_requests + entry, request, listed)
@@ -127,8 +127,8 @@ def _frontier(
         tl.store(out_depths + entry, tl.load(depths + node), listed)
         tl.store(out_orders + entry, tl.maximum(tl.load(orders + node), 0), listed)
         tl.store(out_parent_outputs + entry, tl.load(outputs + tl.maximum(tl.load(parents + node), 0)), listed)
-        for above in range(0, depth, _LANES):
-            level = above + tl.arange(0, _LANES)[None, :]
+        for above in range(0, depth, LANES):
+            level = above + tl.arange(0, LANES)[None, :]
             at, mask = entry * depth + level, listed & (level < depth)
             ancestor = tl.load(ancestors + (top + node) * depth + level, mask, other=0)
             tl.store(out_path_tokens + at, tl.load(tokens + ancestor, ancestor > 0, other=-1), mask)
@@ -147,11 +147,11 @@ def _expand(
     columns, depth, most, width, one_class, kinds, bins, first_column, round_number, MERGES: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0).to(tl.int64)
-    top, lanes, children = request * columns, tl.arange(0, _LANES)[None, :], width + MERGES
+    top, lanes, children = request * columns, tl.arange(0, LANES)[None, :], width + MERGES
     tokens, parents, depths, ancestors = tokens + top, parents + top, depths + top, ancestors + top * depth
     path_probs, accept_probs = path_probs + top, accept_probs + top
-    for start in range(0, most * children, _ROWS):
-        child = start + tl.arange(0, _ROWS)[:, None]
+    for start in range(0, most * children, ROWS):
+        child = start + tl.arange(0, ROWS)[:, None]
         entry, choice = request * most + tl.minimum(child // children, most - 1), child % children
         node, is_real = tl.load(nodes + entry), (tl.load(real + entry) != 0) & (child < most * children)
         token = tl.load(offered + entry * width + choice, choice < width, other=-1)
@@ -163,22 +163,22 @@ def _expand(
         if MERGES:
             hint, agreement = tl.load(hints + top + node), tl.load(agreements + top + node)
             token = tl.where(choice < width, token, hint)
-            for before in range(0, width, _LANES):
+            for before in range(0, width, LANES):
                 others = tl.load(offered + entry * width + before + lanes, before + lanes < width, other=-1)
-                token = tl.where((choice == width) & (_count(others == hint) > 0), -1, token)
+                token = tl.where((choice == width) & (count_along_rows(others == hint) > 0), -1, token)
             is_real &= agreement != _FORCED
             rate_id += tl.where(token == hint, agreement, 0)
-            for before in range(0, first_column, 4 * _LANES):
-                known = before + tl.arange(0, 4 * _LANES)[None, :]
+            for before in range(0, first_column, 4 * LANES):
+                known = before + tl.arange(0, 4 * LANES)[None, :]
                 is_same = tl.load(parents + known, known < first_column, other=-1) == node
                 is_same &= tl.load(tokens + known, known < first_column, other=-1) == token
                 found = tl.max(tl.where(is_same, known, 0), 1, keep_dims=True)
                 column = tl.where(found > 0, found, column)
         is_real &= token >= 0
         rate_id *= bins
-        for before in range(0, bins - 1, _LANES):
+        for before in range(0, bins - 1, LANES):
             is_edge = before + lanes < bins - 1
-            rate_id += _count(is_edge & ~(prob < tl.load(edges + before + lanes, is_edge, other=0.0)))
+            rate_id += count_along_rows(is_edge & ~(prob < tl.load(edges + before + lanes, is_edge, other=0.0)))
 
         accept_prob, own_depth = tl.load(rates + rate_id, is_real, other=0.0), tl.load(depths + node)
         tl.store(accept_probs + column, accept_prob, is_real)
@@ -188,7 +188,7 @@ def _expand(
         tl.store(tokens + column, token, is_new)
         tl.store(parents + column, node, is_new)
         tl.store(depths + column, own_depth + 1, is_new)
-        for above in range(0, depth, _LANES):
+        for above in range(0, depth, LANES):
             level = above + lanes
             ancestor = tl.load(ancestors + node * depth + level, level < depth, other=0)
             ancestor = tl.where(level == own_depth, column, ancestor)
@@ -202,7 +202,7 @@ def _expand(
 
 
 @triton.jit
-def _count(mask):
+def count_along_rows(mask):
     return tl.sum(mask.to(tl.int32), 1, keep_dims=True)
 
 
