@@ -50,18 +50,7 @@ class _Share(NamedTuple):
             selection = ops.select(tree, sequences.last_tokens, limits, self.max_rows, self.total)
         else:
             selection = ops.select_roots(sequences.last_tokens)
-        requests, lengths = selection.requests, sequences.lengths[selection.requests]
-        roots = lengths - 1
-        rows = sequences.rows(
-            xp,
-            requests,
-            selection.tokens,
-            positions=roots + selection.depths,
-            slots=xp.where(selection.real, roots + selection.places, -1),
-            prefixes=lengths,
-            ancestor_slots=xp.where(selection.ancestors > 0, roots[:, None] + selection.ancestors, -1),
-            most_rows=selection.most,
-        )
+        requests, rows = selection.requests, sequences.tree_rows(xp, selection, selection.places, selection.ancestors)
 
         def accept_rows(logits: Array, states: States | None) -> tuple[Outcome, Verified | None]:
             drawn = self.sampler.draw(logits, sequences.paths(xp, requests, selection.path_tokens), selection.parents)

@@ -121,19 +121,8 @@ class Growth:
         return frontier.orders, frontier.path_orders
 
     def rows(self, frontier: Frontier) -> RowArrays:
-        """A row for each node, which sees the committed tokens and its own path. A root has its token's slot."""
-        xp, lengths = self.xp, self.sequences.lengths[frontier.requests]
-        tops = lengths - 1
-        return self.sequences.rows(
-            xp,
-            frontier.requests,
-            frontier.tokens,
-            positions=tops + frontier.depths,
-            slots=xp.where(frontier.real, tops + frontier.orders, -1),
-            prefixes=lengths,
-            ancestor_slots=xp.where(frontier.path_orders > 0, tops[:, None] + frontier.path_orders, -1),
-            most_rows=frontier.most,
-        )
+        """A row for each node. The nodes take the free slots in the order in which they are expanded."""
+        return self.sequences.tree_rows(self.xp, frontier, frontier.orders, frontier.path_orders)
 
     def parent_outputs(self, frontier: Frontier) -> Array:
         return frontier.parent_outputs

@@ -8,6 +8,8 @@ import numpy as np
 from foredraft.drafters.base import Context
 from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.row_arrays import RowArrays, padded_lists
+from foredraft.ops.tree import Frontier
+from foredraft.ops.verification import Selection
 from foredraft.sampling.batch import Paths
 
 
@@ -96,6 +98,25 @@ class Sequences(NamedTuple):
             outputs=xp.arange(len(tokens)),
             most_rows=most_rows,
             transient_tables=self.transient_tables,
+        )
+
+    def tree_rows(self, xp: Arrays, nodes: Frontier | Selection, offsets: Array, path_offsets: Array) -> RowArrays:
+        """A row for each node of the sequences' trees, which sees the committed tokens and its own path.
+
+        A root has its token's slot. `offsets` [nodes] and `path_offsets` [nodes, depth] count slots from there, and the
+        second is padded with 0.
+        """
+        lengths = self.lengths[nodes.requests]
+        roots = lengths - 1
+        return self.rows(
+            xp,
+            nodes.requests,
+            nodes.tokens,
+            positions=roots + nodes.depths,
+            slots=xp.where(nodes.real, roots + offsets, -1),
+            prefixes=lengths,
+            ancestor_slots=xp.where(path_offsets > 0, roots[:, None] + path_offsets, -1),
+            most_rows=nodes.most,
         )
 
 

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from foredraft.ops.cuda.kernels.launch import ALL_REGISTERS
 from foredraft.ops.tree import FORCED, LEAST_PATH_PROB, Bounds, Candidates, Frontier, RateTable, Tree, TreeOps
 
 _FORCED, _LEAST_PATH_PROB = tl.constexpr(FORCED), tl.constexpr(LEAST_PATH_PROB)
@@ -64,7 +65,7 @@ class CudaTreeOps(TreeOps):
 def _whole_tree(columns: int) -> dict[str, int]:
     """The launch arguments for a kernel that holds a value for each column in its registers."""
     block = max(_BLOCK.value, triton.next_power_of_2(columns))
-    return {"COLUMNS": block, "num_warps": min(16, block // 128)}
+    return {"COLUMNS": block, "num_warps": min(8, block // 128)} | ALL_REGISTERS
 
 
 @triton.jit
