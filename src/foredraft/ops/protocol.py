@@ -239,14 +239,18 @@ class Backend(Protocol):
     accelerated: bool
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
     arrays: Arrays
-    trees: TreeOps
-    verification: VerificationOps
     quantizes: bool
     """Whether it has quantised matrices."""
     kv_cache_dtype: KVCacheDType
     """The format of the keys and values in its stores. `reference/paged.py` defines the 8-bit one."""
     prefill_rows: int
     """The most prompt tokens in one pass. More would take memory and gain no speed."""
+
+    @property
+    def trees(self) -> TreeOps: ...
+
+    @property
+    def verification(self) -> VerificationOps: ...
 
     def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> Matrix:
         """A gated matrix takes the gate's rows and then the up projection's."""

@@ -117,9 +117,6 @@ class Growth:
     def depths(self, frontier: Frontier) -> Array:
         return frontier.depths
 
-    def orders(self, frontier: Frontier) -> tuple[Array, Array]:
-        return frontier.orders, frontier.path_orders
-
     def rows(self, frontier: Frontier) -> RowArrays:
         """A row for each node. The nodes take the free slots in the order in which they are expanded."""
         return self.sequences.tree_rows(self.xp, frontier, frontier.orders, frontier.path_orders)
@@ -177,7 +174,7 @@ class Growth:
         scores, least = probs * (chosen & (probs >= min_path_prob)), 0
         if starts is not None:
             is_start = chosen & starts[np.arange(len(columns))[:, None], columns]
-            scores, least = scores + 2 * is_start, np.count_nonzero(is_start)
+            scores, least = scores + 2 * is_start, int(np.count_nonzero(is_start))
         if (count := np.count_nonzero(scores)) == least or not pass_share:
             return scores > 0
         best = (-scores).ravel().argsort(kind="stable")[:count]
