@@ -24,7 +24,7 @@ def count_rows(decoder):
     counts, run = [], decoder.forward
 
     def counted(rows):
-        counts.append(len(rows))
+        counts.append(len(rows.tokens))
         return run(rows)
 
     decoder.forward = counted

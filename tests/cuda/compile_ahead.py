@@ -125,7 +125,7 @@ def weight_type(dtype):
 
 
 def sampling():
-    """Every setting but a grammar, for the target's logits and for those of a draft vocabulary."""
+    """Every setting, for the target's logits and for those of a draft vocabulary."""
     backend, params = backend_with(), SamplingParams(temperature=1, top_p=0.9, presence_penalty=1, logprobs=1)
     sampler = Sampler(params, [0], seed=0, index=0, stop_tokens=(), grammar=None, backend=backend)
     batch = batch_sampler([sampler], backend, 151_936, 4)
@@ -138,6 +138,10 @@ def sampling():
         paths = Paths(ids(len(rows)), ids(len(rows), 4))
         batch.logprobs(logits, paths.requests, paths.requests, batch.draw(logits, paths, paths.requests))
         batch.top_k(logits[:, :32_000], paths, 8, vocabulary=ids(32_000))
+        constraints = [ids(len(rows), dtype=torch.int32)] * 3
+        with mock.patch.object(type(batch), "_constraints", lambda *_: constraints):
+            distributions = batch._replace(grammars=mock.Mock()).distributions(logits, paths)
+        distributions.draw_among(paths.requests, distributions.top_k(paths.requests, 8, 0.5).tokens)
 
     return forward
 

@@ -66,7 +66,7 @@ class HostSampler:
         def of_row(row: int) -> Distribution:
             own, path = logits[row, : self._vocab_size], _tokens(paths.tokens[row].tolist())
             own = own if len(own) == self._vocab_size else self._spread(own, np.arange(len(own)))
-            return self._samplers[paths.requests[row]].distribution(own, path, truncated=truncated)
+            return self._samplers[int(paths.requests[row])].distribution(own, path, truncated=truncated)
 
         return HostDistributions(of_row)
 

@@ -65,7 +65,11 @@ class DeviceDistributions:
         count: int,
     ) -> Ranks:
         """`rank` for arguments of any one shape."""
-        flat = (each.contiguous().view(-1) for each in (keys, temperatures, inverse_temperatures))
-        rows = rows if rows is None else rows.contiguous().view(-1)
-        ranks = rank(self.logits, *flat, count, rows=rows, floors=self.floors, vocabulary=self.vocabulary)
-        return Ranks(*(each.view(*keys.shape, count) for each in ranks))
+        shape, rows = (*keys.shape, count), rows if rows is None else _flat(rows)
+        draws = _flat(keys), _flat(temperatures), _flat(inverse_temperatures)
+        ranks = rank(self.logits, *draws, count, rows=rows, floors=self.floors, vocabulary=self.vocabulary)
+        return Ranks(*(each.view(shape) for each in ranks))
+
+
+def _flat(values: torch.Tensor) -> torch.Tensor:
+    return values.contiguous().view(-1)

@@ -32,7 +32,7 @@ class Distribution:
         return (self._gumbel_top_k(self._logits, self._temperature / power, key, 1, 1)[0] or [-1])[0]
 
     def draw_among(self, tokens: Sequence[int]) -> int:
-        return tokens[np.argmax(gumbel_noise(self._key, tokens) + [self.logprob(token) for token in tokens])]
+        return tokens[int(np.argmax(gumbel_noise(self._key, tokens) + [self.logprob(token) for token in tokens]))]
 
     def logprob(self, token: int) -> float:
         if token < 0 or not (logit := float(self._logits[token])) > -math.inf:

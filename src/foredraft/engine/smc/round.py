@@ -59,7 +59,7 @@ class Round(Part):
             depths=depths,
             rooms=remaining - lags,
             stop_tokens=padded_lists(stop_tokens, -1, rounded_up(xp, max(map(len, stop_tokens)))),
-            guards=self._column(lambda request: request.smc.guard),
+            guards=self._column(lambda request: request.smc.guard or 0.0),
             tables=sequences.tables,
             transient_tables=sequences.transient_tables,
         )
@@ -174,4 +174,4 @@ class Round(Part):
         return batch_sampler(samplers, backend, self._target.config.vocab_size, self._depth)
 
     def _padded(self) -> list[SMCRequest]:
-        return [*self.requests, *self.requests[-1:] * (self.size - len(self.requests))]
+        return [*self.requests, *[self.requests[-1]] * (self.size - len(self.requests))]

@@ -1,11 +1,13 @@
 """The end of a round, on the host and for the whole batch: stops, weights, resampling, and the final tokens."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from foredraft.accept.smc import Populations, total
 from foredraft.engine.request import logprobs_at
+from foredraft.engine.smc.drafter import Runs
 from foredraft.engine.smc.grid import COMMITTED, Grid
 from foredraft.engine.smc.request import Particles, SMCRequest
 from foredraft.engine.smc.scoring import Outcome, Verdict
@@ -13,22 +15,22 @@ from foredraft.ops.arrays import Array, Arrays
 from foredraft.results import SMCResult
 
 _NUMPY = Arrays()
+_Nest = TypeVar("_Nest", Grid, Particles, Runs, Verdict)
 
 
 class Selection:
     """Its arrays leave out a GPU's padding of the batch."""
 
     def __init__(self, requests: Sequence[SMCRequest], grid: Grid, particles: Particles, outcome: Outcome) -> None:
-        grid, particles, runs, verdict = (
-            nest._make([each if each is None else each[: len(requests)] for each in nest])
-            for nest in (grid, particles, outcome.runs, outcome.verdict)
-        )
+        count = len(requests)
+        grid, particles = _first(grid, count), _first(particles, count)
+        runs, verdict = _first(outcome.runs, count), _first(outcome.verdict, count)
         self._requests, self._particles, self._reports = requests, particles, dict[int, SMCResult]()
         self._populations = Populations(particles.log_weights, grid.widths, np.array([r.banked for r in requests]))
         grid = grid._replace(tokens=runs.tokens, slots=runs.slots, reach=runs.reach)
         is_draft = grid.distinct_drafts(_NUMPY)
         self._drafted, self._deepest = is_draft.sum((1, 2)).tolist(), is_draft.any(1).sum(1).tolist()
-        self._bonus_logprobs = np.full(grid.reach.shape, None)
+        self._bonus_logprobs: Array = np.full(grid.reach.shape, None)
         for index, request in enumerate(requests):
             if request.params.logprobs is not None:
                 self._note_logprobs(index, grid, verdict, outcome)
@@ -172,3 +174,7 @@ class Selection:
         slots = self._particles.slots
         highest = slots.max(1, keepdims=True)
         return (((slots == highest) | (slots[:, :, :1] < 0)) & (highest >= 0)).all(1).sum(1)
+
+
+def _first(nest: _Nest, count: int) -> _Nest:
+    return nest._make([each if each is None else each[:count] for each in nest])
