@@ -139,7 +139,7 @@ def sampling():
         batch.logprobs(logits, paths.requests, paths.requests, batch.draw(logits, paths, paths.requests))
         batch.top_k(logits[:, :32_000], paths, 8, vocabulary=ids(32_000))
         constraints = [ids(len(rows), dtype=torch.int32)] * 3
-        with mock.patch.object(type(batch), "_constraints", lambda *_: constraints):
+        with mock.patch.object(type(batch), "_constraints", return_value=constraints):
             distributions = batch._replace(grammars=mock.Mock()).distributions(logits, paths)
         distributions.draw_among(paths.requests, distributions.top_k(paths.requests, 8, 0.5).tokens)
 

@@ -177,4 +177,4 @@ class Selection:
 
 
 def _first(nest: _Nest, count: int) -> _Nest:
-    return nest._make([each if each is None else each[:count] for each in nest])
+    return type(nest)(*[each if each is None else each[:count] for each in nest])
