@@ -1,5 +1,6 @@
 import os
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 from tiny import save_tiny_model
 from training import train
 
+from foredraft.engine import modes
 from foredraft.ops import _native
 from foredraft.ops.cpu.backend import CpuBackend
 
@@ -26,6 +28,13 @@ def interruptible():
 def own_cache(tmp_path_factory):
     """The user's cache may hold cost curves and registered drafters, which would change what `auto` does."""
     with mock.patch.dict(os.environ, FOREDRAFT_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def untimed_steps():
+    """No drafter pays on a tiny model, so by the real clock the engine would soon stop drafting."""
+    with mock.patch.object(modes, "time", SimpleNamespace(perf_counter=lambda: 0.0)):
         yield
 
 

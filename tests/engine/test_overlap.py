@@ -10,7 +10,7 @@ from engines import ScriptedDrafter, assert_idle, engine_of, fix_costs, greedy, 
 
 from foredraft import LLM
 from foredraft.engine import drafting
-from foredraft.engine.costs import CostCurve
+from foredraft.engine.costs import CostCurve, Load
 
 PROMPT = list(b"once")
 
@@ -170,7 +170,7 @@ def test_auto_overlaps_only_where_the_costs_say_that_it_wins(target, monkeypatch
 
     for _ in range(10):  # the target turns out to be slower beside the drafter than was hoped
         monkeypatch.undo()
-        engine_of(own_cores).speculation.overlapped.planner.target.observe(20, 2.0)
+        engine_of(own_cores).speculation.overlapped.planner.target.observe(20, 2.0, Load(4))
     monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
     assert overlapped_share(own_cores) == 0
 

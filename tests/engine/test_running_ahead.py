@@ -4,10 +4,14 @@ import random
 from dataclasses import replace
 
 import pytest
-from engines import assert_idle, engine_of, greedy, outcome
+from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from padding import pad_like_a_gpu
 
 from foredraft import LLM, SamplingParams, StructuredOutputsParams
+from foredraft.engine.budget import Mode
+from foredraft.engine.costs import CostCurve
+from foredraft.engine.modes import MeasuredModes
+from foredraft.engine.overlap import Overlap
 from foredraft.engine.trees import Trees
 
 PROMPTS = ["a", "the cat and the dog and the cat and the", "0123456789" * 9]
@@ -115,3 +119,22 @@ def test_random_arrivals_and_aborts(load, expected, method, seed):
     results = [(piece.result, case) for request, case in requests for piece in request.outbox if piece.result]
     assert len(results) > 15
     assert all(outcome(result) == expected[case] for result, case in results)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("method", ["auto", "lookup"])
+def test_the_mode_may_change_at_any_step(target, expected, monkeypatch, method, overlaps):
+    def choose(self, load, *, has_tokens=True, has_prompts=False):
+        ahead = Mode.MODEL if method == "auto" else Mode.PLAIN
+        return dice.choice([Mode.PLAIN, ahead, Mode.LOOKUP if has_tokens else ahead])
+
+    dice = random.Random(0)
+    pad_like_a_gpu(monkeypatch)
+    fix_costs(monkeypatch, *(CostCurve({1: cost, 500: cost}) for cost in (1, 0.01)))
+    monkeypatch.setattr(MeasuredModes, "choose", choose)
+    monkeypatch.setattr(Overlap, "_should_overlap", lambda *_: overlaps)
+    with LLM(target, method=method, draft=target if method == "auto" else None, threads=2, max_batch=4) as llm:
+        results = llm.generate(*map(list, zip(*CASES, strict=True)))
+        assert list(map(outcome, results)) == expected
+        assert sum(result.stats.accepted for result in results) > (200 if method == "auto" else 10)
+        assert_idle(llm)

@@ -2,6 +2,8 @@
 
 PRIOR_WEIGHT, RATE_WINDOW = 16, 256
 """An acceptance rate's prior is worth the first number of samples, and the rate remembers about the second."""
+DOUBTED_WEIGHT = 2
+_LEAST_CALLS = 24
 
 
 class Average:
@@ -13,9 +15,13 @@ class Average:
         self._window = window
 
     def add(self, total: float, count: float = 1) -> None:
-        """Add `count` samples, whose sum is `total`."""
-        self._weight = min(self._weight + count, self._window)
+        """Add `count` samples, whose sum is `total`. However many come at once, earlier calls are remembered too."""
+        self._weight = min(self._weight + count, max(self._window, _LEAST_CALLS * count))
         self.value += (total - count * self.value) / max(self._weight, count)
+
+    def doubt(self) -> None:
+        """Let the samples so far count for no more than `DOUBTED_WEIGHT` new ones."""
+        self._weight = min(self._weight, DOUBTED_WEIGHT)
 
 
 class RateCorrection:
@@ -38,6 +44,11 @@ class RateCorrection:
         share = (1 - kept) / 0.01 / count if count else 0.0
         self._hits = kept * self._hits + share * hits
         self._expected = kept * self._expected + share * expected
+
+    def doubt(self) -> None:
+        """Let the samples so far count for no more than `DOUBTED_WEIGHT` expected hits."""
+        kept = DOUBTED_WEIGHT / max(self._expected, DOUBTED_WEIGHT)
+        self._hits, self._expected = kept * self._hits, kept * self._expected
 
 
 class AcceptanceRate:

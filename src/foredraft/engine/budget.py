@@ -8,8 +8,9 @@ where T is the target's cost curve, `rows` is the size of the pass without draft
 that the engine has recently generated at this load. T also grows with the length of the sequences' contexts.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from itertools import accumulate
 from typing import Any
 
@@ -18,15 +19,27 @@ from numpy.typing import NDArray
 
 from foredraft.drafters.acceptance import Average
 from foredraft.drafters.draft import Draft
-from foredraft.drafters.grow.payoff import Numbers
+from foredraft.drafters.grow.payoff import Numbers, steady_choice
 from foredraft.engine.costs import CostCurve, Load
 from foredraft.engine.scheduler import FIXED_DRAFT_ROWS
 
-_PROBE_SHARE = 0.015  # This fraction of the time may go to trying a drafter that does not pay.
+_PROBE_SHARE = 0.005  # This fraction of the time may go to trying a drafter that does not pay.
 _MIN_PATH_PROB = 0.02  # A less likely draft token is not worth its bookkeeping, even if its row is free.
 _HIDDEN_PRICE = 0.25  # Overlapped drafting costs this fraction of its time, as it takes bandwidth from the target.
 _RESTING_PRICE = 0.8  # When a row costs this many tokens, what drafting could gain does not cover its bookkeeping.
 _FORECAST_DEPTH = 8
+_FADE_STEPS = 64  # The cost curves' corrections for a kind of load fade once in so many of its steps.
+
+
+class Mode(Enum):
+    """What a step drafts with. `engine.modes` chooses it."""
+
+    PLAIN = auto()
+    """Nothing but the tokens that a grammar forces."""
+    MODEL = auto()
+    """Only a model on the back end, which needs nothing from the host."""
+    LOOKUP = auto()
+    """Also lookup, or any other drafter on the host, which must have read the latest tokens."""
 
 
 class StepBudget:
@@ -38,6 +51,12 @@ class StepBudget:
     is_priced = False
     pass_seconds = 0.0
     """The predicted duration of the target's pass, with the draft tokens that were selected."""
+    expected_accepted = 0.0
+    """How many of those tokens should be accepted."""
+    has_probed = False
+
+    def __init__(self, mode: Mode = Mode.LOOKUP) -> None:
+        self.mode = mode
 
     def min_path_prob(self, drafts: Sequence[Draft]) -> float:
         return self.least_path_prob(_path_probs(drafts))
@@ -68,8 +87,8 @@ class StepBudget:
         return max(1, FIXED_DRAFT_ROWS // max(1, drafts))
 
     def is_resting(self) -> bool:
-        """Whether rows are so dear that the drafter should not even be called."""
-        return False
+        """Whether the drafter should not even be called."""
+        return self.mode is Mode.PLAIN
 
     def finish_drafting(self, seconds: float) -> None:
         """Report how long the drafter took in all, with whatever it did between the passes that it charged."""
@@ -81,7 +100,7 @@ class StepBudget:
         """Note that a pass of the target over n rows will take `seconds(n)` longer than usual."""
 
     def select(self, path_probs: Numbers) -> int:
-        """How many of the draft tokens with these probabilities to verify, the likeliest first."""
+        """How many rows to give the draft tokens with these probabilities, the likeliest first."""
         return int(np.count_nonzero(path_probs))
 
     def finish(self, seconds: float) -> None:
@@ -91,55 +110,73 @@ class StepBudget:
 class Planner:
     """Gives each step its budget. This base class knows no costs, and its budgets price nothing."""
 
-    def begin(self, sequences: int, rows: int, *, context: float = 0, hidden_seconds: float = 0.0) -> StepBudget:
-        """The budget of a pass that has `rows` rows without drafts, with time priced at a load of `sequences`.
+    def begin(self, load: Load, rows: int, mode: Mode = Mode.LOOKUP, *, hidden_seconds: float = 0.0) -> StepBudget:
+        """The budget of a pass that has `rows` rows without drafts, with time priced at this load.
 
-        `context` is the sequences' mean length. The first `hidden_seconds` of its drafting overlap with an earlier
-        pass of the target.
+        The first `hidden_seconds` of its drafting overlap with an earlier pass of the target.
         """
-        return StepBudget()
+        return StepBudget(mode)
 
-    def best_rate(self, requests: float, accuracy: float, *, overlapped: bool) -> float:
-        """The tokens a second to expect from verifying this many chains at once, at their best depth."""
+    def best_rate(self, load: Load, accuracy: float, *, overlapped: bool) -> float:
+        """The tokens a second to expect from verifying a chain for each sequence at once, at their best depth."""
         return 0.0
+
+    def age(self, load: Load) -> None:
+        """Count a step at this load."""
 
 
 class MeasuredPlanner(Planner):
     """Prices rows and drafter passes from the two models' cost curves and the engine's recent throughput."""
 
-    def __init__(self, target: CostCurve, drafter: CostCurve | None) -> None:
+    def __init__(
+        self, target: CostCurve, drafter: CostCurve | None, padded: Callable[[int], int] | None = None
+    ) -> None:
+        """`padded` is `Backend.padded`, if the target's back end pads its passes."""
         self.target = target
         self.drafter = drafter
+        self.padded = padded
         self.probe_seconds = 0.0
-        # For each power of two of the batch size: recent steps' expected tokens and time, relative to a plain step's.
-        self._recent: dict[int, tuple[Average, Average]] = defaultdict(
+        self.last_sizes: dict[int, int] = {}
+        """For each padded size of a pass without drafts, the size that it last had with them."""
+        self._steps = Counter[tuple[int, int]]()
+        # For each kind of load: recent steps' expected tokens and time, relative to a plain step's.
+        self._recent: dict[tuple[int, int], tuple[Average, Average]] = defaultdict(
             lambda: (Average(1, weight=1, window=32), Average(1, weight=1, window=32))
         )
 
-    def begin(self, sequences: int, rows: int, *, context: float = 0, hidden_seconds: float = 0.0) -> StepBudget:
-        return _MeasuredBudget(self, sequences, rows, Load(sequences, context), hidden_seconds)
+    def begin(self, load: Load, rows: int, mode: Mode = Mode.LOOKUP, *, hidden_seconds: float = 0.0) -> StepBudget:
+        return _MeasuredBudget(self, load, rows, mode, hidden_seconds)
 
-    def best_rate(self, requests: float, accuracy: float, *, overlapped: bool) -> float:
+    def best_rate(self, load: Load, accuracy: float, *, overlapped: bool) -> float:
         def seconds(depth: int) -> float:
-            drafting = depth * self.drafter(requests) if self.drafter else 0.0
-            verifying = self.target(requests * (1 + depth))
+            drafting = depth * self.drafter(load.sequences, load) if self.drafter else 0.0
+            verifying = self.target(load.sequences * (1 + depth), load)
             return max(drafting, verifying) if overlapped else drafting + verifying
 
         accepted = accumulate(accuracy**depth for depth in range(_FORECAST_DEPTH + 1))
-        return max(requests * tokens / seconds(depth) for depth, tokens in enumerate(accepted))
+        return max(load.sequences * tokens / seconds(depth) for depth, tokens in enumerate(accepted))
 
-    def rate(self, sequences: int, plain_seconds: float) -> float:
-        """The tokens a second that the engine has lately been making with about this many sequences.
+    def age(self, load: Load) -> None:
+        self._steps[load.kind] += 1
+        if self._steps[load.kind] % _FADE_STEPS == 0:
+            if self.drafter:
+                self.drafter.fade(load, self.target)
+            self.target.fade(load)
 
-        `plain_seconds` is how long their pass would take without drafts.
-        """
-        tokens, time = self._recent[sequences.bit_length()]
-        return max(1, tokens.value / time.value) * sequences / plain_seconds
+    def speedup(self, load: Load) -> float:
+        """How many times as fast as plain decoding the passes have lately made tokens at this load, and at least 1."""
+        tokens, time = self._recent[load.kind]
+        return max(1, tokens.value / time.value)
 
-    def record(self, sequences: int, plain_seconds: float, expected_tokens: float, seconds: float) -> None:
+    def has_dear_rows(self, load: Load) -> bool:
+        """Whether one more row costs so many tokens that no drafter could pay."""
+        plain, one_more = (self.target(load.sequences + more, load) for more in (0, 1))
+        return self.speedup(load) * load.sequences * (one_more / plain - 1) > _RESTING_PRICE
+
+    def record(self, load: Load, plain_seconds: float, expected_accepted: float, seconds: float) -> None:
         """Add a step to the recent throughput, and a share of its time to the allowance for probes."""
-        tokens, time = self._recent[sequences.bit_length()]
-        tokens.add(expected_tokens / sequences)
+        tokens, time = self._recent[load.kind]
+        tokens.add(1 + expected_accepted / load.sequences)
         time.add(seconds / plain_seconds)
         self.probe_seconds += _PROBE_SHARE * seconds
 
@@ -153,21 +190,23 @@ class _MeasuredBudget(StepBudget):
 
     is_priced = True
 
-    def __init__(self, planner: MeasuredPlanner, sequences: int, rows: int, load: Load, hidden_seconds: float) -> None:
+    def __init__(self, planner: MeasuredPlanner, load: Load, rows: int, mode: Mode, hidden_seconds: float) -> None:
+        super().__init__(mode)
         self._planner = planner
-        self._sequences = sequences
         self._rows = rows
         self._hidden_seconds = hidden_seconds
         self._load = load
         self._extra_seconds: Callable[[int], float] | None = None
-        self._plain_seconds = self.pass_seconds = planner.target(sequences, load)
-        self._rate = planner.rate(sequences, self._plain_seconds)
+        self._plain_seconds = self.pass_seconds = planner.target(self._padded(int(load.sequences)), load)
+        self._rate = planner.speedup(load) * load.sequences / self._plain_seconds
         self._charges: list[tuple[int, float]] = []
         self._known_prices = np.zeros(1)
         self._drafting_seconds = 0.0
-        self._selected: Numbers = np.zeros(0)
+        self._draft_rows = 0
 
     def least_path_prob(self, path_probs: Numbers) -> float:
+        if self.mode is Mode.PLAIN:
+            return 1.0
         chosen = self._worth_rows(path_probs)
         prices = self._row_prices(len(chosen) + 1)
         next_row = float(prices[-1] - prices[-2])
@@ -188,7 +227,7 @@ class _MeasuredBudget(StepBudget):
         planner = self._planner
         if planner.drafter is None or planner.probe_seconds < planner.drafter(rows, self._load):
             return False
-        planner.probe_seconds = 0.0
+        planner.probe_seconds, self.has_probed = 0.0, True
         return True
 
     def charge(self, rows: int, seconds: float | None = None) -> None:
@@ -202,7 +241,7 @@ class _MeasuredBudget(StepBudget):
         return FIXED_DRAFT_ROWS
 
     def is_resting(self) -> bool:
-        return float(self._row_prices(1)[1]) > _RESTING_PRICE
+        return super().is_resting() or float(self._row_prices(1)[1]) > _RESTING_PRICE
 
     def finish_drafting(self, seconds: float) -> None:
         """Each pass takes its share of the time between passes, so that the drafter's curve prices that too."""
@@ -219,16 +258,38 @@ class _MeasuredBudget(StepBudget):
         self._extra_seconds, self._known_prices = seconds, np.zeros(1)
 
     def select(self, path_probs: Numbers) -> int:
-        self._selected = self._worth_rows(path_probs)
-        self.pass_seconds = self._pass(self._rows + len(self._selected))
-        return len(self._selected)
+        chosen = self._fill_bucket(path_probs) if self._planner.padded else self._worth_rows(path_probs)
+        self.expected_accepted, self._draft_rows = float(chosen.sum()), len(chosen)
+        self.pass_seconds = self._pass(self._pass_rows())
+        return len(chosen)
 
     def finish(self, seconds: float) -> None:
-        expected = self._sequences + float(self._selected.sum())
-        self._planner.record(self._sequences, self._plain_seconds, expected, self.pass_seconds + self._drafting_seconds)
-        rows, target = self._rows + len(self._selected), self._planner.target
-        if seconds > 0:
-            target.observe(rows, seconds * target(rows, self._load) / self._pass(rows), self._load)
+        planner, load, rows = self._planner, self._load, self._pass_rows()
+        planner.record(load, self._plain_seconds, self.expected_accepted, self.pass_seconds + self._drafting_seconds)
+        planner.target.observe(rows, seconds * planner.target(rows, load) / self._pass(rows), load)
+
+    def _padded(self, rows: int) -> int:
+        return self._planner.padded(rows) if self._planner.padded else rows
+
+    def _pass_rows(self) -> int:
+        """The size of the target's pass. The sequences are padded first, and then their rows."""
+        return self._padded(self._padded(self._rows) + self._draft_rows)
+
+    def _fill_bucket(self, path_probs: Numbers) -> Numbers:
+        """As `_worth_rows`, for a pass that is padded. Each size is a graph, so the last is kept if nearly as good."""
+        best, sizes = _likeliest(path_probs), [base := self._padded(self._rows)]
+        while sizes[-1] < base + min(len(best), FIXED_DRAFT_ROWS):
+            sizes.append(self._padded(sizes[-1] + 1))
+        counts, seconds = np.array(sizes) - base, np.array(list(map(self._pass, sizes)))
+        gains = np.concatenate([[0.0], best.cumsum()])[np.minimum(counts, len(best))]
+        last = self._planner.last_sizes.get(base, base)
+        # A larger pass than these draft tokens need has the same gain, and is worth keeping if its rows are free.
+        if last > sizes[-1]:
+            sizes, gains, seconds = [*sizes, last], np.append(gains, gains[-1]), np.append(seconds, self._pass(last))
+        size = steady_choice(sizes, gains - self._rate * (seconds - seconds[0]), last)
+        if size > base:
+            self._planner.last_sizes[base] = size
+        return np.pad(best, (0, size - base))[: size - base]
 
     def _pass(self, rows: int) -> float:
         return self._planner.target(rows, self._load) + (self._extra_seconds(rows) if self._extra_seconds else 0.0)
@@ -251,9 +312,13 @@ class _MeasuredBudget(StepBudget):
 
     def _worth_rows(self, path_probs: Numbers) -> Numbers:
         """The highest of the probabilities, as many as maximise their sum less the price of their rows."""
-        best = np.sort(path_probs[path_probs >= _MIN_PATH_PROB])[::-1]
+        best = _likeliest(path_probs)
         profits = best.cumsum() - self._row_prices(len(best))[1:]
         return best[: profits.argmax() + 1] if len(best) and profits.max() > 0 else best[:0]
+
+
+def _likeliest(path_probs: Numbers) -> Numbers:
+    return np.sort(path_probs[path_probs >= _MIN_PATH_PROB])[::-1]
 
 
 def _path_probs(drafts: Sequence[Draft]) -> Numbers:

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -27,7 +27,7 @@ _SECONDS = 2.0  # Once there have been two rounds, no further round starts after
 _PROBE, _ACCELERATED_PROBE = (16, 4096), (64, 16384)
 _PROBE_BYTES = 512 << 20  # The context is shorter if its keys and values would take more than this.
 
-_LARGEST_ERROR, _LARGEST_STEP, _LEARNING_RATE = 2.0, 0.06, 0.2
+_LARGEST_ERROR, _LARGEST_STEP, _LEARNING_RATE, _FADE = 2.0, 0.06, 0.2, 0.15
 
 # Timings are refuted when this many real passes in a row take less than this fraction of the time that they predict.
 _REFUTING_PASSES, _REFUTING_RATIO = 8, 0.8
@@ -47,8 +47,24 @@ class Load(NamedTuple):
     sequences: float = 0
     context: float = 0
 
+    @property
+    def kind(self) -> tuple[int, int]:
+        """Loads of one kind share what is learnt. They differ by under 2 times in sequences, and 4 times in context."""
+        return (math.ceil(self.sequences) - 1).bit_length(), ((int(self.context) >> 10).bit_length() + 1) // 2
+
 
 NO_LOAD, NO_ATTENTION = Load(), AttentionCost()
+
+
+class _Fit:
+    """What the real passes under one kind of load have shown."""
+
+    def __init__(self, timings: Sequence[float]) -> None:
+        self.shape = list(timings)
+        self.restart(1.0)
+
+    def restart(self, level: float) -> None:
+        self.level, self.levels, self.is_fresh = level, deque([level] * 3, maxlen=15), False
 
 
 class CostCurve:
@@ -57,6 +73,9 @@ class CostCurve:
     The shape starts as the timings, and is linear between the timed row counts. Real passes correct both factors. The
     level is the median ratio of recent passes to their predictions, so one slow pass cannot move it, and it is also
     multiplied by the level of the `parent`. What the level does not explain slowly moves the shape near that size.
+
+    Each kind of load has corrections of its own, so that none can spoil the prices for another. `NO_LOAD` stands for
+    the load of the latest real pass.
 
     `on_refuted` is called, once, if real passes are so much faster than the timings that the machine must have been
     busy when those were taken. A context counts for no more than `window` tokens.
@@ -78,35 +97,50 @@ class CostCurve:
         # A larger pass is bound by arithmetic, so its time should be proportional to its rows.
         seconds = {**seconds, **{factor * largest: factor * seconds[largest] for factor in (2, 4)}}
         self._rows = sorted(seconds)
-        self._timings = [seconds[rows] for rows in self._rows]
-        self._shape = self._timings[:]
-        self._levels = deque([1.0] * 3, maxlen=15)
-        self._level = 1.0
+        self._timings = timings = [seconds[rows] for rows in self._rows]
+        self._fits: dict[tuple[int, int], _Fit] = defaultdict(lambda: _Fit(timings))
+        self._latest = _Fit(timings)
         self._fast_passes = 0
 
     def __call__(self, rows: float, load: Load = NO_LOAD) -> float:
-        return self._level * self._inherited_level() * self._predict(self._shape, rows, load)
+        return self._level(load) * self._predict(self._fit(load).shape, rows, load)
 
     def many(self, rows: NDArray[np.number], load: Load = NO_LOAD) -> NDArray[np.float64]:
         """The same for each of these numbers of rows."""
         per_sequence, per_row = self._attention
         attending = min(load.context, self._window) * (per_sequence * np.minimum(load.sequences, rows) + per_row * rows)
-        products = np.interp(rows, self._rows, self._shape) * np.maximum(1, rows / self._rows[-1])
-        return np.asarray(self._level * self._inherited_level() * (products + attending))
+        products = np.interp(rows, self._rows, self._fit(load).shape) * np.maximum(1, rows / self._rows[-1])
+        return np.asarray(self._level(load) * (products + attending))
+
+    def timing(self, rows: float, load: Load) -> float:
+        """The prediction without any corrections."""
+        return self._predict(self._timings, rows, load)
 
     def observe(self, rows: int, seconds: float, load: Load = NO_LOAD) -> None:
         """Correct the curve with the duration of a real pass, unless that is 0 or NaN."""
         if not seconds > 0:
             return
-        self._levels.append(seconds / self._predict(self._shape, rows, load) / self._inherited_level())
-        self._level = statistics.median(self._levels)
-        self._reshape(rows, self._levels[-1] / self._level)
+        fit = self._latest = self._fit(load)
+        fit.levels.append(fit.level * seconds / self(rows, load))
+        fit.level, fit.is_fresh = statistics.median(fit.levels), True
+        self._reshape(fit.shape, rows, fit.levels[-1] / fit.level)
         if self._on_refuted and rows <= self._largest_timed:
-            is_fast = seconds < _REFUTING_RATIO * self._predict(self._timings, rows, load)
+            is_fast = seconds < _REFUTING_RATIO * self.timing(rows, load)
             self._fast_passes = self._fast_passes + 1 if is_fast else 0
             if self._fast_passes == _REFUTING_PASSES:
                 self._on_refuted()
                 self._on_refuted = None
+
+    def fade(self, load: Load, like: "CostCurve | None" = None) -> None:
+        """Move the shape back towards the timings, and a level that no pass has confirmed towards `like`'s, or 1.
+
+        A pass that seems too costly would otherwise never run again to correct them.
+        """
+        fit = self._fit(load)
+        fit.shape = [own + _FADE * (timing - own) for own, timing in zip(fit.shape, self._timings, strict=True)]
+        if not fit.is_fresh:
+            fit.restart(math.sqrt(fit.level * (like._fit(load).level if like else 1)))
+        fit.is_fresh = False
 
     def on_share(self, share: float) -> "CostCurve":
         """An optimistic curve for this fraction of the cores, on which only arithmetic slows and not memory."""
@@ -116,8 +150,17 @@ class CostCurve:
         attention = self._attention._replace(per_row=self._attention.per_row / share)
         return CostCurve(seconds, self, attention=attention, window=self._window)
 
-    def _inherited_level(self) -> float:
-        return self._parent._level if self._parent else 1.0
+    def slowed(self, factor: float) -> "CostCurve":
+        """A curve that starts at so many times this one, and has corrections of its own."""
+        seconds = {rows: factor * self.timing(rows, NO_LOAD) for rows in self._rows if rows <= self._largest_timed}
+        attention = AttentionCost(*(factor * each for each in self._attention))
+        return CostCurve(seconds, self, attention=attention, window=self._window)
+
+    def _fit(self, load: Load) -> _Fit:
+        return self._fits[load.kind] if load.sequences else self._latest
+
+    def _level(self, load: Load) -> float:
+        return self._fit(load).level * (self._parent._level(load) if self._parent else 1.0)
 
     def _predict(self, seconds: Sequence[float], rows: float, load: Load) -> float:
         per_sequence, per_row = self._attention
@@ -133,11 +176,11 @@ class CostCurve:
         low, high = self._rows[above - 1], self._rows[above]
         return above, (rows - low) / (high - low)
 
-    def _reshape(self, rows: int, ratio: float) -> None:
+    def _reshape(self, shape: list[float], rows: int, ratio: float) -> None:
         """Move the shape a small step towards a pass that took `ratio` times its prediction, and keep it rising."""
         if not 1 / _LARGEST_ERROR < ratio < _LARGEST_ERROR:  # The machine was busy, or has just changed its speed.
             return
-        shape, step = self._shape, min(max(ratio - 1, -_LARGEST_STEP), _LARGEST_STEP) * _LEARNING_RATE
+        step = min(max(ratio - 1, -_LARGEST_STEP), _LARGEST_STEP) * _LEARNING_RATE
         above, weight = self._locate(min(rows, self._rows[-1]))
         for index, share in ((above - 1, 1 - weight), (above, weight)):
             timing = self._timings[index]

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,10 +12,11 @@ from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context, FinishedText, VerifiedTokens
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.grow.drafter import Batch, Grown, ModelDrafter
-from foredraft.drafters.grow.payoff import Numbers
+from foredraft.drafters.grow.payoff import Numbers, Payoff
 from foredraft.drafters.grow.seeds import Seeds
 from foredraft.drafters.grow.sequences import Sequences, Verified, rounded_up
-from foredraft.engine.budget import StepBudget
+from foredraft.engine.budget import Mode, StepBudget
+from foredraft.engine.costs import Load
 from foredraft.engine.failures import Failures
 from foredraft.engine.request import Request, mean_length
 from foredraft.engine.scheduler import Scheduler
@@ -75,7 +77,7 @@ class Drafting:
         self._job: Drafts | None = None
         self._must_forget = False
         self._worker = WorkerThread("foredraft-drafter")
-        self._last_path_probs: Numbers | None = None
+        self._last_path_probs = Payoff().chain(1 + speculation.max_depth)[None]
         self._is_queued = bool(self.model and not self.model.backend.arrays.on_host)  # Its launches return at once.
         if self.model:
             self.model.open_seats(1 + scheduler.max_batch)
@@ -114,7 +116,7 @@ class Drafting:
             budget=budget,
             max_rows=max_rows,
             tables={request: request.table for request in (*drafting, *prefills, *particles)},
-            on_host=self._host_drafts(drafting, max_rows),
+            on_host=self._host_drafts(drafting, max_rows, budget.mode),
             round=smc_round,
         )
         if not (job.tables and is_free):
@@ -124,12 +126,14 @@ class Drafting:
         for request in job.tables:
             request.show_to_drafter(prefills.get(request, 0), copies_pages=on_thread)
         load, contexts = self._scheduler.load, [request.context for request in drafting]
+        # On a GPU, only what runs beside the target's pass needs a stream of its own.
+        place = nullcontext if self._is_queued and not in_background else placement.drafter
 
         def work() -> None:
             try:
-                with placement.drafter(), self._timeline.span("drafter", "prompt" if prefills else "draft", job.tables):
+                with place(), self._timeline.span("drafter", "prompt" if prefills else "draft", job.tables):
                     if prefills:
-                        prices = placement.planner.begin(load, load, context=mean_length(prefills))
+                        prices = placement.planner.begin(Load(load, mean_length(prefills)), load, budget.mode)
                         speculation.drafter.read_prompts([request.context for request in prefills], prices)
                     if contexts:
                         self._draft(job, contexts, uses_model=not resting)
@@ -178,7 +182,7 @@ class Drafting:
             slots = {request: request.table.capacity - request.slots for request in requests}
             limits = np.array([slots.get(request, 0) for request in drafts.requests])
             probs = drafts.tree.read().path_probs[: len(limits)]
-        elif self._last_path_probs is not None and drafts.budget.is_priced:
+        elif drafts.budget.is_priced:
             probs = np.resize(self._last_path_probs, (len(drafts.grown.order.contexts), self._last_path_probs.shape[1]))
             limits = np.full(len(probs), drafts.max_rows)
         else:
@@ -244,10 +248,10 @@ class Drafting:
             return depth
         return min(depth, table.capacity - length)
 
-    def _host_drafts(self, depths: Mapping[Request, int], max_rows: int) -> dict[Context, Draft]:
+    def _host_drafts(self, depths: Mapping[Request, int], max_rows: int, mode: Mode) -> dict[Context, Draft]:
         """Empty drafts for a drafter that proposes on the host, and for the tokens that grammars force."""
         drafter, drafts = self._speculation.drafter, {}
-        reads_tokens, takes_forced = drafter.reads_tokens, drafter.takes_forced
+        reads_tokens, takes_forced = mode is Mode.LOOKUP and drafter.reads_tokens, drafter.takes_forced
         for request, depth in depths.items():
             if (grammar := request.sampler.grammar) or reads_tokens:
                 rows = min(max_rows, request.table.capacity - len(request.tokens))

@@ -7,10 +7,12 @@ preemptions need no bookkeeping and the halves even out by themselves.
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from foredraft.engine.request import Request
+from foredraft.engine.budget import Mode
+from foredraft.engine.costs import Load
+from foredraft.engine.request import Request, mean_length
 from foredraft.engine.speculation import Speculation
 
-_MARGIN = 1.1  # Overlap starts once it is predicted to be this much faster, and goes on while it is faster at all.
+_MARGIN = 1.05  # Overlap starts once it is predicted to be this much faster, and goes on while it is faster at all.
 _FORECAST_STEPS = 8  # While the number of requests stays the same, the choice is made again after so many steps.
 
 
@@ -40,24 +42,26 @@ class Overlap:
         self._overlapping = False
         self._count = self._steps = 0
 
-    def arrange(self, decoding: Sequence[Request], held: Sequence[Request]) -> Turn:
+    def arrange(self, decoding: Sequence[Request], held: Sequence[Request], mode: Mode) -> Turn:
         """`held` were drafted during the last pass. Requests that want no drafts are in every pass."""
         requests, drafted = [request for request in decoding if request.params.speculate], set(held)
         self._steps += 1
         if len(requests) != self._count or self._steps % _FORECAST_STEPS == 0:
             self._count = len(requests)
-            self._overlapping = self._count > 1 and self._should_overlap(self._count)
-        if not self._overlapping and drafted.isdisjoint(requests):
+            self._overlapping = self._count > 1 and self._should_overlap(Load(self._count, mean_length(requests)))
+        overlaps = self._overlapping and mode is not Mode.PLAIN
+        if not overlaps and drafted.isdisjoint(requests):
             return Turn(decoding)
         verify, meanwhile = take_turns(requests, drafted)
         others = [request for request in decoding if not request.params.speculate]
-        return Turn([*verify, *others], meanwhile if self._overlapping else ())
+        return Turn([*verify, *others], meanwhile if overlaps else ())
 
-    def _should_overlap(self, count: int) -> bool:
+    def _should_overlap(self, load: Load) -> bool:
         speculation = self._speculation
         if speculation.overlapped is None or speculation.always_overlap:
             return speculation.always_overlap
-        accuracy = self._accuracy()
-        in_turn = speculation.in_turn.planner.best_rate(count, accuracy, overlapped=False)
-        overlapped = speculation.overlapped.planner.best_rate(count / 2, accuracy, overlapped=True)
+        accuracy, half = self._accuracy(), load._replace(sequences=load.sequences / 2)
+        speculation.overlapped.planner.age(half)
+        in_turn = speculation.in_turn.planner.best_rate(load, accuracy, overlapped=False)
+        overlapped = speculation.overlapped.planner.best_rate(half, accuracy, overlapped=True)
         return overlapped > in_turn * (1 if self._overlapping else _MARGIN)

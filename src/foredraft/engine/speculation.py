@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.grow.drafter import ModelDrafter
 from foredraft.drafters.grow.watch import AcceptanceWatch
-from foredraft.engine.budget import Planner
+from foredraft.engine.budget import MeasuredPlanner, Mode, Planner
+from foredraft.engine.modes import MeasuredModes, Modes
 from foredraft.models.decoder import Decoder
 from foredraft.ops.protocol import ExecutionContext
 
@@ -38,8 +39,25 @@ class Speculation:
     watch: AcceptanceWatch | None = None
 
     def can_run_ahead(self, target: Decoder) -> bool:
-        """Whether a step can be drafted and verified before the host has the tokens of the one before."""
+        """Whether any step can be drafted and verified before the host has the tokens of the one before."""
+        if self._fullest_mode is Mode.LOOKUP and not self._chooser:
+            return False
         drafter = self.drafter
-        if isinstance(drafter, ModelDrafter):
-            return drafter.backend is target.backend and not drafter.reads_tokens
-        return not (self.max_depth or target.gives_states)
+        return drafter.backend is target.backend if isinstance(drafter, ModelDrafter) else not target.gives_states
+
+    def modes(self, *, runs_ahead: bool) -> Modes:
+        if not (planner := self._chooser):
+            return Modes(self._fullest_mode)
+        ahead = Mode.MODEL if isinstance(self.drafter, ModelDrafter) else Mode.PLAIN
+        return MeasuredModes(self._fullest_mode, planner, ahead=ahead if runs_ahead else None)
+
+    @property
+    def _fullest_mode(self) -> Mode:
+        is_model_alone = isinstance(self.drafter, ModelDrafter) and not self.drafter.reads_tokens
+        return Mode.PLAIN if not self.max_depth else Mode.MODEL if is_model_alone else Mode.LOOKUP
+
+    @property
+    def _chooser(self) -> MeasuredPlanner | None:
+        """The planner by which steps choose their mode. They do not under a fixed depth or a fixed overlap."""
+        planner = self.in_turn.planner
+        return planner if isinstance(planner, MeasuredPlanner) and not self.always_overlap else None

@@ -5,14 +5,16 @@ the latest tokens, the host queues a step before it reads and commits the one be
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from foredraft.drafters.grow.drafter import PassExtension
 from foredraft.drafters.grow.payoff import Numbers
 from foredraft.drafters.grow.sequences import LatestTokens
-from foredraft.engine.budget import StepBudget
+from foredraft.engine.budget import Mode, StepBudget
+from foredraft.engine.costs import Load
 from foredraft.engine.drafting import Drafting, Drafts
+from foredraft.engine.modes import Report
 from foredraft.engine.overlap import Overlap
 from foredraft.engine.prompts import Prompts
 from foredraft.engine.request import Request, mean_length
@@ -41,6 +43,8 @@ class Step:
     """The requests that have a round of SMC-SD."""
     meanwhile: Sequence[Request]
     """Under overlap, the requests that sit this pass out and are drafted while it runs."""
+    load: Load
+    """All the requests that decode, in the pass or not. With a prefill, it is the load to come."""
     placement: Placement
     budget: StepBudget
     drafts: Drafts | None = None
@@ -73,6 +77,7 @@ class Engine:
         runs_ahead = (not xp.on_host if runs_ahead is None else runs_ahead) and speculation.can_run_ahead(target)
         self._seats = Seats(target, seats, LatestTokens(xp, seats, 1 + speculation.max_depth) if runs_ahead else None)
         self.drafting = Drafting(speculation, target, scheduler, self._seats, self.timeline)
+        self._modes = speculation.modes(runs_ahead=runs_ahead)
         self._overlap = Overlap(speculation, self.drafting.accuracy)
         self._pass = TargetPass(target)
         self._unread: Step | None = None
@@ -80,9 +85,10 @@ class Engine:
 
     def step(self) -> None:
         self.timeline.step += 1
+        self._modes.resume()
         earlier, self._unread = self._unread, None
         scheduled = self.scheduler.schedule_ahead() if earlier else self.scheduler.schedule()
-        step, job = self._arrange(scheduled), None
+        step, job = self._arrange(scheduled, has_tokens=not earlier), None
         try:
             if step:
                 self._draft(step)
@@ -99,6 +105,7 @@ class Engine:
             self._held = self.drafting.finish(job) if job else None if step else self._held
         self.drafting.retire()
         self.scheduler.end_step(keeps_scratch=self._unread is not None)
+        self._modes.pause()
 
     def restart(self) -> None:
         """After an interrupted step, requeue every request. They recompute their KV cache, and go on."""
@@ -110,14 +117,19 @@ class Engine:
         self.scheduler.pool.forget_prefixes()
         self.drafting.forget()
 
-    def _arrange(self, scheduled: Mapping[Request, int]) -> Step | None:
+    def _arrange(self, scheduled: Mapping[Request, int], *, has_tokens: bool) -> Step | None:
         """Choose the requests of the target's pass. Under overlap, half of those that want drafts sit it out."""
+        if not scheduled:
+            return None
         speculation, started = self.speculation, time.perf_counter()
         prompts = {request: count for request, count in scheduled.items() if not request.is_decoding}
         decoding: Sequence[Request] = [request for request in scheduled if request not in prompts]
         meanwhile: Sequence[Request] = ()
+        # A pass with a prefill is priced at the load to come: a token accepted now saves only one row of that load.
+        load = Load(self.scheduler.load if prompts else len(decoding), mean_length(scheduled))
+        mode = self._mode(scheduled, load, has_tokens=has_tokens, has_prompts=bool(prompts))
         if speculation.overlapped and self.drafting.is_free():
-            decoding, meanwhile = self._overlap.arrange(decoding, self._held_requests())
+            decoding, meanwhile = self._overlap.arrange(decoding, self._held_requests(), mode)
         if not (prompts or decoding):
             return None
         for request in [each for each in prompts if isinstance(each, SMCRequest)]:
@@ -126,9 +138,8 @@ class Engine:
                 # A first round can share this pass, unless pages must first be lent to the prompt's chunk.
                 decoding = [*decoding, request] if not (request.rounds or self.target.cache.transient) else decoding
         placement = (meanwhile and speculation.overlapped) or speculation.in_turn
-        # A pass with a prefill is priced at the load to come: a token accepted now saves only one row of that load.
-        load = max(1, self.scheduler.load // (2 if meanwhile else 1)) if prompts else len(decoding)
-        rows, context = len(decoding) + sum(prompts.values()), mean_length([*decoding, *prompts])
+        in_pass = max(1, self.scheduler.load // (2 if meanwhile else 1)) if prompts else len(decoding)
+        rows = len(decoding) + sum(prompts.values())
         exact, particles = _by_kind(decoding)
         return Step(
             number=self.timeline.step,
@@ -137,9 +148,15 @@ class Engine:
             decoding=exact,
             particles=particles,
             meanwhile=meanwhile,
+            load=load,
             placement=placement,
-            budget=placement.planner.begin(load, rows, context=context),
+            budget=placement.planner.begin(load._replace(sequences=in_pass), rows, mode),
         )
+
+    def _mode(self, requests: Iterable[Request], load: Load, *, has_tokens: bool, has_prompts: bool = False) -> Mode:
+        if not any(request.params.speculate for request in requests):
+            return Mode.PLAIN
+        return self._modes.choose(load, has_tokens=has_tokens, has_prompts=has_prompts)
 
     def _draft(self, step: Step) -> None:
         """Draft for the requests, unless that was done during the last pass, and decide how many rows that is worth."""
@@ -175,8 +192,9 @@ class Engine:
     def _draft_meanwhile(self, step: Step) -> Drafts | None:
         if not step.meanwhile:
             return None
-        count, context = len(step.meanwhile), mean_length(step.meanwhile)
-        budget = step.placement.planner.begin(count, count, context=context, hidden_seconds=step.budget.pass_seconds)
+        count, planner = len(step.meanwhile), step.placement.planner
+        load = step.load._replace(sequences=count)
+        budget = planner.begin(load, count, step.budget.mode, hidden_seconds=step.budget.pass_seconds)
         exact, particles = _by_kind(step.meanwhile)
         return self.drafting.start(
             exact, self._prefills(step), step.placement, budget, smc_round=self._round(particles), in_background=True
@@ -201,6 +219,7 @@ class Engine:
             step.launched = extended or self._pass.launch(step.parts)
             if step.launched.verified and self.drafting.model:
                 self.drafting.absorb(step.launched.verified, capture=not prompts)
+        self._modes.launched(step.budget.mode)
         for request in step.requests:
             request.last_step = step.number
         if step.trees:
@@ -208,7 +227,7 @@ class Engine:
 
     def _extension(self, step: Step, prompts: Prompts | None) -> PassExtension | None:
         """Ask the drafter whether it wants rows of its own in the pass. If so, every row costs more."""
-        if not (model := self.drafting.model):
+        if not (model := self.drafting.model) or step.budget.mode is Mode.PLAIN:
             return None
         requests, pool = [*(prompts.ending if prompts else ()), *step.decoding], self.scheduler.pool
         rows = 1 + min(step.draft_rows, step.drafts.max_rows if step.drafts else 0)
@@ -228,7 +247,9 @@ class Engine:
 
     def _may_leave_unread(self, step: Step) -> bool:
         """Whether the next step could be queued without this one's tokens."""
-        return bool(self._seats.latest) and step.parts == [step.trees] and step.parts[0].can_capture
+        if not (self._seats.latest and step.parts == [step.trees] and step.parts[0].can_capture):
+            return False
+        return self._mode([*step.decoding, *step.meanwhile], step.load, has_tokens=True) is not Mode.LOOKUP
 
     def _commit(self, step: Step) -> None:
         """Wait for the step's outcomes, which is the step's one wait, and append the tokens to the requests."""
@@ -251,6 +272,30 @@ class Engine:
             decoding=len(step.decoding) + len(step.particles),
             draft_rows=step.draft_rows,
             prompt_rows=sum(step.prompts.values()),
+        )
+        self._modes.committed(step.load, step.budget.mode, self._report(step), self.target.backend.first_runs)
+
+    def _report(self, step: Step) -> Report | None:
+        drafts, trees = step.drafts, step.trees
+        if not (step.budget.is_priced and trees and step.parts == [trees]) or (drafts and drafts.budget.has_probed):
+            return None
+        assert step.launched
+        assert trees.outcome
+        outcome, seconds = trees.outcome, step.launched.outcomes.seconds
+        count, looked_up = len(step.decoding), 0
+        accepted = int(outcome.accepted[:count].sum())
+        if drafts and self._seats.latest and step.budget.mode is Mode.LOOKUP:
+            looked_up = accepted
+            if self.drafting.model and drafts.grown and outcome.review:
+                looked_up = self.drafting.model.looked_up(outcome.review, drafts.grown.order)
+                seconds += drafts.grown.tree.seconds
+        return Report(
+            tokens=count + accepted,
+            expected_tokens=count + step.budget.expected_accepted,
+            looked_up=looked_up,
+            device_seconds=seconds,
+            slowness=step.launched.outcomes.seconds / step.budget.pass_seconds,
+            has_drafts=bool(drafts and drafts.tree),
         )
 
     def _prefills(self, step: Step) -> dict[Request, int]:

@@ -252,6 +252,10 @@ class Backend(Protocol):
     @property
     def verification(self) -> VerificationOps: ...
 
+    @property
+    def first_runs(self) -> int:
+        """A count that rises whenever a kernel is compiled or a graph is captured, which takes the host long."""
+
     def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> Matrix:
         """A gated matrix takes the gate's rows and then the up projection's."""
 

@@ -13,11 +13,12 @@ from foredraft.engine.costs import CostCurve
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.methods import Method
 from foredraft.models.decoder import Decoder
-from foredraft.ops.protocol import ExecutionContext
+from foredraft.ops.protocol import Backend, ExecutionContext
 from foredraft.runtime.cost_cache import CostCache
 from foredraft.runtime.devices import Hardware
 
 _DRAFTERS_SHARE = 0.25  # The drafter gets this fraction of the threads while both models run.
+_CONTENTION = 1.3  # On one GPU, each is expected to take this many times as long beside the other.
 _ACCELERATED_ROWS = 64  # The most draft tokens for a request on a GPU. More would cost it little, but Python much.
 
 
@@ -39,7 +40,7 @@ def assemble(
     # Each pair is the target's share and then the drafter's.
     whole = _Share(threads), _Share(threads)
     split = _split(hardware) if draft and (may_overlap or hardware.draft_threads) else whole
-    in_turn = split if hardware.draft_threads else whole
+    in_turn = split if hardware.draft_threads and not _shares_gpu(hardware) else whole
 
     costs = CostCache()
 
@@ -47,15 +48,17 @@ def assemble(
         with share.context():
             return costs.curve(timed, share.threads, parent)
 
+    def beside(curve: CostCurve, model: int) -> CostCurve:
+        share = split[model].threads / in_turn[model].threads
+        return curve.slowed(_CONTENTION) if _shares_gpu(hardware) else curve.on_share(share)
+
     planner, overlap_planner, drafting = Planner(), Planner(), None
     if method.adaptive:
         verifying = measure(decoder_pass(target), in_turn[0])
         drafting = measure(draft.timed_pass, in_turn[1]) if draft else None
-        planner = MeasuredPlanner(verifying, drafting)
-        overlap_planner = MeasuredPlanner(
-            verifying.on_share(split[0].threads / in_turn[0].threads),
-            drafting.on_share(split[1].threads / in_turn[1].threads) if drafting else None,
-        )
+        padded = None if target.backend.arrays.on_host else target.backend.padded
+        planner = MeasuredPlanner(verifying, drafting, padded)
+        overlap_planner = MeasuredPlanner(beside(verifying, 0), beside(drafting, 1) if drafting else None, padded)
     drafter.time_passes(lambda timed: measure(timed, in_turn[1], drafting))
     return Speculation(
         drafter=drafter,
@@ -77,13 +80,23 @@ def _drafter(method: Method, draft: LoadedDrafter | None) -> Drafter:
     return LookupDrafter() if method.lookup else Drafter()
 
 
+def _shares_gpu(hardware: Hardware) -> bool:
+    return hardware.target.accelerated and hardware.drafter is hardware.target
+
+
 def _split(hardware: Hardware) -> tuple[_Share, _Share]:
-    """The shares of the target and the drafter when both run at once. Beside a GPU, a model keeps every thread."""
+    """The shares of the target and the drafter when both run at once. Beside a GPU, a model keeps every thread.
+
+    A model on a GPU stays on its main stream, except for a drafter that shares the target's.
+    """
     target = drafter = threads = hardware.target.threads
+    if _shares_gpu(hardware):
+        return _Share(threads), _Share(threads, hardware.drafter.execution_context(threads))
     if hardware.shares_cores or hardware.draft_threads:
         drafter = hardware.draft_threads or max(1, int(threads * _DRAFTERS_SHARE))
         target = max(1, threads - drafter)
-    return (
-        _Share(target, hardware.target.execution_context(target)),
-        _Share(drafter, hardware.drafter.execution_context(drafter)),
-    )
+
+    def share(backend: Backend, threads: int) -> _Share:
+        return _Share(threads) if backend.accelerated else _Share(threads, backend.execution_context(threads))
+
+    return share(hardware.target, target), share(hardware.drafter, drafter)

@@ -9,8 +9,8 @@ import numpy as np
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.grow.growth import Advice, Growth, Plan
-from foredraft.drafters.grow.payoff import Payoff, Prices, paying, repayments
-from foredraft.drafters.grow.rates import Rates
+from foredraft.drafters.grow.payoff import Payoff, Prices, paying, repayments, steady_choice
+from foredraft.drafters.grow.rates import Rates, is_from_lookup
 from foredraft.drafters.grow.seeds import Seeds
 from foredraft.drafters.grow.sequences import Sequences, Verified, rounded_up
 from foredraft.drafters.lookup.drafter import DrafterWithLookup, LookupDrafter
@@ -23,6 +23,7 @@ from foredraft.ops.verification import Review
 from foredraft.sampling.batch import BatchSampler, batch_sampler
 
 _FREE_ROWS, _MOST_NODES = 64, 8  # On a GPU, a level has about the first number of rows, and the second for a request.
+_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # A priced plan on a GPU has one of these numbers of levels.
 
 
 class Order(NamedTuple):
@@ -127,6 +128,8 @@ class ModelDrafter(DrafterWithLookup, ABC):
         """Launch the growth of the batch's trees from the host's `drafts`, unless the model would not pay."""
         if not (order := self.order(batch, prices.min_path_prob(list(drafts.values())), prices)):
             return None
+        if prices.has_probed and self.payoff.doubt():
+            self._rates.doubt()
         xp, seeds, wanted = self.backend.arrays, Seeds(batch.contexts, drafts, self._lookup), set(order.contexts)
         depth = batch.max_depth if seeds or xp.on_host else rounded_up(xp, min(order.plan.levels, batch.max_depth))
         columns = seeds.columns if xp.on_host else room_for(seeds.columns)
@@ -153,6 +156,13 @@ class ModelDrafter(DrafterWithLookup, ABC):
         self._rates.record(review.rate_ids[rated], review.hits[rated])
         hits = review.hits[review.judged & (review.first_choices == 1)]
         self.payoff.accuracy.add(np.count_nonzero(hits), len(hits))
+
+    def looked_up(self, review: Review, order: Order) -> int:
+        """How many of the accepted tokens in these trees the model would not have reached without lookup."""
+        accepted = review.judged & review.hits
+        beyond = accepted & (is_from_lookup(review.rate_ids) | (review.depths > order.plan.levels))
+        first = np.where(beyond, review.depths, np.inf).min(1, keepdims=True)
+        return np.count_nonzero(accepted & (review.depths >= first))
 
     def most_nodes(self, order: Order) -> int:
         """The most nodes that the model adds to a tree."""
@@ -184,6 +194,8 @@ class ModelDrafter(DrafterWithLookup, ABC):
 class StepwiseDrafter(ModelDrafter):
     """A drafter whose model takes a pass for each level. Its trees grow best first, as EAGLE-2's (arXiv 2406.16858)."""
 
+    _last_levels = 0
+
     def lag(self, context: Context) -> int | None:
         """How many committed tokens the first pass would compute for a sequence, or None if it can have no draft."""
         return 1
@@ -199,15 +211,15 @@ class StepwiseDrafter(ModelDrafter):
         if not lags:
             return None
         nodes, on_host = self.nodes_per_level(batch), self.backend.arrays.on_host
-        if not on_host:  # The loop cannot raise the bar as its trees grow, so that is forecast.
+        # The bar rises as the trees grow. A GPU's loop cannot follow that, and catching up cannot be taken back.
+        if not on_host or max(lags.values()) > 1 + batch.max_depth:
             forecast = np.repeat(self.payoff.chain(1 + batch.max_depth)[1:], len(lags))
             min_path_prob = max(min_path_prob, prices.least_path_prob(forecast))
         contexts = self._paying(lags, min_path_prob, prices)
         levels = 2 * batch.max_rows if on_host else self._levels(batch, len(contexts), nodes, min_path_prob, prices)
         if not (contexts and levels):  # Now and then, one level shows whether the model has become useful.
             cheapest = min(lags, key=lags.__getitem__)
-            could_pay = 1 - prices.min_path_prob([]) >= prices.pass_price(1)
-            if not (could_pay and prices.may_probe(lags[cheapest] + (0 if on_host else batch.size))):
+            if not prices.may_probe(lags[cheapest] + (0 if on_host else batch.size)):
                 return None
             contexts, levels = [cheapest], levels or 1
         return Order(Plan(levels, nodes, batch.max_rows), contexts, self.prepare(batch, contexts))
@@ -221,5 +233,11 @@ class StepwiseDrafter(ModelDrafter):
         return contexts[: paying(gains, prices.pass_prices(np.cumsum(sorted(rows.values()))))]
 
     def _levels(self, batch: Batch, count: int, nodes: int, min_path_prob: float, prices: Prices) -> int:
+        """How many levels a GPU should run. Without prices, that is as many as the depth allows."""
+        if not prices.is_priced:
+            return batch.max_depth
         gains = count * self.payoff.gains(self.payoff.chain(batch.max_depth), min_path_prob)
-        return paying(gains, prices.pass_price(batch.size * nodes) * np.arange(1.0, 1 + batch.max_depth))
+        options = [*(levels for levels in _LEVELS if levels < batch.max_depth), batch.max_depth]
+        profits = np.concatenate([[0.0], (gains - prices.pass_price(batch.size * nodes)).cumsum()])[options]
+        self._last_levels = steady_choice(options, profits, self._last_levels)
+        return self._last_levels

@@ -141,6 +141,7 @@ class HostDrafter(DrafterWithLookup, ABC, Generic[State]):
     def _probe(self, states: list[State], budget: Budget) -> dict[State, list[Node]]:
         """Now and then, expand one root although that does not pay, to learn whether the model has become useful."""
         cheapest = min(states, key=lambda state: state.lag, default=None)
-        if 1 - budget.min_path_prob([]) < budget.pass_price(1):  # At this load not even a perfect drafter would pay.
+        if not (cheapest and budget.may_probe(cheapest.lag)):
             return {}
-        return {cheapest: [cheapest.draft.root]} if cheapest and budget.may_probe(cheapest.lag) else {}
+        self._payoff.doubt()
+        return {cheapest: [cheapest.draft.root]}

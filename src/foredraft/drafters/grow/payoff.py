@@ -1,5 +1,6 @@
 """What running a draft model on a node should gain, and whether that repays the time."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +17,8 @@ INVERSE_TEMPERATURE = 1.5
 
 _TYPICAL_REPLY, _TYPICAL_STEP = 192, 2.0  # in tokens
 _TYPICAL_PASSES = 4
+_STEADY_SHARE = 0.93  # A GPU keeps to its last shapes while they make this fraction of the best profit.
+_POOR_ACCURACY = 0.5
 
 
 class Prices(Budget, Protocol):
@@ -23,6 +26,8 @@ class Prices(Budget, Protocol):
 
     is_priced: bool
     """If not, every row and every pass is free."""
+    has_probed: bool
+    """Whether `may_probe` has agreed to a pass in this step."""
 
     def least_path_prob(self, path_probs: Numbers) -> float:
         """`min_path_prob` for such nodes."""
@@ -42,6 +47,12 @@ class Payoff:
 
     def __init__(self) -> None:
         self.accuracy = Average(0.7, weight=3, window=48)
+
+    def doubt(self) -> bool:
+        """Before a probe, let a poor record count for little, as probes are too rare to outweigh it. True if so."""
+        if is_poor := self.accuracy.value < _POOR_ACCURACY:
+            self.accuracy.doubt()
+        return is_poor
 
     def gains(self, path_probs: Numbers, min_path_prob: float) -> Numbers:
         """The accepted tokens that expanding each node should add: E[max(0, path_prob * a - min_path_prob)].
@@ -79,3 +90,10 @@ def paying(gains: Numbers, prices: Numbers, least: int = 0) -> int:
     """How many of some nodes, best first, gain most over the price of their pass, `prices[i]` for i + 1 nodes."""
     profits = np.concatenate([[0.0], gains.cumsum() - prices])[least:]
     return least + len(profits) - 1 - int(profits[::-1].argmax())
+
+
+def steady_choice(options: Sequence[int], profits: Numbers, last: int) -> int:
+    """The option with the highest profit, or the `last` one if that is nearly as good. Each takes a graph on a GPU."""
+    best = int(profits.argmax())
+    is_kept = last in options and profits[options.index(last)] >= _STEADY_SHARE * profits[best] > 0
+    return last if is_kept else options[best]

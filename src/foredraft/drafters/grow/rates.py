@@ -6,7 +6,7 @@ There is a rate for each pair of a probability bin and a strength of agreement w
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.drafters.acceptance import PRIOR_WEIGHT, RATE_WINDOW, RateCorrection
+from foredraft.drafters.acceptance import DOUBTED_WEIGHT, PRIOR_WEIGHT, RATE_WINDOW, RateCorrection
 from foredraft.drafters.lookup.ngrams import STRENGTHS, Match
 from foredraft.ops.tree import RateTable
 
@@ -20,6 +20,12 @@ _AGREEMENT_ODDS = (1.0, *(odds * 1.6**strength for odds in (1.5, 1.0) for streng
 def agreement_of(match: Match) -> int:
     """The agreement of the token that lookup drafts. Any other token has 0."""
     return 1 + STRENGTHS * match.remembered + match.strength
+
+
+def is_from_lookup(rate_ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Whether the host rated each of these nodes, or lookup drafted it and the model gave it next to no probability."""
+    agreements, bins = np.divmod(rate_ids, 1 + len(PROB_EDGES))
+    return np.asarray((rate_ids < 0) | ((agreements % len(_AGREEMENT_ODDS) > 0) & (bins == 0)))
 
 
 def priors() -> NDArray[np.float64]:
@@ -42,6 +48,12 @@ class Rates:
         factors = [[correction.factor] for correction in self._corrections]
         accept_probs = (self._values * factors).astype(np.float32)
         return RateTable(self._edges, accept_probs.reshape(-1, len(_AGREEMENT_ODDS), 1 + len(PROB_EDGES)))
+
+    def doubt(self) -> None:
+        """Let the samples so far count for little."""
+        self._weights = np.minimum(self._weights, DOUBTED_WEIGHT)
+        for correction in self._corrections:
+            correction.doubt()
 
     def record(self, rate_ids: NDArray[np.int64], hits: NDArray[np.bool_]) -> None:
         """Note whether each of some draft tokens was accepted, given that its parent was."""

@@ -38,6 +38,7 @@ _NO_ROWS = Rows()
 class CpuBackend:
     device, accelerated, quantizes = "cpu", False, True
     prefill_rows = 256
+    first_runs = 0
     arrays = Arrays()
     trees = CpuTreeOps(arrays)
     launch = staticmethod(launch_on_host)

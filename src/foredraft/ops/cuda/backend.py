@@ -22,6 +22,7 @@ from foredraft.ops.cuda.ops import Constants, CudaOps
 from foredraft.ops.cuda.passes import Passes
 from foredraft.ops.cuda.store import CudaStore, page_bytes
 from foredraft.ops.cuda.stream import Stream, Streams
+from foredraft.ops.cuda.timing import first_runs
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import Handle, Work
 from foredraft.ops.protocol import ExecutionContext, Forward, Runner
@@ -52,6 +53,10 @@ class CudaBackend:
         self._row_invariant = row_invariant
         self._host = CpuBackend(threads)  # It quantises weights, and samples from logits that were fetched.
         self.gumbel_top_k = self._host.gumbel_top_k
+
+    @property
+    def first_runs(self) -> int:
+        return first_runs()
 
     def try_out(self) -> None:
         """Run one small kernel, so that a machine on which Triton cannot work is refused before any weights load."""

@@ -9,6 +9,10 @@ from foredraft.ops.cuda.stream import Stream
 _first_runs = 0
 
 
+def first_runs() -> int:
+    return _first_runs
+
+
 def note_first_run(*_: object) -> None:
     """Say that something was just compiled or captured, which spoils the timing of every launch in progress."""
     global _first_runs

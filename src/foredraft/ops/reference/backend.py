@@ -25,6 +25,7 @@ class ReferenceBackend:
 
     quantizes = False
     prefill_rows = 256
+    first_runs = 0
     arrays = Arrays()
     trees = TreeOps(arrays)
     verification = VerificationOps(arrays)
