@@ -209,6 +209,8 @@ class Drafting:
                 self.failures.call(drafter.learn, draft, tokens)
         if self.model and drafts.grown and review:
             self.failures.call(self.model.review, review, drafts.grown.order)
+            if (notes := drafts.grown.notes.read()) is not None:
+                self.failures.call(self.model.read_notes, notes, drafts.budget)
             if self._speculation.watch:
                 self._speculation.watch.record(review)
             if self._is_queued:

@@ -55,6 +55,10 @@ class Arrays:
         """The stable, rising order along the last axis. The values must be numbers, and not booleans."""
         return values.argsort(kind="stable")
 
+    def largest(self, values: Array, count: int) -> Array:
+        """The indices of the `count` largest values along the last axis, in any order."""
+        return values.argpartition(-count)[..., -count:]
+
     def searchsorted(self, rising: Array, values: Array) -> Array:
         """For each value, how many entries of the one-dimensional `rising` are no larger."""
         return rising.searchsorted(values, side="right")

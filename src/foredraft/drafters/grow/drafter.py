@@ -53,6 +53,7 @@ class Grown(NamedTuple):
     tree: Handle[Tree]
     passes: Handle[tuple[int, ...]]
     """The rows of the passes that are still to be charged to the budget."""
+    notes: Handle[Any]
     order: Order
     depth: int
     """The depth of the trees' arrays."""
@@ -136,7 +137,7 @@ class ModelDrafter(DrafterWithLookup, ABC):
         tree = seeds.tree(batch.size, columns, depth) if seeds else None
         contexts = [*batch.contexts, *batch.contexts[-1:] * (batch.size - len(batch.contexts))]
         unread = sequences.latest.tokens.shape[1] if sequences.latest else 0
-        grown, passes = self.backend.launch(
+        grown, passes, notes = self.backend.launch(
             self._grow,
             order.plan,
             sequences,
@@ -148,7 +149,8 @@ class ModelDrafter(DrafterWithLookup, ABC):
             order.inputs,
         )
         passes.prefetch()
-        return Grown(grown, passes, order, depth, seeds.columns - 1 + self.most_nodes(order))
+        notes.prefetch()
+        return Grown(grown, passes, notes, order, depth, seeds.columns - 1 + self.most_nodes(order))
 
     def review(self, review: Review, order: Order) -> None:
         """Learn from how the trees of one `Order` did. The arrays are NumPy's."""
@@ -163,6 +165,9 @@ class ModelDrafter(DrafterWithLookup, ABC):
         beyond = accepted & (is_from_lookup(review.rate_ids) | (review.depths > order.plan.levels))
         first = np.where(beyond, review.depths, np.inf).min(1, keepdims=True)
         return np.count_nonzero(accepted & (review.depths >= first))
+
+    def read_notes(self, notes: Any, prices: Prices) -> None:
+        """Learn from `Growth.notes`, in NumPy's arrays, if `fill` left any. The `prices` are those of its step."""
 
     def most_nodes(self, order: Order) -> int:
         """The most nodes that the model adds to a tree."""
@@ -184,11 +189,11 @@ class ModelDrafter(DrafterWithLookup, ABC):
         rates: RateTable,
         advice: Advice | None,
         inputs: Any,
-    ) -> tuple[Tree, tuple[int, ...]]:
+    ) -> tuple[Tree, tuple[int, ...], Any]:
         xp = self.backend.arrays
         growth = Growth(self.backend, plan, sequences.up_to_date(xp), wanted, seeds, sampler, rates, advice)
         self.fill(growth, inputs)
-        return growth.finished(), tuple(growth.passes)
+        return growth.finished(), tuple(growth.passes), growth.notes
 
 
 class StepwiseDrafter(ModelDrafter):

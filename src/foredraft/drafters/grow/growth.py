@@ -5,7 +5,7 @@ the loop takes only the nodes that are worth their time, stops when none is, and
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,6 +63,8 @@ class Growth:
         self.advice = advice
         self.passes: list[int] = []
         """The rows of each pass that has been charged."""
+        self.notes: Any = None
+        """Any arrays that the drafter wants to see on the host, in `read_notes`."""
         self._ops = backend.trees
         self._rates = rates
         self._limits = sequences.row_limits(xp, plan.max_rows)
@@ -78,6 +80,8 @@ class Growth:
         *,
         pass_share: float = 1.0,
         needs_parents: bool = True,
+        needs_slots: bool = True,
+        least_nodes: int = 1,
         max_depths: Array | None = None,
         starts: Array | None = None,
         covers: Callable[[Tree], Array] | None = None,
@@ -85,20 +89,21 @@ class Growth:
         """Run one round of levels, each of which calls `predict` once.
 
         A level takes `pass_share` of the time of the drafter's pass. With `needs_parents`, a node waits for a level
-        after its parent's. `max_depths` may lower each request's depth. `starts` is a mask [requests, nodes] of those
-        that the first level expands whatever that costs, by default the roots. `covers` gives the mask of the nodes
-        that the round may expand at all.
+        after its parent's, and with `needs_slots` it takes a free slot. `least_nodes` may raise `Plan.nodes`, and
+        `max_depths` may lower each request's depth. `starts` is a mask [requests, nodes] of those that the first level
+        expands whatever that costs, by default the roots. `covers` gives the mask of the nodes that the round may
+        expand at all.
         """
-        xp, sequences = self.xp, self.sequences
+        xp, sequences, nodes = self.xp, self.sequences, max(self.plan.nodes, least_nodes)
         depths = xp.minimum(sequences.max_depths, self.tree.ancestors.shape[2])
         bounds = Bounds(
             depths=self.wanted * (depths if max_depths is None else xp.minimum(depths, max_depths)),
             rows=self._limits,
-            slots=sequences.capacities - sequences.lengths + 1,
+            slots=sequences.capacities - sequences.lengths + 1 if needs_slots else self._limits * self.plan.levels,
             most_rows=self.plan.max_rows,
             needs_parents=needs_parents,
         )
-        width = 1 if starts is None and (needs_parents or not self._is_seeded) else self.plan.nodes
+        width = 1 if starts is None and (needs_parents or not self._is_seeded) else nodes
         starts = self.tree.depths == 0 if starts is None else starts
         if self._round:
             self.tree = self.tree._replace(orders=xp.full(self.tree.orders.shape, -1))
@@ -109,7 +114,7 @@ class Growth:
             if frontier is None:
                 break
             self._add(frontier, predict(frontier), levels_left)
-            width, starts, outputs = self.plan.nodes, None, outputs + len(frontier.nodes)
+            width, starts, outputs = nodes, None, outputs + len(frontier.nodes)
 
     def tokens(self, frontier: Frontier) -> Array:
         return frontier.tokens

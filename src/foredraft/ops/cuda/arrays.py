@@ -55,6 +55,9 @@ class CudaArrays(Arrays):
     def argsort(self, values: Array) -> Array:
         return values.argsort(dim=-1, stable=True)
 
+    def largest(self, values: Array, count: int) -> Array:
+        return values.topk(count, sorted=False).indices
+
     def searchsorted(self, rising: Array, values: Array) -> Array:
         return torch.searchsorted(rising.contiguous(), values.contiguous(), right=True)
 
