@@ -208,8 +208,7 @@ class Engine:
         if step.decoding:
             is_current = drafts and drafts.requests is step.decoding and not extension
             sequences = (drafts and is_current and drafts.sequences) or self._seats.sequences(step.decoding)
-            total = target.backend.padded(sequences.count + step.draft_rows) - sequences.count if step.draft_rows else 0
-            step.trees = Trees(target, step.decoding, sequences, drafts, total)
+            step.trees = Trees(target, step.decoding, sequences, drafts, self._padded_draft_rows(step))
         if step.round:
             step.round.is_last = not step.trees
         step.parts = [part for part in (prompts, step.round, step.trees) if part]
@@ -225,12 +224,20 @@ class Engine:
         if step.trees:
             step.trees.take_off()
 
+    def _padded_draft_rows(self, step: Step) -> int:
+        """Draft tokens also take the rows to which the back end would pad the pass."""
+        padded = self.target.backend.padded
+        roots = padded(len(step.decoding))
+        return padded(roots + step.draft_rows) - roots if step.draft_rows else 0
+
     def _extension(self, step: Step, prompts: Prompts | None) -> PassExtension | None:
         """Ask the drafter whether it wants rows of its own in the pass. If so, every row costs more."""
         if not (model := self.drafting.model) or step.budget.mode is Mode.PLAIN:
             return None
         requests, pool = [*(prompts.ending if prompts else ()), *step.decoding], self.scheduler.pool
-        rows = 1 + min(step.draft_rows, step.drafts.max_rows if step.drafts else 0)
+        if not any(request.params.speculate for request in requests):
+            return None
+        rows = 1 + min(self._padded_draft_rows(step), step.drafts.max_rows if step.drafts else 0)
 
         def reserve(slots: Callable[[int], int]) -> bool:
             if prompts and prompts.has_scores:
