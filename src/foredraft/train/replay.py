@@ -8,13 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
+import numpy as np
+
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable, pages_for
-from foredraft.drafters.base import Context, Drafter, VerifiedTokens
-from foredraft.drafters.draft import Draft
+from foredraft.drafters.base import Context
+from foredraft.drafters.grow.drafter import Batch, ModelDrafter
+from foredraft.drafters.grow.sequences import Sequences, Verified
 from foredraft.engine.budget import StepBudget
 from foredraft.methods import Method, MethodSettings, choose_method
 from foredraft.ops.protocol import Backend
+from foredraft.ops.row_arrays import padded_lists, to_arrays
+from foredraft.ops.rows import Rows
 from foredraft.train.data.corpus import Entry, Sample
 from foredraft.train.data.generate import sampler_for
 
@@ -62,51 +67,75 @@ def pages_needed(longest: int) -> int:
 
 
 def replay(
-    drafter: Drafter, method: Method, samples: Iterable[Sample], backend: Backend, pages: int, temperature: float = 0
+    drafter: ModelDrafter,
+    method: Method,
+    samples: Iterable[Sample],
+    backend: Backend,
+    pages: int,
+    temperature: float = 0,
 ) -> dict[int, StepCounts]:
     """Replays the samples to the drafter, `BATCH` at a time, and returns the counts by sample number.
 
-    The samples must hold the hidden states of exactly the layers that the drafter reads.
+    The samples must hold the hidden states of exactly the layers that the drafter reads. It must run on the host.
     """
-    pool, budget, waiting = PagePool(pages), StepBudget(), iter(samples)
+    pool, waiting, free_seats = PagePool(pages), iter(samples), list(range(1, 1 + BATCH))
     active: dict[Context, Sample] = {}
     counts: dict[int, StepCounts] = {}
-
-    def commit(context: Context, tokens: list[int]) -> VerifiedTokens:
-        start, end = len(context.tokens) - 1, len(context.tokens) + len(tokens) - 1
-        context.tokens += tokens
-        return VerifiedTokens(context, context.table.pages, start, active[context].states[start:end].float().numpy())
-
+    drafter.open_seats(1 + BATCH)
     while True:
-        all_verified = []
-        for sample in islice(waiting, BATCH - len(active)):
+        prompts = {}
+        for sample in islice(waiting, len(free_seats)):
             first, *rest = sample.tokens[: sample.reply_start + 1].tolist()
             sampler = sampler_for(sample.number, [first, *rest[:-1]], temperature, backend)
-            context = Context([first], PageTable(), sampler)
+            context = Context([first], PageTable(), sampler, seat=free_seats.pop())
             context.sampler.advance(rest[-1])
             pool.grow(context.table, len(sample.tokens) + _SCRATCH_SLOTS)
-            active[context], counts[sample.number] = sample, StepCounts()
-            all_verified.append(commit(context, rest))
+            active[context], counts[sample.number], prompts[context] = sample, StepCounts(), rest
         if not active:
             return counts
-        if all_verified:
-            drafter.observe(all_verified)
+        _commit(drafter, prompts, active)
 
         left = {context: sample.tokens[len(context.tokens) :].tolist() for context, sample in active.items()}
-        drafts = {context: Draft(method.max_depth, method.max_rows) for context in active if left[context]}
-        if drafts:
-            drafter.propose(drafts, budget)
-        all_verified = []
-        for context, draft in drafts.items():
-            verified = {draft.root, *draft.best()}
-            tokens = [token for node, token in draft.follow(left[context]) if node in verified]
-            drafter.learn(draft, tokens)
-            counts[active[context].number] += StepCounts(len(tokens), 1, len(verified) - 1)
+        new_tokens = {}
+        for context, tokens, drafted in _step(drafter, method, {key: own for key, own in left.items() if own}):
+            counts[active[context].number] += StepCounts(len(tokens), 1, drafted)
             for token in tokens:
                 context.sampler.advance(token)
-            all_verified.append(commit(context, tokens))
-        if all_verified:
-            drafter.observe(all_verified)
+            new_tokens[context] = tokens
+        _commit(drafter, new_tokens, active)
         for context in [context for context, sample in active.items() if len(context.tokens) == len(sample.tokens)]:
             pool.shrink(context.table, 0)
+            free_seats.append(context.seat)
             del active[context]
+
+
+def _step(
+    drafter: ModelDrafter, method: Method, left: Mapping[Context, Sequence[int]]
+) -> list[tuple[Context, list[int], int]]:
+    """Drafts, and verifies against what is left of each reply. Returns the new tokens and the draft tokens' number."""
+    if not (contexts := list(left)):
+        return []
+    sequences, ops = Sequences.of(contexts, method.max_depth), drafter.backend.verification
+    batch = Batch(contexts, len(contexts), contexts, method.max_depth, method.max_rows)
+    grown = drafter.grow(batch, sequences, {}, StepBudget())
+    assert grown, "Drafting is free, so it always pays."
+    tree, limits = grown.tree.read(), sequences.row_limits(drafter.backend.arrays, method.max_rows)
+    selection = ops.select(tree, sequences.last_tokens, limits, method.max_rows, len(contexts) * method.max_rows)
+    ahead = padded_lists([own[: 1 + method.max_depth] for own in left.values()], -1, 1 + method.max_depth)
+    _, _, tokens, _ = ops.accept(selection, ahead[selection.requests, selection.depths])
+    drafter.review(ops.review(tree, tokens), grown.order)
+    return list(zip(contexts, (own[own >= 0].tolist() for own in tokens), selection.sizes[:, 0].tolist(), strict=True))
+
+
+def _commit(drafter: ModelDrafter, new_tokens: Mapping[Context, list[int]], samples: Mapping[Context, Sample]) -> None:
+    """Appends the tokens, and shows the drafter the recorded states of the rows that gave them."""
+    rows, states = Rows(), []
+    for context, tokens in new_tokens.items():
+        start = len(context.tokens) - 1
+        context.tokens += tokens
+        rows.add_sequence(context.table.pages, tokens, start)
+        rows.want_logits()
+        states.append(samples[context].states[start : start + len(tokens)].float().numpy())
+    if states:
+        arrays = to_arrays(rows)._replace(input_embeds=np.concatenate(states))
+        drafter.absorb(Verified(arrays, np.array([context.seat for context in new_tokens])))

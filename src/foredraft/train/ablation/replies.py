@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from foredraft.data.prompts import Prompt
-from foredraft.drafters.base import Drafter
+from foredraft.drafters.grow.drafter import ModelDrafter
 from foredraft.methods import Method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cores import usable_cores
@@ -52,7 +52,7 @@ class Replies:
             self._categories[prompts[sample.number].category or "other"].append(sample.number)
         print(f"{len(self._samples)} of {len(prompts)} replies do not loop.")
 
-    def play(self, drafter: Drafter, method: Method, aux_hidden_layers: Sequence[int]) -> CountsBySample:
+    def play(self, drafter: ModelDrafter, method: Method, aux_hidden_layers: Sequence[int]) -> CountsBySample:
         """Replays every reply to a drafter that reads the hidden states of `aux_hidden_layers`."""
 
         def select_layers(states: torch.Tensor) -> torch.Tensor:

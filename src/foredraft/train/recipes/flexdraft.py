@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import FLEX_SECTION
-from foredraft.drafters.base import VerifiedTokens
 from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.drafters.block.flexdraft.config import parse_flex_config
-from foredraft.drafters.block.flexdraft.drafter import FlexDrafter, FlexProposer
+from foredraft.drafters.block.flexdraft.drafter import FlexDrafter
+from foredraft.drafters.block.flexdraft.runner import FlexRunner
 from foredraft.drafters.block.flexdraft.tensors import tensor_shapes
 from foredraft.drafters.block.flexdraft.weights import load_flex_model
+from foredraft.drafters.grow.sequences import Verified
 from foredraft.errors import ForedraftError
 from foredraft.methods import Method
 from foredraft.models.blocks.attention import load_keys_values
@@ -27,7 +27,6 @@ from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import load_weights
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.protocol import Backend, Ops, Runner, Value
-from foredraft.ops.rows import Rows
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.base import Stage, learning_rate, open_init, read_samples
@@ -76,18 +75,18 @@ def replaying_drafter(
     source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int
 ) -> FlexDrafter:
     """Builds a FlexDraft drafter for `replay`, whose samples must hold the inputs of the tuned layers."""
-    return FlexDrafter(_ReplayingProposer(source, target, method, backend, pages), None, threshold=method.threshold)
+    return FlexDrafter(_ReplayingRunner(source, target, backend, pages), None, method)
 
 
-class _ReplayingProposer(FlexProposer):
+class _ReplayingRunner(FlexRunner):
     """Fills the tuned layers' KV cache from recorded hidden states, since no target runs during a replay."""
 
-    def __init__(self, source: FlexSource, target: ModelSource, method: Method, backend: Backend, pages: int) -> None:
+    def __init__(self, source: FlexSource, target: ModelSource, backend: Backend, pages: int) -> None:
         spec, first = target.config, source.config.first_layer
         weights = load_weights(spec, target.weights(), backend, quantize=None, layers=range(first, len(spec.layers)))
         decoder = Decoder(replace(spec, layers=spec.layers[first:]), weights, backend, pages)
         model = load_flex_model(source, target, decoder, quantize="int8")
-        super().__init__(model, spec.vocab_size, width=method.width, lookup=None)
+        super().__init__(model, spec.vocab_size)
         loader = CheckpointLoader(spec, target.weights(), backend, quantize=None)
 
         def writer(index: int) -> Runner:
@@ -102,13 +101,11 @@ class _ReplayingProposer(FlexProposer):
 
         self._writers = list(map(writer, range(len(weights.layers))))
 
-    def observe(self, verified: Sequence[VerifiedTokens]) -> None:
-        rows = Rows()
-        for span in verified:
-            rows.add_sequence(span.pages, [0] * len(span.states), span.start)
-        states = np.hsplit(np.concatenate([span.states for span in verified]), len(self._writers))
-        for write, entering in zip(self._writers, states, strict=True):
-            write(replace(rows, input_embeds=np.ascontiguousarray(entering)))
+    def absorb(self, verified: Verified) -> None:
+        rows, width = verified.rows, self.model.config.hidden_size
+        assert rows.input_embeds is not None
+        for index, write in enumerate(self._writers):
+            write(rows._replace(input_embeds=rows.input_embeds[:, index * width : (index + 1) * width]))
 
 
 def _new_config(target: ModelSpec, learning: LearningSettings) -> Json:

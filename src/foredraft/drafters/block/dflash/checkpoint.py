@@ -8,7 +8,7 @@ from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import CALIBRATION_WEIGHTS, CONFIG, SECOND, is_flex_drafter, is_trained_drafter
 from foredraft.checkpoints.safetensors import Checkpoint, PackedCheckpoint
 from foredraft.drafters.block.dflash.config import BlockConfig, parse_block_config
-from foredraft.drafters.block.dflash.heads import PREDECESSORS, SUCCESSORS, confidence_shapes
+from foredraft.drafters.block.dflash.head_weights import PREDECESSORS, SUCCESSORS, confidence_shapes
 from foredraft.drafters.block.dflash.layouts import GGUF_ARCHITECTURE
 from foredraft.drafters.block.dflash.tensors import tensor_shapes
 from foredraft.drafters.loading.draft_vocab import D2T

@@ -6,93 +6,76 @@ A head then corrects a position's logits for each parent that the tree offers.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.cache.kv import KVCache
-from foredraft.checkpoints.safetensors import Checkpoint
+from foredraft.drafters.block.blocks import lone_rows
 from foredraft.drafters.block.dflash.calibration import Calibration, calibrate
 from foredraft.drafters.block.dflash.config import BlockConfig
-from foredraft.models.loaders import TypedLoader
-from foredraft.ops.protocol import Backend, Floats, Forward, Matrix, Ops, Value
-from foredraft.ops.rows import Rows
-
-MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1", "markov_head.markov_w2"
-CONFIDENCE = "confidence_head.proj"
-PREDECESSORS, SUCCESSORS = "candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook"
-SELECTOR_PROJECTION = "candidate_selector.hidden_projection"
-
-
-class Parents(NamedTuple):
-    """The nodes whose children are to be scored. Each field has an entry for each node."""
-
-    positions: list[int]
-    """The drafted position that predicts the node's children."""
-    tokens: list[int]
-    memories: Floats
-    """What the head handed on when it scored the node itself, or zeros for a block's anchor."""
-
-
-class Conditioned(NamedTuple):
-    logits: Floats
-    """[nodes, draft vocabulary]: the logits of each node's children."""
-    confidences: Floats | None = None
-    """[nodes]: the predicted probability that the token which is drafted after each node is accepted."""
-    memories: Floats | None = None
-    """[nodes, memory size]: what a recurrent head hands on to each node's children."""
+from foredraft.drafters.block.dflash.head_weights import Confidence, Markov, Selector
+from foredraft.drafters.block.runner import Parents, Scores
+from foredraft.ops.arrays import Array
+from foredraft.ops.protocol import Backend, Forward, Matrix, Ops, Value
 
 
 class PreviousTokenHead(ABC):
     level_bytes: int
-    """The bytes of weights that one call of `condition` reads, which set the price of a level of the trees."""
+    """The bytes of weights that one call of `score` reads, which set the price of a level of the trees."""
     memory_size = 0
 
-    def __init__(self, config: BlockConfig, backend: Backend, matrices: Sequence[Matrix], forward: Forward) -> None:
-        """`forward` is the pass that `_look_up` runs. It attends to nothing, so a cache of one page will do."""
+    def __init__(
+        self, config: BlockConfig, backend: Backend, vocabulary: Array | None, matrices: Sequence[Matrix]
+    ) -> None:
+        """`vocabulary` gives the token of each of the model's logits, unless its head is whole."""
         self.nbytes = sum(matrix.nbytes for matrix in matrices)
-        self._run = KVCache(config.decoder.cache, 1, backend).compile(forward)
+        self._xp, self._vocabulary = backend.arrays, vocabulary
+        self._cache = KVCache(config.decoder.cache, 1, backend)  # Its passes attend to nothing.
 
     def inputs(self, ops: Ops[Value], hidden: Value, logits: Callable[[], Value]) -> list[Value]:
-        """What `condition` needs of the drafter's final, normalised hidden states [positions, hidden] and logits."""
+        """What it needs of the drafter's final, normalised hidden states [positions, hidden] and logits."""
         return [logits(), hidden]
 
-    @abstractmethod
-    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
-        """Score the children of some nodes. The `inputs` have a row for each drafted position."""
+    def prepare(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Turn the `inputs` into `Filled.values`, doing once whatever does not depend on a position's parent."""
+        return inputs
 
-    def _look_up(self, tokens: list[int], inputs: Floats | None = None) -> list[Floats]:
-        rows = Rows(input_embeds=inputs)
-        rows.add_sequence([0] * len(tokens), tokens)
-        return [np.asarray(result) for result in self._run(rows)]
+    @abstractmethod
+    def score(self, values: Sequence[Array], parents: Parents) -> Scores: ...
+
+    def _compile(self, forward: Forward) -> Callable[..., Sequence[Array]]:
+        """A pass from tokens, and from embeddings if it reads any."""
+        xp, run = self._xp, self._cache.compile(forward)
+        return lambda *inputs: run(lone_rows(xp, *inputs))
 
 
 class MarkovHead(PreviousTokenHead):
     """After token p, a position's logits gain W2 @ W1[p]. The confidence is sigmoid(w @ [hidden, W1[p]] + b)."""
 
-    def __init__(self, config: BlockConfig, checkpoint: Checkpoint, loader: TypedLoader, backend: Backend) -> None:
-        rank, vocabulary = config.markov_rank, config.decoder.vocab_size
-        embedding = loader.matrix({MARKOV_IN: vocabulary}, rank)
-        output = loader.matrix({MARKOV_OUT: config.draft_vocab_size or vocabulary}, rank)
-
+    def __init__(
+        self,
+        config: BlockConfig,
+        backend: Backend,
+        vocabulary: Array | None,
+        weights: Markov,
+        confidence: Confidence | None,
+    ) -> None:
         def forward(ops: Ops[Value]) -> list[Value]:
-            embedded = ops.embed(embedding)
-            return [ops.linear(embedded, output), embedded]
+            embedded = ops.embed(weights.embedding)
+            return [ops.linear(embedded, weights.output), embedded]
 
-        super().__init__(config, backend, [embedding, output], forward)
-        self.level_bytes = output.nbytes
-        self._confidence = _read_confidence(config, checkpoint) if f"{CONFIDENCE}.weight" in checkpoint else None
+        super().__init__(config, backend, vocabulary, weights)
+        self.level_bytes = weights.output.nbytes
+        self._run = self._compile(forward)
+        self._confidence = confidence and Confidence(*map(backend.arrays.upload, confidence))
 
-    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
-        logits, states = inputs
-        positions, (biases, embedded) = parents.positions, self._look_up(parents.tokens)
-        if self._confidence is None:
-            return Conditioned(logits[positions] + biases)
+    def score(self, values: Sequence[Array], parents: Parents) -> Scores:
+        xp, (logits, states), (biases, embedded) = self._xp, values, self._run(parents.tokens)
+        scores = Scores(logits[parents.positions] + biases, self._vocabulary)
+        if not self._confidence:
+            return scores
         weight, bias = self._confidence
-        features = np.concatenate([states[positions], embedded], axis=1)[:, : len(weight)]
-        sigmoid = (1 + np.tanh(((features * weight).sum(1) + bias) / 2)) / 2  # This form cannot overflow.
-        return Conditioned(logits[positions] + biases, sigmoid)
+        features = xp.concat([states[parents.positions], embedded], 1)[:, : len(weight)]
+        sigmoid = (1 + xp.tanh(((features * weight).sum(1) + bias) / 2)) / 2  # This form cannot overflow.
+        return scores._replace(confidences=sigmoid)
 
 
 class CandidateSelector(PreviousTokenHead):
@@ -100,81 +83,57 @@ class CandidateSelector(PreviousTokenHead):
 
     level_bytes = 0
 
-    def __init__(
-        self, config: BlockConfig, draft_vocab: NDArray[np.int64] | None, loader: TypedLoader, backend: Backend
-    ) -> None:
+    def __init__(self, config: BlockConfig, backend: Backend, vocabulary: Array | None, weights: Selector) -> None:
         assert config.selector
-        rank, vocabulary = config.selector.rank, config.decoder.vocab_size
-        codebooks = [loader.matrix({name: vocabulary}, rank) for name in (PREDECESSORS, SUCCESSORS)]
-        self._projection = loader.matrix({SELECTOR_PROJECTION: rank}, config.hidden_size)
-        super().__init__(config, backend, [*codebooks, self._projection], lambda ops: list(map(ops.embed, codebooks)))
+        super().__init__(config, backend, vocabulary, weights)
+        self._projection = weights.projection
         self._top_k = config.selector.top_k
-        self._draft_vocab = draft_vocab
-        self._gumbel_top_k = backend.gumbel_top_k
+        self._predecessors = self._compile(lambda ops: [ops.embed(weights.predecessors)])
+        self._successors = self._compile(lambda ops: [ops.embed(weights.successors)])
 
     def inputs(self, ops: Ops[Value], hidden: Value, logits: Callable[[], Value]) -> list[Value]:
         return [logits(), ops.linear(hidden, self._projection)]
 
-    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
-        (logits, states), (positions, previous, _) = inputs, parents
-        best = {position: self._gumbel_top_k(logits[position], 0, 0, self._top_k, 1)[0] for position in set(positions)}
-        candidates = np.array([best[position] for position in positions], np.int64)  # [nodes, top_k]
-        tokens = candidates if self._draft_vocab is None else self._draft_vocab[candidates]
-        predecessors, successors = self._look_up([*previous, *tokens.ravel().tolist()])
-        queries = predecessors[: len(previous)] * states[positions]
-        gains = (queries[:, None] * successors[len(previous) :].reshape(*candidates.shape, -1)).sum(2)
-        scores = np.full((len(positions), logits.shape[1]), -np.inf, np.float32)
-        np.put_along_axis(scores, candidates, logits[np.array(positions)[:, None], candidates] + gains, axis=1)
-        return Conditioned(scores)
+    def prepare(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """The candidates' logits and tokens [positions, top_k], and (P @ hidden) * B[c] as [positions, top_k, rank]."""
+        xp, (logits, states) = self._xp, inputs
+        columns = xp.largest(logits, min(self._top_k, logits.shape[1]))
+        tokens = columns if self._vocabulary is None else self._vocabulary[columns]
+        successors = self._successors(tokens.reshape(-1))[0].reshape(*tokens.shape, -1)
+        return logits[xp.arange(len(logits))[:, None], columns], tokens, states[:, None] * successors
+
+    def score(self, values: Sequence[Array], parents: Parents) -> Scores:
+        logits, tokens, keys = (each[parents.positions] for each in values)
+        return Scores(logits + (keys * self._predecessors(parents.tokens)[0][:, None]).sum(2), tokens)
 
 
 class CalibrationHead(PreviousTokenHead):
     """Corrects a position's hidden state, and only then applies the LM head. So the block's pass computes no logits."""
 
     def __init__(
-        self, config: BlockConfig, calibration: Calibration, embedding: Matrix, head: Matrix, backend: Backend
+        self,
+        config: BlockConfig,
+        backend: Backend,
+        vocabulary: Array | None,
+        weights: Calibration,
+        embedding: Matrix,
+        head: Matrix,
     ) -> None:
         def forward(ops: Ops[Value]) -> list[Value]:
             inputs = ops.input_embeds(config.hidden_size + config.calibration_size)
-            correction, memory = calibrate(ops, calibration, embedding, inputs)
+            correction, memory = calibrate(ops, weights, embedding, inputs)
             return [ops.linear(ops.add(correction, ops.columns(inputs, 0, config.hidden_size)), head), memory]
 
-        super().__init__(config, backend, [calibration.mix, calibration.correct], forward)
+        super().__init__(config, backend, vocabulary, [weights.mix, weights.correct])
         self.level_bytes = self.nbytes + head.nbytes
         self.memory_size = config.calibration_size
+        self._run = self._compile(forward)
 
     def inputs(self, ops: Ops[Value], hidden: Value, logits: Callable[[], Value]) -> list[Value]:
         return [hidden]
 
-    def condition(self, inputs: Sequence[Floats], parents: Parents) -> Conditioned:
-        [states] = inputs
-        logits, memories = self._look_up(parents.tokens, np.hstack([states[parents.positions], parents.memories]))
-        return Conditioned(logits, memories=memories)
-
-
-def head_shapes(config: BlockConfig) -> dict[str, list[int]]:
-    """The tensors of the drafter's Markov head or selector, without the optional confidence head."""
-    vocabulary, shapes = config.decoder.vocab_size, {}
-    if rank := config.markov_rank:
-        shapes = {MARKOV_IN: [vocabulary, rank], MARKOV_OUT: [config.draft_vocab_size or vocabulary, rank]}
-    elif config.selector:
-        rank = config.selector.rank
-        shapes = {
-            PREDECESSORS: [vocabulary, rank],
-            SUCCESSORS: [vocabulary, rank],
-            SELECTOR_PROJECTION: [rank, config.hidden_size],
-        }
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-
-def confidence_shapes(config: BlockConfig, checkpoint: Checkpoint) -> dict[str, list[int]]:
-    """The tensors of the confidence head, if there is one. Its width tells whether it reads the previous token."""
-    if not config.markov_rank or (name := f"{CONFIDENCE}.weight") not in checkpoint:
-        return {}
-    reads_token = checkpoint.shape(name)[-1:] != (config.hidden_size,)
-    return {name: [1, config.hidden_size + reads_token * config.markov_rank], f"{CONFIDENCE}.bias": [1]}
-
-
-def _read_confidence(config: BlockConfig, checkpoint: Checkpoint) -> list[Floats]:
-    shapes = confidence_shapes(config, checkpoint)
-    return [checkpoint.read(name, shape).astype(np.float32).ravel() for name, shape in shapes.items()]
+    def score(self, values: Sequence[Array], parents: Parents) -> Scores:
+        logits, memories = self._run(
+            parents.tokens, self._xp.concat([values[0][parents.positions], parents.memories], 1)
+        )
+        return Scores(logits, self._vocabulary, memories=memories)

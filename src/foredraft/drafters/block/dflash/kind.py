@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from foredraft.drafters.block.d2sd import D2SDDrafter
 from foredraft.drafters.block.dflash.checkpoint import BlockSource
-from foredraft.drafters.block.dflash.drafter import DFlashDrafter, DFlashProposer
 from foredraft.drafters.block.dflash.model import BlockModel
+from foredraft.drafters.block.dflash.runner import DFlashRunner
 from foredraft.drafters.block.dflash.weights import block_model_sizes, load_block_model
+from foredraft.drafters.block.drafter import BlockDrafter
 from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import TimedPass
@@ -78,20 +79,27 @@ class DFlashKind(BlockSource):
                 shape=(self.config.hidden_size, self.parameter_count),
                 weight_bytes=first.nbytes,
                 backend=backend,
-                prepare=lambda pages: first.with_cache(pages).run,
+                prepare=lambda pages: first.with_cache(pages).forward,
             ),
-            runners=drafter.proposers,
+            runners=[drafter.runner],
             trained=True,
         )
 
 
-def make_drafter(settings: DraftSettings, vocabulary: int, models: Sequence[BlockModel]) -> DFlashDrafter:
+def make_drafter(settings: DraftSettings, vocabulary: int, models: Sequence[BlockModel]) -> BlockDrafter:
     """DFlash's drafter, or D²SD's if the settings have branches. `vocabulary` is the size of the target's.
 
     D²SD's second pass is made by the last of the models, which is the first again if there is only one.
     """
     lookup = LookupDrafter() if settings.lookup else None
-    first, second = (DFlashProposer(models[end], vocabulary, width=settings.width, lookup=lookup) for end in (0, -1))
-    if settings.branches:
-        return D2SDDrafter(first, second, branches=settings.branches, fixed=settings.always_branch)
-    return DFlashDrafter(first, lookup)
+    runners = [DFlashRunner(model, vocabulary) for model in dict.fromkeys(models)]
+    if not settings.branches:
+        return BlockDrafter(runners[0], width=settings.width, lookup=lookup)
+    return D2SDDrafter(
+        runners[0],
+        runners[-1],
+        width=settings.width,
+        lookup=lookup,
+        branches=settings.branches,
+        fixed=settings.always_branch,
+    )

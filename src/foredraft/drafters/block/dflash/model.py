@@ -5,12 +5,9 @@ token followed by mask tokens. Its rows see that cache and one another, and each
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
-
-import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.cache.kv import KVCache
 from foredraft.drafters.block.dflash.config import BlockConfig
@@ -19,10 +16,10 @@ from foredraft.drafters.block.dflash.heads import PreviousTokenHead
 from foredraft.drafters.block.dflash.windows import restrict
 from foredraft.models.layers import LayerRunner
 from foredraft.models.weights import Layer
+from foredraft.ops.arrays import Array
 from foredraft.ops.cache_spec import without_windows
-from foredraft.ops.logits import Logits
 from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Value
-from foredraft.ops.rows import Rows
+from foredraft.ops.row_arrays import RowArrays
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,14 +42,14 @@ class BlockWeights:
 
 
 class BlockModel:
-    """A drafter that is ready to run. `draft_vocab` gives the token of each logit, unless the head is whole."""
+    """A drafter that is ready to run. `vocabulary` gives the token of each logit, unless the head is whole."""
 
     def __init__(
         self,
         config: BlockConfig,
         weights: BlockWeights,
         head: Matrix,
-        draft_vocab: NDArray[np.int64] | None,
+        vocabulary: Array | None,
         backend: Backend,
         pages: int,
         previous_token_head: PreviousTokenHead | None = None,
@@ -64,7 +61,8 @@ class BlockModel:
 
             def logits() -> Value:
                 result = ops.linear(x, head, norm=weights.norm)
-                return result if config.output_multiplier == 1 else ops.scale(result, config.output_multiplier)
+                result = result if config.output_multiplier == 1 else ops.scale(result, config.output_multiplier)
+                return ops.soft_cap(result, config.logit_softcap) if config.logit_softcap else result
 
             if previous_token_head:
                 return previous_token_head.inputs(ops, ops.rms_norm(x, weights.norm), logits)
@@ -76,10 +74,10 @@ class BlockModel:
 
         self.config = config
         self.backend = backend
-        self.draft_vocab = draft_vocab
+        self.vocabulary = vocabulary
         self.previous_token_head = previous_token_head
         self.nbytes = weights.nbytes + head.nbytes + (previous_token_head.nbytes if previous_token_head else 0)
-        self._parts = config, weights, head, draft_vocab, backend
+        self._parts = config, weights, head, vocabulary, backend
         cache = KVCache(without_windows(config.decoder.cache), pages, backend)
         self._context = cache.compile(context)
         self._stages = [(layers.start, cache.compile(partial(stage, layers))) for layers in _stages(config)]
@@ -88,23 +86,17 @@ class BlockModel:
         """The same weights with a cache of their own."""
         return BlockModel(*self._parts, pages, self.previous_token_head)
 
-    def write_kv(self, rows: Rows) -> None:
+    def write_kv(self, rows: RowArrays) -> None:
         """Add committed tokens to the cache, from rows whose `input_embeds` are the target's hidden states."""
-        self._context(rows)
+        self._context(rows._replace(transient_tables=None, states=None))
 
-    def run(self, rows: Rows) -> Logits:
-        """Run the rows of blocks. Without a `previous_token_head`, the result is logits [outputs, draft vocabulary]."""
-        return self.forward(rows)[0]
-
-    def forward(self, rows: Rows) -> Sequence[Logits]:
-        """The logits, or else the `inputs` of the `previous_token_head`."""
-        config = self.config
-        results: Sequence[Logits] = ()
+    def forward(self, rows: RowArrays) -> Sequence[Array]:
+        """Run the rows of blocks, for logits [outputs, draft vocabulary] or the `inputs` of a `previous_token_head`."""
+        xp, config, rows = self.backend.arrays, self.config, rows._replace(transient_tables=None)
+        results: Sequence[Array] = ()
         for first, run in self._stages:
-            inputs = replace(rows, input_embeds=np.asarray(results[0])) if first else rows
-            results = run(restrict(inputs, config.decoder.layers[first].attention.window, causal=config.causal[first]))
-        if cap := config.logit_softcap:
-            return [cap * np.tanh(np.asarray(results[0]) / cap), *results[1:]]
+            window, inputs = config.decoder.layers[first].attention.window, results[0] if first else None
+            results = run(restrict(xp, rows._replace(input_embeds=inputs), window, causal=config.causal[first]))
         return results
 
 

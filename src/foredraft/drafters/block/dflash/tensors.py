@@ -2,10 +2,9 @@
 
 from typing import cast
 
-from foredraft.drafters.block.dflash.calibration import load_calibration
 from foredraft.drafters.block.dflash.config import BlockConfig
 from foredraft.drafters.block.dflash.convolution import convolution_shapes
-from foredraft.drafters.block.dflash.heads import head_shapes
+from foredraft.drafters.block.dflash.head_weights import load_head_weights
 from foredraft.drafters.block.dflash.model import BlockWeights
 from foredraft.models.blocks.attention import load_keys_values
 from foredraft.models.loaders import ShapeRecorder, WeightLoader
@@ -31,5 +30,5 @@ def tensor_shapes(config: BlockConfig) -> dict[str, list[int]]:
     """The tensors that a checkpoint must have. The embedding, the output head and the confidence head are optional."""
     recorder = ShapeRecorder(config.decoder)
     block_weights(recorder, config, cast(Matrix, None))
-    load_calibration(recorder, config)
-    return recorder.shapes | convolution_shapes(config) | head_shapes(config)
+    load_head_weights(recorder, config)
+    return recorder.shapes | convolution_shapes(config)

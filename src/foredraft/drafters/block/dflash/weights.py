@@ -3,16 +3,17 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from foredraft.drafters.block.dflash.calibration import Calibration, load_calibration
+from foredraft.drafters.block.dflash.calibration import Calibration
 from foredraft.drafters.block.dflash.checkpoint import BlockSource
 from foredraft.drafters.block.dflash.convolution import load_filters
-from foredraft.drafters.block.dflash.heads import (
-    CalibrationHead,
-    CandidateSelector,
-    MarkovHead,
-    PreviousTokenHead,
-    head_shapes,
+from foredraft.drafters.block.dflash.head_weights import (
+    HeadWeights,
+    Markov,
+    Selector,
+    load_head_weights,
+    read_confidence,
 )
+from foredraft.drafters.block.dflash.heads import CalibrationHead, CandidateSelector, MarkovHead, PreviousTokenHead
 from foredraft.drafters.block.dflash.model import BlockModel, BlockWeights
 from foredraft.drafters.block.dflash.tensors import block_weights
 from foredraft.drafters.loading.borrowing import DrafterLoader, DrafterReader, DrafterSizes
@@ -30,7 +31,7 @@ class _Parts(NamedTuple):
     head: Matrix
     shortlist: DraftVocab | None
     """The tokens whose rows of the target's head were copied, unless the head is whole or the drafter's own."""
-    calibration: Calibration | None
+    head_weights: HeadWeights | None
 
 
 def load_block_model(
@@ -45,20 +46,23 @@ def load_block_model(
     """`shared` is the target's weights, if they are already on this back end."""
     config, checkpoint = source.config, source.weights()
     loader = DrafterReader(config.decoder, checkpoint, target, backend, quantize=quantize, shared=shared)
-    weights, head, draft_vocab, calibration = _load_parts(source, loader)
+    weights, head, draft_vocab, head_weights = _load_parts(source, loader)
     if config.draft_vocab_size:
         draft_vocab = read_d2t(source.files, checkpoint, config.draft_vocab_size)
         if not is_within(draft_vocab, target.config.vocab_size):
             raise ForedraftError(f"d2t of {source.name} leads out of the vocabulary; download or save it again.")
 
+    vocabulary = None if draft_vocab is None else backend.arrays.upload(draft_vocab)
     previous_token_head: PreviousTokenHead | None = None
-    if config.markov_rank:
-        previous_token_head = MarkovHead(config, checkpoint, loader.own, backend)
-    elif config.selector:
-        previous_token_head = CandidateSelector(config, draft_vocab, loader.own, backend)
-    elif calibration:
-        previous_token_head = CalibrationHead(config, calibration, weights.embedding, head, backend)
-    return BlockModel(config, weights, head, draft_vocab, backend, pages, previous_token_head)
+    match head_weights:
+        case Markov():
+            confidence = read_confidence(config, checkpoint)
+            previous_token_head = MarkovHead(config, backend, vocabulary, head_weights, confidence)
+        case Selector():
+            previous_token_head = CandidateSelector(config, backend, vocabulary, head_weights)
+        case Calibration():
+            previous_token_head = CalibrationHead(config, backend, vocabulary, head_weights, weights.embedding, head)
+    return BlockModel(config, weights, head, vocabulary, backend, pages, previous_token_head)
 
 
 def block_model_sizes(
@@ -69,20 +73,17 @@ def block_model_sizes(
     assumed = () if "dflash_config" in source.files.json else (_EMBEDDING, _HEAD)
     sizes = DrafterSizes(config.decoder, checkpoint, target, backend, quantize=quantize, assumed=assumed)
     _load_parts(source, sizes)
-    for name, (outputs, inputs) in head_shapes(config).items():
-        sizes.own.matrix({name.removesuffix(".weight"): outputs}, inputs)
     return sizes
 
 
 def _load_parts(source: BlockSource, loader: DrafterLoader) -> _Parts:
-    """Everything but the matrices of a Markov head or a selector."""
     config, own = source.config, loader.own
     if loader.stores(_EMBEDDING):
         embedding = own.matrix({_EMBEDDING: loader.target.config.vocab_size}, config.hidden_size)
     else:
         embedding = loader.borrow_embedding(exact=True)
     weights = replace(block_weights(own, config, embedding), filters=load_filters(own, config))
-    return _Parts(weights, *_load_head(source, loader), load_calibration(own, config))
+    return _Parts(weights, *_load_head(source, loader), load_head_weights(own, config))
 
 
 def _load_head(source: BlockSource, loader: DrafterLoader) -> tuple[Matrix, DraftVocab | None]:

@@ -4,46 +4,44 @@ The kernels' own window counts back from the end of a row's path, which for a bl
 expressed by changing what the rows of a pass say they see: the first `prefix` slots, and then a list of others.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
-
-from foredraft.cache.table import pages_for
-from foredraft.ops.rows import PAGE_SIZE, Rows
+from foredraft.drafters.block.blocks import joined_lists
+from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.row_arrays import RowArrays
+from foredraft.ops.rows import PAGE_SIZE
 
 
-def restrict(rows: Rows, window: int | None, *, causal: bool) -> Rows:
+def restrict(xp: Arrays, rows: RowArrays, window: int | None, *, causal: bool) -> RowArrays:
     """The same rows, but each sees none of the later rows of its block if `causal`, and nothing before its window.
 
     The window of a row at position p begins at p - window + 1. It must be at least as long as a block.
     """
     if causal:
-        seen = zip(rows.ancestor_slots, rows.positions, rows.prefixes, strict=True)
-        rows = replace(rows, ancestor_slots=[slots[: position - prefix + 1] for slots, position, prefix in seen])
-    if window is None or max(rows.positions) < window:
+        is_seen = xp.arange(rows.ancestor_slots.shape[1]) <= (rows.positions - rows.prefixes)[:, None]
+        rows = rows._replace(ancestor_slots=xp.where(is_seen, rows.ancestor_slots, -1))
+    if window is None or (xp.on_host and rows.positions.max() < window):
         return rows
-    narrowed = replace(rows, tables=list(rows.tables), slots=[], prefixes=[], ancestor_slots=[])
-    for sequence, own in groupby(range(len(rows)), rows.sequences.__getitem__):
-        _add_windows(narrowed, rows, sequence, {row: max(0, rows.positions[row] - window + 1) for row in own})
-    return narrowed
+    return _within_windows(xp, rows, window)
 
 
-def _add_windows(narrowed: Rows, rows: Rows, sequence: int, starts: dict[int, int]) -> None:
-    """Add the rows of one sequence to `narrowed`. `starts` gives the first slot that each of them sees.
+def _within_windows(xp: Arrays, rows: RowArrays, window: int) -> RowArrays:
+    """Cached keys carry their positions, so the order of the pages does not matter.
 
-    Cached keys carry their positions, so the order of the pages does not matter. The pages before the windows are
-    dropped, those in which a window begins move to the end of the table, and their slots are listed one by one.
+    Each table is rotated until it begins with the first page that lies wholly inside all its rows' windows. A row
+    lists the slots of its window before that page one by one.
     """
-    pages, end = rows.tables[sequence], pages_for(1 + max(rows.slots[row] for row in starts))
-    first, first_whole = min(starts.values()) // PAGE_SIZE, pages_for(max(starts.values()))
-    narrowed.tables[sequence] = [*pages[first_whole:end], *pages[first:first_whole]]
-    shift, capacity = first_whole * PAGE_SIZE, (end - first) * PAGE_SIZE
+    (sequences, pages), size = rows.tables.shape, rows.ancestor_slots.shape[1]
+    turns = xp.full((sequences,), 0)  # All the blocks of a sequence have the same prefix.
+    turns[rows.sequences] = (xp.maximum(rows.prefixes + size - window, 0) + PAGE_SIZE - 1) // PAGE_SIZE
+    shifts, prefixes = turns[rows.sequences, None] * PAGE_SIZE, rows.prefixes[:, None]
+    earlier = xp.maximum(rows.positions - window + 1, 0)[:, None] + xp.arange(PAGE_SIZE + size)
+    earlier = xp.where(earlier < xp.minimum(prefixes, shifts), earlier, -1)
 
-    def moved(slots: Sequence[int]) -> list[int]:
-        return [(slot - shift) % capacity for slot in slots]
+    def moved(slots: Array) -> Array:
+        return xp.where(slots >= 0, (slots - shifts) % (pages * PAGE_SIZE), -1)
 
-    for row, start in starts.items():
-        prefix = rows.prefixes[row]
-        narrowed.slots += moved([rows.slots[row]])
-        narrowed.prefixes.append(max(0, prefix - shift))
-        narrowed.ancestor_slots.append(moved([*range(start, min(prefix, shift)), *rows.ancestor_slots[row]]))
+    return rows._replace(
+        slots=moved(rows.slots[:, None])[:, 0],
+        prefixes=xp.maximum(prefixes - shifts, 0)[:, 0],
+        ancestor_slots=moved(joined_lists(xp, earlier, rows.ancestor_slots)),
+        tables=rows.tables[xp.arange(sequences)[:, None], (xp.arange(pages) + turns[:, None]) % pages],
+    )

@@ -3,8 +3,9 @@
 from typing import ClassVar
 
 from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
-from foredraft.drafters.block.flexdraft.drafter import FlexDrafter, FlexProposer
+from foredraft.drafters.block.flexdraft.drafter import FlexDrafter
 from foredraft.drafters.block.flexdraft.parallel import ParallelFlexDrafter
+from foredraft.drafters.block.flexdraft.runner import FlexRunner
 from foredraft.drafters.block.flexdraft.tensors import check_tunable
 from foredraft.drafters.block.flexdraft.weights import flex_model_bytes, load_flex_model
 from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
@@ -33,15 +34,15 @@ class FlexDraftKind(FlexSource):
         target, settings = request.decoder, request.settings
         model = load_flex_model(self, request.target.source, target, quantize=draft_quantization(request.backend))
         lookup = LookupDrafter() if settings.lookup else None
-        proposer = FlexProposer(model, target.config.vocab_size, width=settings.width, lookup=lookup)
+        runner = FlexRunner(model, target.config.vocab_size)
         return LoadedDrafter(
             drafter=(
-                FlexDrafter(proposer, lookup, threshold=settings.threshold)
+                FlexDrafter(runner, lookup, settings)
                 if settings.mode == "sequential"
-                else ParallelFlexDrafter(proposer, lookup, settings)
+                else ParallelFlexDrafter(runner, lookup, settings)
             ),
             weight_bytes=model.nbytes,
-            timed_pass=proposer.timed_pass(masks_only=False),
-            runners=[proposer],
+            timed_pass=runner.timed_pass(masks_only=False),
+            runners=[runner],
             trained=True,
         )

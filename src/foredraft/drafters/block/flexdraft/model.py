@@ -8,16 +8,14 @@ never see a mask.
 from dataclasses import dataclass
 from typing import Generic
 
-import numpy as np
-from numpy.typing import NDArray
-
+from foredraft.drafters.block.blocks import lone_rows
 from foredraft.drafters.block.flexdraft.config import FlexConfig
 from foredraft.models.decoder import Decoder, forward
 from foredraft.models.layers import LayerRunner
 from foredraft.models.weights import Layer
-from foredraft.ops.logits import Logits
-from foredraft.ops.protocol import Floats, Matrix, Norm, Ops, Value
-from foredraft.ops.rows import Rows
+from foredraft.ops.arrays import Array
+from foredraft.ops.protocol import Matrix, Norm, Ops, Value
+from foredraft.ops.row_arrays import RowArrays
 
 
 @dataclass(frozen=True)
@@ -98,14 +96,14 @@ def calibrate(ops: Ops[Value], weights: FlexWeights, states: Value, head: Matrix
 
 
 class FlexModel:
-    """A drafter that runs in the target's KV cache. `draft_vocab` maps logits to tokens, unless the head is whole."""
+    """A drafter that runs in the target's KV cache. `vocabulary` maps logits to tokens, unless the head is whole."""
 
     def __init__(
         self,
         config: FlexConfig,
         weights: FlexWeights,
         head: Matrix,
-        draft_vocab: NDArray[np.int64] | None,
+        vocabulary: Array | None,
         target: Decoder,
     ) -> None:
         def masks(ops: Ops[Value]) -> Masks[Value]:
@@ -124,7 +122,7 @@ class FlexModel:
         self.config = config
         self.weights = weights
         self.backend = target.backend
-        self.draft_vocab = draft_vocab
+        self.vocabulary = vocabulary
         mlp = (weights.calibration.mix, weights.calibration.correct) if weights.calibration else ()
         self.nbytes = weights.own_bytes + sum(each.nbytes for each in (*mlp, head) if each is not target.weights.head)
         self._head, self._target = head, target
@@ -135,18 +133,16 @@ class FlexModel:
     def with_cache(self, pages: int) -> "FlexModel":
         """The same weights with a cache of their own, for the tuned layers only."""
         tuned = self._target.some_layers(slice(-self.config.layers, None), pages)
-        return FlexModel(self.config, self.weights, self._head, self.draft_vocab, tuned)
+        return FlexModel(self.config, self.weights, self._head, self.vocabulary, tuned)
 
-    def run_masks(self, rows: Rows) -> Floats:
+    def run_masks(self, rows: RowArrays) -> Array:
         """Run the rows of branches, and return their hidden states [outputs, hidden]."""
-        return np.asarray(self._alone(rows)[0])
+        return self._alone(rows)[0]
 
-    def calibrate(self, states: Floats, guides: list[int]) -> Logits:
+    def calibrate(self, states: Array, guides: Array) -> Array:
         """Logits [states, draft vocabulary], guided by the bonus token or by the token before each slot."""
-        rows = Rows(input_embeds=states)
-        rows.add_sequence([0] * len(guides), guides)  # nothing attends, so any pages will do
-        return self._logits(rows)[0]
+        return self._logits(lone_rows(self.backend.arrays, guides, states))[0]
 
-    def run(self, rows: Rows) -> Logits:
+    def run(self, rows: RowArrays) -> Array:
         """Run both parts of a sequential draft, for timing."""
-        return self.calibrate(self.run_masks(rows), [0] * len(rows.outputs))
+        return self.calibrate(self.run_masks(rows), rows.tokens[rows.outputs])

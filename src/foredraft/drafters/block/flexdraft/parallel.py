@@ -4,19 +4,28 @@ That saves reading again the weights that the masks share with the target. But t
 will be the last one accepted, so it needs a branch of masks after every node.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from foredraft.drafters.base import Context, PassExtension, PassSequence
-from foredraft.drafters.block.flexdraft.drafter import FlexDrafter, FlexProposer
+from foredraft.drafters.base import Context
+from foredraft.drafters.block.blocks import Blocks, block_rows
+from foredraft.drafters.block.drafter import BlockInputs
+from foredraft.drafters.block.flexdraft.drafter import FlexDrafter
+from foredraft.drafters.block.flexdraft.model import FlexModel
+from foredraft.drafters.block.flexdraft.runner import FlexRunner, mask_tokens
+from foredraft.drafters.grow.drafter import Batch, Order, PassExtension
+from foredraft.drafters.grow.growth import Growth
+from foredraft.drafters.grow.payoff import Prices
+from foredraft.drafters.grow.sequences import Verified
 from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import Cost, Measure
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.ops.logits import Logits
-from foredraft.ops.protocol import Floats
-from foredraft.ops.rows import Rows
+from foredraft.ops.arrays import Array
+from foredraft.ops.row_arrays import RowArrays
 
 
 @dataclass(frozen=True)
@@ -38,56 +47,95 @@ class MaskCost:
         return self.extra_seconds(rows, masks) < self.alone(requests * masks)
 
 
+class MaskBranches(NamedTuple):
+    """The `PassExtension` that puts a branch of `masks` mask tokens after each row that has logits."""
+
+    model: FlexModel
+    cost: MaskCost
+    masks: int
+
+    def extra_seconds(self, rows: int) -> float:
+        return self.cost.extra_seconds(rows, self.masks)
+
+    def forward(self, rows: RowArrays, first_slots: Array) -> Sequence[Array]:
+        xp, nodes, count = self.model.backend.arrays, rows.take(rows.outputs), len(rows.outputs)
+        places = nodes.slots - (nodes.prefixes - 1)
+        slots = xp.where(nodes.slots >= 0, first_slots[nodes.sequences] + places * self.masks, -1)
+        firsts = nodes._replace(positions=nodes.positions + 1, slots=slots)
+        sizes, wanted = xp.full((count,), self.masks), xp.full((count, self.masks - 1), True)
+        branches, _ = block_rows(xp, firsts, mask_tokens(xp, count, self.masks), sizes, wanted)
+        logits, *_, states = self.model.run_with_target(rows._replace(aux_rows=branches))
+        return logits, states.reshape(count, -1)
+
+
+class _Kept(NamedTuple):
+    depths: Array
+    """[requests]: how many mask states each has from the target's last pass."""
+    is_enough: bool
+    """Whether all that are drafted for have some."""
+
+
 class ParallelFlexDrafter(FlexDrafter):
     """Adds its masks to every pass in parallel mode. In auto mode, it does so only when that is the faster way."""
 
-    def __init__(self, proposer: FlexProposer, lookup: LookupDrafter | None, settings: DraftSettings) -> None:
-        super().__init__(proposer, lookup, threshold=settings.threshold)
-        self._max_depth = settings.max_depth
+    def __init__(self, runner: FlexRunner, lookup: LookupDrafter | None, settings: DraftSettings) -> None:
+        super().__init__(runner, lookup, settings)
+        self._max_depth = min(settings.max_depth, runner.block_size - 1)
         self._always = settings.mode == "parallel"
+        self._owners: WeakValueDictionary[int, Context] = WeakValueDictionary()  # of the seats whose states are fresh
 
     def time_passes(self, measure: Measure) -> None:
-        self._cost = MaskCost(measure(self._flex.timed_pass(masks_only=True)), self._flex.model.weights.shared_part)
+        self._cost = MaskCost(measure(self.runner.timed_pass(masks_only=True)), self.runner.model.weights.shared_part)
 
-    def extend_pass(self, decoding: Mapping[Context, int], prefilled: Sequence[Context]) -> PassExtension | None:
-        masks, rows = 1 + min(self.best_depth, self._max_depth), len(decoding) + sum(decoding.values())
-        if self._always:
-            return MaskBranches(self._flex, self._cost, masks, {*decoding, *prefilled})
-        if decoding and self.pays and self._cost.parallel_is_faster(len(decoding), rows, masks):
-            return MaskBranches(self._flex, self._cost, masks, set(decoding))
-        return None
+    def open_seats(self, count: int) -> None:
+        self._states = self.backend.arrays.full((count, self._max_depth, self.runner.model.config.hidden_size), 0.0)
+        self._depths = [0] * count
 
+    def extend_pass(
+        self, contexts: Iterable[Context], rows: int, reserve: Callable[[Callable[[int], int]], bool]
+    ) -> PassExtension | None:
+        seats, masks = {each.seat: each for each in contexts}, 1 + min(self.best_depth, self._max_depth)
+        for seat in seats:
+            self._owners.pop(seat, None)
+        is_wanted = self._always or (self.pays and self._cost.parallel_is_faster(len(seats), rows, masks))
+        if not (is_wanted and reserve(lambda own_rows: own_rows * masks)):
+            return None
+        for seat, context in seats.items():
+            self._owners[seat], self._depths[seat] = context, masks - 1
+        return MaskBranches(self.runner.model, self._cost, masks)
 
-class MaskBranches(PassExtension):
-    """A branch of `masks` mask tokens after the root and after each verified node of some sequences."""
+    def absorb(self, verified: Verified) -> tuple[()]:
+        """Keep the states of the branch after each sequence's last accepted row."""
+        assert verified.rows.input_embeds is not None
+        states = verified.rows.input_embeds[verified.rows.outputs].reshape(
+            len(verified.seats), -1, self._states.shape[2]
+        )
+        self._states[verified.seats, : states.shape[1]] = states
+        return ()
 
-    def __init__(self, proposer: FlexProposer, cost: MaskCost, masks: int, contexts: set[Context]) -> None:
-        self.contexts = contexts
-        self._proposer = proposer
-        self._cost = cost
-        self._masks = masks
-        self._states: dict[Context, Floats] = {}  # [branches, masks - 1, hidden]
+    def order(self, batch: Batch, min_path_prob: float, prices: Prices) -> Order | None:
+        """The states that it has kept are paid for, so they are used even when a pass would not be worth running."""
+        order = super().order(batch, min_path_prob, prices)
+        kept = {each: self._depths[each.seat] for each in batch.drafting if self._owners.get(each.seat) is each}
+        if not kept:
+            return order
+        others = [each for each in order.contexts if each not in kept] if order else []
+        depth = max(*kept.values(), order.inputs.depth if order and others else 0)
+        depths = np.zeros(batch.size, np.int64)
+        depths[: len(batch.contexts)] = [kept.get(each, 0) for each in batch.contexts]
+        plan = self._plan(batch, self._gains(len(kept) + len(others), min_path_prob)[:depth], prices)
+        return Order(plan, [*kept, *others], BlockInputs(depth, _Kept(depths, not others)))
 
-    def extra_seconds(self, rows: int) -> float:
-        return self._cost.extra_seconds(rows, self._masks)
-
-    def extra_slots(self, draft_tokens: int) -> int:
-        return (1 + draft_tokens) * self._masks
-
-    def run(self, rows: Rows, sequences: Sequence[PassSequence]) -> Sequence[Logits]:
-        masks = Rows()
-        for sequence in sequences:
-            masks.add_sequence(sequence.pages)
-            first_slot = sequence.length + len(sequence.paths) - 1
-            for branch, path in enumerate(sequence.paths):
-                masks.add_masks(self._masks, sequence.length, first_slot + branch * self._masks, path)
-        *results, last = self._proposer.model.run_with_target(replace(rows, aux_rows=masks))
-        states = np.asarray(last)
-        branches = states.reshape(-1, self._masks - 1, states.shape[1])
-        for sequence in sequences:
-            count = len(sequence.paths)
-            self._states[sequence.context], branches = branches[:count], branches[count:]
-        return results
-
-    def commit(self, context: Context, length: int, node: int) -> None:
-        self._proposer.cache_mask_states(context, length, self._states[context][node])
+    def fill(self, growth: Growth, inputs: BlockInputs) -> None:
+        if not inputs.own:
+            return super().fill(growth, inputs)
+        xp, blocks = growth.xp, Blocks.at_roots(growth, inputs.depth)
+        kept, states = (
+            inputs.own.depths[blocks.requests],
+            self._states[growth.sequences.seats[blocks.requests], : inputs.depth],
+        )
+        if not inputs.own.is_enough:  # Its time is not that of a usual pass, so it is not charged.
+            missing = blocks._replace(real=blocks.real & (kept == 0))
+            states = xp.where(kept[:, None, None] > 0, states, self.runner.mask_states(growth, missing, charges=False))
+        blocks = blocks._replace(depths=xp.where(kept > 0, xp.minimum(blocks.depths, kept), blocks.depths))
+        return self._grow_trees(growth, blocks, self.runner.from_states(growth, blocks, states))

@@ -32,7 +32,8 @@ def load_flex_model(
     weights = FlexWeights(
         masks=masks, layers=layers, calibration=calibration, norm=frozen.norm, embedding=frozen.embedding
     )
-    return FlexModel(config, weights, head, draft_vocab, decoder)
+    vocabulary = None if draft_vocab is None else backend.arrays.upload(draft_vocab)
+    return FlexModel(config, weights, head, vocabulary, decoder)
 
 
 def flex_model_bytes(source: FlexSource, target: ModelSource, backend: Backend, quantize: Quantization | None) -> int:
