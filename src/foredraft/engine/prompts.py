@@ -12,7 +12,8 @@ from foredraft.models.decoder import Decoder
 from foredraft.ops.arrays import Array
 from foredraft.ops.row_arrays import RowArrays, padded_lists, to_arrays
 from foredraft.ops.rows import PAGE_SIZE, Rows
-from foredraft.sampling.batch import BatchSampler, Logprobs, Paths, batch_sampler
+from foredraft.sampling.batch import batch_sampler
+from foredraft.sampling.protocol import BatchSampler, Logprobs, Paths
 
 
 class _Outcome(NamedTuple):

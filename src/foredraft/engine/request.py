@@ -11,7 +11,7 @@ from foredraft.drafters.base import Context
 from foredraft.ops.protocol import Floats
 from foredraft.params import SamplingParams
 from foredraft.results import FinishReason, Piece, Result, SMCResult, Stats, TokenLogprobs
-from foredraft.sampling.batch import Logprobs
+from foredraft.sampling.protocol import Logprobs
 from foredraft.sampling.sampler import Sampler
 from foredraft.text.stream import TextStream
 

@@ -15,7 +15,8 @@ from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.row_arrays import RowArrays, widened
 from foredraft.ops.tree import Tree
 from foredraft.ops.verification import Review
-from foredraft.sampling.batch import BatchSampler, Logprobs, batch_sampler
+from foredraft.sampling.batch import batch_sampler
+from foredraft.sampling.protocol import BatchSampler, Logprobs
 
 
 class Outcome(NamedTuple):

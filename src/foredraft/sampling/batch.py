@@ -10,10 +10,7 @@ from foredraft.ops.logits import Floats
 from foredraft.ops.protocol import Backend
 from foredraft.results import TokenLogprobs
 from foredraft.sampling.distribution import Distribution, HostDistributions
-from foredraft.sampling.protocol import BatchSampler as BatchSampler
-from foredraft.sampling.protocol import Logprobs as Logprobs
-from foredraft.sampling.protocol import Paths as Paths
-from foredraft.sampling.protocol import Ranked as Ranked
+from foredraft.sampling.protocol import BatchSampler, Logprobs, Paths, Ranked
 from foredraft.sampling.sampler import Sampler
 
 

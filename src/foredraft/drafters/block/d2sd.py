@@ -20,7 +20,7 @@ from foredraft.drafters.grow.sequences import Verified, needed
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.tree import Candidates, Frontier, Tree
-from foredraft.sampling.batch import Ranked
+from foredraft.sampling.protocol import Ranked
 
 _PRIOR_YIELD = 0.3  # The prior of the tokens that a branch adds, for each unit of probability that it is needed.
 

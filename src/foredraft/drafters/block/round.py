@@ -10,7 +10,7 @@ from foredraft.drafters.block.runner import BlockRunner, Filled, Parents
 from foredraft.drafters.grow.growth import Growth
 from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.tree import Candidates, Frontier, Tree
-from foredraft.sampling.batch import Ranked
+from foredraft.sampling.protocol import Ranked
 
 CLASSES = 3
 """A position is predicted without seeing the draft tokens before it. Its tokens are accepted more often than the model

@@ -20,7 +20,8 @@ from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.tree import RateTable, Tree, room_for
 from foredraft.ops.verification import Review
-from foredraft.sampling.batch import BatchSampler, batch_sampler
+from foredraft.sampling.batch import batch_sampler
+from foredraft.sampling.protocol import BatchSampler
 
 _FREE_ROWS, _MOST_NODES = 64, 8  # On a GPU, a level has about the first number of rows, and the second for a request.
 _LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # A priced plan on a GPU has one of these numbers of levels.

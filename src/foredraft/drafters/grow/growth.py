@@ -16,7 +16,7 @@ from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.tree import Bounds, Candidates, Frontier, Ranking, RateTable, Tree, room_for, roots
-from foredraft.sampling.batch import BatchSampler, Ranked
+from foredraft.sampling.protocol import BatchSampler, Ranked
 
 
 class Plan(NamedTuple):

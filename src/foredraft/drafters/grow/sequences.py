@@ -10,7 +10,7 @@ from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.row_arrays import RowArrays, padded_lists
 from foredraft.ops.tree import Frontier
 from foredraft.ops.verification import Selection
-from foredraft.sampling.batch import Paths
+from foredraft.sampling.protocol import Paths
 
 
 class LatestTokens:

@@ -17,7 +17,8 @@ from foredraft.ops.arrays import Array
 from foredraft.ops.launch import Handle
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import padded_lists
-from foredraft.sampling.batch import BatchSampler, batch_sampler
+from foredraft.sampling.batch import batch_sampler
+from foredraft.sampling.protocol import BatchSampler
 
 _LEAST_LAG = 16  # A GPU has room for no lag or for at least this one, so that few graphs serve all rounds.
 
