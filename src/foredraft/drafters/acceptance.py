@@ -2,7 +2,7 @@
 
 PRIOR_WEIGHT, RATE_WINDOW = 16, 256
 """An acceptance rate's prior is worth the first number of samples, and the rate remembers about the second."""
-DOUBTED_WEIGHT = 2
+DOUBTED_WEIGHT = 3
 _LEAST_CALLS = 24
 
 

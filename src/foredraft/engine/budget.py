@@ -224,8 +224,9 @@ class _MeasuredBudget(StepBudget):
         return self._price(drafter.many(rows, self._load)) if drafter else super().pass_prices(rows)
 
     def may_probe(self, rows: int) -> bool:
-        planner = self._planner
-        if planner.drafter is None or planner.probe_seconds < planner.drafter(rows, self._load):
+        """A probe must also afford a second pass, in which the model may have to catch up."""
+        planner, drafter = self._planner, self._planner.drafter
+        if drafter is None or planner.probe_seconds < drafter(rows, self._load) + drafter(1, self._load):
             return False
         planner.probe_seconds, self.has_probed = 0.0, True
         return True

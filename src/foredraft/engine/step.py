@@ -232,7 +232,7 @@ class Engine:
 
     def _extension(self, step: Step, prompts: Prompts | None) -> PassExtension | None:
         """Ask the drafter whether it wants rows of its own in the pass. If so, every row costs more."""
-        if not (model := self.drafting.model) or step.budget.mode is Mode.PLAIN:
+        if not (model := self.drafting.model):
             return None
         requests, pool = [*(prompts.ending if prompts else ()), *step.decoding], self.scheduler.pool
         if not any(request.params.speculate for request in requests):
@@ -240,7 +240,7 @@ class Engine:
         rows = 1 + min(self._padded_draft_rows(step), step.drafts.max_rows if step.drafts else 0)
 
         def reserve(slots: Callable[[int], int]) -> bool:
-            if prompts and prompts.has_scores:
+            if step.budget.mode is Mode.PLAIN or (prompts and prompts.has_scores):
                 return False
             return all(pool.grow(request.table, request.slots + rows - 1 + slots(rows)) for request in requests)
 
