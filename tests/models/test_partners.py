@@ -1,14 +1,21 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from gguf_files import write
 
 from foredraft.drafters.loading.protocol import Target
-from foredraft.drafters.small.translating.kind import TranslatingKind
+from foredraft.drafters.small.kind import SmallModelKind
+from foredraft.drafters.small.translating.kind import FALLBACK, TranslatingKind
+from foredraft.methods import METHODS
 from foredraft.models.partners import find_partner
 from foredraft.models.published import find_published
 from foredraft.models.source import ModelSource
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.runtime.devices import Hardware
+from foredraft.runtime.footprint import Planned
+from foredraft.runtime.pairing import name_default_drafter, repays_on_gpu
 
 FIELDS = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SHAPES = {
@@ -28,6 +35,7 @@ SHAPES = {
 
 def model_in(folder, shape, eos=2, added_token="<|im_end|>"):
     config = dict(zip(FIELDS.split(), SHAPES[shape], strict=True), eos_token_id=eos, tie_word_embeddings=True)
+    config["dtype"] = "bfloat16"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"content": added_token}]}))
@@ -131,3 +139,27 @@ def test_only_the_experts_that_a_token_uses_count_towards_a_models_size(tmp_path
     source = ModelSource(tmp_path)
     assert (round(source.parameter_count, -8), round(source.active_parameter_count, -8)) == (1.3e9, 4e8)
     assert TranslatingKind.default_for(Target(source)) is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantize", "on_cpu", "on_gpu"),
+    [
+        ("llama3-3b", None, FALLBACK, "meta-llama/Llama-3.2-1B"),  # 16 large layers are faster than 30 small ones.
+        ("smollm2-1.7b", None, FALLBACK, None),
+        ("qwen3-4b", None, "Qwen/Qwen3-0.6B-Base", "Qwen/Qwen3-0.6B-Base"),
+        ("qwen3-4b", "int4", "Qwen/Qwen3-0.6B-Base", None),
+        ("mistral-7b", None, FALLBACK, FALLBACK),
+        ("mistral-7b", "int4", FALLBACK, None),
+    ],
+)
+def test_a_gpu_counts_a_small_models_layers_too(tmp_path, monkeypatch, shape, quantize, on_cpu, on_gpu):
+    monkeypatch.setattr(SmallModelKind, "open_default", lambda name: SimpleNamespace(name=name))
+    source, backend = model_in(tmp_path, shape), CpuBackend(1)
+
+    def default(method):
+        repays = repays_on_gpu(Planned(source, backend, quantize), Hardware(backend, backend, None), METHODS[method])
+        return name_default_drafter(Target(source, repays))
+
+    assert default("auto") == on_cpu
+    backend.accelerated = True
+    assert (default("auto"), default("chain")) == (on_gpu, on_cpu)

@@ -27,6 +27,7 @@ class DraftModel:
     instruct: str
     """This and `base` are names on the hub."""
     parameters: float
+    layers: int
     vocab_sizes: range
     """The targets' vocab_size lies between the size of the tokenizer and the most that it is padded to."""
     end_of_turn: int

@@ -3,7 +3,9 @@
 A target is recognised by its architecture and vocabulary, so a fine-tune or a renamed folder finds its drafter too.
 """
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 from foredraft.models.families import FAMILIES
@@ -11,14 +13,30 @@ from foredraft.models.family import DraftModel
 from foredraft.models.source import ModelSource
 
 # A drafter runs several passes for each of the target's. Beyond this share of the target's size they cost too much.
-LARGEST_SHARE = 0.25
+_LARGEST_SHARE = 0.25
 
 
-def find_partner(target: ModelSource) -> str | None:
+class SmallModel(NamedTuple):
+    """What decides whether a small model is worth running, which is known before any of its files are fetched."""
+
+    parameters: float
+    layers: int
+    translates: bool = False
+
+
+Repays = Callable[[SmallModel], bool]
+
+
+def is_worth_running(model: SmallModel, target: ModelSource, repays: Repays | None) -> bool:
+    """Without `repays`, a pass is taken to cost in proportion to its parameters, as on a CPU."""
+    return repays(model) if repays else model.parameters <= _LARGEST_SHARE * target.active_parameter_count
+
+
+def find_partner(target: ModelSource, repays: Repays | None = None) -> str | None:
     """The hub name of a drafter worth running for this model. The caller still has to compare the tokenizers."""
     known = FAMILIES[target.config.architecture].draft_models
     partner = next((model for model in known if _fits(model, target)), None)
-    if partner is None or partner.parameters > LARGEST_SHARE * target.active_parameter_count:
+    if partner is None or not is_worth_running(SmallModel(partner.parameters, partner.layers), target, repays):
         return None
     return partner.instruct if partner.end_of_turn in target.config.eos_token_ids else partner.base
 

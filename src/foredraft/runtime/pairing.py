@@ -4,15 +4,25 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 from foredraft.drafters.loading.kinds import KINDS, open_drafter, open_drafters
 from foredraft.drafters.loading.protocol import DraftSource, Target, UnavailableError
 from foredraft.drafters.loading.registered import registered_for
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, Method
+from foredraft.models.partners import Repays, SmallModel
 from foredraft.models.published import find_published
 from foredraft.models.source import ModelFiles
 from foredraft.runtime.devices import Hardware
+from foredraft.runtime.footprint import Planned
+
+# On an H100, a pass takes 5.8 ms for Qwen3-8B's 36 layers in bf16, and 1.15 ms for the 0.6B's 28 layers in 8 bits.
+_LAYER_SECONDS, _BYTES_PER_SECOND = 35e-6, 3.3e12
+_TRANSLATING_SECONDS = 0.5e-3  # An estimate of the host's work between two passes, during which the GPU waits.
+_ACCURACY, _TRANSLATED_ACCURACY = 0.7, 0.55
+_LEAST_SPEEDUP = 1.15  # A smaller forecast is not worth a download and the memory.
+_FORECAST_DEPTH = 8
 
 
 def choose_drafter(
@@ -54,6 +64,33 @@ def choose_drafter(
             "method. `foredraft train` makes drafters for dflash, d2sd and flexdraft."
         )
     return None
+
+
+def repays_on_gpu(planned: Planned, hardware: Hardware, method: Method) -> Repays | None:
+    """`Target.repays`, if both models would be on a GPU and the method can do without a small model."""
+    if not (hardware.target.accelerated and hardware.drafter.accelerated and method.lookup):
+        return None
+    source = planned.source
+
+    def repays(model: SmallModel) -> bool:
+        weight_bytes = source.weight_bytes(planned.backend, planned.quantize, planned.spec)
+        active_bytes = weight_bytes * source.active_parameter_count / source.parameter_count
+        return _gpu_speedup(model, len(source.config.layers), active_bytes) >= _LEAST_SPEEDUP
+
+    return repays
+
+
+def _gpu_speedup(model: SmallModel, target_layers: int, target_bytes: float) -> float:
+    """What a chain from this model, in 8 bits, should gain for one request.
+
+    A pass costs the launches of its layers and the reading of its weights, so many small layers are slow.
+    """
+    verifying = target_layers * _LAYER_SECONDS + target_bytes / _BYTES_PER_SECOND
+    drafting = model.layers * _LAYER_SECONDS + model.parameters / _BYTES_PER_SECOND
+    drafting += model.translates * _TRANSLATING_SECONDS
+    accuracy = _TRANSLATED_ACCURACY if model.translates else _ACCURACY
+    tokens = accumulate(accuracy**depth for depth in range(1 + _FORECAST_DEPTH))
+    return max(each / (1 + depth * drafting / verifying) for depth, each in enumerate(tokens))
 
 
 def name_default_drafter(target: Target) -> str | None:

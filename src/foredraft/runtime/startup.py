@@ -15,7 +15,7 @@ from foredraft.runtime.assembly import assemble
 from foredraft.runtime.config import RuntimeConfig
 from foredraft.runtime.devices import is_cuda
 from foredraft.runtime.footprint import Footprint, Planned, reporting_memory_errors
-from foredraft.runtime.pairing import check_placement, choose_drafter
+from foredraft.runtime.pairing import check_placement, choose_drafter, repays_on_gpu
 from foredraft.runtime.plan import MemoryPlan, plan_memory, plan_target
 from foredraft.text.tokenizer import Tokenizer
 
@@ -37,9 +37,9 @@ def load(config: RuntimeConfig) -> Loaded:
     # Check the arguments, read the target's small files, and choose its device.
     method, limits, devices = config.chosen_method(), config.limits(), config.devices()
     quantize = check_quantize(config.quantize)
-    target = Target(ModelSource(config.model))
+    planned, hardware = plan_target(ModelSource(config.model), devices, limits, quantize=quantize)
+    target = Target(planned.source, repays_on_gpu(planned, hardware, method))
     tokenizer = target.tokenizer
-    planned, hardware = plan_target(target.source, devices, limits, quantize=quantize)
 
     # Choose a drafter that fits beside the target, and size the KV cache from the memory that is left.
     def plan_with(source: DraftSource) -> MemoryPlan:

@@ -11,6 +11,7 @@ from foredraft.drafters.loading.timing import TimedPass
 from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
+from foredraft.models.partners import Repays
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.weights import Weights
 from foredraft.ops.protocol import Backend
@@ -23,6 +24,8 @@ class Target:
     """The model that is to be drafted for, before its weights are downloaded."""
 
     source: ModelSource
+    repays: Repays | None = None
+    """Whether a small model would be fast enough to be its default drafter, where size alone does not decide that."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

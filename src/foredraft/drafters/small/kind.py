@@ -42,7 +42,7 @@ class SmallModelKind:
 
     @classmethod
     def default_for(cls, target: Target) -> Self | None:
-        name = find_partner(target.source)
+        name = find_partner(target.source, target.repays)
         return cls.open_default(name) if name else None
 
     @classmethod

@@ -25,6 +25,7 @@ def _draft_model(base: str, *, token: str = "", word: str = "") -> DraftModel:
         base=base,
         instruct=f"{base}-Instruct",
         parameters=494e6,
+        layers=24,
         vocab_sizes=range(151_646, 152_065),
         end_of_turn=151_645,
         token=token,

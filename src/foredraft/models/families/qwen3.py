@@ -35,6 +35,7 @@ FAMILY = Family(
             base="Qwen/Qwen3-0.6B-Base",
             instruct="Qwen/Qwen3-0.6B",
             parameters=596e6,
+            layers=28,
             vocab_sizes=range(151_669, 152_065),
             end_of_turn=151_645,
         ),

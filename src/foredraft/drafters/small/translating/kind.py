@@ -14,11 +14,11 @@ from foredraft.drafters.small.translating.drafter import TranslatingDrafter
 from foredraft.drafters.small.translating.runner import TranscriptRunner
 from foredraft.drafters.small.translating.translator import Translator
 from foredraft.errors import ForedraftError
-from foredraft.models.partners import LARGEST_SHARE
+from foredraft.models.partners import SmallModel, is_worth_running
 from foredraft.ops.protocol import Backend
 from foredraft.text.tokenizer import Tokenizer
 
-FALLBACK, _FALLBACK_PARAMETERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 135e6
+FALLBACK, _FALLBACK_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", SmallModel(135e6, 30, translates=True)
 _PAGES_PER_TARGET_PAGE = 1.5  # A small vocabulary takes more tokens for the same text.
 
 
@@ -29,7 +29,7 @@ class TranslatingKind(SmallModelKind):
 
     @classmethod
     def default_for(cls, target: Target) -> Self | None:
-        if LARGEST_SHARE * target.source.active_parameter_count < _FALLBACK_PARAMETERS:
+        if not is_worth_running(_FALLBACK_SIZE, target.source, target.repays):
             return None
         source = cls.open_default(FALLBACK)
         source._is_fallback = True
