@@ -9,13 +9,14 @@ from foredraft.drafters.block.round import CLASSES, BlockRound
 from foredraft.drafters.block.runner import BlockRunner, Filled
 from foredraft.drafters.grow.drafter import Batch, ModelDrafter, Order
 from foredraft.drafters.grow.growth import Growth, Plan
-from foredraft.drafters.grow.payoff import Numbers, Prices, paying
+from foredraft.drafters.grow.payoff import Numbers, Prices, paying, steady_choice
 from foredraft.drafters.grow.rates import Rates
 from foredraft.drafters.grow.sequences import Verified
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.ops.verification import Review
 
 _REMEMBERED_BLOCKS = 64
+_PROBE_WEIGHT = 4  # Probes are so rare that each stands for this many blocks.
 
 
 class BlockInputs(NamedTuple):
@@ -44,6 +45,7 @@ class BlockDrafter(ModelDrafter):
         self._chain_probs = np.resize(np.linspace(0.2, 0.95, 8), _REMEMBERED_BLOCKS)[:, None] ** depths
         self.best_depth, self.pays = len(depths), True
         """The most profitable block depth at the last step's prices, and whether such a block was worth its pass."""
+        self._levels = 0
 
     def absorb(self, verified: Verified) -> tuple[()]:
         self.runner.absorb(verified)
@@ -54,9 +56,12 @@ class BlockDrafter(ModelDrafter):
         contexts, on_host, deepest = batch.drafting, self.backend.arrays.on_host, self.runner.block_size - 1
         rows = (len(contexts) if on_host else batch.size) * np.arange(2, 2 + deepest)
         gains, pass_prices = self._gains(len(contexts), min_path_prob), prices.pass_prices(rows)
-        self.best_depth = depth = paying(gains, pass_prices, deepest if self.runner.has_cheap_masks else 1)
+        depth = deepest if self.runner.has_cheap_masks else self._best(gains, pass_prices, prices, self.best_depth)
+        self.best_depth = depth
         self.pays = bool(gains[:depth].sum() >= pass_prices[depth - 1])
-        could_pay = 1 - min_path_prob > prices.pass_price(2)  # A perfect drafter would pay at this load.
+        could_pay = len(contexts) * (1 - min_path_prob) > prices.pass_price(
+            2
+        )  # A perfect drafter would pay at this load.
         probed_rows = 1 + deepest if on_host else int(rows[-1])
         if (not self.pays or depth < deepest) and could_pay and prices.may_probe(probed_rows):
             contexts, depth = contexts if self.pays else contexts[:1], deepest
@@ -73,8 +78,9 @@ class BlockDrafter(ModelDrafter):
         """A chain that was not grown to its block's end is taken to go on at the model's usual accuracy."""
         super().review(review, order)
         is_drafted = ((review.first_choices == 1) & (review.depths == 1)).any(1)
-        known, depth = review.chain_probs[is_drafted][-_REMEMBERED_BLOCKS:], order.inputs.depth
+        known = review.chain_probs[is_drafted].repeat(1 if self.pays else _PROBE_WEIGHT, 0)[-_REMEMBERED_BLOCKS:]
         if len(known):
+            depth = order.inputs.depth
             grown = np.minimum(np.arange(depth), np.maximum(np.count_nonzero(known, 1) - 1, 0)[:, None])
             self._chain_probs = np.roll(self._chain_probs, -len(known), 0)
             last = np.take_along_axis(known, grown, 1)
@@ -96,5 +102,14 @@ class BlockDrafter(ModelDrafter):
         nodes = self.nodes_per_level(batch)
         if self.backend.arrays.on_host:
             return Plan(2 * batch.max_rows, nodes, batch.max_rows)
+        if not self.runner.level_share:
+            return Plan(len(gains), nodes, batch.max_rows)
         level_price = self.runner.level_share * prices.pass_price(batch.size * nodes)
-        return Plan(paying(gains, level_price * np.arange(1.0, 1 + len(gains)), 1), nodes, batch.max_rows)
+        self._levels = self._best(gains, level_price * np.arange(1.0, 1 + len(gains)), prices, self._levels)
+        return Plan(self._levels, nodes, batch.max_rows)
+
+    def _best(self, gains: Numbers, totals: Numbers, prices: Prices, last: int) -> int:
+        """The most profitable number of positions, at least 1, given the total price of each number."""
+        if self.backend.arrays.on_host or not prices.is_priced:
+            return paying(gains, totals, 1)
+        return steady_choice(range(1, 1 + len(gains)), gains.cumsum() - totals, last)

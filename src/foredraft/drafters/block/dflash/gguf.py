@@ -8,7 +8,7 @@ from dataclasses import replace
 from foredraft.checkpoints.fields import Json, count, malformed
 from foredraft.checkpoints.gguf.file import GgufFile
 from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
-from foredraft.drafters.block.dflash import heads
+from foredraft.drafters.block.dflash import head_weights
 from foredraft.drafters.block.dflash.config import NAMES, BlockConfig, parse_block_config
 from foredraft.drafters.block.dflash.layouts import GGUF_ARCHITECTURE, unsupported_variant
 from foredraft.models import gguf, gguf_names
@@ -40,12 +40,12 @@ _QWEN3_PARTS = (
 # Each part of a tensor's name between the dots, with the same part of its name in safetensors.
 _NAME_PARTS = {
     **{getattr(gguf_names.NAMES, part): getattr(NAMES, part) for part in _QWEN3_PARTS},
-    "markov_w1": heads.MARKOV_IN,
-    "markov_w2": heads.MARKOV_OUT,
-    "conf_proj": heads.CONFIDENCE,
-    "selector_predecessor": heads.PREDECESSORS,
-    "selector_successor": heads.SUCCESSORS,
-    "selector_hidden": heads.SELECTOR_PROJECTION,
+    "markov_w1": head_weights.MARKOV_IN,
+    "markov_w2": head_weights.MARKOV_OUT,
+    "conf_proj": head_weights.CONFIDENCE,
+    "selector_predecessor": head_weights.PREDECESSORS,
+    "selector_successor": head_weights.SUCCESSORS,
+    "selector_hidden": head_weights.SELECTOR_PROJECTION,
     "attn_conv_base": "attention_conv.base_kernel",
     "attn_conv_proj": "attention_conv.kernel_projection",
     "ffn_conv_base": "mlp_conv.base_kernel",
@@ -67,7 +67,7 @@ def _settings(file: GgufFile) -> Json:
     if (shared := config_fields(metadata))["partial_rotary_factor"] != 1:
         raise unsupported_variant(f"{GGUF_ARCHITECTURE}.rope.dimension_count", metadata["rope.dimension_count"])
     tokens = file.metadata.get("tokenizer.ggml.tokens")
-    markov, reduced = file.tensors.get(f"{heads.MARKOV_IN}.weight"), file.tensors.get("d2t")
+    markov, reduced = file.tensors.get(f"{head_weights.MARKOV_IN}.weight"), file.tensors.get("d2t")
     return {
         **shared,
         "vocab_size": count(metadata, "vocab_size", default=len(tokens) if isinstance(tokens, list) else None),
