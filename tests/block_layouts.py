@@ -7,7 +7,6 @@ import gguf
 import numpy as np
 import torch
 from blocks import MASK, Paper, save_block_drafter
-from engines import engine_of
 from gguf_files import tokenizer_metadata, write
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE
@@ -217,35 +216,18 @@ class Oracle(Paper):
         )
 
 
-def record_scores(llm, depth):
-    """From now on, for each whole block of the drafter's last pass: its committed tokens, and the scores of each
-    expanded node's children, beginning with the anchor's.
-    """
-    proposer, blocks = engine_of(llm).speculation.drafter.proposers[-1], []
-    draft, probs, scores = proposer.draft, proposer._probs, {}
-
-    def recorded_probs(context, logits, parent, excluded):
-        scores[parent] = np.asarray(logits)
-        return probs(context, logits, parent, excluded)
-
-    def recorded_draft(own, *arguments):
-        chains = draft(own, *arguments)
-        for block in (block for block in own if block.depth == depth):
-            nodes = filter(block.covers, [block.anchor, *block.draft.draft_nodes])
-            blocks.append((block.context.tokens[:], {node: scores[node] for node in nodes if node in scores}))
-        return chains
-
-    proposer.draft, proposer._probs = recorded_draft, recorded_probs
-    return blocks
+def whole_blocks(passes, depth):
+    return [block for blocks in passes for block in blocks if block.depth == depth and block.children]
 
 
 def score_errors(oracle, blocks):
     """The largest error of each node's scores. A near tie for the last of a selector's candidates may go either way."""
     errors = []
-    for tokens, nodes in blocks[:: max(1, len(blocks) // 12)]:
-        hidden = oracle.hidden(tokens, shown=next(iter(nodes)).path)
-        for node, scores in nodes.items():
-            expected = oracle.scores(hidden[len(node.path)], (*tokens, *node.path)[-1]).numpy()
+    for block in blocks[:: max(1, len(blocks) // 12)]:
+        hidden = oracle.hidden(block.tokens, shown=block.shown)
+        for path in block.children:
+            scores = block.logits_after(path)
+            expected = oracle.scores(hidden[len(path)], (*block.tokens, *path)[-1]).numpy()
             both = np.isfinite(scores) & np.isfinite(expected)
             assert np.isfinite(scores).sum() == np.isfinite(expected).sum()
             errors.append(np.abs(scores[both] - expected[both]).max() / expected[both].std())

@@ -1,9 +1,11 @@
 """A tiny model from end to end under each method, against the CPU back end."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from blocks import Recorder
 from eagles import Paper, record_nodes, save_shallow_eagle
 from engines import assert_idle, engine_of, greedy
 from own_drafters import add_mtp_head, save_assistant
@@ -68,25 +70,27 @@ def test_small_models_and_lookup_give_the_plain_text(target, settings):
     ],
     ids=["calibrated dflash", "d2sd", "flexdraft, parallel", "flexdraft, sequential"],
 )
-def test_trained_drafters_have_the_references_logits_and_give_its_text(request, monkeypatch, model, drafter, method):
+def test_trained_drafters_have_the_references_logits_and_give_its_text(request, model, drafter, method):
     model, drafter = map(request.getfixturevalue, (model, drafter))
-    slots, probs, proposers = {}, BlockProposer._probs, defaultdict(dict)
-
-    def record(self, context, logits, parent, excluded):
-        ours = self.model.backend.accelerated
-        stage = proposers[ours].setdefault(self, len(proposers[ours]))
-        slots.setdefault((ours, stage, tuple(context.tokens), parent.path), logits)
-        return probs(self, context, logits, parent, excluded)
-
-    monkeypatch.setattr(BlockProposer, "_probs", record)
     settings, chat = {"method": method, "draft": drafter, "draft_tokens": 2}, [{"role": "user", "content": PROMPTS[0]}]
-    with on_gpu(model, **settings) as llm, LLM(model, device="reference", **settings) as reference:
-        [result], [expected] = (each.chat(chat, greedy(10)) for each in (llm, reference))
-        assert_idle(llm)
-    assert result.token_ids == expected.token_ids
-    assert result.stats.accepted
-    pairs = [(logits, slots.get((False, *key))) for (ours, *key), logits in slots.items() if ours]
-    errors = [np.abs(np.asarray(ours) - theirs).max() / theirs.std() for ours, theirs in pairs if theirs is not None]
+
+    def run(llm, *, records=True):
+        recorder = records and Recorder(llm)
+        with llm:
+            [result] = llm.chat(chat, greedy(10))
+            assert_idle(llm)
+        assert result.stats.accepted
+        return result.token_ids, {
+            (stage, tuple(block.tokens), path): block.logits_after(path)
+            for stage, passes in enumerate((recorder.first, recorder.second) if records else ())
+            for block in itertools.chain(*passes)
+            for path in block.children
+        }
+
+    expected, theirs = run(LLM(model, device="reference", **settings))
+    tokens, ours = run(LLM(model, device="cuda", cache_tokens=1024, cuda_graphs=False, **settings))
+    assert tokens == expected == run(on_gpu(model, **settings), records=False)[0]
+    errors = [np.abs(logits - theirs[key]).max() / theirs[key].std() for key, logits in ours.items() if key in theirs]
     assert len(errors) >= 6
     assert max(errors) < 0.15  # bf16
 

@@ -1,4 +1,5 @@
-"""DSpark, DFlash2 and the other trainers' DFlash, from safetensors and GGUF, against an oracle in PyTorch."""
+"""DSpark, DFlash2 and the other trainers' DFlash, from padding import FixedShapes, pad_like_a_gpu
+from safetensors and GGUF, against an oracle in PyTorch."""
 
 import json
 import shutil
@@ -14,22 +15,25 @@ from block_layouts import (
     Oracle,
     convert_layout,
     extra_tensors,
-    record_scores,
     save_layout,
     score_errors,
+    whole_blocks,
 )
+from blocks import Recorder
 from engines import assert_idle, engine_of, greedy, outcome
 from hypothesis import given
 from hypothesis import strategies as st
+from padding import FixedShapes, pad_like_a_gpu
 from safetensors.torch import load_file, save_file
 from training import train_arguments
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, ForedraftError, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.block.dflash import kind
-from foredraft.drafters.block.dflash.drafter import with_confidence
 from foredraft.drafters.block.dflash.windows import restrict
-from foredraft.drafters.small.translating.estimator import AcceptanceEstimator
+from foredraft.drafters.block.round import with_confidence
+from foredraft.ops.arrays import Arrays
+from foredraft.ops.row_arrays import to_arrays, to_lists
 from foredraft.ops.rows import Rows, locate
 
 QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assistant\n" for number in range(3)]
@@ -38,26 +42,32 @@ PROMPTS = [*QUESTIONS[:2], "q"]  # The last one's context outgrows the window on
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [*product(LAYOUTS, ["cpu", "gguf"]), ("speculators-dspark", "reference"), ("dflash2", "reference")],
+    [*product(LAYOUTS, ["cpu", "gguf", "padded"]), ("speculators-dspark", "reference"), ("dflash2", "reference")],
 )
 def test_every_node_has_the_oracles_scores_and_its_best_children(target, tmp_path, monkeypatch, name, form):
     """The cache is so small that requests are preempted, and the second round reuses what is left of the first."""
     monkeypatch.setattr(kind, "draft_quantization", lambda _: None)
-    layout, device = LAYOUTS[name], "cpu" if form == "gguf" else form
+    layout, device = LAYOUTS[name], "reference" if form == "reference" else "cpu"
+    expected = list(map(outcome, LLM(target, method="plain").generate(PROMPTS, greedy(30))))
+    if form == "padded":
+        pad_like_a_gpu(monkeypatch)
     folder = save_layout(tmp_path, layout)
     draft = convert_layout(folder, layout, target) if form == "gguf" else folder
     settings = {"draft_tokens": layout.depth, "draft_device": device, "cache_tokens": 128}
     llm = LLM(target, method=DFlashSettings(width=2, rows=16), draft=draft, **settings)
-    blocks, oracle = record_scores(llm, layout.depth), Oracle(target, folder, layout)
+    recorder, oracle = Recorder(llm), Oracle(target, folder, layout)
     for _ in range(1 if form == "reference" else 2):
         results = llm.generate(PROMPTS, greedy(30))
-    assert list(map(outcome, results)) == list(map(outcome, LLM(target, method="plain").generate(PROMPTS, greedy(30))))
+    assert list(map(outcome, results)) == expected
+    blocks = whole_blocks(recorder.first, layout.depth)
     assert engine_of(llm).scheduler.preemptions
     assert score_errors(oracle, blocks).max() < 0.02
-    for _, nodes in blocks:
-        for node, scores in nodes.items():
-            assert list(node.children) == oracle.vocabulary[np.argsort(-scores, kind="stable")[:2]].tolist()
-    depths = [[len(node.path) for node in nodes] for _, nodes in blocks]
+    for block in blocks:
+        for path, children in block.children.items():
+            scores = block.logits_after(path)
+            assert list(children) == oracle.vocabulary[np.argsort(-scores, kind="stable")[:2]].tolist()
+            assert {(*path, token) for token in children} <= set(block.tree)
+    depths = [list(map(len, block.children)) for block in blocks]
     assert max(map(max, depths)) == layout.depth - 1
     if layout.settings.get("markov_rank") or "selector_rank" in layout.settings:
         assert any(own.count(1) == 2 for own in depths)  # Two parents at one depth each had their own scores.
@@ -70,34 +80,33 @@ def test_the_heads_and_convolutions_run_in_8_bits(target, tmp_path, name, stored
     layout, folder = LAYOUTS[name], save_layout(tmp_path, LAYOUTS[name])
     draft = convert_layout(folder, layout, target, stored) if stored else folder
     llm = LLM(target, method="dflash", draft=draft, draft_tokens=layout.depth)
-    blocks = record_scores(llm, layout.depth)
+    recorder = Recorder(llm)
     llm.generate(PROMPTS[0], greedy(30))
+    blocks = whole_blocks(recorder.first, layout.depth)
     assert np.median(score_errors(Oracle(target, folder, layout), blocks)) < 0.15
 
 
 @pytest.mark.parametrize("name", ["deepspec-dspark", "specforge-dspark"])
 def test_the_confidence_head_moves_the_probability_of_the_top_token(target, tmp_path, monkeypatch, name):
     monkeypatch.setattr(kind, "draft_quantization", lambda _: None)
-    layout, rated, add = LAYOUTS[name], {}, AcceptanceEstimator.add
-    monkeypatch.setattr(AcceptanceEstimator, "add", lambda *call: (rated.update({call[3]: call[4]}), add(*call))[1])
+    layout = LAYOUTS[name]
     llm = LLM(target, method="dflash", draft=save_layout(tmp_path, layout), draft_tokens=6)
-    blocks, oracle = record_scores(llm, 6), Oracle(target, tmp_path, layout)
+    recorder, oracle = Recorder(llm), Oracle(target, tmp_path, layout)
     llm.generate(PROMPTS[0], greedy(8))
-    tokens, nodes = blocks[0]
-    for node, hidden in zip(nodes, oracle.hidden(tokens), strict=True):
-        previous = (*tokens, *node.path)[-1]
+    block = recorder.blocks[0]
+    for (path, children), hidden in zip(block.children.items(), oracle.hidden(block.tokens), strict=True):
+        previous = (*block.tokens, *path)[-1]
         expected = (oracle.scores(hidden, previous).softmax(0).max().item() + oracle.confidence(hidden, previous)) / 2
-        assert list(rated[node].values()) == pytest.approx([expected], abs=0.005)
+        assert list(children.values()) == pytest.approx([expected], abs=0.005)
 
 
 def test_siblings_make_room_for_a_confident_top_token():
-    assert with_confidence({7: 0.6, 3: 0.4}, 1.0) == pytest.approx({7: 0.8, 3: 0.2})
-    assert with_confidence({7: 1.0, 3: 0.0}, 0.5) == {7: 0.75, 3: 0.0}
-    assert with_confidence({}, 0.5) == {}
+    probs = with_confidence(Arrays(), np.array([[0.6, 0.4], [1.0, 0.0], [0.6, 0.4]]), np.array([1.0, 0.5, 0.2]))
+    assert probs == pytest.approx(np.array([[0.8, 0.2], [0.75, 0.0], [0.4, 0.4]]))
 
 
-@given(st.lists(st.integers(0, 90), min_size=1, max_size=3), st.integers(5, 70), st.booleans())
-def test_a_restricted_row_sees_exactly_its_window(lengths, window, causal):
+@given(st.lists(st.integers(0, 90), min_size=1, max_size=3), st.integers(5, 70), st.booleans(), st.booleans())
+def test_a_restricted_row_sees_exactly_its_window(lengths, window, causal, on_host):
     rows, expected = Rows(), []
     for number, length in enumerate(lengths):
         pages = [10 * number + page for page in (3, 0, 6, 1, 5, 2, 4)]
@@ -108,7 +117,7 @@ def test_a_restricted_row_sees_exactly_its_window(lengths, window, causal):
                 context = range(max(0, length + row - window + 1), length)
                 seen = [*context, *range(first, first + (row + 1 if causal else size))]
                 expected.append((locate(pages, first + row), sorted(locate(pages, slot) for slot in seen)))
-    rows = restrict(rows, window, causal=causal)
+    rows = to_lists(restrict(Arrays() if on_host else FixedShapes(), to_arrays(rows), window, causal=causal))
     for row, (written, seen) in enumerate(expected):
         pages = rows.tables[rows.sequences[row]]
         assert locate(pages, rows.slots[row]) == written
@@ -146,22 +155,26 @@ def test_conditioned_trees_are_accepted_and_give_the_plain_text(target, accurate
     assert_idle(llm)
 
 
+@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_lone_drafter_is_its_own_second(target, tmp_path, monkeypatch, name):
+def test_a_lone_drafter_is_its_own_second(target, tmp_path, monkeypatch, name, padded):
     """Each branch has the oracle's scores for the tokens that it was shown, from the first pass's KV cache."""
     monkeypatch.setattr(kind, "draft_quantization", lambda _: None)
     layout, folder = LAYOUTS[name], save_layout(tmp_path, LAYOUTS[name])
+    expected = list(map(outcome, LLM(target, method="plain").generate(PROMPTS, greedy(12))))
+    if padded:
+        pad_like_a_gpu(monkeypatch)
     llm = LLM(target, method=D2SDSettings(rows=40), draft=folder, draft_tokens=layout.depth)
-    first, second = engine_of(llm).speculation.drafter.proposers
-    assert first.model is second.model
-    blocks, oracle = record_scores(llm, layout.depth), Oracle(target, folder, layout)
-    results = llm.generate(PROMPTS, greedy(12))
-    assert list(map(outcome, results)) == list(map(outcome, LLM(target, method="plain").generate(PROMPTS, greedy(12))))
-    assert score_errors(oracle, blocks).max() < 0.02
-    assert len({len(anchor.path) for _, (anchor, *_) in blocks}) >= 4
-    for _, (anchor, *below) in blocks:  # The branch replaces the first draft's token, and goes on to the block's end.
-        assert len(anchor.children) == 2
-        assert [len(node.path) for node in below] == list(range(len(anchor.path) + 1, layout.depth))
+    drafter = engine_of(llm).speculation.drafter
+    assert drafter.runner is drafter.second
+    recorder = Recorder(llm)
+    assert list(map(outcome, llm.generate(PROMPTS, greedy(12)))) == expected
+    blocks = whole_blocks(recorder.second, layout.depth)
+    assert score_errors(Oracle(target, folder, layout), blocks).max() < 0.02
+    assert len({len(block.shown) for block in blocks}) >= 4
+    for block in blocks:  # The branch replaces the first draft's token, and goes on to the block's end.
+        assert sum(path[:-1] == block.shown for path in block.tree) == 2
+        assert list(map(len, block.children)) == list(range(len(block.shown), layout.depth))
     assert_idle(llm)
 
 

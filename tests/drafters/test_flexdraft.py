@@ -5,13 +5,14 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from blocks import Recorder, apply_padding
 from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
 from tiny import LLAMA_LIKE, VOCAB_SIZE, save_tiny_model
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.drafters.block.flexdraft import kind as loading
-from foredraft.drafters.block.flexdraft.parallel import MaskBranches, MaskCost
+from foredraft.drafters.block.flexdraft.parallel import MaskCost
 from foredraft.engine.costs import CostCurve
 from foredraft.engine.verify import TargetPass
 from foredraft.ops.reference.backend import ReferenceBackend
@@ -32,7 +33,9 @@ def load(monkeypatch):
         monkeypatch.setattr(MaskCost, "parallel_is_faster", lambda *_: next(turns))
         mode = "auto" if mode == "alternating" else mode
         method = FlexDraftSettings(mode=mode, rows=rows, width=width, threshold=threshold)
-        return LLM(target, method=method, draft=draft, draft_tokens=draft_tokens, **settings)
+        return LLM(
+            target, method=method, draft=draft, draft_tokens=draft_tokens, **apply_padding(monkeypatch, settings)
+        )
 
     return make
 
@@ -45,41 +48,20 @@ def exactly(monkeypatch):
     monkeypatch.setattr(hardware, "ReferenceBackend", lambda **_: ReferenceBackend(torch.float32))
 
 
-def proposer_of(llm):
-    return engine_of(llm).speculation.drafter._flex
-
-
-def record_blocks(llm):
-    """Each block from now on: the committed tokens, whether its masks ran in the target's pass, and its logits."""
-    proposer, blocks = proposer_of(llm), []
-    fill = proposer.fill
-
-    def recorded(asked, budget):
-        logits = fill(asked, budget)
-        blocks.extend(
-            (b.context.tokens[:], proposer.cached_mask_states(b.context) is not None, z)
-            for b, z in zip(asked, logits, strict=True)
-        )
-        return logits
-
-    proposer.fill = recorded
-    return blocks
+def model_of(llm):
+    return engine_of(llm).speculation.drafter.runner.model
 
 
 def record_passes(monkeypatch):
     """Each target pass from now on: how many requests are in it, and how many of them have masks."""
-    passes, start, run = [], TargetPass.__init__, MaskBranches.run
+    passes, launch = [], TargetPass.launch
 
-    def started(self, num_tokens, draft_nodes):
-        passes.append((len(num_tokens), 0))
-        start(self, num_tokens, draft_nodes)
+    def recorded(self, parts, extension=None):
+        requests = sum(len(part.requests) for part in parts)
+        passes.append((requests, requests if extension else 0))
+        return launch(self, parts, extension)
 
-    def extended(self, rows, sequences):
-        passes[-1] = passes[-1][0], len(sequences)
-        return run(self, rows, sequences)
-
-    monkeypatch.setattr(TargetPass, "__init__", started)
-    monkeypatch.setattr(MaskBranches, "run", extended)
+    monkeypatch.setattr(TargetPass, "launch", recorded)
     return passes
 
 
@@ -99,11 +81,11 @@ def test_a_ragged_batch_has_the_text_of_plain_decoding(deep, flexed, load, mode,
     expected = list(map(outcome, LLM(deep, method="plain").generate(PROMPTS, params)))
     for settings in ({}, {"width": 3, "rows": 9}, {"draft_tokens": None}, {"threshold": 0.3}):
         llm = load(deep, flexed, mode, **settings)
-        blocks, results = record_blocks(llm), llm.generate(PROMPTS, params)
+        recorder, results = Recorder(llm), llm.generate(PROMPTS, params)
         assert list(map(outcome, results)) == expected
         if not settings:
             assert sum(result.stats.accepted for result in results) > 3
-            in_pass = {cached for tokens, cached, _ in blocks if len(tokens) > 2}
+            in_pass = {block.was_kept for block in recorder.blocks if len(block.tokens) > 2}
             assert in_pass == {"parallel": {True}, "sequential": {False}, "alternating": {True, False}}[mode]
         assert_idle(llm)
 
@@ -117,27 +99,31 @@ def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, fa
         tmp_path / "draft", target, key="dflash_config" if family == "qwen3" else "flexdraft_config"
     )
     llm, paper = load(target, draft, mode, width=2), FlexPaper(target, draft)
-    blocks, results = record_blocks(llm), llm.generate(PROMPTS[:2], greedy(12))
+    recorder, results = Recorder(llm), llm.generate(PROMPTS[:2], greedy(12))
     assert list(map(outcome, results)) == list(
         map(outcome, LLM(target, method="plain").generate(PROMPTS[:2], greedy(12)))
     )
-    for tokens, _, logits in blocks[:8]:
-        assert np.abs(logits - paper.logits(tokens, 5).numpy()).max() < 0.05
+    for block in recorder.blocks[:8]:
+        assert np.abs(block.logits - paper.logits(block.tokens, 5).numpy()).max() < 0.05
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("settings", [{"device": "reference"}, {"cache_tokens": 176}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"device": "reference"}, {"cache_tokens": 176}, {"padded": True}, {"padded": True, "cache_tokens": 176}],
+    ids=str,
+)
 def test_every_branch_is_the_one_rebuilt_from_the_committed_text(deep, flexed, load, exactly, mode, settings):
     """So a branch sees neither the draft tokens after its own, nor other branches, nor what a preemption left."""
     llm, paper = load(deep, flexed, mode, width=2, rows=30, **settings), FlexPaper(deep, flexed)
-    blocks = record_blocks(llm)
+    recorder = Recorder(llm)
     few = dict.fromkeys(b"abc", 100)  # so that whole blocks are accepted too
     for _ in ("cold", "warm"):
         results = llm.generate(QUESTIONS[:4], greedy(40, temperature=2, seed=0, logit_bias=few))
     accepted = np.sum([result.stats.accepted_by_position[:4] for result in results], 0)
     assert sum(result.stats.steps for result in results) > accepted[0] > accepted[3] > 0  # none, some and all
     assert (engine_of(llm).scheduler.preemptions > 0) == ("cache_tokens" in settings)
-    whole = [(tokens, logits) for tokens, _, logits in blocks if len(logits) == 4]
+    whole = [(block.tokens, block.logits) for block in recorder.blocks if block.depth == 4]
     assert len(whole) > 60
     for tokens, logits in whole[:: len(whole) // 30]:
         error = np.abs(logits - paper.logits(tokens, 5).numpy()).max()
@@ -161,19 +147,16 @@ def test_calibrating_by_the_previous_token_keeps_the_text_and_more_drafts(deep, 
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-def test_then_each_draft_token_is_the_best_for_its_slot_given_its_parent(deep, chained, load, exactly, mode):
-    llm, paper = load(deep, chained, mode, width=2, rows=12, device="reference"), FlexPaper(deep, chained)
-    drafter, drafts = engine_of(llm).speculation.drafter, []
-    drafter.learn = lambda draft, tokens: drafts.append((draft, tokens))
-    [result] = llm.generate([prompt := list(range(9))], greedy(20))
-    text = prompt + result.token_ids[:1]
-    for draft, committed in drafts[:4]:
-        parents = [node for node in (draft.root, *draft.draft_nodes) if node.children]
-        assert max(len(node.path) for node in parents) > 0
-        for node in parents:
-            logits = paper.logits(text, 5, [*text, *node.path][-1])[len(node.path)]
-            assert list(node.children) == logits.topk(2).indices.tolist()
-        text += committed
+@pytest.mark.parametrize("settings", [{"device": "reference"}, {"padded": True}], ids=str)
+def test_then_each_draft_token_is_the_best_for_its_slot_given_its_parent(deep, chained, load, exactly, mode, settings):
+    llm, paper = load(deep, chained, mode, width=2, rows=12, **settings), FlexPaper(deep, chained)
+    recorder = Recorder(llm)
+    llm.generate([list(range(9))], greedy(20))
+    for block in recorder.blocks[:4]:
+        assert max(map(len, block.children)) > 0
+        for path, children in block.children.items():
+            logits = paper.logits(block.tokens, 5, [*block.tokens, *path][-1])[len(path)]
+            assert list(children) == logits.topk(2).indices.tolist()
 
 
 def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, instruction_set, monkeypatch):
@@ -189,7 +172,7 @@ def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, inst
         first.aux_rows.add_masks(5, 7, 25)
         second.add_sequence([0, 1], [9], 20)
         target = engine_of(llm).target
-        logits, *states = (target.forward if seed is None else proposer_of(llm).model.run_with_target)(first)
+        logits, *states = (target.forward if seed is None else model_of(llm).run_with_target)(first)
         return np.concatenate([logits, target.run(second)]), states
 
     (alone, _), (one, masks), (other, other_masks) = map(two_passes, (None, 0, 1))
@@ -201,17 +184,17 @@ def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, inst
 @pytest.mark.parametrize("draft_tokens", [2, 4])
 def test_both_modes_draft_the_same_bits(deep, flexed, load, draft_tokens):
     parallel, sequential = (load(deep, flexed, mode, draft_tokens) for mode in MODES[:2])
-    records = [record_blocks(llm) for llm in (parallel, sequential)]
+    records = [Recorder(llm) for llm in (parallel, sequential)]
     for llm in (parallel, sequential):
         llm.generate(PROMPTS[0], greedy(60))
-    for (tokens, _, logits), (same_tokens, _, same_logits) in zip(records[0][:15], records[1][:15], strict=True):
-        assert tokens == same_tokens
-        assert np.array_equal(logits, same_logits)
+    for one, other in zip(records[0].blocks[:15], records[1].blocks[:15], strict=True):
+        assert one.tokens == other.tokens
+        assert np.array_equal(one.logits, other.logits)
 
 
 def test_the_frozen_weights_are_the_targets_own(deep, flexed):
     llm = LLM(deep, method="flexdraft", draft=flexed)
-    own, theirs = proposer_of(llm).model.weights, engine_of(llm).target.weights
+    own, theirs = model_of(llm).weights, engine_of(llm).target.weights
     for tuned, frozen in zip(own.layers, theirs.layers[1:], strict=True):
         assert all(getattr(tuned, name) is getattr(frozen, name) for name in ("ffn", "mlp_norm"))
         assert tuned.attention.qkv[0] is not frozen.attention.qkv[0]
@@ -244,9 +227,9 @@ def test_a_calibration_that_ends_in_zeros_changes_no_draft(deep, tmp_path, load)
     without = {"tensors": dict.fromkeys(names), "flex": {"enable_anchor_bias_logits": False}}
     logits = []
     for name, changes in {"zeros": {"tensors": zeros}, "without": without, "with": {}}.items():
-        blocks = record_blocks(llm := load(deep, save_flex_drafter(tmp_path / name, deep, **changes), "parallel"))
+        recorder = Recorder(llm := load(deep, save_flex_drafter(tmp_path / name, deep, **changes), "parallel"))
         llm.generate(PROMPTS[0], greedy(9))
-        logits.append(blocks[0][2])
+        logits.append(recorder.blocks[0].logits)
     assert np.array_equal(logits[0], logits[1])
     assert not np.allclose(logits[0], logits[2], atol=0.1)
 
@@ -329,7 +312,9 @@ def test_a_request_can_do_without_and_auto_can_use_it(deep, flexed, load, monkey
     params, passes = [greedy(30), greedy(30, speculate=False)], record_passes(monkeypatch)
     drafted, plain = load(deep, flexed, "parallel").generate([PROMPTS[0]] * 2, params)
     assert (drafted.token_ids, plain.stats.drafted) == (plain.token_ids, 0)
-    assert max(masks for _, masks in passes) == 1
+    passes.clear()
+    load(deep, flexed, "parallel").generate(PROMPTS[0], params[1])
+    assert {masks for _, masks in passes} == {0}
     llm = LLM(deep, draft=flexed, draft_tokens=8)
     [merged] = llm.generate(PROMPTS[0], params[0])
     assert merged.token_ids == plain.token_ids

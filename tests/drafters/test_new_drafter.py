@@ -13,7 +13,7 @@ from engines import assert_idle, engine_of, greedy, outcome
 from foredraft import LLM, ForedraftError, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.base import Drafter
-from foredraft.drafters.block.dflash.drafter import DFlashProposer
+from foredraft.drafters.block.dflash.runner import DFlashRunner
 from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.methods import METHODS, Method
 
@@ -123,7 +123,7 @@ def test_a_mistake_is_named_in_one_line(target, method, code, cause):
 
 
 @pytest.mark.parametrize(
-    ("kind", "draft", "runner"), [("small_model", "target", DraftModelRunner), ("dflash", "trained", DFlashProposer)]
+    ("kind", "draft", "runner"), [("small_model", "target", DraftModelRunner), ("dflash", "trained", DFlashRunner)]
 )
 def test_a_class_that_asks_for_a_model_gets_it(target, request, kind, draft, runner):
     class Keeper(Drafter):

@@ -36,7 +36,8 @@ PLUGIN_CLASSES += [drafter + role for drafter in ("Lookup", "SmallModel") for ro
 DRAFTER_NAMES = {
     "foredraft.drafters.acceptance": ["AcceptanceRate", "RateCorrection"],
     "foredraft.drafters.base": ["Budget", "Context", "Drafter.propose", "Drafter.observe", "Drafter.learn"],
-    "foredraft.drafters.block.dflash.drafter": ["DFlashDrafter", "DFlashProposer"],
+    "foredraft.drafters.block.dflash.runner": ["DFlashRunner"],
+    "foredraft.drafters.block.drafter": ["BlockDrafter"],
     "foredraft.drafters.draft": ["Draft.add"],
     "foredraft.drafters.small.drafter": ["SampledChainDrafter"],
     "foredraft.drafters.small.runner": ["DraftModelRunner"],

@@ -6,14 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from blocks import Paper
+from blocks import Paper, Recorder, apply_padding
 from engines import greedy
 from safetensors.torch import load_file
 from torch.nn import functional
 from training import train
 
 from foredraft import LLM, D2SDSettings, ForedraftError
-from foredraft.drafters.block.dflash.drafter import DFlashProposer
 from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.models.source import ModelSource
 from foredraft.ops.reference.ops import Pointwise
@@ -58,20 +57,17 @@ def test_training_follows_the_equations_and_starts_again_at_each_blocks_first_ma
     torch.testing.assert_close(student.calibration(states, tokens, wanted), torch.cat(expected), atol=2e-3, rtol=1e-3)
 
 
-def test_each_node_of_the_engines_tree_is_scored_after_its_own_path(target, calibrated, monkeypatch):
-    paper, scored, level_probs = Paper(target, calibrated), [], DFlashProposer._level_probs
-
-    def record(self, blocks, level, logits):
-        for (index, node), row in zip(level, logits, strict=True):
-            scored.append((list(blocks[index].context.tokens), blocks[index].anchor.path, node.path, np.array(row)))
-        return level_probs(self, blocks, level, logits)
-
-    monkeypatch.setattr(DFlashProposer, "_level_probs", record)
+@pytest.mark.parametrize("settings", [{}, {"padded": True}], ids=str)
+def test_each_node_of_the_engines_tree_is_scored_after_its_own_path(target, calibrated, monkeypatch, settings):
     monkeypatch.setattr("foredraft.drafters.block.dflash.kind.draft_quantization", lambda backend: None)
-    llm = LLM(target, method=D2SDSettings(width=2, branches=2), draft=calibrated, draft_tokens=5)
+    paper, settings = Paper(target, calibrated), apply_padding(monkeypatch, settings)
+    llm = LLM(target, method=D2SDSettings(width=2, branches=2), draft=calibrated, draft_tokens=5, **settings)
+    recorder = Recorder(llm)
     llm.generate("question 3", greedy(12))
+    blocks = recorder.first[0] + recorder.second[0]
+    first_step = [(block.tokens, block.shown, *node) for block in blocks for node in block.scores.items()]
     head, paper.target.lm_head = paper.target.lm_head, torch.nn.Identity()
-    embedding, first_step = paper.target.model.embed_tokens.weight, [each for each in scored if each[0] == scored[0][0]]
+    embedding = paper.target.model.embed_tokens.weight
     assert {len(path) for _, _, path, _ in first_step} == set(range(5))
     assert any(shown for _, shown, _, _ in first_step)
     for tokens, shown, path, logits in first_step:
