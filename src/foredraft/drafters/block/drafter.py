@@ -16,7 +16,7 @@ from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.ops.verification import Review
 
 _REMEMBERED_BLOCKS = 64
-_PROBE_WEIGHT = 4  # Probes are so rare that each stands for this many blocks.
+_PROBE_WEIGHT = 8  # Probes are so rare that each stands for this many blocks.
 
 
 class BlockInputs(NamedTuple):
