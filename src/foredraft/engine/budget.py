@@ -104,7 +104,7 @@ class StepBudget:
         return int(np.count_nonzero(path_probs))
 
     def finish(self, seconds: float) -> None:
-        """Report how long the target's pass took. Passes with a prefill are not reported, as they are not typical."""
+        """Report how long the target's pass took, or NaN. Passes with a prefill are not typical, so they are left out."""
 
 
 class Planner:
@@ -265,9 +265,11 @@ class _MeasuredBudget(StepBudget):
         return len(chosen)
 
     def finish(self, seconds: float) -> None:
-        planner, load, rows = self._planner, self._load, self._pass_rows()
+        planner, load = self._planner, self._load
         planner.record(load, self._plain_seconds, self.expected_accepted, self.pass_seconds + self._drafting_seconds)
-        planner.target.observe(rows, seconds * planner.target(rows, load) / self._pass(rows), load)
+        if seconds > 0:
+            rows = self._pass_rows()
+            planner.target.observe(rows, seconds * planner.target(rows, load) / self._pass(rows), load)
 
     def _padded(self, rows: int) -> int:
         return self._planner.padded(rows) if self._planner.padded else rows

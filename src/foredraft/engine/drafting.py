@@ -15,6 +15,7 @@ from foredraft.drafters.grow.drafter import Batch, Grown, ModelDrafter
 from foredraft.drafters.grow.payoff import Numbers, Payoff
 from foredraft.drafters.grow.seeds import Seeds
 from foredraft.drafters.grow.sequences import Sequences, Verified, rounded_up
+from foredraft.engine.absorbing import Absorber
 from foredraft.engine.budget import Mode, StepBudget
 from foredraft.engine.costs import Load
 from foredraft.engine.failures import Failures
@@ -69,6 +70,7 @@ class Drafting:
     ) -> None:
         self.failures = Failures()
         self.model = speculation.drafter if isinstance(speculation.drafter, ModelDrafter) else None
+        self._absorber = self.model and Absorber(self.model)
         self._speculation = speculation
         self._target = target
         self._scheduler = scheduler
@@ -122,6 +124,8 @@ class Drafting:
         if not (job.tables and is_free):
             job.awaited = True
             return job
+        if self._absorber and not resting:
+            self.failures.call(self._absorber.flush)
         on_thread = (in_background or speculation.always_overlap) and not self._is_queued
         for request in job.tables:
             request.show_to_drafter(prefills.get(request, 0), copies_pages=on_thread)
@@ -190,12 +194,13 @@ class Drafting:
         best = np.sort(probs[:, 1:])[:, : -drafts.max_rows - 1 : -1]
         return np.asarray(best * (np.arange(best.shape[1]) < limits[:, None]))
 
-    def absorb(self, verified: Handle[Verified], *, capture: bool) -> None:
-        """Launch the model's reading of the target's hidden states. That cannot wait, as nothing stores them."""
+    def absorb(self, verified: Handle[Verified], *, capture: bool, may_wait: bool) -> None:
+        """Give the model the target's hidden states, as `Absorber.absorb` does."""
         assert self.model
+        assert self._absorber
         if self.model.backend.arrays.on_host and not self._target.backend.arrays.on_host:
             verified = Handle(verified.read().without_padding())
-        self.failures.call(self.model.backend.launch, self.model.absorb, verified, capture=capture)
+        self.failures.call(self._absorber.absorb, verified, capture=capture, may_wait=may_wait)
 
     def observe(self, verified: Handle[Verified], requests: Iterable[Request]) -> None:
         """Show those states to a drafter on the host, once their tokens have been committed."""
@@ -234,6 +239,8 @@ class Drafting:
         """Have the drafter forget earlier requests. If a late job is still running, that happens when it ends."""
         self._must_forget = not self.is_free()
         if not self._must_forget:
+            if self._absorber:
+                self.failures.call(self._absorber.flush)
             self.failures.call(self._speculation.drafter.forget)
 
     def accuracy(self) -> float:

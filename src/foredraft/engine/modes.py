@@ -23,6 +23,7 @@ _OUTLIER = 1.5
 _GAIN_WINDOW, _LUCK_WINDOW = 24, 12
 # While drafting pays, plain steps are timed so often that they cost this fraction of the time, within these limits.
 _TIMING_SHARE, _LEAST_INTERVAL, _MOST_INTERVAL = 0.002, 8, 512
+_RESTING_INTERVAL = 8  # After so many plain steps in a row, only one in so many is measured, which spares the host.
 
 
 class Report(NamedTuple):
@@ -56,6 +57,10 @@ class Modes:
 
     def launched(self, mode: Mode) -> None:
         pass
+
+    def measures(self, mode: Mode) -> bool:
+        """Whether the times of the step that is being committed should be reported."""
+        return True
 
     def committed(self, load: Load, mode: Mode, report: Report | None, first_runs: int) -> None:
         """Count the time since the last commit as this step's. `first_runs` is the back end's."""
@@ -132,6 +137,7 @@ class MeasuredModes(Modes):
         self._books: dict[tuple[int, int], _Books] = defaultdict(_Books)
         self._lap_started = self._paused = time.perf_counter()
         self._launched: list[Mode] = []  # since the last commit
+        self._plain_steps = 0  # in a row
         self._first_runs = deque([0, 0], maxlen=2)  # A capture also upsets the time of the step after it.
 
     def choose(self, load: Load, *, has_tokens: bool = True, has_prompts: bool = False) -> Mode:
@@ -151,23 +157,30 @@ class MeasuredModes(Modes):
     def launched(self, mode: Mode) -> None:
         self._launched.append(mode)
 
+    def measures(self, mode: Mode) -> bool:
+        is_due = self._plain_steps < _RESTING_INTERVAL or self._plain_steps % _RESTING_INTERVAL == 0
+        return is_due or mode is not Mode.PLAIN
+
     def committed(self, load: Load, mode: Mode, report: Report | None, first_runs: int) -> None:
         now, launched, is_warm = time.perf_counter(), self._launched, first_runs == self._first_runs[0]
         seconds, self._lap_started, self._launched = now - self._lap_started, now, []
         self._first_runs.append(first_runs)
-        if not (report and is_warm and seconds > 0) or math.isnan(report.device_seconds):
+        self._plain_steps = self._plain_steps + 1 if mode is Mode.PLAIN else 0
+        if not (is_warm and seconds > 0):
             return
-        books, timing = self._books[load.kind], self._planner.target.timing(load.sequences, load)
-        level = self._planner.target(load.sequences, load) / timing
-        self._planner.age(load)
-        if mode is not Mode.PLAIN or report.has_drafts:
-            plain_seconds = books.plain_time(level * report.slowness) * timing
-            self._settle(books, load, mode, report, seconds / plain_seconds, report.device_seconds / plain_seconds)
-        elif launched == [Mode.PLAIN]:  # Otherwise the time includes the host's work for more steps, or for none.
-            books.time_plain(seconds / timing, level)
+        books = self._books[load.kind]
+        if report and not math.isnan(report.device_seconds):
+            timing = self._planner.target.timing(load.sequences, load)
+            level = self._planner.target(load.sequences, load) / timing
+            if mode is not Mode.PLAIN or report.has_drafts:
+                plain = books.plain_time(level * report.slowness) * timing
+                self._settle(books, load, mode, report, seconds / plain, report.device_seconds / plain)
+            elif launched == [Mode.PLAIN]:  # Otherwise the time includes the host's work for more steps, or for none.
+                books.time_plain(seconds / timing, level)
         books.steps_since_plain = 0 if mode is Mode.PLAIN else books.steps_since_plain + 1
         books.drafting.earn_allowance()
         books.waiting.earn_allowance()
+        self._planner.age(load)
 
     def _settle(self, books: _Books, load: Load, mode: Mode, report: Report, cost: float, device_cost: float) -> None:
         """The costs are those of the whole step and of its launches."""

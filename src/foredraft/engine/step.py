@@ -4,6 +4,7 @@ Drafting and verifying are launches, which a GPU works through while the host go
 the latest tokens, the host queues a step before it reads and commits the one before.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -217,7 +218,8 @@ class Engine:
             extended = extension and self.drafting.failures.call(self._pass.launch, step.parts, extension)
             step.launched = extended or self._pass.launch(step.parts)
             if step.launched.verified and self.drafting.model:
-                self.drafting.absorb(step.launched.verified, capture=not prompts)
+                is_plain = step.budget.mode is Mode.PLAIN and step.parts == [step.trees] and not step.draft_rows
+                self.drafting.absorb(step.launched.verified, capture=not prompts, may_wait=is_plain)
         self._modes.launched(step.budget.mode)
         for request in step.requests:
             request.last_step = step.number
@@ -270,8 +272,9 @@ class Engine:
         self.timeline.record("target", "prompt" if step.prompts else "verify", step.number, requests, step.launched_at)
         if trees and trees.outcome and step.drafts:
             self.drafting.learn(step.drafts, trees.new_tokens, trees.outcome.review)
+        is_measured = self._modes.measures(step.budget.mode)
         if not step.prompts:
-            step.budget.finish(step.launched.outcomes.seconds)
+            step.budget.finish(step.launched.outcomes.seconds if is_measured else math.nan)
         self.drafting.remember(requests)
         self.passes += 1
         self.scheduler.pacer.observe(
@@ -280,7 +283,8 @@ class Engine:
             draft_rows=step.draft_rows,
             prompt_rows=sum(step.prompts.values()),
         )
-        self._modes.committed(step.load, step.budget.mode, self._report(step), self.target.backend.first_runs)
+        report = self._report(step) if is_measured else None
+        self._modes.committed(step.load, step.budget.mode, report, self.target.backend.first_runs)
 
     def _report(self, step: Step) -> Report | None:
         drafts, trees = step.drafts, step.trees

@@ -92,7 +92,7 @@ def _committed(
         outputs=last_rows,
         input_embeds=states.values,
     )
-    if not xp.on_host:
+    if not xp.on_host or len(last_rows) == len(accepted):  # Roots are always accepted.
         return causal
     kept = accepted.nonzero()[0]
     return causal.take(kept)._replace(outputs=kept.searchsorted(last_rows), input_embeds=states.values[kept])
