@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.grow.rates import agreement_of
 from foredraft.drafters.lookup.drafter import LookupDrafter
 from foredraft.ops.arrays import Array, Arrays
-from foredraft.ops.row_arrays import padded_lists
 from foredraft.ops.tree import FORCED, LEAST_PATH_PROB, Tree, room_for, roots
 
 _HOST = Arrays()
@@ -101,13 +98,11 @@ def _hint(node: Node) -> tuple[int, int]:
 
 
 def _plant(tree: Tree, entries: Sequence[_Entry]) -> None:
-    if not entries:
-        return
-    numbers = [(request, path[-1], node.path[-1], len(path), *_hint(node)) for request, node, path in entries]
-    requests, columns, tokens, depths, hints, agreements = np.array(numbers).T
-    at, ancestors = (requests, columns), padded_lists([path for _, _, path in entries], 0, tree.ancestors.shape[2])
-    tree.tokens[at], tree.depths[at], tree.ancestors[at] = tokens, depths, ancestors
-    tree.parents[at] = ancestors[np.arange(len(depths)), depths - 2] * (depths > 1)
-    tree.hints[at], tree.agreements[at] = hints, agreements
-    tree.accept_probs[at] = [node.accept_prob for _, node, _ in entries]
-    tree.path_probs[at] = [max(node.path_prob, LEAST_PATH_PROB) for _, node, _ in entries]
+    """Number by number, which is as fast as gathering the numbers into arrays first, and far faster for a few."""
+    tokens, parents, depths, ancestors, path_probs, accept_probs, *_, hints, agreements = tree
+    for request, node, path in entries:
+        at, depth = (request, path[-1]), len(path)
+        tokens[at], parents[at], depths[at] = node.path[-1], path[-2] if depth > 1 else 0, depth
+        ancestors[request, path[-1], :depth] = path
+        path_probs[at], accept_probs[at] = max(node.path_prob, LEAST_PATH_PROB), node.accept_prob
+        hints[at], agreements[at] = _hint(node)
