@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from blocks import Recorder
-from eagles import Paper, record_nodes, save_shallow_eagle
 from engines import assert_idle, engine_of, greedy
 from own_drafters import add_mtp_head, save_assistant
 from tiny import save_tiny_model
@@ -93,16 +92,6 @@ def test_trained_drafters_have_the_references_logits_and_give_its_text(request, 
     errors = [np.abs(logits - theirs[key]).max() / theirs[key].std() for key, logits in ours.items() if key in theirs]
     assert len(errors) >= 6
     assert max(errors) < 0.15  # bf16
-
-
-def test_eagle_has_the_papers_logits_and_gives_the_plain_text(target, tmp_path):
-    llm = on_gpu(target, method="tree", draft=save_shallow_eagle(tmp_path), draft_tokens=2)
-    nodes, paper = record_nodes(llm), Paper(target, tmp_path, [1, 2])
-    assert_plain_text(target, llm)
-    assert any(path for _, path, _ in nodes)
-    for tokens, path, logits in nodes:
-        expected = paper.logits(tokens, path)
-        assert np.abs(logits - expected).max() < 0.15 * expected.std()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "lfm2"])

@@ -121,7 +121,7 @@ def test_cached_keys_follow_the_position(gpu):
     own, logits = sampler(temperature=1), np.zeros((1, 300), np.float32)
     for _ in range(7):
         (token,) = call(gpu, [own], 300, "draw", logits, roots(1), np.full(1, -1))
-        assert token == own.draw(logits[0])
+        assert token == own.distribution(logits[0]).draw()
         own.advance(token)
 
 

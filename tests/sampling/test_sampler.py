@@ -49,7 +49,7 @@ def test_filters_agree_with_transformers_on_a_large_vocabulary(top_k, best_place
     ours = sampler(temperature=0.7, top_k=top_k, top_p=0.8)
     assert np.abs(ours.probabilities(logits) - expected.softmax(-1)[0].numpy()).max() < 1e-5
     noise = gumbel_noise(ours._key("token", 1), np.arange(len(logits)))
-    assert ours.draw(logits) == np.argmax(expected[0].numpy() + noise)
+    assert ours.distribution(logits).draw() == np.argmax(expected[0].numpy() + noise)
 
 
 def test_frequency_and_presence_count_the_reply_and_the_drafts_but_not_the_prompt():
@@ -67,14 +67,14 @@ def test_a_guess_with_the_targets_logits_is_the_draw():
         path.append(ours.guess(LOGITS, path, 1)[0][0])
     assert len(set(path)) > 10
     for token in path:
-        assert ours.draw(LOGITS) == token
+        assert ours.distribution(LOGITS).draw() == token
         ours.advance(token)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("temperature", [1e-300, 1e-6, 1e300])
 def test_extreme_temperatures(temperature):
-    assert sampler(temperature=temperature, top_k=1, top_p=0.5, min_p=1e-300).draw(LOGITS) == LOGITS.argmax()
+    assert sampler(temperature=temperature, top_k=1, top_p=0.5, min_p=1e-300).distribution(LOGITS).draw() == LOGITS.argmax()
 
 
 def test_a_costly_grammar_binds_a_draw_after_draft_tokens_but_not_a_guess(tmp_path, monkeypatch):

@@ -223,7 +223,7 @@ def test_sigterm_ends_a_server_whose_engine_is_stuck(target, tmp_path):
 def test_a_request_that_fails_in_mid_reply_fails_alone(small):
     with small.complete(stream=True, extra=ENDLESS) as broken, small.complete(stream=True, extra=ENDLESS) as other:
         next(other)
-        engine_of(small.llm).scheduler.running[0].sampler.guess = lambda *_: ([], [])
+        engine_of(small.llm).scheduler.running[0].sampler._gumbel_top_k = lambda *_: ([], [])
         with pytest.raises(openai.APIError, match="No token can come next"):
             list(broken)
         assert small.complete().choices

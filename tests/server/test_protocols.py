@@ -197,7 +197,7 @@ def test_errors_of_the_messages_api(served, clients):
 
 
 def test_a_stream_that_fails_ends_with_its_protocols_error(served, clients, monkeypatch):
-    monkeypatch.setattr("foredraft.sampling.sampler.Sampler.guess", lambda *_: ([], []))
+    monkeypatch.setattr("foredraft.sampling.distribution.Distribution.draw", lambda *_: -1)
     with pytest.raises(openai.APIError, match="No token can come next"):
         list(clients.responses.create(model=NAME, input="Hi", stream=True))
     with pytest.raises(anthropic.APIError, match="No token can come next"):

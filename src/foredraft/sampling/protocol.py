@@ -71,7 +71,7 @@ class BatchSampler(Protocol):
         """
 
     def draw(self, logits: Array, paths: Paths, parents: Array) -> Array:
-        """`Sampler.draw` for the target's logits: each row's token, or -1 if none can come next.
+        """Sample from the target's logits. Returns each row's token, or -1 if none can come next.
 
         `parents` gives the earlier row whose path lacks only this row's last token, or -1. A row whose path the target
         does not take may be skipped, and then has -1.

@@ -98,12 +98,6 @@ class Sampler:
         # If the grammar allows nothing but stop tokens, the reply ends in spite of min_tokens.
         return allowed, too_early and allowed.sum() > allowed[self._stop_tokens].sum()
 
-    def draw(self, logits: Floats) -> int:
-        """Sample the next token from the target's logits [vocab_size]."""
-        if (token := self.distribution(logits).draw()) < 0:
-            raise self.dead_end()
-        return token
-
     def dead_end(self) -> ForedraftError:
         """Return the error to raise when no token can come next."""
         return (self.grammar and self.grammar.error) or ForedraftError(_NO_TOKEN)

@@ -116,18 +116,9 @@ class Growth:
             self._add(frontier, predict(frontier), levels_left)
             width, starts, outputs = nodes, None, outputs + len(frontier.nodes)
 
-    def tokens(self, frontier: Frontier) -> Array:
-        return frontier.tokens
-
-    def depths(self, frontier: Frontier) -> Array:
-        return frontier.depths
-
     def rows(self, frontier: Frontier) -> RowArrays:
         """A row for each node. The nodes take the free slots in the order in which they are expanded."""
         return self.sequences.tree_rows(self.xp, frontier, frontier.orders, frontier.path_orders)
-
-    def parent_outputs(self, frontier: Frontier) -> Array:
-        return frontier.parent_outputs
 
     def top_k(
         self, logits: Array, frontier: Frontier, count: int, inverse_temperature: float, vocabulary: Array | None = None

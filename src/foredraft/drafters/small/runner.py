@@ -128,7 +128,7 @@ class DraftModelRunner:
         vocabulary = self.decoder.config.vocab_size
         if vocabulary < self.target_vocabulary:
             rows = rows._replace(tokens=rows.tokens * (rows.tokens < vocabulary))
-        return self.decoder.run(rows)
+        return self.decoder.run(rows._replace(transient_tables=None))  # Its own layers keep every page.
 
     def read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Floats:
         """Run the nodes in one pass, and return logits [nodes, vocabulary]. A parent must come before its children."""

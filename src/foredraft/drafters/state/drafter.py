@@ -32,7 +32,7 @@ class StateDrafter(StepwiseDrafter):
 
         def predict(frontier: Frontier) -> Candidates:
             if predicted:
-                states = growth.xp.concat(predicted)[growth.parent_outputs(frontier)]
+                states = growth.xp.concat(predicted)[frontier.parent_outputs]
             else:
                 states = self._root_states[growth.sequences.seats[frontier.requests]]
             rows = self.model.own_rows(growth.rows(frontier))._replace(input_embeds=states)
