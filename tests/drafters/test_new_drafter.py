@@ -14,12 +14,14 @@ from foredraft import LLM, ForedraftError, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.block.dflash.runner import DFlashRunner
+from foredraft.drafters.block.drafter import BlockDrafter
+from foredraft.drafters.small.drafter import TreeDrafter
 from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.methods import METHODS, Method
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/pairs.py"
-FILE, ROW = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-drafter.md").read_text(), re.DOTALL)
+FILE, WITH_MODEL, ROW = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-drafter.md").read_text(), re.DOTALL)
 
 PROMPTS = ["a", "the cat and the dog and the cat and the", "0123456789" * 25]
 # A random model repeats itself only when it is pushed to.
@@ -70,6 +72,28 @@ def test_its_drafts_are_kept_and_the_text_is_plain(target, pairs, plain, setting
     assert list(map(outcome, results)) == plain
     assert all(result.stats.accepted > 5 for result in results)
     assert any(result.stats.accepted < result.stats.drafted for result in results)
+
+
+def test_the_example_with_a_model_drafts_and_the_text_is_plain(target, plain):
+    Path("sure.py").write_text(WITH_MODEL)
+    with LLM(target, method="sure.py:SureDrafter", draft=target, draft_tokens=4) as llm:
+        results = llm.generate(*CASES)
+        assert_idle(llm)
+    assert list(map(outcome, results)) == plain
+    assert all(result.stats.accepted > 5 for result in results)
+    assert any(result.stats.accepted > result.stats.steps for result in results)
+
+
+@pytest.mark.parametrize(("base", "draft"), [(TreeDrafter, "target"), (BlockDrafter, "trained")])
+def test_a_class_derived_from_one_that_grows_arrays_drafts(target, plain, request, base, draft):
+    class Wide(base):
+        def __init__(self, model):
+            super().__init__(model, width=2)
+
+    with LLM(target, method=Wide, draft=request.getfixturevalue(draft), draft_tokens=2) as llm:
+        results = llm.generate(*CASES)
+    assert list(map(outcome, results)) == plain
+    assert all(result.stats.drafted > result.stats.steps for result in results)
 
 
 def test_the_command_takes_it_and_the_engine_chooses_how_much_to_draft(target, pairs, plain, capsys):

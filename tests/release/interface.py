@@ -32,15 +32,18 @@ from foredraft.vllm_plugin.settings import read_settings
 MODULE_COMMANDS = ["foredraft", "foredraft.train.ablation", "foredraft.vllm_plugin.bench"]
 PLUGIN_CLASSES = ["MineDraftScheduler", "MineDraftWorker", "NullProposer"]
 PLUGIN_CLASSES += [drafter + role for drafter in ("Lookup", "SmallModel") for role in ("Proposer", "Worker")]
+MODEL_DRAFTER_HOOKS = ["open_seats", "order", "fill", "absorb", "extend_pass", "review"]
 # What docs/new-drafter.md has people import, subclass or call.
 DRAFTER_NAMES = {
     "foredraft.drafters.acceptance": ["AcceptanceRate", "RateCorrection"],
     "foredraft.drafters.base": ["Budget", "Context", "Drafter.propose", "Drafter.observe", "Drafter.learn"],
-    "foredraft.drafters.block.dflash.runner": ["DFlashRunner"],
     "foredraft.drafters.block.drafter": ["BlockDrafter"],
+    "foredraft.drafters.block.runner": ["BlockRunner.fill", "BlockRunner.score"],
     "foredraft.drafters.draft": ["Draft.add"],
-    "foredraft.drafters.small.drafter": ["SampledChainDrafter"],
-    "foredraft.drafters.small.runner": ["DraftModelRunner"],
+    "foredraft.drafters.grow.drafter": [f"ModelDrafter.{hook}" for hook in MODEL_DRAFTER_HOOKS],
+    "foredraft.drafters.grow.growth": ["Growth.grow"],
+    "foredraft.drafters.small.drafter": ["TreeDrafter"],
+    "foredraft.drafters.small.runner": ["DraftModelRunner.forward", "DraftModelRunner.read", "DraftState"],
     "foredraft.drafters.state.drafter": ["StateDrafter"],
     "foredraft.drafters.state.model": ["StateModel.absorb", "StateModel.own_rows", "StateModel.predict"],
     "foredraft.sampling.sampler": ["Sampler.guess"],

@@ -10,8 +10,7 @@ Which of the target's hidden states a drafter reads depends on the key that list
 A run of vLLM 0.32 with a target confirmed the first two rows for safetensors, and the rest follows the trainers' code.
 Inside `eagle_config` we follow SpecForge, which writes the key, although vLLM takes those ids for inputs.
 
-A missing embedding or whole head is taken from the target. A sliding window moves a page at a time, so it shows up to
-15 more committed tokens than in training.
+A missing embedding or whole head is taken from the target.
 """
 
 from dataclasses import dataclass, replace
