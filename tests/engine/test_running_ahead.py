@@ -52,10 +52,13 @@ def load(target, monkeypatch, expected):
 def events(monkeypatch):
     """For each pass, "launch" and then "commit"."""
     log = []
-    for name, event in (("take_off", "launch"), ("commit", "commit")):
-        monkeypatch.setattr(
-            Trees, name, lambda *given, event=event, call=getattr(Trees, name): (log.append(event), call(*given))[1]
-        )
+
+    def note(name, event):
+        call = getattr(Trees, name)
+        monkeypatch.setattr(Trees, name, lambda *arguments: (log.append(event), call(*arguments))[1])
+
+    note("take_off", "launch")
+    note("commit", "commit")
     return log
 
 

@@ -10,7 +10,7 @@ from random_trees import EDGES, check_growth
 from foredraft.ops import _native
 from foredraft.ops.arrays import Arrays
 from foredraft.ops.cpu.trees import CpuTreeOps
-from foredraft.ops.tree import Bounds, Candidates, Ranking, RateTable, Tree, TreeOps, roots
+from foredraft.ops.tree import Bounds, Candidates, RankedNodes, RateTable, Tree, TreeOps, roots
 
 HOST = Arrays()
 NATIVE = CpuTreeOps(HOST)
@@ -96,7 +96,7 @@ def test_a_bad_level_is_refused(changes, reason):
 def test_results_of_the_wrong_size_are_refused():
     tree, ones = roots(HOST, 1, 2), np.ones(1, np.int64)
     with pytest.raises(ValueError, match="longer than its tree"):
-        _native.rank_nodes(tree, ones, Ranking(np.zeros((1, 2), np.int64), np.zeros((1, 2), np.float32)))
+        _native.rank_nodes(tree, ones, RankedNodes(np.zeros((1, 2), np.int64), np.zeros((1, 2), np.float32)))
     for count, reason in [(0, "out of range"), (2, "an entry for each")]:
         results = np.zeros((7, count), np.int64), np.zeros((2, count, 2), np.int64)
         with pytest.raises(ValueError, match=reason):

@@ -103,7 +103,7 @@ class Trees(Part):
         self, target: Decoder, requests: Sequence[Request], sequences: Sequences, drafts: Drafts | None, total: int
     ) -> None:
         """`total` is the number of rows for draft tokens."""
-        self.requests, self.size, self.drafted = requests, sequences.count, drafts and drafts.tree
+        self.requests, self.size, self.drafted = requests, sequences.count, drafts.tree if drafts else None
         self.most_tokens = 1 + (drafts.depth if drafts and drafts.tree else 0)
         """The most tokens that the step can give a request."""
         self.outcome: Outcome | None = None

@@ -238,13 +238,15 @@ class Backend(Protocol):
     """PyTorch's name for the device whose memory it uses, such as "cpu" or "cuda:0"."""
     accelerated: bool
     """Whether it computes elsewhere than on the host's cores, where many rows cost little more than one."""
-    arrays: Arrays
     quantizes: bool
     """Whether it has quantised matrices."""
     kv_cache_dtype: KVCacheDType
     """The format of the keys and values in its stores. `reference/paged.py` defines the 8-bit one."""
     prefill_rows: int
     """The most prompt tokens in one pass. More would take memory and gain no speed."""
+
+    @property
+    def arrays(self) -> Arrays: ...
 
     @property
     def trees(self) -> TreeOps: ...

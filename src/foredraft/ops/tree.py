@@ -10,7 +10,7 @@ LEAST_PATH_PROB = 1e-30
 FORCED = -1
 
 
-class Ranking(NamedTuple):
+class RankedNodes(NamedTuple):
     """Each array is [requests, ranks]: a tree's root and then its likeliest nodes. The lower column wins a tie."""
 
     columns: Array
@@ -67,11 +67,11 @@ class Tree(NamedTuple):
         """[requests, nodes, depth]: the `values` [requests, nodes] along each path, padded with the root's."""
         return values[xp.arange(len(values))[:, None, None], self.ancestors]
 
-    def ranked(self, xp: Arrays, limits: Array, most: int) -> Ranking:
+    def ranked(self, xp: Arrays, limits: Array, most: int) -> RankedNodes:
         """Each root and its `most` likeliest nodes. No child is likelier than its parent, so every prefix is a tree."""
         columns = xp.argsort(-self.path_probs)[:, : 1 + most]
         probs = self.path_probs[xp.arange(len(columns))[:, None], columns]
-        return Ranking(columns, probs * (xp.arange(columns.shape[1]) <= limits[:, None]))
+        return RankedNodes(columns, probs * (xp.arange(columns.shape[1]) <= limits[:, None]))
 
     def first_chain(self, xp: Arrays) -> Array:
         """[requests, depth]: the columns of the first round's chain of first choices, padded with 0."""
@@ -198,11 +198,11 @@ class TreeOps:
         chosen = self.expandable(tree, ranking, bounds, width, covered, starts)
         return self.take(tree, ranking, chosen, width, first_output)
 
-    def rank(self, tree: Tree, limits: Array, most: int) -> Ranking:
+    def rank(self, tree: Tree, limits: Array, most: int) -> RankedNodes:
         return tree.ranked(self._xp, limits, most)
 
     def expandable(
-        self, tree: Tree, ranking: Ranking, bounds: Bounds, width: int, covered: Array | None, starts: Array | None
+        self, tree: Tree, ranking: RankedNodes, bounds: Bounds, width: int, covered: Array | None, starts: Array | None
     ) -> Array:
         """The mask [requests, ranks] of the nodes that `frontier` chooses."""
         xp, each = self._xp, self._xp.arange(len(tree.tokens))[:, None]
@@ -216,7 +216,7 @@ class TreeOps:
         chosen = is_open[each, ranking.columns] & (ranking.path_probs > 0) & leaves_a_row
         return chosen & (chosen.cumsum(1) <= xp.minimum(bounds.slots - is_expanded.sum(1), width)[:, None])
 
-    def take(self, tree: Tree, ranking: Ranking, chosen: Array, width: int, first_output: int) -> Frontier:
+    def take(self, tree: Tree, ranking: RankedNodes, chosen: Array, width: int, first_output: int) -> Frontier:
         """Mark the nodes of the mask `chosen` [requests, ranks] as expanded, and list them."""
         xp, each, counts = self._xp, self._xp.arange(len(chosen))[:, None], chosen.sum(1)[:, None]
         most, firsts = (int(counts.max()), counts.cumsum(0) - counts) if xp.on_host else (width, each * width)

@@ -59,9 +59,7 @@ class BlockDrafter(ModelDrafter):
         depth = deepest if self.runner.has_cheap_masks else self._best(gains, pass_prices, prices, self.best_depth)
         self.best_depth = depth
         self.pays = bool(gains[:depth].sum() >= pass_prices[depth - 1])
-        could_pay = len(contexts) * (1 - min_path_prob) > prices.pass_price(
-            2
-        )  # A perfect drafter would pay at this load.
+        could_pay = len(contexts) * (1 - min_path_prob) > prices.pass_price(2)  # A perfect drafter would.
         probed_rows = 1 + deepest if on_host else int(rows[-1])
         if (not self.pays or depth < deepest) and could_pay and prices.may_probe(probed_rows):
             contexts, depth = contexts if self.pays else contexts[:1], deepest

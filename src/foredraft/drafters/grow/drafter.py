@@ -134,15 +134,16 @@ class ModelDrafter(DrafterWithLookup, ABC):
             self._rates.doubt()
         xp, seeds, wanted = self.backend.arrays, Seeds(batch.contexts, drafts, self._lookup), set(order.contexts)
         depth = batch.max_depth if seeds or xp.on_host else rounded_up(xp, min(order.plan.levels, batch.max_depth))
+        padding = batch.size - len(batch.contexts)
         columns = seeds.columns if xp.on_host else room_for(seeds.columns)
         tree = seeds.tree(batch.size, columns, depth) if seeds else None
-        contexts = [*batch.contexts, *batch.contexts[-1:] * (batch.size - len(batch.contexts))]
+        contexts = [*batch.contexts, *[batch.contexts[-1]] * padding]
         unread = sequences.latest.tokens.shape[1] if sequences.latest else 0
         grown, passes, notes = self.backend.launch(
             self._grow,
             order.plan,
             sequences,
-            np.array([context in wanted for context in batch.contexts] + [False] * (batch.size - len(batch.contexts))),
+            np.array([context in wanted for context in batch.contexts] + [False] * padding),
             tree or depth,
             batch_sampler([context.sampler for context in contexts], self.backend, self._vocab_size, unread + depth),
             self._rates.table(),
@@ -158,14 +159,14 @@ class ModelDrafter(DrafterWithLookup, ABC):
         rated = review.judged & (review.rate_ids >= 0)
         self._rates.record(review.rate_ids[rated], review.hits[rated])
         hits = review.hits[review.judged & (review.first_choices == 1)]
-        self.payoff.accuracy.add(np.count_nonzero(hits), len(hits))
+        self.payoff.accuracy.add(int(hits.sum()), len(hits))
 
     def looked_up(self, review: Review, order: Order) -> int:
         """How many of the accepted tokens in these trees the model would not have reached without lookup."""
         accepted = review.judged & review.hits
         beyond = accepted & (is_from_lookup(review.rate_ids) | (review.depths > order.plan.levels))
         first = np.where(beyond, review.depths, np.inf).min(1, keepdims=True)
-        return np.count_nonzero(accepted & (review.depths >= first))
+        return int((accepted & (review.depths >= first)).sum())
 
     def read_notes(self, notes: Any, prices: Prices) -> None:
         """Learn from `Growth.notes`, in NumPy's arrays, if `fill` left any. The `prices` are those of its step."""

@@ -15,7 +15,7 @@ from foredraft.drafters.grow.sequences import Sequences
 from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
-from foredraft.ops.tree import Bounds, Candidates, Frontier, Ranking, RateTable, Tree, room_for, roots
+from foredraft.ops.tree import Bounds, Candidates, Frontier, RankedNodes, RateTable, Tree, room_for, roots
 from foredraft.sampling.protocol import BatchSampler, Ranked
 
 
@@ -71,7 +71,7 @@ class Growth:
         self._columns = 1 if isinstance(seeds, int) else seeds.tokens.shape[1]
         self._is_seeded = bool(advice.seeds) if advice else self._columns > 1
         self._round = 0
-        self._standing: tuple[Ranking, float] | None = None
+        self._standing: tuple[RankedNodes, float] | None = None
         self.tree.tokens[:, 0] = sequences.last_tokens
 
     def grow(
@@ -157,7 +157,7 @@ class Growth:
             chosen = self._worth_expanding(advice, chosen, starts, pass_share)
         return ops.take(tree, ranking, chosen, width, outputs) if np.count_nonzero(chosen) else None
 
-    def _rank(self, advice: Advice) -> tuple[Ranking, float]:
+    def _rank(self, advice: Advice) -> tuple[RankedNodes, float]:
         """The trees' ranking and the `min_path_prob` that it sets, which are kept until the trees change."""
         if not self._standing:
             ranking = self._ops.rank(self.tree, self._limits, self.plan.max_rows)

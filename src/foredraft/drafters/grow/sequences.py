@@ -46,7 +46,9 @@ class Sequences(NamedTuple):
         columns = [
             (each.seat, len(each.tokens), each.tokens[-1], each.table.capacity, max_depth, 0) for each in contexts
         ]
-        return cls(*np.array(columns).T, padded_lists([each.table.pages for each in contexts], 0))
+        seats, lengths, last_tokens, capacities, depths, in_flight = np.array(columns).T
+        tables = padded_lists([each.table.pages for each in contexts], 0)
+        return cls(seats, lengths, last_tokens, capacities, depths, in_flight, tables)
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -2,8 +2,6 @@
 
 import logging
 
-import numpy as np
-
 from foredraft.ops.verification import Review
 
 _MIN_DRAFTS = 100
@@ -24,7 +22,7 @@ class AcceptanceWatch:
             return
         hits = review.hits[review.judged & (review.first_choices == 1) & (review.depths == 1)]
         self._drafts += len(hits)
-        self._hits += np.count_nonzero(hits)
+        self._hits += int(hits.sum())
         if self._drafts >= _MIN_DRAFTS and self._hits < _MIN_RATE * self._drafts:
             self._warned = True
             logging.getLogger("foredraft").warning(

@@ -4,18 +4,18 @@ import numpy as np
 
 from foredraft.ops import _native
 from foredraft.ops.arrays import Array
-from foredraft.ops.tree import Bounds, Candidates, Frontier, Ranking, RateTable, Tree, TreeOps
+from foredraft.ops.tree import Bounds, Candidates, Frontier, RankedNodes, RateTable, Tree, TreeOps
 
 
 class CpuTreeOps(TreeOps):
-    def rank(self, tree: Tree, limits: Array, most: int) -> Ranking:
+    def rank(self, tree: Tree, limits: Array, most: int) -> RankedNodes:
         shape = len(limits), min(1 + most, tree.tokens.shape[1])
-        ranking = Ranking(np.empty(shape, np.int64), np.empty(shape, np.float32))
+        ranking = RankedNodes(np.empty(shape, np.int64), np.empty(shape, np.float32))
         _native.rank_nodes(tree, limits, ranking)
         return ranking
 
     def expandable(
-        self, tree: Tree, ranking: Ranking, bounds: Bounds, width: int, covered: Array | None, starts: Array | None
+        self, tree: Tree, ranking: RankedNodes, bounds: Bounds, width: int, covered: Array | None, starts: Array | None
     ) -> Array:
         chosen = np.zeros(ranking.columns.shape, np.bool_)
         covered = None if covered is None else np.ascontiguousarray(covered)
@@ -23,7 +23,7 @@ class CpuTreeOps(TreeOps):
         _native.mark_expandable(tree, ranking, bounds, width, covered, starts, chosen)
         return chosen
 
-    def take(self, tree: Tree, ranking: Ranking, chosen: Array, width: int, first_output: int) -> Frontier:
+    def take(self, tree: Tree, ranking: RankedNodes, chosen: Array, width: int, first_output: int) -> Frontier:
         count = np.count_nonzero(chosen)
         fields, paths = np.empty((7, count), np.int64), np.empty((2, count, tree.ancestors.shape[2]), np.int64)
         most = _native.take_nodes(tree, ranking, chosen, first_output, fields, paths)
