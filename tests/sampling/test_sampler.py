@@ -74,7 +74,10 @@ def test_a_guess_with_the_targets_logits_is_the_draw():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("temperature", [1e-300, 1e-6, 1e300])
 def test_extreme_temperatures(temperature):
-    assert sampler(temperature=temperature, top_k=1, top_p=0.5, min_p=1e-300).distribution(LOGITS).draw() == LOGITS.argmax()
+    assert (
+        sampler(temperature=temperature, top_k=1, top_p=0.5, min_p=1e-300).distribution(LOGITS).draw()
+        == LOGITS.argmax()
+    )
 
 
 def test_a_costly_grammar_binds_a_draw_after_draft_tokens_but_not_a_guess(tmp_path, monkeypatch):

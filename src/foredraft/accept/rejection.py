@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from foredraft.ops.protocol import Floats
+from foredraft.ops.arrays import Floats
 
 
 def rejection(token: int, draft_probs: Floats, target_probs: Floats, uniform: Callable[[str], float]) -> int | None:

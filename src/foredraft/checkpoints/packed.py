@@ -27,7 +27,8 @@ from foredraft.errors import ForedraftError
 from foredraft.ops.cpu.backend import PACKING_VERSION, CpuBackend
 from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import Backend, Matrix, Quantization
+from foredraft.ops.protocol import Backend, Matrix
+from foredraft.params import Quantization
 
 _FORMAT = 4
 _HEADER_BYTES = 1 << 15

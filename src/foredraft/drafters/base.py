@@ -7,7 +7,7 @@ from typing import Protocol
 from foredraft.cache.table import PageTable
 from foredraft.drafters.draft import Draft
 from foredraft.drafters.loading.timing import Measure
-from foredraft.ops.protocol import Floats
+from foredraft.ops.arrays import Floats
 from foredraft.sampling.sampler import Sampler
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from foredraft.drafters.acceptance import AcceptanceRate
 from foredraft.drafters.lookup.ngrams import Match
-from foredraft.ops.protocol import Floats
+from foredraft.ops.arrays import Floats
 from foredraft.sampling.grammar import Grammar
 
 # A grammar's token mask takes time to compute, so forced tokens are sought only after nodes at least this likely.

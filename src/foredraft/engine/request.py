@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context
-from foredraft.ops.protocol import Floats
+from foredraft.ops.arrays import Floats
 from foredraft.params import SamplingParams
 from foredraft.results import FinishReason, Piece, Result, SMCResult, Stats, TokenLogprobs
 from foredraft.sampling.protocol import Logprobs

@@ -13,8 +13,9 @@ from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.models.spec import ModelSpec
 from foredraft.models.views import with_views
 from foredraft.ops.dtype import QUANTIZED, DType, common_dtype
-from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Quantization, Value
+from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Value
 from foredraft.ops.smoothing import SmoothedMatrix
+from foredraft.params import Quantization
 
 Projections = Mapping[str, int]
 """The names of linear layers that read the same input, each with its number of outputs."""

@@ -12,7 +12,8 @@ from foredraft.models.loaders import Projections, TypedLoader
 from foredraft.models.spec import ModelSpec
 from foredraft.models.views import with_views
 from foredraft.ops.dtype import DType
-from foredraft.ops.protocol import Backend, Quantization
+from foredraft.ops.protocol import Backend
+from foredraft.params import Quantization
 
 
 class TensorTypes:

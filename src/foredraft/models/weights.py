@@ -15,7 +15,8 @@ from foredraft.models.blocks.recurrent import DeltaWeights, ShortConvWeights, lo
 from foredraft.models.loaders import CheckpointLoader, ShapeRecorder, WeightLoader
 from foredraft.models.spec import GatedDelta, LayerSpec, ModelSpec, ShortConv
 from foredraft.models.views import with_views
-from foredraft.ops.protocol import Backend, Matrix, Norm, Quantization
+from foredraft.ops.protocol import Backend, Matrix, Norm
+from foredraft.params import Quantization
 
 Mixer = AttentionWeights | ShortConvWeights | DeltaWeights
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 Array = Any
 """An array of a back end: NumPy's on the host, and PyTorch's on a GPU."""
+Floats = NDArray[np.float32]
 
 
 class Arrays:

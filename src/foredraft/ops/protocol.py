@@ -5,20 +5,19 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import Array, Arrays, Floats
 from foredraft.ops.cache_spec import CacheSpec
 from foredraft.ops.dtype import DType, Tensor
 from foredraft.ops.launch import Handle, Work
-from foredraft.ops.logits import Floats as Floats
-from foredraft.ops.logits import Ranking
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import Rows
 from foredraft.ops.tree import TreeOps
 from foredraft.ops.verification import VerificationOps
 from foredraft.params import KVCacheDType
-from foredraft.params import Quantization as Quantization
 
 Value = TypeVar("Value")
+Ranking = tuple[list[int], list[float]]
+"""Tokens, best first, and their probabilities."""
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
 """A gate g and a value u give activation(g) * u. gpt-oss's clamped SwiGLU caps g at 7 and clips u to +-7, and then
 gives g * sigmoid(1.702 g) * (u + 1)."""

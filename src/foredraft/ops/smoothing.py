@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from foredraft.ops.protocol import Floats, Norm
+from foredraft.ops.arrays import Floats
+from foredraft.ops.protocol import Norm
 
 
 class SmoothedMatrix:

@@ -5,8 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from foredraft.ops.arrays import Array
-from foredraft.ops.logits import Floats
+from foredraft.ops.arrays import Array, Floats
 from foredraft.ops.protocol import Backend
 from foredraft.results import TokenLogprobs
 from foredraft.sampling.distribution import Distribution, HostDistributions

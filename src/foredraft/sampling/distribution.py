@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from foredraft.ops.arrays import Array
-from foredraft.ops.logits import Floats, Ranking
+from foredraft.ops.arrays import Array, Floats
 from foredraft.ops.noise import gumbel_noise
+from foredraft.ops.protocol import Ranking
 from foredraft.sampling.protocol import Ranked
 
 GumbelTopK = Callable[[Floats, float, int, int, float], Ranking]

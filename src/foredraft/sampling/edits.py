@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.ops.logits import Floats
+from foredraft.ops.arrays import Floats
 
 _TOKEN, _TIMES, _BIAS, _FLAGS = range(4)
 _IN_PROMPT, _STOPS = 1, 2

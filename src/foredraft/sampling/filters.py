@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from foredraft.ops.protocol import Floats
+from foredraft.ops.arrays import Floats
 from foredraft.results import TokenLogprobs
 
 _SETS = 2048

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
-from foredraft.ops.logits import Ranking
+from foredraft.ops.arrays import Floats
 from foredraft.ops.noise import gumbel_noise
-from foredraft.ops.protocol import Backend, Floats
+from foredraft.ops.protocol import Backend, Ranking
 from foredraft.params import SamplingParams
 from foredraft.results import TokenLogprobs
 from foredraft.sampling.distribution import Distribution

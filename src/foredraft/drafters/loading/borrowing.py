@@ -13,7 +13,8 @@ from foredraft.models.sizes import SizeRecorder
 from foredraft.models.source import ModelSource
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import Weights, head_name
-from foredraft.ops.protocol import Backend, Matrix, Quantization
+from foredraft.ops.protocol import Backend, Matrix
+from foredraft.params import Quantization
 
 
 class DrafterLoader(ABC):

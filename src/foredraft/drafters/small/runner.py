@@ -11,8 +11,7 @@ from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.grow.sequences import Sequences, needed, rounded_up
 from foredraft.models.decoder import Decoder
-from foredraft.ops.arrays import Array, Arrays
-from foredraft.ops.protocol import Floats
+from foredraft.ops.arrays import Array, Arrays, Floats
 from foredraft.ops.row_arrays import RowArrays, padded_lists, to_arrays, widened
 from foredraft.ops.rows import Rows
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from foredraft.models.loaders import WeightLoader
 from foredraft.models.spec import MLP, MLPBesideMoE, MoE
-from foredraft.ops.protocol import Activation, Floats, Matrix, Norm, Ops, Routing, Value
+from foredraft.ops.arrays import Floats
+from foredraft.ops.protocol import Activation, Matrix, Norm, Ops, Routing, Value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,8 @@ import numpy as np
 
 from foredraft.models.loaders import WeightLoader, project
 from foredraft.models.spec import GatedDelta, ShortConv
-from foredraft.ops.protocol import DeltaRule, Floats, Matrix, Norm, Ops, Value
+from foredraft.ops.arrays import Floats
+from foredraft.ops.protocol import DeltaRule, Matrix, Norm, Ops, Value
 
 
 @dataclass(frozen=True, kw_only=True)

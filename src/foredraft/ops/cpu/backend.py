@@ -11,19 +11,14 @@ from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import Array, Arrays, Floats
 from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, check_head_dim, state_shapes
 from foredraft.ops.cpu.matrix import PackedMatrix, packed_bytes
 from foredraft.ops.cpu.recorder import Recorder
 from foredraft.ops.cpu.trees import CpuTreeOps
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import launch_on_host
-from foredraft.ops.protocol import (
-    ExecutionContext,
-    Floats,
-    Forward,
-    Runner,
-)
+from foredraft.ops.protocol import ExecutionContext, Forward, Runner
 from foredraft.ops.row_arrays import RowArrays, to_lists
 from foredraft.ops.rows import Rows
 from foredraft.ops.verification import VerificationOps

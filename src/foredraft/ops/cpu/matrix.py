@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.ops import _native
+from foredraft.ops.arrays import Floats
 from foredraft.ops.dtype import DType, Tensor
-from foredraft.ops.protocol import Floats
 from foredraft.ops.smoothing import SmoothedMatrix
 from foredraft.ops.weight_blocks import fp8_to_floats, q4_z_to_q5_0
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from foredraft.ops import _native
+from foredraft.ops.arrays import Floats
 from foredraft.ops.cpu.matrix import PackedMatrix
-from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Floats, Norm, Routing
+from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Norm, Routing
 
 
 class Recorder:

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
+from foredraft.ops.arrays import Floats
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cpu.matrix import PackedMatrix
 from foredraft.ops.cuda import repack
 from foredraft.ops.cuda.formats import FORMATS, PANEL, STEP, Format
 from foredraft.ops.dtype import DType, Tensor
-from foredraft.ops.protocol import Floats
 from foredraft.ops.reference.ops import TORCH_DTYPES, to_torch
 from foredraft.ops.smoothing import SmoothedMatrix
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from foredraft.ops.arrays import Floats
 from foredraft.ops.cache_spec import RecurrentCache
 from foredraft.ops.cuda import tiles
 from foredraft.ops.cuda.kernels import attention, dequantize, experts, heads, linear, pointwise, recurrent
@@ -15,7 +16,7 @@ from foredraft.ops.cuda.layout.attention import AttentionPlan, chunk_borders
 from foredraft.ops.cuda.layout.plans import Plans
 from foredraft.ops.cuda.matrix import CudaMatrix, QuantizedMatrix
 from foredraft.ops.cuda.store import CudaStore
-from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Floats, Norm, Routing
+from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Norm, Routing
 from foredraft.ops.reference.ops import Pointwise, TorchOps
 from foredraft.ops.row_arrays import RowArrays
 

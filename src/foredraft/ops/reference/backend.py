@@ -5,13 +5,12 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from foredraft.ops.arrays import Arrays
+from foredraft.ops.arrays import Arrays, Floats
 from foredraft.ops.cache_spec import CacheSpec, dense_state_bytes
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import launch_on_host
-from foredraft.ops.logits import Ranking
 from foredraft.ops.noise import gumbel_noise
-from foredraft.ops.protocol import ExecutionContext, Floats, Forward, Runner
+from foredraft.ops.protocol import ExecutionContext, Forward, Ranking, Runner
 from foredraft.ops.reference import paged
 from foredraft.ops.reference.ops import TORCH_DTYPES, TorchMatrix
 from foredraft.ops.row_arrays import to_lists

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from foredraft.ops.arrays import Floats
 from foredraft.ops.cache_spec import CacheSpec, LayerCache
 from foredraft.ops.dtype import DType, Tensor
-from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Floats, Norm, Routing
+from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Norm, Routing
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
 

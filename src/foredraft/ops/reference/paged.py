@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from foredraft.ops.arrays import Floats
 from foredraft.ops.cache_spec import KV_GROUP, CacheSpec, LayerCache, RecurrentCache, is_transient, state_shapes
-from foredraft.ops.protocol import AttentionOptions, DeltaRule, Floats
+from foredraft.ops.protocol import AttentionOptions, DeltaRule
 from foredraft.ops.reference import recurrent
 from foredraft.ops.reference.ops import Pointwise, TorchMatrix, TorchOps
 from foredraft.ops.rows import BLOCK_OUTPUTS, PAGE_SIZE, Rows, block_outputs, locate

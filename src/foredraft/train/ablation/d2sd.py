@@ -16,7 +16,7 @@ from foredraft.drafters.block.round import CLASSES
 from foredraft.drafters.block.runner import Filled
 from foredraft.drafters.grow.growth import Growth
 from foredraft.methods import D2SDSettings, DFlashSettings, MethodSettings
-from foredraft.ops.logits import Floats
+from foredraft.ops.arrays import Floats
 from foredraft.ops.row_arrays import padded_lists
 from foredraft.ops.tree import Candidates, Frontier
 from foredraft.sampling.filters import softmax

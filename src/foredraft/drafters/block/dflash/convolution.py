@@ -14,7 +14,8 @@ from foredraft.models.blocks.feed_forward import MlpWeights
 from foredraft.models.layers import LayerRunner
 from foredraft.models.loaders import TypedLoader
 from foredraft.models.weights import Layer
-from foredraft.ops.protocol import Floats, Matrix, Norm, Value
+from foredraft.ops.arrays import Floats
+from foredraft.ops.protocol import Matrix, Norm, Value
 
 _SUBLAYERS = ("attention_conv", "mlp_conv")
 

@@ -21,7 +21,8 @@ from foredraft.drafters.loading.draft_vocab import DraftVocab, is_within, read_d
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import Weights
-from foredraft.ops.protocol import Backend, Matrix, Quantization
+from foredraft.ops.protocol import Backend, Matrix
+from foredraft.params import Quantization
 
 _EMBEDDING, _HEAD = "embed_tokens", "lm_head"
 

@@ -13,7 +13,8 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.loaders import ShapeRecorder
 from foredraft.models.source import ModelSource
 from foredraft.models.weights import Layer, load_layer
-from foredraft.ops.protocol import Backend, Matrix, Quantization
+from foredraft.ops.protocol import Backend, Matrix
+from foredraft.params import Quantization
 
 
 def load_flex_model(

@@ -11,7 +11,7 @@ from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Budget
 from foredraft.drafters.small.translating.transcript import Transcript
 from foredraft.models.decoder import Decoder
-from foredraft.ops.protocol import Floats
+from foredraft.ops.arrays import Floats
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 Path = tuple[int, ...]
