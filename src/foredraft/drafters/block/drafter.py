@@ -73,16 +73,19 @@ class BlockDrafter(ModelDrafter):
         self._grow_trees(growth, blocks, self.runner.fill(growth, blocks))
 
     def review(self, review: Review, order: Order) -> None:
-        """A chain that was not grown to its block's end is taken to go on at the model's usual accuracy."""
+        """A chain is taken to go on from its last node at the model's usual accuracy.
+
+        Beyond its block, what deeper blocks once showed is kept if it is better. So hard text cannot keep them shallow.
+        """
         super().review(review, order)
         is_drafted = ((review.first_choices == 1) & (review.depths == 1)).any(1)
         known = review.chain_probs[is_drafted].repeat(1 if self.pays else _PROBE_WEIGHT, 0)[-_REMEMBERED_BLOCKS:]
-        if len(known):
-            depth = order.inputs.depth
-            grown = np.minimum(np.arange(depth), np.maximum(np.count_nonzero(known, 1) - 1, 0)[:, None])
-            self._chain_probs = np.roll(self._chain_probs, -len(known), 0)
-            last = np.take_along_axis(known, grown, 1)
-            self._chain_probs[-len(known) :, :depth] = last * self.accuracy ** (np.arange(depth) - grown)
+        if count := len(known):
+            places, oldest = np.arange(self.runner.block_size - 1), self._chain_probs[:count]
+            grown = np.minimum(places, np.maximum(np.count_nonzero(known, 1) - 1, 0)[:, None])
+            chains = np.take_along_axis(known, grown, 1) * self.accuracy ** (places - grown)
+            newest = np.maximum(chains, oldest * (places >= order.inputs.depth))
+            self._chain_probs = np.concatenate([self._chain_probs[count:], newest])
 
     def _grow_trees(self, growth: Growth, blocks: Blocks, filled: Filled) -> None:
         BlockRound(growth, self.runner, blocks, filled, count=self.width).grow(has_siblings=self._has_siblings)

@@ -17,6 +17,8 @@ CLASSES = 3
 expects after a chain of first choices, and less often after a sibling. So there are separate acceptance rates for the
 children of an anchor, for those of that chain, and for all others."""
 
+_LEVEL_YIELD = 2  # `Payoff` counts only a first choice. With its siblings and children, a node gains this much more.
+
 
 class BlockRound:
     """One round of growth, with a block at each request's root."""
@@ -52,7 +54,7 @@ class BlockRound:
     ) -> None:
         self._growth.grow(
             predict,
-            pass_share=self._runner.level_share,
+            pass_share=self._runner.level_share / _LEVEL_YIELD,
             needs_parents=starts is not None or self._memories is not None,
             needs_slots=False,
             least_nodes=self._blocks.most,
