@@ -236,8 +236,8 @@ class Engine:
         """Ask the drafter whether it wants rows of its own in the pass. If so, every row costs more."""
         if not (model := self.drafting.model):
             return None
-        requests, pool = [*(prompts.ending if prompts else ()), *step.decoding], self.scheduler.pool
-        if not any(request.params.speculate for request in requests):
+        sampled, pool = (*(prompts.ending if prompts else ()), *step.decoding), self.scheduler.pool
+        if not (requests := [request for request in sampled if request.params.speculate]):
             return None
         rows = 1 + min(self._padded_draft_rows(step), step.drafts.max_rows if step.drafts else 0)
 

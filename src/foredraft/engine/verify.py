@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from foredraft.drafters.grow.drafter import PassExtension
 from foredraft.drafters.grow.sequences import Verified
 from foredraft.engine.request import Request
@@ -81,7 +83,7 @@ class TargetPass:
             self._run,
             shares,
             self._states(parts),
-            extension,
+            extension and (extension, _speculating(parts)),
             *(part.drafted for part in parts),
             capture=all(part.can_capture for part in parts),
         )
@@ -104,7 +106,11 @@ class TargetPass:
         return padded_states(padded), max(32, 1 << replayed.bit_length())
 
     def _run(
-        self, shares: Sequence[Share], states: tuple[Array, int] | None, extension: PassExtension | None, *drafted: Any
+        self,
+        shares: Sequence[Share],
+        states: tuple[Array, int] | None,
+        extended: tuple[PassExtension, Array] | None,
+        *drafted: Any,
     ) -> tuple[tuple[Any, ...], Verified | None]:
         target, xp = self._target, self._target.backend.arrays
         layouts = [share.lay_out(target, own) for share, own in zip(shares, drafted, strict=True)]
@@ -112,12 +118,14 @@ class TargetPass:
         rows = join_rows(xp, [layout.rows for layout in layouts])._replace(whole_trees=whole_trees)
         if states:
             rows = rows._replace(states=states[0], most_replayed=states[1])
-        if extension:
-            logits, *hidden = extension.forward(rows, xp.concat([layout.free_slots for layout in layouts]))
+        if extended:
+            extension, speculating = extended
+            first_slots = xp.where(speculating, xp.concat([layout.free_slots for layout in layouts]), -1)
+            logits, *hidden = extension.forward(rows, first_slots)
         else:
             logits, *hidden = target.forward(rows)
 
-        results, of_outputs, first_row, first_output = [], bool(extension) or target.gives_final_states, 0, 0
+        results, of_outputs, first_row, first_output = [], bool(extended) or target.gives_final_states, 0, 0
         for layout in layouts:
             own_rows = slice(first_row, first_row := first_row + len(layout.rows.tokens))
             outputs = slice(first_output, first_output := first_output + len(layout.rows.outputs))
@@ -129,3 +137,11 @@ class TargetPass:
         embeds = xp.concat([each.rows.input_embeds for each in verified])
         joined = join_rows(xp, [each.rows for each in verified])._replace(input_embeds=embeds)
         return outcomes, Verified(joined, xp.concat([each.seats for each in verified]))
+
+
+def _speculating(parts: Sequence[Part]) -> Array:
+    """For each sequence of the pass, whether its request takes drafts."""
+    own = (
+        [each.params.speculate for each in part.requests] + [False] * (part.size - len(part.requests)) for part in parts
+    )
+    return np.concatenate(list(own))

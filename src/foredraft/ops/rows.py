@@ -79,11 +79,6 @@ class Rows:
         self.prefixes += [prefix] * len(tokens)
         self.ancestor_slots += [[*path, *slots]] * len(tokens)
 
-    def add_masks(self, count: int, prefix: int, first_slot: int, path: Sequence[int] = ()) -> None:
-        """Add a block whose tokens number its rows. All but the first ask for logits."""
-        self.add_block(range(count), prefix, first_slot, path)
-        self.outputs += range(len(self) - count + 1, len(self))
-
     def want_logits(self) -> None:
         """Ask for the logits of the latest row."""
         self.outputs.append(len(self.tokens) - 1)

@@ -71,7 +71,7 @@ class PassExtension(Protocol):
     def forward(self, rows: RowArrays, first_slots: Array) -> Sequence[Array]:
         """The target's logits, and states [outputs, width] that `absorb` is then given for each last accepted row.
 
-        `first_slots` gives the first slot that the extension may use in each sequence.
+        `first_slots` gives the first slot that the extension may use in each sequence, or -1 if it may use none.
         """
 
 

@@ -59,13 +59,13 @@ class MaskBranches(NamedTuple):
 
     def forward(self, rows: RowArrays, first_slots: Array) -> Sequence[Array]:
         xp, nodes, count = self.model.backend.arrays, rows.take(rows.outputs), len(rows.outputs)
-        places = nodes.slots - (nodes.prefixes - 1)
-        slots = xp.where(nodes.slots >= 0, first_slots[nodes.sequences] + places * self.masks, -1)
+        places, starts = nodes.slots - (nodes.prefixes - 1), first_slots[nodes.sequences]
+        slots = xp.where((nodes.slots >= 0) & (starts >= 0), starts + places * self.masks, -1)
         firsts = nodes._replace(positions=nodes.positions + 1, slots=slots)
         sizes, wanted = xp.full((count,), self.masks), xp.full((count, self.masks - 1), True)
-        branches, _ = block_rows(xp, firsts, mask_tokens(xp, count, self.masks), sizes, wanted)
+        branches, outputs = block_rows(xp, firsts, mask_tokens(xp, count, self.masks), sizes, wanted)
         logits, *_, states = self.model.run_with_target(rows._replace(aux_rows=branches))
-        return logits, states.reshape(count, -1)
+        return logits, states[outputs].reshape(count, -1)
 
 
 class _Kept(NamedTuple):
