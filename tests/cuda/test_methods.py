@@ -80,7 +80,7 @@ def test_trained_drafters_have_the_references_logits_and_give_its_text(request, 
             assert_idle(llm)
         assert result.stats.accepted
         return result.token_ids, {
-            (stage, tuple(block.tokens), block.shown, path): block.logits_after(path)
+            (stage, tuple(block.tokens), block.shown, block.depth, path): block.logits_after(path)
             for stage, passes in enumerate((recorder.first, recorder.second) if records else ())
             for block in itertools.chain(*passes)
             for path in block.children

@@ -279,7 +279,7 @@ def test_a_useless_drafter_is_only_probed(monkeypatch, target, tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"padded": True}], ids=str)
 @pytest.mark.parametrize("cause", ["load", "mistakes"])
 def test_a_drafter_that_was_dropped_comes_back(monkeypatch, target, trained, cause, settings):
-    fix_costs(monkeypatch, CostCurve({1: 1.0, 8: 1.05, 16: 2.1}), CostCurve({1: 0.2, 32: 0.25}))
+    fix_costs(monkeypatch, CostCurve({1: 1.0, 8: 1.05, 16: 2.1}), CostCurve({1: 0.1, 32: 0.12}))
     llm = LLM(target, method="dflash", draft=trained, max_batch=32, **apply_padding(monkeypatch, settings))
     recorder = Recorder(llm)
 

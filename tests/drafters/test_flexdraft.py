@@ -168,8 +168,9 @@ def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, inst
         first, second = Rows(outputs=[3, 19], aux_rows=Rows()), Rows(outputs=[0])
         first.add_sequence([0, 1], range(20))
         first.aux_rows.add_sequence([0, 1])
-        first.aux_rows.add_masks(5, 20, 20)
-        first.aux_rows.add_masks(5, 7, 25)
+        first.aux_rows.add_block(range(5), 20, 20)
+        first.aux_rows.add_block(range(5), 7, 25)
+        first.aux_rows.outputs = [1, 2, 3, 4, 6, 7, 8, 9]
         second.add_sequence([0, 1], [9], 20)
         target = engine_of(llm).target
         logits, *states = (target.forward if seed is None else model_of(llm).run_with_target)(first)
@@ -308,13 +309,13 @@ def test_a_useless_drafter_leaves_the_targets_pass(deep, tmp_path, monkeypatch):
     assert np.mean([masks for _, masks in passes[200:]]) < 0.1
 
 
-def test_a_request_can_do_without_and_auto_can_use_it(deep, flexed, load, monkeypatch):
-    params, passes = [greedy(30), greedy(30, speculate=False)], record_passes(monkeypatch)
-    drafted, plain = load(deep, flexed, "parallel").generate([PROMPTS[0]] * 2, params)
+def test_a_request_can_do_without_and_auto_can_use_it(deep, flexed, load):
+    params, llm, with_masks = [greedy(30), greedy(30, speculate=False)], load(deep, flexed, "parallel"), []
+    run = model_of(llm).run_with_target
+    model_of(llm).run_with_target = lambda rows: (with_masks.append(len(set(rows.aux_rows.sequences))), run(rows))[1]
+    drafted, plain = llm.generate([PROMPTS[0]] * 2, params)
     assert (drafted.token_ids, plain.stats.drafted) == (plain.token_ids, 0)
-    passes.clear()
-    load(deep, flexed, "parallel").generate(PROMPTS[0], params[1])
-    assert {masks for _, masks in passes} == {0}
+    assert set(with_masks) == {1}
     llm = LLM(deep, draft=flexed, draft_tokens=8)
     [merged] = llm.generate(PROMPTS[0], params[0])
     assert merged.token_ids == plain.token_ids
