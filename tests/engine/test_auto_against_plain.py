@@ -57,9 +57,9 @@ def test_a_poor_drafter_loses_at_no_load(race, costs, accuracy):
         assert race.speedup(requests, 400 if requests > 4 else 800, context) > 0.98, (requests, context)
 
 
-@pytest.mark.parametrize(("costs", "requests"), [(H100, 1), (H100, 16), (CPU, 1), (CPU, 4), (SMALL_CPU, 1)])
-def test_a_drafter_that_was_useless_comes_back_when_the_text_suits_it(race, costs, requests):
-    race = race(costs)
+@pytest.mark.parametrize(("machine", "requests"), [*((name, 1) for name in MACHINES), ("h100", 16), ("cpu", 4)])
+def test_a_drafter_that_was_useless_comes_back_when_the_text_suits_it(race, machine, requests):
+    race = race(costs := MACHINES[machine])
     race.machine.accuracy = 0.0
     race.speedup(32 if costs.is_gpu else 2, 100)
     assert race.speedup(requests, 600) > 0.98

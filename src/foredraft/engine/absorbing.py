@@ -1,5 +1,7 @@
 """Gives a draft model the target's hidden states. While it rests on the host, several steps' states share one pass."""
 
+from typing import Any
+
 import numpy as np
 
 from foredraft.drafters.grow.drafter import ModelDrafter
@@ -41,8 +43,8 @@ def _joined(steps: list[Verified]) -> Verified:
     """Consecutive steps that have one row for each of the same sequences, as one step."""
     rows, seats = steps[-1]
     names = "tokens", "positions", "sequences", "slots", "prefixes", "input_embeds"
-    stacked = {name: np.stack([getattr(step.rows, name) for step in steps], 1) for name in names}
     count = len(steps) * len(seats)
+    stacked: dict[str, Any] = {name: np.stack([getattr(step.rows, name) for step in steps], 1) for name in names}
     rows = rows._replace(
         **{name: values.reshape(count, *values.shape[2:]) for name, values in stacked.items()},
         ancestor_slots=np.zeros((count, 0), np.int64),

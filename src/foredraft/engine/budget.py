@@ -73,7 +73,7 @@ class StepBudget:
     def pass_price(self, rows: float) -> float:
         return 0.0
 
-    def pass_prices(self, rows: NDArray[np.number]) -> Numbers:
+    def pass_prices(self, rows: NDArray[np.integer | np.floating]) -> Numbers:
         return np.zeros(len(rows))
 
     def may_probe(self, rows: int) -> bool:
@@ -219,7 +219,7 @@ class _MeasuredBudget(StepBudget):
     def pass_price(self, rows: float) -> float:
         return float(self._price(self._planner.drafter(rows, self._load) if self._planner.drafter else 0.0))
 
-    def pass_prices(self, rows: NDArray[np.number]) -> Numbers:
+    def pass_prices(self, rows: NDArray[np.integer | np.floating]) -> Numbers:
         drafter = self._planner.drafter
         return self._price(drafter.many(rows, self._load)) if drafter else super().pass_prices(rows)
 

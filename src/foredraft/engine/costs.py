@@ -105,7 +105,7 @@ class CostCurve:
     def __call__(self, rows: float, load: Load = NO_LOAD) -> float:
         return self._level(load) * self._predict(self._fit(load).shape, rows, load)
 
-    def many(self, rows: NDArray[np.number], load: Load = NO_LOAD) -> NDArray[np.float64]:
+    def many(self, rows: NDArray[np.integer | np.floating], load: Load = NO_LOAD) -> NDArray[np.float64]:
         """The same for each of these numbers of rows."""
         per_sequence, per_row = self._attention
         attending = min(load.context, self._window) * (per_sequence * np.minimum(load.sequences, rows) + per_row * rows)

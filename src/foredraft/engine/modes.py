@@ -119,8 +119,10 @@ class _Books:
         return self.plain.value * drift / min(max(drift, 1 / _NO_DRIFT), _NO_DRIFT) if self.plain else level
 
     def time_plain(self, value: float, level: float) -> None:
-        is_known = self.plain and 1 / _OUTLIER < level / self.level < _OUTLIER
-        self.plain, self.level = self.plain if self.plain and is_known else Average(value, weight=0, window=6), level
+        """Add a plain step. Earlier ones are forgotten if the machine's speed has changed much since."""
+        if not (self.plain and 1 / _OUTLIER < level / self.level < _OUTLIER):
+            self.plain = Average(value, weight=0, window=6)
+        self.level = level
         self.plain.add(min(value, _OUTLIER * self.plain.value))
 
     def must_time_plain(self) -> bool:

@@ -35,7 +35,7 @@ class Prices(Budget, Protocol):
     def worth_of(self, path_probs: Numbers) -> float:
         """`worth` for such nodes."""
 
-    def pass_prices(self, rows: NDArray[np.number]) -> Numbers:
+    def pass_prices(self, rows: NDArray[np.integer | np.floating]) -> Numbers:
         """`pass_price` for each of these numbers of rows."""
 
     def charge(self, rows: int, seconds: float | None = None) -> None:
@@ -63,7 +63,7 @@ class Payoff:
         mean = self.accuracy.value
         spread = 0.9 * min(mean, 1 - mean)
         sure, unsure = path_probs * (mean + spread), path_probs * (mean - spread)
-        return (np.maximum(sure, min_path_prob) + np.maximum(unsure, min_path_prob)) / 2 - min_path_prob
+        return np.asarray((np.maximum(sure, min_path_prob) + np.maximum(unsure, min_path_prob)) / 2 - min_path_prob)
 
     def chain(self, depth: int) -> Numbers:
         """The `path_probs` of the root and the nodes of a typical chain, `depth` in all."""
