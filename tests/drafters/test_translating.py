@@ -124,7 +124,7 @@ def test_a_request_for_smc_is_refused(models):
 
 def test_auto_falls_back_to_one_small_model_and_then_to_lookup(models, tmp_path, monkeypatch, caplog):
     assert LLM(models["llama3"])._runtime.describe()["draft"] is None  # too small to be worth it
-    monkeypatch.setattr(kind, "_FALLBACK_PARAMETERS", 1)
+    monkeypatch.setattr(kind, "_FALLBACK_SIZE", kind._FALLBACK_SIZE._replace(parameters=1))
     monkeypatch.setattr(kind, "FALLBACK", str(save_tiny_model(tmp_path / "small")))
     llm = LLM(models["llama3"])
     llm.generate(PROMPTS, greedy(5))

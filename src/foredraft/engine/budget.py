@@ -104,7 +104,7 @@ class StepBudget:
         return int(np.count_nonzero(path_probs))
 
     def finish(self, seconds: float) -> None:
-        """Report how long the target's pass took, or NaN. Passes with a prefill are not typical, so they are left out."""
+        """Report how long the target's pass took, or NaN. Passes with a prefill are not typical, and are left out."""
 
 
 class Planner:
