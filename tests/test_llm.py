@@ -218,14 +218,14 @@ def test_a_drafter_without_its_head_is_refused_by_name(target, tmp_path):
 
 
 def test_a_known_partner_needs_no_flag(target, stranger, monkeypatch):
-    monkeypatch.setattr(small_model, "find_partner", lambda _: str(stranger))
+    monkeypatch.setattr(small_model, "find_partner", lambda *_: str(stranger))
     drafts = {method: LLM(target, method=method)._runtime.describe()["draft"] for method in ("auto", "chain", "lookup")}
     assert drafts == {"auto": str(stranger), "chain": str(stranger), "lookup": None}
 
 
 @pytest.mark.parametrize("has_partner", [False, True])
 def test_without_a_usable_partner_auto_drafts_by_lookup(target, swapped, monkeypatch, caplog, has_partner):
-    monkeypatch.setattr(small_model, "find_partner", lambda _: str(swapped) if has_partner else None)
+    monkeypatch.setattr(small_model, "find_partner", lambda *_: str(swapped) if has_partner else None)
     [result] = LLM(target, draft_tokens=4).generate("a", greedy(30, logit_bias={97: 100}))
     assert result.stats.tokens_per_step > 4
     assert ("lookup alone" in caplog.text) == has_partner

@@ -224,7 +224,7 @@ def famous(hub, target, stranger, tmp_path, monkeypatch):
     """A target that has both a published drafter and a small model."""
     published = (PublishedDrafter("Famous-1B", "dflash", NAME),)
     monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], published_drafters=published))
-    monkeypatch.setattr(small_model, "find_partner", lambda _: str(stranger))
+    monkeypatch.setattr(small_model, "find_partner", lambda *_: str(stranger))
     hub.publish(save_block_drafter(tmp_path / "published"))
     return shutil.copytree(target, tmp_path / "Famous-1B")
 
