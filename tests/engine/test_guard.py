@@ -35,13 +35,13 @@ def test_a_hook_raises(target, monkeypatch, caplog, hook):
     assert_survives(llm, target, caplog)
 
 
-def test_observe_raises(target, tmp_path, caplog):
+def test_absorb_raises(target, tmp_path, caplog):
     llm = LLM(target, draft=save_block_drafter(tmp_path), draft_tokens=3)
-    engine_of(llm).speculation.drafter.observe = fail
+    engine_of(llm).speculation.drafter.absorb = fail
     assert_survives(llm, target, caplog)
 
 
-@pytest.mark.parametrize("hook", ["extra_seconds", "extra_slots", "run", "commit"])
+@pytest.mark.parametrize("hook", ["extra_seconds", "forward"])
 def test_a_pass_extension_raises_after_doing_its_work(deep, tmp_path, monkeypatch, caplog, hook):
     fix_costs(monkeypatch, *(CostCurve({1: cost, 100: cost}) for cost in (1, 0.1, 0.1)))
     llm = LLM(deep, method=FlexDraftSettings(mode="parallel"), draft=save_flex_drafter(tmp_path, deep))
