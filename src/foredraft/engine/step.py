@@ -249,7 +249,7 @@ class Engine:
         contexts = (request.context for request in requests)
         extension = self.drafting.failures.call(model.extend_pass, contexts, len(requests) + step.draft_rows, reserve)
         if extension:
-            step.budget.surcharge(extension.extra_seconds)
+            step.budget.surcharge(lambda rows: self.drafting.failures.call(extension.extra_seconds, rows) or 0.0)
             if step.draft_rows:
                 step.draft_rows = min(step.draft_rows, step.budget.select(self._path_probs(step)))
         return extension
