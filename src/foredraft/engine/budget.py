@@ -23,7 +23,8 @@ from foredraft.drafters.grow.payoff import Numbers, steady_choice
 from foredraft.engine.costs import CostCurve, Load
 from foredraft.engine.scheduler import FIXED_DRAFT_ROWS
 
-_PROBE_SHARE = 0.005  # This fraction of the time may go to trying a drafter that does not pay.
+# These fractions of the time may go to trying a drafter that does not pay: of steps that may draft, and of plain ones.
+_PROBE_SHARE, _PLAIN_PROBE_SHARE = 0.015, 0.005
 _MIN_PATH_PROB = 0.02  # A less likely draft token is not worth its bookkeeping, even if its row is free.
 _HIDDEN_PRICE = 0.25  # Overlapped drafting costs this fraction of its time, as it takes bandwidth from the target.
 _RESTING_PRICE = 0.8  # When a row costs this many tokens, what drafting could gain does not cover its bookkeeping.
@@ -174,11 +175,10 @@ class MeasuredPlanner(Planner):
         return self.speedup(load) * load.sequences * (one_more / plain - 1) > _RESTING_PRICE
 
     def record(self, load: Load, plain_seconds: float, expected_accepted: float, seconds: float) -> None:
-        """Add a step to the recent throughput, and a share of its time to the allowance for probes."""
+        """Add a step to the recent throughput."""
         tokens, time = self._recent[load.kind]
         tokens.add(1 + expected_accepted / load.sequences)
         time.add(seconds / plain_seconds)
-        self.probe_seconds += _PROBE_SHARE * seconds
 
 
 class _MeasuredBudget(StepBudget):
@@ -266,7 +266,9 @@ class _MeasuredBudget(StepBudget):
 
     def finish(self, seconds: float) -> None:
         planner, load = self._planner, self._load
-        planner.record(load, self._plain_seconds, self.expected_accepted, self.pass_seconds + self._drafting_seconds)
+        predicted = self.pass_seconds + self._drafting_seconds
+        planner.record(load, self._plain_seconds, self.expected_accepted, predicted)
+        planner.probe_seconds += predicted * (_PLAIN_PROBE_SHARE if self.mode is Mode.PLAIN else _PROBE_SHARE)
         if seconds > 0:
             rows = self._pass_rows()
             planner.target.observe(rows, seconds * planner.target(rows, load) / self._pass(rows), load)

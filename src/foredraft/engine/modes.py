@@ -7,7 +7,7 @@ they have gained over doing without. Each kind of load has its own accounts, who
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from foredraft.engine.budget import MeasuredPlanner, Mode
 from foredraft.engine.costs import Load
 
 _TRIAL_SHARE = 0.006  # This fraction of the time may be lost to trying a choice that does not pay.
-_MOST_SAVED, _MOST_OWED = 2.0, 4.0
+_MOST_OWED = 4.0
 _FIRST_WAIT_DEBT = 0.5  # A new kind of load runs ahead for some steps, before it first waits for lookup.
 _NO_DRIFT = 1.2  # Up to this factor, passes may differ from their prediction because they have drafts.
 _OUTLIER = 1.5
@@ -27,7 +27,7 @@ _RESTING_INTERVAL = 8  # After so many plain steps in a row, only one in so many
 
 
 class Report(NamedTuple):
-    """What a step did. One with a prefill, particles or a probe has no report, as it is not typical."""
+    """What a step did. One with a prefill or particles has no report, as it is not typical."""
 
     tokens: int
     expected_tokens: float
@@ -37,6 +37,7 @@ class Report(NamedTuple):
     slowness: float
     """How many times as long as predicted the target's pass took."""
     has_drafts: bool
+    has_probed: bool
 
 
 class Modes:
@@ -66,6 +67,18 @@ class Modes:
         """Count the time since the last commit as this step's. `first_runs` is the back end's."""
 
 
+class _Terms(NamedTuple):
+    credit: float
+    most_saved: float
+    first_owed: float
+    """The most debt after a choice that has paid is closed. It doubles with each trial that fails."""
+
+
+_USUAL_TERMS = _Terms(credit=0.0, most_saved=2.0, first_owed=1.0)
+# A text has hard stretches and easy ones, which even out only in a batch. A lone request must outlast the hard ones.
+_LONE_TERMS = _Terms(credit=3.0, most_saved=24.0, first_owed=0.15)
+
+
 class _Account:
     """A choice stays open while its recent steps gain, or its balance covers their losses.
 
@@ -73,26 +86,32 @@ class _Account:
     reopens for a trial as soon as its debt has been paid.
     """
 
-    def __init__(self, *, trial_steps: int, debt: float = 0.0) -> None:
+    def __init__(self, *, trial_steps: int, debt: float = 0.0, terms: _Terms = _USUAL_TERMS) -> None:
         self._trial_steps = trial_steps
+        self._most_saved, self._first_owed = terms.most_saved, terms.first_owed
+        self._most_owed = self._first_owed
         self._open()
-        self._balance, self.is_open = -debt, not debt
+        self._balance, self.is_open = terms.credit - debt, not debt
 
     def earn_allowance(self) -> None:
-        self._balance = min(self._balance + _TRIAL_SHARE, _MOST_SAVED)
+        self._balance = min(self._balance + _TRIAL_SHARE, self._most_saved)
         if self._balance >= 0 and not self.is_open:
             self._open()
 
-    def settle(self, profit: float, steady_profit: float) -> None:
-        """Add a step. `steady_profit` is its profit with luck spread over several steps."""
+    def pay(self, profit: float) -> None:
+        """Add a step that says nothing about the others, such as a probe."""
         self._balance = max(self._balance + profit, -_MOST_OWED)
         self._earned += profit
+
+    def settle(self, profit: float, steady_profit: float) -> None:
+        """Add a step. `steady_profit` is its profit with luck spread over several steps."""
+        self.pay(profit)
         self._steps += 1
         if self._steps > 1:  # The first step may have had to catch up.
             self.gain.add(min(max(steady_profit, -1.0), 1.0))
         if self._steps >= self._trial_steps and self.gain.value <= 0 and self._balance < 0:
-            # A choice that has paid since it opened owes little for the time that it took to see that change.
-            self.is_open, self._balance = False, max(self._balance, min(self._earned, -1.0))
+            self._most_owed = min(2 * self._most_owed, _MOST_OWED) if self._earned < 0 else self._first_owed
+            self.is_open, self._balance = False, max(self._balance, -self._most_owed)
 
     def _open(self) -> None:
         self.is_open, self._steps, self._earned = True, 0, 0.0
@@ -103,7 +122,7 @@ class _Account:
 class _Books:
     """All that is known about one kind of load."""
 
-    drafting: _Account = field(default_factory=lambda: _Account(trial_steps=3))
+    drafting: _Account
     waiting: _Account = field(default_factory=lambda: _Account(trial_steps=1, debt=_FIRST_WAIT_DEBT))
     plain: Average | None = None
     """The time of a plain step, relative to that of its pass in the timings at start-up."""
@@ -136,14 +155,14 @@ class MeasuredModes(Modes):
         super().__init__(fullest)
         self._planner = planner
         self._ahead = ahead
-        self._books: dict[tuple[int, int], _Books] = defaultdict(_Books)
+        self._books: dict[tuple[int, int], _Books] = {}
         self._lap_started = self._paused = time.perf_counter()
         self._launched: list[Mode] = []  # since the last commit
         self._plain_steps = 0  # in a row
         self._first_runs = deque([0, 0], maxlen=2)  # A capture also upsets the time of the step after it.
 
     def choose(self, load: Load, *, has_tokens: bool = True, has_prompts: bool = False) -> Mode:
-        books = self._books[load.kind]
+        books = self._books_for(load)
         if not books.drafting.is_open or self._planner.has_dear_rows(load):
             return Mode.PLAIN
         if books.must_time_plain() and not has_prompts:
@@ -170,7 +189,7 @@ class MeasuredModes(Modes):
         self._plain_steps = self._plain_steps + 1 if mode is Mode.PLAIN else 0
         if not (is_warm and seconds > 0):
             return
-        books = self._books[load.kind]
+        books = self._books_for(load)
         if report and not math.isnan(report.device_seconds):
             timing = self._planner.target.timing(load.sequences, load)
             level = self._planner.target(load.sequences, load) / timing
@@ -184,9 +203,17 @@ class MeasuredModes(Modes):
         books.waiting.earn_allowance()
         self._planner.age(load)
 
+    def _books_for(self, load: Load) -> _Books:
+        if (kind := load.kind) not in self._books:
+            self._books[kind] = _Books(_Account(trial_steps=3, terms=_USUAL_TERMS if kind[0] else _LONE_TERMS))
+        return self._books[kind]
+
     def _settle(self, books: _Books, load: Load, mode: Mode, report: Report, cost: float, device_cost: float) -> None:
         """The costs are those of the whole step and of its launches."""
         tokens, expected = report.tokens / load.sequences, report.expected_tokens / load.sequences
+        if report.has_probed:
+            books.drafting.pay(tokens - cost)
+            return
         books.luck += tokens - expected
         instalment = books.luck / _LUCK_WINDOW
         books.luck -= instalment

@@ -288,7 +288,7 @@ class Engine:
 
     def _report(self, step: Step) -> Report | None:
         drafts, trees = step.drafts, step.trees
-        if not (step.budget.is_priced and trees and step.parts == [trees]) or (drafts and drafts.budget.has_probed):
+        if not (step.budget.is_priced and trees and step.parts == [trees]):
             return None
         assert step.launched
         assert trees.outcome
@@ -307,6 +307,7 @@ class Engine:
             device_seconds=seconds,
             slowness=step.launched.outcomes.seconds / step.budget.pass_seconds,
             has_drafts=bool(drafts and drafts.tree),
+            has_probed=bool(drafts and drafts.budget.has_probed),
         )
 
     def _prefills(self, step: Step) -> dict[Request, int]:
