@@ -93,7 +93,10 @@ class BlockRound:
 
 
 def with_confidence(xp: Arrays, probs: Array, confidences: Array | None) -> Array:
-    """Move each row's first probability halfway to its confidence, and keep the others within the rest."""
+    """Move each row's first probability halfway to its confidence, and keep the others within the rest.
+
+    Whether this predicts acceptance better than the probability alone has not been measured.
+    """
     if confidences is None:
         return probs
     first = probs[:, :1]
