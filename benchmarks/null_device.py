@@ -19,6 +19,7 @@ from foredraft.ops.cuda.graphs import Graphs
 from foredraft.ops.cuda.passes import Passes
 from foredraft.ops.cuda.stream import Stream
 from foredraft.ops.tree import TreeOps
+from foredraft.ops.verification import VerificationOps
 from foredraft.sampling.device import DeviceSampler
 
 BEST_PROB = 0.7
@@ -75,6 +76,7 @@ class NullDevice(ExitStack):
             mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros, create=True),
             mock.patch.object(torch, "empty_like", torch.zeros_like),
             mock.patch("foredraft.ops.cuda.backend.CudaTreeOps", TreeOps),  # Kernels that do nothing grow no trees.
+            mock.patch("foredraft.ops.cuda.backend.CudaVerificationOps", VerificationOps),
             mock.patch.object(DeviceSampler, "draw", drawn),
             mock.patch.object(Graphs, "_capture", captured),
             mock.patch.object(Stream, "capture", record),

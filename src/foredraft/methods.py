@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
-from foredraft.drafters.loading.settings import DraftSettings, Mode
+from foredraft.drafters.loading.settings import DraftSettings, FlexMode
 from foredraft.errors import ForedraftError
 from foredraft.params import MAX_DRAFT_TOKENS, SMCParams, check_float, check_int, fill_smc
 
@@ -87,15 +87,15 @@ class FlexDraftSettings:
     """The most draft tokens that the target verifies for one request in a step."""
     width: int | None = None
     """How many alternative tokens each position of a block offers, as in `DFlashSettings`."""
-    mode: Mode = "auto"
+    mode: FlexMode = "auto"
     """parallel drafts inside the target's pass, and sequential after it. auto takes the faster, step by step."""
     threshold: float = 0.0
     """A draft token that is less likely than this to be accepted is not verified, even if there is a row for it."""
 
     def __post_init__(self) -> None:
         _check_tree(self.rows, self.width)
-        if self.mode not in get_args(Mode):
-            raise ForedraftError(f"There is no mode {self.mode!r}; use {', '.join(get_args(Mode))}.")
+        if self.mode not in get_args(FlexMode):
+            raise ForedraftError(f"There is no mode {self.mode!r}; use {', '.join(get_args(FlexMode))}.")
         check_float("threshold", self.threshold, 0, 1)
 
 

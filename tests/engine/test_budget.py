@@ -7,8 +7,8 @@ import pytest
 from engines import engine_of, fix_costs, greedy
 
 from foredraft import LLM
-from foredraft.engine.budget import MeasuredPlanner
 from foredraft.engine.costs import AttentionCost, CostCurve, Load
+from foredraft.engine.planner import MeasuredPlanner
 from foredraft.ops.cuda.layout.buckets import bucket
 
 CPU = {1: 1.0, 5: 1.0, 10: 2.0}

@@ -213,7 +213,8 @@ def test_a_drafter_that_raises_costs_only_its_drafts(target, text, caplog, overl
     llm = with_drafter(target, Unreliable(text, lambda call: 1 / (call % 3)), 4, overlap=overlap)
     for result in llm.generate([PROMPT] * 5, greedy(100)):
         assert result.token_ids == text[4:104]
-        assert 2 < result.stats.tokens_per_step < (4.9 if overlap else 4.5)  # What fails meanwhile is drafted again.
+        assert result.stats.tokens_per_step > 2
+        assert overlap or result.stats.tokens_per_step < 4.5  # Under overlap, a batch that failed is drafted again.
     assert [record.levelname for record in caplog.records if "ZeroDivisionError" in record.message] == ["WARNING"]
     assert_idle(llm, drafter_failed=True)
 

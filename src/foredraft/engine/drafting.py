@@ -61,6 +61,10 @@ class Drafts:
     awaited: bool = False
     finished: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def all_requests(self) -> list[Request]:
+        return [*self.requests, *(self.round.requests if self.round else ())]
+
 
 class Drafting:
     """Runs one job at a time. A late job writes only to the drafter's KV cache, which nothing reads until it ends."""

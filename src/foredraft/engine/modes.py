@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foredraft.drafters.acceptance import Average
-from foredraft.engine.budget import MeasuredPlanner, Mode
+from foredraft.engine.budget import Mode
 from foredraft.engine.costs import Load
+from foredraft.engine.planner import MeasuredPlanner
 
 _TRIAL_SHARE = 0.006  # This fraction of the time may be lost to trying a choice that does not pay.
 _MOST_OWED = 4.0

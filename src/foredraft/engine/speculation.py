@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.grow.drafter import ModelDrafter
 from foredraft.drafters.grow.watch import AcceptanceWatch
-from foredraft.engine.budget import MeasuredPlanner, Mode, Planner
+from foredraft.engine.budget import Mode, Planner
 from foredraft.engine.modes import MeasuredModes, Modes
+from foredraft.engine.planner import MeasuredPlanner
 from foredraft.models.decoder import Decoder
 from foredraft.ops.protocol import ExecutionContext
 

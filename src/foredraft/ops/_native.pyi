@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.ops.rows import Rows
-from foredraft.ops.tree import Bounds, Frontier, Ranking, RateTable, Tree
+from foredraft.ops.tree import Bounds, Frontier, RankedNodes, RateTable, Tree
 
 BLOCK_OUTPUTS: int
 PAGE_SIZE: int
@@ -13,10 +13,10 @@ PACKING_VERSION: int
 
 def preferred_streams() -> int: ...
 def instruction_sets() -> list[str]: ...
-def rank_nodes(tree: Tree, limits: NDArray[np.int64], out: Ranking, /) -> None: ...
+def rank_nodes(tree: Tree, limits: NDArray[np.int64], out: RankedNodes, /) -> None: ...
 def mark_expandable(
     tree: Tree,
-    ranking: Ranking,
+    ranking: RankedNodes,
     bounds: Bounds,
     width: int,
     covered: NDArray[np.bool_] | None,
@@ -26,7 +26,7 @@ def mark_expandable(
 ) -> None: ...
 def take_nodes(
     tree: Tree,
-    ranking: Ranking,
+    ranking: RankedNodes,
     chosen: NDArray[np.bool_],
     first_output: int,
     fields: NDArray[np.int64],

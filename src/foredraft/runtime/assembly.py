@@ -8,8 +8,9 @@ from foredraft.drafters.loading.custom import build_drafter
 from foredraft.drafters.loading.protocol import LoadedDrafter
 from foredraft.drafters.loading.timing import TimedPass, decoder_pass
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.engine.budget import MeasuredPlanner, Planner
+from foredraft.engine.budget import Planner
 from foredraft.engine.costs import CostCurve
+from foredraft.engine.planner import MeasuredPlanner
 from foredraft.engine.speculation import Placement, Speculation
 from foredraft.methods import Method
 from foredraft.models.decoder import Decoder

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-Mode = Literal["auto", "parallel", "sequential"]
+FlexMode = Literal["auto", "parallel", "sequential"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class DraftSettings:
     """D²SD: whether every block gets that many branches, whatever they cost."""
     second: str | os.PathLike[str] | None = None
     """D²SD: the second drafter, if it is not the one stored beside the first."""
-    mode: Mode = "auto"
+    mode: FlexMode = "auto"
     """FlexDraft: whether mask tokens run inside the target's pass, or in a pass of their own."""
     threshold: float = 0.0
     """FlexDraft: the lowest `path_prob` of a draft token that may be verified."""

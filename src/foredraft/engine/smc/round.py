@@ -8,8 +8,8 @@ from foredraft.drafters.grow.sequences import Sequences, rounded_up
 from foredraft.engine.smc.drafter import Runs
 from foredraft.engine.smc.grid import COMMITTED, Grid, Size
 from foredraft.engine.smc.request import Particles, SMCRequest
+from foredraft.engine.smc.round_end import RoundEnd
 from foredraft.engine.smc.scoring import Outcome, RoundShare
-from foredraft.engine.smc.selection import Selection
 from foredraft.engine.verify import Part
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
@@ -125,7 +125,7 @@ class Round(Part):
 
     def commit(self, outcome: Outcome) -> None:
         try:
-            selection = Selection(self.requests, self._grid, self._particles, outcome)
+            selection = RoundEnd(self.requests, self._grid, self._particles, outcome)
             self._move(*selection.compact())
             for request, depth in zip(self.requests, self._grid.depths.tolist(), strict=False):
                 end = len(request.tokens) + request.lag + depth - 1  # A late drafter may still write to any slot.

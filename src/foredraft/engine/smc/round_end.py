@@ -18,7 +18,7 @@ _NUMPY = Arrays()
 _Nest = TypeVar("_Nest", Grid, Particles, Runs, Verdict)
 
 
-class Selection:
+class RoundEnd:
     """Its arrays leave out a GPU's padding of the batch."""
 
     def __init__(self, requests: Sequence[SMCRequest], grid: Grid, particles: Particles, outcome: Outcome) -> None:
