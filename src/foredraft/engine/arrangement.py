@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from foredraft.drafters.grow.drafter import ModelDrafter
 from foredraft.engine.budget import Mode, StepBudget
@@ -115,6 +116,8 @@ class Arranger:
         in_pass = max(1, self._scheduler.load // (2 if meanwhile else 1)) if prompts else len(decoding)
         rows = len(decoding) + sum(prompts.values())
         exact, particles = by_kind(decoding)
+        if mode is not Mode.PLAIN:  # Of equally likely draft tokens, the first get the rows. Favour who has most to do.
+            exact.sort(key=attrgetter("remaining"), reverse=True)
         return Step(
             prompts=prompts,
             prefills={

@@ -72,12 +72,14 @@ class _Terms(NamedTuple):
     credit: float
     most_saved: float
     first_owed: float
-    """The most debt after a choice that has paid is closed. It doubles with each trial that fails."""
+    """The most debt after a choice that has paid is closed."""
+    backoff: float
+    """Each trial that fails multiplies that limit by this."""
 
 
-_USUAL_TERMS = _Terms(credit=0.0, most_saved=2.0, first_owed=1.0)
+_USUAL_TERMS = _Terms(credit=0.0, most_saved=2.0, first_owed=1.0, backoff=4)
 # A text has hard stretches and easy ones, which even out only in a batch. A lone request must outlast the hard ones.
-_LONE_TERMS = _Terms(credit=3.0, most_saved=24.0, first_owed=0.15)
+_LONE_TERMS = _Terms(credit=3.0, most_saved=24.0, first_owed=0.15, backoff=2)
 
 
 class _Account:
@@ -89,13 +91,12 @@ class _Account:
 
     def __init__(self, *, trial_steps: int, debt: float = 0.0, terms: _Terms = _USUAL_TERMS) -> None:
         self._trial_steps = trial_steps
-        self._most_saved, self._first_owed = terms.most_saved, terms.first_owed
-        self._most_owed = self._first_owed
+        self._terms, self._most_owed = terms, terms.first_owed
         self._open()
         self._balance, self.is_open = terms.credit - debt, not debt
 
     def earn_allowance(self) -> None:
-        self._balance = min(self._balance + _TRIAL_SHARE, self._most_saved)
+        self._balance = min(self._balance + _TRIAL_SHARE, self._terms.most_saved)
         if self._balance >= 0 and not self.is_open:
             self._open()
 
@@ -111,7 +112,8 @@ class _Account:
         if self._steps > 1:  # The first step may have had to catch up.
             self.gain.add(min(max(steady_profit, -1.0), 1.0))
         if self._steps >= self._trial_steps and self.gain.value <= 0 and self._balance < 0:
-            self._most_owed = min(2 * self._most_owed, _MOST_OWED) if self._earned < 0 else self._first_owed
+            after_failure = min(self._terms.backoff * self._most_owed, _MOST_OWED)
+            self._most_owed = after_failure if self._earned < 0 else self._terms.first_owed
             self.is_open, self._balance = False, max(self._balance, -self._most_owed)
 
     def _open(self) -> None:

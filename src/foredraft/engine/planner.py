@@ -22,8 +22,9 @@ from foredraft.engine.budget import Mode, Planner, StepBudget
 from foredraft.engine.costs import CostCurve, Load
 from foredraft.engine.scheduler import FIXED_DRAFT_ROWS
 
-# These fractions of the time may go to trying a drafter that does not pay: of steps that may draft, and of plain ones.
-_PROBE_SHARE, _PLAIN_PROBE_SHARE = 0.015, 0.005
+# This fraction of the time may go to trying a drafter that does not pay. It is higher for some steps after drafts have
+# last been good, as the text may only have a hard stretch.
+_PROBE_SHARE, _HOPEFUL_PROBE_SHARE, _HOPEFUL_STEPS = 0.005, 0.015, 128
 _MIN_PATH_PROB = 0.02  # A less likely draft token is not worth its bookkeeping, even if its row is free.
 _HIDDEN_PRICE = 0.25  # Overlapped drafting costs this fraction of its time, as it takes bandwidth from the target.
 _RESTING_PRICE = 0.8  # When a row costs this many tokens, what drafting could gain does not cover its bookkeeping.
@@ -32,7 +33,7 @@ _FADE_STEPS = 64  # The cost curves' corrections for a kind of load fade once in
 
 
 class MeasuredPlanner(Planner):
-    """Prices rows and drafter passes from the two models' cost curves and the engine's recent throughput."""
+    """Prices rows and drafter passes from the two models' cost curves and the engine's recent throughput, and a share of its time to the allowance for probes."""
 
     def __init__(
         self, target: CostCurve, drafter: CostCurve | None, padded: Callable[[int], int] | None = None
@@ -42,6 +43,7 @@ class MeasuredPlanner(Planner):
         self.drafter = drafter
         self.padded = padded
         self.probe_seconds = 0.0
+        self._hopeful_steps = 0
         self.last_sizes: dict[int, int] = {}
         """For each padded size of a pass without drafts, the size that it last had with them."""
         self._steps = Counter[tuple[int, int]]()
@@ -80,10 +82,12 @@ class MeasuredPlanner(Planner):
         return self.speedup(load) * load.sequences * (one_more / plain - 1) > _RESTING_PRICE
 
     def record(self, load: Load, plain_seconds: float, expected_accepted: float, seconds: float) -> None:
-        """Add a step to the recent throughput."""
+        """Add a step to the recent throughput, and a share of its time to the allowance for probes."""
         tokens, time = self._recent[load.kind]
         tokens.add(1 + expected_accepted / load.sequences)
         time.add(seconds / plain_seconds)
+        self._hopeful_steps = _HOPEFUL_STEPS if expected_accepted > load.sequences / 2 else self._hopeful_steps - 1
+        self.probe_seconds += seconds * (_HOPEFUL_PROBE_SHARE if self._hopeful_steps > 0 else _PROBE_SHARE)
 
 
 class _MeasuredBudget(StepBudget):
@@ -171,9 +175,7 @@ class _MeasuredBudget(StepBudget):
 
     def finish(self, seconds: float) -> None:
         planner, load = self._planner, self._load
-        predicted = self.pass_seconds + self._drafting_seconds
-        planner.record(load, self._plain_seconds, self.expected_accepted, predicted)
-        planner.probe_seconds += predicted * (_PLAIN_PROBE_SHARE if self.mode is Mode.PLAIN else _PROBE_SHARE)
+        planner.record(load, self._plain_seconds, self.expected_accepted, self.pass_seconds + self._drafting_seconds)
         if seconds > 0:
             rows = self._pass_rows()
             planner.target.observe(rows, seconds * planner.target(rows, load) / self._pass(rows), load)

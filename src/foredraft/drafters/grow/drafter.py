@@ -24,7 +24,6 @@ from foredraft.sampling.batch import batch_sampler
 from foredraft.sampling.protocol import BatchSampler
 
 _FREE_ROWS, _MOST_NODES = 64, 8  # On a GPU, a level has about the first number of rows, and the second for a request.
-_ALIKE_LAGS = 16
 _LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # A priced plan on a GPU has one of these numbers of levels.
 
 
@@ -233,19 +232,12 @@ class StepwiseDrafter(ModelDrafter):
         return Order(Plan(levels, nodes, batch.max_rows), contexts, self.prepare(batch, contexts))
 
     def _paying(self, lags: Mapping[Context, int], min_path_prob: float, prices: Prices) -> list[Context]:
-        """The sequences whose roots are worth a pass. Catching up serves the whole reply, so it pays only its share.
-
-        Sequences that lag about alike are taken together. One that was left out would lag more and more, and would
-        be slowed by the others' drafts to its end.
-        """
+        """The sequences whose roots are worth a pass. Catching up serves the whole reply, so it pays only its share."""
         profits = self.payoff.chain_profits(min_path_prob, prices)
         rows = {context: 1 + (lag - 1 and lag / repayments(context, profits)) for context, lag in lags.items()}
-        contexts = sorted(lags, key=lags.__getitem__)
+        contexts = sorted(rows, key=rows.__getitem__)
         gains = self.payoff.gains(np.ones(len(contexts)), min_path_prob)
-        totals = prices.pass_prices(np.cumsum([rows[context] for context in contexts]))
-        rising = np.array([lags[context] for context in contexts])
-        totals[:-1][rising[1:] <= 2 * rising[:-1] + _ALIKE_LAGS] = np.inf
-        return contexts[: paying(gains, totals)]
+        return contexts[: paying(gains, prices.pass_prices(np.cumsum(sorted(rows.values()))))]
 
     def _levels(self, batch: Batch, count: int, nodes: int, min_path_prob: float, prices: Prices) -> int:
         """How many levels a GPU should run. Without prices, that is as many as the depth allows."""
