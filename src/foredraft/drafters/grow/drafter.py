@@ -24,6 +24,7 @@ from foredraft.sampling.batch import batch_sampler
 from foredraft.sampling.protocol import BatchSampler
 
 _FREE_ROWS, _MOST_NODES = 64, 8  # On a GPU, a level has about the first number of rows, and the second for a request.
+_LAG_PER_TOKEN_LEFT = 16  # A probe does not catch up on more tokens than this for each that a reply may still have.
 _LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # A priced plan on a GPU has one of these numbers of levels.
 
 
@@ -226,6 +227,8 @@ class StepwiseDrafter(ModelDrafter):
         levels = 2 * batch.max_rows if on_host else self._levels(batch, len(contexts), nodes, min_path_prob, prices)
         if not (contexts and levels):  # Now and then, one level shows whether the model has become useful.
             cheapest = min(lags, key=lags.__getitem__)
+            if lags[cheapest] > _LAG_PER_TOKEN_LEFT * (cheapest.remaining or lags[cheapest]):
+                return None
             if not prices.may_probe(lags[cheapest] + (0 if on_host else batch.size)):
                 return None
             contexts, levels = [cheapest], levels or 1
