@@ -68,6 +68,7 @@ def step_cases(sizes: Sizes, format: str) -> dict[str, Case]:
     papers_smc = SMCParams(particles=8, draft_tokens=8, guard=0)
     return {
         "plain": step("`plain`", method="plain", batches=batches),
+        "penalty": step("`plain` with a presence penalty", method="plain", presence_penalty=0.01),
         "lookup": step("`lookup`, copying its prompt", method="lookup"),
         "auto": drafted("`auto`", method="auto", batches=batches),
         "chain": drafted("`chain` of 4", method="chain", draft_tokens=4),

@@ -1,12 +1,13 @@
 """The two measurements that need more than the public API: single passes, and the memory plan."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.random_gguf import FIRST_WORD
 from foredraft import LLM
 from foredraft.models.source import ModelSource
+from foredraft.ops.arrays import Array
+from foredraft.ops.row_arrays import RowArrays, to_arrays
 from foredraft.ops.rows import Rows
 from foredraft.runtime.footprint import Planned
 
@@ -17,17 +18,21 @@ def tree_seconds(llm: LLM, context: int, counts: Sequence[int], runs: int) -> di
     pool, table = engine.scheduler.pool, engine.scheduler.pool.open(())
     pool.grow(table, context + max(counts))
 
+    def run(rows: RowArrays) -> tuple[Array]:
+        return (engine.target.run(rows)[:, :1],)  # The logits stay where they are.
+
     def seconds(count: int) -> float:
         rows, paths = Rows(outputs=list(range(count))), [()]
         rows.add_sequence(table.pages, [FIRST_WORD], context - 1)
         for node in range(1, count):
             paths.append((*paths[(node - 1) // 2], context + node - 1))
             rows.add_node(FIRST_WORD + node, context, paths[node])
-        started = time.perf_counter()
-        engine.target.run(rows)
-        return time.perf_counter() - started
+        transient = engine.target.cache.transient
+        [launched] = engine.target.backend.launch(run, to_arrays(transient.resolve(rows) if transient else rows))
+        launched.read()
+        return launched.seconds
 
-    rounds = [{count: seconds(count) for count in counts} for _ in range(runs)]
+    rounds = [{count: seconds(count) for count in counts} for _ in range(1 + runs)][1:]  # The first captures.
     pool.close(table)
     return {count: min(each[count] for each in rounds) for count in counts}
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -144,6 +144,7 @@ def steps(
     reply: int,
     draft_tokens: int | None = None,
     smc: SMCParams | None = None,
+    presence_penalty: float = 0.0,
 ) -> Iterator[Figures]:
     """A method's step at each batch size."""
     prompts = _random_prompts(max(batches), bench.sizes.step_prompt)
@@ -155,7 +156,8 @@ def steps(
     spare = max(_SPARE_TOKENS, _DRAFT_TOKENS // work.requests)
     with bench.load(bench.folder / file, work, spare=spare, **settings) as llm:
         for batch in batches:
-            timed = _time(llm, prompts[:batch], reply, bench.sizes.runs, counts=not smc, smc=smc)
+            sampling = {"smc": smc, "presence_penalty": presence_penalty}
+            timed = _time(llm, prompts[:batch], reply, bench.sizes.runs, counts=not smc, **sampling)
             best = min(timed, key=lambda run: run.seconds)
             if draft_tokens and not any(result.stats.drafted for result in best.results):
                 raise ForedraftError(f"Nothing was drafted for a batch of {batch}, so the step was a plain one.")
@@ -190,10 +192,11 @@ def tiles(bench: Bench, *, tiny: bool) -> Iterator[Figures]:
 
 
 def _time(
-    llm: LLM, prompts: list[list[int]], reply: int, runs: int, *, counts: bool = True, smc: SMCParams | None = None
+    llm: LLM, prompts: list[list[int]], reply: int, runs: int, *, counts: bool = True, **sampling: Any
 ) -> list[Run]:
     """Requests are greedy, except under SMC-SD. If the replies should count upwards, a wrong one is an error."""
-    params = SamplingParams(max_tokens=reply, ignore_eos=True, temperature=1 if smc else 0, seed=0, smc=smc)
+    temperature = 1 if sampling.get("smc") else 0
+    params = SamplingParams(max_tokens=reply, ignore_eos=True, temperature=temperature, seed=0, **sampling)
     counted = [list(range(prompt[-1] + 1, prompt[-1] + 1 + reply)) for prompt in prompts]
     timed = []
     for _ in range(runs):

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from attention import PAGES, SHAPES, TOKENS, VARIANTS, Attention, forest
+from block_rows import add_block
 
 from foredraft.ops.cuda.layout import attention as layout
 from foredraft.ops.reference.backend import ReferenceBackend
@@ -88,7 +89,7 @@ def test_a_block_attends_in_both_directions(cuda):
     def block(backend, last):
         rows = Rows()
         rows.add_sequence([5, 2], list(range(14)))
-        rows.add_block([50, 50, 50, last], 14, 20)
+        add_block(rows, [50, 50, 50, last], 14, 20)
         return Attention(backend, 4, 2, 16)(rows)
 
     assert np.abs((first := block(cuda(), 7)) - block(ReferenceBackend(), 7)).max() < FP16
@@ -98,7 +99,7 @@ def test_a_block_attends_in_both_directions(cuda):
 def test_a_rows_ancestors_may_cross_tiles(cuda):
     rows = Rows()
     rows.add_sequence(list(range(10)), list(range(60)))
-    rows.add_block(list(range(30, 100)), 60, 80)
+    add_block(rows, list(range(30, 100)), 60, 80)
     assert np.abs(Attention(cuda(), 2, 1, 16)(rows) - Attention(ReferenceBackend(), 2, 1, 16)(rows)).max() < FP16
 
 

@@ -5,6 +5,7 @@ from itertools import chain
 import numpy as np
 import pytest
 from attention import Attention, forest
+from block_rows import add_block
 from recurrent_layers import LAYERS
 
 from foredraft.ops.arrays import Arrays
@@ -31,7 +32,7 @@ def test_the_pieces_cover_each_shared_chunk_of_each_row_once(cuda, window, outpu
         for _ in range(sequences):
             start = int(generator.integers(1, generator.choice([300, 40_000])))
             rows.add_sequence(range(100, 2700), [1] * generator.choice([0, 1, 150], p=[0.2, 0.6, 0.2]), start)
-            rows.add_block([2] * generator.integers(1, 9), start, start)
+            add_block(rows, [2] * generator.integers(1, 9), start, start)
         rows.outputs = [*range(len(rows))[-20:], 0, len(rows) - 1]
         chosen = rows.outputs if outputs_only else range(len(rows))
         plan = planned(backend, rows, window, outputs_only=outputs_only)

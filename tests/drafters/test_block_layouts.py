@@ -19,6 +19,7 @@ from block_layouts import (
     score_errors,
     whole_blocks,
 )
+from block_rows import add_block
 from blocks import Recorder
 from engines import assert_idle, engine_of, greedy, outcome
 from hypothesis import given
@@ -112,7 +113,7 @@ def test_a_restricted_row_sees_exactly_its_window(lengths, window, causal, on_ho
         pages = [10 * number + page for page in (3, 0, 6, 1, 5, 2, 4)]
         rows.add_sequence(pages)
         for first, size in ((length, 5), (length + 5, 3)):  # D²SD drafts several blocks for one sequence.
-            rows.add_block([0] * size, length, first)
+            add_block(rows, [0] * size, length, first)
             for row in range(size):
                 context = range(max(0, length + row - window + 1), length)
                 seen = [*context, *range(first, first + (row + 1 if causal else size))]

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from block_rows import add_block
 from blocks import Recorder, apply_padding
 from engines import assert_idle, engine_of, fix_costs, greedy, outcome
 from flex import FlexPaper, save_flex_drafter
@@ -168,8 +169,8 @@ def test_masks_change_no_bit_of_the_targets_logits_or_cache(deep, tmp_path, inst
         first, second = Rows(outputs=[3, 19], aux_rows=Rows()), Rows(outputs=[0])
         first.add_sequence([0, 1], range(20))
         first.aux_rows.add_sequence([0, 1])
-        first.aux_rows.add_block(range(5), 20, 20)
-        first.aux_rows.add_block(range(5), 7, 25)
+        add_block(first.aux_rows, range(5), 20, 20)
+        add_block(first.aux_rows, range(5), 7, 25)
         first.aux_rows.outputs = [1, 2, 3, 4, 6, 7, 8, 9]
         second.add_sequence([0, 1], [9], 20)
         target = engine_of(llm).target

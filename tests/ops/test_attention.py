@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from attention import PAGES, SHAPES, VARIANTS, Attention, assert_nodes_are_plain_steps, forest
+from block_rows import add_block
 
 from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
@@ -61,7 +62,7 @@ def test_a_block_attends_in_both_directions(cpu):
     def block(backend, last):
         rows = Rows()
         rows.add_sequence([5, 2], list(range(14)))
-        rows.add_block([50, 50, 50, last], 14, 20)
+        add_block(rows, [50, 50, 50, last], 14, 20)
         return Attention(backend, 4, 2, 16)(rows)
 
     assert np.abs(block(cpu, 7) - block(ReferenceBackend(), 7)).max() < 1e-3

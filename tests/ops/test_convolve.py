@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from block_rows import add_block
 
 from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
@@ -20,7 +21,7 @@ def convolve(backend, blocks):
     for sequence, position, tokens in blocks:
         if sequence == len(rows.tables):
             rows.add_sequence([0])
-        rows.add_block(tokens, position, position)
+        add_block(rows, tokens, position, position)
     rows.input_embeds = OFFSETS[rows.tokens]
     store = backend.kv_store((LayerCache(1, 2),), 1)
     run = backend.compile(lambda ops: [ops.convolve(ops.embed(table), ops.input_embeds(TAPS * GROUPS), KERNEL)], store)

@@ -33,7 +33,7 @@ _FADE_STEPS = 64  # The cost curves' corrections for a kind of load fade once in
 
 
 class MeasuredPlanner(Planner):
-    """Prices rows and drafter passes from the two models' cost curves and the engine's recent throughput, and a share of its time to the allowance for probes."""
+    """Prices rows and drafter passes from the two models' cost curves and the engine's recent throughput."""
 
     def __init__(
         self, target: CostCurve, drafter: CostCurve | None, padded: Callable[[int], int] | None = None

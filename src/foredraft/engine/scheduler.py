@@ -108,6 +108,7 @@ class Scheduler:
         self.pool = PagePool(self.pool.size, self.pool.lookahead, self.pool.transient)
         waiting, running, self.running = set(self.waiting), self.running, []
         for request in reversed(running):
+            request.in_flight = 0
             if not request.done and request not in waiting:
                 self.waiting.put_back(request, last=False)
 

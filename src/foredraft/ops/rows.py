@@ -69,16 +69,6 @@ class Rows:
         self.prefixes.append(prefix)
         self.ancestor_slots.append(path)
 
-    def add_block(self, tokens: Sequence[int], prefix: int, first_slot: int, path: Sequence[int] = ()) -> None:
-        """Add rows to the latest sequence that all see one another. They follow `prefix` slots and then `path`."""
-        slots, start = range(first_slot, first_slot + len(tokens)), prefix + len(path)
-        self.sequences += [len(self.tables) - 1] * len(tokens)
-        self.tokens += tokens
-        self.positions += range(start, start + len(tokens))
-        self.slots += slots
-        self.prefixes += [prefix] * len(tokens)
-        self.ancestor_slots += [[*path, *slots]] * len(tokens)
-
     def want_logits(self) -> None:
         """Ask for the logits of the latest row."""
         self.outputs.append(len(self.tokens) - 1)
