@@ -61,8 +61,9 @@ if(FOREDRAFT_SELFTEST)
 else()
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native STABLE_ABI csrc/bindings.cpp csrc/trees.cpp)
-  set_source_files_properties(csrc/trees.cpp PROPERTIES COMPILE_OPTIONS "-O2;-Wall;-Wextra")  # not nanobind's -Os
+  nanobind_add_module(_native STABLE_ABI csrc/bindings.cpp csrc/trees.cpp csrc/verification.cpp)
+  set_source_files_properties(csrc/trees.cpp csrc/verification.cpp
+    PROPERTIES COMPILE_OPTIONS "-O2;-Wall;-Wextra")  # not nanobind's -Os
   target_link_libraries(_native PRIVATE runtime)
   install(TARGETS _native LIBRARY DESTINATION foredraft/ops)
 endif()

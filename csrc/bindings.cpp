@@ -14,6 +14,7 @@
 
 #include "check.h"
 #include "program.h"
+#include "table.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -22,27 +23,64 @@ using namespace foredraft;
 template <class T, size_t Dimensions> using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-// Copied, so that no other Python thread can change an index after it is checked.
+static int narrowed(int64_t value) {
+    check(value == int32_t(value), "rows must be made of 32-bit integers");
+    return int32_t(value);
+}
+
+// Each `copy_array` reads one kind of field of `RowArrays`. With `is_padded`, its padding is left out.
+static void copy_array(nb::handle source, bool is_padded, std::vector<int>& list) {
+    IntTable table(source, {kAny});
+    list.resize(table.shape[0]);
+    for (int64_t index = 0; int& value : list) value = narrowed(table(index++));
+    if (is_padded) std::erase_if(list, [](int value) { return value < 0; });
+}
+
+static void copy_array(nb::handle source, bool is_padded, std::vector<std::vector<int>>& lists) {
+    IntTable table(source, {kAny, kAny});
+    lists.resize(table.shape[0]);
+    for (int64_t row = 0; row < table.shape[0]; ++row) {
+        int64_t length = table.shape[1];
+        while (is_padded && length && table(row, length - 1) < 0) --length;
+        lists[row].resize(length);
+        for (int64_t index = 0; int& value : lists[row]) value = narrowed(table(row, index++));
+    }
+}
+
+static void copy_array(nb::handle source, bool is_padded, std::vector<std::vector<std::pair<int, int>>>& lists) {
+    IntTable table(source, {kAny, kAny, 2});
+    lists.resize(table.shape[0]);
+    for (int64_t row = 0; row < table.shape[0]; ++row)
+        for (int64_t index = 0; index < table.shape[1]; ++index)
+            if (!is_padded || table(row, index, 0) >= 0)
+                lists[row].emplace_back(narrowed(table(row, index, 0)), narrowed(table(row, index, 1)));
+}
+
+// `Rows` or `RowArrays`, copied so that no other Python thread can change an index after it is checked.
 // The result's input_embeds point into `input_embeds`.
 static Rows copy_rows(nb::handle source, Array<const float, 2>& input_embeds) {
     Rows rows;
     if (source.is_none()) return rows;
-    auto copy = [&](const char* name, auto& field) {
-        check(nb::try_cast(source.attr(name), field), "rows must be made of lists of 32-bit integers");
+    constexpr bool kPadded = true;
+    bool has_arrays = nb::isinstance<nb::tuple>(source);
+    auto copy = [&](const char* name, auto& field, bool is_padded = false) {
+        nb::object given = source.attr(name);
+        if (!has_arrays) check(nb::try_cast(given, field), "rows must be made of lists of 32-bit integers");
+        else if (!given.is_none()) copy_array(given, is_padded, field);
     };
     copy("tokens", rows.tokens);
     copy("positions", rows.positions);
     copy("sequences", rows.sequences);
     copy("slots", rows.slots);
     copy("prefixes", rows.prefixes);
-    copy("ancestor_slots", rows.ancestor_slots);
+    copy("ancestor_slots", rows.ancestor_slots, kPadded);
     copy("tables", rows.tables);
     copy("outputs", rows.outputs);
     copy("transient_tables", rows.transient_tables);
-    copy("states", rows.states);
-    copy("blocks", rows.blocks);
+    copy("states", rows.states, kPadded);
+    copy("blocks", rows.blocks, kPadded);
     if (nb::object given = source.attr("input_embeds"); !given.is_none()) {
-        check(nb::try_cast(given, input_embeds, false), "input_embeds must be one contiguous float32 matrix");
+        check(nb::try_cast(given, input_embeds, has_arrays), "input_embeds must be one contiguous float32 matrix");
         rows.input_embeds = {input_embeds.data(), input_embeds.size()};
     }
     return rows;
@@ -86,7 +124,8 @@ static void matrix_over(Matrix* self, std::shared_ptr<Device> device, const std:
     new (self) Matrix(device, format, outputs, inputs, gated, kept, memory.size());
 }
 
-void bind_trees(nb::module_& module);  // in trees.cpp
+void bind_trees(nb::module_& module);         // in trees.cpp
+void bind_verification(nb::module_& module);  // in verification.cpp
 
 NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);  // a model may well be alive when the interpreter exits
@@ -119,6 +158,7 @@ NB_MODULE(_native, module) {
 
     module.def("preferred_streams", preferred_streams);
     bind_trees(module);
+    bind_verification(module);
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<const std::string&, int, int>())

@@ -1,85 +1,18 @@
 // The operations on draft trees, which `TreeOps` in src/foredraft/ops/tree.py specifies.
-//
-// They work in place on Python's arrays, which hold indices into each other, so every access is checked.
-#include <nanobind/nanobind.h>
-
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cstdint>
 #include <optional>
-#include <string_view>
-#include <type_traits>
 #include <vector>
 
-#include "check.h"
+#include "table.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
-using foredraft::check;
+using namespace nanobind::literals;
+using namespace foredraft;
 
 namespace {
 
 constexpr float kLeastPathProb = 1e-30f;
-constexpr int64_t kForced = -1, kAny = -1;
-
-using Shape = std::initializer_list<int64_t>;
-
-int64_t below(int64_t index, int64_t limit) {
-    check(index >= 0 && index < limit, "an index of a tree is out of range");
-    return index;
-}
-
-template <class T> bool has_type(const Py_buffer& view) {
-    std::string_view format = view.format;
-    if constexpr (std::is_same_v<T, int64_t>) return view.itemsize == 8 && (format == "l" || format == "q");
-    return format == (std::is_same_v<T, bool> ? "?" : "f");
-}
-
-// A contiguous array of up to three dimensions. The buffer protocol opens one in a fraction of `nb::ndarray`'s time.
-template <class T> class Table {
-  public:
-    Table(nb::handle source, Shape wanted) {
-        Py_buffer& view = buffer_.view;
-        int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (std::is_const_v<T> ? 0 : PyBUF_WRITABLE);
-        if (PyObject_GetBuffer(source.ptr(), &view, flags) != 0) throw nb::python_error();
-        check(has_type<std::remove_const_t<T>>(view), "an array of a tree has the wrong type");
-        check(view.ndim == std::ssize(wanted), "an array of a tree has the wrong shape");
-        for (size_t axis = 0; int64_t size : wanted) {
-            shape[axis] = view.shape[axis];
-            check(size == kAny || size == shape[axis], "an array of a tree has the wrong shape");
-            ++axis;
-        }
-    }
-    Table(nb::handle tuple, const char* field, Shape wanted) : Table(nb::getattr(tuple, field), wanted) {}
-    Table(const Table&) = delete;
-
-    T& operator()(int64_t i, int64_t j = 0, int64_t k = 0) const {
-        int64_t index = (below(i, shape[0]) * shape[1] + below(j, shape[1])) * shape[2] + below(k, shape[2]);
-        return static_cast<T*>(buffer_.view.buf)[index];
-    }
-
-    std::array<int64_t, 3> shape{1, 1, 1};
-
-  private:
-    struct Held {
-        ~Held() { PyBuffer_Release(&view); }
-        Py_buffer view{};
-    } buffer_;
-};
-
-using Ints = Table<const int64_t>;
-using Floats = Table<const float>;
-using Mask = Table<const bool>;
-
-struct Tree {
-    explicit Tree(nb::handle source) : source(source), ancestors(source, "ancestors", {kAny, kAny, kAny}) {}
-    template <class T = int64_t> Table<T> field(const char* name) const { return {source, name, {requests, columns}}; }
-
-    nb::handle source;
-    Table<int64_t> ancestors;
-    int64_t requests = ancestors.shape[0], columns = ancestors.shape[1], depth = ancestors.shape[2];
-};
+constexpr int64_t kForced = -1;
 
 int64_t count_expanded(const Table<int64_t>& orders, int64_t request) {
     int64_t count = 0;
@@ -88,19 +21,18 @@ int64_t count_expanded(const Table<int64_t>& orders, int64_t request) {
 }
 
 void rank_nodes(nb::handle tree, nb::handle limits_, nb::handle out) {
-    Floats path_probs(tree, "path_probs", {kAny, kAny});
+    FloatTable path_probs(tree, "path_probs", {kAny, kAny});
     int64_t requests = path_probs.shape[0], columns = path_probs.shape[1];
-    Ints limits(limits_, {requests});
+    IntTable limits(limits_, {requests});
     Table<int64_t> ranked(out, "columns", {requests, kAny});
     int64_t ranks = ranked.shape[1];
     Table<float> ranked_probs(out, "path_probs", {requests, ranks});
     check(ranks <= columns, "a ranking cannot be longer than its tree");
-    std::vector<uint64_t> keys;  // Positive floats sort as their bits do, and integers have no NaN to upset a sort.
+    std::vector<uint64_t> keys;
     for (int64_t request = 0; request < requests; ++request) {
         keys.clear();
         for (int64_t column = 0; column < columns; ++column)
-            if (float prob = path_probs(request, column); prob > 0)
-                keys.push_back(uint64_t(~std::bit_cast<uint32_t>(prob)) << 32 | column);
+            if (float prob = path_probs(request, column); prob > 0) keys.push_back(likeliest_first(prob, column));
         auto last = keys.begin() + std::min<int64_t>(ranks, std::ssize(keys));
         std::nth_element(keys.begin(), last, keys.end());
         std::sort(keys.begin(), last);
@@ -119,9 +51,9 @@ void mark_expandable(nb::handle tree_, nb::handle ranking, nb::handle bounds, in
     auto parents = tree.field("parents"), depths = tree.field("depths"), orders = tree.field("orders");
     Table<bool> chosen(out, {tree.requests, kAny});
     int64_t ranks = chosen.shape[1];
-    Ints ranked(ranking, "columns", {tree.requests, ranks}), max_depths(bounds, "depths", {tree.requests}),
+    IntTable ranked(ranking, "columns", {tree.requests, ranks}), max_depths(bounds, "depths", {tree.requests}),
         rows(bounds, "rows", {tree.requests}), slots(bounds, "slots", {tree.requests});
-    Floats probs(ranking, "path_probs", {tree.requests, ranks});
+    FloatTable probs(ranking, "path_probs", {tree.requests, ranks});
     std::optional<Mask> covered, starts;
     if (!covered_.is_none()) covered.emplace(covered_, Shape{tree.requests, tree.columns});
     if (!starts_.is_none()) starts.emplace(starts_, Shape{tree.requests, tree.columns});
@@ -145,7 +77,7 @@ int64_t take_nodes(nb::handle tree_, nb::handle ranking, nb::handle chosen_, int
     auto tokens = tree.field("tokens"), parents = tree.field("parents"), depths = tree.field("depths"),
          orders = tree.field("orders"), outputs = tree.field("outputs");
     Mask chosen(chosen_, {tree.requests, kAny});
-    Ints ranked(ranking, "columns", {tree.requests, chosen.shape[1]});
+    IntTable ranked(ranking, "columns", {tree.requests, chosen.shape[1]});
     Table<int64_t> fields(fields_, {7, kAny}), paths(paths_, {2, fields.shape[1], tree.depth});
     int64_t entry = 0, most = 0;
     for (int64_t request = 0; request < tree.requests; ++request) {
@@ -178,11 +110,11 @@ void expand_nodes(nb::handle tree_, nb::handle frontier, nb::handle offered_, nb
          rate_ids = tree.field("rate_ids"), first_choices = tree.field("first_choices"), hints = tree.field("hints"),
          agreements = tree.field("agreements");
     auto path_probs = tree.field<float>("path_probs"), accept_probs = tree.field<float>("accept_probs");
-    Ints offered(offered_, {kAny, kAny});
+    IntTable offered(offered_, {kAny, kAny});
     int64_t count = offered.shape[0], width = offered.shape[1];
-    Ints requests(frontier, "requests", {count}), nodes(frontier, "nodes", {count}), places(frontier, "places", {count}),
-        classes(classes_, {count, 1});
-    Floats probs(probs_, {count, width}), edges(rates_, "edges", {kAny}),
+    IntTable requests(frontier, "requests", {count}), nodes(frontier, "nodes", {count}),
+        places(frontier, "places", {count}), classes(classes_, {count, 1});
+    FloatTable probs(probs_, {count, width}), edges(rates_, "edges", {kAny}),
         rates(rates_, "accept_probs", {kAny, kAny, edges.shape[0] + 1});
 
     std::vector<int64_t> children;  // those that the node has already

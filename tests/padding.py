@@ -8,6 +8,7 @@ from foredraft.ops.arrays import Arrays
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.row_arrays import RowArrays, to_lists
 from foredraft.ops.tree import TreeOps
+from foredraft.ops.verification import VerificationOps
 from foredraft.sampling import device
 from foredraft.sampling.batch import HostSampler
 
@@ -33,6 +34,7 @@ def pad_like_a_gpu(monkeypatch):
     monkeypatch.setattr(device, "device_sampler", lambda samplers, xp, size, depth: HostSampler(samplers, size))
     monkeypatch.setattr(CpuBackend, "arrays", FixedShapes())
     monkeypatch.setattr(CpuBackend, "trees", TreeOps(FixedShapes()))
+    monkeypatch.setattr(CpuBackend, "verification", VerificationOps(FixedShapes()))
     monkeypatch.setattr(CpuBackend, "padded", lambda self, count: count + 1 + -(count + 1) % 4)
     monkeypatch.setattr(CpuBackend, "kv_store", kv_store)
     monkeypatch.setattr(CpuBackend, "compile", compile)

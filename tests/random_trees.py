@@ -172,3 +172,29 @@ def check_growth(xp, ops, seed, *, seeds=(0, 0, 6, 20), depths=(1, 3, 6), widths
                     give_children(node, *offer, rates, kind, first + place * (offered + merges), round_number, merges)
             assert_same(xp, tree, as_arrays(roots, room_for(filled), depth))
     return tree, roots
+
+
+def random_trees(rng, count, nodes, depth, vocabulary):
+    roots = [seeded_root(rng, rng.integers(nodes // 2, nodes + 1), depth, vocabulary) for _ in range(count)]
+    for node in (node for root in roots for node in root.nodes()):
+        for choice, child in enumerate(node.children.values()):
+            child.first_choice = rng.choice([0, 2] if choice else [1, 1, 1, 2])
+    return as_arrays(roots, nodes + 3, depth)
+
+
+def check_verification(xp, found, expected, rng, tree, max_rows, total, vocabulary, accuracy=0.9):
+    """Compare two forms of `VerificationOps`. The first works on the arrays of `xp`, and the second on NumPy's."""
+    count, own_tree = len(tree.tokens), tree._make(map(xp.upload, tree))
+    inputs = rng.integers(100, size=count), np.minimum(rng.integers(0, 3 * max_rows + 1, count), max_rows)
+    selection = expected.select(tree, *inputs, max_rows, total)
+    own_selection = found.select(own_tree, *map(xp.upload, inputs), max_rows, total)
+    assert_same(xp, own_selection, selection)
+
+    drawn = rng.integers(-1, vocabulary, len(selection.tokens))
+    for row in np.nonzero((selection.parents >= 0) & (rng.random(len(drawn)) < accuracy))[0]:
+        drawn[selection.parents[row]] = selection.tokens[row]
+    accepted = expected.accept(selection, drawn)
+    own_accepted = found.accept(own_selection, xp.upload(drawn))
+    assert_same(xp, own_accepted, accepted)
+    assert_same(xp, found.review(own_tree, own_accepted.tokens), expected.review(tree, accepted.tokens))
+    return accepted

@@ -19,6 +19,7 @@ from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cuda.layout.buckets import bucket
 from foredraft.ops.launch import Handle
 from foredraft.ops.tree import TreeOps
+from foredraft.ops.verification import VerificationOps
 from foredraft.runtime import devices
 from foredraft.sampling import batch, device
 from foredraft.sampling.protocol import Ranked
@@ -200,7 +201,7 @@ class Backend(CpuBackend):
         self._machine, self.accelerated = machine, machine.costs.is_gpu
         if self.accelerated:
             self.arrays, self.padded, self.prefill_rows = FixedShapes(), bucket, 1024
-            self.trees = TreeOps(self.arrays)
+            self.trees, self.verification = TreeOps(self.arrays), VerificationOps(self.arrays)
 
     @property
     def first_runs(self):

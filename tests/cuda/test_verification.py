@@ -3,35 +3,14 @@
 import numpy as np
 import pytest
 from padding import FixedShapes
-from random_trees import as_arrays, assert_same, seeded_root
+from random_trees import check_verification, random_trees
 
 from foredraft.ops.verification import VerificationOps
 
 
-def random_trees(rng, count, nodes, depth, vocabulary):
-    roots = [seeded_root(rng, rng.integers(nodes // 2, nodes + 1), depth, vocabulary) for _ in range(count)]
-    for node in (node for root in roots for node in root.nodes()):
-        for choice, child in enumerate(node.children.values()):
-            child.first_choice = rng.choice([0, 2] if choice else [1, 1, 1, 2])
-    return as_arrays(roots, nodes + 3, depth)
-
-
-def check(backend, rng, tree, max_rows, total, vocabulary, accuracy=0.9):
-    xp, found, expected = backend.arrays, backend.verification, VerificationOps(FixedShapes())
-    count, own_tree = len(tree.tokens), tree._make(map(xp.upload, tree))
-    inputs = rng.integers(100, size=count), np.minimum(rng.integers(0, 3 * max_rows + 1, count), max_rows)
-    selection = expected.select(tree, *inputs, max_rows, total)
-    own_selection = found.select(own_tree, *map(xp.upload, inputs), max_rows, total)
-    assert_same(xp, own_selection, selection)
-
-    drawn = rng.integers(-1, vocabulary, len(selection.tokens))
-    for row in np.nonzero((selection.parents >= 0) & (rng.random(len(drawn)) < accuracy))[0]:
-        drawn[selection.parents[row]] = selection.tokens[row]
-    accepted = expected.accept(selection, drawn)
-    own_accepted = found.accept(own_selection, xp.upload(drawn))
-    assert_same(xp, own_accepted, accepted)
-    assert_same(xp, found.review(own_tree, own_accepted.tokens), expected.review(tree, accepted.tokens))
-    return accepted
+def check(backend, *arguments, **settings):
+    reference = VerificationOps(FixedShapes())
+    return check_verification(backend.arrays, backend.verification, reference, *arguments, **settings)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -26,6 +26,7 @@ from foredraft.ops._native import (
     Routing,
 )
 from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.row_arrays import to_arrays
 from foredraft.ops.rows import Rows
 
 GOOD = Rows([1, 2], [0, 1], [0, 0], [0, 1], [1, 1], [[], [1]], [[0, 1]], [1])
@@ -112,6 +113,35 @@ def test_bad_rows_are_refused_and_the_program_still_runs(device, change):
     with pytest.raises(ValueError, match=r"\w"):
         run(device, program, replace(GOOD, **change))
     assert np.array_equal(run(device, program, GOOD), expected)
+
+
+def test_arrays_give_what_lists_do_even_with_gaps(device):
+    program, arrays = record(device), to_arrays(GOOD)
+    with_gaps = arrays._replace(tokens=np.array([2, 7, 1])[::-2], ancestor_slots=np.array([[-1, 1], [-1, -1]]).T)
+    for rows in arrays, with_gaps:
+        assert np.array_equal(run(device, program, rows), run(device, program, GOOD))
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "reason"),
+    [
+        ("tokens", [1, 2**32 + 2], "32-bit"),
+        ("tokens", [1.0, 2.0], "wrong type"),
+        ("tokens", [[1, 2]], "wrong shape"),
+        ("positions", [0], "one entry a row"),
+        ("slots", [-1, 1], "no page"),
+        ("ancestor_slots", [[-1, -1], [-1, 1]], "no page"),
+        ("ancestor_slots", [[-1], [2**32 + 1]], "32-bit"),
+        ("tables", [[0, -1]], "outside the cache"),
+        ("outputs", [2], "not a row"),
+        ("states", [[[0, 0, 0]]], "wrong shape"),
+        ("states", [[[0, 2**32]]], "32-bit"),
+    ],
+    ids=str,
+)
+def test_bad_arrays_are_refused(device, field, values, reason):
+    with pytest.raises(ValueError, match=reason):
+        run(device, record(device), to_arrays(GOOD)._replace(**{field: np.array(values)}))
 
 
 @settings(max_examples=300)

@@ -55,6 +55,12 @@ def test_candidates_may_have_gaps_or_other_types():
     assert tree.tokens.tolist() == [[-1, 1, 2, -1], [-1, 3, 4, -1]]
 
 
+def test_a_tree_may_have_gaps():
+    memory = np.full((2, 8), -1)
+    level(tree={"tokens": memory[::-1, ::2]})
+    assert memory.tolist() == [[-1, -1, 3, -1, 4, -1, -1, -1], [-1, -1, 1, -1, 2, -1, -1, -1]]
+
+
 def read_only(array):
     array.flags.writeable = False
     return array
@@ -62,7 +68,6 @@ def read_only(array):
 
 BAD_LEVELS = {
     "a tree's type": ({"tree": {"tokens": np.zeros((2, 4), np.int32)}}, "wrong type"),
-    "a tree with gaps": ({"tree": {"orders": np.full((2, 8), -1)[:, :4]}}, "contiguous"),
     "a tree that is read-only": ({"tree": {"orders": read_only(np.full((2, 4), -1))}}, "read-only"),
     "the other byte order": ({"tree": {"hints": np.zeros((2, 4), np.dtype(np.int64).newbyteorder())}}, "wrong type"),
     "no alignment": ({"tree": {"hints": np.zeros(65, np.uint8)[1:].view(np.int64).reshape(2, 4)}}, "wrong type"),

@@ -91,7 +91,7 @@ def to_arrays(rows: Rows) -> RowArrays:
 
 
 def to_lists(rows: Rows | RowArrays) -> Rows:
-    """The rows as the host's back ends take them."""
+    """The rows as the reference back end takes them."""
     if isinstance(rows, Rows):
         return rows
     depths, states = (rows.ancestor_slots >= 0).sum(1).tolist(), _list(rows.states)

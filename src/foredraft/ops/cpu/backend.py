@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +15,12 @@ from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, chec
 from foredraft.ops.cpu.matrix import PackedMatrix, packed_bytes
 from foredraft.ops.cpu.recorder import Recorder
 from foredraft.ops.cpu.trees import CpuTreeOps
+from foredraft.ops.cpu.verification import CpuVerificationOps
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import launch_on_host
 from foredraft.ops.protocol import ExecutionContext, Forward, Runner
-from foredraft.ops.row_arrays import RowArrays, to_lists
+from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import Rows
-from foredraft.ops.verification import VerificationOps
 from foredraft.params import KVCacheDType
 
 PACKING_VERSION = _native.PACKING_VERSION
@@ -36,6 +35,7 @@ class CpuBackend:
     first_runs = 0
     arrays = Arrays()
     trees = CpuTreeOps(arrays)
+    verification = CpuVerificationOps(arrays)
     launch = staticmethod(launch_on_host)
 
     def __init__(
@@ -80,10 +80,6 @@ class CpuBackend:
 
         return enter
 
-    @cached_property
-    def verification(self) -> VerificationOps:
-        return VerificationOps(self.arrays)
-
     def matrix(self, outputs: int, inputs: int, dtype: DType, *, gated: bool = False) -> "PackedMatrix":
         return PackedMatrix(self._device, outputs, inputs, dtype, gated)
 
@@ -111,11 +107,10 @@ class CpuBackend:
         program = _native.Program(store.pages)
         shapes = [program.keep(value) for value in forward(Recorder(program))]
 
-        def run(given: Rows | RowArrays) -> list[Floats]:
-            rows = to_lists(given)
+        def run(rows: Rows | RowArrays) -> list[Floats]:
             aux_rows = rows.aux_rows or _NO_ROWS
             # The keys are the values of Group in csrc/program.h.
-            counts = {1: len(rows), 2: len(rows.outputs), 4: len(aux_rows), 8: len(aux_rows.outputs)}
+            counts = {1: len(rows.tokens), 2: len(rows.outputs), 4: len(aux_rows.tokens), 8: len(aux_rows.outputs)}
             results = [np.empty((counts[group], width), np.float32) for width, group in shapes]
             program.run(self._current.device, rows, results)
             return results

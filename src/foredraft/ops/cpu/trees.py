@@ -18,8 +18,6 @@ class CpuTreeOps(TreeOps):
         self, tree: Tree, ranking: RankedNodes, bounds: Bounds, width: int, covered: Array | None, starts: Array | None
     ) -> Array:
         chosen = np.zeros(ranking.columns.shape, np.bool_)
-        covered = None if covered is None else np.ascontiguousarray(covered)
-        starts = None if starts is None else np.ascontiguousarray(starts)
         _native.mark_expandable(tree, ranking, bounds, width, covered, starts, chosen)
         return chosen
 
@@ -40,8 +38,8 @@ class CpuTreeOps(TreeOps):
         round_number: int,
         merges: bool,
     ) -> None:
-        tokens = np.ascontiguousarray(candidates.tokens, np.int64)
-        probs = np.ascontiguousarray(candidates.probs, np.float32)
+        tokens = np.asarray(candidates.tokens, np.int64)
+        probs = np.asarray(candidates.probs, np.float32)
         classes = np.empty((len(frontier.nodes), 1), np.int64)
         classes[:] = candidates.classes
         _native.expand_nodes(tree, frontier, tokens, probs, classes, rates, first_column, round_number, merges)
