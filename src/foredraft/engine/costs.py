@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class Load(NamedTuple):
     context: float = 0
 
     @property
+    @lru_cache(maxsize=16)  # noqa: B019  A step asks dozens of times, and the cache holds only numbers.
     def kind(self) -> tuple[int, int]:
         """Loads of one kind share what is learnt. They differ by under 2 times in sequences, and 4 times in context."""
         return (math.ceil(self.sequences) - 1).bit_length(), ((int(self.context) >> 10).bit_length() + 1) // 2
@@ -107,7 +109,7 @@ class CostCurve:
 
     def many(self, rows: NDArray[np.integer | np.floating], load: Load = NO_LOAD) -> NDArray[np.float64]:
         """The same for each of these numbers of rows."""
-        per_sequence, per_row = self._attention
+        (per_sequence, per_row), rows = self._attention, rows.astype(np.float64)
         attending = min(load.context, self._window) * (per_sequence * np.minimum(load.sequences, rows) + per_row * rows)
         products = np.interp(rows, self._rows, self._fit(load).shape) * np.maximum(1, rows / self._rows[-1])
         return np.asarray(self._level(load) * (products + attending))

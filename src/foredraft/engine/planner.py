@@ -8,6 +8,7 @@ where T is the target's cost curve, `rows` is the size of the pass without draft
 that the engine has recently generated at this load. T also grows with the length of the sequences' contexts.
 """
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from itertools import accumulate
@@ -109,7 +110,7 @@ class _MeasuredBudget(StepBudget):
         self._plain_seconds = self.pass_seconds = planner.target(self._padded(int(load.sequences)), load)
         self._rate = planner.speedup(load) * load.sequences / self._plain_seconds
         self._charges: list[tuple[int, float]] = []
-        self._known_prices = np.zeros(1)
+        self._known_prices = [0.0]
         self._drafting_seconds = 0.0
         self._draft_rows = 0
 
@@ -118,12 +119,12 @@ class _MeasuredBudget(StepBudget):
             return 1.0
         chosen = self._worth_rows(path_probs)
         prices = self._row_prices(len(chosen) + 1)
-        next_row = float(prices[-1] - prices[-2])
-        return max(_MIN_PATH_PROB, min(next_row, float(chosen[-1])) if len(chosen) else next_row)
+        next_row = prices[-1] - prices[-2]
+        return max(_MIN_PATH_PROB, min(next_row, chosen[-1]) if chosen else next_row)
 
     def worth_of(self, path_probs: Numbers) -> float:
         chosen = self._worth_rows(path_probs)
-        return float(chosen.sum() - self._row_prices(len(chosen))[-1])
+        return sum(chosen) - self._row_prices(len(chosen))[-1]
 
     def pass_price(self, rows: float) -> float:
         return float(self._price(self._planner.drafter(rows, self._load) if self._planner.drafter else 0.0))
@@ -151,7 +152,7 @@ class _MeasuredBudget(StepBudget):
         return FIXED_DRAFT_ROWS
 
     def is_resting(self) -> bool:
-        return super().is_resting() or float(self._row_prices(1)[1]) > _RESTING_PRICE
+        return super().is_resting() or self._row_prices(1)[1] > _RESTING_PRICE
 
     def finish_drafting(self, seconds: float) -> None:
         """Each pass takes its share of the time between passes, so that the drafter's curve prices that too."""
@@ -162,14 +163,14 @@ class _MeasuredBudget(StepBudget):
 
     def reserve(self, rows: int) -> None:
         self._rows += rows
-        self._known_prices = np.zeros(1)
+        self._known_prices = [0.0]
 
     def surcharge(self, seconds: Callable[[int], float]) -> None:
-        self._extra_seconds, self._known_prices = seconds, np.zeros(1)
+        self._extra_seconds, self._known_prices = seconds, [0.0]
 
     def select(self, path_probs: Numbers) -> int:
         chosen = self._fill_bucket(path_probs) if self._planner.padded else self._worth_rows(path_probs)
-        self.expected_accepted, self._draft_rows = float(chosen.sum()), len(chosen)
+        self.expected_accepted, self._draft_rows = sum(chosen), len(chosen)
         self.pass_seconds = self._pass(self._pass_rows())
         return len(chosen)
 
@@ -187,13 +188,13 @@ class _MeasuredBudget(StepBudget):
         """The size of the target's pass. The sequences are padded first, and then their rows."""
         return self._padded(self._padded(self._rows) + self._draft_rows)
 
-    def _fill_bucket(self, path_probs: Numbers) -> Numbers:
+    def _fill_bucket(self, path_probs: Numbers) -> list[float]:
         """As `_worth_rows`, for a pass that is padded. Each size is a graph, so the last is kept if nearly as good."""
         best, sizes = _likeliest(path_probs), [base := self._padded(self._rows)]
         while sizes[-1] < base + min(len(best), FIXED_DRAFT_ROWS):
             sizes.append(self._padded(sizes[-1] + 1))
         counts, seconds = np.array(sizes) - base, np.array(list(map(self._pass, sizes)))
-        gains = np.concatenate([[0.0], best.cumsum()])[np.minimum(counts, len(best))]
+        gains = np.cumsum([0.0, *best])[np.minimum(counts, len(best))]
         last = self._planner.last_sizes.get(base, base)
         # A larger pass than these draft tokens need has the same gain, and is worth keeping if its rows are free.
         if last > sizes[-1]:
@@ -201,7 +202,7 @@ class _MeasuredBudget(StepBudget):
         size = steady_choice(sizes, gains - self._rate * (seconds - seconds[0]), last)
         if size > base:
             self._planner.last_sizes[base] = size
-        return np.pad(best, (0, size - base))[: size - base]
+        return (best + [0.0] * (size - base))[: size - base]
 
     def _pass(self, rows: int) -> float:
         return self._planner.target(rows, self._load) + (self._extra_seconds(rows) if self._extra_seconds else 0.0)
@@ -212,22 +213,22 @@ class _MeasuredBudget(StepBudget):
             seconds = seconds - (1 - _HIDDEN_PRICE) * np.minimum(seconds, hidden)
         return self._rate * seconds
 
-    def _row_prices(self, most: int) -> Numbers:
+    def _row_prices(self, most: int) -> list[float]:
         """The price of each number of further rows, from none to `most`: rate * (T(rows + k) - T(rows))."""
         if most >= len(self._known_prices):
             rows = np.arange(self._rows, self._rows + 2 * most + 32)
             seconds = self._planner.target.many(rows, self._load)
             if self._extra_seconds:
                 seconds += list(map(self._extra_seconds, rows.tolist()))
-            self._known_prices = self._rate * (seconds - seconds[0])
+            self._known_prices = (self._rate * (seconds - seconds[0])).tolist()
         return self._known_prices[: most + 1]
 
-    def _worth_rows(self, path_probs: Numbers) -> Numbers:
+    def _worth_rows(self, path_probs: Numbers) -> list[float]:
         """The highest of the probabilities, as many as maximise their sum less the price of their rows."""
         best = _likeliest(path_probs)
-        profits = best.cumsum() - self._row_prices(len(best))[1:]
-        return best[: profits.argmax() + 1] if len(best) and profits.max() > 0 else best[:0]
+        profits = list(map(operator.sub, accumulate(best, initial=0.0), self._row_prices(len(best))))
+        return best[: profits.index(max(profits))]
 
 
-def _likeliest(path_probs: Numbers) -> Numbers:
-    return np.sort(path_probs[path_probs >= _MIN_PATH_PROB])[::-1]
+def _likeliest(path_probs: Numbers) -> list[float]:
+    return sorted(path_probs[path_probs >= _MIN_PATH_PROB].tolist(), reverse=True)

@@ -34,7 +34,7 @@ class Seats:
             for each, depth in zip(requests, max_depths or [0] * len(requests), strict=True)
         ]
         seats, lengths, last_tokens, capacities, *rest = np.array(columns + [_PADDING] * padding).T
-        width = int(capacities.max()) // PAGE_SIZE
+        width = max(capacities.tolist()) // PAGE_SIZE
         width = width if backend.arrays.on_host else max(_LEAST_PAGES, rounded_up(backend.arrays, width))
         transient_tables = None
         if transient:

@@ -40,6 +40,7 @@ class _Share(NamedTuple):
     total: int
     """The rows for draft tokens."""
     reviews: bool
+    wants_logprobs: bool
     sampled_chains: Mapping[int, SampledChain] | None
 
     def lay_out(self, target: Decoder, drafted: Tree | None) -> Layout:
@@ -64,12 +65,15 @@ class _Share(NamedTuple):
             if latest := sequences.latest:
                 width = latest.tokens.shape[1]
                 latest.tokens[sequences.seats] = widened(xp, tokens[:, :width], width, -1)
-            owners = xp.arange(sequences.count * paths.shape[1]) // paths.shape[1]
+            logprobs = None
+            if self.wants_logprobs:
+                owners = xp.arange(sequences.count * paths.shape[1]) // paths.shape[1]
+                logprobs = self.sampler.logprobs(logits, xp.maximum(paths, 0).reshape(-1), owners, tokens.reshape(-1))
             outcome = Outcome(
                 tokens=tokens,
                 accepted=accepted,
                 drafted=selection.sizes,
-                logprobs=self.sampler.logprobs(logits, xp.maximum(paths, 0).reshape(-1), owners, tokens.reshape(-1)),
+                logprobs=logprobs,
                 review=ops.review(tree, tokens) if tree and self.reviews else None,
             )
             if not states:
@@ -122,7 +126,8 @@ class Trees(Part):
                 chains[index] = SampledChain(request.sampler, draft.draft_nodes)
         self.can_capture = not (chains or sampler.reads_paths)
         max_rows, reviews = drafts.max_rows if drafts else 0, bool(drafts and drafts.grown)
-        self._share = _Share(sequences, sampler, trees, max_rows, total, reviews, chains or None)
+        wants_logprobs = any(each.params.logprobs is not None for each in samplers)
+        self._share = _Share(sequences, sampler, trees, max_rows, total, reviews, wants_logprobs, chains or None)
 
     def share(self) -> _Share:
         return self._share

@@ -67,10 +67,10 @@ class VerificationOps:
         return Selection(
             requests=xp.arange(count),
             places=zeros,
-            real=zeros == 0,
+            real=xp.full((count,), True),
             tokens=last_tokens,
             depths=zeros,
-            parents=zeros - 1,
+            parents=xp.full((count,), -1),
             ancestors=none,
             path_tokens=none,
             sizes=xp.full((count, 2), 0),

@@ -82,8 +82,8 @@ class BlockDrafter(ModelDrafter):
         known = review.chain_probs[is_drafted].repeat(1 if self.pays else _PROBE_WEIGHT, 0)[-_REMEMBERED_BLOCKS:]
         if count := len(known):
             places, oldest = np.arange(self.runner.block_size - 1), self._chain_probs[:count]
-            grown = np.minimum(places, np.maximum(np.count_nonzero(known, 1) - 1, 0)[:, None])
-            chains = np.take_along_axis(known, grown, 1) * self.accuracy ** (places - grown)
+            grown = np.minimum(places, np.maximum((known > 0).sum(1) - 1, 0)[:, None])
+            chains = known[np.arange(count)[:, None], grown] * self.accuracy ** (places - grown)
             newest = np.maximum(chains, oldest * (places >= order.inputs.depth))
             self._chain_probs = np.concatenate([self._chain_probs[count:], newest])
 
@@ -96,7 +96,7 @@ class BlockDrafter(ModelDrafter):
 
     def _gains(self, sequences: int, min_path_prob: float) -> Numbers:
         """[depth]: the accepted tokens to expect from each position of the blocks, less the price of verifying them."""
-        return np.asarray(sequences * np.maximum(self._chain_probs - min_path_prob, 0).mean(0))
+        return np.asarray(sequences * np.maximum(self._chain_probs - min_path_prob, 0).sum(0) / _REMEMBERED_BLOCKS)
 
     def _plan(self, batch: Batch, gains: Numbers, prices: Prices) -> Plan:
         """The host stops when a level would not pay. A GPU runs the levels whose `gains` are expected to."""

@@ -136,8 +136,7 @@ class ModelDrafter(DrafterWithLookup, ABC):
         xp, seeds, wanted = self.backend.arrays, Seeds(batch.contexts, drafts, self._lookup), set(order.contexts)
         depth = batch.max_depth if seeds or xp.on_host else rounded_up(xp, min(order.plan.levels, batch.max_depth))
         padding = batch.size - len(batch.contexts)
-        columns = seeds.columns if xp.on_host else room_for(seeds.columns)
-        tree = seeds.tree(batch.size, columns, depth) if seeds else None
+        tree = seeds.tree(batch.size, room_for(seeds.columns), depth) if seeds else None
         contexts = [*batch.contexts, *[batch.contexts[-1]] * padding]
         unread = sequences.latest.tokens.shape[1] if sequences.latest else 0
         grown, passes, notes = self.backend.launch(
@@ -160,7 +159,7 @@ class ModelDrafter(DrafterWithLookup, ABC):
         rated = review.judged & (review.rate_ids >= 0)
         self._rates.record(review.rate_ids[rated], review.hits[rated])
         hits = review.hits[review.judged & (review.first_choices == 1)]
-        self.payoff.accuracy.add(int(hits.sum()), len(hits))
+        self.payoff.accuracy.add(int(np.count_nonzero(hits)), len(hits))
 
     def looked_up(self, review: Review, order: Order) -> int:
         """How many of the accepted tokens in these trees the model would not have reached without lookup."""

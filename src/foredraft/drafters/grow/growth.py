@@ -5,6 +5,7 @@ the loop takes only the nodes that are worth their time, stops when none is, and
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ class Growth:
         self._ops = backend.trees
         self._rates = rates
         self._limits = sequences.row_limits(xp, plan.max_rows)
-        self._columns = 1 if isinstance(seeds, int) else seeds.tokens.shape[1]
+        self._columns = advice.seeds.columns if advice else 1 if isinstance(seeds, int) else seeds.tokens.shape[1]
         self._is_seeded = bool(advice.seeds) if advice else self._columns > 1
         self._round = 0
         self._standing: tuple[RankedNodes, float] | None = None
@@ -154,7 +155,7 @@ class Growth:
         ranking, _ = self._rank(advice)
         chosen = ops.expandable(tree, ranking, bounds, width, covered, starts)
         if advice.prices.is_priced:
-            chosen = self._worth_expanding(advice, chosen, starts, pass_share)
+            self._drop_unprofitable(advice, chosen, starts, pass_share)
         return ops.take(tree, ranking, chosen, width, outputs) if np.count_nonzero(chosen) else None
 
     def _rank(self, advice: Advice) -> tuple[RankedNodes, float]:
@@ -164,20 +165,24 @@ class Growth:
             self._standing = ranking, advice.prices.least_path_prob(ranking.path_probs[:, 1:])
         return self._standing
 
-    def _worth_expanding(self, advice: Advice, chosen: Array, starts: Array | None, pass_share: float) -> Array:
-        """Keep the starts and the likeliest other nodes, as many as gain most over the price of their level."""
+    def _drop_unprofitable(self, advice: Advice, chosen: Array, starts: Array | None, pass_share: float) -> None:
+        """Leave in `chosen` the starts, and the likeliest other nodes that gain most over the price of their level."""
         (columns, probs), min_path_prob = self._rank(advice)
-        scores, least = probs * (chosen & (probs >= min_path_prob)), 0
-        if starts is not None:
-            is_start = chosen & starts[np.arange(len(columns))[:, None], columns]
-            scores, least = scores + 2 * is_start, int(np.count_nonzero(is_start))
-        if (count := np.count_nonzero(scores)) == least or not pass_share:
-            return scores > 0
-        best = (-scores).ravel().argsort(kind="stable")[:count]
-        gains = advice.payoff.gains(probs.ravel()[best], min_path_prob)
-        prices = pass_share * advice.prices.pass_prices(np.arange(1, 1 + count))
-        scores.flat[best[paying(gains, prices, least) :]] = 0
-        return scores > 0
+        required, optional = [], []
+        for request, rank in zip(*(axis.tolist() for axis in chosen.nonzero()), strict=True):
+            prob = probs.item(request, rank)
+            if starts is not None and starts.item(request, columns.item(request, rank)):
+                required.append(prob)
+            elif prob < min_path_prob:
+                chosen[request, rank] = False
+            else:
+                optional.append((prob, request, rank))
+        if optional and pass_share:
+            optional.sort(key=itemgetter(0), reverse=True)
+            gains = advice.payoff.gains(np.array(required + [prob for prob, _, _ in optional]), min_path_prob)
+            prices = pass_share * advice.prices.pass_prices(np.arange(1, 1 + len(gains)))
+            for _, request, rank in optional[paying(gains, prices, len(required)) - len(required) :]:
+                chosen[request, rank] = False
 
     def _add(self, frontier: Frontier, candidates: Candidates, levels_left: int) -> None:
         merges, first = self._is_seeded or self._round > 1, self._columns
@@ -187,20 +192,12 @@ class Growth:
             later = 0 if self.xp.on_host else levels_left * min(self.plan.nodes, self.plan.max_rows) * width
             self.tree = self.tree.with_columns(self.xp, room_for(self._columns + later))
         if advice := self._is_seeded and self.advice:
-            advice.seeds.hint(self.tree, frontier.requests, frontier.nodes)
+            advice.seeds.hint(self.tree, frontier)
         self._ops.expand(
             self.tree, frontier, candidates, self._rates, first_column=first, round_number=self._round, merges=merges
         )
         self._standing = None
         if advice:
-            self._continue_leaves(advice)
-
-    def _continue_leaves(self, advice: Advice) -> None:
-        (columns, probs), min_path_prob = self._rank(advice)
-        is_unexpanded = self.tree.orders[np.arange(len(columns))[:, None], columns] < 0
-        requests, ranks = (is_unexpanded & (probs >= min_path_prob) & (probs > 0)).nonzero()
-        self.tree, filled = advice.seeds.continue_leaves(
-            self.tree, requests, columns[requests, ranks], min_path_prob, self._columns
-        )
-        if filled > self._columns:
-            self._columns, self._standing = filled, None
+            self.tree, filled = advice.seeds.continue_leaves(self.tree, *self._rank(advice), self._columns)
+            if filled > self._columns:
+                self._columns, self._standing = filled, None

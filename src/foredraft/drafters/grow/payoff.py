@@ -1,6 +1,8 @@
 """What running a draft model on a node should gain, and whether that repays the time."""
 
+import operator
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -88,8 +90,8 @@ def repayments(context: Context, profits: list[float]) -> float:
 
 def paying(gains: Numbers, prices: Numbers, least: int = 0) -> int:
     """How many of some nodes, best first, gain most over the price of their pass, `prices[i]` for i + 1 nodes."""
-    profits = np.concatenate([[0.0], gains.cumsum() - prices])[least:]
-    return least + len(profits) - 1 - int(profits[::-1].argmax())
+    profits = [0.0, *map(operator.sub, accumulate(gains.tolist()), prices.tolist())]
+    return max(reversed(range(least, len(profits))), key=profits.__getitem__)
 
 
 def steady_choice(options: Sequence[int], profits: Numbers, last: int) -> int:

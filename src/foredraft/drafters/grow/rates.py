@@ -60,7 +60,7 @@ class Rates:
         values, size = self._values.reshape(-1), self._values.size
         counts, sums = np.bincount(rate_ids, minlength=size), np.bincount(rate_ids, hits, size)
         expected = counts * values
-        totals = np.stack([sums, expected, counts]).reshape(3, len(self._corrections), -1).sum(2)
+        totals = np.array([sums, expected, counts]).reshape(3, len(self._corrections), -1).sum(2)
         for correction, own in zip(self._corrections, totals.T.tolist(), strict=True):
             correction.record(*own)
         self._weights = np.minimum(self._weights + counts, RATE_WINDOW)

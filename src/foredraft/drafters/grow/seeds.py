@@ -1,13 +1,13 @@
 """Puts the draft tokens that are found on the host, by lookup, by a grammar or by a user's drafter, into the arrays."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.grow.rates import agreement_of
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.ops.arrays import Array, Arrays
-from foredraft.ops.tree import FORCED, LEAST_PATH_PROB, Tree, room_for, roots
+from foredraft.ops.arrays import Arrays
+from foredraft.ops.tree import FORCED, LEAST_PATH_PROB, Frontier, RankedNodes, Tree, room_for, roots
 
 _HOST = Arrays()
 
@@ -42,44 +42,52 @@ class Seeds:
         _plant(tree, entries)
         return tree
 
-    def hint(self, tree: Tree, requests: Array, nodes: Array) -> None:
-        """Note in the tree what lookup drafts, or a grammar forces, after these nodes."""
-        for request, node, path in self._paths(tree, requests, nodes):
-            draft, match = self._drafts[request], self._lookup and self._lookup.find(self._contexts[request], path)
+    def hint(self, tree: Tree, frontier: Frontier) -> None:
+        """Note in the tree what lookup drafts, or a grammar forces, after the frontier's nodes."""
+        fields = frontier.requests, frontier.nodes, frontier.depths, frontier.path_tokens
+        for request, node, depth, tokens in zip(*(field.tolist() for field in fields), strict=True):
+            if request not in self._drafts:
+                continue
+            draft, path = self._drafts[request], tuple(tokens[:depth])
+            match = self._lookup and self._lookup.find(self._contexts[request], path)
             if draft.is_forced_after(path):
                 tree.agreements[request, node] = FORCED
             elif match and draft.allows(path, match.token):
                 tree.hints[request, node], tree.agreements[request, node] = match.token, agreement_of(match)
 
     def continue_leaves(
-        self, tree: Tree, requests: Array, nodes: Array, min_path_prob: float, first_column: int
+        self, tree: Tree, ranking: RankedNodes, min_path_prob: float, first_column: int
     ) -> tuple[Tree, int]:
-        """Let grammars and lookup continue those of these nodes that are leaves. Returns the columns now filled."""
+        """Let grammars and lookup continue the leaves that are likely enough. Returns the columns now filled."""
         entries: list[_Entry] = []
-        ends: dict[int, int] = {}
-        for request, node, path in self._paths(tree, requests, nodes):
-            if (request, node) in self._continued:
-                continue
-            self._continued.add((request, node))
-            draft, end = self._drafts[request], ends.get(request, first_column)
-            known, leaf = len(draft.draft_nodes), draft.graft(path, float(tree.path_probs[request, node]))
-            if self._lookup:
-                self._lookup.extend(self._contexts[request], draft, leaf, min_path_prob)
-            if added := draft.draft_nodes[known:]:
-                above = tuple(tree.ancestors[request, node, : len(path)].tolist())
-                entries += self._entries(request, leaf, above, added, end)
-                ends[request] = end + len(added)
-        filled = max(ends.values(), default=first_column)
+        filled = first_column
+        for request, draft in self._drafts.items():
+            end = first_column
+            for node, path_prob in self._new_leaves(tree, request, ranking, min_path_prob):
+                above = tuple(filter(None, tree.ancestors[request, node].tolist()))
+                path = tuple(tree.tokens.item(request, column) for column in above)
+                known, leaf = len(draft.draft_nodes), draft.graft(path, path_prob)
+                if self._lookup:
+                    self._lookup.extend(self._contexts[request], draft, leaf, min_path_prob)
+                if added := draft.draft_nodes[known:]:
+                    entries += self._entries(request, leaf, above, added, end)
+                    end += len(added)
+            filled = max(filled, end)
         if filled > tree.tokens.shape[1]:
             tree = tree.with_columns(_HOST, room_for(filled))
         _plant(tree, entries)
         return tree, filled
 
-    def _paths(self, tree: Tree, requests: Array, nodes: Array) -> Iterable[tuple[int, int, tuple[int, ...]]]:
-        paths, depths = tree.path_tokens(_HOST, requests, nodes).tolist(), tree.depths[requests, nodes].tolist()
-        for request, node, path, depth in zip(requests.tolist(), nodes.tolist(), paths, depths, strict=True):
-            if request in self._drafts:
-                yield request, node, tuple(path[:depth])
+    def _new_leaves(
+        self, tree: Tree, request: int, ranking: RankedNodes, min_path_prob: float
+    ) -> Iterator[tuple[int, float]]:
+        """The column and `path_prob` of each leaf that is likely enough, and has not been given before."""
+        for node, prob in zip(ranking.columns[request].tolist(), ranking.path_probs[request].tolist(), strict=True):
+            if not prob or prob < min_path_prob:
+                return
+            if (request, node) not in self._continued and tree.orders.item(request, node) < 0:
+                self._continued.add((request, node))
+                yield node, prob
 
     def _entries(
         self, request: int, top: Node, above: tuple[int, ...], nodes: Sequence[Node], first_column: int

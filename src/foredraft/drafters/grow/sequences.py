@@ -109,15 +109,15 @@ class Sequences(NamedTuple):
         second is padded with 0.
         """
         lengths = self.lengths[nodes.requests]
-        roots = lengths - 1
+        roots, has_paths = lengths - 1, path_offsets.shape[1] > 0
         return self.rows(
             xp,
             nodes.requests,
             nodes.tokens,
             positions=roots + nodes.depths,
-            slots=xp.where(nodes.real, roots + offsets, -1),
+            slots=roots + offsets if xp.on_host else xp.where(nodes.real, roots + offsets, -1),
             prefixes=lengths,
-            ancestor_slots=xp.where(path_offsets > 0, roots[:, None] + path_offsets, -1),
+            ancestor_slots=xp.where(path_offsets > 0, roots[:, None] + path_offsets, -1) if has_paths else path_offsets,
             most_rows=nodes.most,
         )
 
