@@ -79,7 +79,9 @@ struct Tree {
     int64_t requests = ancestors.shape[0], columns = ancestors.shape[1], depth = ancestors.shape[2];
 };
 
-// A sort key with `index` in its low half. Positive floats sort as their bits do, and integers have no NaN to upset a sort.
-inline uint64_t likeliest_first(float prob, int64_t index) { return uint64_t(~std::bit_cast<uint32_t>(prob)) << 32 | index; }
+// A sort key with `index` in its low half. Positive floats sort as their bits do, and integers have no NaN.
+inline uint64_t likeliest_first(float prob, int64_t index) {
+    return uint64_t(~std::bit_cast<uint32_t>(prob)) << 32 | index;
+}
 
 }  // namespace foredraft

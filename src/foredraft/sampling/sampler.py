@@ -107,7 +107,7 @@ class Sampler:
 
         The probabilities are a softmax over the noisy logits times `inverse_temperature`.
         """
-        key = self._key("token", self._position + len(path))
+        key = self._noise_key(path)
         logits = self._process(logits, path, is_guess=True)
         return self._gumbel_top_k(logits, self.temperature, key, count, inverse_temperature)
 
@@ -126,7 +126,7 @@ class Sampler:
         if self.temperature:
             min_p, top_k, top_p = self._truncation
             scores = truncate(scores, self.temperature, min_p=min_p, top_k=top_k, top_p=top_p)
-            scores = scores + self.temperature * gumbel_noise(self._key("token", self._position + len(path)), tokens)
+            scores = scores + self.temperature * gumbel_noise(self._noise_key(path), tokens)
         return list(softmax(scores, 1 / inverse_temperature).tolist())
 
     def probabilities(self, logits: Floats, path: Sequence[int] = ()) -> Floats:
@@ -135,7 +135,7 @@ class Sampler:
 
     def distribution(self, logits: Floats, path: Sequence[int] = (), *, truncated: bool = True) -> Distribution:
         """Return the distribution of the token after `path`."""
-        key = self._key("token", self._position + len(path))
+        key = self._noise_key(path)
         return Distribution(self._process(logits, path, truncated), self.temperature, key, self._gumbel_top_k)
 
     def own_key(self, purpose: str, ahead: int) -> bytes:
@@ -158,6 +158,10 @@ class Sampler:
         if self.grammar:
             self.grammar = reduce(Grammar.after, tokens, self.grammar)
             self.grammar.prepare()
+
+    def _noise_key(self, path: Sequence[int]) -> int:
+        """A greedy request adds no noise, so it saves the hash."""
+        return self._key("token", self._position + len(path)) if self.temperature else 0
 
     def _key(self, purpose: str, position: int) -> int:
         return int.from_bytes(self._digest(purpose, position))
