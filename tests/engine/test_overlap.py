@@ -168,9 +168,9 @@ def test_auto_overlaps_only_where_the_costs_say_that_it_wins(target, monkeypatch
     assert overlapped_share(auto_with_costs(monkeypatch, target, knee, slow_drafter)) == 0  # half the cores each
     assert overlapped_share(auto_with_costs(monkeypatch, target, knee, {1: 0.01, 40: 0.01}, draft_threads=1)) == 0
 
-    for _ in range(10):  # the target turns out to be slower beside the drafter than was hoped
-        monkeypatch.undo()
-        engine_of(own_cores).speculation.overlapped.planner.target.observe(20, 2.0, Load(4))
+    monkeypatch.undo()
+    for half in [1, 2, 4] * 10:  # the target turns out to be slower beside the drafter than was hoped, at every load
+        engine_of(own_cores).speculation.overlapped.planner.target.observe(20, 2.0, Load(half))
     monkeypatch.setattr(CostCurve, "observe", lambda *_: None)
     assert overlapped_share(own_cores) == 0
 

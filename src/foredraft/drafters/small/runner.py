@@ -124,10 +124,8 @@ class DraftModelRunner:
 
     def forward(self, rows: RowArrays) -> Array:
         """Run a pass as part of a launch, and return logits [outputs, the model's own vocabulary]."""
-        vocabulary = self.decoder.config.vocab_size
-        if vocabulary < self.target_vocabulary:
-            rows = rows._replace(tokens=rows.tokens * (rows.tokens < vocabulary))
-        return self.decoder.run(rows._replace(transient_tables=None))  # Its own layers keep every page.
+        tokens = rows.tokens * (rows.tokens < self.decoder.config.vocab_size)  # The target may pad further.
+        return self.decoder.run(rows._replace(tokens=tokens, transient_tables=None))  # Its own layers keep every page.
 
     def read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Floats:
         """Run the nodes in one pass, and return logits [nodes, vocabulary]. A parent must come before its children."""
