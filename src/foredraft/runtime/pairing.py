@@ -58,7 +58,7 @@ def choose_drafter(
         raise failures[0]
     _announce("by lookup alone", failures)
     if method.kinds and not method.lookup:
-        wanted = " or ".join(kind.kind for kind in method.draft_kinds())
+        wanted = " or ".join(dict.fromkeys(kind.kind for kind in method.draft_kinds()))
         raise ForedraftError(
             f"No drafter is known for {target.source.name}; name {wanted} with draft, or use the lookup or auto "
             "method. `foredraft train` makes drafters for dflash, d2sd and flexdraft."
