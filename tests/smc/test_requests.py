@@ -338,6 +338,7 @@ def test_refusals(target, make, words):
 
 def test_the_command_line(target, stranger, capsys):
     command = ["generate", "q", "-m", str(target), "--method", "smc", "--draft", str(stranger), "--max-tokens", "9"]
+    command += ["--seed", "0"]  # With a few seeds, the sampling defaults rule some particles out.
     assert run([*command, "--particles", "3", "--smc-guard", "0", "--smc-power", "2", "--ignore-eos", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["exact"], len(result["smc"]["particles"])) == (False, 3)
