@@ -204,9 +204,8 @@ def find_method(spec: object) -> Method:
         raise ForedraftError(
             f"There is no method {spec!r}; use one of {', '.join(METHODS)}, or a drafter of your own as module:Class."
         )
-    from foredraft.drafters.loading.custom import (
-        find_drafter,  # The commands' help must not wait for the engine to import.
-    )
+    # The commands' help must not wait for the engine to import.
+    from foredraft.drafters.loading.custom import find_drafter
 
     drafter = find_drafter(spec)
     name = drafter.__name__ if isinstance(drafter, type) else type(drafter).__name__

@@ -14,7 +14,7 @@ from foredraft.drafters.draft import Draft
 from foredraft.drafters.grow.drafter import Batch, Grown, ModelDrafter
 from foredraft.drafters.grow.payoff import Numbers, Payoff
 from foredraft.drafters.grow.seeds import Seeds
-from foredraft.drafters.grow.sequences import Sequences, Verified, rounded_up
+from foredraft.drafters.grow.sequences import Sequences, Verified
 from foredraft.engine.absorbing import Absorber
 from foredraft.engine.budget import Mode, StepBudget
 from foredraft.engine.costs import Load
@@ -28,6 +28,7 @@ from foredraft.engine.speculation import Placement, Speculation
 from foredraft.engine.timeline import Timeline
 from foredraft.engine.worker_thread import WorkerThread
 from foredraft.models.decoder import Decoder
+from foredraft.ops.arrays import rounded_up
 from foredraft.ops.launch import Handle
 from foredraft.ops.tree import Tree
 from foredraft.ops.verification import Review

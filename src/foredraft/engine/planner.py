@@ -62,8 +62,7 @@ class MeasuredPlanner(Planner):
             verifying = self.target(load.sequences * (1 + depth), load)
             return max(drafting, verifying) if overlapped else drafting + verifying
 
-        accepted = accumulate(accuracy**depth for depth in range(_FORECAST_DEPTH + 1))
-        return max(load.sequences * tokens / seconds(depth) for depth, tokens in enumerate(accepted))
+        return load.sequences * best_chain_rate(accuracy, seconds)
 
     def age(self, load: Load) -> None:
         self._steps[load.kind] += 1
@@ -228,6 +227,12 @@ class _MeasuredBudget(StepBudget):
         best = _likeliest(path_probs)
         profits = list(map(operator.sub, accumulate(best, initial=0.0), self._row_prices(len(best))))
         return best[: profits.index(max(profits))]
+
+
+def best_chain_rate(accuracy: float, seconds: Callable[[int], float]) -> float:
+    """The tokens a second to expect from one chain at its best depth, given the time of a step at each depth."""
+    accepted = accumulate(accuracy**depth for depth in range(_FORECAST_DEPTH + 1))
+    return max(tokens / seconds(depth) for depth, tokens in enumerate(accepted))
 
 
 def _likeliest(path_probs: Numbers) -> list[float]:

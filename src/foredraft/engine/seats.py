@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.cache.table import pages_for
-from foredraft.drafters.grow.sequences import LatestTokens, Sequences, rounded_up
+from foredraft.drafters.grow.sequences import LatestTokens, Sequences
 from foredraft.engine.request import Request
 from foredraft.models.decoder import Decoder
+from foredraft.ops.arrays import rounded_up
 from foredraft.ops.row_arrays import padded_lists
 from foredraft.ops.rows import PAGE_SIZE
 

@@ -77,3 +77,16 @@ class Arrays:
 
     def tanh(self, values: Array) -> Array:
         return np.tanh(values)
+
+
+HOST = Arrays()
+
+
+def needed(xp: Arrays, wanted: Array) -> Array:
+    """The indices of the entries to compute: on the host those that are wanted, and on a GPU all."""
+    return wanted.nonzero()[0] if xp.on_host else xp.arange(len(wanted))
+
+
+def rounded_up(xp: Arrays, size: int) -> int:
+    """On a GPU, the next power of two, so that few graphs serve all steps."""
+    return size if xp.on_host or size < 2 else 1 << (size - 1).bit_length()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import Array, Arrays, needed
 from foredraft.ops.row_arrays import widened
 
 LEAST_PATH_PROB = 1e-30
@@ -225,7 +225,7 @@ class TreeOps:
         tree.outputs[ranked] = xp.where(chosen, first_output + firsts + before, tree.outputs[ranked])
 
         real = (xp.arange(most) < counts).reshape(-1)
-        entries = real.nonzero()[0] if xp.on_host else xp.arange(len(real))
+        entries = needed(xp, real)
         requests, places, real = entries // most, entries % most, real[entries]
         nodes = ranking.columns[requests, xp.argsort(xp.where(chosen, 0, 1))[requests, places]] * real
         ancestors, orders = tree.ancestors[requests, nodes], xp.maximum(tree.orders, 0)

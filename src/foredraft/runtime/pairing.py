@@ -4,11 +4,11 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 
 from foredraft.drafters.loading.kinds import KINDS, open_drafter, open_drafters
 from foredraft.drafters.loading.protocol import DraftSource, Target, UnavailableError
 from foredraft.drafters.loading.registered import registered_for
+from foredraft.engine.planner import best_chain_rate
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, Method
 from foredraft.models.partners import Repays, SmallModel
@@ -22,7 +22,6 @@ _LAYER_SECONDS, _BYTES_PER_SECOND = 35e-6, 3.3e12
 _TRANSLATING_SECONDS = 0.5e-3  # An estimate of the host's work between two passes, during which the GPU waits.
 _ACCURACY, _TRANSLATED_ACCURACY = 0.7, 0.55
 _LEAST_SPEEDUP = 1.15  # A smaller forecast is not worth a download and the memory.
-_FORECAST_DEPTH = 8
 
 
 def choose_drafter(
@@ -89,8 +88,7 @@ def _gpu_speedup(model: SmallModel, target_layers: int, target_bytes: float) -> 
     drafting = model.layers * _LAYER_SECONDS + model.parameters / _BYTES_PER_SECOND
     drafting += model.translates * _TRANSLATING_SECONDS
     accuracy = _TRANSLATED_ACCURACY if model.translates else _ACCURACY
-    tokens = accumulate(accuracy**depth for depth in range(1 + _FORECAST_DEPTH))
-    return max(each / (1 + depth * drafting / verifying) for depth, each in enumerate(tokens))
+    return verifying * best_chain_rate(accuracy, lambda depth: verifying + depth * drafting)
 
 
 def name_default_drafter(target: Target) -> str | None:

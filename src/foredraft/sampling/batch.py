@@ -5,14 +5,12 @@ from functools import cache
 
 import numpy as np
 
-from foredraft.ops.arrays import Array, Arrays, Floats
+from foredraft.ops.arrays import HOST, Array, Floats
 from foredraft.ops.protocol import Backend
 from foredraft.results import TokenLogprobs
 from foredraft.sampling.distribution import Distribution, HostDistributions
 from foredraft.sampling.protocol import BatchSampler, Logprobs, Paths, Ranked
 from foredraft.sampling.sampler import Sampler
-
-_HOST = Arrays()
 
 
 def batch_sampler(samplers: Sequence[Sampler], backend: Backend, vocab_size: int, depth: int) -> BatchSampler:
@@ -36,7 +34,7 @@ class HostSampler:
     def top_k(
         self, logits: Array, paths: Paths, count: int, inverse_temperature: float = 1.0, vocabulary: Array | None = None
     ) -> Ranked:
-        ranked = Ranked(_HOST.full((len(logits), count), -1), _HOST.full((len(logits), count), 0.0))
+        ranked = Ranked(HOST.full((len(logits), count), -1), HOST.full((len(logits), count), 0.0))
         if vocabulary is None and logits.shape[1] < self._vocab_size:
             vocabulary = np.arange(logits.shape[1])
         is_whole = vocabulary is None or vocabulary.min() >= 0

@@ -12,6 +12,7 @@ from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.cuda.kernels.adjust import adjust
 from foredraft.ops.cuda.kernels.rank import rank
 from foredraft.ops.cuda.kernels.truncate import find_floors
+from foredraft.ops.cuda.layout.buckets import capacity
 from foredraft.sampling.device_distribution import DeviceDistributions
 from foredraft.sampling.protocol import Logprobs, Paths, Ranked
 from foredraft.sampling.sampler import Sampler
@@ -148,10 +149,7 @@ def device_sampler(samplers: Sequence[Sampler], xp: Arrays, vocab_size: int, dep
     has_grammar = any(each.grammar for each in samplers)
     entries = None
     if bounds[-1] or has_grammar or (settings[4] != 1).any() or settings[5:7].any():
-        size = _LEAST_ENTRIES
-        while size < bounds[-1]:
-            size *= 4
-        entries = np.zeros((size, 4), np.float32)
+        entries = np.zeros((capacity(bounds[-1], _LEAST_ENTRIES), 4), np.float32)
         np.concatenate(parts, out=entries[: bounds[-1]])
     most = int(fields.logprobs.max())
     return DeviceSampler(

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from foredraft.drafters.grow.growth import Growth
-from foredraft.drafters.grow.sequences import needed
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import Array, Arrays, needed
 from foredraft.ops.row_arrays import RowArrays
 
 

@@ -16,9 +16,9 @@ from foredraft.drafters.block.runner import BlockRunner
 from foredraft.drafters.grow.drafter import Batch, Order
 from foredraft.drafters.grow.growth import Growth
 from foredraft.drafters.grow.payoff import Numbers, Prices, paying
-from foredraft.drafters.grow.sequences import Verified, needed
+from foredraft.drafters.grow.sequences import Verified
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import HOST, Array, Arrays, needed
 from foredraft.ops.tree import Candidates, Frontier, Tree
 from foredraft.sampling.protocol import Ranked
 
@@ -81,7 +81,7 @@ class D2SDDrafter(BlockDrafter):
         if not (self._fixed or self.backend.arrays.on_host):
             chain_probs = self._chain_probs[:, :depth]
             bar = max(min_path_prob, prices.least_path_prob(np.repeat(chain_probs.mean(0), len(order.contexts))))
-            best = np.sort(boundary_posterior(Arrays(), chain_probs))[:, : -count - 1 : -1]
+            best = np.sort(boundary_posterior(HOST, chain_probs))[:, : -count - 1 : -1]
             surpluses = len(order.contexts) * np.maximum(best - bar, 0).mean(0)
             count = self._paying(surpluses[surpluses > 0], batch.size * (1 + depth), prices)
         return order._replace(inputs=order.inputs._replace(own=count))

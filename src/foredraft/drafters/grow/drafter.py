@@ -12,9 +12,9 @@ from foredraft.drafters.grow.growth import Advice, Growth, Plan
 from foredraft.drafters.grow.payoff import Payoff, Prices, paying, repayments, steady_choice
 from foredraft.drafters.grow.rates import Rates, is_from_lookup
 from foredraft.drafters.grow.seeds import Seeds
-from foredraft.drafters.grow.sequences import Sequences, Verified, rounded_up
+from foredraft.drafters.grow.sequences import Sequences, Verified
 from foredraft.drafters.lookup.drafter import DrafterWithLookup, LookupDrafter
-from foredraft.ops.arrays import Array
+from foredraft.ops.arrays import Array, rounded_up
 from foredraft.ops.launch import Handle
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays

@@ -6,10 +6,8 @@ from foredraft.drafters.base import Context
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.grow.rates import agreement_of
 from foredraft.drafters.lookup.drafter import LookupDrafter
-from foredraft.ops.arrays import Arrays
+from foredraft.ops.arrays import HOST
 from foredraft.ops.tree import FORCED, LEAST_PATH_PROB, Frontier, RankedNodes, Tree, room_for, roots
-
-_HOST = Arrays()
 
 _Entry = tuple[int, Node, tuple[int, ...]]
 """A request's index, one of its nodes, and the columns on that node's path."""
@@ -34,7 +32,7 @@ class Seeds:
 
     def tree(self, requests: int, columns: int, depth: int) -> Tree:
         """The drafts as arrays. A GPU cannot ask for hints as it goes, so the nodes bring those that are known."""
-        tree, entries = roots(_HOST, requests, depth, columns), []
+        tree, entries = roots(HOST, requests, depth, columns), []
         for request, draft in self._drafts.items():
             if draft.draft_nodes:
                 entries += self._entries(request, draft.root, (), draft.draft_nodes, 1)
@@ -74,7 +72,7 @@ class Seeds:
                     end += len(added)
             filled = max(filled, end)
         if filled > tree.tokens.shape[1]:
-            tree = tree.with_columns(_HOST, room_for(filled))
+            tree = tree.with_columns(HOST, room_for(filled))
         _plant(tree, entries)
         return tree, filled
 

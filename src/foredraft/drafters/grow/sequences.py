@@ -137,13 +137,3 @@ class Verified(NamedTuple):
         assert rows.input_embeds is not None
         outputs, states = kept.searchsorted(rows.outputs[is_real]), rows.input_embeds[kept]
         return Verified(rows.take(kept)._replace(outputs=outputs, input_embeds=states), self.seats[is_real])
-
-
-def needed(xp: Arrays, wanted: Array) -> Array:
-    """The indices of the entries to compute: on the host those that are wanted, and on a GPU all."""
-    return wanted.nonzero()[0] if xp.on_host else xp.arange(len(wanted))
-
-
-def rounded_up(xp: Arrays, size: int) -> int:
-    """On a GPU, the next power of two, so that few graphs serve all steps."""
-    return size if xp.on_host or size < 2 else 1 << (size - 1).bit_length()

@@ -9,9 +9,9 @@ import numpy as np
 
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
-from foredraft.drafters.grow.sequences import Sequences, needed, rounded_up
+from foredraft.drafters.grow.sequences import Sequences
 from foredraft.models.decoder import Decoder
-from foredraft.ops.arrays import Array, Arrays, Floats
+from foredraft.ops.arrays import HOST, Array, Arrays, Floats, needed, rounded_up
 from foredraft.ops.row_arrays import RowArrays, padded_lists, to_arrays, widened
 from foredraft.ops.rows import Rows
 
@@ -146,7 +146,7 @@ class DraftModelRunner:
         budget.charge(len(rows), time.perf_counter() - started)
         for state in nodes:
             state.context.table.num_draft_computed_tokens = len(state.context.tokens)
-        return widened(Arrays(), logits[:, : self.target_vocabulary], self.target_vocabulary, -np.inf)  # type: ignore[no-any-return]
+        return widened(HOST, logits[:, : self.target_vocabulary], self.target_vocabulary, -np.inf)  # type: ignore[no-any-return]
 
     def _shorten_lags(self, contexts: Collection[Context]) -> None:
         """Leave each root to be computed, and few enough tokens before it to share a pass with the others'."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from foredraft.drafters.grow.sequences import Sequences, rounded_up
+from foredraft.drafters.grow.sequences import Sequences
 from foredraft.engine.smc.drafter import Runs
 from foredraft.engine.smc.grid import COMMITTED, Grid, Size
 from foredraft.engine.smc.request import Particles, SMCRequest
@@ -13,7 +13,7 @@ from foredraft.engine.smc.scoring import Outcome, RoundShare
 from foredraft.engine.verify import Part
 from foredraft.errors import ForedraftError
 from foredraft.models.decoder import Decoder
-from foredraft.ops.arrays import Array
+from foredraft.ops.arrays import Array, rounded_up
 from foredraft.ops.launch import Handle
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import padded_lists

@@ -11,10 +11,9 @@ from foredraft.engine.smc.drafter import Runs
 from foredraft.engine.smc.grid import COMMITTED, Grid
 from foredraft.engine.smc.request import Particles, SMCRequest
 from foredraft.engine.smc.scoring import Outcome, Verdict
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import HOST, Array
 from foredraft.results import SMCResult
 
-_NUMPY = Arrays()
 _Nest = TypeVar("_Nest", Grid, Particles, Runs, Verdict)
 
 
@@ -28,7 +27,7 @@ class RoundEnd:
         self._requests, self._particles, self._reports = requests, particles, dict[int, SMCResult]()
         self._populations = Populations(particles.log_weights, grid.widths, np.array([r.banked for r in requests]))
         grid = grid._replace(tokens=runs.tokens, slots=runs.slots, reach=runs.reach)
-        is_draft = grid.distinct_drafts(_NUMPY)
+        is_draft = grid.distinct_drafts(HOST)
         self._drafted, self._deepest = is_draft.sum((1, 2)).tolist(), is_draft.any(1).sum(1).tolist()
         self._bonus_logprobs: Array = np.full(grid.reach.shape, None)
         for index, request in enumerate(requests):
@@ -112,7 +111,7 @@ class RoundEnd:
             if not (request := self._requests[index]).done:
                 request.fail(request.sampler.dead_end())
         self._populations.reweigh(verdict.bonus_gains * is_open)
-        grid = grid.extended(_NUMPY, verdict.kept, np.where(is_open, verdict.bonuses, -1))
+        grid = grid.extended(HOST, verdict.kept, np.where(is_open, verdict.bonuses, -1))
         texts, stops = self._read(grid.tokens, first, (first + 1) * is_open)
         requests, lines = is_open.nonzero()
         self._particles.logprobs[requests, lines, first[requests, 0]] = self._bonus_logprobs[is_open]

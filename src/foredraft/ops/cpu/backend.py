@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from foredraft.errors import ForedraftError
 from foredraft.ops import _native
-from foredraft.ops.arrays import Array, Arrays, Floats
+from foredraft.ops.arrays import HOST, Array, Floats
 from foredraft.ops.cache_spec import CacheSpec, LayerCache, RecurrentCache, check_head_dim, state_shapes
 from foredraft.ops.cpu.matrix import PackedMatrix, packed_bytes
 from foredraft.ops.cpu.recorder import Recorder
@@ -33,7 +33,7 @@ class CpuBackend:
     device, accelerated, quantizes = "cpu", False, True
     prefill_rows = 256
     first_runs = 0
-    arrays = Arrays()
+    arrays = HOST
     trees = CpuTreeOps(arrays)
     verification = CpuVerificationOps(arrays)
     launch = staticmethod(launch_on_host)

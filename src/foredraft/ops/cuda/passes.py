@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import HOST, Array, Arrays
 from foredraft.ops.cache_spec import CacheSpec, state_shapes
 from foredraft.ops.cuda.launcher import Launcher
 from foredraft.ops.cuda.layout.buckets import bucketed, for_kernels
@@ -40,7 +40,7 @@ class Passes:
         def work(padded: RowArrays) -> tuple[tuple[torch.Tensor, ...]]:
             return (self._without_padding(self._run(padded), given),)
 
-        [results] = self._launcher.launch(work, bucketed(Arrays(), given, scans=self._scans), capture=False)
+        [results] = self._launcher.launch(work, bucketed(HOST, given, scans=self._scans), capture=False)
         values: Sequence[Array] = results.read()
         return values
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from foredraft.ops.arrays import Arrays, Floats
+from foredraft.ops.arrays import HOST, Floats
 from foredraft.ops.cache_spec import CacheSpec, dense_state_bytes
 from foredraft.ops.dtype import DType
 from foredraft.ops.launch import launch_on_host
@@ -25,7 +25,7 @@ class ReferenceBackend:
     quantizes = False
     prefill_rows = 256
     first_runs = 0
-    arrays = Arrays()
+    arrays = HOST
     trees = TreeOps(arrays)
     verification = VerificationOps(arrays)
     launch = staticmethod(launch_on_host)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from foredraft.drafters.grow.sequences import needed
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import Array, Arrays, needed
 from foredraft.ops.rows import BLOCK_OUTPUTS, block_count
 
 _FIRST, _LAST, _RECENT = 1024, 16, 512  # in blocks
