@@ -54,10 +54,13 @@ class Entry:
         with _open(self.shard) as shard:
             return self._tokens(shard)
 
-    def read(self) -> Sample:
+    def states(self, length: int) -> torch.Tensor:
+        """Reads the stored hidden states of the first `length` tokens, as bf16 [length, layers * hidden]."""
         with _open(self.shard) as shard:
-            states = shard.get_slice("states")[self.first_state : self.first_state + self.length - 1].clone()
-            return Sample(self.number, self._tokens(shard), self.reply_start, states)
+            return torch.as_tensor(shard.get_slice("states")[self.first_state : self.first_state + length]).clone()
+
+    def read(self) -> Sample:
+        return Sample(self.number, self.tokens(), self.reply_start, self.states(self.length - 1))
 
     def _tokens(self, shard: Any) -> torch.Tensor:
         return torch.as_tensor(shard.get_slice("tokens")[self.first_token : self.first_token + self.length]).long()
