@@ -8,17 +8,15 @@ import pytest
 import torch
 from blocks import Paper, Recorder, apply_padding
 from engines import greedy
+from packed import teacher_of
 from safetensors.torch import load_file
 from torch.nn import functional
 from training import train
 
 from foredraft import LLM, D2SDSettings, ForedraftError
 from foredraft.drafters.loading.kinds import open_drafter
-from foredraft.models.source import ModelSource
-from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.recipes.dflash_student import BlockStudent
-from foredraft.train.recipes.teacher import Teacher
 
 
 def corrections(folder, embedding, states, previous):
@@ -45,16 +43,17 @@ def test_it_predicts_better_than_the_same_training_without_it(target, trained, c
 
 def test_training_follows_the_equations_and_starts_again_at_each_blocks_first_mask(target, trained, calibrated):
     source, entries = open_drafter(calibrated), Corpus(trained / "work/data").entries
-    teacher = Teacher(ModelSource(target), source.config.target, [0, 1], entries, torch.device("cpu"), Pointwise())
+    teacher = teacher_of(target, entries, [0, 1])
     student = BlockStudent(source.config, teacher, entries, source.tensors())
-    tokens, states = torch.arange(40, 52).view(2, 6), torch.randn(7, 64, generator=torch.Generator().manual_seed(0))
-    wanted = torch.tensor([[0, 1, 1, 1, 1, 1], [0, 0, 0, 1, 1, 0]]).bool()
+    tokens, states = torch.arange(40, 52).view(2, 6), torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
+    is_mask = torch.tensor([[0, 1, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1]]).bool()
     expected = [
-        corrections(calibrated, teacher.embedding, states[:5], tokens[0]),
-        corrections(calibrated, teacher.embedding, states[5:], tokens[1, 2:]),
+        corrections(calibrated, teacher.embedding, states[0], tokens[0]),
+        corrections(calibrated, teacher.embedding, states[1, 2:], tokens[1, 2:]),
     ]
     assert torch.cat(expected).abs().max() > 0.1
-    torch.testing.assert_close(student.calibration(states, tokens, wanted), torch.cat(expected), atol=2e-3, rtol=1e-3)
+    actual = student.calibration(states, tokens, is_mask)[is_mask[:, 1:]]
+    torch.testing.assert_close(actual, torch.cat(expected), atol=2e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("settings", [{}, {"padded": True}], ids=str)

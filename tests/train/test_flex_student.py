@@ -7,28 +7,26 @@ import pytest
 import torch
 from engines import greedy
 from flex import FlexPaper, save_flex_drafter
+from packed import GivenStates, operations_of_a_step, packed, piece, teacher_of
 from safetensors.torch import load_file
 from tiny import save_tiny_model
 from training import train, train_arguments
 
 from foredraft import LLM
 from foredraft.cli import run
-from foredraft.drafters.loading.identity import identify
 from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
-from foredraft.train.data.batches import AnchoredSample
 from foredraft.train.data.corpus import Corpus, Sample
 from foredraft.train.export import write_checkpoint
 from foredraft.train.recipes.flexdraft import replaying_drafter
 from foredraft.train.recipes.flexdraft_student import FlexStudent
-from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.replay import pages_needed, replay
 from foredraft.train.trainer.soap import Soap
 
-WHOLE = torch.arange(5) > 0
+LAYERS = [0, 1, 2]
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +34,9 @@ def entries(flexed):
     return [entry for entry in Corpus(flexed / "work/data").entries if entry.reply_length > 30]
 
 
-def teacher_of(model, entries):
-    source = ModelSource(model)
-    identity = identify(source, LLM(model, method="plain")._runtime.tokenizer.digest)
-    return Teacher(source, identity, [0, 1, 2], entries, torch.device("cpu"), Pointwise())
-
-
 @pytest.fixture(scope="module")
 def teacher(deep, entries):
-    return teacher_of(deep, entries)
+    return teacher_of(deep, entries, LAYERS)
 
 
 @pytest.fixture
@@ -53,7 +45,7 @@ def student(teacher, entries, flexed):
     return FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
 
 
-def exact_sample(paper, entry):
+def exact_states(paper, entry):
     """With transformers' states in fp32, where the corpus has them rounded."""
     tokens, states = entry.tokens(), []
     hooks = [
@@ -62,12 +54,12 @@ def exact_sample(paper, entry):
     paper.target(tokens[None, :-1])
     for hook in hooks:
         hook.remove()
-    return Sample(entry.number, tokens, entry.reply_start, torch.cat(states, 1))
+    return torch.cat(states, 1)
 
 
 def draft_states(student, batch, bonuses=None):
-    bonuses = torch.cat([item.sample.tokens[item.anchors] for item in batch]) if bonuses is None else bonuses
-    return student.states(batch, bonuses, WHOLE.expand(len(bonuses), -1)).unflatten(0, (-1, 4)).detach()
+    bonuses = batch.tokens.gather(1, batch.anchors).flatten() if bonuses is None else bonuses
+    return student.states(batch, bonuses[:, None].expand(-1, 4)).unflatten(0, (-1, 4)).detach()
 
 
 def write(student, teacher, like, folder, bits=16):
@@ -81,23 +73,23 @@ def test_each_packed_branch_is_the_papers_at_its_anchor(entries, tmp_path, famil
     model = save_tiny_model(tmp_path / "model", family, num_hidden_layers=3)
     through_head = {"anchor_bias_mlp.2.weight": torch.eye(64, 24), "anchor_bias_mlp.2.bias": torch.ones(64)}
     folder = save_flex_drafter(tmp_path, model, tensors=through_head, flex={"anchor_bias_through_head": True})
-    paper, source, teacher = FlexPaper(model, folder), open_drafter(folder), teacher_of(model, entries)
+    paper, source, teacher = FlexPaper(model, folder), open_drafter(folder), teacher_of(model, entries, LAYERS)
     student = FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
-    batch = [AnchoredSample(exact_sample(paper, e), torch.tensor([0, 3, 20]) + e.reply_start) for e in entries[:2]]
-    expected = [paper.logits(v.sample.tokens[: anchor + 1].tolist(), 5) for v in batch for anchor in v.anchors]
+    lane = [piece(entry, 0, 21, 10) for entry in entries[:2]]
+    batch = packed([lane], 5, GivenStates(lambda entry: exact_states(paper, entry)))
+    expected = [paper.logits(each.entry.tokens()[: anchor + 1].tolist(), 5) for each in lane for anchor in each.anchors]
     assert (paper.target.lm_head(draft_states(student, batch)) - torch.stack(expected)).abs().max() < 1e-4
 
 
-def test_a_branch_sees_nothing_from_its_bonus_on_but_through_the_calibration(student, entries):
-    sample = entries[0].read()
-    batch = [AnchoredSample(sample, torch.tensor([0, 2, 9]) + sample.reply_start)]
+def test_a_branch_sees_nothing_from_its_bonus_on_but_through_the_calibration(student, teacher, entries):
+    batch = packed([[piece(entries[0], 0, 9, 4)]], 5, teacher.states)
 
     def changed(before, after):
         return (before != after).flatten(1).any(1).tolist()
 
     before = draft_states(student, batch, torch.tensor([1, 2, 3]))
     assert changed(before, draft_states(student, batch, torch.tensor([1, 7, 3]))) == [False, True, False]
-    sample.states[batch[0].anchors[1] :] += 1
+    batch.states[0, batch.anchors[0, 1] :] += 1
     assert changed(before, draft_states(student, batch, torch.tensor([1, 2, 3]))) == [False, False, True]
     student.weights[-2].data.zero_()  # the calibration's last matrix
     assert not any(changed(*(draft_states(student, batch, torch.full((3,), bonus)) for bonus in (1, 2))))
@@ -107,32 +99,42 @@ def test_a_branch_sees_nothing_from_its_bonus_on_but_through_the_calibration(stu
 def test_saving_and_loading_keep_the_drafts(student, teacher, entries, flexed, tmp_path, bits, error):
     source = open_drafter(write(student, teacher, flexed, tmp_path, bits))
     loaded = FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
-    batch = [AnchoredSample(entries[0].read(), torch.arange(20) + entries[0].reply_start)]
+    batch = packed([[piece(entries[0], 20)]], 5, teacher.states)
     assert (draft_states(loaded, batch) - draft_states(student, batch)).std() < error * draft_states(
         student, batch
     ).std()
 
 
 def clearest(model, entries):
-    """The sample furthest from a tie between two tokens, which the drafter's 8 bits could break either way."""
+    """The entry furthest from a tie between two tokens, which the drafter's 8 bits could break either way."""
     prompts = [entry.tokens()[: entry.reply_start].tolist() for entry in entries]
     results = LLM(model, method="plain").generate(prompts, greedy(31, logprobs=2))
     margins = [min(max(each.top.values()) - min(each.top.values()) for each in result.logprobs) for result in results]
-    return entries[margins.index(max(margins))].read()
+    return entries[margins.index(max(margins))]
 
 
 @pytest.mark.parametrize("form", ["flexed", "chained"])
 def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, teacher, entries, tmp_path, request, form):
     flexed = request.getfixturevalue(form)
     torch.manual_seed(0)
-    student, sample = FlexStudent(open_drafter(flexed).config, teacher, entries), clearest(deep, entries)
-    optimiser, steps = Soap(student.named_parameters(), torch.float32), 700
+    student, entry = FlexStudent(open_drafter(flexed).config, teacher, entries), clearest(deep, entries)
+    optimiser, steps = Soap(student.named_parameters(), Pointwise()), 700
+    batch = packed([[piece(entry, 0, 30, 5)]], 5, teacher.states)
     for step in range(1, steps):
-        student([AnchoredSample(sample, torch.arange(6) * 5 + sample.reply_start)], 0)[0].backward()
+        student(batch, 0)[0].backward()
         optimiser.step(step, 0.01 * (1 - step / steps))
     llm = LLM(deep, method="flexdraft", draft=write(student, teacher, flexed, tmp_path), draft_tokens=4)
-    [result] = llm.generate([sample.tokens[: sample.reply_start].tolist()], greedy(31))
+    [result] = llm.generate([entry.tokens()[: entry.reply_start].tolist()], greedy(31))
     assert result.stats.tokens_per_step == 5
+
+
+def test_a_step_never_waits_and_is_the_same_for_4_samples_and_256(student, teacher, entries):
+    few, many = (
+        operations_of_a_step(student, teacher, [[piece(entry, 8) for entry in entries[:side]]] * side)
+        for side in (2, 16)
+    )
+    assert few == many
+    assert (many["waits"], many["uploads"]) == (0, 8)
 
 
 def test_a_replay_takes_the_engines_steps(deep, flexed, teacher, entries):
@@ -179,6 +181,6 @@ def test_what_cannot_be_trained_is_refused(deep, flexed, trained, tmp_path, caps
 def test_new_projectors_start_as_the_targets_even_where_those_are_fused(entries, tmp_path):
     model = save_tiny_model(tmp_path / "model", "phi3", num_hidden_layers=3)
     config = replace(open_drafter(save_flex_drafter(tmp_path, model)).config, through_head=True)
-    ours = FlexStudent(config, teacher_of(model, entries), entries).tensors()
+    ours = FlexStudent(config, teacher_of(model, entries, LAYERS), entries).tensors()
     fused = torch.cat([ours[f"layers.1.self_attn.{part}_proj.weight"] for part in "qkv"])
     assert torch.allclose(fused, load_file(model / "model.safetensors")["model.layers.2.self_attn.qkv_proj.weight"])

@@ -1,10 +1,13 @@
 """What training computes, against the paper's equations and against the engine."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from blocks import Paper, save_block_drafter
 from engines import greedy
+from packed import operations_of_a_step, packed, piece, teacher_of
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, D2SDSettings
@@ -16,15 +19,13 @@ from foredraft.methods import choose_method
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
-from foredraft.train.data.batches import AnchoredSample, Batches
 from foredraft.train.data.corpus import Corpus
 from foredraft.train.data.repetition import loop_start
 from foredraft.train.export import write_checkpoint
-from foredraft.train.recipes import dense
-from foredraft.train.recipes import teacher as teaching
+from foredraft.train.recipes import attention, labels, sampled_softmax
+from foredraft.train.recipes.attention_prior import _assigned_keys
 from foredraft.train.recipes.dflash_student import BlockStudent
 from foredraft.train.replay import pages_needed, replay
-from foredraft.train.trainer.soap import Soap
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +34,8 @@ def entries(trained):
 
 
 @pytest.fixture(scope="module")
-def teacher(target, trained, entries):
-    identity = open_drafter(trained).config.target
-    return teaching.Teacher(ModelSource(target), identity, [0, 1], entries, torch.device("cpu"), Pointwise())
+def teacher(target, entries):
+    return teacher_of(target, entries, [0, 1])
 
 
 @pytest.fixture
@@ -44,11 +44,14 @@ def student(teacher, entries, tmp_path):
     return BlockStudent(source.config, teacher, entries, source.tensors())
 
 
-def batch_of(entries):
-    return [
-        AnchoredSample(entry.read(), torch.tensor([entry.reply_start, entry.reply_start + 2, entry.length - 3]))
-        for entry in entries[:2]
-    ]
+def lanes_of(entries):
+    """Two texts share the first lane. The last block of each text reaches beyond its end."""
+    one, two, three = (piece(entry, first, entry.reply_length - 2, 1) for first, entry in enumerate(entries[:3]))
+    return [[_ends(one), _ends(two)], [_ends(three)]]
+
+
+def _ends(whole):
+    return replace(whole, anchors=whole.anchors[:: len(whole.anchors) - 1])
 
 
 def test_the_corpus_holds_the_targets_replies_and_its_states(target, trained, entries):
@@ -61,62 +64,111 @@ def test_the_corpus_holds_the_targets_replies_and_its_states(target, trained, en
 
 
 @pytest.mark.parametrize("shown", [[0] * 6, [3, 0, 1, 4, 2, 1]], ids=["dflash", "variable prefix"])
-def test_the_packed_loss_is_that_of_each_block_alone(target, student, entries, tmp_path, shown):
+def test_the_packed_loss_is_that_of_each_block_alone(target, student, teacher, entries, tmp_path, shown):
     """The oracle gives a block only the states before its anchor, and has no term for a slot that is shown."""
     paper, model = Paper(target, tmp_path), AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
-    batch, total, weight = batch_of(entries), 0, 0
-    blocks = [(item.sample, anchor) for item in batch for anchor in item.anchors.tolist()]
+    lanes, total, weight = lanes_of(entries), 0, 0
+    blocks = [(each.entry.read(), anchor) for lane in lanes for each in lane for anchor in each.anchors]
     for (sample, anchor), count in zip(blocks, shown, strict=True):
         tokens = sample.tokens.tolist()
         if (first := anchor + count) >= len(tokens) - 1:
             continue
-        target_probs = (model(sample.tokens[None, :-1]).logits[0, first:] / teaching._TEMPERATURE).softmax(-1)
+        target_probs = (model(sample.tokens[None, :-1]).logits[0, first:] / labels.TEMPERATURE).softmax(-1)
         log_probs = paper.logits(paper.aux_hidden_layers(tokens)[:anchor], tokens[anchor : first + 1]).log_softmax(-1)
         losses = [float(-(p * log_q).sum()) for p, log_q in zip(target_probs, log_probs, strict=False)]
         reached = np.cumprod([0.5 + 0.5 * np.exp(-loss) for loss in losses])
         total += sum(loss * reached[slot:].sum() for slot, loss in enumerate(losses))
         weight += sum(reached[slot:].sum() for slot in range(len(losses)))
-    assert student.loss(batch, torch.tensor(shown))[0].item() == pytest.approx(total / weight, rel=2e-3)
+    loss, _ = student.loss(packed(lanes, 6, teacher.states), torch.tensor([*shown, 0, 0]))
+    assert loss.item() == pytest.approx(total / weight, rel=2e-3)
 
 
-def test_the_fused_attention_of_a_gpu_gives_the_same_loss_and_gradients(student, entries, monkeypatch):
-    def descend(**options):
-        loss, attention = student.loss(batch_of(entries), torch.tensor([3, 0, 1, 4, 2, 1]), **options)
-        return [loss, *torch.autograd.grad(loss, [each for each in student.weights if each.requires_grad])], attention
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("group", "head_dim"), [(1, 8), (3, 5)])
+def test_packed_attention_and_its_gradients_are_those_of_each_block_alone(monkeypatch, fused, group, head_dim):
+    monkeypatch.setattr(attention, "_FASTER_UNFUSED", () if fused else ("cpu",))
+    torch.manual_seed(0)
+    shapes = [(4, 3, group), (9,), (9,), (4, 3), (4, 3)]
+    inputs = queries, *others = [torch.randn(2, 2, *shape, head_dim, requires_grad=True) for shape in shapes]
+    seen, expected = torch.rand(2, 4, 3, 9) < 0.5, torch.zeros_like(queries)
+    for lane, anchor, slot in np.ndindex(2, 4, 3):
+        keys, values = (
+            torch.cat([context[lane, :, seen[lane, anchor, slot]], own[lane, :, anchor]], 1)
+            for context, own in zip(others[:2], others[2:], strict=True)
+        )
+        expected[lane, :, anchor, slot] = (queries[lane, :, anchor, slot] @ keys.mT).softmax(-1) @ values
+    actual, direction = attention.attend(attention.Heads(*inputs, seen), Pointwise()), torch.randn_like(queries)
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, inputs, direction)] for each in (actual, expected)))
 
-    expected, _ = descend()
-    monkeypatch.setattr(dense, "_FUSING_DEVICES", ("cpu",))
-    actual, attention = descend()
-    assert attention == []
-    assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(actual, expected, strict=True))
-    assert len(descend(with_prior=True)[1]) == 2  # the attention prior needs each layer's weights
+
+def test_a_block_sees_neither_later_states_nor_other_blocks_nor_other_texts(student, teacher, entries):
+    batch, tokens = packed(lanes_of(entries), 6, teacher.states), torch.arange(48).view(8, 6)
+
+    def changed(change):
+        before = student.states(batch, tokens)[0]
+        change += 1
+        return (student.states(batch, tokens)[0] != before).flatten(1).any(1).nonzero()[:, 0].tolist()
+
+    assert changed(batch.states[0, batch.anchors[0, 0] : batch.ends[0, 0]]) == [1]
+    assert changed(batch.states[0, batch.anchors[0, 3] :]) == []
+    assert changed(batch.states[0, batch.starts[0, 2]]) == [2, 3]
+    assert changed(tokens[4]) == [4]
 
 
-def test_a_block_sees_neither_later_states_nor_other_blocks(student, entries):
-    batch, tokens = batch_of(entries), torch.arange(36).view(6, 6)
+def test_the_prior_assigns_each_head_its_keys(teacher, entries):
+    batch = packed([[piece(entries[0], 1), piece(entries[1], 6, 7)]], 6, teacher.states)
+    start, anchor, length = int(batch.starts[0, 1]), int(batch.anchors[0, 1]), batch.tokens.shape[1]
+    batch.tokens[0] = torch.arange(length)
+    for place in (2, start + 3, anchor + 2):  # The first is in another text.
+        batch.tokens[0, place - 1 : place + 1] = torch.tensor([200, 201])
+    keys = {
+        letter: [row.nonzero()[:, 0].tolist() for row in mask[0, 1, :3]]
+        for letter, mask in _assigned_keys(batch, torch.arange(2), 6).items()
+    }
+    assert keys == {
+        "a": [[length]] * 3,
+        "l": [[anchor - 1]] * 3,
+        "1": [[anchor - 1], [length], [length + 1]],
+        "2": [[anchor - 2], [anchor - 1], [length]],
+        "c": [[], [], [start + 3]],
+        ".": [[]] * 3,
+    }
 
-    def changed():
-        return (states() != before).any(-1).any(-1).tolist()
 
-    def states():
-        return student.states(batch, tokens, torch.ones(6, 6).bool())[0].view(6, 6, -1)
-
-    before = states()
-    batch[0].sample.states[batch[0].anchors[1] :] += 1
-    tokens[4] += 1
-    assert changed() == [False, False, True, False, True, False]
+def test_the_chunked_loss_and_its_gradient_are_cross_entropys(teacher):
+    torch.manual_seed(0)
+    drafts, targets, rows = torch.randn(21, 64, requires_grad=True), torch.randn(9, 64), torch.randint(9, (21,))
+    softmax = sampled_softmax.SampledSoftmax(teacher.head, teacher.by_frequency, rows, 4, Pointwise())
+    actual, weights = softmax.cross_entropy(drafts, targets, rows), torch.rand(21)
+    probabilities = (targets[rows] @ teacher.head.T).softmax(1)
+    expected = torch.nn.functional.cross_entropy(drafts @ teacher.head.T, probabilities, reduction="none")
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, drafts, weights)] for each in (actual, expected)))
 
 
 def test_a_sampled_softmax_estimates_the_whole_one(teacher, monkeypatch):
+    def loss():
+        softmax = sampled_softmax.SampledSoftmax(teacher.head, teacher.by_frequency, torch.tensor([1]), 1, Pointwise())
+        return softmax.cross_entropy(*arguments).mean()
+
     torch.manual_seed(0)
-    arguments = torch.randn(64, 64) / 3, torch.randn(64, 64) * 1e-9, torch.arange(64), torch.tensor([1])
-    whole = teacher.losses(*arguments).mean()
-    monkeypatch.setattr(teaching, "_COMMON", 20)
-    monkeypatch.setattr(teaching, "_SAMPLED", 50)
-    monkeypatch.setattr(teaching, "_ROUNDED_TO", 1)
-    estimates = torch.stack([teacher.losses(*arguments).mean() for _ in range(20)])
+    arguments = torch.randn(64, 64) / 3, torch.zeros(64, 64), torch.arange(64)
+    whole = loss()
+    monkeypatch.setattr(sampled_softmax, "COMMON", 20)
+    monkeypatch.setattr(sampled_softmax, "_FEWEST_OTHERS", 50)
+    estimates = torch.stack([loss() for _ in range(20)])
     assert estimates.std() > 0
     assert estimates.mean().item() == pytest.approx(whole.item(), abs=0.05)
+
+
+@pytest.mark.parametrize("prefix_base", [0.0, 0.7], ids=["dflash", "variable prefix"])
+def test_a_step_never_waits_and_is_the_same_for_4_samples_and_256(teacher, entries, calibrated, prefix_base):
+    student = BlockStudent(open_drafter(calibrated).config, teacher, entries, None, prefix_base)
+    few, many = (
+        operations_of_a_step(student, teacher, [[piece(entry, 8) for entry in entries[:side]]] * side)
+        for side in (2, 16)
+    )
+    assert few == many
+    assert (many["waits"], many["uploads"]) == (0, 8)
 
 
 @pytest.mark.parametrize(("bits", "error"), [(16, 1e-4), (8, 0.02)])
@@ -158,38 +210,6 @@ def test_a_replay_takes_the_engines_steps(target, trained, entries, method):
         played, run = played + count.steps, run + result.stats.steps
     assert played == pytest.approx(run, rel=0.02)  # the stored states are rounded, and the engine's last blocks shrink
     assert played < 0.9 * sum(entry.reply_length for entry in entries[:8])
-
-
-def test_an_epoch_has_every_anchor_once_however_many_processes_share_it(entries):
-    batches, cursor, seen = Batches(entries, "seed"), 0, []
-    while len(seen) < batches.epoch_anchors:
-        parts = [batches.take(cursor, 50, 3, process) for process in range(3)]
-        taken = [(v.sample.number, anchor) for batch, _, _ in parts for v in batch for anchor in v.anchors.tolist()]
-        [(cursor, total)] = {part[1:] for part in parts}
-        assert total == len(taken)
-        seen += taken
-    everything = [(entry.number, place) for entry in entries for place in range(entry.reply_start, entry.length - 1)]
-    assert sorted(seen[: batches.epoch_anchors]) == everything
-
-
-@pytest.mark.parametrize("shape", [(24, 16), (16, 24)])
-def test_soap_solves_an_ill_conditioned_problem_that_adam_does_not(shape):
-    def error(make_step):
-        torch.manual_seed(0)
-        skew = torch.linalg.qr(torch.randn(16, 16))[0] * torch.logspace(0, -2, 16)
-        weight, goal = torch.nn.Parameter(torch.zeros(shape)), torch.randn(shape) / 4
-        step = make_step(weight)
-        for number in range(1, 201):
-            miss = weight - goal
-            ((miss if shape[0] > shape[1] else miss.T) @ skew).square().sum().backward()
-            step(number, 0.02 * (1 - number / 201))
-        return (weight - goal).norm().item()
-
-    def adam(weight):
-        optimiser = torch.optim.Adam([weight])
-        return lambda _, rate: (optimiser.param_groups[0].update(lr=rate), optimiser.step(), optimiser.zero_grad())
-
-    assert error(lambda weight: Soap([("w", weight)], torch.float32).step) < error(adam) / 3
 
 
 def test_loops():

@@ -30,6 +30,7 @@ from foredraft.train.data.build_corpus import CorpusBuilder
 from foredraft.train.data.corpus import Corpus, Entry
 from foredraft.train.data.examples import Examples
 from foredraft.train.data.own_prompts import TIME_SHARE, own_prompts
+from foredraft.train.data.states import StoredStates
 from foredraft.train.export import write_checkpoint
 from foredraft.train.files import FORMAT, agree, check_format
 from foredraft.train.recipes.base import Recipe, Stage
@@ -111,7 +112,8 @@ def train(settings: TrainSettings, display: Display) -> dict[str, History] | Non
             dtype = processes.product_dtype()
             pointwise = Pointwise(dtype, fused=seconds >= _FUSING_SECONDS and _can_compile(processes.device))
             try:
-                teacher = Teacher(target, identity, layers, entries, processes.device, pointwise)
+                states = StoredStates(layers, processes.device)
+                teacher = Teacher(target, identity, states, entries, processes.device, pointwise)
                 for stage in stages:
                     _train_stage(stage, seconds, recipe, teacher, entries, held_out, settings, processes)
             except torch.cuda.OutOfMemoryError:
@@ -156,13 +158,14 @@ def _train_stage(
     """Trains one drafter for its share of the `seconds`, and writes its checkpoint and history to its folder."""
     learning, work = settings.learning, settings.out / WORK
     torch.manual_seed(learning.seed)
-    student, batches = recipe.student(stage, teacher, entries), Batches(entries, f"{learning.seed} {stage.method}")
+    student = recipe.student(stage, teacher, entries)
+    batches = Batches(entries, learning.batch, f"{learning.seed} {stage.method}")
     plan = Plan(
         title=f"Training {stage.method}",
         seconds=stage.share * seconds,
         epochs=stage.share * settings.epochs,
         rate=stage.rate,
-        batch=learning.batch,
+        block_size=student.config.block_size,
         seed=learning.seed,
         state=work / f"{stage.method}.safetensors",
     )
@@ -182,7 +185,7 @@ def _train_stage(
         write(work / "trial", {})
         return recipe.measure(stage, teacher, work / "trial", held_out)
 
-    history = fit(student, batches, measure, plan, processes, teacher.pointwise.dtype)
+    history = fit(student, batches, teacher, measure, plan, processes)
     if processes.is_main:
         training = {
             "foredraft": version("foredraft"),

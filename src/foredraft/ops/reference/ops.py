@@ -1,6 +1,8 @@
 """The operations in plain, differentiable PyTorch, over any view of the keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from foredraft.ops.dtype import DType, Tensor
 from foredraft.ops.protocol import PLAIN_ATTENTION, Activation, AttentionOptions, DeltaRule, Norm, Routing
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.F32: torch.float32}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def to_torch(floats: Tensor) -> torch.Tensor:
@@ -47,11 +50,12 @@ class Pointwise:
     def __init__(self, dtype: torch.dtype = torch.float32, *, fused: bool = False) -> None:
         """Fusing needs a compiler, and takes about half a minute when each function is first used."""
         self.dtype = dtype
-        self._rms_norm, self._apply_rope, self.gate = _rms_norm, _apply_rope, _gate
-        if fused:
-            self._rms_norm = torch.compile(_rms_norm, dynamic=True)
-            self._apply_rope = torch.compile(_apply_rope, dynamic=True)
-            self.gate = torch.compile(_gate, dynamic=True)
+        self._fused = fused
+        self._rms_norm, self._apply_rope, self.gate = self.fuse(_rms_norm), self.fuse(_apply_rope), self.fuse(_gate)
+
+    def fuse(self, function: _Function) -> _Function:
+        """The function with its arithmetic compiled into few kernels, if this instance fuses."""
+        return cast(_Function, _compiled(function)) if self._fused else function
 
     def rms_norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         return x if norm is None else self._rms_norm(x, torch.as_tensor(norm.weight), norm.eps, self.dtype)
@@ -235,7 +239,7 @@ class TorchOps:
         return shape
 
     def _frequencies(self, values: Sequence[float]) -> torch.Tensor:
-        return torch.tensor(values, device=self._positions.device)
+        return _constant(tuple(values), self._positions.device)
 
     def _kernel(self, kernel: Floats) -> torch.Tensor:
         return torch.from_numpy(kernel).to(self._positions.device)
@@ -251,6 +255,17 @@ class TorchOps:
     def _attend(self, layer: int, queries: torch.Tensor, scale: float, options: AttentionOptions) -> torch.Tensor:
         """From [rows, kv heads, group, head_dim] to [rows, heads * head_dim]."""
         raise NotImplementedError
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
+
+
+@cache
+def _constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """Each upload would wait for the device."""
+    return torch.tensor(values, device=device)
 
 
 def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, dtype: torch.dtype) -> torch.Tensor:

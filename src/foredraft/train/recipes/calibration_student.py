@@ -42,24 +42,22 @@ class CalibrationStudent(torch.nn.Module):
         weights = (weight.to(dtype) for weight in self.weights)
         return dict(zip(_NAMES, _transformed(*weights, transforms=self.transforms.to(dtype)), strict=True))
 
-    def forward(self, states: torch.Tensor, tokens: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        """Returns the corrections [selected, hidden] of the `states` at the slots that `wanted` selects.
+    def forward(self, states: torch.Tensor, tokens: torch.Tensor, is_mask: torch.Tensor) -> torch.Tensor:
+        """Returns the corrections [blocks, size - 1, hidden] of the `states` at the slots after each anchor.
 
-        `tokens` and `wanted` are [anchors, block size]. The tokens are the true ones, since a draft token matters only
-        if all those before it are accepted.
+        `tokens` and `is_mask` are [blocks, size]. The tokens are the true ones, since a draft token matters only if all
+        those before it are accepted. The memory starts again at a block's first mask.
         """
         config, teacher, pointwise = self._config, self._teacher, self._teacher.pointwise
         calibration = load_calibration(TrainableLoader(config.decoder, self.tensors(pointwise.dtype)), config)
         assert calibration
-        by_slot = states.new_zeros(*wanted.shape, config.hidden_size).index_put((wanted,), states).unbind(1)
-        memory, corrections = states.new_zeros(len(wanted), config.calibration_size), []
-        for slot in range(1, wanted.shape[1]):
-            previous = tokens[:, slot - 1]
+        memory, corrections = states.new_zeros(len(tokens), config.calibration_size), []
+        for state, previous, remembers in zip(states.unbind(1), tokens.T, is_mask.T, strict=False):
             ops = TorchOps((), previous, previous, previous, None, pointwise)
-            inputs = torch.cat([by_slot[slot], memory * wanted[:, slot - 1, None]], 1)
+            inputs = torch.cat([state, memory * remembers[:, None]], 1)
             correction, memory = calibrate(ops, calibration, TorchMatrix(teacher.embedding), inputs)
             corrections.append(correction)
-        return torch.stack(corrections, 1)[wanted[:, 1:]]
+        return torch.stack(corrections, 1)
 
 
 def _transformed(*tensors: torch.Tensor, transforms: torch.Tensor) -> tuple[torch.Tensor, ...]:

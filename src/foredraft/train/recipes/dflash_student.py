@@ -10,13 +10,14 @@ from foredraft.drafters.block.dflash.model import extend_context, forward_blocks
 from foredraft.drafters.block.dflash.tensors import block_weights, tensor_shapes
 from foredraft.ops.dtype import Tensor
 from foredraft.ops.reference.ops import TorchMatrix, to_torch
-from foredraft.train.data.batches import AnchoredSample
 from foredraft.train.data.corpus import Entry
+from foredraft.train.data.packing import Batch
+from foredraft.train.recipes.attention import Heads
 from foredraft.train.recipes.attention_prior import attention_prior_loss
 from foredraft.train.recipes.calibration_student import CalibrationStudent
-from foredraft.train.recipes.dense import Attention, BlockOps, ContextOps, context_positions
 from foredraft.train.recipes.labels import Labels
 from foredraft.train.recipes.loaders import TrainableLoader
+from foredraft.train.recipes.packed_ops import BlockOps, ContextOps
 from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.recipes.whitening import fold, inverse, reply_states, whitening
 
@@ -70,66 +71,41 @@ class BlockStudent(torch.nn.Module):
         tensors: dict[str, torch.Tensor] = dict(zip(self._names, self.weights, strict=True))
         return tensors | {"fc.weight": fold(tensors["fc.weight"].to(dtype), self.whitening.to(dtype))}
 
-    def forward(self, batch: Sequence[AnchoredSample], progress: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, batch: Batch, progress: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the loss to minimise, and the token loss alone for reporting."""
-        blocks = sum(len(item.anchors) for item in batch)
-        probs = self.prefix_base ** torch.arange(self.config.block_size - 1.0)
-        shown, with_prior = (
-            torch.multinomial(probs, blocks, replacement=True),
-            self._uses_prior and progress < _PRIOR_SHARE,
-        )
-        loss, attention = self.loss(batch, shown, far=True, with_prior=with_prior)
-        if with_prior:
+        device = self._teacher.device
+        shares = (self.prefix_base ** torch.arange(self.config.block_size - 1.0, device=device)).cumsum(0)
+        shown = (torch.rand(batch.anchors.numel(), 1, device=device) * shares[-1] > shares).sum(1)
+        loss, heads = self.loss(batch, shown)
+        if self._uses_prior and progress < _PRIOR_SHARE:
             weight = _PRIOR_WEIGHT * (1 - progress / _PRIOR_SHARE)
-            return loss + weight * attention_prior_loss(attention, batch, self.config.block_size), loss.detach()
+            return loss + weight * attention_prior_loss(heads, batch), loss.detach()
         return loss, loss.detach()
 
-    def loss(
-        self, batch: Sequence[AnchoredSample], shown: torch.Tensor, *, far: bool = False, with_prior: bool = False
-    ) -> tuple[torch.Tensor, Attention]:
-        """Returns the loss over the mask tokens that lie within their reply, and the attention weights.
+    def loss(self, batch: Batch, shown: torch.Tensor) -> tuple[torch.Tensor, list[Heads]]:
+        """Returns the loss over the mask tokens that lie within their reply, and what each layer attended with.
 
-        `shown` [anchors] is the number of true tokens that each block shows after its anchor.
+        `shown` [blocks] is the number of true tokens that each block shows after its anchor.
         """
-        size = self.config.block_size
-        masks = torch.arange(size) - shown[:, None]  # This is 1 at a block's first mask token.
-
-        labels = Labels(batch, size, self._teacher)
-        counted = (masks > 0) & labels.within
-        tokens = torch.where(masks > 0, self.config.mask_token, labels.tokens)
-        draft_states, attention = self.states(batch, tokens, counted, far=far, with_prior=with_prior)
+        size, device = self.config.block_size, self._teacher.device
+        labels, is_mask = Labels(batch, size, self._teacher), torch.arange(size, device=device) > shown[:, None]
+        states, heads = self.states(batch, torch.where(is_mask, self.config.mask_token, labels.tokens))
         if self.calibration:
-            device, calibrated = self._teacher.device, torch.rand(len(counted), 1) >= _UNCALIBRATED_SHARE
-            corrections = self.calibration(draft_states, labels.tokens.to(device), counted.to(device))
-            draft_states = draft_states + corrections * calibrated.expand_as(counted)[counted, None].to(device)
-        return labels.loss(draft_states, counted), attention
+            calibrated = torch.rand(len(shown), 1, 1, device=device) >= _UNCALIBRATED_SHARE
+            states = states + self.calibration(states, labels.tokens, is_mask) * calibrated
+        return labels.loss(states.flatten(0, 1), (is_mask & labels.within)[:, 1:]), heads
 
-    def states(
-        self,
-        batch: Sequence[AnchoredSample],
-        tokens: torch.Tensor,
-        wanted: torch.Tensor,
-        *,
-        far: bool = False,
-        with_prior: bool = False,
-    ) -> tuple[torch.Tensor, Attention]:
-        """Runs the blocks in `tokens` [anchors, block size], and returns the LM head's input and the attention weights.
-
-        The head's input is [selected, hidden], for the slots that the boolean `wanted` [anchors, block size] selects.
-        `far` is explained at `context_positions`. `with_prior` keeps the attention weights even where a fused kernel
-        would not.
-        """
+    def states(self, batch: Batch, tokens: torch.Tensor) -> tuple[torch.Tensor, list[Heads]]:
+        """Runs the blocks in `tokens` [blocks, size], and returns the LM head's input [blocks, size - 1, hidden]."""
         config, teacher, pointwise = self.config, self._teacher, self._teacher.pointwise
         loader = TrainableLoader(config.decoder, self._published(pointwise.dtype))
         weights = block_weights(loader, config, TorchMatrix(teacher.embedding))
-        states = torch.cat([item.sample.states[: int(item.anchors[-1])] for item in batch])
-        input_embeds = teacher.states_at(states, config.aux_hidden_layers).to(teacher.device, pointwise.dtype)
-        context = ContextOps(config.decoder, context_positions(batch, far), input_embeds, pointwise)
+        input_embeds = teacher.states_at(batch.states, config.aux_hidden_layers)
+        context = ContextOps(config.decoder, batch, input_embeds, pointwise)
         extend_context(context, config, weights)
-        outputs = wanted.flatten().nonzero()[:, 0].to(teacher.device)
-        anchors = [item.anchors for item in batch]
-        ops = BlockOps(config.decoder, context, anchors, tokens.to(teacher.device), outputs, keeps_weights=with_prior)
-        return pointwise.rms_norm(forward_blocks(ops, config, weights), weights.norm), ops.weights
+        ops = BlockOps(config.decoder, context, tokens)
+        states = pointwise.rms_norm(forward_blocks(ops, config, weights), weights.norm)
+        return torch.unflatten(states, 0, (len(tokens), -1)), ops.heads
 
 
 def _fresh(config: BlockConfig, teacher: Teacher) -> dict[str, torch.Tensor]:

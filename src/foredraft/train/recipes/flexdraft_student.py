@@ -22,11 +22,11 @@ from foredraft.models.views import with_views
 from foredraft.models.weights import load_layer
 from foredraft.ops.dtype import Tensor
 from foredraft.ops.reference.ops import TorchMatrix, TorchOps, to_torch
-from foredraft.train.data.batches import AnchoredSample
 from foredraft.train.data.corpus import Entry
-from foredraft.train.recipes.dense import BlockOps, ContextOps, context_positions
+from foredraft.train.data.packing import Batch
 from foredraft.train.recipes.labels import Labels
 from foredraft.train.recipes.loaders import FrozenLoader, TrainableLoader
+from foredraft.train.recipes.packed_ops import BlockOps, ContextOps
 from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.recipes.whitening import fold, inverse, reply_states, whitening
 
@@ -62,7 +62,7 @@ class FlexStudent(torch.nn.Module):
         self._frozen = [load_layer(frozen, index) for index in tuned]
         self._keys_values = [load_keys_values(frozen, index) for index in tuned]
 
-        entering, final = reply_states(teacher, [tuned[0] - 1, tuned[-1]], entries).float()
+        entering, final = reply_states(teacher, [tuned[0] - 1, tuned[-1]], entries).float().cpu()
         common = teacher.by_frequency[:_COMMON_TOKENS]
         final = torch.nn.functional.rms_norm(final, final.shape[1:], teacher.norm.weight.cpu(), teacher.norm.eps)
         spaces = teacher.embedding[common], final, teacher.head[common]
@@ -82,30 +82,22 @@ class FlexStudent(torch.nn.Module):
         tensors = {name: w * scale for name, w, scale in zip(self._names, self.weights, self.scales, strict=True)}
         return tensors | self._calibration(tensors, self.whitenings) if self.config.rank else tensors
 
-    def forward(self, batch: Sequence[AnchoredSample], progress: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, batch: Batch, progress: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the loss, once to minimise and once to report.
 
         Each step draws a random branch length, because the engine also shortens branches when rows are expensive.
         """
         longest = self.config.block_size
         labels = Labels(batch, int(torch.randint(max(2, (longest + 1) // 2), longest + 1, ())), self._teacher)
-        counted = labels.within & (torch.arange(labels.within.shape[1]) > 0)
-        calibration_tokens = labels.tokens.roll(1, 1) if self.config.from_previous else labels.tokens[:, 0]
-        loss = labels.loss(self.states(batch, calibration_tokens, counted, far=True), counted)
+        previous = labels.tokens[:, :-1]
+        states = self.states(batch, previous if self.config.from_previous else previous[:, :1].expand_as(previous))
+        loss = labels.loss(states, labels.within[:, 1:])
         return loss, loss.detach()
 
-    def states(
-        self,
-        batch: Sequence[AnchoredSample],
-        calibration_tokens: torch.Tensor,
-        wanted: torch.Tensor,
-        *,
-        far: bool = False,
-    ) -> torch.Tensor:
-        """Returns the LM head's input [selected, hidden] at the slots that `wanted` [anchors, size] selects.
+    def states(self, batch: Batch, calibration_tokens: torch.Tensor) -> torch.Tensor:
+        """Returns the LM head's input [branches * (size - 1), hidden] at the slots after each branch's anchor.
 
-        A branch's first slot is its anchor. `calibration_tokens` condition the calibration MLP, and are either
-        [anchors] or [anchors, size].
+        `calibration_tokens` [branches, size - 1] condition the calibration MLP at those slots.
         """
         config, teacher, tensors = self.config, self._teacher, self.tensors()
         loader, device = TrainableLoader(self._tuned, tensors), teacher.device
@@ -116,26 +108,18 @@ class FlexStudent(torch.nn.Module):
             norm=teacher.norm,
             embedding=TorchMatrix(teacher.embedding),
         )
-        slots = torch.arange(wanted.shape[1], device=device).expand_as(wanted)
-        outputs = wanted.flatten().nonzero()[:, 0].to(device)
-        ops = BlockOps(self._tuned, self._context(batch, far), [item.anchors for item in batch], slots, outputs)
-        states = Masks(ops, weights, 0).run_alone()
-        calibration_tokens = calibration_tokens.view(len(wanted), -1).expand_as(wanted)[wanted].to(device)
-        rows = TorchOps((), calibration_tokens, outputs, outputs, None, teacher.pointwise)
-        return calibrate(rows, weights, states, None)
+        slots = torch.arange(1 + calibration_tokens.shape[1], device=device).expand(len(calibration_tokens), -1)
+        states = Masks(BlockOps(self._tuned, self._context(batch), slots), weights, 0).run_alone()
+        guides = calibration_tokens.flatten()
+        return calibrate(TorchOps((), guides, guides, guides, None, teacher.pointwise), weights, states, None)
 
     @torch.no_grad()
-    def _context(self, batch: Sequence[AnchoredSample], far: bool) -> ContextOps:
-        """Computes the tuned layers' keys and values for each sample's context from its stored hidden states."""
-        teacher = self._teacher
-        states = [
-            teacher.states_at(item.sample.states[: int(item.anchors[-1])], self.config.aux_hidden_layers)
-            for item in batch
-        ]
-        input_embeds = torch.cat(states).to(teacher.device)
-        ops = ContextOps(self._tuned, context_positions(batch, far), input_embeds, teacher.pointwise)
+    def _context(self, batch: Batch) -> ContextOps:
+        """Computes the tuned layers' keys and values for the lanes from the target's hidden states."""
+        input_embeds = self._teacher.states_at(batch.states, self.config.aux_hidden_layers)
+        ops = ContextOps(self._tuned, batch, input_embeds, self._teacher.pointwise)
         runner = LayerRunner(ops)
-        for index, x in enumerate(input_embeds.chunk(self.config.layers, 1)):
+        for index, x in enumerate(input_embeds.flatten(0, 1).chunk(self.config.layers, 1)):
             layer = self._frozen[index]
             runner.write_kv(layer, index, x.float(), self._keys_values[index], layer.attention_norm)
         return ops

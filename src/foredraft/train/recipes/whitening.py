@@ -19,8 +19,8 @@ def reply_states(teacher: Teacher, layers: Sequence[int], entries: Sequence[Entr
     """Returns hidden states [layers, rows, hidden] from the first replies, enough to estimate their covariance."""
     states, wanted = [], _ROWS_FOR_EACH_DIMENSION * teacher.source.config.hidden_size
     for entry in entries:
-        sample = entry.read()
-        states.append(teacher.states_at(sample.states[sample.reply_start - 1 :], layers))
+        text = teacher.states.prepare([(entry, entry.length - 1)])()
+        states.append(teacher.states_at(text[entry.reply_start - 1 :], layers))
         if sum(map(len, states)) > wanted:
             break
     return torch.stack(torch.cat(states).chunk(len(layers), 1))
@@ -31,11 +31,11 @@ def whitening(rows: torch.Tensor) -> torch.Tensor:
 
     It is (C + 0.1 m I)^(-1/2), where C = rowsᵀ rows / len(rows) and m is the median eigenvalue of C.
     """
-    rows = rows.float().cpu()
+    rows = rows.float()
     values, eigenvectors = torch.linalg.eigh(rows.T @ rows / len(rows))
     middle = values.median().maximum(1e-6 * values[-1]).clamp_min(1e-20)
     scales = (values.clamp_min(0) / middle + _DAMPING).rsqrt() / middle.sqrt()
-    return torch.as_tensor(eigenvectors * scales @ eigenvectors.T)
+    return torch.as_tensor(eigenvectors * scales @ eigenvectors.T).cpu()
 
 
 def inverse(whitenings: torch.Tensor) -> torch.Tensor:
