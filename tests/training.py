@@ -3,7 +3,10 @@
 import os
 from unittest import mock
 
+import torch
+
 from foredraft.cli import run
+from foredraft.train.data.corpus import Corpus, Sample
 
 
 def train_arguments(model, out, *extra, prompts=40):
@@ -21,3 +24,12 @@ def train(model, out, *extra, **sizes):
     with mock.patch.dict(os.environ, FOREDRAFT_CACHE="off"):
         assert run(train_arguments(model, out, *extra, **sizes)) == 0
     return out
+
+
+def random_entries(folder, lengths, width=0):
+    """A corpus of random texts, whose stored hidden states are all -1."""
+    corpus, generator = Corpus(folder), torch.Generator().manual_seed(0)
+    texts = [torch.randint(256, (length,), generator=generator) for length in lengths]
+    states = [torch.full((length - 1, width), -1, dtype=torch.bfloat16) for length in lengths]
+    corpus.add([Sample(number, text, 1, states[number]) for number, text in enumerate(texts)], 0)
+    return corpus.entries

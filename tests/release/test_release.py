@@ -44,6 +44,8 @@ NEW_DEFAULTS |= {
 # One caller's text does not speed up another's request, and the text of a message stays text.
 NEW_DEFAULTS["LLM(lookup_memory=True)"] = "LLM(lookup_memory=False)"
 NEW_DEFAULTS |= {f"LLM.{name}(parse_special=True)": f"LLM.{name}(parse_special=False)" for name in ("chat", "stream")}
+# A training step is as large as before on a CPU, and larger on a GPU.
+NEW_DEFAULTS["train --batch: value, default 384"] = "train --batch: value, default None"
 # Without --prompts, the model now writes its own.
 NEW_DEFAULTS["train requires ['--model', '--out', '--prompts']"] = "train requires ['--model', '--out']"
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from engines import greedy, outcome
@@ -69,9 +70,9 @@ def test_data_from_prompt_files_needs_those_files(target, trained, tmp_path, cap
 
 
 def test_the_warning_names_the_time_that_would_do():
-    """A drafter of 7.5M weights reached 177,000 blocks in 6 minutes at 220 GFLOP/s."""
-    assert "--time 8m" in verdict.time_warning(180, 7_500_000, 220e9)
-    assert verdict.time_warning(8 * 60, 7_500_000, 220e9) is None
+    """Three quarters of the time train at 586 blocks a second."""
+    assert "--time 8m" in verdict.time_warning(180, 79_000)
+    assert verdict.time_warning(8 * 60, 211_000) is None
 
 
 def test_a_short_run_is_warned_before_it_generates(target, tmp_path, capsys):
@@ -84,18 +85,27 @@ def test_auto_chooses_a_drafter_only_if_it_helped(target, trained, tmp_path, mon
     out, timed = shutil.copytree(trained, tmp_path / "out"), []
     register(out)  # An earlier verdict must not stand, nor make the drafter its own baseline.
 
-    def speedup(settings, draft, prompts):
-        timed.append(default_drafter(target, draft=draft))
-        return after if draft else 1.2
+    def time(config, prompts, max_tokens, time=verdict._time):
+        timed.append(timing := time(config, prompts, max_tokens))
+        return replace(timing, speedup=after if config.draft else 1.2)
 
-    monkeypatch.setattr(verdict, "_speedup", speedup)
+    monkeypatch.setattr(verdict, "_time", time)
     options = ["--method", "d2sd", "--epochs", 8, "--learning-rate", 0.004]
     assert run(train_arguments(target, out, *options, prompts=80)) == 0
     said = capsys.readouterr().out
-    assert timed == [None, str(out)]
-    assert f"{after:.2f}x plain's speed with this drafter, and 1.20x without" in said
+    assert [timing.drafter for timing in timed] == [None, str(out)]
+    assert f"{after:.2f}x plain's speed with this drafter, and at 1.20x with lookup alone" in said
+    assert "on 8 of the held-out replies" in said
+    assert "for 6 held-out replies of up to 40 tokens, one at a time, on cpu" in said
     assert ("Use it with" in said, "does not help" in said) == (helps, not helps)
     assert default_drafter(target) == (str(out) if helps else None)
+
+
+def test_the_verdict_names_the_drafter_that_auto_had(target, trained, tmp_path, capsys):
+    register(rival := shutil.copytree(trained, tmp_path / "rival", ignore=shutil.ignore_patterns("work")))
+    options = ["--data", trained / "work/data", "--epochs", 0.1]
+    assert run(train_arguments(target, tmp_path / "out", *options, prompts=80)) == 0
+    assert f"x with its default drafter, {rival}." in capsys.readouterr().out
 
 
 def test_a_registered_drafter_serves_only_its_own_weights_and_methods(target, trained, tmp_path, cache, caplog):

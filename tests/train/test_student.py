@@ -20,7 +20,6 @@ from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.data.corpus import Corpus
-from foredraft.train.data.repetition import loop_start
 from foredraft.train.export import write_checkpoint
 from foredraft.train.recipes import attention, labels, sampled_softmax
 from foredraft.train.recipes.attention_prior import _assigned_keys
@@ -210,11 +209,3 @@ def test_a_replay_takes_the_engines_steps(target, trained, entries, method):
         played, run = played + count.steps, run + result.stats.steps
     assert played == pytest.approx(run, rel=0.02)  # the stored states are rounded, and the engine's last blocks shrink
     assert played < 0.9 * sum(entry.reply_length for entry in entries[:8])
-
-
-def test_loops():
-    fresh = list(range(100))
-    assert loop_start(fresh) is None
-    assert loop_start(fresh + fresh[20:40]) is None  # a quotation
-    assert loop_start(fresh + [7, 8, 200] * 9) == 103
-    assert loop_start(fresh + fresh[40:]) == 100

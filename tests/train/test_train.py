@@ -193,7 +193,7 @@ def test_where_replies_are_found(tmp_path, record, expected):
     assert read_examples(tmp_path / "a.jsonl") == [expected]
 
 
-@pytest.mark.parametrize("limit", [("--disk", 0.0003), ("--time", "0.001s")], ids=str)
+@pytest.mark.parametrize("limit", [("--disk", 0.00001), ("--time", "0.001s")], ids=str)
 def test_a_limit_ends_generation_early(target, tmp_path, limit):
     out = train(target, tmp_path / "out", "--epochs", 0.2, *limit, prompts=600)
     assert 1 < record(out)["training"]["replies"] < 150
@@ -253,8 +253,8 @@ def test_a_folder_is_resumed_only_as_it_was_begun(target, stranger, unbroken, tm
     assert same_weights(train(stranger, out, *SHORT), unbroken)
     os.truncate(out / "model.safetensors", 999)
     assert "model.safetensors is damaged" in error(stranger, out)
-    (out / "work/run.json").write_text('{"format": 2}')
-    assert "format 2" in error(stranger, out)
+    (out / "work/run.json").write_text('{"format": 3}')
+    assert "format 3" in error(stranger, out)
 
 
 def test_durations():

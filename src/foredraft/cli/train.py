@@ -45,14 +45,14 @@ def train(
     max_tokens: Annotated[int, _data("Most tokens in a reply.")] = 256,
     max_context: Annotated[int, _data("Most tokens in a prompt and its reply. Longer prompts are left out.")] = 1280,
     regenerate: Annotated[bool, _data("Ignore the replies that the files bring.", "--regenerate")] = False,
-    quantize: Annotated[str | None, _data("int8 or int4 answers faster, with the target in so many bits.")] = None,
+    quantize: Annotated[str | None, _data("Run the target in int8 or int4. Default: if a GPU needs it.")] = None,
     chat_template_kwargs: Annotated[str | None, _data("The template's variables.", metavar="JSON")] = None,
     init: Annotated[str | None, _drafter("Start from this drafter: a folder, a hub name or 'bundled'.")] = None,
-    layers: Annotated[int | None, _drafter("Default: 2, or for flexdraft the target's last 4.")] = None,
-    mlp_size: Annotated[int | None, _drafter("Default: 4/3 of the model's width; for flexdraft, 512.")] = None,
-    block_size: Annotated[int | None, _drafter("One more than the tokens in a draft. Default: 6.")] = None,
+    layers: Annotated[int | None, _drafter("Default: 2, or 4 for flexdraft; on a GPU up to 5, or 10.")] = None,
+    mlp_size: Annotated[int | None, _drafter("Default: by the model's width; for flexdraft, 512.")] = None,
+    block_size: Annotated[int | None, _drafter("The tokens in a draft, plus 1. Default: 6; on a GPU up to 16.")] = None,
     calibration: Annotated[str | None, _drafter("By the previous token, or none; flexdraft: or by the bonus.")] = None,
-    batch: Annotated[int, _drafter("Blocks in a step, for each process.")] = 384,
+    batch: Annotated[int | None, _drafter("Blocks in a process's step. Default: 384, or what fills a GPU.")] = None,
     learning_rate: Annotated[float | None, _drafter("The peak. Default: by the model's width.")] = None,
     bits: Annotated[int, _drafter("16, which other engines read too, or 8.")] = 16,
     seed: Annotated[int, _drafter("For the first weights and the order of the data.")] = 0,
@@ -99,29 +99,31 @@ def train(
 
     display = _Display()
     try:
-        histories = pipeline.train(settings, display)
+        trained = pipeline.train(settings, display)
     finally:
         display.close()
-    if histories:
-        for name, history in histories.items():
-            speed, minutes = history.tokens_per_step[-1].value, history.seconds / 60
-            print(f"{name}: {speed:.2f} tokens per step on held-out prompts, after {minutes:.1f} minutes of training")
+    if trained:
+        for name, history in trained.histories.items():
+            print(
+                f"{name}: {history.tokens_per_step[-1].value:.2f} tokens per step on {trained.held_out[name]} of the "
+                f"held-out replies, after {history.seconds / 60:.1f} minutes of training"
+            )
         notify(f"The curves are in {out / pipeline.CURVES}. Only resuming needs {out / WORK}.")
-        _report_verdict(settings)
+        _report_verdict(settings, trained.quantize)
 
 
-def _report_verdict(settings: TrainSettings) -> None:
+def _report_verdict(settings: TrainSettings, quantize: str | None) -> None:
     from foredraft.train.verdict import judge
 
     flags = ["--model", settings.model, "--method", settings.learning.method, "--draft", str(settings.out)]
     notify("Timing auto with and without the new drafter.")
     try:
-        verdict = judge(settings)
+        verdict = judge(settings, quantize)
     except ForedraftError as error:
         notify(f"The drafter is complete, but could not be timed. {error}")
         print(printable(f"Try it with: {shlex.join(flags)}"))
         return
-    print(f"auto decodes at {verdict.after:.2f}x plain's speed with this drafter, and {verdict.before:.2f}x without.")
+    print(printable(verdict.describe()))
     if verdict.helps:
         print("It helps" + (", so auto now chooses it for this model." if verdict.registered else "."))
         print(printable(f"Use it with: {shlex.join(flags)}"))

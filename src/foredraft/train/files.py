@@ -15,7 +15,12 @@ from foredraft.data.files import replacing, write_bytes, write_error
 from foredraft.errors import ForedraftError
 
 FORMAT = 1
-"""The format version of the training data and of a run's saved state."""
+"""The format version of a stage's history and of the model's own prompts."""
+FOLDER_FORMAT = 2
+"""The format version of a run's folder and of its training data.
+
+In format 1, every shard has hidden states, and a drafter never has the papers' layout.
+"""
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
@@ -30,11 +35,16 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_bytes(path, json.dumps(content, indent=1).encode() + b"\n")
 
 
-def check_format(path: Path) -> dict[str, Any]:
+def check_format(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     """Returns the JSON object in `path`, after checking that this release can read its format version."""
-    if (found := (content := read_json(path)).get("format")) != FORMAT:
-        raise ForedraftError(f"{path} is in format {found!r}, and this release reads {FORMAT}; upgrade foredraft.")
+    if (found := (content := read_json(path)).get("format")) not in range(1, newest + 1):
+        raise ForedraftError(f"{path} is in format {found!r}, and this release reads {newest}; upgrade foredraft.")
     return content
+
+
+def recorded_settings(path: Path) -> Mapping[str, Any] | None:
+    """Returns the settings that `agree` has recorded in `path`, or None if the folder is new."""
+    return section(check_format(path, FOLDER_FORMAT), "settings") if path.exists() else None
 
 
 def agree(path: Path, settings: Mapping[str, Any], remedy: str, **first: Any) -> dict[str, Any]:
@@ -43,8 +53,8 @@ def agree(path: Path, settings: Mapping[str, Any], remedy: str, **first: Any) ->
     The values in `first` are stored with a new record, and are not compared later.
     """
     if not path.exists():
-        write_json(path, {"format": FORMAT, "settings": settings, **first})
-    record = check_format(path)
+        write_json(path, {"format": FOLDER_FORMAT, "settings": settings, **first})
+    record = check_format(path, FOLDER_FORMAT)
     for key, value in settings.items():
         if (earlier := section(record, "settings").get(key)) != value:
             raise ForedraftError(f"{path.parent} was begun with {key} = {earlier!r}, not {value!r}; {remedy}.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 
 import numpy as np
+import torch
 
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable, pages_for
@@ -17,9 +18,12 @@ from foredraft.drafters.grow.drafter import Batch, ModelDrafter
 from foredraft.drafters.grow.sequences import Sequences, Verified
 from foredraft.engine.budget import StepBudget
 from foredraft.methods import Method, MethodSettings, choose_method
+from foredraft.ops.arrays import Array
 from foredraft.ops.protocol import Backend
-from foredraft.ops.row_arrays import padded_lists, to_arrays
+from foredraft.ops.row_arrays import RowArrays, padded_lists, to_arrays
 from foredraft.ops.rows import Rows
+from foredraft.ops.tree import Tree
+from foredraft.ops.verification import Review
 from foredraft.train.data.corpus import Entry, Sample
 from foredraft.train.data.generate import sampler_for
 
@@ -51,7 +55,7 @@ def total(counts: Mapping[int, StepCounts]) -> StepCounts:
 
 
 def affordable(held_out: Sequence[Entry], parameters: int) -> list[Entry]:
-    """Returns the first of the replies, as many as a drafter of so many weights is measured on in about a minute."""
+    """Returns the first of the replies, as many as a CPU measures a drafter of so many weights on in a minute."""
     tokens = accumulate(entry.reply_length for entry in held_out)
     return list(held_out[: max(_FEWEST_REPLIES, sum(each * parameters <= _MOST_WORK for each in tokens))])
 
@@ -76,7 +80,7 @@ def replay(
 ) -> dict[int, StepCounts]:
     """Replays the samples to the drafter, `BATCH` at a time, and returns the counts by sample number.
 
-    The samples must hold the hidden states of exactly the layers that the drafter reads. It must run on the host.
+    The samples must hold the hidden states of exactly the layers that the drafter reads.
     """
     pool, waiting, free_seats = PagePool(pages), iter(samples), list(range(1, 1 + BATCH))
     active: dict[Context, Sample] = {}
@@ -115,16 +119,22 @@ def _step(
     """Drafts, and verifies against what is left of each reply. Returns the new tokens and the draft tokens' number."""
     if not (contexts := list(left)):
         return []
-    sequences, ops = Sequences.of(contexts, method.max_depth), drafter.backend.verification
-    batch = Batch(contexts, len(contexts), contexts, method.max_depth, method.max_rows)
+    backend, sequences, rows = drafter.backend, Sequences.of(contexts, method.max_depth), method.max_rows
+    batch = Batch(contexts, len(contexts), contexts, method.max_depth, rows)
     grown = drafter.grow(batch, sequences, {}, StepBudget())
     assert grown, "Drafting is free, so it always pays."
-    tree, limits = grown.tree.read(), sequences.row_limits(drafter.backend.arrays, method.max_rows)
-    selection = ops.select(tree, sequences.last_tokens, limits, method.max_rows, len(contexts) * method.max_rows)
+
+    def verify(tree: Tree, sequences: Sequences, ahead: Array) -> tuple[tuple[Array, Array, Review]]:
+        ops, limits = backend.verification, sequences.row_limits(backend.arrays, rows)
+        selection = ops.select(tree, sequences.last_tokens, limits, rows, sequences.count * rows)
+        _, _, tokens, _ = ops.accept(selection, ahead[selection.requests, selection.depths])
+        return ((tokens, selection.sizes[:, 0], ops.review(tree, tokens)),)
+
     ahead = padded_lists([own[: 1 + method.max_depth] for own in left.values()], -1, 1 + method.max_depth)
-    _, _, tokens, _ = ops.accept(selection, ahead[selection.requests, selection.depths])
-    drafter.review(ops.review(tree, tokens), grown.order)
-    return list(zip(contexts, (own[own >= 0].tolist() for own in tokens), selection.sizes[:, 0].tolist(), strict=True))
+    [outcome] = backend.launch(verify, grown.tree, sequences, ahead, capture=False)
+    tokens, drafted, review = outcome.read()
+    drafter.review(review, grown.order)
+    return list(zip(contexts, (own[own >= 0].tolist() for own in tokens), drafted.tolist(), strict=True))
 
 
 def _commit(drafter: ModelDrafter, new_tokens: Mapping[Context, list[int]], samples: Mapping[Context, Sample]) -> None:
@@ -135,7 +145,13 @@ def _commit(drafter: ModelDrafter, new_tokens: Mapping[Context, list[int]], samp
         context.tokens += tokens
         rows.add_sequence(context.table.pages, tokens, start)
         rows.want_logits()
-        states.append(samples[context].states[start : start + len(tokens)].float().numpy())
+        states.append(samples[context].states[start : start + len(tokens)])
+    backend = drafter.backend
+
+    def absorb(arrays: RowArrays, seats: Array) -> tuple[()]:
+        joined = torch.cat(states).to(backend.device, torch.float32)
+        embeds = joined.numpy() if backend.arrays.on_host else joined
+        return drafter.absorb(Verified(arrays._replace(input_embeds=embeds), seats))
+
     if states:
-        arrays = to_arrays(rows)._replace(input_embeds=np.concatenate(states))
-        drafter.absorb(Verified(arrays, np.array([context.seat for context in new_tokens])))
+        backend.launch(absorb, to_arrays(rows), np.array([context.seat for context in new_tokens]), capture=False)

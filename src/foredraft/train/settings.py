@@ -13,6 +13,8 @@ from foredraft.params import MAX_DRAFT_TOKENS, check_int, check_quantize
 TRAINABLE = ("dflash", "d2sd", "flexdraft")
 WORK = "work"
 """The folder inside --out that only resuming needs."""
+GENERATION_SHARE = 0.25
+"""Generating replies may take at most this share of --time."""
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -39,8 +41,8 @@ class GenerationSettings:
 class LearningSettings:
     """What is trained and how. With the training data, these decide the drafter.
 
-    None stands for the method's default, or for the value in the drafter that `init` names. The field names are stored
-    in run.json and in a drafter's config.json.
+    None stands for the method's default on a CPU, or for the value in the drafter that `init` names. `sizing` fills in
+    the batch, and larger shapes on a GPU. The field names are stored in run.json and in a drafter's config.json.
     """
 
     method: str
@@ -49,10 +51,12 @@ class LearningSettings:
     mlp_size: int | None
     block_size: int | None
     calibration: str | None
-    batch: int
+    batch: int | None
     learning_rate: float | None
     bits: int
     seed: int
+    papers_layout: bool | None = None
+    """Whether a new block drafter has the DFlash paper's five taps, and the target's own heads and MLP width."""
 
     def __post_init__(self) -> None:
         if self.method not in TRAINABLE:
@@ -69,7 +73,8 @@ class LearningSettings:
         choices = ("previous", "bonus" if self.method == "flexdraft" else "none")
         if self.calibration not in (None, *choices):
             raise ForedraftError(f"With --method {self.method}, --calibration takes {' or '.join(choices)}.")
-        check_int("--batch", self.batch, 1, 2**16)
+        if self.batch is not None:
+            check_int("--batch", self.batch, 1, 2**16)
         check_int("--seed", self.seed, 0, 2**30)
         if self.learning_rate is not None:
             _check_positive("--learning-rate", self.learning_rate)
@@ -110,6 +115,11 @@ class TrainSettings:
     @property
     def data_folder(self) -> Path:
         return self.data or self.out / WORK / "data"
+
+    @property
+    def run_record(self) -> Path:
+        """The file that holds the settings with which the run was begun."""
+        return self.out / WORK / "run.json"
 
 
 def parse_duration(text: str) -> float:

@@ -16,7 +16,7 @@ from foredraft.runtime.footprint import Limits, Planned
 from foredraft.runtime.plan import plan_memory
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.examples import Encoder, Example
-from foredraft.train.data.generate import BATCH, generate_replies
+from foredraft.train.data.generate import CPU_BATCH, generate_replies, recording_engine
 from foredraft.train.replay import StepCounts, pages_needed, replay, total
 
 CountsBySample = dict[int, StepCounts]
@@ -38,13 +38,11 @@ class Replies:
         self.target, self.backend = target, CpuBackend(usable_cores())
         self._layers, self._temperature = list(aux_hidden_layers), temperature
         planned = Planned(target, self.backend, quantize=None)
-        memory = plan_memory(planned, Limits(max_batch=BATCH, max_context=None, cache_tokens=None))
-        pages, context = memory.pages, memory.max_context
-        encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=context)
+        memory = plan_memory(planned, Limits(max_batch=CPU_BATCH, max_context=None, cache_tokens=None))
+        encode = Encoder(tokenizer=tokenizer, max_tokens=max_tokens, max_context=memory.max_context)
         encoded = filter(None, (encode(number, Example(each.opening(), None)) for number, each in enumerate(prompts)))
-        stops = tokenizer.end_tokens(target.config)
-        decoder = planned.decoder(pages, aux_hidden_layers, memory.transient)
-        replies = generate_replies(decoder, pages, tokenizer, stops, encoded, temperature=temperature)
+        engine = recording_engine(planned, memory, aux_hidden_layers)
+        replies = generate_replies(engine, tokenizer, encoded, temperature=temperature)
         self._samples = sorted((sample for sample in replies if not sample.looped), key=lambda sample: sample.number)
         self.pages = pages_needed(max((len(sample.tokens) for sample in self._samples), default=0))
         self._categories = defaultdict(list)

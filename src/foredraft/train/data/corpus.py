@@ -1,12 +1,13 @@
-"""The training data on disk: prompts with their replies, and the target's hidden states at every token.
+"""The training data on disk: prompts with their replies, and for some or all of them the target's hidden states.
 
-The corpus is a folder of safetensors shards, each written atomically. Memory holds only a small `Entry` for each
-sample.
+The corpus is a folder of safetensors shards, each written atomically. Memory holds a small `Entry` for each sample,
+and 4 bytes for each token once its shard has been read. Hidden states stay on disk.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from foredraft.errors import ForedraftError
 from foredraft.train.data.examples import is_held_out
 from foredraft.train.files import write_tensors
 
+TOKEN_BYTES = 4
 _SHARD_PREFIX = "shard-"
 
 
@@ -30,16 +32,38 @@ class Sample:
     """[tokens]: the prompt, and from `reply_start` on the reply."""
     reply_start: int
     states: torch.Tensor
-    """The hidden states, as bf16 [tokens - 1, layers * hidden]. The target never runs on a reply's last token."""
+    """The hidden states, as bf16 [tokens - 1, layers * hidden]. The target never runs on a reply's last token.
+
+    The width is 0 if no states were recorded.
+    """
     looped: bool = False
     """True if the reply was cut where it fell into a loop. This field is not stored."""
+
+    @property
+    def nbytes(self) -> int:
+        """The space that it takes in a shard."""
+        return TOKEN_BYTES * len(self.tokens) + self.states.nbytes
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One file of the corpus. It holds the hidden states of all its samples, or of none."""
+
+    path: Path
+    has_states: bool
+
+    @cached_property
+    def tokens(self) -> torch.Tensor:
+        """The tokens of all its samples, end to end."""
+        with _open(self.path) as file:
+            return torch.as_tensor(file.get_tensor("tokens")).clone()
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
     """The location of a sample. `first_token` and `first_state` are its offsets in the tensors of its shard."""
 
-    shard: Path
+    shard: Shard
     number: int
     reply_start: int
     length: int
@@ -51,19 +75,15 @@ class Entry:
         return self.length - self.reply_start
 
     def tokens(self) -> torch.Tensor:
-        with _open(self.shard) as shard:
-            return self._tokens(shard)
+        return self.shard.tokens[self.first_token : self.first_token + self.length].long()
 
     def states(self, length: int) -> torch.Tensor:
         """Reads the stored hidden states of the first `length` tokens, as bf16 [length, layers * hidden]."""
-        with _open(self.shard) as shard:
-            return torch.as_tensor(shard.get_slice("states")[self.first_state : self.first_state + length]).clone()
+        with _open(self.shard.path) as file:
+            return torch.as_tensor(file.get_slice("states")[self.first_state : self.first_state + length]).clone()
 
     def read(self) -> Sample:
         return Sample(self.number, self.tokens(), self.reply_start, self.states(self.length - 1))
-
-    def _tokens(self, shard: Any) -> torch.Tensor:
-        return torch.as_tensor(shard.get_slice("tokens")[self.first_token : self.first_token + self.length]).long()
 
 
 class Corpus:
@@ -91,18 +111,19 @@ class Corpus:
         tensors = {
             "samples": torch.tensor([(sample.number, sample.reply_start, len(sample.tokens)) for sample in samples]),
             "tokens": torch.cat([sample.tokens for sample in samples]).int(),
-            "states": torch.cat([sample.states for sample in samples]),
         }
+        if samples[0].states.shape[1]:
+            tensors["states"] = torch.cat([sample.states for sample in samples])
         write_tensors(path, tensors, {"seconds": str(seconds)})
         self._index(path)
 
     def _index(self, path: Path) -> None:
-        with _open(path) as shard:
-            self.seconds += float(shard.metadata()["seconds"])
+        with _open(path) as file:
+            self.seconds += float(file.metadata()["seconds"])
             self.nbytes += path.stat().st_size
-            first = 0
-            for before, (number, reply_start, length) in enumerate(shard.get_tensor("samples").tolist()):
-                self.entries.append(Entry(path, number, reply_start, length, first, first - before))
+            shard, first = Shard(path, "states" in file.keys()), 0  # noqa: SIM118
+            for before, (number, reply_start, length) in enumerate(file.get_tensor("samples").tolist()):
+                self.entries.append(Entry(shard, number, reply_start, length, first, first - before))
                 first += length
 
 
@@ -110,7 +131,7 @@ class Corpus:
 def _open(path: Path) -> Iterator[Any]:
     """Opens a shard for a single read. Pages read through an open file would stay in memory until it is closed."""
     try:
-        with safe_open(path, framework="pt") as shard:
-            yield shard
+        with safe_open(path, framework="pt") as file:
+            yield file
     except (SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
         raise ForedraftError(f"{path} is damaged or missing; delete it and run the same command again.") from error

@@ -1,4 +1,4 @@
-"""The target's hidden states for a batch of texts, and the source that reads them from the corpus."""
+"""The target's hidden states for a batch of texts, and the sources that read them from the corpus."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -37,3 +37,22 @@ class StoredStates:
             with torch.cuda.device(self._device):  # A new thread would otherwise start a context on the first GPU.
                 states = states.pin_memory()
         return lambda: states.to(self._device, non_blocking=True)
+
+
+class PartlyStoredStates:
+    """Reads the hidden states that the shards have, and takes the others from a source with the same layers."""
+
+    def __init__(self, stored: TargetStates, others: TargetStates) -> None:
+        self.layers = stored.layers
+        self._sources = {True: stored, False: others}
+
+    def prepare(self, texts: Sequence[Text]) -> Callable[[], torch.Tensor]:
+        kinds = [entry.shard.has_states for entry, _ in texts]
+        groups = {kind: [text for text, own in zip(texts, kinds, strict=True) if own == kind] for kind in set(kinds)}
+        prepared = {kind: self._sources[kind].prepare(group) for kind, group in groups.items()}
+
+        def run() -> torch.Tensor:
+            parts = {kind: iter(prepared[kind]().split([length for _, length in groups[kind]])) for kind in groups}
+            return torch.cat([next(parts[kind]) for kind in kinds])
+
+        return run

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -14,10 +14,12 @@ from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.models.spec import ModelSpec
+from foredraft.ops.protocol import Backend
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry, Sample
 from foredraft.train.recipes.teacher import Teacher
 from foredraft.train.settings import LearningSettings
+from foredraft.train.sizing import DrafterSize
 
 TUNING_RATE = 0.4
 """A drafter that starts from trained weights gets this fraction of a new drafter's learning rate."""
@@ -56,21 +58,16 @@ def open_init(kind: type[_Trained], name: str, target: ModelSource, tokenizer: T
 
 
 def read_samples(entries: Sequence[Entry], teacher: Teacher, aux_hidden_layers: Sequence[int]) -> Iterator[Sample]:
-    """Reads the entries' samples from disk, keeping only the hidden states of the given layers."""
-    return (
-        replace(sample, states=teacher.states_at(sample.states, aux_hidden_layers))
-        for sample in map(Entry.read, entries)
-    )
+    """Yields the entries' samples, with the hidden states of the given layers on the training device."""
+    for entry in entries:
+        states = teacher.states.prepare([(entry, entry.length - 1)])()
+        yield Sample(entry.number, entry.tokens(), entry.reply_start, teacher.states_at(states, aux_hidden_layers))
 
 
-class Recipe(Protocol):
+class Recipe(DrafterSize, Protocol):
     """The part of training that differs between methods."""
 
     stages: list[Stage]
-    layers: list[int]
-    """The target's layers whose hidden states the corpus must hold. They include the last layer, for the loss."""
-    parameters: int
-    """The number of weights in one drafter."""
 
     def student(self, stage: Stage, teacher: Teacher, entries: Sequence[Entry]) -> Any:
         """Builds the module that `trainer.loop.fit` trains. Its `tensors()` returns the checkpoint's tensors."""
@@ -78,5 +75,7 @@ class Recipe(Protocol):
     def config(self, student: Any) -> Json:
         """Returns the contents of the drafter's config.json."""
 
-    def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
+    def measure(
+        self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry], backend: Backend
+    ) -> float:
         """Returns the tokens per step on `entries` of the stage's drafter, as it has been exported to `folder`."""

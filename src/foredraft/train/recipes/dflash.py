@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import SECOND
 from foredraft.drafters.block.dflash.checkpoint import BlockSource
@@ -20,8 +18,8 @@ from foredraft.drafters.block.dflash.tensors import tensor_shapes
 from foredraft.drafters.block.dflash.weights import load_block_model
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource
-from foredraft.models.spec import ModelSpec
-from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.models.spec import MLP, MLPBesideMoE, ModelSpec, MoE
+from foredraft.ops.protocol import Backend
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry
 from foredraft.train.recipes.base import TUNING_RATE, Stage, learning_rate, open_init, read_samples
@@ -38,6 +36,7 @@ _PREFIX_BASE = 0.7
 _RATE = 1.2e-3
 _ROPE_THETA = 1e5
 _FEWEST_HEADS = 12
+_PAPERS_TAPS = 5
 
 
 class BlockRecipe:
@@ -45,18 +44,19 @@ class BlockRecipe:
         self._tokenizer = tokenizer
         self._init = None if learning.init is None else _open_init(learning.init, target, tokenizer)
         config = target.config
-        self._json = dict(
-            self._init.files.json if self._init else _new_config(config, learning.layers or _LAYERS, learning.mlp_size)
-        )
+        self._json = dict(self._init.files.json if self._init else _new_config(config, learning))
         self._json["block_size"] = learning.block_size or (self._init.config.block_size if self._init else _BLOCK_SIZE)
         self._json["dflash_config"] = {
             k: v for k, v in self._json.get("dflash_config", {}).items() if k != "block_size"
         }
         if learning.calibration == "previous":
-            self._json["dflash_config"].setdefault("calibration_size", self._json["intermediate_size"])
+            # The head runs once for each position of a draft, so the paper's wide MLP is no size for it.
+            width = _narrow_mlp_size(config) if learning.papers_layout else self._json["intermediate_size"]
+            self._json["dflash_config"].setdefault("calibration_size", min(width, self._json["intermediate_size"]))
         elif learning.calibration == "none":
             self._json["dflash_config"].pop("calibration_size", None)
         block = parse_block_config(self._json)
+        self.block_size = block.block_size
         self.layers = sorted({*block.aux_hidden_layers, len(config.layers) - 1})
         self.parameters = sum(map(math.prod, tensor_shapes(block).values()))
 
@@ -89,11 +89,12 @@ class BlockRecipe:
         dflash = {key: value for key, value in self._json["dflash_config"].items() if key not in marks}
         return self._json | {"dflash_config": dflash | marks if student.prefix_base else dflash}
 
-    def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
+    def measure(
+        self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry], backend: Backend
+    ) -> float:
         """Measures as the papers do: one chain over the whole block, and for `d2sd` four branches as well."""
         sources = [_open(each) for each in ([folder] if stage is self.stages[0] else [self.stages[0].folder, folder])]
-        config, backend = sources[0].config, CpuBackend(torch.get_num_threads())
-        pages = pages_needed(max(entry.length for entry in entries))
+        config, pages = sources[0].config, pages_needed(max(entry.length for entry in entries))
         models = [load_block_model(source, teacher.source, None, backend, pages, quantize="int8") for source in sources]
         method = papers_form(stage.method, config.block_size)
         drafter = make_drafter(method, teacher.source.config.vocab_size, models)
@@ -102,15 +103,22 @@ class BlockRecipe:
         ).tokens_per_step
 
 
-def _new_config(target: ModelSpec, layers: int, mlp_size: int | None) -> Json:
+def _new_config(target: ModelSpec, learning: LearningSettings) -> Json:
     """Returns the config.json of a new drafter, without its block size and with a placeholder for its mask token.
 
-    A mask token sees the text only through attention, so there are many heads, each with its own keys and values. The
+    The paper's layers have the shape of the target's, and its taps are evenly spaced. A smaller budget does better with
+    many heads that each have their own keys and values, since a mask token sees the text only through attention. The
     hidden states of an early target layer say which token is where, and those of the late layers say what the target
     expects next.
     """
-    last, heads = len(target.layers) - 1, max(_FEWEST_HEADS, target.attentions[0].heads)
-    aux_hidden_layers = sorted({min(1, last), last // 2, last * 4 // 5, last})
+    last, attention, layers = len(target.layers) - 1, target.attentions[0], learning.layers or _LAYERS
+    if learning.papers_layout:
+        heads, kv_heads, mlp_size = attention.heads, attention.kv_heads, _active_mlp_size(target.layers[last].ffn)
+        taps = [round(1 + index * (last - 3) / (_PAPERS_TAPS - 1)) for index in range(_PAPERS_TAPS)]
+    else:
+        heads = kv_heads = max(_FEWEST_HEADS, attention.heads)
+        mlp_size, taps = _narrow_mlp_size(target), [1, last // 2, last * 4 // 5, last]
+    aux_hidden_layers = sorted({min(max(tap, 0), last) for tap in taps})
     return {
         "architectures": [ARCHITECTURE],
         "model_type": "qwen3",
@@ -118,11 +126,11 @@ def _new_config(target: ModelSpec, layers: int, mlp_size: int | None) -> Json:
         "dflash_config": {"mask_token_id": 0, "target_layer_ids": aux_hidden_layers},
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
-        "intermediate_size": mlp_size or -(-target.hidden_size // 48) * 64,
+        "intermediate_size": learning.mlp_size or mlp_size,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": heads,
-        "head_dim": target.attentions[0].head_dim,
+        "num_key_value_heads": kv_heads,
+        "head_dim": attention.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "rope_theta": _ROPE_THETA,
@@ -134,6 +142,20 @@ def _new_config(target: ModelSpec, layers: int, mlp_size: int | None) -> Json:
         "max_position_embeddings": target.max_positions,
         "tie_word_embeddings": False,
     }
+
+
+def _narrow_mlp_size(target: ModelSpec) -> int:
+    """Returns 4/3 of the hidden size, rounded up to a multiple of 64."""
+    return -(-target.hidden_size // 48) * 64
+
+
+def _active_mlp_size(ffn: MLP | MoE | MLPBesideMoE) -> int:
+    """Returns the width that one token passes through, summed over its experts."""
+    if isinstance(ffn, MLPBesideMoE):
+        return ffn.mlp.intermediate_size + _active_mlp_size(ffn.moe)
+    if isinstance(ffn, MoE):
+        return ffn.top_k * ffn.expert.intermediate_size + (ffn.shared.intermediate_size if ffn.shared else 0)
+    return ffn.intermediate_size
 
 
 def _open(folder: Path) -> BlockSource:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from foredraft.checkpoints.fields import Json
 from foredraft.checkpoints.files import FLEX_SECTION
 from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
@@ -25,7 +23,6 @@ from foredraft.models.loaders import CheckpointLoader
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import load_weights
-from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.protocol import Backend, Ops, Runner, Value
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.corpus import Entry
@@ -50,6 +47,7 @@ class FlexRecipe:
                 **from_previous,
             }
         self._config = parse_flex_config(self._json)
+        self.block_size = self._config.block_size
         self.layers = [*self._config.aux_hidden_layers, len(target.config.layers) - 1]
         self.parameters = sum(map(math.prod, tensor_shapes(self._config, target.config).values()))
         self.stages = [Stage("flexdraft", out, 1, learning_rate(learning, _RATE, target.config))]
@@ -61,9 +59,11 @@ class FlexRecipe:
     def config(self, student: FlexStudent) -> Json:
         return self._json
 
-    def measure(self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry]) -> float:
+    def measure(
+        self, stage: Stage, teacher: Teacher, folder: Path, entries: Sequence[Entry], backend: Backend
+    ) -> float:
         """Measures as the paper does, with one chain over the whole branch."""
-        backend, pages = CpuBackend(torch.get_num_threads()), pages_needed(max(entry.length for entry in entries))
+        pages = pages_needed(max(entry.length for entry in entries))
         method, aux_hidden_layers = papers_form(stage.method, self._config.block_size), self._config.aux_hidden_layers
         drafter = replaying_drafter(FlexSource(ModelFiles(folder)), teacher.source, method, backend, pages)
         return total(

@@ -11,9 +11,8 @@ from foredraft.errors import ForedraftError
 from foredraft.ops.cores import usable_cores
 
 _PATIENCE = timedelta(hours=6)  # A process waits this long at a barrier for the others.
-_PROBE_SIZE = 384
-_CPU_EFFICIENCY = 0.4  # Training reaches about this share of the speed of one matrix product.
-_GPU_FLOPS = 2e13  # This is an assumption, as no real run has been timed on a GPU.
+_PROBE_SIZE, _GPU_PROBE_SIZE = 384, 4096
+_EFFICIENCY = 0.4  # Training reaches about this share of the speed of one matrix product.
 
 
 class Display(Protocol):
@@ -39,8 +38,11 @@ class Processes:
     def __init__(self, device: str, threads: int | None, display: Display) -> None:
         try:
             from accelerate import Accelerator, InitProcessGroupKwargs
+            from accelerate.state import AcceleratorState
         except ImportError:
             raise ForedraftError("Training needs Accelerate; run `pip install 'foredraft[train]'`.") from None
+        # Accelerate would keep the device of the process's first run. A process group that exists is used again.
+        AcceleratorState._reset_state(reset_partial_state=True)
         cpu = device == "cpu" or not torch.cuda.is_available()
         group = InitProcessGroupKwargs(backend=None, timeout=_PATIENCE)
         self.accelerator: Any = Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[group])
@@ -67,21 +69,28 @@ class Processes:
         """
         if self.device.type != "cpu":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-        narrow, wide = self.mean(_product_seconds(torch.bfloat16), _product_seconds(torch.float32))
-        return torch.bfloat16 if narrow < wide else torch.float32
+        narrow, wide = self.mean(*(_product_flops(dtype, self.device) for dtype in (torch.bfloat16, torch.float32)))
+        return torch.bfloat16 if narrow > wide else torch.float32
 
     def flops(self) -> float:
-        """Returns roughly how many floating-point operations a second all the processes reach in training."""
-        if self.device.type != "cpu":
-            return self.size * _GPU_FLOPS
-        seconds = min(_product_seconds(torch.bfloat16), _product_seconds(torch.float32))
-        return self.size * _CPU_EFFICIENCY * 2 * _PROBE_SIZE**3 / seconds
+        """Returns roughly how many floating-point operations a second each process reaches in training."""
+        return _EFFICIENCY * self.mean(_product_flops(self.product_dtype(), self.device))[0]
+
+    def gpu_bytes(self) -> int | None:
+        """Returns the least free memory of any process's GPU, or None on a CPU."""
+        if self.device.type == "cpu":
+            return None
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return int(self.accelerator.gather(torch.tensor([free], device=self.device)).min())
 
 
-def _product_seconds(dtype: torch.dtype) -> float:
-    matrix, times = torch.ones(_PROBE_SIZE, _PROBE_SIZE, dtype=dtype), []
+def _product_flops(dtype: torch.dtype, device: torch.device) -> float:
+    """Times a product of two square matrices. Reading one of its values makes the host wait for a GPU."""
+    size = _PROBE_SIZE if device.type == "cpu" else _GPU_PROBE_SIZE
+    matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
     for _ in range(5):
         started = time.perf_counter()
-        torch.mm(matrix, matrix.T)
+        torch.mm(matrix, matrix.T)[0, 0].item()
         times.append(time.perf_counter() - started)
-    return min(times)
+    return 2 * size**3 / min(times)

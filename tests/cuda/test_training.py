@@ -1,0 +1,75 @@
+"""What training asks of the engine on a GPU: the target's hidden states, and measuring a drafter."""
+
+import pytest
+import torch
+from tiny import save_tiny_model
+from training import random_entries
+
+from benchmarks.null_device import NullDevice
+from foredraft.drafters.block.dflash.kind import make_drafter
+from foredraft.drafters.block.dflash.weights import load_block_model
+from foredraft.drafters.loading.kinds import open_drafter
+from foredraft.methods import D2SDSettings
+from foredraft.models.source import ModelSource
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.runtime.footprint import Planned
+from foredraft.runtime.torch_devices import cuda_backend
+from foredraft.train.data.corpus import Corpus, Sample
+from foredraft.train.data.recompute import RecomputedStates
+from foredraft.train.recipes.flexdraft import replaying_drafter
+from foredraft.train.replay import pages_needed, papers_form, replay
+
+
+def recomputed(model, backend, quantize=None):
+    source = ModelSource(model)
+    layers = [0, len(source.config.layers) - 1]
+    return RecomputedStates(Planned(source, backend, quantize), layers, 99, torch.device(backend.device))
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"), [("llama", "int4"), ("gemma4_text", None), ("qwen3_5_moe_text", None), ("lfm2", None)]
+)
+def test_recomputed_states_agree_with_the_cpus(cuda, tmp_path, family, quantize):
+    model = save_tiny_model(tmp_path / "model", family)
+    texts = [(entry, entry.length - 1) for entry in random_entries(tmp_path, [26, 2, 7])]
+    backends = cuda(cuda_graphs=False, row_invariant=False), CpuBackend(1)
+    actual, expected = (recomputed(model, backend, quantize).prepare(texts)().cpu().float() for backend in backends)
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < (0.05 if quantize else 0.01)
+
+
+def test_recomputing_never_waits_and_launches_as_much_for_many_texts_as_for_few(target, tmp_path):
+    texts, counts = [(entry, 20) for entry in random_entries(tmp_path, [21] * 256)], []
+    with NullDevice() as device:
+        states = recomputed(target, cuda_backend("cuda", 1, graphs=False, row_invariant=False, kv_cache_dtype="fp16"))
+        for some in (texts[:4], texts):
+            device.counts.clear()
+            run = states.prepare(some)
+            assert not device.counts
+            run()
+            counts.append(+device.counts)
+    assert counts[0] == counts[1]
+    assert (counts[0]["waits"], counts[0]["uploads"], counts[0]["passes"]) == (0, 1, 1)
+
+
+@pytest.mark.parametrize(("model", "drafter"), [("target", "trained"), ("deep", "flexed")])
+def test_a_replay_takes_the_steps_that_it_takes_on_the_cpu(cuda, request, model, drafter):
+    target, folder = ModelSource(request.getfixturevalue(model)), request.getfixturevalue(drafter)
+    source, pages = open_drafter(folder), pages_needed(99)
+    width = len(source.config.aux_hidden_layers) * target.config.hidden_size
+    entries = [entry for entry in Corpus(folder / "work/data").entries if entry.reply_length > 9][:2]
+    samples = [
+        Sample(each.number, each.tokens()[:end], each.reply_start, each.states(end - 1)[:, :width])
+        for each, end in zip(entries, (entries[0].reply_start + 4, entries[1].reply_start + 7), strict=True)
+    ]
+
+    def counts(backend):
+        if drafter == "flexed":
+            method = papers_form("flexdraft", 3)
+            return replay(replaying_drafter(source, target, method, backend, pages), method, samples, backend, pages)
+        method = papers_form(D2SDSettings(branches=1), 3)
+        models = [load_block_model(source, target, None, backend, pages, quantize="int8")]
+        return replay(make_drafter(method, 259, models), method, samples, backend, pages)
+
+    expected = counts(CpuBackend(1))
+    assert counts(cuda(cuda_graphs=False, row_invariant=False)) == expected
+    assert any(count.tokens > count.steps for count in expected.values())
