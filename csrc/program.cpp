@@ -134,8 +134,9 @@ void Program::run(Device& device, const Rows& rows, const Rows& aux_rows, const 
     std::scoped_lock lock(busy_, device.busy);
     check(!values_.empty(), "the program is empty");
     auto checked_set = [&](const Rows& each) {
-        RowSet set{each, each.checked(false, cache_->pages), {}, {}};
+        RowSet set{each, each.checked(false, cache_->pages), {}, {}, {}};
         if (cache_->has_transient_layers()) set.transient = each.checked(true, cache_->transient_pages);
+        set.causal = up_to_own_slots(set.transient);
         return set;
     };
     Pass pass{device, checked_set(rows), checked_set(aux_rows), results};

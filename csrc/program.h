@@ -95,6 +95,7 @@ private:
     struct RowSet {
         const Rows& rows;
         std::vector<AttentionRow> paged, transient;  // the same rows, with each of their two kinds of table
+        std::vector<AttentionRow> causal;            // `transient` as the recurrent layers see it
         mutable std::optional<ScanPlan> scan;        // made by the first layer that needs it
     };
 

@@ -36,4 +36,12 @@ std::vector<AttentionRow> Rows::checked(bool transient, int pages) const {
     return result;
 }
 
+std::vector<AttentionRow> up_to_own_slots(std::vector<AttentionRow> rows) {
+    for (AttentionRow& row : rows) {
+        int own = int(std::find(row.ancestors, row.ancestors + row.ancestor_count, row.slot) - row.ancestors);
+        row.ancestor_count = std::min(row.ancestor_count, own + 1);
+    }
+    return rows;
+}
+
 }  // namespace foredraft

@@ -24,4 +24,7 @@ struct Rows {
     std::vector<AttentionRow> checked(bool transient, int pages) const;
 };
 
+// The rows with each path cut after the row's own slot, which turns a block into a chain.
+std::vector<AttentionRow> up_to_own_slots(std::vector<AttentionRow> rows);
+
 }  // namespace foredraft

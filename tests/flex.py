@@ -2,13 +2,15 @@
 
 import copy
 import json
+from contextlib import ExitStack
+from functools import partial, reduce
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from tiny import LLAMA_LIKE, save_deep_model
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
-from transformers.models.llama.modeling_llama import rotate_half
+from transformers import AttentionInterface, AutoModelForCausalLM
 
 
 def save_flex_drafter(folder, target, *, layers=2, seed=0, key="flexdraft_config", tensors=None, flex=None, **config):
@@ -21,13 +23,13 @@ def save_flex_drafter(folder, target, *, layers=2, seed=0, key="flexdraft_config
     shapes |= {"anchor_bias_mlp.2.weight": [vocabulary, rank], "anchor_bias_mlp.2.bias": [vocabulary]}
     for index in range(layers):
         prefix = f"model.layers.{depth - layers + index}."
-        shapes |= {f"layers.{index}.{n.removeprefix(prefix)}": t.shape for n, t in theirs.items() if prefix in n}
-    if published["model_type"] in ("lfm2", "phi3"):  # These name their tensors otherwise, or fuse them.
-        keys = hidden * published["num_key_value_heads"] // published["num_attention_heads"]
-        own = {f"{part}_proj": [size, hidden] for part, size in zip("qkvo", (hidden, keys, keys, hidden), strict=True)}
-        own |= {"q_norm": [16], "k_norm": [16]} if published["model_type"] == "lfm2" else {}
-        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("layers.")}
-        shapes |= {f"layers.{i}.self_attn.{part}.weight": own[part] for i in range(layers) for part in own}
+        if published["model_type"] in LLAMA_LIKE:
+            own = {name.removeprefix(prefix): tensor.shape for name, tensor in theirs.items() if prefix in name}
+        else:
+            own = projector_shapes(load_target(target), depth - layers + index)
+        shapes |= {f"layers.{index}.{name}": shape for name, shape in own.items()}
+    if size := published.get("hidden_size_per_layer_input"):
+        shapes["mask_per_layer_inputs"] = [layers * size]
     weights = {}
     for name, shape in shapes.items():
         noise = torch.randn(shape, generator=generator)
@@ -42,40 +44,111 @@ def save_flex_drafter(folder, target, *, layers=2, seed=0, key="flexdraft_config
     return folder
 
 
+def save_family_pair(folder, family, **changes):
+    """A target and a random drafter in all its layers but the first, or in Gemma 4 in those that share keys."""
+    target = save_deep_model(folder / "target", family)
+    depth = json.loads((target / "config.json").read_text())["num_hidden_layers"]
+    key = "dflash_config" if family == "qwen3" else "flexdraft_config"
+    return target, save_flex_drafter(
+        folder / "draft", target, layers=2 if family == "gemma4_text" else depth - 1, key=key, **changes
+    )
+
+
+def load_target(folder):
+    settings = {"dtype": torch.float32, "attn_implementation": "flex_paper", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, **settings).requires_grad_(False)
+
+
+def attention_with_keys(model, index):
+    """A layer's attention, or the earlier one whose keys it shares. It is None in a recurrent layer."""
+    attention = getattr(model.model.layers[index], "self_attn", None)
+    if not getattr(attention, "is_kv_shared_layer", False):
+        return attention
+    earlier = (layer.self_attn for layer in model.model.layers[:index])
+    return next(each for each in earlier if each.store_full_length_kv and each.layer_type == attention.layer_type)
+
+
+def projector_views(attention):
+    """Where the module keeps each tensor of a drafter's layer, which has Llama's names and fuses nothing."""
+    renamed = (("out_proj", "o_proj"), ("layernorm", "norm"))
+    views = {reduce(lambda n, pair: n.replace(*pair), renamed, name): t for name, t in attention.state_dict().items()}
+    queries = views["o_proj.weight"].shape[1]
+    if (fused := views.pop("qkv_proj.weight", None)) is not None:
+        parts = fused[:queries], *fused[queries:].chunk(2)
+        views |= {f"{each}_proj.weight": part for each, part in zip("qkv", parts, strict=True)}
+    if len(both := views["q_proj.weight"]) > queries:
+        views["q_proj.weight"], views["gate_proj.weight"] = both.unflatten(0, (-1, 2, attention.head_dim)).unbind(1)
+    return {f"self_attn.{name}": view for name, view in views.items()}
+
+
+def projector_shapes(model, index):
+    views = projector_views(attention) if (attention := attention_with_keys(model, index)) else {}
+    return {name: (view.flatten(0, 1) if view.ndim == 3 else view).shape for name, view in views.items()}
+
+
+def attend(module, queries, keys, values, attention_mask, scaling, sliding_window=None, s_aux=None, **_):
+    """Causal attention. In a tuned copy, every row stands at the end, after the keys of the `frozen` module's text."""
+    places = ends = torch.arange(keys.shape[2])
+    if frozen := getattr(module, "frozen", None):
+        text, ends = len(places) - module.masks, places[-1:]
+        keys, values = (
+            torch.cat([theirs[:, :, :text], own[:, :, text:]], 2)
+            for theirs, own in zip(frozen.seen, (keys, values), strict=True)
+        )
+    module.seen, behind = (keys, values), ends[:, None] - places
+    keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+    scores = (queries @ keys.mT * scaling).masked_fill((behind < 0) | (behind >= (sliding_window or 1e9)), -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    total = total if s_aux is None else total.logaddexp(s_aux[:, None, None])
+    return ((scores - total).exp() @ values).transpose(1, 2), None
+
+
+AttentionInterface.register("flex_paper", attend)
+
+
 class FlexPaper:
+    """The target runs on a text and a branch at once. Hooks give the branch's rows the drafter's parts."""
+
     def __init__(self, target, folder):
         self.weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
-        self.target = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
-        tuned = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
-        self.first = self.target.config.num_hidden_layers - tuned
-        self.layers = copy.deepcopy(self.target.model.layers[self.first :])
-        for index, layer in enumerate(self.layers):
-            own = {name: self.weights[f"layers.{index}.self_attn.{name}"] for name in layer.self_attn.state_dict()}
-            layer.self_attn.load_state_dict(own)
+        self.target, self.tuned = load_target(target), {}
+        depth = self.target.config.num_hidden_layers
+        self.first = depth - json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+        for index in range(self.first, depth):
+            if attention := copy.deepcopy(attention_with_keys(self.target, index)):
+                for name, view in projector_views(attention).items():
+                    view.copy_(self.weights[f"layers.{index - self.first}.{name}"].view_as(view))
+                attention.frozen, attention.store_full_length_kv = self.target.model.layers[index].self_attn, False
+                self.tuned[index] = attention
 
     def states(self, context, size):
         """Of the masks but the first, in a branch of `size` after these tokens."""
         model = self.target.model
-        cache = model(torch.tensor([context]), use_cache=True).past_key_values
-        x = self.weights["mask_embedding"].view(-1, self.target.config.hidden_size)[:size].expand(size, -1)
-        cos, sin = model.rotary_emb(x, len(context) + torch.arange(size)[None])
-        for index, layer in enumerate(self.layers, self.first):
-            attention, clean = layer.self_attn, cache.layers[index]
-            q, k, v = (
-                getattr(attention, f"{each}_proj")(layer.input_layernorm(x)).view(size, -1, attention.head_dim)
-                for each in "qkv"
-            )
-            if hasattr(attention, "q_norm"):
-                q, k = attention.q_norm(q), attention.k_norm(k)
-            q, k = q.transpose(0, 1), k.transpose(0, 1)
-            if getattr(attention, "use_rope", True):
-                q, k = (each * cos + rotate_half(each) * sin for each in (q, k))
-            k, v = torch.cat([clean.keys[0], k], 1), torch.cat([clean.values[0], v.transpose(0, 1)], 1)
-            mixed = functional.scaled_dot_product_attention(q, k, v, scale=attention.scaling, enable_gqa=True)
-            scale = getattr(layer, "residual_multiplier", 1)
-            x = x + scale * attention.o_proj(mixed.transpose(0, 1).flatten(1))
-            x = x + scale * layer.mlp(layer.post_attention_layernorm(x))
-        return model.norm(x[1:]) / getattr(model.config, "logits_scaling", 1)
+
+        def with_masks(rows, masks):
+            return torch.cat([rows[:, :-size], masks.expand(1, size, -1)], 1)
+
+        def embeddings(name):
+            return torch.atleast_2d(self.weights[name])[:size]
+
+        def enter(index, layer, args):
+            x, *others = args
+            if "mask_per_layer_inputs" in self.weights:
+                own = embeddings("mask_per_layer_inputs").split(others[0].shape[-1], 1)[index]
+                others[0] = with_masks(others[0], own)
+            return x if index else with_masks(x, embeddings("mask_embedding")), *others
+
+        def attend_too(tuned, frozen, args, kwargs, result):
+            tuned.masks = size
+            return with_masks(result[0], tuned(*args, **kwargs)[0][:, -size:]), None
+
+        with ExitStack() as hooks:
+            for index, layer in enumerate(model.layers[self.first :]):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(enter, index)))
+            for each in self.tuned.values():
+                hooks.enter_context(each.frozen.register_forward_hook(partial(attend_too, each), with_kwargs=True))
+            states = model(torch.tensor([[*context, *[0] * size]]), use_cache=False).last_hidden_state
+        return states[0, 1 - size :] / getattr(model.config, "logits_scaling", 1)
 
     def logits(self, tokens, size, guide=None):
         """For the drafts after `tokens`, the last of which is the bonus and by default their guide."""
@@ -83,6 +156,6 @@ class FlexPaper:
         if "anchor_bias_mlp.0.weight" not in self.weights:
             return head(states)
         mix, correct = ([self.weights[f"anchor_bias_mlp.{n}.{kind}"] for kind in ("weight", "bias")] for n in (0, 2))
-        bonus = self.target.model.embed_tokens(torch.tensor(tokens[-1] if guide is None else guide)).expand_as(states)
+        bonus = self.target.model.embed_tokens.weight[tokens[-1] if guide is None else guide].expand_as(states)
         change = functional.linear(functional.silu(functional.linear(torch.cat([bonus, states], 1), *mix)), *correct)
         return head(states) + (head(change) if change.shape == states.shape else change)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from attention import PAGES, TOKENS
+from block_rows import add_block
 
 from foredraft.ops.cache_spec import RecurrentCache
 from foredraft.ops.dtype import DType
@@ -56,6 +57,21 @@ def gated_delta(key_heads, heads, key_dim, value_dim, taps=4, tiled=False):
         return ops.gated_delta(ops.columns(x, 0, width), ops.columns(x, width, 2 * heads), 0, rule)
 
     return lambda backend: Layer(backend, cache, width + 2 * heads, operation)
+
+
+def assert_a_block_is_a_chain(make, backend):
+    """Blocks after the text and after a node that an earlier pass wrote, against plain steps."""
+    layer, pages, text = make(backend), [5, 2], list(range(15))
+    layer.causal(pages, text, states=[(0, 0), (12, 1)])
+    node, blocks = Rows(tables=[pages], states=[[(12, 1)]]), Rows(tables=[pages], states=[[(12, 1)]])
+    node.add_node(30, 15, [16])
+    layer(node)
+    add_block(blocks, [40, 41, 42], 15, 17)
+    add_block(blocks, [50, 51], 15, 20)
+    blocks.ancestor_slots[3:] = [[16, 20, 21]] * 2
+    actual = layer(blocks)
+    assert np.array_equal(actual[:3], layer.causal([0, 1], [*text, 40, 41, 42])[-3:])
+    assert np.array_equal(actual[3:], layer.causal([0, 1], [*text, 30, 50, 51])[-2:])
 
 
 LAYERS = {

@@ -123,7 +123,14 @@ _SETTINGS = {
 FAMILIES = [*families.FAMILIES, "llama3", "gemma4_moe"]
 # In these families every layer has attention and an MLP, and every projection has a tensor of its own.
 LLAMA_LIKE = ["granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
-WITHOUT_FLEXDRAFT = [each for each in FAMILIES if each.startswith(("gemma4", "qwen3_5", "gpt")) or "moe" in each]
+# With these, two tuned layers or more have every kind of layer that the family has, and none reads the first's cache.
+_DEEPER = {
+    "gemma4_text": {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *_GEMMA4["layer_types"] * 2]},
+    "lfm2": {"num_hidden_layers": 4, "full_attn_idxs": [2]},
+    "phi3": {"original_max_position_embeddings": 256},  # This is its default context.
+    "qwen3_5_text": {"num_hidden_layers": 4, "layer_types": ["linear_attention", *_QWEN3_5["layer_types"]]},
+    "qwen3_5_moe_text": {"layer_types": ["linear_attention", "linear_attention", "full_attention"]},
+}
 
 COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -142,6 +149,13 @@ COMMON = {
 def save_tiny_model(folder, family="llama", *, seed=0, dtype="float32", shards=False, **config) -> Path:
     """Write a model with its tokenizer and generation config. `config` overrides any field of config.json."""
     return save_random_model(folder, tiny_config(family, **config), seed=seed, dtype=dtype, shards=shards)
+
+
+def save_deep_model(folder, family, **config) -> Path:
+    """A tiny model with enough layers for FlexDraft."""
+    kinds = _SETTINGS.get(family, {}).get("layer_types")
+    deeper = {"num_hidden_layers": 3} | ({"layer_types": [kinds[0], *kinds]} if kinds else {})
+    return save_tiny_model(folder, family, **deeper | _DEEPER.get(family, {}) | config)
 
 
 def tiny_config(family, **config):

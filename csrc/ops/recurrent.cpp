@@ -11,16 +11,18 @@ static float* record_of(const Records& records, const AttentionRow& row) {
     return records.data + (size_t(row.table[row.slot / kPage]) * kPage + row.slot % kPage) * records.width;
 }
 
+static bool is_whole_set(int groups) { return groups == kRows || groups == kAuxRows; }
+
 int Program::short_conv(int input, int layer, std::vector<float> kernel) {
     std::lock_guard lock(busy_);
     Records records = cache_->layer(layer).records;
     int width = int(records.width);
-    check(checked(input).width == 3 * width && values_[input].groups == kRows, "the input does not suit the layer's records");
+    check(checked(input).width == 3 * width && is_whole_set(values_[input].groups), "the input does not suit the layer's records");
     int taps = int(kernel.size() / width) - 1;
     check(kernel.size() % width == 0 && taps >= 1 && taps <= kMaxTaps, "the kernel needs between 1 and 8 taps, and a bias");
-    return record({width, kRows}, {input}, [=, this](const Pass& pass, const Value& output) {
+    return record({width, values_[input].groups}, {input}, [=, this](const Pass& pass, const Value& output) {
         const Value& in = values_[input];
-        ShortConvJob job{width, taps, pass.first.transient.data(), in.data, in.stride(), kernel.data(), records, output.data, output.stride()};
+        ShortConvJob job{width, taps, pass.set(in.groups).causal.data(), in.data, in.stride(), kernel.data(), records, output.data, output.stride()};
         int rows = output.rows(pass);
         pass.device.pool.run(rows, size_t(rows) * width, [&](int row, int) {
             std::transform(in.row(row), in.row(row) + width, in.row(row) + 2 * width, record_of(records, job.rows[row]), std::multiplies());
@@ -37,16 +39,17 @@ int Program::gated_delta(int mixed, int controls, int layer, DeltaSettings setti
     int channels = 2 * key_heads * cache.key_dim + width, taps = int(settings.kernel.size() / channels);
     check(checked(mixed).width == channels + width && checked(controls).width == 2 * heads && cache.record_width == channels + 2 * heads,
           "the inputs do not suit the layer's records");
-    check(values_[mixed].groups == kRows && values_[controls].groups == kRows, "a recurrent layer needs every ordinary row");
+    int group = values_[mixed].groups;
+    check(is_whole_set(group) && values_[controls].groups == group, "a recurrent layer needs every row of one set");
     check(settings.kernel.size() % channels == 0 && taps >= 1 && taps <= kMaxTaps, "the kernel needs between 1 and 8 taps");
     check(settings.rates.size() == size_t(heads) && settings.dt_bias.size() == size_t(heads) && settings.norm.size() == size_t(cache.value_dim),
           "a vector does not suit the layer's heads");
-    return record({width, kRows}, {mixed, controls}, [=, this](const Pass& pass, const Value& output) {
-        const RowSet& set = pass.first;
-        const ScanPlan& plan = set.scan ? *set.scan : set.scan.emplace(set.rows, set.transient, cache_->states);
+    return record({width, group}, {mixed, controls}, [=, this](const Pass& pass, const Value& output) {
+        const RowSet& set = pass.set(group);
+        const ScanPlan& plan = set.scan ? *set.scan : set.scan.emplace(set.rows, set.causal, cache_->states);
         Pool& pool = pass.device.pool;
         pool.run(output.rows(pass), size_t(output.rows(pass)) * channels, [&](int row, int) {
-            float* record = std::copy_n(values_[mixed].row(row), channels, record_of(cache.records, set.transient[row]));
+            float* record = std::copy_n(values_[mixed].row(row), channels, record_of(cache.records, set.causal[row]));
             std::copy_n(values_[controls].row(row), 2 * heads, record);
         });
         DeltaJob job{.key_heads = key_heads,
@@ -55,7 +58,7 @@ int Program::gated_delta(int mixed, int controls, int layer, DeltaSettings setti
                      .value_dim = cache.value_dim,
                      .taps = taps,
                      .tiled = settings.tiled,
-                     .rows = set.transient.data(),
+                     .rows = set.causal.data(),
                      .gates = values_[mixed].data + channels,
                      .gate_stride = values_[mixed].stride(),
                      .kernel = settings.kernel.data(),

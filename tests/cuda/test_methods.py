@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from blocks import Recorder
 from engines import assert_idle, engine_of, greedy
+from flex import FlexPaper, save_family_pair
 from own_drafters import add_mtp_head, save_assistant
 from tiny import save_tiny_model
 
@@ -92,6 +93,23 @@ def test_trained_drafters_have_the_references_logits_and_give_its_text(request, 
     errors = [np.abs(logits - theirs[key]).max() / theirs[key].std() for key, logits in ours.items() if key in theirs]
     assert len(errors) >= 6
     assert max(errors) < 0.15  # bf16
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("qwen3_5_moe_text", "parallel"), ("qwen3_5_moe_text", "sequential"), ("gemma4_text", "parallel")],
+)
+def test_flexdrafts_masks_have_transformers_logits_in_hybrid_and_sparse_layers(tmp_path, family, mode):
+    model, draft = save_family_pair(tmp_path, family)
+    method, params = FlexDraftSettings(mode=mode, rows=2), greedy(5, logit_bias={97: 100})
+    with on_gpu(model, method=method, draft=draft, draft_tokens=2, cuda_graphs=False) as llm:
+        recorder, paper = Recorder(llm), FlexPaper(model, draft)
+        llm.generate("a page and a half", params)
+        assert_idle(llm)
+    assert any(block.was_kept for block in recorder.blocks) == (mode == "parallel")
+    for block in recorder.blocks:
+        expected = paper.logits(block.tokens, 3 if block.was_kept else 1 + block.depth)[: block.depth].numpy()
+        assert np.abs(block.logits - expected).max() < 0.15 * expected.std()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "lfm2"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from attention import PAGES, forest
-from recurrent_layers import LAYERS
+from recurrent_layers import LAYERS, assert_a_block_is_a_chain
 
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
@@ -72,3 +72,8 @@ def test_sequences_replay_their_own_tokens_and_ancestors_side_by_side(cuda):
     for rows in (first, second):
         expected = reference(rows)
         assert np.abs(ours(rows) - expected).max() < 2e-5 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", ["convolution", "smallest state"])
+def test_a_block_is_a_chain(cuda, name):
+    assert_a_block_is_a_chain(LAYERS[name], cuda())

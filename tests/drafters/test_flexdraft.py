@@ -8,8 +8,8 @@ import torch
 from block_rows import add_block
 from blocks import Recorder, apply_padding
 from engines import assert_idle, engine_of, fix_costs, greedy, outcome
-from flex import FlexPaper, save_flex_drafter
-from tiny import LLAMA_LIKE, VOCAB_SIZE, save_tiny_model
+from flex import FlexPaper, save_family_pair, save_flex_drafter
+from tiny import FAMILIES, VOCAB_SIZE
 
 from foredraft import LLM, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.drafters.block.flexdraft import kind as loading
@@ -91,21 +91,39 @@ def test_a_ragged_batch_has_the_text_of_plain_decoding(deep, flexed, load, mode,
         assert_idle(llm)
 
 
-@pytest.mark.parametrize("mode", MODES[:2])
-@pytest.mark.parametrize("family", [*LLAMA_LIKE, "llama3"])
-def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, family, mode):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, family):
     """Qwen3 has head norms of its own, and Qwen2 biases. Random drafters leave the text alone too."""
-    target = save_tiny_model(tmp_path / "target", family, num_hidden_layers=3)
-    draft = save_flex_drafter(
-        tmp_path / "draft", target, key="dflash_config" if family == "qwen3" else "flexdraft_config"
-    )
-    llm, paper = load(target, draft, mode, width=2), FlexPaper(target, draft)
-    recorder, results = Recorder(llm), llm.generate(PROMPTS[:2], greedy(12))
-    assert list(map(outcome, results)) == list(
-        map(outcome, LLM(target, method="plain").generate(PROMPTS[:2], greedy(12)))
-    )
-    for block in recorder.blocks[:8]:
-        assert np.abs(block.logits - paper.logits(block.tokens, 5).numpy()).max() < 0.05
+    target, draft = save_family_pair(tmp_path, family)
+    paper, plain = FlexPaper(target, draft), LLM(target, method="plain").generate(PROMPTS[:2], greedy(12))
+    for mode in MODES[:2]:
+        llm = load(target, draft, mode, width=2)
+        recorder, results = Recorder(llm), llm.generate(PROMPTS[:2], greedy(12))
+        assert list(map(outcome, results)) == list(map(outcome, plain))
+        assert {block.was_kept for block in recorder.blocks[2:8]} == {mode == "parallel"}
+        for block in recorder.blocks[:8]:
+            assert np.abs(block.logits - paper.logits(block.tokens, 5).numpy()).max() < 0.05
+        assert_idle(llm)
+
+
+@pytest.mark.parametrize("settings", [{"device": "reference"}, {"padded": True, "cache_tokens": 384}], ids=str)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text"])
+def test_branches_in_trees_go_on_from_their_own_states_and_windows(tmp_path, load, exactly, family, settings):
+    """The replies cross page borders, at which states are saved, and the mode changes every other step."""
+    target, draft = save_family_pair(tmp_path, family)
+    params = greedy(36, temperature=2, seed=0, logit_bias=dict.fromkeys(b"abc", 100))
+    llm, paper = load(target, draft, "alternating", width=2, rows=6, **settings), FlexPaper(target, draft)
+    prompts = QUESTIONS[: 1 if "device" in settings else 3]
+    recorder, results = Recorder(llm), llm.generate(prompts, params)
+    plain = LLM(target, method="plain", device=settings.get("device", "cpu")).generate(prompts, params)
+    assert list(map(outcome, results)) == list(map(outcome, plain))
+    assert_idle(llm)
+    assert sum(result.stats.accepted for result in results) > 8
+    whole = [block for block in recorder.blocks if block.depth == 4]
+    assert {block.was_kept for block in whole} == {True, False}
+    for block in whole[:: len(prompts)]:
+        error = np.abs(block.logits - paper.logits(block.tokens, 5).numpy()).max()
+        assert error < (1e-3 if "device" in settings else 0.05)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -10,7 +10,7 @@ from engines import assert_idle, engine_of, greedy, outcome
 from flex import save_flex_drafter
 from own_drafters import add_mtp_head, save_assistant
 from padding import pad_like_a_gpu
-from tiny import FAMILIES, WITHOUT_FLEXDRAFT, save_tiny_model
+from tiny import FAMILIES, save_tiny_model
 from vocabularies import save_model_with_tokenizer
 
 from foredraft import LLM, ForedraftError
@@ -42,8 +42,6 @@ def is_tested(family, method, kind):
     """Llama gets every pair of a method and a kind. Other families get each method and each kind at least once."""
     if kind in OWN_FAMILY:
         return family.startswith(OWN_FAMILY[kind])
-    if kind == "flexdraft" and family in WITHOUT_FLEXDRAFT:
-        return False
     mixed = {"tree": "small_model", "auto": "translating"}
     return family == "llama" or kind == mixed.get(method, next(iter(METHODS[method].kinds), None))
 
@@ -109,13 +107,6 @@ def assert_plain_text(target, expected, tmp_path, method, kind):
     assert list(compress(map(outcome, results), exact)) == list(compress(expected, exact))
     accepted, drafted = (sum(getattr(result.stats, name) for result in results) for name in ("accepted", "drafted"))
     assert 0 < accepted < drafted if drafts else drafted == 0
-
-
-@pytest.mark.parametrize("family", WITHOUT_FLEXDRAFT)
-def test_flexdraft_is_refused_with_the_reason(plain, tmp_path, family):
-    draft = save_flex_drafter(tmp_path, plain("llama")[0], layers=1)
-    with pytest.raises(ForedraftError, match=r"FlexDraft drafts in the model's last .* (recurrent|gates|experts)"):
-        LLM(plain(family)[0], method="flexdraft", draft=draft)
 
 
 def test_a_recurrent_draft_model_is_refused_with_the_reason(plain):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from attention import assert_nodes_are_plain_steps, forest
-from recurrent_layers import LAYERS
+from recurrent_layers import LAYERS, assert_a_block_is_a_chain
 
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import Rows, locate
@@ -41,3 +41,8 @@ def test_an_accepted_path_is_replayed_from_its_moved_records(cpu):
     layer(rows)
     layer.store.copy(*([locate(pages, slot) for slot in slots] for slots in ([16, 18], [15, 16])), transient=True)
     assert np.array_equal(layer.causal(pages, [42], 17)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["convolution", "shared keys"])
+def test_a_block_is_a_chain(cpu, name):
+    assert_a_block_is_a_chain(LAYERS[name], cpu)

@@ -184,6 +184,11 @@ class TransientPages:
         ids = self.pages.ids
         return [ids.get(page, 0) for page in pages]
 
+    def start_state(self, pages: Sequence[int]) -> tuple[int, int]:
+        """The first pair of a sequence's `Rows.states`, from which a pass starts."""
+        start = self._sequences[id(pages)].start
+        return start, self.states.ids[_page_before(pages, start)] if start else 0
+
     def plan_states(self, tables: Sequence[Sequence[int]], lengths: Sequence[int]) -> list[Sequence[tuple[int, int]]]:
         """`Rows.states` for a pass that takes these sequences to so many committed tokens.
 
@@ -194,8 +199,8 @@ class TransientPages:
         last_pages = {_page_before(pages, own[-1]) for pages, own in zip(tables, borders, strict=True) if own}
         saved, spare = set(last_pages), self.size.states - STATES_PER_SEQUENCE * len(self._sequences)
         plans: list[Sequence[tuple[int, int]]] = []
-        for pages, start, own in zip(tables, starts, borders, strict=True):
-            plan = [(start, self.states.ids[_page_before(pages, start)] if start else 0)]
+        for pages, own in zip(tables, borders, strict=True):
+            plan = [self.start_state(pages)]
             for border in own:
                 if (page := _page_before(pages, border)) in self._wanted and len(saved) < len(last_pages) + spare:
                     saved.add(page)

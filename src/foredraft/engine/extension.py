@@ -19,8 +19,11 @@ def ask_for_extension(step: Step, prompts: Prompts | None, drafting: Drafting, p
         return None
     rows = 1 + min(step.padded_draft_rows(model.backend), step.drafts.max_rows if step.drafts else 0)
 
+    # Rows after a prompt would replay its whole chunk in the recurrent layers, and a GPU would need memory for that.
+    replays_prompt = prompts and prompts.ending and pool.transient and pool.transient.size.states
+
     def reserve(slots: Callable[[int], int]) -> bool:
-        if step.budget.mode is Mode.PLAIN or (prompts and prompts.has_scores):
+        if step.budget.mode is Mode.PLAIN or (prompts and prompts.has_scores) or replays_prompt:
             return False
         return all(pool.grow(request.table, request.slots + rows - 1 + slots(rows)) for request in requests)
 

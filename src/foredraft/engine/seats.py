@@ -10,7 +10,7 @@ from foredraft.drafters.grow.sequences import LatestTokens, Sequences
 from foredraft.engine.request import Request
 from foredraft.models.decoder import Decoder
 from foredraft.ops.arrays import rounded_up
-from foredraft.ops.row_arrays import padded_lists
+from foredraft.ops.row_arrays import padded_lists, replay_room
 from foredraft.ops.rows import PAGE_SIZE
 
 _LEAST_PAGES = 64  # A GPU's tables are at least so wide, so that short contexts share their graphs.
@@ -46,9 +46,14 @@ class Seats:
             transient_tables = padded_lists(translated + [[]] * padding, 0, width)
         max_depths, in_flight = rest
         tables = self._tables(requests, width)[seats, :width]
-        return Sequences(
+        sequences = Sequences(
             seats, lengths, last_tokens, capacities, max_depths, in_flight, tables, transient_tables, self.latest
         )
+        if not (transient and transient.size.states):
+            return sequences
+        states = np.array([transient.start_state(each.table.pages) for each in requests] + [(0, 0)] * padding)
+        replayed = int((lengths + in_flight - 1 - states[:, 0]).max())
+        return sequences._replace(states=states[:, None], most_replayed=replay_room(replayed))
 
     def _tables(self, requests: Sequence[Request], width: int) -> NDArray[np.int64]:
         """Copy only the pages that have changed, so that a step's cost does not grow with the context."""

@@ -12,7 +12,7 @@ from foredraft.engine.request import Request
 from foredraft.models.decoder import Decoder
 from foredraft.ops.arrays import Array
 from foredraft.ops.launch import Handle
-from foredraft.ops.row_arrays import RowArrays, join_rows, padded_states
+from foredraft.ops.row_arrays import RowArrays, join_rows, padded_states, replay_room
 
 
 class States(NamedTuple):
@@ -103,7 +103,7 @@ class TargetPass:
         replayed = max(before - plan[0][0] for (_, before), plan in zip(spans, plans, strict=True))
         own = iter(plans)
         padded = [next(own) if index < len(part.requests) else [(0, 0)] for part in parts for index in range(part.size)]
-        return padded_states(padded), max(32, 1 << replayed.bit_length())
+        return padded_states(padded), replay_room(replayed)
 
     def _run(
         self,

@@ -76,11 +76,9 @@ def forward(
         outputs_only = gathers and index == last_writer
         x = runner.attend(layer, index, x, outputs_only=outputs_only)
         x = feed_forward(index, layer, x) if feed_forward else runner.feed_forward(layer, x)
-        if per_layer and layer.per_layer:
-            if outputs_only:
-                per_layer.gather_output_rows()
-            x = per_layer.add_branch(layer.per_layer, index, x)
-        x = x if layer.scale == 1 else ops.scale(x, layer.scale)
+        if per_layer and outputs_only:
+            per_layer.gather_output_rows()
+        x = runner.finish(layer, x, per_layer.of_layer(index) if per_layer else None)
         if index in aux_hidden_layers:
             states[index] = x
     logits = ops.linear(x if gathers else ops.gather_output_rows(x), weights.head, norm=weights.norm)

@@ -61,6 +61,12 @@ class LayerRunner(Generic[Value]):
             layer, x, lambda residual: layer.ffn.run(self._ops, x, layer.mlp_norm, residual), layer.post_mlp_norm
         )
 
+    def finish(self, layer: Layer, x: Value, inputs: Value | None) -> Value:
+        """What some families do after the MLP: a branch on the layer's own `inputs` [rows, size], and a scale."""
+        if layer.per_layer and inputs is not None:
+            x = layer.per_layer.run(self._ops, x, inputs)
+        return x if layer.scale == 1 else self._ops.scale(x, layer.scale)
+
     def write_kv(self, layer: Layer, index: int, x: Value, keys_values: Sequence[Matrix], norm: Norm | None) -> None:
         """Cache the keys and values that `keys_values` makes of norm(x), for rows that attend to nothing."""
         projected = project(self._ops, x, keys_values, norm)

@@ -171,6 +171,11 @@ class ModelSpec:
     def cache(self) -> CacheSpec:
         return tuple(layer.mixer.cache for layer in self.layers)
 
+    def cache_layer(self, index: int) -> int:
+        """The layer whose cache this one reads, which is usually itself."""
+        mixer = self.layers[index].mixer
+        return mixer.kv_from if isinstance(mixer, Attention) and mixer.kv_from is not None else index
+
     @property
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]

@@ -67,6 +67,11 @@ def padded_states(states: Sequence[Sequence[tuple[int, int]]]) -> NDArray[np.int
     return padded_lists([list(chain(*pairs)) for pairs in states], -1, 4).reshape(len(states), -1, 2)
 
 
+def replay_room(tokens: int) -> int:
+    """A `RowArrays.most_replayed` for so many tokens, which seldom changes from one step to the next."""
+    return max(32, 1 << tokens.bit_length())
+
+
 def to_arrays(rows: Rows) -> RowArrays:
     """The same rows in NumPy's arrays, which `Backend.launch` uploads."""
     firsts = dict(zip(reversed(rows.sequences), reversed(rows.prefixes), strict=True))

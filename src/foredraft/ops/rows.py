@@ -17,7 +17,8 @@ class Rows:
     A sequence's pages give it numbered slots. Its committed tokens fill them in order, and drafts borrow the slots
     after those. A row writes its key and value to one slot, and then sees the first `prefix` slots followed by
     its `ancestor_slots`. That is its path. All rows of a pass write before any looks, so a path may name a later row:
-    that is how a block attends in both directions. Adjacent rows of one sequence share the reading of its cache.
+    that is how a block attends in both directions. In a recurrent layer a path ends at the row's own slot, so a block
+    is a chain there. Adjacent rows of one sequence share the reading of its cache.
     """
 
     tokens: list[int] = field(default_factory=list)

@@ -82,6 +82,8 @@ def block_rows(xp: Arrays, firsts: RowArrays, tokens: Array, sizes: Array, wante
         outputs=row_numbers[:, skipped:].reshape(-1)[outputs],
         most_rows=firsts.most_rows * size,
         transient_tables=firsts.transient_tables,
+        states=firsts.states,
+        most_replayed=firsts.most_replayed,
     )
     return rows, output_numbers
 

@@ -37,6 +37,9 @@ class Sequences(NamedTuple):
     tables: Array
     transient_tables: Array | None = None
     latest: LatestTokens | None = None
+    states: Array | None = None
+    most_replayed: int = 0
+    """These two are as in `RowArrays`, for a drafter that reads the target's recurrent states and saves none."""
     unread: Array | None = None
     """[sequences, tokens]: the tokens of that step, padded with -1."""
 

@@ -8,7 +8,8 @@ from foredraft.cache.table import pages_for
 from foredraft.cache.transient import TransientSize
 from foredraft.models.decoder import Decoder
 from foredraft.models.spec import Attention, LayerSpec
-from foredraft.ops.cache_spec import is_transient
+from foredraft.ops.arrays import Arrays
+from foredraft.ops.cache_spec import CacheSpec, is_transient, reach
 from foredraft.ops.protocol import Backend
 from foredraft.ops.row_arrays import RowArrays
 
@@ -56,19 +57,8 @@ def decoder_pass(decoder: Decoder) -> TimedPass:
     kept = tuple(layer for layer in config.cache[sample] if not is_transient(layer))
 
     def prepare(pages: int) -> Callable[[RowArrays], object]:
-        """Transient layers have pages only for the timed rows, however long the context is.
-
-        Any recurrent layers start from a state just before the rows, as they nearly do in a real pass.
-        """
-        transient = TransientSize(min(pages, pages_for(MOST_TIMED_ROWS)), 0, MOST_TIMED_ROWS)
-        run = decoder.some_layers(sample, pages, transient if kept != config.cache[sample] else None).run
-
-        def run_from_state(rows: RowArrays) -> object:
-            state = decoder.backend.arrays.concat([rows.slots[:1], 0 * rows.slots[:1]])
-            tables = rows.tables % transient.pages
-            return run(rows._replace(transient_tables=tables, states=state.reshape(1, 1, 2), most_replayed=0))
-
-        return run_from_state
+        transient = timed_transient(config.cache[sample], pages)
+        return from_state(decoder.backend.arrays, decoder.some_layers(sample, pages, transient).run, transient)
 
     return TimedPass(
         name="decoder",
@@ -81,6 +71,25 @@ def decoder_pass(decoder: Decoder) -> TimedPass:
         scale=weights.pass_bytes / replace(weights, layers=weights.layers[sample]).pass_bytes,
         attention_scale=_attention_size(config.layers) / max(1, _attention_size(config.layers[sample])),
     )
+
+
+def timed_transient(cache: CacheSpec, pages: int) -> TransientSize | None:
+    """Transient layers have pages only for the timed rows, however long the context is."""
+    return TransientSize(min(pages, pages_for(MOST_TIMED_ROWS)), 0, MOST_TIMED_ROWS) if reach(cache) else None
+
+
+def from_state(
+    xp: Arrays, run: Callable[[RowArrays], object], transient: TransientSize | None
+) -> Callable[[RowArrays], object]:
+    """Has any recurrent layers start from a state just before the timed rows, as they nearly do in a real pass."""
+    if not transient:
+        return run
+
+    def run_from_state(rows: RowArrays) -> object:
+        state = xp.concat([rows.slots[:1], 0 * rows.slots[:1]]).reshape(1, 1, 2)
+        return run(rows._replace(transient_tables=rows.tables % transient.pages, states=state, most_replayed=0))
+
+    return run_from_state
 
 
 def _sample_size(decoder: Decoder) -> int:

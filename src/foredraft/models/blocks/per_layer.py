@@ -23,6 +23,7 @@ class PerLayerTables:
 
 @dataclass(frozen=True, kw_only=True)
 class PerLayerBranch:
+    size: int
     gate: Matrix
     out: Matrix
     post_norm: Norm
@@ -30,6 +31,11 @@ class PerLayerBranch:
     @property
     def nbytes(self) -> int:
         return self.gate.nbytes + self.out.nbytes
+
+    def run(self, ops: Ops[Value], x: Value, inputs: Value) -> Value:
+        """The hidden states [rows, hidden] with the branch added, given the layer's inputs [rows, size]."""
+        gated = ops.gate(inputs, ops.linear(x, self.gate), "gelu_tanh")
+        return ops.add(x, ops.rms_norm(ops.linear(gated, self.out), self.post_norm))
 
 
 class PerLayerInputs(Generic[Value]):
@@ -44,12 +50,10 @@ class PerLayerInputs(Generic[Value]):
     def gather_output_rows(self) -> None:
         self._parts = [self._ops.gather_output_rows(part) for part in self._parts]
 
-    def add_branch(self, branch: PerLayerBranch, index: int, x: Value) -> Value:
+    def of_layer(self, index: int) -> Value:
         ops, size = self._ops, self._size
         projected, embedded = (ops.columns(part, index * size, size) for part in self._parts)
-        own = ops.add(ops.rms_norm(projected, self._norm), ops.scale(embedded, (size / 2) ** 0.5))
-        gated = ops.gate(own, ops.linear(x, branch.gate), "gelu_tanh")
-        return ops.add(x, ops.rms_norm(ops.linear(gated, branch.out), branch.post_norm))
+        return ops.add(ops.rms_norm(projected, self._norm), ops.scale(embedded, (size / 2) ** 0.5))
 
 
 def load_tables(loader: WeightLoader) -> PerLayerTables:
@@ -65,6 +69,7 @@ def load_tables(loader: WeightLoader) -> PerLayerTables:
 def load_branch(loader: WeightLoader, index: int) -> PerLayerBranch:
     names, hidden, size = loader.spec.names, loader.spec.hidden_size, loader.spec.per_layer_size
     return PerLayerBranch(
+        size=size,
         gate=loader.matrix({names.in_layer(index, names.per_layer_gate): size}, hidden),
         out=loader.matrix({names.in_layer(index, names.per_layer_out): hidden}, size),
         post_norm=loader.norm(names.in_layer(index, names.post_per_layer_norm), hidden),

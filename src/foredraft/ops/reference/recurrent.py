@@ -27,7 +27,11 @@ class Token(NamedTuple):
 
 
 def row_tokens(rows: Rows) -> list[Token]:
-    return [Token(prefix, tuple(slots)) for prefix, slots in zip(rows.prefixes, rows.ancestor_slots, strict=True)]
+    """A row's path ends at its own slot, even if it attends to later rows of its block."""
+    return [
+        Token(prefix, tuple(slots[: slots.index(own) + 1] if own in slots else slots))
+        for prefix, slots, own in zip(rows.prefixes, rows.ancestor_slots, rows.slots, strict=True)
+    ]
 
 
 def convolve(
@@ -53,10 +57,12 @@ def gated_delta(rows: Rows, records: torch.Tensor, states: torch.Tensor, rule: D
         tokens = [*committed, *dict.fromkeys(drafts)]
 
         after, read = {Token(start, ()): states[first] if start else torch.zeros_like(states[0])}, {}
-        inputs = _delta_inputs(records, table, tokens, rule, states.shape[1:])
-        for token, query, key, value, decay, strength in zip(tokens, *inputs, strict=True):
+        filtered = convolve(records, [table] * len(tokens), tokens, torch.as_tensor(rule.kernel).to(records))
+        controls = records[[locate(table, *token.last_slots(1)) for token in tokens], filtered.shape[1] :]
+        inputs = delta_inputs(filtered, controls, rule)
+        for token, query, key, value, log_decay, strength in zip(tokens, *inputs, strict=True):
             parent = after[token.parent] if token.ancestors else after.pop(token.parent)
-            state = decay[:, None, None] * parent
+            state = log_decay.exp()[:, None, None] * parent
             error = strength[:, None] * (value - torch.einsum("hk,hkv->hv", key, state))
             after[token] = state + key[:, :, None] * error[:, None]
             read[token] = torch.einsum("hk,hkv->hv", query, after[token])
@@ -67,20 +73,33 @@ def gated_delta(rows: Rows, records: torch.Tensor, states: torch.Tensor, rule: D
     return torch.stack(outputs)
 
 
-def _delta_inputs(
-    records: torch.Tensor, table: Sequence[int], tokens: Sequence[Token], rule: DeltaRule, shape: Sequence[int]
-) -> tuple[torch.Tensor, ...]:
-    """The queries, keys, values, decays and strengths of the tokens, each with an entry for every value head."""
-    heads, key_dim, value_dim = shape
-    kernel, rates, dt_bias = (torch.as_tensor(each).to(records) for each in (rule.kernel, rule.rates, rule.dt_bias))
-    filtered = functional.silu(convolve(records, [table] * len(tokens), tokens, kernel))
-    queries, keys, values = filtered.split([rule.key_heads * key_dim] * 2 + [heads * value_dim], 1)
-    b, a = records[[locate(table, *token.last_slots(1)) for token in tokens], kernel.shape[1] :].chunk(2, 1)
-    key_heads = [head % rule.key_heads if rule.tiled else head * rule.key_heads // heads for head in range(heads)]
+class DeltaInputs(NamedTuple):
+    """The first three are [..., value heads, size], and the others are [..., value heads]."""
+
+    queries: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    log_decays: torch.Tensor
+    strengths: torch.Tensor
+
+
+def delta_inputs(filtered: torch.Tensor, controls: torch.Tensor, rule: DeltaRule) -> DeltaInputs:
+    """What the delta rule needs of some tokens, from their convolution [..., channels] and their b and a."""
+    rates, dt_bias = (torch.as_tensor(each).to(controls) for each in (rule.rates, rule.dt_bias))
+    heads, values_width = len(rates), len(rates) * len(rule.norm.weight)
+    key_dim, group = (filtered.shape[-1] - values_width) // (2 * rule.key_heads), heads // rule.key_heads
+    queries, keys, values = functional.silu(filtered).split([rule.key_heads * key_dim] * 2 + [values_width], -1)
+    b, a = controls.chunk(2, -1)
 
     def unit(x: torch.Tensor) -> torch.Tensor:
-        x = x.view(len(tokens), -1, key_dim)[:, key_heads]
-        return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+        x = x.unflatten(-1, (-1, key_dim))
+        x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+        return x.tile(group, 1) if rule.tiled else x.repeat_interleave(group, -2)
 
-    decays = torch.exp(-rates * functional.softplus(a + dt_bias))
-    return unit(queries) * key_dim**-0.5, unit(keys), values.view(-1, heads, value_dim), decays, b.sigmoid()
+    return DeltaInputs(
+        queries=unit(queries) * key_dim**-0.5,
+        keys=unit(keys),
+        values=values.unflatten(-1, (heads, -1)),
+        log_decays=-rates * functional.softplus(a + dt_bias),
+        strengths=b.sigmoid(),
+    )

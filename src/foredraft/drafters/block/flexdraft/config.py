@@ -4,12 +4,16 @@ The settings are under `flexdraft_config` or `dflash_config`. With hidden size H
 of width R, the checkpoint has these tensors:
 
     tensor                    the authors'       from `foredraft train`
-    layers.I.self_attn.*      as the target's    the same
+    layers.I.self_attn.*      as the target's    the same, in the tuned layers that have attention
     mask_embedding            [H]                [B, H], with `mask_per_slot`
+    mask_per_layer_inputs     none               [B, tuned layers * size], if the target has per-layer inputs
     anchor_bias_mlp.0.weight  [R, 2H]            the same
     anchor_bias_mlp.2.weight  [vocabulary, R]    [H, R], with `anchor_bias_through_head`
 
 Both matrices of the calibration have a bias. The authors also store MLPs and norms, which are never read.
+
+The projectors are never fused, so an output gate is `self_attn.gate_proj`. A layer in which the target reads the keys
+and values of an earlier one has `k_proj` and `v_proj` too.
 
 Our calibration is the paper's with its last matrix factored through the target's head. That learns from less data, is
 far smaller, and spares a second head in every draft. It also means that the authors' code cannot load our checkpoints.

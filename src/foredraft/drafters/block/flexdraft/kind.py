@@ -6,7 +6,6 @@ from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.drafters.block.flexdraft.drafter import FlexDrafter
 from foredraft.drafters.block.flexdraft.parallel import ParallelFlexDrafter
 from foredraft.drafters.block.flexdraft.runner import FlexRunner
-from foredraft.drafters.block.flexdraft.tensors import check_tunable
 from foredraft.drafters.block.flexdraft.weights import flex_model_bytes, load_flex_model
 from foredraft.drafters.loading.protocol import LoadedDrafter, LoadRequest, Needs, Target, draft_quantization
 from foredraft.drafters.loading.settings import DraftSettings
@@ -20,7 +19,6 @@ class FlexDraftKind(FlexSource):
     runs_apart: ClassVar[bool] = False
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        check_tunable(self.config, target.source.config)
         self.check_shape(target.source, target.tokenizer.digest)
         self.check_depth(settings)
 

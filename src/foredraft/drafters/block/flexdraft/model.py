@@ -2,18 +2,23 @@
 
 Masks enter the target at one of its last layers. They have attention projectors of their own and share all else. A
 branch of them sees the target's keys and values and itself, and each mask predicts its own place. The target's rows
-never see a mask.
+never see a mask. A recurrent layer has no projectors to tune, and a branch goes through it as a chain of draft tokens
+does.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Generic
 
+from foredraft.cache.transient import TransientSize
 from foredraft.drafters.block.blocks import lone_rows
 from foredraft.drafters.block.flexdraft.config import FlexConfig
+from foredraft.models.blocks.attention import AttentionWeights
 from foredraft.models.decoder import Decoder, forward
 from foredraft.models.layers import LayerRunner
 from foredraft.models.weights import Layer
 from foredraft.ops.arrays import Array
+from foredraft.ops.cache_spec import CacheSpec
 from foredraft.ops.protocol import Matrix, Norm, Ops, Value
 from foredraft.ops.row_arrays import RowArrays
 
@@ -31,6 +36,8 @@ class Calibration:
 class FlexWeights:
     masks: Matrix
     """The mask embeddings, with a row for each slot of a branch."""
+    per_layer: Matrix | None
+    """If the target's layers have inputs of their own, each slot's for all the tuned layers, side by side."""
     layers: list[Layer]
     """The target's last layers, with the drafter's own attention projectors in place of the target's."""
     calibration: Calibration | None
@@ -40,23 +47,28 @@ class FlexWeights:
     @property
     def own_bytes(self) -> int:
         """The size of the attention projectors."""
-        return sum(layer.attention.nbytes for layer in self.layers)
+        return sum(layer.mixer.nbytes for layer in self.layers if isinstance(layer.mixer, AttentionWeights))
+
+    @property
+    def cache(self) -> CacheSpec:
+        return tuple(layer.spec.mixer.cache for layer in self.layers)
 
     @property
     def shared_part(self) -> float:
-        """The share of the tuned layers' bytes that belongs to the target."""
-        return 1 - self.own_bytes / sum(layer.nbytes for layer in self.layers)
+        """The share of the bytes that a mask reads which it can read together with the target's rows."""
+        return sum(each.ffn.active_bytes for each in self.layers) / sum(each.active_bytes for each in self.layers)
 
 
 class Masks(Generic[Value]):
     """The mask rows of one pass, on their way through the tuned layers. A mask's token is its slot in its branch."""
 
-    def __init__(self, ops: Ops[Value], weights: FlexWeights, first: int) -> None:
-        """`first` is the KV cache's number for the first tuned layer."""
+    def __init__(self, ops: Ops[Value], weights: FlexWeights, caches: Sequence[int], first: int = 0) -> None:
+        """`caches` has the KV cache's number for each tuned layer. `first` is the target's number for the first."""
         self._ops = ops
         self._runner = LayerRunner(ops)
         self._weights = weights
-        self._layers = dict(enumerate(weights.layers, first))
+        self._caches = caches
+        self._first = first
         self._x = ops.embed(weights.masks)
 
     @property
@@ -65,20 +77,28 @@ class Masks(Generic[Value]):
         return self._ops.rms_norm(self._x, self._weights.norm)
 
     def run_alone(self) -> Value:
-        for index, layer in self._layers.items():
-            self._x = self._runner.feed_forward(layer, self._attend(index))
+        for index, layer in enumerate(self._weights.layers):
+            self._finish(index, self._runner.feed_forward(layer, self._attend(index)))
         return self.states
 
     def feed_forward_with(self, index: int, layer: Layer, x: Value) -> Value:
         """Run a layer's MLP on the target's rows `x`. In a tuned layer the masks attend, and then share that MLP."""
-        if index not in self._layers:
+        if (tuned := index - self._first) < 0:
             return self._runner.feed_forward(layer, x)
-        both = self._runner.feed_forward(layer, self._ops.stack(x, self._attend(index)))
-        x, self._x = self._ops.unstack(both, x)
+        x, masks = self._ops.unstack(self._runner.feed_forward(layer, self._ops.stack(x, self._attend(tuned))), x)
+        self._finish(tuned, masks)
         return x
 
     def _attend(self, index: int) -> Value:
-        return self._runner.attend(self._layers[index], index, self._x, outputs_only=index + 1 not in self._layers)
+        layer, is_last = self._weights.layers[index], index + 1 == len(self._caches)
+        return self._runner.attend(layer, self._caches[index], self._x, outputs_only=is_last)
+
+    def _finish(self, index: int, x: Value) -> None:
+        ops, weights, inputs = self._ops, self._weights, None
+        if weights.per_layer and (branch := weights.layers[index].per_layer):
+            inputs = ops.columns(ops.embed(weights.per_layer), index * branch.size, branch.size)
+            inputs = ops.gather_output_rows(inputs) if index + 1 == len(self._caches) else inputs
+        self._x = self._runner.finish(weights.layers[index], x, inputs)
 
 
 def calibrate(ops: Ops[Value], weights: FlexWeights, states: Value, head: Matrix | None) -> Value:
@@ -106,8 +126,10 @@ class FlexModel:
         vocabulary: Array | None,
         target: Decoder,
     ) -> None:
+        tuned = range(len(target.config.layers))[-config.layers :]
+
         def masks(ops: Ops[Value]) -> Masks[Value]:
-            return Masks(ops, weights, len(target.config.layers) - config.layers)
+            return Masks(ops, weights, list(map(target.config.cache_layer, tuned)), tuned.start)
 
         def beside_target(ops: Ops[Value]) -> list[Value]:
             aux_rows = masks(ops.aux_rows())
@@ -130,9 +152,11 @@ class FlexModel:
         self._alone = target.cache.compile(lambda ops: [masks(ops).run_alone()])
         self._logits = target.cache.compile_without_cache(logits)
 
-    def with_cache(self, pages: int) -> "FlexModel":
+    def with_cache(self, pages: int, transient: TransientSize | None) -> "FlexModel":
         """The same weights with a cache of their own, for the tuned layers only."""
-        tuned = self._target.some_layers(slice(-self.config.layers, None), pages)
+        layers, target = self.weights.layers, self._target
+        spec = replace(target.config, layers=tuple(layer.spec for layer in layers))
+        tuned = Decoder(spec, replace(target.weights, layers=layers), self.backend, pages, transient=transient)
         return FlexModel(self.config, self.weights, self._head, self.vocabulary, tuned)
 
     def run_masks(self, rows: RowArrays) -> Array:

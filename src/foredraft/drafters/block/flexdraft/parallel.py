@@ -61,7 +61,11 @@ class MaskBranches(NamedTuple):
         xp, nodes, count = self.model.backend.arrays, rows.take(rows.outputs), len(rows.outputs)
         places, starts = nodes.slots - (nodes.prefixes - 1), first_slots[nodes.sequences]
         slots = xp.where((nodes.slots >= 0) & (starts >= 0), starts + places * self.masks, -1)
-        firsts = nodes._replace(positions=nodes.positions + 1, slots=slots)
+        # In a recurrent layer a branch starts from the pass's first state, replays its root too, and saves nothing.
+        first_states = None if rows.states is None else rows.states[:, :1]
+        firsts = nodes._replace(
+            positions=nodes.positions + 1, slots=slots, states=first_states, most_replayed=rows.most_replayed + 1
+        )
         sizes, wanted = xp.full((count,), self.masks), xp.full((count, self.masks - 1), True)
         branches, outputs = block_rows(xp, firsts, mask_tokens(xp, count, self.masks), sizes, wanted)
         logits, *_, states = self.model.run_with_target(rows._replace(aux_rows=branches))

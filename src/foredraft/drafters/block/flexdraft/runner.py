@@ -10,7 +10,7 @@ from foredraft.drafters.block.blocks import Blocks, packed
 from foredraft.drafters.block.flexdraft.model import FlexModel
 from foredraft.drafters.block.runner import BlockRunner, Filled, Parents, Scores
 from foredraft.drafters.grow.growth import Growth
-from foredraft.drafters.loading.timing import TimedPass
+from foredraft.drafters.loading.timing import TimedPass, from_state, timed_transient
 from foredraft.ops.arrays import Array, Arrays
 from foredraft.ops.row_arrays import RowArrays
 
@@ -35,6 +35,8 @@ class FlexRunner(BlockRunner):
         rows, positions = blocks.rows(growth, mask_tokens(growth.xp, len(blocks.depths), 1 + blocks.depth))
         if charges:
             growth.charge(len(rows.tokens))
+        sequences = growth.sequences
+        rows = rows._replace(states=sequences.states, most_replayed=sequences.most_replayed, whole_trees=True)
         return self.model.run_masks(rows)[positions]
 
     def from_states(self, growth: Growth, blocks: Blocks, states: Array) -> Filled:
@@ -56,15 +58,17 @@ class FlexRunner(BlockRunner):
         model = self.model
 
         def prepare(pages: int) -> Callable[[RowArrays], object]:
-            scratch = model.with_cache(pages)
-            return scratch.run_masks if masks_only else scratch.run
+            transient = timed_transient(model.weights.cache, pages)
+            scratch = model.with_cache(pages, transient)
+            return from_state(model.backend.arrays, scratch.run_masks if masks_only else scratch.run, transient)
 
         return TimedPass(
             name="flexdraft-masks" if masks_only else "flexdraft",
             shape=(model.config.hidden_size, len(model.weights.layers), model.nbytes),
-            weight_bytes=sum(layer.nbytes for layer in model.weights.layers),
+            weight_bytes=sum(layer.active_bytes for layer in model.weights.layers),
             backend=model.backend,
             prepare=prepare,
+            vocab_size=self.block_size,
         )
 
 

@@ -5,44 +5,43 @@ from dataclasses import replace
 
 from foredraft.drafters.block.flexdraft.config import FlexConfig
 from foredraft.drafters.block.flexdraft.model import Calibration
-from foredraft.errors import ForedraftError
 from foredraft.models.blocks.attention import load_attention
 from foredraft.models.loaders import ShapeRecorder, WeightLoader
 from foredraft.models.names import TensorNames
-from foredraft.models.spec import Attention, ModelSpec
+from foredraft.models.spec import Attention, LayerSpec, ModelSpec
 from foredraft.models.weights import Layer
 
-MASK, MIX, CORRECT = "mask_embedding", "anchor_bias_mlp.0", "anchor_bias_mlp.2"
+MASK, MASK_PER_LAYER = "mask_embedding", "mask_per_layer_inputs"
+MIX, CORRECT = "anchor_bias_mlp.0", "anchor_bias_mlp.2"
+_NAMES = TensorNames(layers="layers", output_gate="self_attn.gate_proj")
 
 
 def tuned_spec(config: FlexConfig, target: ModelSpec) -> ModelSpec:
-    """The target's last layers, under the names that the drafter's checkpoint gives them."""
-    check_tunable(config, target)
-    return replace(
-        target, layers=target.layers[-config.layers :], names=TensorNames(layers="layers"), quantization=None
-    )
+    """The target's last layers as the masks see them, under the names that the drafter's checkpoint gives them."""
+    layers = tuple(map(_with_own_keys, target.layers[-config.layers :]))
+    return replace(target, layers=layers, names=_NAMES, quantization=None)
 
 
-def check_tunable(config: FlexConfig, target: ModelSpec) -> None:
-    """A branch of masks needs plain attention, in which its rows see one another."""
-    for layer in target.layers[-config.layers :]:
-        if not isinstance(mixer := layer.mixer, Attention):
-            obstacle = "are recurrent"
-        elif mixer.gated or mixer.sinks or mixer.value_norm:
-            obstacle = "have attention with gates, sinks or normalised values"
-        elif layer.moe:
-            obstacle = "have experts, of which every mask would add its own"
-        else:
-            continue
-        raise ForedraftError(
-            f"FlexDraft drafts in the model's last {config.layers} layers, and some of those {obstacle}; use dflash, "
-            "d2sd or auto."
-        )
+def _with_own_keys(layer: LayerSpec) -> LayerSpec:
+    """Masks need keys and values in every layer, since they skip the earlier one from which the target may take its."""
+    return replace(layer, mixer=replace(layer.mixer, kv_from=None)) if isinstance(layer.mixer, Attention) else layer
 
 
 def tune_layers(loader: WeightLoader, frozen: Sequence[Layer]) -> list[Layer]:
-    """Copies of the target's layers that have the drafter's attention projectors and share everything else."""
-    return [replace(layer, mixer=load_attention(loader, index)) for index, layer in enumerate(frozen)]
+    """The target's layers. Those with attention are copies that have the drafter's projectors and share the rest."""
+    return [
+        replace(layer, spec=_with_own_keys(layer.spec), mixer=load_attention(loader, index))
+        if isinstance(layer.spec.mixer, Attention)
+        else layer
+        for index, layer in enumerate(frozen)
+    ]
+
+
+def mask_shapes(config: FlexConfig, target: ModelSpec) -> dict[str, list[int]]:
+    """The tensors that stand in for a token's embeddings."""
+    widths = {MASK: target.hidden_size, MASK_PER_LAYER: config.layers * target.per_layer_size}
+    slots = [config.block_size] if config.mask_per_slot else []
+    return {name: [*slots, width] for name, width in widths.items() if width}
 
 
 def load_calibration(loader: WeightLoader, config: FlexConfig) -> Calibration | None:
@@ -55,12 +54,11 @@ def load_calibration(loader: WeightLoader, config: FlexConfig) -> Calibration | 
 
 def tensor_shapes(config: FlexConfig, target: ModelSpec) -> dict[str, list[int]]:
     """Stored training state lists its tensors in this order, in which each layer begins with its o_proj."""
-    spec = tuned_spec(config, target)
-    shapes = {MASK: [config.block_size, spec.hidden_size] if config.mask_per_slot else [spec.hidden_size]}
-    for index in range(config.layers):
-        layer = ShapeRecorder(spec)
-        load_attention(layer, index)
-        shapes |= sorted(layer.shapes.items(), key=lambda item: spec.names.out not in item[0])
+    spec, shapes = tuned_spec(config, target), mask_shapes(config, target)
+    for index, layer in enumerate(spec.layers):
+        if isinstance(layer.mixer, Attention):
+            load_attention(projectors := ShapeRecorder(spec), index)
+            shapes |= sorted(projectors.shapes.items(), key=lambda item: spec.names.out not in item[0])
     calibration = ShapeRecorder(spec)
     load_calibration(calibration, config)
     return shapes | calibration.shapes

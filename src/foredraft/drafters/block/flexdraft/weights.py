@@ -6,7 +6,14 @@ import numpy as np
 
 from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.drafters.block.flexdraft.model import Calibration, FlexModel, FlexWeights
-from foredraft.drafters.block.flexdraft.tensors import MASK, load_calibration, tune_layers, tuned_spec
+from foredraft.drafters.block.flexdraft.tensors import (
+    MASK,
+    MASK_PER_LAYER,
+    load_calibration,
+    mask_shapes,
+    tune_layers,
+    tuned_spec,
+)
 from foredraft.drafters.loading.borrowing import DrafterLoader, DrafterReader, DrafterSizes
 from foredraft.drafters.loading.draft_vocab import DraftVocab, read_shortlist
 from foredraft.models.decoder import Decoder
@@ -25,13 +32,19 @@ def load_flex_model(
     spec, checkpoint = tuned_spec(config, target.config), source.weights(target.config)
     loader = DrafterReader(spec, checkpoint, target, backend, quantize=quantize, shared=frozen)
 
-    mask_embeddings = checkpoint.read(MASK, checkpoint.shape(MASK))
-    masks = backend.matrix(config.block_size, config.hidden_size, checkpoint.dtype(MASK))
-    masks.load(0, np.broadcast_to(mask_embeddings, (config.block_size, config.hidden_size)).copy())
+    tables = {}
+    for name, shape in mask_shapes(config, spec).items():
+        tables[name] = backend.matrix(config.block_size, shape[-1], checkpoint.dtype(name))
+        tables[name].load(0, np.broadcast_to(checkpoint.read(name, shape), (config.block_size, shape[-1])).copy())
 
     head, draft_vocab, layers, calibration = _load_parts(source, loader, frozen.layers[-config.layers :])
     weights = FlexWeights(
-        masks=masks, layers=layers, calibration=calibration, norm=frozen.norm, embedding=frozen.embedding
+        masks=tables[MASK],
+        per_layer=tables.get(MASK_PER_LAYER),
+        layers=layers,
+        calibration=calibration,
+        norm=frozen.norm,
+        embedding=frozen.embedding,
     )
     vocabulary = None if draft_vocab is None else backend.arrays.upload(draft_vocab)
     return FlexModel(config, weights, head, vocabulary, decoder)
@@ -43,8 +56,10 @@ def flex_model_bytes(source: FlexSource, target: ModelSource, backend: Backend, 
     spec = tuned_spec(config, target.config)
     sizes = DrafterSizes(spec, checkpoint, target, backend, quantize=quantize)
     _load_parts(source, sizes, frozen=[load_layer(ShapeRecorder(spec), index) for index in range(config.layers)])
-    mask_dtype = checkpoint.dtype(MASK) if checkpoint else spec.dtype
-    return sizes.weight_bytes + backend.matrix_bytes(config.block_size, config.hidden_size, mask_dtype)
+    return sizes.weight_bytes + sum(
+        backend.matrix_bytes(config.block_size, shape[-1], checkpoint.dtype(name) if checkpoint else spec.dtype)
+        for name, shape in mask_shapes(config, spec).items()
+    )
 
 
 def _load_parts(

@@ -28,13 +28,17 @@ def find_rows(keys, key, outputs, slots, count):
 
 
 @triton.jit
-def count_ancestors(ancestors, present, depth):
-    """How many slots there are in each of the padded lists that `ancestors` [rows] points to."""
+def count_ancestors(ancestors, present, depth, last=None):
+    """How many slots there are in each of the padded lists that `ancestors` [rows] points to.
+
+    With `last` [rows], each list is counted only as far as that slot.
+    """
     counts = tl.zeros(present.shape, tl.int32)
     for block in range(0, depth, 16):
         level = block + tl.arange(0, 16)[None, :]
         listed = tl.load(ancestors[:, None] + level, present[:, None] & (level < depth), other=-1)
-        counts += tl.sum((listed >= 0).to(tl.int32), 1)
+        is_counted = listed >= 0 if last is None else (listed >= 0) & (listed == last[:, None])
+        counts = tl.maximum(counts, tl.max(tl.where(is_counted, level + 1, 0), 1))
     return counts
 
 

@@ -70,10 +70,11 @@ def _list_taps(
     sequences, slots, prefixes, ancestors, tables, count, pages, depth, taps, TAPS: tl.constexpr, BLOCK: tl.constexpr
 ):  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    real = tl.load(slots + row, row < count, other=-1) >= 0
+    slot = tl.load(slots + row, row < count, other=-1)
+    real = slot >= 0
     table, prefix = tables + tl.load(sequences + row, real, other=0) * pages, tl.load(prefixes + row, real, other=0)
     own = ancestors + row * depth
-    _store_taps(taps, row, real, table, prefix, own, prefix + count_ancestors(own, real, depth), TAPS)
+    _store_taps(taps, row, real, table, prefix, own, prefix + count_ancestors(own, real, depth, slot), TAPS)
 
 
 @triton.jit
@@ -129,7 +130,9 @@ def _plan_scan(
         own, own_slot = ancestors + leaf * depth, tl.load(slots + leaf)
         path = tl.load(own + level, (level < depth) & (own_slot >= 0), other=-1)
         size = tl.sum((path >= 0).to(tl.int32))
-        node, children = tl.full([BLOCK_DEPTH], -1, tl.int32), size * 0
+        node = tl.full([BLOCK_DEPTH], -1, tl.int32)
+        # A row of a block also lists the rows after it, which are its descendants here.
+        children = tl.sum(((path == own_slot) & (level < size - 1)).to(tl.int32))
         for block in range(first_draft_row, end_row, BLOCK):
             other = block + tl.arange(0, BLOCK)
             other_slot = tl.load(slots + other, other < end_row, other=-1)
