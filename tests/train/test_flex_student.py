@@ -2,14 +2,15 @@
 
 import json
 from dataclasses import replace
+from functools import cache, partial
 
 import pytest
 import torch
 from engines import greedy
-from flex import FlexPaper, save_flex_drafter
+from flex import FlexPaper, save_family_pair, save_flex_drafter
 from packed import GivenStates, operations_of_a_step, packed, piece, teacher_of
 from safetensors.torch import load_file
-from tiny import save_tiny_model
+from tiny import FAMILIES, save_tiny_model
 from training import train, train_arguments
 
 from foredraft import LLM
@@ -21,8 +22,9 @@ from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.train.data.corpus import Corpus, Sample
 from foredraft.train.export import write_checkpoint
-from foredraft.train.recipes.flexdraft import replaying_drafter
+from foredraft.train.recipes.flexdraft_replay import replaying_drafter
 from foredraft.train.recipes.flexdraft_student import FlexStudent
+from foredraft.train.recipes.labels import TEMPERATURE, Labels
 from foredraft.train.replay import pages_needed, replay
 from foredraft.train.trainer.soap import Soap
 
@@ -68,17 +70,45 @@ def write(student, teacher, like, folder, bits=16):
     return folder
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_each_packed_branch_is_the_papers_at_its_anchor(entries, tmp_path, family):
-    model = save_tiny_model(tmp_path / "model", family, num_hidden_layers=3)
+def family_student(folder, family, entries):
+    """A random drafter in training, which is given transformers' states. Also returns its oracle and its teacher."""
     through_head = {"anchor_bias_mlp.2.weight": torch.eye(64, 24), "anchor_bias_mlp.2.bias": torch.ones(64)}
-    folder = save_flex_drafter(tmp_path, model, tensors=through_head, flex={"anchor_bias_through_head": True})
-    paper, source, teacher = FlexPaper(model, folder), open_drafter(folder), teacher_of(model, entries, LAYERS)
-    student = FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
-    lane = [piece(entry, 0, 21, 10) for entry in entries[:2]]
-    batch = packed([lane], 5, GivenStates(lambda entry: exact_states(paper, entry)))
-    expected = [paper.logits(each.entry.tokens()[: anchor + 1].tolist(), 5) for each in lane for anchor in each.anchors]
-    assert (paper.target.lm_head(draft_states(student, batch)) - torch.stack(expected)).abs().max() < 1e-4
+    model, draft = save_family_pair(folder, family, tensors=through_head, flex={"anchor_bias_through_head": True})
+    paper, source, teacher = FlexPaper(model, draft), open_drafter(draft), teacher_of(model, entries, LAYERS)
+    teacher.states = GivenStates(cache(lambda entry: exact_states(paper, entry)))
+    teacher.states.layers = list(range(source.config.target_layers))
+    return FlexStudent(source.config, teacher, entries[:2], source.tensors(teacher.source.config)), paper, teacher
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_packed_branch_is_the_papers_at_its_anchor(entries, tmp_path, family):
+    """Texts share lanes, and are longer than the windows."""
+    student, paper, teacher = family_student(tmp_path, family, entries)
+    lanes = [[piece(entries[0], 0, 21, 20), piece(entries[1], 1, 2)], [piece(entries[1], 0, 9, 4)]]
+    anchored = [each.entry.tokens()[: anchor + 1] for lane in lanes for each in lane for anchor in each.anchors]
+    expected = torch.stack([paper.logits(tokens.tolist(), 5) for tokens in anchored])
+    assert (paper.target.lm_head(draft_states(student, packed(lanes, 5, teacher.states))) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gemma4_moe", "gpt_oss", "lfm2", "ministral3"])
+def test_a_step_in_any_kind_of_layer_never_waits_and_reaches_every_weight(entries, tmp_path, monkeypatch, family):
+    """It runs in bf16, as on a GPU."""
+    monkeypatch.setattr("packed.Pointwise", partial(Pointwise, torch.bfloat16))
+    student, _, teacher = family_student(tmp_path, family, entries)
+    few, many = ([[piece(entry, 8) for entry in entries[:side]]] * side for side in (2, 16))
+    counts = [operations_of_a_step(student, teacher, lanes) for lanes in (few, many)]
+    assert counts[0] == counts[1]
+    assert (counts[1]["waits"], counts[1]["uploads"]) == (0, 8)
+    student(packed(few, 5, teacher.states), 0)[0].backward()
+    assert all(0 < weight.grad.abs().sum() < torch.inf for weight in student.weights)
+
+
+def test_the_loss_is_against_the_targets_capped_logits(entries, tmp_path):
+    _, paper, teacher = family_student(tmp_path, "gemma3_text", entries)
+    entry, states = entries[0], torch.randn(1, 64, generator=torch.Generator().manual_seed(0))
+    loss = Labels(packed([[piece(entry, 1)]], 2, teacher.states), 2, teacher).loss(states, torch.tensor([[True]]))
+    wanted = (paper.target(entry.tokens()[None, : entry.reply_start + 1]).logits[:, -1] / TEMPERATURE).softmax(1)
+    assert torch.isclose(loss, torch.nn.functional.cross_entropy(paper.target.lm_head(states), wanted), rtol=1e-4)
 
 
 def test_a_branch_sees_nothing_from_its_bonus_on_but_through_the_calibration(student, teacher, entries):
@@ -184,3 +214,12 @@ def test_new_projectors_start_as_the_targets_even_where_those_are_fused(entries,
     ours = FlexStudent(config, teacher_of(model, entries, LAYERS), entries).tensors()
     fused = torch.cat([ours[f"layers.1.self_attn.{part}_proj.weight"] for part in "qkv"])
     assert torch.allclose(fused, load_file(model / "model.safetensors")["model.layers.2.self_attn.qkv_proj.weight"])
+
+
+def test_a_layer_that_shares_keys_starts_with_the_projectors_that_made_them(entries, tmp_path):
+    trained, _, teacher = family_student(tmp_path, "gemma4_text", entries)
+    ours = FlexStudent(trained.config, teacher, entries[:2]).tensors()
+    theirs = load_file(tmp_path / "target/model.safetensors")
+    for part, layer in {"q_proj": 4, "o_proj": 4, "k_proj": 2, "v_proj": 2, "k_norm": 2}.items():
+        name = f"self_attn.{part}.weight"
+        assert torch.allclose(ours[f"layers.1.{name}"], theirs[f"model.layers.{layer}.{name}"])

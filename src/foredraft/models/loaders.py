@@ -28,6 +28,9 @@ class WeightLoader(ABC):
     def norm(self, name: str, size: int) -> Norm:
         return Norm(self.array(f"{name}.weight", [size]) + self.spec.norm_offset, self.spec.norm_eps)
 
+    def weightless_norm(self, size: int) -> Norm:
+        return Norm(np.ones(size, np.float32), self.spec.norm_eps)
+
     @abstractmethod
     def matrix(
         self,

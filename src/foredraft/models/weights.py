@@ -81,7 +81,7 @@ def load_weights(
     quantize: Quantization | None,
     layers: range | None = None,
 ) -> Weights:
-    """Load all layers, or only some. A whole quantised model goes through the packed-weights cache."""
+    """Load all layers, or only some and no per-layer tables. A whole quantised model goes through the packed cache."""
     shapes, viewed = tensor_shapes(spec), with_views(checkpoint, spec)
     quantized = quantize or any(viewed.storage(name).quantized for name in shapes)
     packed = open_packed(checkpoint.paths, shapes, quantize, backend) if quantized and not layers else None
@@ -117,7 +117,7 @@ def load_with(loader: WeightLoader, head_name: str, layers: range | None = None)
     head = loader.matrix({head_name: spec.vocab_size}, spec.hidden_size)
     tied = head_name == embedding_name
     embedding = head if tied else loader.matrix({embedding_name: spec.vocab_size}, spec.hidden_size)
-    per_layer = load_tables(loader) if spec.per_layer_size else None
+    per_layer = load_tables(loader) if spec.per_layer_size and not layers else None
     return Weights(loaded, load_final_norm(loader), head, embedding, per_layer)
 
 

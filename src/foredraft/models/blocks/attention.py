@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from foredraft.models.loaders import Projections, WeightLoader
 from foredraft.models.spec import ModelSpec
 from foredraft.ops.protocol import PLAIN_ATTENTION, AttentionOptions, Matrix, Norm
@@ -54,8 +52,11 @@ def load_attention(loader: WeightLoader, index: int, fed_by: Norm | None = None)
 def load_keys_values(loader: WeightLoader, index: int) -> list[Matrix]:
     """A layer's key and value projections without its queries, for rows that only write to the KV cache."""
     spec, attention = loader.spec, loader.spec.layers[index].attention
-    inputs = attention.input_size or spec.hidden_size
-    return loader.segments(_key_value_projections(spec, index), inputs, bias=attention.qkv_bias)
+    inputs, projections = attention.input_size or spec.hidden_size, _key_value_projections(spec, index)
+    if attention.values_from_keys:
+        keys = spec.names.in_layer(index, spec.names.key)
+        return 2 * [loader.matrix({keys: projections[keys]}, inputs, bias=attention.qkv_bias)]
+    return loader.segments(projections, inputs, bias=attention.qkv_bias)
 
 
 def _key_value_projections(spec: ModelSpec, index: int) -> Projections:
@@ -68,7 +69,7 @@ def _load_options(loader: WeightLoader, index: int) -> AttentionOptions:
     if not (spec.value_norm or spec.sinks or spec.growth) and spec.kv_from is None:
         return PLAIN_ATTENTION
     return AttentionOptions(
-        value_norm=Norm(np.ones(spec.head_dim, np.float32), loader.spec.norm_eps) if spec.value_norm else None,
+        value_norm=loader.weightless_norm(spec.head_dim) if spec.value_norm else None,
         sinks=loader.array(names.in_layer(index, names.sinks), [spec.heads]) if spec.sinks else None,
         growth=spec.growth,
         growth_period=spec.growth_period,

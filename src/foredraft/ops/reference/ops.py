@@ -157,12 +157,23 @@ class TorchOps:
         activation: Activation,
         routing: Routing,
     ) -> torch.Tensor:
-        x, count = self.rms_norm(x, norm), router_logits.shape[1]
         best, chosen = router_logits.float().topk(routing.top_k)
         weights = best.softmax(1) if routing.renormalize else router_logits.float().softmax(1).gather(1, chosen)
         if routing.scales is not None:
             weights = weights * self._kernel(routing.scales)[chosen]
-        y = torch.zeros_like(x, dtype=torch.float32)
+        return self._mix_experts(self.rms_norm(x, norm), chosen, weights, gate_up, down, activation)
+
+    def _mix_experts(
+        self,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        gate_up: TorchMatrix,
+        down: TorchMatrix,
+        activation: Activation,
+    ) -> torch.Tensor:
+        """The outputs of each row's `chosen` experts [rows, top_k], summed with these `weights`."""
+        y, count = torch.zeros_like(x, dtype=torch.float32), len(down.weight) // x.shape[1]
         for expert in sorted(set(chosen.flatten().tolist())):
             rows, ranks = torch.where(chosen == expert)
             gate, up = (self.linear(x[rows], gate_up.share(index, 2 * count)) for index in (expert, count + expert))
@@ -190,6 +201,7 @@ class TorchOps:
         if options.growth:
             positions = self.gather_output_rows(self._positions) if options.outputs_only else self._positions
             queries = queries * (1 + options.growth * torch.log1p(positions // options.growth_period))[:, None, None]
+            queries = queries.to(self.pointwise.dtype)
         return self._attend(layer, queries.unflatten(1, (shape.kv_heads, heads // shape.kv_heads)), scale, options)
 
     def write_kv(self, keys_values: torch.Tensor, rope_table: torch.Tensor, layer: int, key_norm: Norm | None) -> None:
@@ -242,7 +254,7 @@ class TorchOps:
         return _constant(tuple(values), self._positions.device)
 
     def _kernel(self, kernel: Floats) -> torch.Tensor:
-        return torch.from_numpy(kernel).to(self._positions.device)
+        return torch.as_tensor(kernel).to(self._positions.device)
 
     def _sequence_ids(self) -> torch.Tensor:
         """[rows]: a number of at least 0 that only the rows of one sequence share."""

@@ -1,6 +1,7 @@
 """The command `python -m foredraft.train.ablation`."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -45,8 +46,13 @@ def compare(
             raise ForedraftError(f"{name} is a whole model; give a drafter that `foredraft train` made.")
         return [source]
 
+    def layers_read(source: BlockSource | FlexSource) -> Sequence[int]:
+        if isinstance(source, FlexSource):
+            return source.config.input_layers(target.config)
+        return source.config.aux_hidden_layers
+
     sources, rivals = trained(draft, method), [trained(name, "tree")[0] for name in rival or ()]
-    aux_hidden_layers = sorted({layer for source in (*sources, *rivals) for layer in source.config.aux_hidden_layers})
+    aux_hidden_layers = sorted({layer for source in (*sources, *rivals) for layer in layers_read(source)})
     replies = Replies(
         target, tokenizer, chosen, aux_hidden_layers=aux_hidden_layers, max_tokens=max_tokens, temperature=temperature
     )

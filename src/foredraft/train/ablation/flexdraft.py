@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from foredraft.drafters.block.flexdraft.checkpoint import FlexSource
 from foredraft.methods import FlexDraftSettings
 from foredraft.train.ablation.replies import CountsBySample, Replies, print_totals
-from foredraft.train.recipes.flexdraft import replaying_drafter
+from foredraft.train.recipes.flexdraft_replay import replaying_drafter
 from foredraft.train.replay import papers_form
 
 _THRESHOLDS = (0.01, 0.1)  # The paper's authors use the first.
@@ -15,7 +15,7 @@ _WIDTH, _ROWS = 4, 5
 def play(replies: Replies, source: FlexSource, settings: FlexDraftSettings) -> CountsBySample:
     method = papers_form(settings, source.config.block_size)
     drafter = replaying_drafter(source, replies.target, method, replies.backend, replies.pages)
-    return replies.play(drafter, method, source.config.aux_hidden_layers)
+    return replies.play(drafter, method, source.config.input_layers(replies.target.config))
 
 
 def report(replies: Replies, source: FlexSource, rows: Sequence[int]) -> None:

@@ -39,6 +39,12 @@ class Batch(NamedTuple):
     labels: torch.Tensor
     """[lanes * anchors, block size - 1]: for each slot after the anchor, the index of its entry in `label_rows`."""
 
+    def context(self, most: int | None = None) -> torch.Tensor:
+        """Returns whether each block sees each place, as [lanes, anchors, length]. `most` keeps only the latest."""
+        places = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        starts = self.starts if most is None else self.starts.maximum(self.anchors - most)
+        return (starts[..., None] <= places) & (places < self.anchors[..., None])
+
 
 def pack(
     lanes: Sequence[Lane],

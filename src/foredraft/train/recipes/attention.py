@@ -27,9 +27,11 @@ class Heads(NamedTuple):
     """[lanes, kv heads, length, head_dim], as are the keys: those of the context."""
     own_keys: torch.Tensor
     own_values: torch.Tensor
-    """[lanes, kv heads, anchors, size, head_dim], as are the own keys: those of the blocks."""
+    """[lanes, kv heads, anchors, size, head_dim], as are the own keys: those of the blocks. A window may cut them."""
     seen: torch.Tensor
     """[lanes, anchors, size or 1, length]: whether a row sees a place of the context."""
+    sinks: torch.Tensor | None = None
+    """[kv heads, group]: a further score of each head, which rides along after the own scores and has no value."""
 
 
 def attend(heads: Heads, pointwise: Pointwise) -> torch.Tensor:
@@ -40,7 +42,7 @@ def attend(heads: Heads, pointwise: Pointwise) -> torch.Tensor:
         result = pointwise.fuse(_softmax)(queries @ keys.mT, mask) @ values
     else:
         result = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=1)
-    _, _, anchors, size, _, head_dim = heads.queries.shape
+    _, _, anchors, size, head_dim = heads.own_values.shape
     result = torch.unflatten(result, 2, (anchors, -1))
     attended, own_weights, _ = result.split([head_dim, size, result.shape[-1] - head_dim - size], -1)
     return torch.add(attended, own_weights @ heads.own_values).view(heads.queries.shape)
@@ -59,9 +61,14 @@ def _operands(heads: Heads) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     The heads of a group are further rows, since the kernels that take a mask do not all take grouped queries.
     """
     _, _, _, size, group, head_dim = heads.queries.shape
-    queries, padding = heads.queries.flatten(3, 4), -(head_dim + size) % _WIDTH_MULTIPLE
-    queries = torch.cat([queries, functional.pad(queries @ heads.own_keys.mT, (0, padding))], -1).flatten(2, 3)
-    keys, seen = _with_unit_vectors(heads.keys, queries.shape[-1]), functional.pad(heads.seen, (0, size), value=True)
+    queries = heads.queries.flatten(3, 4)
+    scores = queries @ heads.own_keys.mT
+    if heads.sinks is not None:
+        sinks = heads.sinks.to(scores.dtype).repeat(1, size)[:, None, :, None]
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
+    own = scores.shape[-1]
+    queries = torch.cat([queries, functional.pad(scores, (0, -(head_dim + own) % _WIDTH_MULTIPLE))], -1).flatten(2, 3)
+    keys, seen = _with_unit_vectors(heads.keys, queries.shape[-1]), functional.pad(heads.seen, (0, own), value=True)
     seen = functional.pad(seen, (0, keys.shape[2] - seen.shape[3]))
     mask = torch.where(seen, 0, -torch.inf).to(queries.dtype)[:, None, :, :, None].expand(-1, -1, -1, size, group, -1)
     return queries, keys, mask.flatten(2, 4)

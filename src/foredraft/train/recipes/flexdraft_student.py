@@ -9,17 +9,18 @@ from foredraft.drafters.block.flexdraft.model import FlexWeights, Masks, calibra
 from foredraft.drafters.block.flexdraft.tensors import (
     CORRECT,
     MASK,
+    MASK_PER_LAYER,
     MIX,
     load_calibration,
+    mask_shapes,
+    original_names,
     tensor_shapes,
     tune_layers,
     tuned_spec,
 )
-from foredraft.models.blocks.attention import load_attention, load_keys_values
+from foredraft.models.blocks.attention import AttentionWeights, load_keys_values
 from foredraft.models.layers import LayerRunner
-from foredraft.models.loaders import ShapeRecorder
 from foredraft.models.views import with_views
-from foredraft.models.weights import load_layer
 from foredraft.ops.dtype import Tensor
 from foredraft.ops.reference.ops import TorchMatrix, TorchOps, to_torch
 from foredraft.train.data.corpus import Entry
@@ -55,12 +56,18 @@ class FlexStudent(torch.nn.Module):
         start: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.config, self._teacher, self._target = config, teacher, teacher.source.config
-        self._tuned = tuned_spec(config, self._target)
         frozen = FrozenLoader(teacher.source, teacher.device, teacher.pointwise.dtype)
-        tuned = range(config.first_layer, config.target_layers)
-        self._frozen = [load_layer(frozen, index) for index in tuned]
-        self._keys_values = [load_keys_values(frozen, index) for index in tuned]
+        self.config, self._teacher, self._target = config, teacher, frozen.spec
+        self._tuned = tuned_spec(config, self._target)
+        tuned, sources = range(config.first_layer, config.target_layers), config.cache_layers(self._target)
+        layers = {index: frozen.layer(index) for index in {*tuned, *sources}}
+        self._frozen = [layers[index] for index in tuned]
+        self._sources = [layers[index] for index in sources]
+        self._keys_values = {
+            index: load_keys_values(frozen, source)
+            for index, source in enumerate(sources)
+            if isinstance(layers[source].mixer, AttentionWeights)
+        }
 
         entering, final = reply_states(teacher, [tuned[0] - 1, tuned[-1]], entries).float().cpu()
         common = teacher.by_frequency[:_COMMON_TOKENS]
@@ -101,27 +108,33 @@ class FlexStudent(torch.nn.Module):
         """
         config, teacher, tensors = self.config, self._teacher, self.tensors()
         loader, device = TrainableLoader(self._tuned, tensors), teacher.device
+        names = mask_shapes(config, self._target)
+        tables = {name: TorchMatrix(tensors[name].expand(config.block_size, -1)) for name in names}
         weights = FlexWeights(
-            masks=TorchMatrix(tensors[MASK].expand(config.block_size, -1)),
+            masks=tables[MASK],
+            per_layer=tables.get(MASK_PER_LAYER),
             layers=tune_layers(loader, self._frozen),
             calibration=load_calibration(loader, config),
             norm=teacher.norm,
             embedding=TorchMatrix(teacher.embedding),
         )
         slots = torch.arange(1 + calibration_tokens.shape[1], device=device).expand(len(calibration_tokens), -1)
-        states = Masks(BlockOps(self._tuned, self._context(batch), slots), weights, 0).run_alone()
+        states = Masks(BlockOps(self._tuned, self._context(batch), slots), weights, range(config.layers)).run_alone()
         guides = calibration_tokens.flatten()
         return calibrate(TorchOps((), guides, guides, guides, None, teacher.pointwise), weights, states, None)
 
     @torch.no_grad()
     def _context(self, batch: Batch) -> ContextOps:
-        """Computes the tuned layers' keys and values for the lanes from the target's hidden states."""
-        input_embeds = self._teacher.states_at(batch.states, self.config.aux_hidden_layers)
+        """Computes the lanes' keys and values, or their recurrent inputs, from the target's hidden states."""
+        input_embeds = self._teacher.states_at(batch.states, self.config.input_layers(self._target))
         ops = ContextOps(self._tuned, batch, input_embeds, self._teacher.pointwise)
         runner = LayerRunner(ops)
         for index, x in enumerate(input_embeds.flatten(0, 1).chunk(self.config.layers, 1)):
-            layer = self._frozen[index]
-            runner.write_kv(layer, index, x.float(), self._keys_values[index], layer.attention_norm)
+            layer = self._sources[index]
+            if isinstance(layer.mixer, AttentionWeights):
+                runner.write_kv(layer, index, x.float(), self._keys_values[index], layer.attention_norm)
+            else:
+                layer.mixer.mix(ops, index, x.float(), layer.attention_norm)
         return ops
 
     def _fresh(self, entering: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -131,12 +144,10 @@ class FlexStudent(torch.nn.Module):
         """
         tensors = {name: torch.zeros(shape) for name, shape in tensor_shapes(self.config, self._target).items()}
         checkpoint = with_views(self._teacher.source.weights(), self._target)
-        ours, theirs = ShapeRecorder(self._tuned), ShapeRecorder(self._target)
-        for index in range(self.config.layers):
-            load_attention(ours, index)
-            load_attention(theirs, self.config.first_layer + index)
-        for name, (original, shape) in zip(ours.shapes, theirs.shapes.items(), strict=True):
-            tensors[name] = to_torch(checkpoint.read(original, shape)).float()
+        for name, original in original_names(self.config, self._target).items():
+            tensors[name] = to_torch(checkpoint.read(original, list(tensors[name].shape))).float()
+        if MASK_PER_LAYER in tensors:  # A token's inputs are normalised, and so of about this size.
+            tensors[MASK_PER_LAYER].normal_()
         tensors[MASK] += entering.mean(0) + _MASK_NOISE * entering.std(0).mean() * torch.randn(tensors[MASK].shape)
         if self.config.rank:
             mix = torch.randn(tensors[f"{MIX}.weight"].shape)
@@ -156,6 +167,8 @@ def _scale(name: str, tensor: torch.Tensor, entering: torch.Tensor) -> float:
     """Returns the unit in which a tensor is learnt."""
     if name == MASK:
         return _MASK_GAIN * float(entering.std(0).mean())
+    if name == MASK_PER_LAYER:
+        return _MASK_GAIN
     if name.endswith("_proj.weight"):
         return max(1e-6, float(tensor.std()) * tensor.shape[1] ** 0.5)
     return _CORRECTION_GAIN if name.startswith(CORRECT) else 1.0

@@ -3,7 +3,7 @@
 import torch
 
 from foredraft.train.data.packing import Batch
-from foredraft.train.recipes.sampled_softmax import SampledSoftmax
+from foredraft.train.recipes.sampled_softmax import Cap, SampledSoftmax
 from foredraft.train.recipes.teacher import Teacher
 
 # The target's distribution is sharpened, since a draft token is accepted for being its top-1, not for being likely.
@@ -29,7 +29,9 @@ class Labels:
         softmax = SampledSoftmax(teacher.head, teacher.by_frequency, batch.tokens, len(counted), teacher.pointwise)
         final = teacher.states_at(batch.states.flatten(0, 1), [len(teacher.source.config.layers) - 1])
         target_states = teacher.pointwise.rms_norm(final[batch.label_rows], teacher.norm) / TEMPERATURE
-        losses = softmax.cross_entropy(draft_states, target_states, batch.labels[:, : counted.shape[1]].flatten())
+        limit = teacher.source.config.logit_cap
+        cap = Cap(limit / TEMPERATURE, teacher.head_mean) if limit else None
+        losses = softmax.cross_entropy(draft_states, target_states, batch.labels[:, : counted.shape[1]].flatten(), cap)
         losses = losses.view_as(counted)
         weights = _slot_weights(losses.detach(), counted)
         return (losses * weights).sum() / weights.sum().clamp_min(1e-9)

@@ -5,6 +5,8 @@ that softmax. The cross-entropy of a draft state d against a target state t is l
 e(d) - e(t). So logits are made a chunk at a time, and the backward pass needs none of them.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch.nn import functional
 
@@ -14,6 +16,19 @@ COMMON = 2560
 """So many of the most frequent tokens are always in the softmax."""
 _FEWEST_OTHERS, _OTHERS_PER_BLOCK = 1024, 2
 _CHUNKS = 8
+
+
+class Cap(NamedTuple):
+    """A target whose logits are limit * tanh(logits / limit)."""
+
+    limit: float
+    head_mean: torch.Tensor
+    """[hidden]: what was subtracted from each row of the head. Unlike a softmax, the cap depends on it."""
+
+    def apply(self, logits: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+        """Caps the centred head's logits [rows, tokens] of `states`, and makes each row's largest 0."""
+        capped = self.limit * ((logits.float() + (states @ self.head_mean)[:, None]) / self.limit).tanh()
+        return (capped - capped.amax(1, keepdim=True)).to(logits.dtype)
 
 
 class SampledSoftmax:
@@ -36,21 +51,25 @@ class SampledSoftmax:
         self._softmax = pointwise.fuse(_softmax)
 
     def cross_entropy(
-        self, draft_states: torch.Tensor, target_states: torch.Tensor, labels: torch.Tensor
+        self, draft_states: torch.Tensor, target_states: torch.Tensor, labels: torch.Tensor, cap: Cap | None = None
     ) -> torch.Tensor:
-        """Returns the loss [rows] of each of `draft_states` [rows, hidden] against `target_states[labels]`."""
+        """Returns the loss [rows] of each of `draft_states` [rows, hidden] against `target_states[labels]`.
+
+        A `cap` applies only to the target. The drafter's logits are used as they are, so they learn the capped values.
+        """
         with torch.no_grad():
             log_totals, expected = self._summarise(draft_states)
-            wanted = self._summarise(target_states)[1].index_select(0, labels)
+            wanted = self._summarise(target_states, cap)[1].index_select(0, labels)
         states = draft_states.float()
         log_totals = log_totals + ((states - states.detach()) * expected).sum(1)  # This adds only the gradient.
         return log_totals - (states * wanted).sum(1)
 
-    def _summarise(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _summarise(self, states: torch.Tensor, cap: Cap | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns log Z [rows] and e [rows, hidden]."""
         log_totals, expected = [], []
         for chunk in states.to(self._head.dtype).tensor_split(_CHUNKS):
-            log_total, probabilities = self._softmax(functional.linear(chunk, self._head), self._log_counts)
+            logits = functional.linear(chunk, self._head)
+            log_total, probabilities = self._softmax(cap.apply(logits, chunk) if cap else logits, self._log_counts)
             log_totals.append(log_total)
             expected.append(probabilities @ self._head)
         return torch.cat(log_totals), torch.cat(expected)

@@ -40,7 +40,8 @@ class Teacher:
         tables = {name: loader.matrix({name: config.vocab_size}, config.hidden_size).weight for name in set(names)}
         self.embedding, head = (tables[name] for name in names)
         # Centring leaves the softmax unchanged, and keeps the logits small enough for bf16.
-        self.head = head - head.mean(0)
+        self.head_mean = head.mean(0)
+        self.head = head - self.head_mean
         self.norm = load_final_norm(loader)
         counts = _counts(entries, config.vocab_size)
         self.by_frequency = counts.argsort(descending=True, stable=True).to(device)

@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from foredraft.checkpoints.fields import Json, count, malformed, section
 from foredraft.checkpoints.files import FLEX_SECTION
 from foredraft.drafters.loading.identity import Identity, recorded_target
+from foredraft.models.spec import ModelSpec
 
 _PUBLISHED_RANK = 256
 
@@ -51,10 +52,13 @@ class FlexConfig:
     def first_layer(self) -> int:
         return self.target_layers - self.layers
 
-    @property
-    def aux_hidden_layers(self) -> range:
-        """The layers whose states enter the tuned ones. Training makes their keys and values from those."""
-        return range(self.first_layer - 1, self.target_layers - 1)
+    def cache_layers(self, target: ModelSpec) -> list[int]:
+        """For each tuned layer, the layer whose cache it reads."""
+        return list(map(target.cache_layer, range(len(target.layers))[-self.layers :]))
+
+    def input_layers(self, target: ModelSpec) -> list[int]:
+        """The layers whose states enter those. Training makes the caches' contents from them."""
+        return [index - 1 for index in self.cache_layers(target)]
 
 
 def parse_flex_config(config: Json) -> FlexConfig:

@@ -126,10 +126,8 @@ class FlexModel:
         vocabulary: Array | None,
         target: Decoder,
     ) -> None:
-        tuned = range(len(target.config.layers))[-config.layers :]
-
         def masks(ops: Ops[Value]) -> Masks[Value]:
-            return Masks(ops, weights, list(map(target.config.cache_layer, tuned)), tuned.start)
+            return Masks(ops, weights, config.cache_layers(target.config), len(target.config.layers) - config.layers)
 
         def beside_target(ops: Ops[Value]) -> list[Value]:
             aux_rows = masks(ops.aux_rows())

@@ -44,6 +44,28 @@ def mask_shapes(config: FlexConfig, target: ModelSpec) -> dict[str, list[int]]:
     return {name: [*slots, width] for name, width in widths.items() if width}
 
 
+def original_names(config: FlexConfig, target: ModelSpec) -> dict[str, str]:
+    """For each tensor of the projectors, the target's that it starts from.
+
+    Where the target shares keys and values, their projectors start from those of the layer that made them.
+    """
+
+    def parts(spec: ModelSpec, index: int) -> list[str]:
+        load_attention(recorder := ShapeRecorder(spec), index)
+        return [name.removeprefix(spec.names.in_layer(index, "")) for name in recorder.shapes]
+
+    spec, names = tuned_spec(config, target), {}
+    for index, source in enumerate(config.cache_layers(target)):
+        if isinstance(spec.layers[index].mixer, Attention):
+            layer = config.first_layer + index
+            own = parts(target, layer)
+            for ours, theirs in zip(parts(spec, index), parts(target, source), strict=True):
+                names[spec.names.in_layer(index, ours)] = target.names.in_layer(
+                    layer if theirs in own else source, theirs
+                )
+    return names
+
+
 def load_calibration(loader: WeightLoader, config: FlexConfig) -> Calibration | None:
     if not config.rank:
         return None
