@@ -12,6 +12,12 @@ from tiny import LLAMA_LIKE, save_deep_model
 from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from foredraft.drafters.loading.kinds import open_drafter
+from foredraft.models.source import ModelSource
+from foredraft.train.data.corpus import Sample
+from foredraft.train.recipes.flexdraft_replay import replaying_drafter
+from foredraft.train.replay import pages_needed, papers_form, replay
+
 
 def save_flex_drafter(folder, target, *, layers=2, seed=0, key="flexdraft_config", tensors=None, flex=None, **config):
     """With the frozen layers' tensors that the authors store too. `tensors` adds some, or with None removes them."""
@@ -121,6 +127,15 @@ class FlexPaper:
                 attention.frozen, attention.store_full_length_kv = self.target.model.layers[index].self_attn, False
                 self.tuned[index] = attention
 
+    def layer_states(self, tokens):
+        """The target's hidden states after each layer, side by side."""
+        states = []
+        with ExitStack() as hooks:
+            for layer in self.target.model.layers:
+                hooks.enter_context(layer.register_forward_hook(lambda *call: states.append(call[2][0])))
+            self.target(tokens[None])
+        return torch.cat(states, 1)
+
     def states(self, context, size):
         """Of the masks but the first, in a branch of `size` after these tokens."""
         model = self.target.model
@@ -159,3 +174,29 @@ class FlexPaper:
         bonus = self.target.model.embed_tokens.weight[tokens[-1] if guide is None else guide].expand_as(states)
         change = functional.linear(functional.silu(functional.linear(torch.cat([bonus, states], 1), *mix)), *correct)
         return head(states) + (head(change) if change.shape == states.shape else change)
+
+
+def assert_a_replay_has_the_papers_states(folder, family, backend):
+    """Two replies of unequal length are replayed together, to a drafter in 8 bits."""
+    model, draft = save_family_pair(folder, family)
+    paper, source, target = FlexPaper(model, draft), open_drafter(draft), ModelSource(model)
+    texts, layers = [torch.arange(40, 63), torch.arange(90, 96)], source.config.input_layers(target.config)
+    samples = [
+        Sample(number, text, start, paper.layer_states(text[:-1]).unflatten(1, (-1, 64))[:, layers].flatten(1))
+        for number, (text, start) in enumerate(zip(texts, (19, 3), strict=True))
+    ]
+    method, pages, errors = papers_form("flexdraft", 3), pages_needed(30), []
+    drafter = replaying_drafter(source, target, method, backend, pages)
+    mask_states = drafter.runner.mask_states
+
+    def checked(growth, blocks, charges):
+        states = mask_states(growth, blocks, charges=charges)
+        for own, length in zip(states, growth.sequences.lengths.tolist(), strict=True):
+            expected = paper.states(texts[length < 19][: length - 1].tolist(), 3)
+            errors.append((torch.as_tensor(own).cpu() - expected).norm() / expected.norm())
+        return states
+
+    drafter.runner.mask_states = checked
+    replay(drafter, method, samples, backend, pages)
+    assert len(errors) == 5
+    assert max(errors) < 0.05

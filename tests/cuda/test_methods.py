@@ -97,7 +97,7 @@ def test_trained_drafters_have_the_references_logits_and_give_its_text(request, 
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [("qwen3_5_moe_text", "parallel"), ("qwen3_5_moe_text", "sequential"), ("gemma4_text", "parallel")],
+    [("qwen3_5_moe_text", "parallel"), ("qwen3_5_text", "sequential"), ("gemma4_text", "parallel")],
 )
 def test_flexdrafts_masks_have_transformers_logits_in_hybrid_and_sparse_layers(tmp_path, family, mode):
     model, draft = save_family_pair(tmp_path, family)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from flex import assert_a_replay_has_the_papers_states
 from tiny import save_tiny_model
 from training import random_entries
 
@@ -16,7 +17,7 @@ from foredraft.runtime.footprint import Planned
 from foredraft.runtime.torch_devices import cuda_backend
 from foredraft.train.data.corpus import Corpus, Sample
 from foredraft.train.data.recompute import RecomputedStates
-from foredraft.train.recipes.flexdraft import replaying_drafter
+from foredraft.train.recipes.flexdraft_replay import replaying_drafter
 from foredraft.train.replay import pages_needed, papers_form, replay
 
 
@@ -55,7 +56,8 @@ def test_recomputing_never_waits_and_launches_as_much_for_many_texts_as_for_few(
 def test_a_replay_takes_the_steps_that_it_takes_on_the_cpu(cuda, request, model, drafter):
     target, folder = ModelSource(request.getfixturevalue(model)), request.getfixturevalue(drafter)
     source, pages = open_drafter(folder), pages_needed(99)
-    width = len(source.config.aux_hidden_layers) * target.config.hidden_size
+    layers = source.config.input_layers(target.config) if drafter == "flexed" else source.config.aux_hidden_layers
+    width = len(layers) * target.config.hidden_size
     entries = [entry for entry in Corpus(folder / "work/data").entries if entry.reply_length > 9][:2]
     samples = [
         Sample(each.number, each.tokens()[:end], each.reply_start, each.states(end - 1)[:, :width])
@@ -73,3 +75,7 @@ def test_a_replay_takes_the_steps_that_it_takes_on_the_cpu(cuda, request, model,
     expected = counts(CpuBackend(1))
     assert counts(cuda(cuda_graphs=False, row_invariant=False)) == expected
     assert any(count.tokens > count.steps for count in expected.values())
+
+
+def test_a_flexdraft_replay_carries_recurrent_states_from_step_to_step(cuda, tmp_path):
+    assert_a_replay_has_the_papers_states(tmp_path, "qwen3_5_text", cuda(cuda_graphs=False, row_invariant=False))

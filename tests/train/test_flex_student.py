@@ -7,7 +7,7 @@ from functools import cache, partial
 import pytest
 import torch
 from engines import greedy
-from flex import FlexPaper, save_family_pair, save_flex_drafter
+from flex import FlexPaper, assert_a_replay_has_the_papers_states, save_family_pair, save_flex_drafter
 from packed import GivenStates, operations_of_a_step, packed, piece, teacher_of
 from safetensors.torch import load_file
 from tiny import FAMILIES, save_tiny_model
@@ -47,18 +47,6 @@ def student(teacher, entries, flexed):
     return FlexStudent(source.config, teacher, entries, source.tensors(teacher.source.config))
 
 
-def exact_states(paper, entry):
-    """With transformers' states in fp32, where the corpus has them rounded."""
-    tokens, states = entry.tokens(), []
-    hooks = [
-        layer.register_forward_hook(lambda *call: states.append(call[2][0])) for layer in paper.target.model.layers
-    ]
-    paper.target(tokens[None, :-1])
-    for hook in hooks:
-        hook.remove()
-    return torch.cat(states, 1)
-
-
 def draft_states(student, batch, bonuses=None):
     bonuses = batch.tokens.gather(1, batch.anchors).flatten() if bonuses is None else bonuses
     return student.states(batch, bonuses[:, None].expand(-1, 4)).unflatten(0, (-1, 4)).detach()
@@ -75,7 +63,7 @@ def family_student(folder, family, entries):
     through_head = {"anchor_bias_mlp.2.weight": torch.eye(64, 24), "anchor_bias_mlp.2.bias": torch.ones(64)}
     model, draft = save_family_pair(folder, family, tensors=through_head, flex={"anchor_bias_through_head": True})
     paper, source, teacher = FlexPaper(model, draft), open_drafter(draft), teacher_of(model, entries, LAYERS)
-    teacher.states = GivenStates(cache(lambda entry: exact_states(paper, entry)))
+    teacher.states = GivenStates(cache(lambda entry: paper.layer_states(entry.tokens()[:-1])))
     teacher.states.layers = list(range(source.config.target_layers))
     return FlexStudent(source.config, teacher, entries[:2], source.tensors(teacher.source.config)), paper, teacher
 
@@ -178,6 +166,24 @@ def test_a_replay_takes_the_engines_steps(deep, flexed, teacher, entries):
     results = llm.generate(prompts, [greedy(entry.reply_length) for entry in entries[:16]])
     assert played == pytest.approx(sum(result.stats.steps for result in results), rel=0.02)
     assert played < 0.9 * sum(len(result.token_ids) for result in results)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text", "gemma4_unified_text", "phi3"])
+def test_a_replay_fills_every_kind_of_cache(tmp_path, family):
+    assert_a_replay_has_the_papers_states(tmp_path, family, CpuBackend(1))
+
+
+@pytest.mark.parametrize(("attention", "tuned"), [(7, 4), (2, 6)])
+def test_the_default_layers_reach_one_with_attention(tmp_path, attention, tuned):
+    model = save_tiny_model(tmp_path / "model", "lfm2", num_hidden_layers=8, full_attn_idxs=[attention])
+    out = train(model, tmp_path / "out", "--method", "flexdraft", "--epochs", 1, "--max-tokens", 8, prompts=8)
+    assert open_drafter(out).config.layers == tuned
+
+
+def test_no_tuned_layer_may_share_the_first_layers_keys(tmp_path, capsys):
+    model = save_tiny_model(tmp_path / "model", "gemma4_text")
+    assert run(train_arguments(model, tmp_path / "out", "--method", "flexdraft", "--layers", 2)) != 0
+    assert "--layers must be below 2" in " ".join(capsys.readouterr().err.split())
 
 
 def test_init_adapts_a_drafter_to_a_fine_tune(flexed, tmp_path):

@@ -35,6 +35,8 @@ class DrafterSize(Protocol):
     block_size: int
     layers: list[int]
     """The target's layers whose hidden states training needs. They include the last layer, for the loss."""
+    frozen_layers: int
+    """The number of the target's layers through which the drafter's own rows pass."""
 
 
 class Choice(NamedTuple):
@@ -110,23 +112,21 @@ class Sizer:
         The context and the loss add about 14 for each trained weight.
         """
         size, active = self.size_of(learning), active_parameter_count(self.target)
-        flops = (6 * size.block_size + 14) * size.parameters + 4 * size.block_size * self._frozen(
-            learning, size, active
-        )
+        flops = (6 * size.block_size + 14) * size.parameters + 4 * size.block_size * self._frozen(size, active)
         flops += 2 * _CONTEXT_TOKENS * active * bool(self.target_bytes)
         return self.seconds * self.processes * self.flops / flops
 
     def _memory(self, learning: LearningSettings) -> tuple[float, float]:
         """Returns the bytes of the drafter with the target's frozen parts in bf16, and those of each block."""
         size, hidden = self.size_of(learning), self.target.hidden_size
-        frozen = self._frozen(learning, size, parameter_count(self.target))
-        met = size.parameters + self._frozen(learning, size, active_parameter_count(self.target))
+        frozen = self._frozen(size, parameter_count(self.target))
+        met = size.parameters + self._frozen(size, active_parameter_count(self.target))
         states = 3 * 2 * _CONTEXT_TOKENS * len(size.layers) * hidden  # They are copied twice on their way.
         weights = _WEIGHT_BYTES * size.parameters + 2 * (frozen + 2 * self.target.vocab_size * hidden)
         return weights, size.block_size * _ACTIVATION_BYTES * met / hidden + states
 
-    def _frozen(self, learning: LearningSettings, size: DrafterSize, parameters: int) -> float:
+    def _frozen(self, size: DrafterSize, parameters: int) -> float:
         """Returns how many of the target's `parameters` lie in the layers through which FlexDraft's masks pass."""
         target = self.target
         in_layers = parameters - (2 - target.tied_head) * target.vocab_size * target.hidden_size
-        return in_layers * (len(size.layers) - 1) / len(target.layers) if learning.method == "flexdraft" else 0
+        return in_layers * size.frozen_layers / len(target.layers)

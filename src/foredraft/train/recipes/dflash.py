@@ -56,7 +56,7 @@ class BlockRecipe:
         elif learning.calibration == "none":
             self._json["dflash_config"].pop("calibration_size", None)
         block = parse_block_config(self._json)
-        self.block_size = block.block_size
+        self.block_size, self.frozen_layers = block.block_size, 0
         self.layers = sorted({*block.aux_hidden_layers, len(config.layers) - 1})
         self.parameters = sum(map(math.prod, tensor_shapes(block).values()))
 

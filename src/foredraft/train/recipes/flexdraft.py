@@ -37,7 +37,7 @@ class FlexRecipe:
                 **from_previous,
             }
         self._config = parse_flex_config(self._json)
-        self.block_size = self._config.block_size
+        self.block_size, self.frozen_layers = self._config.block_size, self._config.layers
         self._input_layers = self._config.input_layers(target.config)
         self.layers = sorted({self._config.first_layer - 1, *self._input_layers, len(target.config.layers) - 1})
         self.parameters = sum(map(math.prod, tensor_shapes(self._config, target.config).values()))

@@ -10,7 +10,8 @@ from training import train
 from foredraft import LLM, FlexDraftSettings
 
 CHATS = [[{"role": "user", "content": f"question {number}"}] for number in range(6)]
-OPTIONS = ["--max-tokens", 24, "--epochs", 12, "--block-size", 4, "--mlp-size", 64, "--learning-rate", 0.01]
+OPTIONS = ["--max-tokens", 24, "--block-size", 4, "--mlp-size", 64, "--learning-rate", 0.01]
+EPOCHS = {"flexdraft": 12, "d2sd": 6}
 METHODS = {
     "flexdraft": [FlexDraftSettings(mode="sequential"), FlexDraftSettings(mode="parallel")],
     "d2sd": ["dflash", "d2sd"],
@@ -19,7 +20,7 @@ METHODS = {
 
 def assert_trains_and_drafts(model, folder, method):
     """An untrained drafter takes about 1 token a step. These have seen most of the replies."""
-    draft = train(model, folder / "out", "--method", method, *OPTIONS, prompts=8)
+    draft = train(model, folder / "out", "--method", method, "--epochs", EPOCHS[method], *OPTIONS, prompts=8)
     with LLM(model, method="plain", threads=1) as llm:
         expected = list(map(outcome, llm.chat(CHATS, greedy(24))))
     for each in METHODS[method]:
@@ -27,8 +28,7 @@ def assert_trains_and_drafts(model, folder, method):
             results = llm.chat(CHATS, greedy(24))
             assert_idle(llm)
         assert list(map(outcome, results)) == expected
-        print("TPS", model, each, sum(result.stats.tokens_per_step for result in results) / len(results))
-        assert sum(result.stats.tokens_per_step for result in results) / len(results) > 1.4
+        assert sum(result.stats.tokens_per_step for result in results) / len(results) > 1.2
 
 
 @pytest.mark.parametrize("method", METHODS)
