@@ -63,7 +63,8 @@ def set_up(
     if backend.accelerated and not choice.on_gpu:
         processes.display.note(f"{source.name} does not fit the GPU beside its drafter, so it runs on the CPU.")
         backend = _backend(processes, on_gpu=False)
-    context = min(generation.max_context, source.config.max_positions)
+    # LongRoPE has other frequencies beyond the default context, and a drafter must learn those that it will meet.
+    context = min(generation.max_context, source.config.context_limit(None))
     target = Planned(source, backend, asked or choice.quantize, context)
     return Setup(choice.learning, recipe(choice.learning), target, choice.blocks)
 
