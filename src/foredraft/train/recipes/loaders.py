@@ -16,7 +16,7 @@ from foredraft.ops.arrays import Floats
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference.ops import TorchMatrix, to_torch
 
-_Part = TypeVar("_Part", Layer, Norm)
+_Part = TypeVar("_Part", bound=Any)
 
 
 class TrainableLoader(WeightLoader):
