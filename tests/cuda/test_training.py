@@ -4,7 +4,7 @@ import pytest
 import torch
 from flex import assert_a_replay_has_the_papers_states
 from tiny import save_tiny_model
-from training import random_entries
+from training import random_entries, train
 
 from benchmarks.null_device import NullDevice
 from foredraft.drafters.block.dflash.kind import make_drafter
@@ -13,12 +13,14 @@ from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.methods import D2SDSettings
 from foredraft.models.source import ModelSource
 from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.runtime import devices
 from foredraft.runtime.footprint import Planned
 from foredraft.runtime.torch_devices import cuda_backend
 from foredraft.train.data.corpus import Corpus, Sample
 from foredraft.train.data.recompute import RecomputedStates
 from foredraft.train.recipes.flexdraft_replay import replaying_drafter
 from foredraft.train.replay import pages_needed, papers_form, replay
+from foredraft.train.trainer.distributed import Processes
 
 
 def recomputed(model, backend, quantize=None):
@@ -79,3 +81,15 @@ def test_a_replay_takes_the_steps_that_it_takes_on_the_cpu(cuda, request, model,
 
 def test_a_flexdraft_replay_carries_recurrent_states_from_step_to_step(cuda, tmp_path):
     assert_a_replay_has_the_papers_states(tmp_path, "qwen3_5_text", cuda(cuda_graphs=False, row_invariant=False))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py trains on the real one")
+def test_a_run_on_a_small_gpu_stores_no_states_and_quantises_the_target(target, tmp_path, monkeypatch, capsys):
+    """The GPU does nothing, so this follows only the run's course."""
+    monkeypatch.setattr(devices, "has_nvidia_driver", lambda: True)
+    monkeypatch.setattr(Processes, "gpu_bytes", lambda self: 1e9)
+    with NullDevice():
+        train(target, out := tmp_path / "out", "--device", "auto", "--epochs", 0.5, "--max-tokens", 8, prompts=12)
+    entries = Corpus(out / "work/data").entries
+    assert (len(entries), {entry.shard.has_states for entry in entries}) == (12, {False})
+    assert "on cuda (interpreted), with the model in int4" in capsys.readouterr().out

@@ -13,7 +13,7 @@ from foredraft import LLM, SamplingParams
 from foredraft.cli import run
 from foredraft.drafters.loading.registered import register
 from foredraft.train import verdict
-from foredraft.train.data import own_prompts
+from foredraft.train.data import generate, own_prompts
 from foredraft.train.data.corpus import Corpus
 
 OPENING = "<|im_start|>user\n"
@@ -62,6 +62,18 @@ def test_the_model_writes_its_own_prompts_and_a_killed_run_keeps_them(target, tm
     monkeypatch.setattr(own_prompts, "_MOST_BATCHES", 3)
     assert run(without_prompts(target, out)) == 0
     assert len(path.read_text().splitlines()) == 2
+
+
+def test_a_larger_batch_writes_the_same_prompts_in_fewer_rounds(target, tmp_path, monkeypatch):
+    lines = []
+    for batch, rounds in ((64, 2), (128, 1)):
+        monkeypatch.setattr(generate, "CPU_BATCH", batch)
+        monkeypatch.setattr(own_prompts, "_MOST_BATCHES", rounds)
+        assert run(without_prompts(target, out := tmp_path / str(batch), "--max-tokens", 6)) == 0
+        lines.append(
+            [json.loads(line)["prompts"] for line in (out / "work/data/prompts.jsonl").read_text().splitlines()]
+        )
+    assert lines[1] == [lines[0][0] + lines[0][1]]
 
 
 def test_data_from_prompt_files_needs_those_files(target, trained, tmp_path, capsys):
