@@ -69,10 +69,9 @@ def test_a_larger_batch_writes_the_same_prompts_in_fewer_rounds(target, tmp_path
     for batch, rounds in ((64, 2), (128, 1)):
         monkeypatch.setattr(generate, "CPU_BATCH", batch)
         monkeypatch.setattr(own_prompts, "_MOST_BATCHES", rounds)
-        assert run(without_prompts(target, out := tmp_path / str(batch), "--max-tokens", 6)) == 0
-        lines.append(
-            [json.loads(line)["prompts"] for line in (out / "work/data/prompts.jsonl").read_text().splitlines()]
-        )
+        assert run(without_prompts(target, tmp_path / str(batch), "--max-tokens", 6)) == 0
+        text = (tmp_path / str(batch) / "work/data/prompts.jsonl").read_text()
+        lines.append([json.loads(line)["prompts"] for line in text.splitlines()])
     assert lines[1] == [lines[0][0] + lines[0][1]]
 
 

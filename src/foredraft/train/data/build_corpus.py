@@ -71,8 +71,8 @@ class _Tally:
 class CorpusBuilder:
     """Starts or resumes the corpus in the run's data folder. Its manifest records the settings that made it.
 
-    Hidden states are stored only if the target runs on a CPU, where reading them is a hundred times as fast as
-    computing them again. A GPU computes them about as fast as a disk could deliver them.
+    Hidden states are stored only if the target runs on a CPU, where reading them is far faster than computing
+    them again. A GPU computes them about as fast as a disk could deliver them.
     """
 
     def __init__(
@@ -91,9 +91,8 @@ class CorpusBuilder:
             template_kwargs=generation.chat_template_kwargs,
         )
         stores, begun = not target.backend.accelerated, recorded_settings(self._folder / MANIFEST)
-        self._layers = begun.get("layers") if begun else needed if stores else []
-        is_enough = isinstance(self._layers, list) and all(layer in self._layers for layer in needed)
-        self.stored_layers: list[int] = self._layers if is_enough and self._layers else []
+        layers = self._layers = begun.get("layers") if begun else needed if stores else []
+        self.stored_layers = layers if isinstance(layers, list) and all(each in layers for each in needed) else []
         """The layers in those shards that have hidden states, unless the run needs any other."""
         self._recorded_layers = self.stored_layers if stores else []
 
