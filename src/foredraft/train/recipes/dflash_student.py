@@ -68,8 +68,8 @@ class BlockStudent(torch.nn.Module):
 
     def _published(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """Returns the weights under the names and in the layout of a published DFlash checkpoint."""
-        tensors: dict[str, torch.Tensor] = dict(zip(self._names, self.weights, strict=True))
-        return tensors | {"fc.weight": fold(tensors["fc.weight"].to(dtype), self.whitening.to(dtype))}
+        tensors = {name: w.to(dtype) if w.ndim == 2 else w for name, w in zip(self._names, self.weights, strict=True)}
+        return tensors | {"fc.weight": fold(tensors["fc.weight"], self.whitening.to(dtype))}
 
     def forward(self, batch: Batch, progress: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the loss to minimise, and the token loss alone for reporting."""

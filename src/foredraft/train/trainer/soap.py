@@ -11,8 +11,9 @@ import torch
 
 from foredraft.ops.reference.ops import Pointwise
 
-_MOMENTUM, _SECOND_MOMENTUM, _BASIS_MOMENTUM = 0.9, 0.98, 0.95
-_REFRESH_STEPS, _FIRST_REFRESHES = 24, (1, 2, 3, 4, 6, 10, 16)
+_MOMENTUM, _SECOND_MOMENTUM, _BASIS_MOMENTUM = 0.9, 0.98, 0.92
+# The covariance takes in every second gradient, and the basis follows it every 32 steps. At first both are more often.
+_COVARIANCE_STEPS, _REFRESH_STEPS, _FIRST_REFRESHES = 2, 32, (1, 2, 4, 8, 16)
 _WEIGHT_DECAY = 0.05
 _VECTOR_RATE = 4.0  # Vectors get a higher learning rate, since norm weights are far larger than matrix entries.
 _WIDEST = 1024
@@ -22,8 +23,8 @@ _PARTS = "mean", "square", "basis", "covariance"
 class Soap:
     """SOAP for matrices and plain Adam for vectors. The tensors in `state` and the step number are its whole state.
 
-    A matrix has Adam's moments as [blocks, long, width] in the type of the matmuls, and a basis and a covariance as
-    [blocks, width, width].
+    A matrix has Adam's moments as [blocks, long, width], and a basis and a covariance as [blocks, width, width]. All
+    but the covariance are in the type of the matmuls.
     """
 
     def __init__(self, parameters: Iterable[tuple[str, torch.nn.Parameter]], pointwise: Pointwise) -> None:
@@ -35,7 +36,7 @@ class Soap:
             parts = [like.new_zeros(like.shape) for _ in range(2)]
             if parameter.ndim == 2:
                 basis = torch.eye(like.shape[2], device=like.device).repeat(len(like), 1, 1)
-                parts += [basis, torch.zeros_like(basis)]
+                parts += [basis.to(self._dtype), torch.zeros_like(basis)]
             self.state |= {f"{name}.{part}": tensor for part, tensor in zip(_PARTS, parts, strict=False)}
 
     @torch.no_grad()
@@ -49,10 +50,10 @@ class Soap:
                 parameter.add_(_adam(gradient, *self._parts(name)), alpha=-size * _VECTOR_RATE)
                 continue
             gradient, (mean, square, basis, covariance) = _blocks(gradient.to(self._dtype)), self._parts(name)
-            covariance.lerp_((gradient.mT @ gradient).float(), 1 - _BASIS_MOMENTUM)
+            if step % _COVARIANCE_STEPS == 0 or step in _FIRST_REFRESHES:
+                covariance.lerp_((gradient.mT @ gradient).float(), 1 - _BASIS_MOMENTUM)
             if step % _REFRESH_STEPS == 0 or step in _FIRST_REFRESHES:
                 _refresh(mean, square, basis, covariance)
-            basis = basis.to(self._dtype)
             change = self._adam((gradient @ basis).flatten(), mean.flatten(), square.flatten()).view_as(mean)
             change = change @ basis.mT if _is_tall(parameter) else (basis @ change.mT).mT
             _blocks(parameter.mul_(1 - rate * _WEIGHT_DECAY)).add_(change, alpha=-size)
@@ -84,10 +85,11 @@ def _refresh(mean: torch.Tensor, square: torch.Tensor, basis: torch.Tensor, cova
     Unlike an eigendecomposition, that does not wait for the device.
     """
     trace = covariance.diagonal(dim1=1, dim2=2).sum(1).clamp_min(1e-30)
-    power = covariance / trace[:, None, None] @ basis + 1e-8 * basis
-    largest_first = (basis * power).sum(1, keepdim=True).argsort(dim=2, descending=True)
-    latest = torch.linalg.qr(power.gather(2, largest_first.expand_as(power))).Q
-    rotation = (basis.mT @ latest).to(mean.dtype)
+    earlier = basis.float()
+    power = covariance / trace[:, None, None] @ earlier + 1e-8 * earlier
+    largest_first = (earlier * power).sum(1, keepdim=True).argsort(dim=2, descending=True)
+    latest = torch.linalg.qr(power.gather(2, largest_first.expand_as(power))).Q.to(basis.dtype)
+    rotation = basis.mT @ latest
     mean.copy_(mean @ rotation)
     square.copy_(square @ rotation.square())
     basis.copy_(latest)
