@@ -99,6 +99,11 @@ def load_ahead(
         return pack(batches[number], shape, block_size, states, random.Random(f"{seed} {number}"))
 
     with ThreadPoolExecutor(1, "foredraft-batches") as thread:
+        # A second team of OpenMP threads would make the first sleep between operations, which costs a CPU a tenth of
+        # its speed. Setting the loader's number also sets the default for new threads, so that is then put back.
+        threads = thread.submit(torch.get_num_threads).result()
+        thread.submit(torch.set_num_threads, 1).result()
+        torch.set_num_threads(threads)
         ahead = thread.submit(prepare, first)
         for number in count(first + stride, stride):
             ready, ahead = ahead, thread.submit(prepare, number)
