@@ -9,12 +9,17 @@ from foredraft.cache.table import pages_for
 from foredraft.drafters.grow.sequences import LatestTokens, Sequences
 from foredraft.engine.request import Request
 from foredraft.models.decoder import Decoder
-from foredraft.ops.arrays import rounded_up
+from foredraft.ops.arrays import Arrays, rounded_up
 from foredraft.ops.row_arrays import padded_lists, replay_room
 from foredraft.ops.rows import PAGE_SIZE
 
 _LEAST_PAGES = 64  # A GPU's tables are at least so wide, so that short contexts share their graphs.
 _PADDING = (0, 1, 0, PAGE_SIZE, 0, 0)
+
+
+def table_width(xp: Arrays, pages: int) -> int:
+    """The width of a launch's page tables, when the longest sequence has so many pages."""
+    return pages if xp.on_host else max(_LEAST_PAGES, rounded_up(xp, pages))
 
 
 class Seats:
@@ -35,8 +40,7 @@ class Seats:
             for each, depth in zip(requests, max_depths or [0] * len(requests), strict=True)
         ]
         seats, lengths, last_tokens, capacities, *rest = np.array(columns + [_PADDING] * padding).T
-        width = max(capacities.tolist()) // PAGE_SIZE
-        width = width if backend.arrays.on_host else max(_LEAST_PAGES, rounded_up(backend.arrays, width))
+        width = table_width(backend.arrays, max(capacities.tolist()) // PAGE_SIZE)
         transient_tables = None
         if transient:
             transient.lend(

@@ -151,7 +151,7 @@ class Workload:
         devices = dict.fromkeys(model.backend.device for model in models)
         groups = [[model for model in models if model.backend.device == device] for device in devices]
         least = self.target.transient_bytes(self.target.transient_size(self.limits, 1))
-        return [Account(own, _free_bytes(own[0].backend), 0 if index else least) for index, own in enumerate(groups)]
+        return [Account(own, free_bytes(own[0].backend), 0 if index else least) for index, own in enumerate(groups)]
 
     @property
     def context(self) -> int:
@@ -169,7 +169,7 @@ class Workload:
         return min(account.pages for account in self.accounts)
 
 
-def _free_bytes(backend: Backend) -> int:
+def free_bytes(backend: Backend) -> int:
     if not is_cuda(backend):
         return available_bytes()
     from foredraft.runtime import torch_devices

@@ -53,7 +53,7 @@ class SmallModelKind:
             raise UnavailableError("usual", name, error) from error
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        self._check_rewindable()
+        self.check_rewindable()
         try:
             target.tokenizer.check_drafter_files(self._model.vocabulary, self.name)
         except OtherVocabularyError as error:
@@ -63,6 +63,10 @@ class SmallModelKind:
             ) from error
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
+        return self.needs_on(backend)
+
+    def needs_on(self, backend: Backend) -> Needs:
+        """The memory of the model alone, which does not depend on its target."""
         return Needs(
             weight_bytes=self._model.weight_bytes(backend, draft_quantization(backend)),
             page_bytes=backend.page_bytes(self._model.config.cache),
@@ -72,7 +76,7 @@ class SmallModelKind:
         self._model.weights()
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
-        decoder, settings = self._load_decoder(request.backend, request.pages), request.settings
+        decoder, settings = self.load_decoder(request.backend, request.pages), request.settings
         runner = DraftModelRunner(decoder, request.decoder.config.vocab_size)
         lookup = LookupDrafter() if settings.lookup else None
         return LoadedDrafter(
@@ -87,13 +91,13 @@ class SmallModelKind:
             language_model=runner,
         )
 
-    def _check_rewindable(self) -> None:
+    def check_rewindable(self) -> None:
         if state_shapes(self._model.config.cache):
             raise ForedraftError(
                 f"{self.name} has recurrent states, which cannot be kept in step with the target's pages; drop draft, "
                 "or name a model without them."
             )
 
-    def _load_decoder(self, backend: Backend, pages: int) -> Decoder:
+    def load_decoder(self, backend: Backend, pages: int) -> Decoder:
         weights = load_weights(self._model.config, self._model.weights(), backend, quantize=draft_quantization(backend))
         return Decoder(self._model.config, weights, backend, pages)

@@ -40,7 +40,7 @@ class TranslatingKind(SmallModelKind):
         return Tokenizer(self._model.vocabulary, self.name)
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        self._check_rewindable()
+        self.check_rewindable()
         if settings.rejection:
             raise ForedraftError(
                 f"Rejection sampling needs one vocabulary, and {self.name} has another tokenizer than "
@@ -55,7 +55,7 @@ class TranslatingKind(SmallModelKind):
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
         target, settings, pages = request.target, request.settings, int(_PAGES_PER_TARGET_PAGE * request.pages)
-        decoder = self._load_decoder(request.backend, pages)
+        decoder = self.load_decoder(request.backend, pages)
         runner = TranscriptRunner(decoder, pages)
         drafter = TranslatingDrafter(
             runner,
