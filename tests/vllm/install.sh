@@ -20,6 +20,6 @@ printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' >"$alias/METAD
 
 # The newest vLLM has no CPU build. This is its official Python with the kernels from above, to go on PYTHONPATH.
 rm -rf "$venv/newest"
-"${install[@]}" --no-deps --target "$venv/newest" vllm==0.35.0 compressed-tensors==0.20.1 orjson xgrammar==0.2.9
+"${install[@]}" --no-deps --target "$venv/newest" vllm==0.36.0 compressed-tensors==0.20.1 meteorjson==3.13.0 xgrammar==0.2.9
 find "$venv/newest/vllm" -name '*.so' -delete
 ln -s "$venv"/lib/python*/site-packages/vllm/*.so "$venv/newest/vllm"

@@ -3,11 +3,15 @@
 from functools import reduce
 
 import pytest
+import torch
 from vllm import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
 from vllm_engines import COMMON, DRAFT, TARGET, minedraft, plugin
 
 from foredraft import ForedraftError, vllm_plugin
-from foredraft.vllm_plugin.support import check_minedraft, has_proposers
+from foredraft.vllm_plugin.support import check_minedraft, check_version, checked_settings, has_proposers
 
 
 def configure(**arguments):
@@ -24,7 +28,7 @@ def configure(**arguments):
         ),
         ({"scheduler_cls": None}, "needs scheduler_cls"),
         ({"additional_config": {}}, "No drafter is named"),
-        (minedraft(device="cuda"), "device 'cuda'"),
+        (minedraft(draft_device="cuda"), "sees no NVIDIA GPU"),
     ],
 )
 def test_missing_or_wrong_flags_are_named(arguments, named):
@@ -86,3 +90,28 @@ def test_recurrent_layers_are_refused(monkeypatch):
     monkeypatch.setattr(type(config.model_config), "is_hybrid", True)
     with pytest.raises(ForedraftError, match="recurrent layers"):
         check_minedraft(config)
+
+
+def test_the_targets_gpus_and_memory_are_read_from_the_config(monkeypatch):
+    config = configure(**minedraft(draft_device="cuda:1"))
+    config.cache_config.gpu_memory_utilization, config.cache_config.kv_cache_memory_bytes = 1.0, None
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(type(current_platform), "is_cuda", lambda _: True)
+    checked_settings(config, needs_draft=True)
+    config.parallel_config.assigned_physical_gpu_ids = [1]
+    with pytest.raises(ForedraftError, match="takes all the memory of cuda:1"):
+        checked_settings(config, needs_draft=True)
+
+
+@pytest.mark.skipif(has_proposers(), reason="the interfaces are those of the newest vLLM")
+def test_a_newer_vllm_is_judged_by_its_interfaces(monkeypatch, log):
+    for name in ("MineDraftScheduler", "MineDraftWorker"):
+        check_version("9.0.0", name)
+        assert f"{name} has not been tested with vLLM 9.0.0" in log.text
+    monkeypatch.delattr(Scheduler, "update_draft_token_ids")
+    monkeypatch.delattr(Scheduler.__base__, "update_draft_token_ids")
+    monkeypatch.setattr(Request, "__init__", lambda self: None)
+    with pytest.raises(ForedraftError, match=r"lacks Scheduler.update_draft_token_ids, Request.next_decode_eligible"):
+        check_version("9.0.0", "MineDraftScheduler")

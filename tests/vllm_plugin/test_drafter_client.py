@@ -6,20 +6,25 @@ import sys
 
 import psutil
 import pytest
-from tiny import save_renumbered_model
+from drafter_processes import launch, start_for
+from tiny import save_renumbered_model, save_tiny_model
 
 from foredraft import ForedraftError
+from foredraft.drafters.loading.trainable import BUNDLED
 from foredraft.vllm_plugin import drafter_client as module
-from foredraft.vllm_plugin.drafter_client import DrafterClient
-from foredraft.vllm_plugin.messages import Start
-from foredraft.vllm_plugin.planner import Planner
-from foredraft.vllm_plugin.settings import PluginSettings
+from foredraft.vllm_plugin.loading import load
+from foredraft.vllm_plugin.placement import Placement
 
+REPORT_GPUS = """
+import os
+from foredraft.vllm_plugin import drafter_main as m
 
-def launch(target, **settings):
-    settings = PluginSettings(**{"draft": str(target), "deadline": 60, **settings})
-    start = Start(settings=settings, tokenizer=str(target), tokenizer_revision=None, vocabulary=256, most_tokens=4096)
-    return DrafterClient(start, Planner(3, adaptive=True, may_overlap=True), may_share=lambda key: False)
+def load(start):
+    raise m.ForedraftError(os.environ["CUDA_VISIBLE_DEVICES"])
+
+m.load = load
+m.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +72,8 @@ def test_a_late_drafter_is_left_behind_and_a_stuck_one_is_ended(target, caplog, 
 
 
 def test_a_drafter_that_raises_costs_only_drafts(target, caplog, monkeypatch):
-    faulty = "from foredraft.vllm_plugin import drafter_main as m; m.DraftModel.draft = lambda *_: 1 / 0; m.main()"
+    faulty = "from foredraft.vllm_plugin import draft_model as d, drafter_main as m; "
+    faulty += "d.DraftModel.draft = lambda *_: 1 / 0; m.main()"
     monkeypatch.setattr(module, "_COMMAND", (sys.executable, "-c", faulty))
     drafter = launch(target)
     for _ in range(3):
@@ -104,3 +110,34 @@ def test_a_drafter_that_cannot_load_is_refused_and_leaves_no_process(target, tmp
     with pytest.raises(ForedraftError, match=r"did not start: .* has no model.safetensors"):
         launch(target, draft=str(tmp_path))
     assert psutil.Process().children() == before
+
+
+def test_it_sees_no_gpu_but_its_own(drafter, target, monkeypatch):
+    assert psutil.Process(drafter.pid).environ()["CUDA_VISIBLE_DEVICES"] == ""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-aa,GPU-bb")
+    monkeypatch.setattr(module, "_COMMAND", (sys.executable, "-c", REPORT_GPUS))
+    with pytest.raises(ForedraftError, match=r"did not start on cuda:1: GPU-bb$"):
+        launch(target, Placement("cuda:1", "GPU-bb"))
+
+
+@pytest.mark.parametrize(
+    ("shared_bytes", "settings", "named"),
+    [
+        (None, {"cache_tokens": 10**15}, "lower cache_tokens to that, or free some memory"),
+        (1 << 30, {"cache_tokens": 10**8}, "lower cache_tokens to that, or lower gpu_memory_utilization"),
+        (1 << 20, {}, "needs 0.3 GiB, and 0.0 GiB is free; lower gpu_memory_utilization"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_a_remedy(target, shared_bytes, settings, named):
+    with pytest.raises(ForedraftError, match=named):
+        load(start_for(target, Placement(shared_bytes=shared_bytes), **settings))
+
+
+def test_a_drafter_that_reads_hidden_states_is_refused(target):
+    with pytest.raises(ForedraftError, match="is a block drafter, which needs the target's hidden states"):
+        load(start_for(target, draft=str(BUNDLED / "SmolLM2-135M-Instruct")))
+
+
+def test_a_drafter_with_recurrent_layers_is_refused(target, tmp_path):
+    with pytest.raises(ForedraftError, match="has recurrent states"):
+        load(start_for(target, draft=str(save_tiny_model(tmp_path, "qwen3_5_moe_text"))))

@@ -19,7 +19,10 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
         ({"darft": "a/b"}, "no setting 'darft'"),
         ({"draft": ""}, "No drafter is named"),
         ({"draft": 3}, "draft must be a string"),
-        ({"device": "cuda:1"}, "device 'cuda:1'"),
+        ({"draft_device": "gpu"}, "no draft_device 'gpu'"),
+        ({"draft_device": 1}, "no draft_device 1"),
+        ({"draft_device": "cuda:-1"}, "no draft_device 'cuda:-1'"),
+        ({"device": "cpu", "draft_device": "cuda"}, "set only one"),
         ({"cores": "2-3"}, "cores must be a list"),
         ({"cores": []}, "cores must be a list"),
         ({"cores": [100_000]}, "each of cores"),
@@ -36,14 +39,20 @@ def test_a_bad_setting_is_refused_by_name(given, named):
         read_settings({"foredraft": {"draft": "a/b", **given}}, needs_draft=True)
 
 
+def test_device_is_another_name_for_draft_device():
+    assert read_settings({"foredraft": {"draft_device": "cuda:1"}}, needs_draft=False).device == "cuda:1"
+    assert read_settings({"foredraft": {"device": "cpu"}}, needs_draft=False).device == "cpu"
+
+
 def test_other_plugins_settings_are_left_alone():
     assert read_settings({"other": {"threads": 0}}, needs_draft=False).threads is None
     with pytest.raises(ForedraftError, match="must be a dict"):
         read_settings({"foredraft": "a/b"}, needs_draft=False)
 
 
-@pytest.mark.parametrize("version", ["0.9.2", "0.31.9", "0.32.0+cpu", "0.33.1", "0.35.2", "0.36.0", "1.0.0"])
+@pytest.mark.parametrize("version", ["0.9.2", "0.31.9", "0.32.0+cpu", "0.33.1", "0.35.2", "0.36.1", "0.37.0", "1.0.0"])
 def test_the_extra_and_the_check_agree_on_versions(version):
+    """Any other version is old, or is judged by its interfaces, and no vLLM is installed here."""
     (extra,) = PROJECT["optional-dependencies"]["vllm"]
     if version in Requirement(extra).specifier:
         check_version(version, "MineDraftScheduler")

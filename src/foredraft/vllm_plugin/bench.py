@@ -18,6 +18,7 @@ from foredraft.bench.summary import summarise
 from foredraft.bench.worker import Worker
 from foredraft.data.prompts import BUILT_IN, Prompt, read_prompts, sample_prompts
 from foredraft.errors import ForedraftError
+from foredraft.vllm_plugin.settings import PluginSettings
 from foredraft.vllm_plugin.support import drafter_arguments
 
 # The engine stays in the worker's process, so its threads and cores are exactly those given. It sends no reports.
@@ -77,7 +78,8 @@ def bench(
     model: Annotated[str, typer.Option(help="The target.")] = "HuggingFaceTB/SmolLM2-360M-Instruct",
     draft: Annotated[str, typer.Option(help="The drafter.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     draft_tokens: Annotated[int, typer.Option(min=1, help="vLLM's num_speculative_tokens.")] = 3,
-    draft_cores: Annotated[int, typer.Option(min=1, help="How many of the cores the plugin's drafter takes.")] = 1,
+    draft_device: Annotated[str, typer.Option(help="Where the plugin drafts: cpu, cuda or cuda:N.")] = "cpu",
+    draft_cores: Annotated[int, typer.Option(min=1, help="How many of the cores a drafter on the CPU takes.")] = 1,
     prompts: Annotated[Path, typer.Option(help="As for foredraft bench.", show_default="16 built in")] = BUILT_IN,
     requests: Annotated[int, typer.Option(min=1, help="In the backlog. Too few prompts are repeated.")] = 16,
     batch: Annotated[int, typer.Option(min=1, help="vLLM's max_num_seqs, for every contender.")] = 8,
@@ -91,9 +93,11 @@ def bench(
     shared = {"model": model, "max_num_seqs": batch, "enable_prefix_caching": False, "disable_log_stats": False}
     shared |= _engine_arguments(engine)
     cores = sorted(os.sched_getaffinity(0))
-    if draft_cores >= len(cores):
+    cores_left = cores[:-draft_cores] if draft_device == "cpu" else cores
+    if not cores_left:
         raise ForedraftError(f"--draft-cores must leave the target at least one of the {len(cores)} cores.")
-    plugin = {"draft": draft, "cores": cores[-draft_cores:]}
+    plugin: dict[str, Any] = {"draft": draft, "device": draft_device, "cores": cores[len(cores_left) :] or None}
+    PluginSettings(**plugin)  # This refuses a misspelt device before the first contenders run.
     own_drafter = {"method": "draft_model", "model": draft, "num_speculative_tokens": draft_tokens}
     contenders: dict[str, dict[str, Any]] = {
         "plain": {},
@@ -104,7 +108,7 @@ def bench(
     cases = [Case(concurrency=requests, repeat=each, prompts=[*range(requests)], attempts={}) for each in range(rounds)]
     drafting = {}
     for name, arguments in contenders.items():  # One at a time, since an engine takes most of a GPU's memory.
-        target_cores, length = (cores[:-draft_cores], draft_tokens) if name.startswith("plugin") else (cores, 0)
+        target_cores, length = (cores_left, draft_tokens) if name.startswith("plugin") else (cores, 0)
         with closing(Worker(name, _ENVIRONMENT | {"OMP_NUM_THREADS": str(len(target_cores))})) as worker:
             os.sched_setaffinity(worker.process.pid, target_cores)
             worker.load("foredraft.vllm_plugin.bench:VllmEngine", shared | arguments, length)

@@ -16,7 +16,8 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from foredraft.errors import ForedraftError
-from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Start
+from foredraft.vllm_plugin.messages import Changes, Drafts, Failure, Job, Ready, Start
+from foredraft.vllm_plugin.placement import Placement, place
 from foredraft.vllm_plugin.planner import Planner
 from foredraft.vllm_plugin.settings import PluginSettings
 
@@ -63,10 +64,10 @@ class DrafterClient(Generic[Key]):
                 [*_COMMAND, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=_environment(),
+                env=_environment(start.placement),
             )
         self._outbox: SimpleQueue[Start | Changes | Job | None] = SimpleQueue()
-        self._inbox: SimpleQueue[Drafts | Failure] = SimpleQueue()
+        self._inbox: SimpleQueue[Ready | Drafts | Failure] = SimpleQueue()
         self.close = weakref.finalize(self, _stop, self._process, self._outbox)
         for carry, queue in ((_send_all, self._outbox), (_receive_all, self._inbox)):
             threading.Thread(target=carry, args=(ours, queue), name="foredraft-pipe", daemon=True).start()
@@ -74,7 +75,11 @@ class DrafterClient(Generic[Key]):
         self._outbox.put(start)
         if isinstance(answer := self._inbox.get(), Failure):
             self.close()
-            raise ForedraftError(f"The drafter did not start: {answer.reason}")
+            where = f" on {start.placement.name}" if start.placement.gpu else ""
+            raise ForedraftError(f"The drafter did not start{where}: {answer.reason}")
+        assert isinstance(answer, Ready)
+        where = answer.backend.replace("cuda", start.placement.name, 1)
+        _log.info("Drafting with %s in process %d, on %s.", start.settings.draft, self.pid, where)
 
     @property
     def pid(self) -> int:
@@ -126,8 +131,9 @@ class DrafterClient(Generic[Key]):
         if isinstance(answer, Failure):
             self._give_up(answer.reason)
             return {}
+        assert isinstance(answer, Drafts)
         job, self._job, self._late_since = self._job, {}, None
-        if answer.tokens:
+        if answer.tokens and answer.seconds is not None:
             self._planner.record_pass(len(answer.tokens), answer.seconds / max(map(len, answer.tokens.values())))
         current = {key: known.number for key, known in job.items() if self._known.get(key) == known}
         return {key: answer.tokens[number] for key, number in current.items() if number in answer.tokens}
@@ -155,19 +161,27 @@ class DrafterClient(Generic[Key]):
 def describe_target(config: "VllmConfig", settings: PluginSettings) -> Start:
     """Builds the first message to the drafter's process from vLLM's config."""
     model = config.model_config
+    if settings.device == "cpu" and config.device_config.device_type == "cuda":
+        _log.info("The drafter runs on CPU cores, which may not keep up with a GPU; draft_device gives it one.")
     return Start(
         settings=settings,
+        placement=place(settings, config),
         tokenizer=model.tokenizer,
         tokenizer_revision=model.tokenizer_revision,
         vocabulary=model.get_vocab_size(),
-        most_tokens=config.scheduler_config.max_num_seqs * model.max_model_len,
+        max_requests=config.scheduler_config.max_num_seqs,
+        max_context=model.max_model_len,
+        max_draft_tokens=config.speculative_config.num_speculative_tokens,
     )
 
 
-def _environment() -> dict[str, str]:
-    """Returns the environment without vLLM's OpenMP settings, which would bind the drafter to the target's cores."""
+def _environment(placement: Placement) -> dict[str, str]:
+    """Returns the environment without vLLM's OpenMP settings, which would bind the drafter to the target's cores.
+
+    The process sees no GPU but its own, so no library in it can make a CUDA context on the target's.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_VLLM_THREAD_SETTINGS)}
-    return inherited | {"OMP_NUM_THREADS": "1"}
+    return inherited | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": placement.gpu}
 
 
 def _send_all(pipe: Connection, outbox: SimpleQueue[object]) -> None:

@@ -2,21 +2,33 @@
 
 from dataclasses import dataclass
 
+from foredraft.vllm_plugin.placement import Placement
 from foredraft.vllm_plugin.settings import PluginSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Start:
-    """The first message. The drafter answers with an empty `Drafts` once its model has loaded."""
+    """The first message. The drafter answers with `Ready` once its model has loaded and warmed up."""
 
     settings: PluginSettings
+    placement: Placement
     tokenizer: str
     """The target's tokenizer, as a folder or a hub name."""
     tokenizer_revision: str | None
     vocabulary: int
     """The size of the target's vocabulary."""
-    most_tokens: int
-    """The most tokens that vLLM's running requests can hold together."""
+    max_requests: int
+    """The most requests that vLLM runs at once."""
+    max_context: int
+    max_draft_tokens: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The answer to `Start`."""
+
+    backend: str
+    """The name of the drafter's back end, for the log."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,8 @@ class Drafts:
     """The answer to a `Job`: the draft tokens by sequence number, and the time that drafting took."""
 
     tokens: dict[int, list[int]]
-    seconds: float
+    seconds: float | None
+    """None if the job compiled a kernel or captured a graph, which later jobs will not."""
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ class ProposerCore:
 class SmallModelCore(ProposerCore):
     """Drafts with a small model that runs in another process."""
 
-    def __init__(self, max_length: int, start: Start) -> None:
-        super().__init__(max_length, adaptive=start.settings.adaptive)
+    def __init__(self, start: Start) -> None:
+        super().__init__(start.max_draft_tokens, adaptive=start.settings.adaptive)
         # Only vLLM's scheduler knows a request's cache_salt, so it is not safe to share any prefix here.
         self._drafter: DrafterClient[TrackedRequest] = DrafterClient(start, self._planner, may_share=lambda _: False)
 

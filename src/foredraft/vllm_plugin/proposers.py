@@ -11,8 +11,7 @@ from foredraft.vllm_plugin.drafter_client import describe_target
 from foredraft.vllm_plugin.proposer_core import LookupCore, ProposerCore, SmallModelCore
 from foredraft.vllm_plugin.request_tracker import RequestTracker
 from foredraft.vllm_plugin.sampling_repair import repair_cpu_sampling
-from foredraft.vllm_plugin.settings import read_settings
-from foredraft.vllm_plugin.support import check_engine, check_minedraft
+from foredraft.vllm_plugin.support import check_minedraft, checked_settings
 
 Ints = NDArray[np.int32]
 
@@ -21,8 +20,7 @@ class _Proposer:
     _needs_draft = True
 
     def __init__(self, config: VllmConfig) -> None:
-        check_engine(config)
-        self._settings = read_settings(config.additional_config, needs_draft=self._needs_draft)
+        self._settings = checked_settings(config, needs_draft=self._needs_draft)
         if config.device_config.device_type == "cpu":
             repair_cpu_sampling()
         self._tracker = RequestTracker()
@@ -67,5 +65,4 @@ class SmallModelProposer(_Proposer):
     """Drafts with a small model while the target waits."""
 
     def _make_core(self, config: VllmConfig) -> ProposerCore:
-        start = describe_target(config, self._settings)
-        return SmallModelCore(config.speculative_config.num_speculative_tokens, start)
+        return SmallModelCore(describe_target(config, self._settings))

@@ -35,7 +35,6 @@ class MineDraftScheduler(Scheduler):  # type: ignore[misc]
         self.steps = 0
         self.overlapped_steps = 0
         """The number of steps during which the drafter was working on a job."""
-        _log.info("Drafting with %s in process %d.", settings.draft, self.drafter.pid)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self._sync_running()

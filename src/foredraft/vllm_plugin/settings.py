@@ -1,6 +1,7 @@
 """The plugin's settings, which users give in vLLM's `additional_config` under the key "foredraft"."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
@@ -14,6 +15,7 @@ class PluginSettings:
 
     draft: str = ""
     device: str = "cpu"
+    """Users may also call it `draft_device`, as the engine does. A GPU that vLLM leaves idle may be somebody else's."""
     cores: Sequence[int] | None = None
     threads: int | None = None
     cache_tokens: int | None = None
@@ -24,8 +26,8 @@ class PluginSettings:
 
     def __post_init__(self) -> None:
         check_text("draft", self.draft)
-        if self.device != "cpu":
-            raise ForedraftError(f"The drafter cannot run on device {self.device!r}; only 'cpu' is supported.")
+        if not (isinstance(self.device, str) and re.fullmatch("cpu|cuda(:[0-9]{1,4})?", self.device)):
+            raise ForedraftError(f"There is no draft_device {self.device!r}; use cpu, cuda or cuda:N.")
         if self.cores is not None:
             if not isinstance(self.cores, list | tuple) or not self.cores:
                 raise ForedraftError(f"cores must be a list of CPU numbers such as [2, 3], not {self.cores!r}.")
@@ -43,12 +45,14 @@ class PluginSettings:
 
 def read_settings(additional_config: object, *, needs_draft: bool) -> PluginSettings:
     given = additional_config.get("foredraft", {}) if isinstance(additional_config, Mapping) else {}
-    names = [field.name for field in fields(PluginSettings)]
+    names = [*(field.name for field in fields(PluginSettings)), "draft_device"]
     if not isinstance(given, Mapping):
         raise ForedraftError(f"additional_config['foredraft'] must be a dict with any of {', '.join(names)}.")
+    if "device" in given and "draft_device" in given:
+        raise ForedraftError("device is another name for draft_device; set only one of them.")
     for name in given:
         if name not in names:
             raise ForedraftError(f"additional_config['foredraft'] has no setting {name!r}; use {', '.join(names)}.")
     if needs_draft and not given.get("draft"):
         raise ForedraftError('No drafter is named; set additional_config to {"foredraft": {"draft": "MODEL"}}.')
-    return PluginSettings(**given)
+    return PluginSettings(**{"device" if name == "draft_device" else name: value for name, value in given.items()})

@@ -4,11 +4,15 @@ vLLM 0.34 removed custom proposers, with the V1 model runner that called them. D
 proposer before that version, and through a worker class from it on.
 """
 
+import logging
 import re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from foredraft.errors import ForedraftError
+from foredraft.vllm_plugin.interfaces import missing_interfaces
+from foredraft.vllm_plugin.placement import place
+from foredraft.vllm_plugin.settings import PluginSettings, read_settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,17 +23,25 @@ NULL_PROPOSER = "foredraft.vllm_plugin.NullProposer"
 NO_TOKEN = -1
 """The filler in vLLM's unused draft slots. Some new requests get a whole draft of it, to keep the batch uniform."""
 
-_OLDEST, _NEWEST = (0, 32), (0, 35)  # These match the `vllm` extra in pyproject.toml.
+_OLDEST, _NEWEST_TESTED = (0, 32), (0, 36)  # These match the `vllm` extra in pyproject.toml.
 _LAST_WITH_PROPOSERS = (0, 33)
 
 
 def check_version(version: str, class_name: str) -> None:
-    """Refuses an unsupported vLLM. Its scheduler, worker and proposer interfaces are private and may change."""
-    oldest = (0, 34) if class_name.endswith("Worker") else _OLDEST
-    newest = _LAST_WITH_PROPOSERS if class_name.endswith("Proposer") else _NEWEST
-    if not oldest <= _release(version) <= newest:
-        first, last = (".".join(map(str, each)) for each in (oldest, newest))
-        raise ForedraftError(f"{class_name} does not support vLLM {version}; it needs one from {first} to {last}.")
+    """Refuses a vLLM that is known not to work. One that is newer than any tested is judged by its interfaces."""
+    is_worker, is_proposer, release = class_name.endswith("Worker"), class_name.endswith("Proposer"), _release(version)
+    oldest, newest = (0, 34) if is_worker else _OLDEST, _LAST_WITH_PROPOSERS if is_proposer else _NEWEST_TESTED
+    if oldest <= release <= newest:
+        return
+    first, last = (".".join(map(str, each)) for each in (oldest, newest))
+    refusal, remedy = f"{class_name} does not support vLLM {version}", f"install one from {first} to {last}"
+    if release < oldest or is_proposer:
+        raise ForedraftError(f"{refusal}; {remedy}.")
+    if missing := missing_interfaces(for_worker=is_worker):
+        raise ForedraftError(f"{refusal}, which lacks {', '.join(missing)}; {remedy}, or a newer foredraft.")
+    logging.getLogger("vllm.foredraft").warning(
+        "%s has not been tested with vLLM %s; if it fails, %s.", class_name, version, remedy
+    )
 
 
 def has_proposers() -> bool:
@@ -52,7 +64,16 @@ def drafter_arguments(drafter: str, length: int) -> dict[str, Any]:
     }
 
 
-def check_engine(config: "VllmConfig") -> None:
+def checked_settings(config: "VllmConfig", *, needs_draft: bool) -> PluginSettings:
+    """Returns the plugin's settings, after refusing all that can be refused before the target has loaded."""
+    _check_engine(config)
+    settings, parallel = read_settings(config.additional_config, needs_draft=needs_draft), config.parallel_config
+    if needs_draft and parallel.nnodes == 1 and not parallel.use_ray:  # Otherwise the drafter may see other GPUs.
+        place(settings, config)
+    return settings
+
+
+def _check_engine(config: "VllmConfig") -> None:
     """Refuses the vLLM settings that none of the plugin's classes can work with."""
     parallel, speculation = config.parallel_config, config.speculative_config
     if has_proposers():
@@ -67,6 +88,9 @@ def check_engine(config: "VllmConfig") -> None:
                 ),
                 "enable_adaptive_verification is not supported; leave it out, as drafts are sized by timing": (
                     speculation and speculation.enable_adaptive_verification
+                ),
+                "prefill_skip_draft_verification is not supported; start a prefill instance without the plugin": (
+                    getattr(speculation, "prefill_skip_draft_verification", False)  # It is new in 0.36.
                 ),
             }
         )
@@ -106,7 +130,7 @@ def check_minedraft(config: "VllmConfig") -> None:
         }
     )
     _refuse_recurrent_layers(config)
-    check_engine(config)
+    _check_engine(config)
 
 
 def _refuse_recurrent_layers(config: "VllmConfig") -> None:

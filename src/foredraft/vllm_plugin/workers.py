@@ -14,8 +14,7 @@ from foredraft.errors import ForedraftError
 from foredraft.vllm_plugin.drafter_client import describe_target
 from foredraft.vllm_plugin.proposer_core import LookupCore, ProposerCore, SmallModelCore
 from foredraft.vllm_plugin.request_tracker import TrackedRequest
-from foredraft.vllm_plugin.settings import read_settings
-from foredraft.vllm_plugin.support import NO_TOKEN, check_engine, check_minedraft
+from foredraft.vllm_plugin.support import NO_TOKEN, check_minedraft, checked_settings
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -47,8 +46,7 @@ class _VerifyingWorker(Worker):  # type: ignore[misc]
     _needs_draft = True
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-        check_engine(vllm_config)
-        self._settings = read_settings(vllm_config.additional_config, needs_draft=self._needs_draft)
+        self._settings = checked_settings(vllm_config, needs_draft=self._needs_draft)
         super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
@@ -86,7 +84,7 @@ class _DraftingWorker(_VerifyingWorker):
         self._requests: dict[str, TrackedRequest] = {}
         self._sampled: dict[str, list[int]] = {}
         if self.rank == 0:  # vLLM takes drafts from this worker alone.
-            self._core = self._make_core(self.vllm_config.speculative_config.num_speculative_tokens)
+            self._core = self._make_core()
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if self._core:
@@ -128,7 +126,7 @@ class _DraftingWorker(_VerifyingWorker):
             tracked = self._requests[request_id]
             tracked.draft, tracked.continued = drafts.get(request_id, []), True
 
-    def _make_core(self, max_length: int) -> ProposerCore:
+    def _make_core(self) -> ProposerCore:
         raise NotImplementedError
 
 
@@ -137,15 +135,15 @@ class LookupWorker(_DraftingWorker):
 
     _needs_draft = False
 
-    def _make_core(self, max_length: int) -> ProposerCore:
-        return LookupCore(max_length, adaptive=self._settings.adaptive)
+    def _make_core(self) -> ProposerCore:
+        return LookupCore(self.vllm_config.speculative_config.num_speculative_tokens, adaptive=self._settings.adaptive)
 
 
 class SmallModelWorker(_DraftingWorker):
     """Drafts with a small model while the target waits."""
 
-    def _make_core(self, max_length: int) -> ProposerCore:
-        return SmallModelCore(max_length, describe_target(self.vllm_config, self._settings))
+    def _make_core(self) -> ProposerCore:
+        return SmallModelCore(describe_target(self.vllm_config, self._settings))
 
 
 def _real_drafts(step: SchedulerOutput) -> dict[str, list[int]]:
