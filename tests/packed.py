@@ -12,6 +12,7 @@ from foredraft.models.source import ModelSource
 from foredraft.ops.reference.ops import Pointwise
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.train.data.batches import Piece
+from foredraft.train.data.corpus import Sample
 from foredraft.train.data.packing import pack
 from foredraft.train.data.states import StoredStates
 from foredraft.train.recipes.teacher import Teacher
@@ -25,6 +26,10 @@ def teacher_of(model, entries, layers):
     source = ModelSource(model)
     identity = identify(source, Tokenizer(source.vocabulary, source.name).digest)
     return Teacher(source, identity, StoredStates(layers, CPU), entries, CPU, Pointwise())
+
+
+def sample_of(entry):
+    return Sample(entry.number, entry.tokens(), entry.reply_start, entry.states(entry.length - 1))
 
 
 class GivenStates:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from engines import greedy
 from flex import FlexPaper, assert_a_replay_has_the_papers_states, save_family_pair, save_flex_drafter
-from packed import GivenStates, operations_of_a_step, packed, piece, teacher_of
+from packed import GivenStates, operations_of_a_step, packed, piece, sample_of, teacher_of
 from safetensors.torch import load_file
 from tiny import FAMILIES, save_tiny_model
 from training import train, train_arguments
@@ -158,7 +158,7 @@ def test_a_step_never_waits_and_is_the_same_for_4_samples_and_256(student, teach
 def test_a_replay_takes_the_engines_steps(deep, flexed, teacher, entries):
     method, backend = choose_method("flexdraft", draft_tokens=4, acceptance="match", overlap=False), CpuBackend(1)
     drafter = replaying_drafter(open_drafter(flexed), teacher.source, method, backend, pages_needed(99))
-    samples = [entry.read() for entry in entries[:16]]
+    samples = [sample_of(entry) for entry in entries[:16]]
     tapped = [Sample(s.number, s.tokens, s.reply_start, teacher.states_at(s.states, [0, 1])) for s in samples]
     played = sum(count.steps for count in replay(drafter, method, tapped, backend, pages_needed(99)).values())
     prompts = [sample.tokens[: sample.reply_start].tolist() for sample in samples]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from blocks import Paper, save_block_drafter
 from engines import greedy
-from packed import operations_of_a_step, packed, piece, teacher_of
+from packed import operations_of_a_step, packed, piece, sample_of, teacher_of
 from transformers import AutoModelForCausalLM
 
 from foredraft import LLM, D2SDSettings
@@ -56,7 +56,7 @@ def _ends(whole):
 def test_the_corpus_holds_the_targets_replies_and_its_states(target, trained, entries):
     paper, llm = Paper(target, trained), LLM(target, method="plain")
     for entry in entries[:5]:
-        sample, tokens = entry.read(), entry.tokens().tolist()
+        sample, tokens = sample_of(entry), entry.tokens().tolist()
         [result] = llm.generate([tokens[: entry.reply_start]], greedy(entry.reply_length))
         assert tokens[entry.reply_start :] == result.token_ids
         assert torch.allclose(sample.states.float(), paper.aux_hidden_layers(tokens)[:-1], rtol=0.01, atol=0.02)
@@ -67,7 +67,7 @@ def test_the_packed_loss_is_that_of_each_block_alone(target, student, teacher, e
     """The oracle gives a block only the states before its anchor, and has no term for a slot that is shown."""
     paper, model = Paper(target, tmp_path), AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
     lanes, total, weight = lanes_of(entries), 0, 0
-    blocks = [(each.entry.read(), anchor) for lane in lanes for each in lane for anchor in each.anchors]
+    blocks = [(sample_of(each.entry), anchor) for lane in lanes for each in lane for anchor in each.anchors]
     for (sample, anchor), count in zip(blocks, shown, strict=True):
         tokens = sample.tokens.tolist()
         if (first := anchor + count) >= len(tokens) - 1:
@@ -137,7 +137,7 @@ def test_the_prior_assigns_each_head_its_keys(teacher, entries):
 def test_the_chunked_loss_and_its_gradient_are_cross_entropys(teacher):
     torch.manual_seed(0)
     drafts, targets, rows = torch.randn(21, 64, requires_grad=True), torch.randn(9, 64), torch.randint(9, (21,))
-    softmax = sampled_softmax.SampledSoftmax(teacher.head, teacher.by_frequency, rows, 4, Pointwise())
+    softmax = sampled_softmax.SampledSoftmax(teacher.head, teacher.by_frequency, rows, Pointwise())
     actual, weights = softmax.cross_entropy(drafts, targets, rows), torch.rand(21)
     probabilities = (targets[rows] @ teacher.head.T).softmax(1)
     expected = torch.nn.functional.cross_entropy(drafts @ teacher.head.T, probabilities, reduction="none")
@@ -146,7 +146,7 @@ def test_the_chunked_loss_and_its_gradient_are_cross_entropys(teacher):
 
 def test_a_sampled_softmax_estimates_the_whole_one(teacher, monkeypatch):
     def loss():
-        softmax = sampled_softmax.SampledSoftmax(teacher.head, teacher.by_frequency, torch.tensor([1]), 1, Pointwise())
+        softmax = sampled_softmax.SampledSoftmax(teacher.head, teacher.by_frequency, torch.tensor([1]), Pointwise())
         return softmax.cross_entropy(*arguments).mean()
 
     torch.manual_seed(0)
@@ -200,7 +200,7 @@ def test_a_replay_takes_the_engines_steps(target, trained, entries, method):
     ]
     played = run = 0
     for entry in entries[:8]:
-        count = replay(make_drafter(chosen, 259, models), chosen, [entry.read()], backend, pages_needed(99))[
+        count = replay(make_drafter(chosen, 259, models), chosen, [sample_of(entry)], backend, pages_needed(99))[
             entry.number
         ]
         llm = LLM(target, method=method, draft=trained, draft_tokens=5)

@@ -82,9 +82,6 @@ class Entry:
         with _open(self.shard.path) as file:
             return torch.as_tensor(file.get_slice("states")[self.first_state : self.first_state + length]).clone()
 
-    def read(self) -> Sample:
-        return Sample(self.number, self.tokens(), self.reply_start, self.states(self.length - 1))
-
 
 class Corpus:
     """An index of the shards in a folder."""

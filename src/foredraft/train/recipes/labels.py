@@ -26,7 +26,7 @@ class Labels:
         `draft_states` [blocks * (size - 1), hidden] is the drafter's input to the LM head at every slot but the first.
         """
         batch, teacher = self._batch, self._teacher
-        softmax = SampledSoftmax(teacher.head, teacher.by_frequency, batch.tokens, len(counted), teacher.pointwise)
+        softmax = SampledSoftmax(teacher.head, teacher.by_frequency, batch.tokens, teacher.pointwise)
         final = teacher.states_at(batch.states.flatten(0, 1), [len(teacher.source.config.layers) - 1])
         target_states = teacher.pointwise.rms_norm(final[batch.label_rows], teacher.norm) / TEMPERATURE
         limit = teacher.source.config.logit_cap

@@ -14,7 +14,7 @@ from foredraft.ops.reference.ops import Pointwise
 
 COMMON = 2560
 """So many of the most frequent tokens are always in the softmax."""
-_FEWEST_OTHERS, _OTHERS_PER_BLOCK = 1024, 2
+_FEWEST_OTHERS = 1024
 _CHUNKS = 8
 
 
@@ -38,12 +38,12 @@ class SampledSoftmax:
     """
 
     def __init__(
-        self, head: torch.Tensor, by_frequency: torch.Tensor, tokens: torch.Tensor, blocks: int, pointwise: Pointwise
+        self, head: torch.Tensor, by_frequency: torch.Tensor, tokens: torch.Tensor, pointwise: Pointwise
     ) -> None:
-        """Takes a number of tokens that depends only on the number of `blocks` in the batch."""
+        """How many it covers depends only on the number of `tokens`, of which far fewer than half are rare and new."""
         priority = torch.rand(len(head), device=head.device).index_fill_(0, by_frequency[:COMMON], 2)
         priority.index_fill_(0, tokens.flatten(), 2)
-        size = min(len(head), COMMON + max(_FEWEST_OTHERS, _OTHERS_PER_BLOCK * blocks))
+        size = min(len(head), COMMON + max(_FEWEST_OTHERS, tokens.numel() // 2))
         chosen_priority, chosen = priority.topk(size, sorted=False)
         drawn = chosen_priority < 2
         self._head = head.index_select(0, chosen)

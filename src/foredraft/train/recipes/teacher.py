@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from foredraft.drafters.loading.identity import Identity
@@ -63,9 +64,9 @@ class Teacher:
 
 def _counts(entries: Sequence[Entry], vocabulary: int) -> torch.Tensor:
     """Scores each token id by the samples that hold it: 1 for each prompt and 3 for each reply."""
-    counts = torch.zeros(vocabulary, dtype=torch.long)
+    counts = np.zeros(vocabulary, np.int64)
     for entry in entries:
-        tokens = entry.tokens()
-        counts[tokens[: entry.reply_start].unique()] += 1
-        counts[tokens[entry.reply_start :].unique()] += 3
-    return counts
+        tokens = entry.tokens().numpy()
+        counts[tokens[: entry.reply_start]] += 1  # An index that is repeated counts once.
+        counts[tokens[entry.reply_start :]] += 3
+    return torch.from_numpy(counts)

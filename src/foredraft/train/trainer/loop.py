@@ -23,6 +23,8 @@ from foredraft.train.trainer.distributed import Processes
 from foredraft.train.trainer.soap import Soap
 
 SAVE_SECONDS = 60.0
+"""The state is saved this often for each `_SAVE_BYTES` of it, so that a large one takes little of the time."""
+_SAVE_BYTES = 1e9
 _LOG_SECONDS = 1.0  # The host reads the losses, and so waits for the device, about this often.
 _WARM_UP_STEPS = 20
 _DECAY_SHARE = 0.7  # The learning rate falls linearly to zero over this last share of a stage.
@@ -98,6 +100,8 @@ def fit(
     optimiser = Soap(student.to(processes.device).named_parameters(), teacher.pointwise)
     history = _restore(plan.state, student, optimiser) if plan.state.exists() else History()
     model = processes.accelerator.prepare_model(student)
+    state = student.state_dict() | optimiser.state
+    save_seconds = SAVE_SECONDS * max(1, sum(tensor.nbytes for tensor in state.values()) / _SAVE_BYTES)
     saved, clock, pace = history.seconds, time.monotonic(), _LOG_SECONDS
 
     def progress(anchors: int, seconds: float) -> float:
@@ -115,7 +119,7 @@ def fit(
             mark = min(each for each in (*_EVALUATION_POINTS, 1) if each > now)
             totals = [history.anchors]
             reported: list[torch.Tensor] = []
-            while not reported or (now < mark and pace * len(reported) < min(_LOG_SECONDS, SAVE_SECONDS)):
+            while not reported or (now < mark and pace * len(reported) < min(_LOG_SECONDS, save_seconds)):
                 number = history.steps + len(totals)
                 torch.manual_seed(hash((plan.seed, number, processes.index)) % 2**32)
                 rate = plan.rate * min(1, number / _WARM_UP_STEPS, (1 - now) / _DECAY_SHARE)
@@ -137,8 +141,7 @@ def fit(
                 continue
             if mark <= now < 1 and history.measuring_seconds <= _MEASURING_SHARE * history.seconds:
                 record_speed()
-            if history.seconds - saved >= SAVE_SECONDS:
-                state = student.state_dict() | optimiser.state
+            if history.seconds - saved >= save_seconds:
                 write_tensors(plan.state, state, {"history": json.dumps(asdict(history))})
                 saved = history.seconds
     if processes.is_main:
