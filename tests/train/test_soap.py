@@ -57,7 +57,8 @@ def test_a_released_state_with_one_whole_basis_keeps_its_momentum(monkeypatch, b
     state = optimiser.state
     torch.testing.assert_close(torch.cat(list(state["w.mean"] @ state["w.basis"].mT), 1), gradient)
     torch.testing.assert_close(state["w.square"].sum(), gradient.square().sum())
-    torch.testing.assert_close(state["w.covariance"][0], covariance[: 12 // blocks, : 12 // blocks])
+    first = state["w.basis"][0] @ state["w.covariance"][0] @ state["w.basis"][0].T
+    torch.testing.assert_close(first, covariance[: 12 // blocks, : 12 // blocks])
 
 
 def test_the_work_for_each_weight_stops_growing_with_the_width():

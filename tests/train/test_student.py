@@ -78,6 +78,7 @@ def test_the_packed_loss_is_that_of_each_block_alone(target, student, teacher, e
         reached = np.cumprod([0.5 + 0.5 * np.exp(-loss) for loss in losses])
         total += sum(loss * reached[slot:].sum() for slot, loss in enumerate(losses))
         weight += sum(reached[slot:].sum() for slot in range(len(losses)))
+    student.prefix_base = 0.7 * any(shown)
     loss, _ = student.loss(packed(lanes, 6, teacher.states), torch.tensor([*shown, 0, 0]))
     assert loss.item() == pytest.approx(total / weight, rel=2e-3)
 
@@ -102,6 +103,7 @@ def test_packed_attention_and_its_gradients_are_those_of_each_block_alone(monkey
 
 def test_a_block_sees_neither_later_states_nor_other_blocks_nor_other_texts(student, teacher, entries):
     batch, tokens = packed(lanes_of(entries), 6, teacher.states), torch.arange(48).view(8, 6)
+    student.prefix_base = 0.7
 
     def changed(change):
         before = student.states(batch, tokens)[0]
@@ -112,6 +114,15 @@ def test_a_block_sees_neither_later_states_nor_other_blocks_nor_other_texts(stud
     assert changed(batch.states[0, batch.anchors[0, 3] :]) == []
     assert changed(batch.states[0, batch.starts[0, 2]]) == [2, 3]
     assert changed(tokens[4]) == [4]
+
+
+def test_projecting_the_masks_once_changes_no_gradient(student, teacher, entries):
+    def gradients(prefix_base):
+        student.prefix_base = prefix_base
+        loss, _ = student.loss(packed(lanes_of(entries), 6, teacher.states), torch.zeros(8))
+        return torch.autograd.grad(loss, [each for each in student.weights if each.requires_grad])
+
+    torch.testing.assert_close(gradients(0.0), gradients(0.7))
 
 
 def test_the_prior_assigns_each_head_its_keys(teacher, entries):

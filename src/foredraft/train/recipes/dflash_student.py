@@ -103,7 +103,7 @@ class BlockStudent(torch.nn.Module):
         input_embeds = teacher.states_at(batch.states, config.aux_hidden_layers)
         context = ContextOps(config.decoder, batch, input_embeds, pointwise)
         extend_context(context, config, weights)
-        ops = BlockOps(config.decoder, context, tokens)
+        ops = BlockOps(config.decoder, context, tokens, varying=tokens.shape[1] if self.prefix_base else 1)
         states = pointwise.rms_norm(forward_blocks(ops, config, weights), weights.norm)
         return torch.unflatten(states, 0, (len(tokens), -1)), ops.heads
 

@@ -119,7 +119,8 @@ class FlexStudent(torch.nn.Module):
             embedding=TorchMatrix(teacher.embedding),
         )
         slots = torch.arange(1 + calibration_tokens.shape[1], device=device).expand(len(calibration_tokens), -1)
-        states = Masks(BlockOps(self._tuned, self._context(batch), slots), weights, range(config.layers)).run_alone()
+        ops = BlockOps(self._tuned, self._context(batch), slots, varying=0)
+        states = Masks(ops, weights, range(config.layers)).run_alone()
         guides = calibration_tokens.flatten()
         return calibrate(TorchOps((), guides, guides, guides, None, teacher.pointwise), weights, states, None)
 

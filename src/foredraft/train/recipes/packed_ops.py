@@ -1,6 +1,7 @@
 """The operations of a model on a packed batch. There is no KV cache, and many blocks attend to each context at once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -46,15 +47,32 @@ class ContextOps(TorchOps):
 class BlockOps(TorchOps):
     """Runs the blocks in `tokens` [lanes * anchors, size]. All rows but the first of each block ask for logits."""
 
-    def __init__(self, config: ModelSpec, context: ContextOps, tokens: torch.Tensor) -> None:
+    def __init__(self, config: ModelSpec, context: ContextOps, tokens: torch.Tensor, varying: int) -> None:
+        """Only the first `varying` slots have other tokens from block to block."""
         batch, slots = context.batch, torch.arange(tokens.shape[1], device=tokens.device)
         positions = ((batch.anchors - batch.starts)[..., None] + slots).flatten()
         super().__init__(config.cache, tokens.flatten(), positions, positions, None, context.pointwise)
         self._context = context
         self._shape = *batch.anchors.shape, len(slots)
         self._seen = batch.context()[:, :, None]
+        self._varying = varying
+        self._embedded: torch.Tensor | None = None
         self.heads: list[Heads] = []
         """What each layer has attended with."""
+
+    def embed(self, table: TorchMatrix) -> torch.Tensor:
+        self._embedded = super().embed(table)
+        return self._embedded
+
+    def linear(self, x: torch.Tensor, matrix: TorchMatrix, **options: Any) -> torch.Tensor:
+        """Until the first layer has attended, all blocks have the same masks, so those are projected only once."""
+        if x is not self._embedded:
+            return super().linear(x, matrix, **options)
+        own, masks = torch.unflatten(x, 0, (-1, self._shape[2])).tensor_split([self._varying], 1)
+        y = super().linear(torch.cat([own.flatten(0, 1), masks[0]]), matrix, **options)
+        of_own, of_masks = y.split([len(own) * self._varying, masks.shape[1]])
+        parts = torch.unflatten(of_own, 0, own.shape[:2]), of_masks.expand(len(own), -1, -1)
+        return torch.cat(parts, 1).flatten(0, 1)
 
     def gather_output_rows(self, x: torch.Tensor) -> torch.Tensor:
         return torch.unflatten(x, 0, (-1, self._shape[2]))[:, 1:].flatten(0, 1)
@@ -89,7 +107,7 @@ class BlockOps(TorchOps):
         batch, (keys, values), seen = self._context.batch, self._context.written[layer], self._seen
         values = self.pointwise.rms_norm(values, options.value_norm)  # `write_kv` has left them as they were.
         keys, values = (_by_head(x, batch.tokens.shape) for x in (keys, values))
-        queries, own_keys, own_values = (_by_head(x, self._shape) for x in (queries * scale, *self._own))
+        queries, own_keys, own_values = (_by_head(x, self._shape).contiguous() for x in (queries * scale, *self._own))
         if window := self._attention_cache(layer).window:  # It ends at the block's last row, as in the engine.
             seen = batch.context(max(0, window - self._shape[2]))[:, :, None]
             own_keys, own_values = own_keys[..., -window:, :], own_values[..., -window:, :]
@@ -100,4 +118,4 @@ class BlockOps(TorchOps):
 
 def _by_head(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Converts [rows, kv heads, ...] to [lanes, kv heads, *shape[1:], ...], where `shape` splits the rows."""
-    return torch.unflatten(x, 0, shape).movedim(len(shape), 1).contiguous()
+    return torch.unflatten(x, 0, shape).movedim(len(shape), 1)

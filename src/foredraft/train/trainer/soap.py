@@ -24,7 +24,8 @@ class Soap:
     """SOAP for matrices and plain Adam for vectors. The tensors in `state` and the step number are its whole state.
 
     A matrix has Adam's moments as [blocks, long, width], and a basis and a covariance as [blocks, width, width]. All
-    but the covariance are in the type of the matmuls.
+    but the covariance are in the type of the matmuls. The covariance is that of the rotated gradients. It is nearly
+    diagonal, so rounding does not drown its small eigenvalues.
     """
 
     def __init__(self, parameters: Iterable[tuple[str, torch.nn.Parameter]], pointwise: Pointwise) -> None:
@@ -50,11 +51,13 @@ class Soap:
                 parameter.add_(_adam(gradient, *self._parts(name)), alpha=-size * _VECTOR_RATE)
                 continue
             gradient, (mean, square, basis, covariance) = _blocks(gradient.to(self._dtype)), self._parts(name)
+            rotated = gradient @ basis
             if step % _COVARIANCE_STEPS == 0 or step in _FIRST_REFRESHES:
-                covariance.lerp_((gradient.mT @ gradient).float(), 1 - _BASIS_MOMENTUM)
+                covariance.lerp_((rotated.mT @ rotated).float(), 1 - _BASIS_MOMENTUM)
             if step % _REFRESH_STEPS == 0 or step in _FIRST_REFRESHES:
                 _refresh(mean, square, basis, covariance)
-            change = self._adam((gradient @ basis).flatten(), mean.flatten(), square.flatten()).view_as(mean)
+                rotated = gradient @ basis
+            change = self._adam(rotated.flatten(), mean.flatten(), square.flatten()).view_as(mean)
             change = change @ basis.mT if _is_tall(parameter) else (basis @ change.mT).mT
             _blocks(parameter.mul_(1 - rate * _WEIGHT_DECAY)).add_(change, alpha=-size)
 
@@ -80,16 +83,17 @@ def _adam(gradient: torch.Tensor, mean: torch.Tensor, square: torch.Tensor) -> t
 
 
 def _refresh(mean: torch.Tensor, square: torch.Tensor, basis: torch.Tensor, covariance: torch.Tensor) -> None:
-    """Moves the bases towards the eigenvectors by one power iteration, and rotates Adam's moments with them.
+    """Moves the bases towards the eigenvectors by one power iteration, and rotates the other state with them.
 
     Unlike an eigendecomposition, that does not wait for the device.
     """
-    trace = covariance.diagonal(dim1=1, dim2=2).sum(1).clamp_min(1e-30)
-    earlier = basis.float()
-    power = covariance / trace[:, None, None] @ earlier + 1e-8 * earlier
-    largest_first = (earlier * power).sum(1, keepdim=True).argsort(dim=2, descending=True)
-    latest = torch.linalg.qr(power.gather(2, largest_first.expand_as(power))).Q.to(basis.dtype)
-    rotation = basis.mT @ latest
+    variances, earlier = covariance.diagonal(dim1=1, dim2=2), basis.float()
+    power = earlier @ (covariance / variances.sum(1).clamp_min(1e-30)[:, None, None]) + 1e-8 * earlier
+    largest_first = variances.argsort(descending=True)[:, None].expand_as(power)
+    latest = torch.linalg.qr(power.gather(2, largest_first)).Q.to(basis.dtype)
+    rotation = earlier.mT @ latest.float()
+    covariance.copy_(rotation.mT @ covariance @ rotation)
+    rotation = rotation.to(mean.dtype)
     mean.copy_(mean @ rotation)
     square.copy_(square @ rotation.square())
     basis.copy_(latest)
@@ -100,9 +104,9 @@ def _in_blocks(*saved: torch.Tensor, blocks: int) -> list[torch.Tensor]:
     mean, square, basis, covariance = saved
     width = len(basis) // blocks
     covariance = torch.stack([covariance[at : at + width, at : at + width] for at in range(0, len(basis), width)])
-    latest = torch.linalg.eigh(covariance / covariance.abs().max().clamp_min(1e-30)).eigenvectors
-    rotation = torch.unflatten(basis, 0, (blocks, width)).mT @ latest
-    return [mean @ rotation, square @ rotation.square(), latest, covariance]
+    variances, latest = torch.linalg.eigh(covariance.double())
+    rotation = torch.unflatten(basis, 0, (blocks, width)).mT @ latest.float()
+    return [mean @ rotation, square @ rotation.square(), latest, variances.diag_embed()]
 
 
 def _is_tall(matrix: torch.Tensor) -> bool:
