@@ -92,5 +92,5 @@ def operations_of_a_step(student, teacher, lanes):
     for _ in range(2):  # The first step uploads the constants.
         torch.manual_seed(0)
         with Operations() as operations:
-            train_step(student, optimiser, upload(), 0.0, 32, 0.01)
+            train_step(student, optimiser, upload(), 0.0, 48, 0.01)
     return operations.counts

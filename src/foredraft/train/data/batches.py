@@ -14,8 +14,9 @@ from functools import lru_cache
 from foredraft.train.data.corpus import Entry
 
 # The anchors of a lane share the cost of its context, and more lanes make a batch more varied. Both grow as the square
-# root of the batch, with this many anchors in a lane for each lane.
-_ASPECT = 24
+# root of the batch, with this many anchors in a lane for each lane. Twice as many made a step 5% faster, but the
+# drafter then needed a sixth more steps.
+_ASPECT = 11
 _SORTED_BATCHES = 32  # The lanes of so many batches are sorted by length, so that little of a batch is padding.
 _FEWEST_TOKENS = 8  # A lane has room for the longest text, and for at least this many tokens for each anchor.
 

@@ -19,7 +19,7 @@ from foredraft.train.recipes.attention import Heads, attention_weights
 #   .     anything
 _FIRST_LAYER = "al1al2alala."
 _LATER_LAYERS = "caclc.cacla."
-_BLOCKS_PER_LANE = 24  # A fused kernel does not give its weights, so they are computed again for so many blocks.
+_BLOCKS_PER_LANE = 16  # A fused kernel does not give its weights, so they are computed again for so many blocks.
 
 
 def attention_prior_loss(layers: Sequence[Heads], batch: Batch) -> torch.Tensor:

@@ -12,8 +12,8 @@ import torch
 from foredraft.ops.reference.ops import Pointwise
 
 _MOMENTUM, _SECOND_MOMENTUM, _BASIS_MOMENTUM = 0.9, 0.98, 0.92
-# The covariance takes in every second gradient, and the basis follows it every 32 steps. At first both are more often.
-_COVARIANCE_STEPS, _REFRESH_STEPS, _FIRST_REFRESHES = 2, 32, (1, 2, 4, 8, 16)
+# The covariance takes in every second gradient, and the basis follows it every 48 steps. At first both are more often.
+_COVARIANCE_STEPS, _REFRESH_STEPS, _FIRST_REFRESHES = 2, 48, (1, 2, 4, 8, 16, 32)
 _WEIGHT_DECAY = 0.05
 _VECTOR_RATE = 4.0  # Vectors get a higher learning rate, since norm weights are far larger than matrix entries.
 _WIDEST = 1024
