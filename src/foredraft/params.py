@@ -3,7 +3,7 @@
 import json
 import math
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
@@ -24,6 +24,9 @@ MAX_PARTICLES = 64
 MAX_ROUND_ROWS = 576
 MAX_LAG = 512
 DEFAULT_GUARD = 0.8
+
+EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
+"""The `thinking_token_budget` that stands for a level of effort which a template lacks. Higher levels have none."""
 
 # The fields that a model's generation config may fill, each with the value that leaves the distribution alone.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -127,6 +130,8 @@ class SamplingParams:
     """
     min_tokens: int = 0
     """Nothing stops the reply before it has this many tokens."""
+    thinking_token_budget: int | None = None
+    """The most tokens of reasoning. The reasoning is then closed, and the answer follows. None or -1 sets no limit."""
     temperature: float | None = None
     """The logits are divided by this before sampling. 0 is greedy decoding."""
     top_p: float | None = None
@@ -163,6 +168,9 @@ class SamplingParams:
         if self.max_tokens is not None:
             keep("max_tokens", check_int("max_tokens", self.max_tokens, 0))
         keep("min_tokens", check_int("min_tokens", self.min_tokens, 0, self.max_tokens))
+        if self.thinking_token_budget is not None:
+            budget = check_int("thinking_token_budget", self.thinking_token_budget, -1)
+            keep("thinking_token_budget", None if budget < 0 else budget)
         if self.temperature is not None:
             keep("temperature", check_float("temperature", self.temperature, 0))
         if self.top_p is not None:
@@ -206,6 +214,13 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, float]) -> Samp
         name: defaults.get(name, neutral) for name, neutral in _NEUTRAL.items() if getattr(params, name) is None
     }
     return replace(params, **filled)
+
+
+def with_effort(params: SamplingParams, effort: object, own_levels: Collection[str]) -> SamplingParams:
+    """Enforce a `reasoning_effort` as a budget, unless it is one of the template's `own_levels` or a budget is set."""
+    if params.thinking_token_budget is not None or not isinstance(effort, str) or effort in own_levels:
+        return params
+    return replace(params, thinking_token_budget=EFFORT_BUDGETS.get(effort))
 
 
 def check_quantize(value: object) -> Quantization | None:
