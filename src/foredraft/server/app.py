@@ -19,8 +19,10 @@ from foredraft.server.json_body import JsonRoute
 from foredraft.server.middleware import AccessMiddleware
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
 from foredraft.server.protocols.completions import CompletionWriter
-from foredraft.server.protocols.messages import MessagesBody, MessagesWriter
-from foredraft.server.protocols.responses import ResponsesBody, ResponsesWriter
+from foredraft.server.protocols.messages import MessagesWriter
+from foredraft.server.protocols.messages_body import MessagesBody
+from foredraft.server.protocols.responses import overflow_stream, responses_writer
+from foredraft.server.protocols.responses_body import ResponsesBody
 from foredraft.server.protocols.tokens import DetokenizeBody, TokenizeBody
 from foredraft.server.service import Service
 from foredraft.server.settings import ServerSettings
@@ -62,6 +64,11 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
         service.check_name(name)
         return json_response(service.models()[0] | {"id": name or service.name})
 
+    @app.get("/v1/responses", include_in_schema=False)
+    async def websocket() -> Response:
+        """Codex tries a WebSocket first, and turns to HTTP at once only if it gets this status."""
+        raise ApiError(426, "WebSockets are not served; send a POST request.")
+
     @app.get("/health")
     async def health() -> Response:
         failure = service.runner.trouble()
@@ -97,7 +104,7 @@ def _post_routes(service: Service) -> APIRouter:
 
     @routes.post("/v1/responses", responses=_REPLY)
     def responses(body: ResponsesBody) -> Response:
-        return Exchange(service, body.as_chat(), partial(ResponsesWriter, body))
+        return Exchange(service, body.as_chat(), partial(responses_writer, body), partial(overflow_stream, body))
 
     @routes.post("/v1/messages", responses=_REPLY)
     def messages(body: MessagesBody) -> Response:

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from foredraft.errors import ForedraftError
-from foredraft.text.tokenizer import TooLongError
+
+CONTEXT_EXCEEDED = "context_length_exceeded"
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -38,7 +39,7 @@ class ApiError(ForedraftError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
         self._headers = headers
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.fields: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -48,12 +49,21 @@ class ApiError(ForedraftError):
         return json_response(self.body, self.status, self._headers)
 
 
+def too_long(tokens: int, context: int, *, counted_all: bool = True) -> ApiError:
+    """Agents compact when they see Anthropic's words for this error, or OpenAI's, so it has both."""
+    message = (
+        f"prompt is too long: {tokens} tokens > {context - 1} maximum{'' if counted_all else ' (counting ended there)'}"
+        f". This model's maximum context length is {context} tokens, with the reply; shorten the prompt."
+    )
+    return ApiError(400, message, code=CONTEXT_EXCEEDED)
+
+
 def as_api_error(error: BaseException) -> ApiError:
     """Turn a `ForedraftError` into status 400, and any other error into 500, whose details stay in the log."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ForedraftError):
-        return ApiError(400, str(error), code="context_length_exceeded" if isinstance(error, TooLongError) else None)
+        return ApiError(400, str(error))
     return ApiError(500, "The server failed on this request; its log says why.")
 
 

@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from foredraft.results import Piece
 from foredraft.server import settings as limits
 from foredraft.server.callers import caller_scope
-from foredraft.server.errors import as_api_error, to_json
+from foredraft.server.errors import CONTEXT_EXCEEDED, ApiError, as_api_error, to_json
 from foredraft.server.middleware import BODY_BYTES
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
 from foredraft.server.protocols.writer import Reply, Writer
@@ -30,12 +30,18 @@ class Exchange(Response):
     """An ASGI response that generates the reply while it watches for the client to disconnect."""
 
     def __init__(
-        self, service: Service, body: ChatBody | CompletionBody, make_writer: Callable[[Reply], Writer]
+        self,
+        service: Service,
+        body: ChatBody | CompletionBody,
+        make_writer: Callable[[Reply], Writer],
+        overflow_stream: Callable[[ApiError], bytes] | None = None,
     ) -> None:
+        """`overflow_stream` is for a protocol that reports a prompt that is too long in a stream, not by a status."""
         super().__init__()
         self._service = service
         self._body = body
         self._make_writer = make_writer
+        self._overflow_stream = overflow_stream
         self._arrived = time.perf_counter()
         self._stream_writer: Writer | None = None  # This is set once a stream has begun.
 
@@ -72,6 +78,9 @@ class Exchange(Response):
             self._outcome = "refused" if error.status < 500 else "failed"
             if self._stream_writer:
                 await self._write(self._stream_writer.failure(error), last=True)
+            elif body.stream and self._overflow_stream and error.code == CONTEXT_EXCEEDED:
+                await self._start(200, _STREAM_HEADERS)
+                await self._write(self._overflow_stream(error), last=True)
             else:
                 await self._start(error.status, error.response().raw_headers)
                 await self._write(to_json(error.body), last=True)
@@ -92,7 +101,7 @@ class Exchange(Response):
         async for pieces in self._pieces(reply, job):
             content = await self._render(partial(_events, writer, pieces))
             if content or time.monotonic() - written >= limits.KEEP_ALIVE_SECONDS:
-                await self._write(content or writer.keep_alive)
+                await self._write(content or writer.keep_alive())
                 written = time.monotonic()
         self._outcome = "completed"
         await self._write(writer.closing(), last=True)

@@ -1,21 +1,26 @@
 """Turns the bodies of requests into tokens, and tokens back into text. This is slow, so workers call it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from foredraft.params import SamplingParams, check_int
+from foredraft.params import SamplingParams, check_int, with_effort
 from foredraft.runtime.core import Runtime
 from foredraft.server.chat import conversation, reply_layout
-from foredraft.server.errors import ApiError
-from foredraft.server.protocols.bodies import ChatBody, CompletionBody
+from foredraft.server.errors import ApiError, too_long
+from foredraft.server.protocols.bodies import ChatBody, CompletionBody, Message
 from foredraft.server.protocols.fields import Json
 from foredraft.server.protocols.tokens import TokenizeBody
 from foredraft.server.settings import MAX_PROMPT_LOGPROBS, ServerSettings
+from foredraft.server.truncation import newest_turns
 from foredraft.text.infill import encode_infill
 from foredraft.text.messages import ContinuedPrompt, chat_prompt
 from foredraft.text.reply_formats import ReplyLayout, Thinking
+from foredraft.text.tokenizer import TooLongError
 
 _TAG_TOKENS = 16  # A reasoning tag at the end of a prompt lies within this many tokens.
 _COUNTED_CONTEXTS = 2  # Tokens are counted up to this many times the context, so a client can see how much to cut.
+_REPLY_SHARE = 4  # A truncated prompt leaves the reply one of this many parts of the context, unless it asks for less.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +42,8 @@ class Encoder:
         self._most_counted = _COUNTED_CONTEXTS * runtime.max_context
 
     def encode(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Prompts:
-        prompts = self._chat(body, params) if isinstance(body, ChatBody) else self._completion(body, params)
+        with self._counting():
+            prompts = self._chat(body, params) if isinstance(body, ChatBody) else self._completion(body, params)
         if params.prompt_logprobs is not None:
             count = params.n * (1 + params.prompt_logprobs) * sum(map(len, prompts.tokens))
             if count > MAX_PROMPT_LOGPROBS:
@@ -47,15 +53,16 @@ class Encoder:
 
     def count(self, body: ChatBody) -> list[int]:
         """Return the tokens of a conversation, which need not fit the context."""
-        return self._conversation(body, self._most_counted)
+        with self._counting():
+            return self._conversation(body, self._most_counted)
 
     def tokenize(self, body: TokenizeBody) -> Json:
         if isinstance(source := body.source(), ChatBody):
             tokens = self.count(source)
-        elif source and body.adds_start:
-            tokens = self._tokenizer.encode(source, self._most_counted)
         else:
-            tokens = self._tokenizer.encode_reply(source, self._most_counted)
+            encode = self._tokenizer.encode if source and body.adds_start else self._tokenizer.encode_reply
+            with self._counting():
+                tokens = encode(source, self._most_counted)
         names = {"token_strs": list(map(self._tokenizer.token_name, tokens))} if body.return_token_strs else {}
         return {"count": len(tokens), "max_model_len": self._runtime.max_context, "tokens": tokens} | names
 
@@ -66,9 +73,27 @@ class Encoder:
             check_int("each of tokens", extreme, 0, self._runtime.model_config.vocab_size - 1)
         return dict.fromkeys(("prompt", "content"), self._tokenizer.decode(tokens))
 
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        """The tokenizer gives up on a text that has far too many tokens."""
+        try:
+            yield
+        except TooLongError:
+            raise too_long(self._most_counted, self._runtime.max_context, counted_all=False) from None
+
+    def _checked(self, prompt: list[int]) -> list[int]:
+        """Check that a prompt fits the context and the model."""
+        if len(prompt) >= self._runtime.max_context:
+            raise too_long(len(prompt), self._runtime.max_context)
+        return self._runtime.encode(prompt)
+
     def _chat(self, body: ChatBody, params: SamplingParams) -> Prompts:
-        prompt = self._conversation(body, self._runtime.max_context)
-        self._runtime.encode(prompt)  # This checks that the prompt fits the context and the model.
+        if body.truncation == "auto":
+            body = self._truncated(body, params.max_tokens)
+        prompt = self._conversation(body, self._most_counted)
+        self._checked(prompt)
+        effort = (self._settings.chat_template_kwargs | body.template_variables()).get("reasoning_effort")
+        params = with_effort(params, effort, ())
         if isinstance(prompt, ContinuedPrompt):
             thinking, written = self._chat_format.continued(self._tokenizer.decode(prompt), prompt.written)
         else:
@@ -76,6 +101,18 @@ class Encoder:
         structured = params.structured_outputs is not None
         layout = reply_layout(body, self._chat_format, thinking, written, structured=structured)
         return Prompts(tokens=[prompt], echoes=[""], params=params, layout=layout)
+
+    def _truncated(self, body: ChatBody, max_tokens: int | None) -> ChatBody:
+        context = self._runtime.max_context
+        room = context - max(1, min(max_tokens or context, context // _REPLY_SHARE))
+
+        def fits(messages: list[Message]) -> bool:
+            try:
+                return len(self._conversation(body.model_copy(update={"messages": messages}), room)) <= room
+            except TooLongError:
+                return False
+
+        return body.model_copy(update={"messages": newest_turns(body.messages, fits, stride=context // 2)})
 
     def _conversation(self, body: ChatBody, limit: int) -> list[int]:
         (messages, variables), settings = conversation(body, self._chat_format, self._control), self._settings
@@ -93,9 +130,13 @@ class Encoder:
         tokens, echoes, ends = [], [], list[int]()
         for given in body.prompts():
             if body.suffix:
-                prefix = given if isinstance(given, str) else self._tokenizer.decode(self._runtime.encode(given))
-                prompt, ends = encode_infill(self._tokenizer, prefix, body.suffix, self._runtime.max_context)
-            tokens.append(self._runtime.encode(prompt if body.suffix else given))
+                prefix = given if isinstance(given, str) else self._tokenizer.decode(self._checked(given))
+                prompt, ends = encode_infill(self._tokenizer, prefix, body.suffix, self._most_counted)
+            elif isinstance(given, str):
+                prompt = self._tokenizer.encode(given, self._most_counted) if given else []
+            else:
+                prompt = given
+            tokens.append(self._checked(prompt))
             echoes.append(
                 "" if not body.echo else given if isinstance(given, str) else self._tokenizer.decode(tokens[-1])
             )

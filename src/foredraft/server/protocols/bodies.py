@@ -4,14 +4,16 @@ Types are checked here. Ranges are checked by `SamplingParams`, so that the serv
 """
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, model_validator
 
 from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.server.errors import ApiError
+from foredraft.server.protocols.content import joined_text
 from foredraft.server.protocols.fields import Closed, Items, Json, Open, unsupported
+from foredraft.server.protocols.reasoning import reasoning_fields, reasoning_switch
 
 # These settings of other servers would change the output, and are refused unless they have one of the listed values.
 # Every other unknown field is ignored.
@@ -21,7 +23,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("dry_multiplier", "dynatemp_range", "mirostat", "n_probs", "top_a", "xtc_probability"), (0,)),
     **dict.fromkeys(("include_stop_str_in_output", "use_beam_search"), (False,)),
     **dict.fromkeys(("audio", "truncate_prompt_tokens", "web_search_options"), ()),
-    **dict.fromkeys(("reasoning_budget", "thinking_token_budget"), (-1,)),
     **dict.fromkeys(("best_of", "length_penalty", "tfs_z", "typical_p"), (1,)),
     "function_call": ("none",),
     "modalities": (["text"],),
@@ -33,6 +34,7 @@ _INSTEAD = {"functions": "tools", "function_call": "tool_choice"}
 # What other servers and protocols call our settings. Our own name wins if both are given.
 _SYNONYMS = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "num_predict"), "max_tokens"),
+    **dict.fromkeys(("reasoning_budget", "thinking_budget", "thinking_budget_tokens"), "thinking_token_budget"),
     "min_new_tokens": "min_tokens",
     "random_seed": "seed",
     "repeat_penalty": "repetition_penalty",
@@ -41,6 +43,7 @@ _SYNONYMS = {
 _SAME_NAME = {
     *("n", "min_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "logit_bias", "stop_token_ids", "ignore_eos", "speculate", "prompt_logprobs"),
+    "thinking_token_budget",
 }
 
 Schema = dict[str, Any]
@@ -116,6 +119,7 @@ class Body(Open):
     ignore_eos: bool = False
     seed: int | None = None
     prompt_logprobs: int | None = None
+    thinking_token_budget: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | str | None = None
@@ -195,7 +199,7 @@ class CompletionBody(Body):
 
 
 class Function(Open):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
@@ -243,7 +247,20 @@ class ChatBody(Body):
     continue_final_message: bool | None = None
     documents: Items[dict[str, str]] | None = None
     reasoning_effort: str | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
     echo: Literal[False] = False
+
+    @classmethod
+    def _renamed(cls, fields: Json) -> Json:
+        return reasoning_fields(fields) | super()._renamed(fields)
+
+    @model_validator(mode="after")
+    def _as_text(self) -> Self:
+        """A question about an image is refused. An agent's image is not, nor one that a history would bring again."""
+        for message in self.messages:
+            is_asked = message is self.messages[-1] and message.role == "user" and not self.tools
+            message.content = joined_text(message.content, "messages", refuses_attachments=is_asked)
+        return self
 
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
@@ -252,17 +269,6 @@ class ChatBody(Body):
 
     def template_variables(self) -> dict[str, Any]:
         names = {"add_generation_prompt", "continue_final_message", "documents", "reasoning_effort"}
-        return self._reasoning() | self.model_dump(include=names, exclude_none=True) | self.chat_template_kwargs
-
-    def _reasoning(self) -> dict[str, Any]:
-        """Return the template's variables for whichever server's way of switching reasoning the request has used."""
-        match self.model_extra:
-            case {"reasoning": {"effort": str(effort)}}:
-                return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-            case {"enable_thinking": bool(on)} | {"think": bool(on)} | {"reasoning": {"enabled": bool(on)}}:
-                return {"enable_thinking": on}
-            case {"thinking": {"type": str(kind)}}:
-                return {"enable_thinking": kind != "disabled"}
-            case {"thinking": bool(on)}:
-                return {"enable_thinking": on}
-        return {"enable_thinking": False} if self.reasoning_effort == "none" else {}
+        switch = reasoning_switch(self.model_extra or {}, self.reasoning_effort)
+        variables = {} if switch is None else {"enable_thinking": switch}
+        return variables | self.model_dump(include=names, exclude_none=True) | self.chat_template_kwargs

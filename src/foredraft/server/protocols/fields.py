@@ -17,13 +17,18 @@ MAX_FIELDS = 256
 MAX_ITEMS = 8192
 # These fields have limits of their own. Token ids and biases are quick to check, and the body's size bounds them.
 _LIMITS = {
-    "tools": 128,
+    "tools": 1024,
     "tool_calls": 128,
     "stop": MAX_STOP_STRINGS,
     "prompt": None,
     "tokens": None,
     "logit_bias": 2**16,
 }
+# The types of hosted tools start with these words, and many go on with a date.
+_HOSTED = (
+    *("web_search", "web_fetch", "file_search", "tool_search", "code_interpreter", "code_execution", "mcp"),
+    *("image_generation", "programmatic_tool_calling", "advisor", "clock", "video_read", "wait"),
+)
 
 
 class Open(BaseModel):
@@ -67,12 +72,6 @@ def not_served(what: str, item: object, param: str) -> ApiError:
     return ApiError(400, message, param=param, code="unsupported_value")
 
 
-def joined_text(content: object, kinds: tuple[str, ...], param: str) -> str:
-    """Return the text of a string, or of a list of parts whose types are among `kinds`."""
-    if isinstance(content, str):
-        return content
-    parts: list[Any] = content if isinstance(content, list) else [content]
-    for part in parts:
-        if not (isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get("text"), str)):
-            raise not_served("Content", part, param)
-    return "\n".join(part["text"] for part in parts)
+def is_hosted(tool: object) -> bool:
+    """Whether this is a tool that the provider's own servers would run, such as web search. It is passed over."""
+    return isinstance(tool, dict) and str(tool.get("type")).startswith(_HOSTED)

@@ -1,92 +1,20 @@
-"""OpenAI's Responses API. Nothing is stored, so each request brings the whole conversation."""
+"""Writes the replies of OpenAI's Responses API."""
 
 import secrets
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import Field
+from foredraft.results import Piece
+from foredraft.server.errors import CONTEXT_EXCEEDED, ApiError
+from foredraft.server.protocols.fields import Json
+from foredraft.server.protocols.responses_body import SUMMARY_LEAD, ResponsesBody
+from foredraft.server.protocols.responses_tools import CUSTOM_INPUT
+from foredraft.server.protocols.writer import Block, BlockWriter, Reply, named_event
 
-from foredraft.params import check_schema
-from foredraft.server.errors import ApiError
-from foredraft.server.protocols.bodies import ChatBody
-from foredraft.server.protocols.fields import Items, Json, Open, joined_text, not_served, unsupported
-from foredraft.server.protocols.writer import Block, BlockWriter, Reply
-
-_TEXT = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-_STORED = ("previous_response_id", "conversation", "prompt", "background")
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
-
-
-class _Text(Open):
-    format: Json | None = None
-
-
-class ResponsesBody(Open):
-    """Its other fields are those of a chat completion, under either API's names."""
-
-    model: str = ""
-    input: Annotated[str | Items[Json], Field(examples=["Hello"])]
-    instructions: str | None = None
-    tools: Items[Json] = []
-    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
-    text: _Text = _Text()
-    stream: bool = False
-
-    def as_chat(self) -> ChatBody:
-        extra = self.model_extra or {}
-        for name in filter(extra.get, _STORED):
-            raise unsupported(name, "this server stores nothing, so send the whole conversation as input")
-        for name in filter(extra.get, ("top_logprobs", "logprobs", "prompt_logprobs")):
-            raise unsupported(name, "use /v1/chat/completions")
-        check_schema({"echoed": [self.tools, self.tool_choice, self.text.format]})  # The reply repeats these.
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
-            _add_item(messages, item)
-        fields = {"model": self.model, "stream": self.stream, "n": 1, "messages": messages}
-        fields |= {"tools": list(map(_function, self.tools)), "tool_choice": _tool_choice(self.tool_choice)}
-        return ChatBody.model_validate(extra | fields | {"response_format": self.text.format})
-
-
-def _function(tool: object) -> Json:
-    if not (isinstance(tool, dict) and tool.get("type") == "function"):
-        raise not_served("A tool", tool, "tools")
-    keys = ("name", "description", "parameters", "strict")
-    return {"type": "function", "function": {key: tool[key] for key in keys if key in tool}}
-
-
-def _tool_choice(choice: str | Json) -> str | Json:
-    match choice:
-        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            allowed = {"mode": mode, "tools": list(map(_function, tools))}
-            return {"type": "allowed_tools", "allowed_tools": allowed}
-    return choice if isinstance(choice, str) else _function(choice)
-
-
-def _add_item(messages: list[Json], item: Json) -> None:
-    """Add an input item to a conversation. The assistant's consecutive items make up one message."""
-
-    def assistant() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    match item:
-        case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
-            call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            assistant().setdefault("tool_calls", []).append(call)
-        case {"type": "function_call_output", "call_id": call_id, "output": output}:
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": joined_text(output, _TEXT, "input")})
-        case {"type": "reasoning"}:
-            assistant()["reasoning"] = joined_text(item.get("content") or item.get("summary") or "", _TEXT, "input")
-        case {"role": "assistant", "content": content}:
-            assistant()["content"] += joined_text(content, _TEXT, "input")
-        case {"role": role, "content": content}:
-            messages.append({"role": role, "content": joined_text(content, _TEXT, "input")})
-        case _:
-            raise not_served("An input item", item, "input")
 
 
 class ResponsesWriter(BlockWriter):
@@ -94,11 +22,9 @@ class ResponsesWriter(BlockWriter):
         super().__init__(reply)
         assert reply.layout
         self._numbers = count()
+        self._origins = body.conversation.tools.origins
         params = reply.samples[0].request.params
-        self._envelope = {
-            "id": f"resp_{secrets.token_hex(16)}",
-            "object": "response",
-            "created_at": int(time.time()),
+        self._envelope = _identity() | {
             "model": reply.model,
             "instructions": body.instructions,
             "tools": body.tools,
@@ -108,6 +34,7 @@ class ResponsesWriter(BlockWriter):
             "temperature": params.temperature,
             "top_p": params.top_p,
             "max_output_tokens": params.max_tokens,
+            "truncation": body.truncation,
             "store": False,
             "error": None,
         }
@@ -117,13 +44,15 @@ class ResponsesWriter(BlockWriter):
             {"type": f"response.{kind}", "response": self._document()} for kind in ("created", "in_progress")
         )
 
+    def keep_alive(self) -> bytes:
+        """Codex gives up on a stream that has had no event for five minutes, and a comment is not one."""
+        return self._encode([{"type": "response.in_progress", "response": self._document() | {"output": []}}])
+
     def closing(self) -> bytes:
         return self._encode([{"type": f"response.{self._status()}", "response": self._document()}])
 
     def failure(self, error: ApiError) -> bytes:
-        cause = {"code": "invalid_prompt" if error.status < 500 else "server_error", "message": str(error)}
-        failed = self._document() | {"status": "failed", "error": cause}
-        return self._encode([{"type": "response.failed", "response": failed, **error.fields}])
+        return self._encode([_failed(self._document(), error)])
 
     def _status(self) -> str:
         if not (result := self._reply.results.get(0)):
@@ -154,18 +83,23 @@ class ResponsesWriter(BlockWriter):
         is_cut = block is self._blocks[-1] and self._status() != "completed"
         item = {"id": _item_id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": f"call_{block.id}",
-                "name": block.name,
-                "arguments": block.text,
-            }
+            return item | {"call_id": f"call_{block.id}"} | self._call(block)
         kind: Json = (
             {"type": "message", "role": "assistant"}
             if block.kind == "content"
             else {"type": "reasoning", "summary": []}
         )
         return item | kind | {"content": [_part(block)] if block.pieces else []}
+
+    def _call(self, block: Block) -> Json:
+        """Give a call in the form of the tool that the function stands for."""
+        kind, name, namespace = self._origins[block.name]
+        names = {"name": name} | ({"namespace": namespace} if namespace else {})
+        if kind == "tool_search":
+            return {"type": "tool_search_call", "execution": "client", "arguments": block.arguments}
+        if kind == "custom":
+            return {"type": "custom_tool_call", "input": block.arguments.get(CUSTOM_INPUT, "")} | names
+        return {"type": "function_call", "arguments": block.text} | names
 
     def _started(self, index: int, block: Block) -> Iterator[Json]:
         item = self._item(block) | {"status": "in_progress"}
@@ -174,18 +108,61 @@ class ResponsesWriter(BlockWriter):
             yield _about(index, block, "content_part.added", part=_part(block))
 
     def _grown(self, index: int, block: Block, text: str) -> Iterator[Json]:
-        yield _about(index, block, f"{_EVENTS[block.kind]}.delta", delta=text)
+        if block.kind != "call" or self._origins[block.name].kind == "function":
+            yield _about(index, block, f"{_EVENTS[block.kind]}.delta", delta=text)
 
     def _ended(self, index: int, block: Block) -> Iterator[Json]:
-        if block.kind == "call":
-            yield _about(index, block, f"{_EVENTS[block.kind]}.done", name=block.name, arguments=block.text)
-        else:
-            yield _about(index, block, f"{_EVENTS[block.kind]}.done", text=block.text)
-            yield _about(index, block, "content_part.done", part=_part(block))
-        yield {"type": "response.output_item.done", "output_index": index, "item": self._item(block)}
+        match item := self._item(block):
+            case {"type": "function_call", "name": name}:
+                yield _about(index, block, "function_call_arguments.done", name=name, arguments=block.text)
+            case {"type": "custom_tool_call", "input": text}:
+                yield _about(index, block, "custom_tool_call_input.delta", delta=text)
+                yield _about(index, block, "custom_tool_call_input.done", input=text)
+            case {"type": "message" | "reasoning"}:
+                yield _about(index, block, f"{_EVENTS[block.kind]}.done", text=block.text)
+                yield _about(index, block, "content_part.done", part=_part(block))
+        yield {"type": "response.output_item.done", "output_index": index, "item": item}
 
     def _encode(self, events: Iterable[Json]) -> bytes:
         return super()._encode(each | {"sequence_number": next(self._numbers)} for each in events)
+
+
+class CompactionWriter(ResponsesWriter):
+    """The reply to a `compaction_trigger` is one item, which the client sends back in place of the conversation."""
+
+    def events(self, index: int, piece: Piece) -> bytes:
+        list(self._read(piece.text, last=piece.result is not None))
+        if piece.result is None:
+            return b""
+        about = {"output_index": 0, "item": self._document()["output"][0]}
+        return self._encode({"type": f"response.output_item.{kind}"} | about for kind in ("added", "done"))
+
+    def _document(self) -> Json:
+        summary = SUMMARY_LEAD + "".join(block.text for block in self._blocks if block.kind == "content")
+        item = {"id": self._envelope["id"].replace("resp", "cmp"), "type": "compaction", "encrypted_content": summary}
+        return super()._document() | {"output": [item] if self._reply.results else []}
+
+
+def responses_writer(body: ResponsesBody, reply: Reply) -> ResponsesWriter:
+    return (CompactionWriter if body.conversation.compacts else ResponsesWriter)(body, reply)
+
+
+def overflow_stream(body: ResponsesBody, error: ApiError) -> bytes:
+    """Report a prompt that is too long inside a stream. Codex compacts after that, but not after a status of 400."""
+    response = _identity() | body.model_dump(include={"model", "tools", "tool_choice"})
+    response |= {"parallel_tool_calls": False, "status": "in_progress", "output": []}
+    events = [{"type": "response.created", "response": response}, _failed(response, error)]
+    return b"".join(named_event(each | {"sequence_number": number}) for number, each in enumerate(events))
+
+
+def _identity() -> Json:
+    return {"id": f"resp_{secrets.token_hex(16)}", "object": "response", "created_at": int(time.time())}
+
+
+def _failed(response: Json, error: ApiError) -> Json:
+    code = "server_error" if error.status >= 500 else error.code if error.code == CONTEXT_EXCEEDED else "invalid_prompt"
+    failed = response | {"status": "failed", "error": {"code": code, "message": str(error)}}
+    return {"type": "response.failed", "response": failed, **error.fields}
 
 
 def _item_id(block: Block) -> str:

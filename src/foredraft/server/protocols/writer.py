@@ -1,5 +1,6 @@
 """What a protocol needs in order to write a reply, whole or as server-sent events."""
 
+import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -48,11 +49,12 @@ class Reply:
 class Writer(ABC):
     """A stream is `opening`, `events` for every piece in order, and `closing`. Otherwise only `whole` is called."""
 
-    keep_alive = b": keep-alive\n\n"
-    """What is sent while a stream has nothing to say."""
-
     def opening(self) -> bytes:
         return b""
+
+    def keep_alive(self) -> bytes:
+        """Return what is sent while a stream has nothing to say."""
+        return b": keep-alive\n\n"
 
     @abstractmethod
     def events(self, index: int, piece: Piece) -> bytes: ...
@@ -93,6 +95,14 @@ class Block:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    @property
+    def arguments(self) -> Json:
+        """A call that has not begun or was cut off has none, as has one with a number too large for a float."""
+        try:
+            return dict(json.loads(json.dumps(json.loads(self.text), allow_nan=False)))
+        except (TypeError, ValueError, RecursionError):
+            return {}
+
 
 class BlockWriter(Writer):
     """For the protocols that have one sample, and give it as a list of blocks that each start, grow and end."""
@@ -124,7 +134,7 @@ class BlockWriter(Writer):
     def _ended(self, index: int, block: Block) -> Iterable[Json]: ...
 
     def _encode(self, events: Iterable[Json]) -> bytes:
-        return b"".join(b"event: " + each["type"].encode() + b"\n" + event(each) for each in events)
+        return b"".join(map(named_event, events))
 
     def _read(self, text: str, *, last: bool) -> Iterator[Json]:
         blocks = self._blocks
@@ -142,3 +152,7 @@ class BlockWriter(Writer):
 
 def event(value: object) -> bytes:
     return b"data: " + to_json(value) + b"\n\n"
+
+
+def named_event(value: Json) -> bytes:
+    return f"event: {value['type']}\n".encode() + event(value)
