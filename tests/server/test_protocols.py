@@ -175,7 +175,8 @@ def test_a_named_tool_is_called(clients, script):
     ("fields", "said"),
     [
         ({"previous_response_id": "resp_1"}, "stores nothing"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "local_shell"}]}, "local_shell"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
     ],
@@ -208,7 +209,7 @@ def test_a_stream_that_fails_ends_with_its_protocols_error(served, clients, monk
     ("path", "body", "sign"),
     [
         ("/v1/chat/completions", {"messages": HELLO}, ": keep-alive"),
-        ("/v1/responses", {"input": "Hi"}, ": keep-alive"),
+        ("/v1/responses", {"input": "Hi"}, "event: response.in_progress"),
         ("/v1/messages", {"messages": HELLO}, "event: ping"),
     ],
 )
@@ -220,6 +221,6 @@ def test_a_stream_is_kept_alive_until_its_first_token(long_model, monkeypatch, p
         next(other)
         with server.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 2}) as response:
             lines = response.iter_lines()
-            assert sign in lines
+            assert all(sign in lines for _ in range(2))  # A response's opening has one such event too.
             other.close()
             assert any(json.loads(line[6:]) for line in lines if line.startswith("data: {"))

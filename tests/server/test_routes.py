@@ -110,7 +110,7 @@ def test_what_other_clients_send_is_taken(server):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
-        ({"messages": [{"role": "user", "content": "a" * 600}]}, "context holds 512"),
+        ({"messages": [{"role": "user", "content": "a" * 600}]}, "maximum context length is 512"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
         ({"guided_regex": "(", "stream": True}, "cannot be followed"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "more than one way"),
