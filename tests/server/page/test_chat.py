@@ -109,7 +109,7 @@ def test_a_full_conversation_says_so_and_offers_a_way_on(server, page):
     add_to_requests(page, guided_choice=["b" * 29])
     page.goto(server.url)
     ask(page, "a" * 600)
-    expect(page.get_by_role("alert")).to_contain_text("the context holds 512")
+    expect(page.get_by_role("alert")).to_contain_text("maximum context length is 512")
     ask(page, "a" * 460)
     expect(page.locator(".figures")).to_contain_text("exact")
     ask(page, "a" * 600)
