@@ -42,6 +42,12 @@ def section(fields: Json, name: str) -> Json:
     return value
 
 
+def under(metadata: Json, group: str) -> dict[str, Any]:
+    """The keys of a GGUF file that begin with a name, such as the architecture's, without that name and its dot."""
+    prefix = f"{group}."
+    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+
+
 def malformed(name: str, value: object, expected: str) -> ForedraftError:
     found = "missing" if value is None else reprlib.repr(value)
     return ForedraftError(f"{name} in the model's config is {found}; it must be {expected}.")

@@ -29,7 +29,7 @@ ELEMENTS = {
     "F8_E4M3": np.dtype(float8_e4m3fn),
 }
 """The NumPy type in which each type of safetensors is read."""
-OTHER_SENSES = re.compile(r"(^|\.)(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+OTHER_SENSES = re.compile(r"(^|\.)(\w*(vision|audio|projector)\w*|visual)\.")
 """Finds the tensors of a multimodal model that its language model does not use."""
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, positive, unsupported
-from foredraft.errors import ForedraftError
+from foredraft.models.generation import read_token_ids
 from foredraft.models.rope import read_rope
 from foredraft.models.spec import MLP, Attention, LayerSpec, ModelSpec, MoE
 from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Activation
-from foredraft.params import SamplingParams
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -18,7 +17,6 @@ _MAX_EXPERTS, _MAX_TOP_K, _MAX_TAPS = 4096, 64, 8
 _MAX_HEAD_DIM = 4096
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _DTYPES = {"bfloat16": DType.BF16, "float16": DType.F16, "float32": DType.F32}
-_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def read_model(config: Json, read_layer: Callable[[Json, int], LayerSpec]) -> ModelSpec:
@@ -36,7 +34,7 @@ def read_model(config: Json, read_layer: Callable[[Json, int], LayerSpec]) -> Mo
         tied_head=flag(config, "tie_word_embeddings"),
         max_positions=count(config, "max_position_embeddings"),
         dtype=_DTYPES[dtype],
-        eos_token_ids=read_eos_token_ids(config, config["vocab_size"]),
+        eos_token_ids=read_token_ids(config, "eos_token_id", config["vocab_size"]),
         sampling_defaults={},
     )
 
@@ -103,23 +101,3 @@ def per_layer(config: Json, name: str, index: int) -> object:
     if not isinstance(entries := config.get(name), list) or index >= len(entries):
         raise malformed(name, entries, "a list with an entry for each layer")
     return entries[index]
-
-
-def read_eos_token_ids(fields: Json, vocab_size: int) -> frozenset[int]:
-    value = fields.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if any(type(token_id) is not int for token_id in ids):
-        raise malformed("eos_token_id", value, "a token id or a list of them")
-    return frozenset(token_id for token_id in ids if 0 <= token_id < vocab_size)
-
-
-def read_sampling_defaults(generation: Json) -> dict[str, float]:
-    """Only an explicit `do_sample: false` means greedy. Without the field a model samples, as it does in vLLM."""
-    defaults = {name: generation[name] for name in _SAMPLING_FIELDS if generation.get(name) is not None}
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    try:
-        SamplingParams(**defaults)
-    except ForedraftError as error:
-        raise ForedraftError(f"In generation_config.json, {error}") from error
-    return defaults

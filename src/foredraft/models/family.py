@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from foredraft.checkpoints.fields import Json
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.spec import ModelSpec
 
 
@@ -13,8 +14,14 @@ class GgufLayout:
     """The value of general.architecture."""
     interleaved_rope: bool = False
     """Whether llama.cpp's converter reorders the query and key rows so that each pair that RoPE turns is adjacent."""
+    has_rope_divisors: bool = False
+    """Whether every file has the tensor `rope_freqs`, without which RoPE would be wrong."""
     config_fields: Callable[[Json], Json] = lambda metadata: {}
     """Makes the family's own fields of config.json from the metadata, whose keys lack the architecture's prefix."""
+    keys: Keys = field(default_factory=Keys)
+    """The keys of the metadata that are not shared by all families."""
+    defaults: Json = field(default_factory=dict)
+    """The metadata that real files leave out, where all models of the family agree on it."""
     names: Mapping[str, str] = field(default_factory=dict)
     """The fields of `TensorNames` in which the family differs from other GGUF files."""
 
@@ -64,6 +71,8 @@ class Family:
     """What transformers assumes for fields that config.json leaves out."""
     read: Callable[[Json], ModelSpec]
     """Describes a model from its config.json, in which the defaults have been filled in."""
+    keys: Keys = field(default_factory=Keys)
+    """The keys of config.json that are neither in `defaults` nor shared by all families."""
     own_code: str | None = None
     """A class that `auto_map` may name, because transformers has since taken that code in. It is never run."""
     gguf: GgufLayout | None = None

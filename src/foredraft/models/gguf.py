@@ -1,23 +1,26 @@
 """Opens a GGUF file as a model. Its metadata is translated to the fields of config.json, which the family reads."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
-from foredraft.checkpoints.fields import Json, count, unsupported
+from foredraft.checkpoints.fields import Json, count, under, unsupported
 from foredraft.checkpoints.gguf.file import GgufFile
+from foredraft.checkpoints.gguf.ollama import from_ollama
 from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
 from foredraft.checkpoints.gguf.vocabulary import read_vocabulary
+from foredraft.checkpoints.keys import ARITHMETIC, Keys
+from foredraft.checkpoints.safetensors import lacks
 from foredraft.errors import ForedraftError
-from foredraft.models.families import FAMILIES, parse_config, unknown_architecture
+from foredraft.models.families import FAMILIES, describe, unknown_architecture
 from foredraft.models.family import GgufLayout
-from foredraft.models.gguf_config import config_fields, rope_scaling
-from foredraft.models.gguf_names import NAMES, with_mtp
+from foredraft.models.generation import with_generation
+from foredraft.models.gguf_config import GGUF_KEYS, config_fields, rope_scaling
+from foredraft.models.gguf_names import LONGROPE, NAMES, ROPE_DIVISORS, with_mtp
 from foredraft.models.spec import MLP, Attention, GatedDelta, LayerSpec, ModelSpec
+from foredraft.models.strays import refuse_strays
 from foredraft.models.views import with_views
 from foredraft.models.weights import tensor_shapes
 
-_ROPE_DIVISORS = "rope_freqs.weight"
-_LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
+_OTHER_KEYS = Keys(inert=("GGUF.*", "general.*", "tokenizer.*", "quantize.*", "training.*", "clip.*"))
 _SAMPLING = {
     "temperature": "temp",
     "top_p": "top_p",
@@ -29,7 +32,9 @@ _SAMPLING = {
 
 class GgufModel:
     def __init__(self, name: str, file: GgufFile) -> None:
+        file = from_ollama(file)
         model_type, layout = _find_family(file.metadata)
+        _check_header(file, layout)
         self.vocabulary = read_vocabulary(file.metadata)
         if (embedding := file.tensors.get(f"{NAMES.embedding}.weight")) is None or len(embedding.shape) != 2:
             raise ForedraftError(
@@ -39,23 +44,17 @@ class GgufModel:
             "model_type": model_type,
             "vocab_size": embedding.shape[0],
             "eos_token_id": self.vocabulary.end_tokens,
+            "suppress_tokens": file.metadata.get("tokenizer.ggml.suppress_tokens"),
             "tie_word_embeddings": f"{NAMES.head}.weight" not in file.tensors,
             "dtype": "float32" if embedding.dtype == "F32" else "float16",
         }
         self.spec, self.checkpoint = read_layers(name, file, layout, config)
-        present = with_views(self.checkpoint, self.spec).names()
-        known = {*tensor_shapes(self.spec), _ROPE_DIVISORS, *_LONGROPE.values(), *_unused_tensors(self.spec, present)}
-        if unknown := present - known:
-            raise ForedraftError(
-                f"The tensor {min(unknown)} is no part of a plain {model_type} model; use a model with the standard "
-                "layers."
-            )
+        refuse_strays(self.spec, with_views(self.checkpoint, self.spec), tensor_shapes(self.spec))
 
 
 def own_metadata(file: GgufFile, architecture: str) -> Json:
     """The metadata whose keys begin with the architecture's name, without that prefix."""
-    prefix = f"{architecture}."
-    return {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+    return under(file.metadata, architecture)
 
 
 def read_layers(name: str, file: GgufFile, layout: GgufLayout, config: Json) -> tuple[ModelSpec, GgufCheckpoint]:
@@ -63,16 +62,16 @@ def read_layers(name: str, file: GgufFile, layout: GgufLayout, config: Json) -> 
 
     `config` has the fields of config.json that the metadata lacks, such as `model_type` and `vocab_size`.
     """
-    metadata = own_metadata(file, layout.architecture)
+    metadata = {**layout.defaults, **own_metadata(file, layout.architecture)}
     _refuse_variants(metadata)
     generation = {field: file.metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
     own = layout.config_fields(metadata)
     fields = {**config, **config_fields(metadata), **own, **_longrope_fields(name, file, metadata)}
-    spec = parse_config(fields, generation)
+    spec = with_generation(describe(fields), fields, generation)
     if metadata.get("expert_count") and not any(layer.moe for layer in spec.layers):
         raise unknown_architecture(f"a mixture of experts with the layers of {layout.architecture}")
     checkpoint = GgufCheckpoint(name, file, _interleaved_tensors(spec) if layout.interleaved_rope else {})
-    window = None if "layer_types" in own else count(metadata, "attention.sliding_window", default=0, low=0)
+    window = None if "sliding_window" in own else count(metadata, "attention.sliding_window", default=0, low=0)
     return replace(
         spec,
         layers=tuple(_complete_layer(layer, index, window, checkpoint) for index, layer in enumerate(spec.layers)),
@@ -90,8 +89,8 @@ def _complete_layer(layer: LayerSpec, index: int, window: int | None, checkpoint
     mixer = layer.mixer
     if isinstance(mixer, Attention):
         rope = mixer.rope
-        if rope and not mixer.window and _ROPE_DIVISORS in checkpoint:
-            divisors = checkpoint.read(_ROPE_DIVISORS, [len(rope.frequencies)]).astype(float)
+        if rope and not mixer.window and ROPE_DIVISORS in checkpoint:
+            divisors = checkpoint.read(ROPE_DIVISORS, [len(rope.frequencies)]).astype(float)
             rope = replace(rope, frequencies=tuple((rope.frequencies / divisors).tolist()))
         mixer = replace(
             mixer,
@@ -111,20 +110,12 @@ def _complete_layer(layer: LayerSpec, index: int, window: int | None, checkpoint
 
 def _longrope_fields(name: str, file: GgufFile, metadata: Json) -> Json:
     """LongRoPE's lists of divisors are tensors in a GGUF file."""
-    if _LONGROPE["long_factor"] not in file.tensors:
+    if file.tensors.keys().isdisjoint(LONGROPE.values()):
         return {}
     checkpoint = GgufCheckpoint(name, file, {})
-    lists = {field: checkpoint.read(each, checkpoint.shape(each)).tolist() for field, each in _LONGROPE.items()}
+    lists = {field: checkpoint.read(each, checkpoint.shape(each)).tolist() for field, each in LONGROPE.items()}
     own = {"rope_type": "longrope", "attention_factor": metadata.get("rope.scaling.attn_factor"), **lists}
     return {"rope_parameters": {**rope_scaling(metadata), **own}}
-
-
-def _unused_tensors(spec: ModelSpec, names: Iterable[str]) -> list[str]:
-    """The tensors of an MTP head, and keys and values that Gemma 4 stores for layers that read those of another."""
-    prefixes = [NAMES.in_layer(len(spec.layers), "")] if spec.mtp_layer else []
-    for index, cache in enumerate(spec.cache):
-        prefixes += (NAMES.in_layer(index, part) for part in (NAMES.key, NAMES.value) if cache is None)
-    return [name for name in names if name.startswith(tuple(prefixes))]
 
 
 def _find_family(metadata: Json) -> tuple[str, GgufLayout]:
@@ -134,6 +125,16 @@ def _find_family(metadata: Json) -> tuple[str, GgufLayout]:
     if (architecture := str(metadata.get("general.architecture"))) not in known:
         raise unknown_architecture(f"the GGUF architecture {architecture!r}")
     return known[architecture]
+
+
+def _check_header(file: GgufFile, layout: GgufLayout) -> None:
+    """Refuse a key that is not understood, and a file that leaves RoPE to be guessed."""
+    prefix, metadata = f"{layout.architecture}.", own_metadata(file, layout.architecture)
+    longrope = Keys(used=["rope.scaling.attn_factor"] if LONGROPE["long_factor"] in file.tensors else [])
+    (GGUF_KEYS | layout.keys | longrope).check(metadata, prefix=prefix)
+    (_OTHER_KEYS | Keys(inert=[f"{prefix}*"])).check(file.metadata, suspect=ARITHMETIC)
+    if layout.has_rope_divisors and ROPE_DIVISORS not in file.tensors:
+        raise lacks("The file", ROPE_DIVISORS)
 
 
 def _refuse_variants(metadata: Json) -> None:

@@ -1,8 +1,10 @@
 """Translates a GGUF file's metadata to the fields of config.json. The keys lack the architecture's prefix."""
 
+import math
 from typing import Any
 
 from foredraft.checkpoints.fields import Json, count, malformed, positive
+from foredraft.checkpoints.keys import Keys
 
 _COUNTS = {
     "hidden_size": "embedding_length",
@@ -21,6 +23,32 @@ _ROPE_SCALING = {
     "beta_slow": "yarn_beta_slow",
     "attention_factor": "yarn_attn_factor",
 }
+
+GGUF_KEYS = Keys(
+    used=(
+        *_COUNTS.values(),
+        *_EXPERTS.values(),
+        *(f"rope.scaling.{key}" for key in ("type", "factor", *_ROPE_SCALING.values())),
+        *("block_count", "nextn_predict_layers", "feed_forward_length", "pooling_type", "attention.causal"),
+        *("attention.head_count_kv", "attention.key_length", "attention.layer_norm_rms_epsilon"),
+        *("attention.sliding_window", "rope.freq_base", "rope.dimension_count", "rope.scale_linear"),
+    ),
+    fixed={
+        "rope.scaling.attn_factor": [1],
+        "rope.scaling.yarn_ext_factor": [1, -1],
+        "expert_weights_norm": [True],
+        "expert_weights_scale": [0, 1],
+        "expert_gating_func": [0, 1],  # softmax
+        "expert_group_count": [0, 1],
+        "expert_group_used_count": [0, 1],
+    },
+    inert=(
+        *("vocab_size", "attention.value_length", "attention.layer_norm_epsilon", "rope.scaling.finetuned"),
+        *("rope.dimension_sections", "n_deepstack_layers", "deepstack_mapping"),  # These act only on images.
+    ),
+)
+"""The keys that all families share. llama.cpp's converter writes no notes here, so any other key is refused."""
+WINDOW_PATTERN = "attention.sliding_window_pattern"
 
 
 def config_fields(metadata: Json) -> dict[str, Any]:
@@ -50,10 +78,21 @@ def layer_count(metadata: Json) -> int:
 
 def rope_scaling(metadata: Json) -> dict[str, Any]:
     factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear")) or None
-    kind = metadata.get("rope.scaling.type", "none" if factor in (None, 1) else "linear")
+    kind = metadata.get("rope.scaling.type") or ("none" if factor in (None, 1) else "linear")
     given = {name: metadata.get(f"rope.scaling.{key}") for name, key in _ROPE_SCALING.items()}
     given = {name: value for name, value in given.items() if value}
+    if "attention_factor" in given and factor and _cancels_yarn(metadata):
+        del given["attention_factor"]
     return {"rope_type": "default", **given} if kind == "none" else {"rope_type": kind, "factor": factor, **given}
+
+
+def _cancels_yarn(metadata: Json) -> bool:
+    """The converter writes a config's `attn_factor` under the same key as `attention_factor`, which replaces YaRN's.
+
+    transformers and llama.cpp ignore the former. DeepSeek's Qwen3 sets it to the inverse of YaRN's.
+    """
+    usual = 1 + 0.1 * math.log(positive(metadata, "rope.scaling.factor"))
+    return math.isclose(positive(metadata, "rope.scaling.yarn_attn_factor") * usual, 1, rel_tol=1e-3)
 
 
 def for_each_layer(metadata: Json, key: str) -> list[Any]:
@@ -66,11 +105,11 @@ def for_each_layer(metadata: Json, key: str) -> list[Any]:
 
 def window_fields(metadata: Json, period: int) -> Json:
     """The sliding window, and the layers that have it: unless the file lists them, all but the last of each period."""
-    key = "attention.sliding_window_pattern"
-    slides = for_each_layer(metadata, key)
-    if not isinstance(metadata.get(key), list):
-        slides = [(index + 1) % count(metadata, key, default=period) for index in range(len(slides))]
+    slides = for_each_layer(metadata, WINDOW_PATTERN)
+    if not isinstance(metadata.get(WINDOW_PATTERN), list):
+        slides = [(index + 1) % count(metadata, WINDOW_PATTERN, default=period) for index in range(len(slides))]
+    window = count(metadata, "attention.sliding_window", low=0)
     return {
-        "sliding_window": metadata.get("attention.sliding_window") or None,
-        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+        "sliding_window": window or None,
+        "layer_types": ["sliding_attention" if each and window else "full_attention" for each in slides],
     }

@@ -4,6 +4,11 @@ from dataclasses import replace
 
 from foredraft.models.names import TensorNames
 
+ROPE_DIVISORS = "rope_freqs.weight"
+LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
+ROPE_TENSORS = (ROPE_DIVISORS, *LONGROPE.values())
+"""These are read with the header, as settings."""
+
 NAMES = TensorNames(
     embedding="token_embd",
     final_norm="output_norm",

@@ -8,8 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.checkpoints.fields import Json, count, malformed, positive, section, unsupported
+from foredraft.checkpoints.keys import Keys
 
 Frequencies = NDArray[np.float64]
+
+_KEYS = Keys(
+    used=(
+        *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor"),
+        *("max_position_embeddings", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+        *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "long_factor", "short_factor"),
+    ),
+    fixed={"extrapolation_factor": [1]},
+    # A text's three positions in multimodal RoPE are equal. transformers and llama.cpp both ignore `attn_factor`.
+    inert=("mrope_section", "mrope_interleaved", "finetuned", "attn_factor"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,7 @@ def read_rope(config: Json, head_dim: int) -> Rope:
         raise unsupported(f"the RoPE type {kind!r}", f"RoPE of one of the types {', '.join(_KINDS)}")
     if any(isinstance(value, dict) for value in rope.values()):
         raise unsupported("RoPE that differs by layer type", "one set of rope_parameters")
+    _KEYS.check(rope, prefix="rope_parameters.")
     turning = int(head_dim * _share(rope))
     if kind != "proportional" and (turning < 2 or turning % 2):
         raise malformed("partial_rotary_factor", _share(rope), "a share of head_dim that is an even number")
@@ -133,6 +146,7 @@ def _longrope(frequencies: Frequencies, rope: Json) -> Rope:
 
 _KINDS: dict[str, Callable[[Frequencies, Json], Rope]] = {
     "default": lambda frequencies, rope: Rope(_listed(frequencies)),
+    "mrope": lambda frequencies, rope: Rope(_listed(frequencies)),
     "linear": lambda frequencies, rope: Rope(_listed(frequencies / positive(rope, "factor"))),
     "proportional": _proportional,
     "llama3": _llama3,

@@ -164,6 +164,8 @@ class ModelSpec:
     quantization: QuantizationConfig | None = None
     """Which layers are quantised instead, and how, if the model is in safetensors."""
     eos_token_ids: frozenset[int]
+    suppress_tokens: tuple[int, ...] = ()
+    """The tokens that the model must never write, such as those that stand for images."""
     sampling_defaults: Mapping[str, float]
     """The model's recommended settings, keyed by the field names of `SamplingParams`."""
 

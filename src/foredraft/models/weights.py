@@ -14,6 +14,7 @@ from foredraft.models.blocks.per_layer import PerLayerBranch, PerLayerTables, lo
 from foredraft.models.blocks.recurrent import DeltaWeights, ShortConvWeights, load_delta, load_short_conv
 from foredraft.models.loaders import CheckpointLoader, ShapeRecorder, WeightLoader
 from foredraft.models.spec import GatedDelta, LayerSpec, ModelSpec, ShortConv
+from foredraft.models.strays import refuse_strays
 from foredraft.models.views import with_views
 from foredraft.ops.protocol import Backend, Matrix, Norm
 from foredraft.params import Quantization
@@ -84,6 +85,7 @@ def load_weights(
     """Load all layers, or only some and no per-layer tables. A whole quantised model goes through the packed cache."""
     shapes, viewed = tensor_shapes(spec), with_views(checkpoint, spec)
     quantized = quantize or any(viewed.storage(name).quantized for name in shapes)
+    refuse_strays(spec, viewed, shapes)
     packed = open_packed(checkpoint.paths, shapes, quantize, backend) if quantized and not layers else None
     loader = CheckpointLoader(spec, checkpoint, backend, quantize=quantize, packed=packed)
     weights = load_with(loader, head_name(spec, checkpoint), layers)

@@ -54,6 +54,7 @@ def _cased_words(ending: str, digits: str) -> str:
 
 _LLAMA3 = PreTokenizer((_LLAMA3_WORDS,), ignore_merges=True, add_bos=True)
 _QWEN2 = PreTokenizer((_LLAMA3_WORDS.replace("{1,3}", ""),), nfc=True)
+_GPT_4O = PreTokenizer((_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),), ignore_merges=True)
 _SINGLE_DIGITS = PreTokenizer((r"\p{N}", _GPT2_WORDS))
 
 PRE_TOKENIZERS = {
@@ -71,7 +72,8 @@ PRE_TOKENIZERS = {
     "lfm2": _LLAMA3,
     "dbrx": PreTokenizer((_LLAMA3_WORDS,)),  # Phi-4's files have this name.
     "minicpm5": PreTokenizer((r"\p{N}{1,3}", _LLAMA3_WORDS.replace("{1,3}", "+")), ignore_merges=True),
-    "gpt-4o": PreTokenizer((_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),), ignore_merges=True),
+    "gpt-4o": _GPT_4O,
+    "llama4": _GPT_4O,
     "tekken": PreTokenizer((_cased_words("", r"\p{N}"),), ignore_merges=True, add_bos=True),
 }
 """The known pre-tokenizers, under the names that llama.cpp writes to `tokenizer.ggml.pre`."""
@@ -84,6 +86,12 @@ def use_byte_level(backend: tokenizers.Tokenizer, pre_tokenizer: PreTokenizer) -
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     backend.decoder = decoders.ByteLevel()
+
+
+def use_phi3_spaces(backend: tokenizers.Tokenizer) -> None:
+    """Phi-3's tokenizer.json puts a space before every piece of text between special tokens, even before a space."""
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)])
+    backend.pre_tokenizer = None
 
 
 def use_sentencepiece(backend: tokenizers.Tokenizer, prefix_space: Literal["never", "first", "always"]) -> None:

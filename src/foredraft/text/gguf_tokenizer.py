@@ -11,10 +11,13 @@ from foredraft.text.definition import (
     PreTokenizer,
     TokenizerDefinition,
     use_byte_level,
+    use_phi3_spaces,
     use_sentencepiece,
 )
 
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+# GGUF cannot say that Phi-3's added tokens swallow the white space after them, but for these three.
+_PHI3_TOKENS, _PHI3_PLAIN = {"<|assistant|>", "<|placeholder1|>"}, ("<unk>", "<s>", "<|endoftext|>")
 
 
 def rebuild_tokenizer(vocabulary: GgufVocabulary, name: str) -> TokenizerDefinition:
@@ -32,9 +35,16 @@ def rebuild_tokenizer(vocabulary: GgufVocabulary, name: str) -> TokenizerDefinit
         )
     roles = {"bos_token": vocabulary.bos_token, "eos_token": vocabulary.eos_token}
     special_tokens = {role: token for role, token in roles.items() if token}
+    if is_phi3 := vocabulary.model == "llama" and _PHI3_TOKENS.issubset(vocabulary.tokens):
+        use_phi3_spaces(backend)
     backend.add_tokens(
         [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED or token in roles.values(), normalized=False)
+            AddedToken(
+                token,
+                special=kind != TokenType.USER_DEFINED or token in roles.values(),
+                normalized=False,
+                rstrip=is_phi3 and token not in _PHI3_PLAIN,
+            )
             for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
             if kind in _ADDED or token in roles.values()
         ]

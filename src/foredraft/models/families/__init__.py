@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, section, unsupported
+from foredraft.checkpoints.keys import ARITHMETIC, Keys
 from foredraft.checkpoints.quantized.config import MXFP4, QUANTIZATION_FIELDS, read_quantization
 from foredraft.errors import ForedraftError
-from foredraft.models.config import read_eos_token_ids, read_sampling_defaults
+from foredraft.models.config_keys import CONFIG_KEYS
 from foredraft.models.families import (
     gemma3,
     gemma4,
@@ -24,6 +25,7 @@ from foredraft.models.families import (
     smollm3,
 )
 from foredraft.models.family import Family
+from foredraft.models.generation import with_generation
 from foredraft.models.spec import ModelSpec
 
 FAMILIES: dict[str, Family] = {
@@ -53,24 +55,30 @@ _OUTER_FIELDS = ("dtype", "torch_dtype", "tie_word_embeddings", "auto_map", *QUA
 
 def parse_config(config: Json, generation: Json) -> ModelSpec:
     """Combine config.json and generation_config.json, refusing whatever the decoder would run wrongly."""
+    spec = describe(config)
+    for fields in (config, _text_config(config)):
+        config_keys(FAMILIES[spec.architecture]).check(fields, suspect=ARITHMETIC)
+    return with_generation(spec, config, generation)
+
+
+def describe(config: Json) -> ModelSpec:
+    """The model that these fields of config.json describe. The caller answers for any keys that are not read."""
     text = _text_config(config)
     family = _find_family(text)
     _refuse_variants(text, family)
     spec, quantization = family.read(with_defaults(family, text)), read_quantization(text)
     if quantization and quantization.method == MXFP4 and family is not gpt_oss.FAMILY:
         raise unsupported(f"quant_method {MXFP4!r} outside gpt-oss", "MXFP4 from compressed-tensors or in GGUF")
-    ends = (read_eos_token_ids(fields, spec.vocab_size) for fields in (config, generation))
-    return replace(
-        spec,
-        quantization=quantization,
-        eos_token_ids=spec.eos_token_ids.union(*ends),
-        sampling_defaults=read_sampling_defaults(generation),
-    )
+    return replace(spec, quantization=quantization)
+
+
+def config_keys(family: Family) -> Keys:
+    return CONFIG_KEYS | Keys(used=family.defaults) | family.keys
 
 
 def parse_drafter_config(config: Json) -> ModelSpec:
     """The layers of a trained drafter, whose safetensors must hold floats."""
-    if (spec := parse_config(config, {})).quantization:
+    if (spec := describe(config)).quantization:
         raise ForedraftError(
             f"There is no support for a trained drafter in {spec.quantization.method}; use the original one, which is "
             "quantised to int8 as it loads."

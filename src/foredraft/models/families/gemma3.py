@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, flag, positive, section, unsupported
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import FULL, SLIDING, layer_type, read_attention, read_mlp, read_model, read_window
+from foredraft.models.config_keys import WINDOW_KEYS
 from foredraft.models.family import Family, GgufLayout
-from foredraft.models.gguf_config import config_fields, rope_scaling, window_fields
+from foredraft.models.gguf_config import WINDOW_PATTERN, config_fields, rope_scaling, window_fields
 from foredraft.models.names import TensorNames
 from foredraft.models.spec import Attention, LayerSpec, ModelSpec
 
@@ -15,6 +17,8 @@ NAMES = TensorNames(
     post_mlp_norm="post_feedforward_layernorm",
 )
 PERIOD = 6
+KEYS = WINDOW_KEYS | Keys(used=("sliding_window_pattern", "final_logit_softcapping", "use_bidirectional_attention"))
+GGUF_KEYS = Keys(used=(WINDOW_PATTERN, "rope.freq_base_swa", "final_logit_softcapping"))
 _LAYERS_OF_27B = 62
 
 
@@ -26,7 +30,9 @@ def slides(config: Json, index: int) -> bool:
 def read_gemma_attention(config: Json, index: int) -> Attention:
     """Each type of layer has RoPE settings of its own. Older configs keep the full layers' at the top level."""
     is_sliding = slides(config, index)
-    own = section(section(config, "rope_parameters"), SLIDING if is_sliding else FULL)
+    by_type = section(config, "rope_parameters")
+    Keys(used=(FULL, SLIDING), fixed={"rope_type": ["default"]}).check(by_type, prefix="rope_parameters.")
+    own = section(by_type, SLIDING if is_sliding else FULL)
     rope = {"rope_theta": config["rope_local_base_freq" if is_sliding else "rope_theta"], **own}
     rope |= {} if is_sliding else section(config, "rope_scaling")
     attention = read_attention({**config, "rope_parameters": rope, "rope_scaling": None})
@@ -84,5 +90,11 @@ FAMILY = Family(
         "rope_local_base_freq": 10_000.0,
     },
     read=read,
-    gguf=GgufLayout("gemma3", config_fields=read_gguf_fields),
+    keys=KEYS,
+    gguf=GgufLayout(
+        "gemma3",
+        config_fields=read_gguf_fields,
+        keys=GGUF_KEYS,
+        defaults={"attention.sliding_window": 0, "rope.freq_base": 1e6},
+    ),
 )

@@ -4,7 +4,8 @@ inputs, or experts."""
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, section, unsupported
-from foredraft.models.config import FULL, MAX_WIDTH, read_mlp, read_model, read_moe
+from foredraft.checkpoints.keys import Keys
+from foredraft.models.config import FULL, MAX_WIDTH, SLIDING, read_mlp, read_model, read_moe
 from foredraft.models.families import gemma3
 from foredraft.models.family import Family, GgufLayout, PublishedDrafter
 from foredraft.models.gguf_config import for_each_layer
@@ -14,13 +15,35 @@ NAMES = replace(
     gemma3.NAMES, router="router.proj", expert_gate_up="experts.gate_up_proj", expert_down="experts.down_proj"
 )
 _SIZES = ("E2B", "E4B", "12B", "26B-A4B", "31B")
+_KEYS = gemma3.KEYS | Keys(
+    used=(
+        *("per_layer_config", "attention_k_eq_v", "num_global_key_value_heads", "num_kv_shared_layers"),
+        *("use_double_wide_mlp", "enable_moe_block", "top_k_experts"),
+    ),
+    inert=("vocab_size_per_layer_input", "expert_intermediate_size"),
+)
+_LAYER_KEYS = Keys(
+    used=("head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size", "sliding_window")
+)
+
+_GGUF_KEYS = gemma3.GGUF_KEYS | Keys(
+    used=(
+        "attention.key_length_swa",
+        "rope.dimension_count_swa",
+        "attention.shared_kv_layers",
+        "embedding_length_per_layer_input",
+    ),
+    inert=["attention.value_length_swa"],
+)
 
 
 def _for_layer(config: Json, index: int) -> Json:
     """The config with one layer's own settings. Older configs give those of the full layers under other names."""
     if config.get("per_layer_config") is not None:
         listed = section(config, "per_layer_config")
-        return {**config, **next((section(listed, key) for key in listed if key.lstrip("0") == str(index or "")), {})}
+        own = next((section(listed, key) for key in listed if key.lstrip("0") == str(index or "")), {})
+        _LAYER_KEYS.check(own, prefix=f"per_layer_config.{index}.")
+        return {**config, **own}
     if gemma3.slides(config, index):
         return config
     kv_heads = flag(config, "attention_k_eq_v") and config.get("num_global_key_value_heads")
@@ -83,8 +106,11 @@ def read_gguf_fields(metadata: Json) -> Json:
         }
         for index, (kind, kv_heads, inner) in enumerate(zip(fields["layer_types"], *sizes, strict=True))
     }
+    size = count(metadata, "attention.key_length_swa")
+    sliding_rope = {"partial_rotary_factor": count(metadata, "rope.dimension_count_swa", default=size) / size}
     return {
         **fields,
+        "rope_parameters": {**fields["rope_parameters"], SLIDING: sliding_rope},
         "per_layer_config": per_layer,
         "num_kv_shared_layers": metadata.get("attention.shared_kv_layers"),
         "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input"),
@@ -106,7 +132,8 @@ FAMILY = Family(
         "rope_parameters": {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
     },
     read=read,
-    gguf=GgufLayout("gemma4", config_fields=read_gguf_fields),
+    keys=_KEYS,
+    gguf=GgufLayout("gemma4", config_fields=read_gguf_fields, keys=_GGUF_KEYS, has_rope_divisors=True),
     published_drafters=tuple(
         PublishedDrafter(f"gemma-4-{size}-it", "assistant", f"google/gemma-4-{size}-it-assistant") for size in _SIZES
     ),

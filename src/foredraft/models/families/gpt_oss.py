@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, unsupported
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import read_attention, read_model, read_moe, read_window
+from foredraft.models.config_keys import WINDOW_KEYS
 from foredraft.models.family import Family, GgufLayout, PublishedDrafter
-from foredraft.models.gguf_config import rope_scaling, window_fields
+from foredraft.models.gguf_config import WINDOW_PATTERN, rope_scaling, window_fields
 from foredraft.models.names import TensorNames
 from foredraft.models.spec import MLP, LayerSpec, ModelSpec
 
@@ -50,9 +52,17 @@ FAMILY = Family(
         },
     },
     read=read,
-    gguf=GgufLayout("gpt-oss", config_fields=read_gguf_fields, names={"mlp_norm": "post_attention_norm"}),
+    keys=WINDOW_KEYS | Keys(inert=["experts_per_token"]),
+    gguf=GgufLayout(
+        "gpt-oss",
+        config_fields=read_gguf_fields,
+        keys=Keys(used=[WINDOW_PATTERN]),
+        defaults={"rope.scaling.type": "yarn"},
+        names={"mlp_norm": "post_attention_norm"},
+    ),
     published_drafters=(
         PublishedDrafter("gpt-oss-20b", "dflash", "z-lab/gpt-oss-20b-DFlash"),
+        PublishedDrafter("gpt-oss-120b", "dflash", "z-lab/gpt-oss-120b-DFlash"),
         PublishedDrafter("gpt-oss-20b", "eagle3", "RedHatAI/gpt-oss-20b-speculator.eagle3"),
     ),
 )

@@ -26,5 +26,7 @@ FAMILY = Family(
     class_name="GraniteMoeForCausalLM",
     defaults={**granite.FAMILY.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
     read=read,
-    gguf=GgufLayout("granitemoe", interleaved_rope=True, config_fields=granite.read_gguf_fields),
+    gguf=GgufLayout(
+        "granitemoe", interleaved_rope=True, config_fields=granite.read_gguf_fields, keys=granite.GGUF_KEYS
+    ),
 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, flag, positive
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import FULL, layer_type, read_attention, read_model, read_taps
 from foredraft.models.family import Family, GgufLayout
 from foredraft.models.gguf_config import for_each_layer
@@ -21,6 +22,11 @@ NAMES = TensorNames(
     down="feed_forward.w2",
 )
 _CONV = "conv"
+_KEYS = Keys(
+    used=("layer_types", "full_attn_idxs", "block_ff_dim", "conv_bias", "tie_embedding"),
+    fixed={"block_use_swiglu": [True], "use_pos_enc": [True]},
+    inert=("block_*", "ffn_te_*"),  # from its makers' training code; transformers reads only those above
+)
 
 
 def read_mlp(config: Json) -> MLP:
@@ -72,5 +78,11 @@ FAMILY = Family(
         "block_multiple_of": 256,
     },
     read=read,
-    gguf=GgufLayout("lfm2", config_fields=read_gguf_fields, names={"final_norm": "token_embd_norm"}),
+    keys=_KEYS,
+    gguf=GgufLayout(
+        "lfm2",
+        config_fields=read_gguf_fields,
+        keys=Keys(used=["shortconv.l_cache"]),
+        names={"final_norm": "token_embd_norm"},
+    ),
 )

@@ -15,7 +15,7 @@ FAMILY = Family(
     class_name="LlamaForCausalLM",
     defaults={"max_position_embeddings": 2048},
     read=lambda config: read_model(config, read_layer),
-    gguf=GgufLayout("llama", interleaved_rope=True),
+    gguf=GgufLayout("llama", interleaved_rope=True, defaults={"rope.freq_base": 10_000.0}),
     published_drafters=(
         PublishedDrafter("Llama-3.1-8B-Instruct", "dflash", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
         PublishedDrafter("MiniCPM5-2B", "dflash", "openbmb/MiniCPM5-2B-DSpark"),

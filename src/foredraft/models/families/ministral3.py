@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, positive
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import read_model
+from foredraft.models.config_keys import WINDOW_KEYS
 from foredraft.models.families import mistral
 from foredraft.models.family import Family, GgufLayout
 from foredraft.models.gguf_config import rope_scaling
@@ -20,10 +22,16 @@ _YARN = {
     "mscale_all_dim": 1.0,
     _GROWTH: 0.1,
 }
+_GGUF_ROPE = {
+    "mscale": "rope.scaling.mscale",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    _GROWTH: "attention.temperature_scale",
+}
 
 
 def read_layer(config: Json, index: int) -> LayerSpec:
-    layer, rope = mistral.read_layer(config, index), rope_parameters(config)
+    rope = rope_parameters(config)
+    layer = mistral.read_layer({**config, "rope_scaling": {**rope, _GROWTH: None}}, index)
     if not rope.get(_GROWTH):
         return layer
     growth, period = positive(rope, _GROWTH), count(rope, "original_max_position_embeddings")
@@ -31,8 +39,8 @@ def read_layer(config: Json, index: int) -> LayerSpec:
 
 
 def read_gguf_fields(metadata: Json) -> Json:
-    own = {"mscale": 1.0, "mscale_all_dim": metadata.get("rope.scaling.yarn_log_multiplier")}
-    return {"rope_parameters": {**rope_scaling(metadata), **own, _GROWTH: metadata.get("attention.temperature_scale")}}
+    own = {name: metadata[key] for name, key in _GGUF_ROPE.items() if key in metadata}
+    return {"rope_parameters": {**rope_scaling(metadata), "mscale": 1.0, **own}}
 
 
 FAMILY = Family(
@@ -47,5 +55,8 @@ FAMILY = Family(
         "rope_parameters": _YARN,
     },
     read=lambda config: read_model(config, read_layer),
-    gguf=GgufLayout("mistral3", interleaved_rope=True, config_fields=read_gguf_fields),
+    keys=WINDOW_KEYS,
+    gguf=GgufLayout(
+        "mistral3", interleaved_rope=True, config_fields=read_gguf_fields, keys=Keys(used=_GGUF_ROPE.values())
+    ),
 )

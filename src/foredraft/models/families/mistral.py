@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json
 from foredraft.models.config import read_attention, read_mlp, read_model, read_window
+from foredraft.models.config_keys import WINDOW_KEYS
 from foredraft.models.family import Family
 from foredraft.models.spec import LayerSpec
 
@@ -19,4 +20,5 @@ FAMILY = Family(
     class_name="MistralForCausalLM",
     defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
     read=lambda config: read_model(config, read_layer),
+    keys=WINDOW_KEYS,
 )

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, flag
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import read_attention, read_mlp, read_model, read_window
+from foredraft.models.config_keys import WINDOW_KEYS
 from foredraft.models.family import DraftModel, Family, GgufLayout
 from foredraft.models.spec import LayerSpec
 
@@ -43,6 +45,7 @@ FAMILY = Family(
         "max_window_layers": 28,
     },
     read=lambda config: read_model(config, read_layer),
+    keys=WINDOW_KEYS | Keys(inert=["dual_chunk_attention_config"]),  # transformers runs these with plain attention
     gguf=GgufLayout("qwen2"),
     draft_models=(
         _draft_model("Qwen/Qwen2.5-Coder-0.5B", token="<tool_call>", word="coder"),

@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import read_attention, read_mlp, read_model
+from foredraft.models.config_keys import WINDOW_KEYS
 from foredraft.models.families import qwen2
 from foredraft.models.family import DraftModel, Family, GgufLayout, PublishedDrafter
 from foredraft.models.spec import LayerSpec
+
+KEYS = WINDOW_KEYS | Keys(fixed={"use_qk_norm": [True]})
 
 
 def read_layer(config: Json, index: int) -> LayerSpec:
@@ -19,12 +23,12 @@ FAMILY = Family(
     class_name="Qwen3ForCausalLM",
     defaults={**qwen2.FAMILY.defaults, "head_dim": 128},
     read=lambda config: read_model(config, read_layer),
+    keys=KEYS,
     gguf=GgufLayout("qwen3"),
     published_drafters=(
         PublishedDrafter("Qwen3-4B", "dflash", "deepseek-ai/dspark_qwen3_4b_block7"),
         PublishedDrafter("Qwen3-8B", "dflash", "deepseek-ai/dspark_qwen3_8b_block7"),
         PublishedDrafter("Qwen3-14B", "dflash", "deepseek-ai/dspark_qwen3_14b_block7"),
-        PublishedDrafter("Qwen3-1.7B", "eagle3", "AngelSlim/Qwen3-1.7B_eagle3"),
         PublishedDrafter("Qwen3-4B", "eagle3", "deepseek-ai/eagle3_qwen3_4b_ttt7"),
         PublishedDrafter("Qwen3-8B", "eagle3", "RedHatAI/Qwen3-8B-speculator.eagle3"),
         PublishedDrafter("Qwen3-14B", "eagle3", "RedHatAI/Qwen3-14B-speculator.eagle3"),

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from foredraft.checkpoints.fields import Json, count, malformed
+from foredraft.checkpoints.fields import Json, count, malformed, unsupported
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import (
     layer_type,
     read_attention,
@@ -51,6 +52,8 @@ def read_layer(config: Json, index: int) -> LayerSpec:
 
 
 def read(config: Json) -> ModelSpec:
+    if read_mlp(config, size="hidden_size").activation != "silu":
+        raise unsupported(f"hidden_act {config['hidden_act']!r} in the convolution of gated DeltaNet", "silu")
     has_mtp = count(config, "mtp_num_hidden_layers", default=0, low=0) > 0
     mtp_layer = LayerSpec(mixer=read_gated_attention(config), ffn=read_ffn(config)) if has_mtp else None
     return replace(read_model(config, read_layer), mtp_layer=mtp_layer, norm_offset=1.0)
@@ -71,7 +74,22 @@ def read_gguf_fields(metadata: Json) -> Json:
     }
 
 
-_GGUF_NAMES = {"mlp_norm": "post_attention_norm"}
+_KEYS = Keys(
+    used=("layer_types", "mtp_num_hidden_layers", "shared_expert_intermediate_size"),
+    # transformers ignores these, and vLLM follows them.
+    fixed={"attn_output_gate": [True], "output_gate_type": ["swish", "silu"], "norm_topk_prob": [True]},
+    inert=["mtp_*"],  # A wrong drafter cannot change the text.
+)
+_SSM_SIZES = ("conv_kernel", "state_size", "group_count", "time_step_rank", "inner_size")
+_GGUF = GgufLayout(
+    "qwen35",
+    config_fields=read_gguf_fields,
+    keys=Keys(
+        used=("attention.recurrent_layers", "full_attention_interval", *(f"ssm.{size}" for size in _SSM_SIZES)),
+        fixed={"ssm.v_head_reordered": [True]},
+    ),
+    names={"mlp_norm": "post_attention_norm"},
+)
 
 FAMILY = Family(
     title="Qwen3.5",
@@ -90,7 +108,8 @@ FAMILY = Family(
         "linear_num_value_heads": 32,
     },
     read=read,
-    gguf=GgufLayout("qwen35", config_fields=read_gguf_fields, names=_GGUF_NAMES),
+    keys=_KEYS,
+    gguf=_GGUF,
 )
 
 MOE_FAMILY = Family(
@@ -99,5 +118,6 @@ MOE_FAMILY = Family(
     multimodal={"qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
     defaults={**FAMILY.defaults, "num_key_value_heads": 2, "num_experts_per_tok": 8},
     read=read,
-    gguf=GgufLayout("qwen35moe", config_fields=read_gguf_fields, names=_GGUF_NAMES),
+    keys=_KEYS,
+    gguf=replace(_GGUF, architecture="qwen35moe"),
 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import read_attention, read_mlp, read_model, read_moe, read_window
 from foredraft.models.families import qwen3
 from foredraft.models.family import Family, GgufLayout, PublishedDrafter
@@ -31,7 +32,13 @@ FAMILY = Family(
         "num_experts_per_tok": 8,
     },
     read=lambda config: read_model(config, read_layer),
-    gguf=GgufLayout("qwen3moe", config_fields=lambda metadata: {"norm_topk_prob": True}),  # as llama.cpp assumes
-    published_drafters=(PublishedDrafter("Qwen3-30B-A3B", "eagle3", "AngelSlim/Qwen3-a3B_eagle3"),),
+    keys=qwen3.KEYS | Keys(used=("mlp_only_layers", "norm_topk_prob")),
+    gguf=GgufLayout(
+        "qwen3moe",
+        config_fields=lambda metadata: {"norm_topk_prob": metadata["expert_weights_norm"]},
+        keys=Keys(used=["expert_weights_norm"]),
+        defaults={"expert_weights_norm": True},
+    ),
+    published_drafters=(PublishedDrafter("Qwen3-30B-A3B", "dflash", "RedHatAI/Qwen3-30B-A3B-speculator.dflash"),),
     draft_models=qwen3.FAMILY.draft_models,
 )

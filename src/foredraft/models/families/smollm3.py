@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from foredraft.checkpoints.fields import Json, count, flag
+from foredraft.checkpoints.keys import Keys
 from foredraft.models.config import per_layer, read_model, read_window
+from foredraft.models.config_keys import WINDOW_KEYS
 from foredraft.models.families import llama
 from foredraft.models.family import Family, GgufLayout
 from foredraft.models.spec import LayerSpec
@@ -31,5 +33,6 @@ FAMILY = Family(
         "tie_word_embeddings": True,
     },
     read=lambda config: read_model(config, read_layer),
+    keys=WINDOW_KEYS | Keys(used=["no_rope_layers"]),
     gguf=GgufLayout("smollm3", interleaved_rope=True),
 )
