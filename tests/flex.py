@@ -163,7 +163,8 @@ class FlexPaper:
             for each in self.tuned.values():
                 hooks.enter_context(each.frozen.register_forward_hook(partial(attend_too, each), with_kwargs=True))
             states = model(torch.tensor([[*context, *[0] * size]]), use_cache=False).last_hidden_state
-        return states[0, 1 - size :] / getattr(model.config, "logits_scaling", 1)
+        scale = getattr(model.config, "output_multiplier", 1) / getattr(model.config, "logits_scaling", 1)
+        return states[0, 1 - size :] * scale
 
     def logits(self, tokens, size, guide=None):
         """For the drafts after `tokens`, the last of which is the bonus and by default their guide."""

@@ -18,18 +18,28 @@ WRAPPERS = {
     "gemma4_text": ("gemma4", _SIZES | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
     "gemma4_unified_text": ("gemma4_unified", None),
     "ministral3": ("mistral3", _SIZES | {"model_type": "pixtral", "image_size": 16, "patch_size": 4}),
+    "muse_glimmer_text": ("muse_glimmer", _SIZES | {"pos_emb_height": 2, "pos_emb_width": 2}),
+    "lfm2": ("lfm2_vl", _SIZES | {"model_type": "siglip2_vision_model"}),
+    "qwen2": ("qwen2_5_vl", _QWEN_VISION),
+    "qwen3": ("qwen3_vl", _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
     "qwen3_5_text": ("qwen3_5", _QWEN_VISION),
     "qwen3_5_moe_text": ("qwen3_5_moe", _QWEN_VISION),
 }
+_MROPE_SECTIONS = {"qwen2_5_vl": [2, 3, 3], "qwen3_vl": [6, 5, 5]}
 
 
 def save_multimodal(folder, original) -> Path:
     """transformers saves a multimodal model whose language model is `original`."""
     text = AutoModelForCausalLM.from_pretrained(original)
     model_type, vision = WRAPPERS[text.config.model_type]
+    fields = text.config.to_dict() | {"architectures": None}
+    if model_type in _MROPE_SECTIONS:
+        fields["rope_parameters"]["mrope_section"] = _MROPE_SECTIONS[model_type]
+        del fields["model_type"]
     config = AutoConfig.for_model(
         model_type,
-        text_config=text.config.to_dict() | {"architectures": None},
+        text_config=fields,
+        **{"out_hidden_size": 64, "projector_hidden_size": 16} if model_type in ("muse_glimmer", "lfm2_vl") else {},
         vision_config=vision,
         tie_word_embeddings=False,
     )

@@ -7,6 +7,7 @@ import shutil
 from copy import deepcopy
 from pathlib import Path
 
+import glimmer
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -14,6 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from foredraft.models import families
+
+glimmer.register()
 
 # Token i is byte i, and these follow.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -104,6 +107,14 @@ _SETTINGS = {
         "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
     },
     "mistral": {"sliding_window": 40},
+    "muse_glimmer_text": {
+        "head_dim": 32,
+        "sliding_window": 21,
+        "qk_scale_factor": 1.7,
+        "output_multiplier": 0.8,
+        "final_logit_softcapping": 9.0,
+        "post_norm_eps": 0.05,
+    },
     "phi3": {
         "original_max_position_embeddings": 32,
         "rope_parameters": {

@@ -23,6 +23,7 @@ AS_THE_REAL_ONES = {
     "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
     "gemma4_unified_text": {"moe_intermediate_size": 32},
     "mistral": {"sliding_window": None},
+    "muse_glimmer_text": {"post_norm_eps": 1e-8},
 }
 
 
@@ -33,8 +34,12 @@ def flags_for(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(convert, tmp_path, family):
     original = save_tiny_model(tmp_path / "model", family, **AS_THE_REAL_ONES.get(family, {}))
-    # The converter knows this family only with its other parts.
-    whole = save_multimodal(tmp_path / "whole", original) if family == "gemma4_unified_text" else original
+    # The converter knows these families only with their other parts.
+    whole = (
+        save_multimodal(tmp_path / "whole", original)
+        if family in ("gemma4_unified_text", "muse_glimmer_text")
+        else original
+    )
     assert_agree(convert(whole, *flags_for(family)), original)
 
 
@@ -43,6 +48,12 @@ def test_the_text_model_of_a_multimodal_checkpoint_with_fused_tensors(convert, t
     original = save_tiny_model(tmp_path / "text", family)
     whole = save_multimodal(tmp_path / "whole", original)
     assert_agree(convert(whole, "--fuse-gate-up-exps", "--fuse-qkv", *flags_for(family)), original)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_a_multimodal_model_with_an_architecture_of_its_own(convert, tmp_path, family):
+    original = save_tiny_model(tmp_path / "text", family)
+    assert_agree(convert(save_multimodal(tmp_path / "whole", original)), original)
 
 
 def test_experts_in_mxfp4(convert, tmp_path):

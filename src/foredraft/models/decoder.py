@@ -66,6 +66,8 @@ def forward(
 ) -> list[Value]:
     """A drafter whose rows share the target's MLPs gives its own `feed_forward`, which is told each layer's index."""
     runner, x = LayerRunner(ops), ops.embed(weights.embedding)
+    if weights.embedding_norm:
+        x = ops.rms_norm(x, weights.embedding_norm)
     if spec.embedding_scale != 1:
         x = ops.scale(x, spec.embedding_scale)
     per_layer = PerLayerInputs(ops, weights.per_layer, x) if weights.per_layer else None

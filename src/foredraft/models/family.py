@@ -12,6 +12,8 @@ from foredraft.models.spec import ModelSpec
 class GgufLayout:
     architecture: str
     """The value of general.architecture."""
+    multimodal: tuple[str, ...] = ()
+    """The architectures of multimodal models whose language model has the same layout."""
     interleaved_rope: bool = False
     """Whether llama.cpp's converter reorders the query and key rows so that each pair that RoPE turns is adjacent."""
     has_rope_divisors: bool = False

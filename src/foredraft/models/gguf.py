@@ -34,7 +34,7 @@ class GgufModel:
     def __init__(self, name: str, file: GgufFile) -> None:
         file = from_ollama(file)
         model_type, layout = _find_family(file.metadata)
-        _check_header(file, layout)
+        check_header(file, layout)
         self.vocabulary = read_vocabulary(file.metadata)
         if (embedding := file.tensors.get(f"{NAMES.embedding}.weight")) is None or len(embedding.shape) != 2:
             raise ForedraftError(
@@ -97,6 +97,7 @@ def _complete_layer(layer: LayerSpec, index: int, window: int | None, checkpoint
             rope=rope,
             window=window or mixer.window,
             values_from_keys=mixer.value_norm and not (has(NAMES.value, "weight") or has(NAMES.qkv, "weight")),
+            qk_norm_weights=True,
             qkv_bias=has(NAMES.query, "bias") or has(NAMES.qkv, "bias"),
             out_bias=has(NAMES.out, "bias"),
         )
@@ -121,13 +122,18 @@ def _longrope_fields(name: str, file: GgufFile, metadata: Json) -> Json:
 def _find_family(metadata: Json) -> tuple[str, GgufLayout]:
     if (kind := metadata.get("general.type", "model")) != "model":
         raise ForedraftError(f"This GGUF file is of the type {kind!r}; give one that holds a whole language model.")
-    known = {family.gguf.architecture: (name, family.gguf) for name, family in FAMILIES.items() if family.gguf}
+    known = {
+        architecture: (name, replace(layout, architecture=architecture))
+        for name, family in FAMILIES.items()
+        if (layout := family.gguf)
+        for architecture in (layout.architecture, *layout.multimodal)
+    }
     if (architecture := str(metadata.get("general.architecture"))) not in known:
         raise unknown_architecture(f"the GGUF architecture {architecture!r}")
     return known[architecture]
 
 
-def _check_header(file: GgufFile, layout: GgufLayout) -> None:
+def check_header(file: GgufFile, layout: GgufLayout) -> None:
     """Refuse a key that is not understood, and a file that leaves RoPE to be guessed."""
     prefix, metadata = f"{layout.architecture}.", own_metadata(file, layout.architecture)
     longrope = Keys(used=["rope.scaling.attn_factor"] if LONGROPE["long_factor"] in file.tensors else [])

@@ -39,7 +39,7 @@ class TensorNames:
     key: str = "self_attn.k_proj"
     value: str = "self_attn.v_proj"
     qkv: str = "self_attn.qkv_proj"
-    output_gate: str = "self_attn.q_proj.gate"  # no model's file has it apart from the queries
+    output_gate: str = "self_attn.q_proj.gate"  # a view of the queries' projection, unless a family has it apart
     query_norm: str = "self_attn.q_norm"
     key_norm: str = "self_attn.k_norm"
     sinks: str = "self_attn.sinks"  # whole

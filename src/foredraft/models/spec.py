@@ -25,6 +25,7 @@ class Attention:
     """The size of the sliding window, if the layer has one."""
     qk_norm: bool = False
     """Whether each head of the queries and of the keys is normalised before RoPE."""
+    qk_norm_weights: bool = True
     value_norm: bool = False
     """Whether each head of the values is normalised, without weights."""
     values_from_keys: bool = False
@@ -32,7 +33,7 @@ class Attention:
     kv_from: int | None = None
     """The layer whose keys and values this one reads, if it has none of its own."""
     gated: bool = False
-    """Whether the result is multiplied by the sigmoid of a gate, which the query projection gives head by head."""
+    """Whether the result is multiplied by the sigmoid of a gate, whose projection may be part of the queries'."""
     sinks: bool = False
     growth: float = 0.0
     growth_period: int = 1
@@ -123,6 +124,8 @@ class LayerSpec:
     """The block that mixes information between tokens."""
     ffn: MLP | MoE | MLPBesideMoE
     post_norms: bool = False
+    post_norm_eps: float | None = None
+    """The epsilon of those norms, if it is not the model's `norm_eps`."""
     residual_scale: float = 1.0
     scaled: bool = False
     """Whether the layer's output is multiplied by a learnt number."""
@@ -152,6 +155,9 @@ class ModelSpec:
     norm_eps: float
     norm_offset: float = 0.0
     """What every RMSNorm adds to its stored weights before it multiplies by them."""
+    final_norm_has_offset: bool = True
+    embedding_norm: bool = False
+    """Whether each token's embedding is normalised, without weights."""
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None

@@ -50,16 +50,12 @@ class _Layer:
         return self._checkpoint.shape(self._prefix + part) if self._prefix + part in self._checkpoint else None
 
     def _attention(self, spec: Attention) -> Views:
-        """The query projection of gated attention holds each head's query and then that head's gate.
-
-        Only a drafter's checkpoint has the gates apart, and then needs no view.
-        """
+        """Unless the gates have a tensor of their own, the query projection has each head's query and then its gate."""
         names, size = self._names, spec.head_dim
-        if self._shape(f"{names.output_gate}.weight"):
-            return
-        queries, keys = (1 + spec.gated) * spec.heads * size, spec.kv_heads * size
+        holds_gates = spec.gated and not self._shape(f"{names.output_gate}.weight")
+        queries, keys = (1 + holds_gates) * spec.heads * size, spec.kv_heads * size
         views = dict(self._split(names.qkv, {names.query: queries, names.key: keys, names.value: keys}))
-        for kind, columns in (("weight", [self._hidden]), ("bias", []))[: spec.gated * (1 + spec.qkv_bias)]:
+        for kind, columns in (("weight", [self._hidden]), ("bias", []))[: holds_gates * (1 + spec.qkv_bias)]:
             name = f"{self._prefix}{names.query}.{kind}"
             both = views.get(name) or View([name], [queries, *columns], 2 * size, np.asarray)
             for half, part in enumerate((names.query, names.output_gate)):

@@ -59,6 +59,7 @@ class Weights:
     embedding: Matrix
     """This is the same object as `head` when the two are tied."""
     per_layer: PerLayerTables | None
+    embedding_norm: Norm | None = None
 
     @property
     def pass_bytes(self) -> int:
@@ -120,14 +121,16 @@ def load_with(loader: WeightLoader, head_name: str, layers: range | None = None)
     tied = head_name == embedding_name
     embedding = head if tied else loader.matrix({embedding_name: spec.vocab_size}, spec.hidden_size)
     per_layer = load_tables(loader) if spec.per_layer_size and not layers else None
-    return Weights(loaded, load_final_norm(loader), head, embedding, per_layer)
+    embedding_norm = loader.weightless_norm(spec.hidden_size) if spec.embedding_norm else None
+    return Weights(loaded, load_final_norm(loader), head, embedding, per_layer, embedding_norm)
 
 
 def load_final_norm(loader: WeightLoader) -> Norm:
     """The head has no bias, so scaling the weights of the norm before it scales the logits at no cost."""
     spec = loader.spec
     norm = loader.norm(spec.names.final_norm, spec.hidden_size)
-    return Norm(norm.weight * spec.logit_scale, norm.eps)
+    weight = norm.weight if spec.final_norm_has_offset else norm.weight - spec.norm_offset
+    return Norm(weight * spec.logit_scale, norm.eps)
 
 
 def load_layer(loader: WeightLoader, index: int, *, fuses_norms: bool = True) -> Layer:
@@ -137,14 +140,17 @@ def load_layer(loader: WeightLoader, index: int, *, fuses_norms: bool = True) ->
     def norm(part: str) -> Norm:
         return loader.norm(names.in_layer(index, part), hidden)
 
+    def post_norm(part: str) -> Norm | None:
+        return Norm(norm(part).weight, spec.post_norm_eps or loader.spec.norm_eps) if spec.post_norms else None
+
     return Layer(
         spec=spec,
         attention_norm=(attention_norm := norm(names.attention_norm)),
         mixer=_load_mixer(loader, index, attention_norm if fuses_norms else None),
-        post_attention_norm=norm(names.post_attention_norm) if spec.post_norms else None,
+        post_attention_norm=post_norm(names.post_attention_norm),
         mlp_norm=(mlp_norm := norm(names.mlp_norm)),
         ffn=load_feed_forward(loader, index, mlp_norm if fuses_norms else None),
-        post_mlp_norm=norm(names.post_mlp_norm) if spec.post_norms else None,
+        post_mlp_norm=post_norm(names.post_mlp_norm),
         per_layer=load_branch(loader, index) if loader.spec.per_layer_size else None,
         scale=float(loader.array(names.in_layer(index, names.layer_scale), [1])[0]) if spec.scaled else 1.0,
     )

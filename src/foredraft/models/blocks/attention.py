@@ -28,7 +28,10 @@ def load_attention(loader: WeightLoader, index: int, fed_by: Norm | None = None)
     fed_by = None if spec.input_size else fed_by
 
     def head_norm(part: str) -> Norm | None:
-        return loader.norm(names.in_layer(index, part), spec.head_dim) if spec.qk_norm else None
+        if not spec.qk_norm:
+            return None
+        name = names.in_layer(index, part)
+        return loader.norm(name, spec.head_dim) if spec.qk_norm_weights else loader.weightless_norm(spec.head_dim)
 
     def matrix(part: str, outputs: int) -> Matrix:
         return loader.matrix({names.in_layer(index, part): outputs}, inputs, bias=spec.qkv_bias, fed_by=fed_by)

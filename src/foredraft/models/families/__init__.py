@@ -17,6 +17,7 @@ from foredraft.models.families import (
     llama,
     ministral3,
     mistral,
+    muse_glimmer,
     phi3,
     qwen2,
     qwen3,
@@ -39,6 +40,7 @@ FAMILIES: dict[str, Family] = {
     "llama": llama.FAMILY,
     "ministral3": ministral3.FAMILY,
     "mistral": mistral.FAMILY,
+    "muse_glimmer_text": muse_glimmer.FAMILY,
     "phi3": phi3.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
@@ -101,7 +103,9 @@ def _text_config(config: Json) -> Json:
         wrapper = family.multimodal.get(str(config.get("model_type")))
         if wrapper and (config.get("architectures") or [wrapper]) == [wrapper]:
             outer = {field: config[field] for field in _OUTER_FIELDS if config.get(field)}
-            return {"model_type": name, **section(config, "text_config"), **outer, "architectures": None}
+            text = section(config, "text_config") or config  # The first Qwen2.5-VL configs are flat.
+            is_own = text.get("model_type") in (None, config["model_type"], f"{config['model_type']}_text")
+            return {**text, **outer, "model_type": name if is_own else text["model_type"], "architectures": None}
     return config
 
 

@@ -39,9 +39,13 @@ def read_gemma_attention(config: Json, index: int) -> Attention:
     return replace(attention, window=read_window(config, index, slides=is_sliding), qk_norm=True)
 
 
-def as_gemma(config: Json, spec: ModelSpec) -> ModelSpec:
+def with_logit_cap(config: Json, spec: ModelSpec) -> ModelSpec:
     cap = config.get("final_logit_softcapping") and positive(config, "final_logit_softcapping")
-    return replace(spec, embedding_scale=spec.hidden_size**0.5, logit_cap=cap or None)
+    return replace(spec, logit_cap=cap or None)
+
+
+def as_gemma(config: Json, spec: ModelSpec) -> ModelSpec:
+    return replace(with_logit_cap(config, spec), embedding_scale=spec.hidden_size**0.5)
 
 
 def read_layer(config: Json, index: int) -> LayerSpec:

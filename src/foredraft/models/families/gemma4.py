@@ -119,6 +119,8 @@ def read_gguf_fields(metadata: Json) -> Json:
     }
 
 
+GGUF = GgufLayout("gemma4", config_fields=read_gguf_fields, keys=_GGUF_KEYS, has_rope_divisors=True)
+
 FAMILY = Family(
     title="Gemma 4",
     class_name="Gemma4ForCausalLM",
@@ -133,7 +135,7 @@ FAMILY = Family(
     },
     read=read,
     keys=_KEYS,
-    gguf=GgufLayout("gemma4", config_fields=read_gguf_fields, keys=_GGUF_KEYS, has_rope_divisors=True),
+    gguf=GGUF,
     published_drafters=tuple(
         PublishedDrafter(f"gemma-4-{size}-it", "assistant", f"google/gemma-4-{size}-it-assistant") for size in _SIZES
     ),

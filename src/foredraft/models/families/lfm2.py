@@ -66,6 +66,7 @@ def read_gguf_fields(metadata: Json) -> Json:
 FAMILY = Family(
     title="LFM2",
     class_name="Lfm2ForCausalLM",
+    multimodal={"lfm2_vl": "Lfm2VlForConditionalGeneration"},
     defaults={
         "max_position_embeddings": 128_000,
         "num_key_value_heads": 8,

@@ -38,6 +38,7 @@ def _draft_model(base: str, *, token: str = "", word: str = "") -> DraftModel:
 FAMILY = Family(
     title="Qwen2 and Qwen2.5",
     class_name="Qwen2ForCausalLM",
+    multimodal={"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},
     defaults={
         "max_position_embeddings": 32_768,
         "num_key_value_heads": 32,
@@ -46,7 +47,7 @@ FAMILY = Family(
     },
     read=lambda config: read_model(config, read_layer),
     keys=WINDOW_KEYS | Keys(inert=["dual_chunk_attention_config"]),  # transformers runs these with plain attention
-    gguf=GgufLayout("qwen2"),
+    gguf=GgufLayout("qwen2", multimodal=("qwen2vl", "qwen25vl")),
     draft_models=(
         _draft_model("Qwen/Qwen2.5-Coder-0.5B", token="<tool_call>", word="coder"),
         _draft_model("Qwen/Qwen2.5-0.5B", token="<tool_call>"),

@@ -21,10 +21,11 @@ def read_layer(config: Json, index: int) -> LayerSpec:
 FAMILY = Family(
     title="Qwen3",
     class_name="Qwen3ForCausalLM",
+    multimodal={"qwen3_vl": "Qwen3VLForConditionalGeneration"},
     defaults={**qwen2.FAMILY.defaults, "head_dim": 128},
     read=lambda config: read_model(config, read_layer),
     keys=KEYS,
-    gguf=GgufLayout("qwen3"),
+    gguf=GgufLayout("qwen3", multimodal=("qwen3vl",)),
     published_drafters=(
         PublishedDrafter("Qwen3-4B", "dflash", "deepseek-ai/dspark_qwen3_4b_block7"),
         PublishedDrafter("Qwen3-8B", "dflash", "deepseek-ai/dspark_qwen3_8b_block7"),

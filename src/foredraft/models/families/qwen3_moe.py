@@ -35,6 +35,7 @@ FAMILY = Family(
     keys=qwen3.KEYS | Keys(used=("mlp_only_layers", "norm_topk_prob")),
     gguf=GgufLayout(
         "qwen3moe",
+        multimodal=("qwen3vlmoe",),
         config_fields=lambda metadata: {"norm_topk_prob": metadata["expert_weights_norm"]},
         keys=Keys(used=["expert_weights_norm"]),
         defaults={"expert_weights_norm": True},
