@@ -21,7 +21,7 @@ def test_texts_get_the_original_tokens(llama_source, name):
     cases = {
         text: tokens
         for text, tokens in zip(texts, recorded, strict=True)
-        if unicodedata.is_normalized("NFC", text) and not (name in ("phi-3", "llama-spm") and text.startswith(" "))
+        if unicodedata.is_normalized("NFC", text) and not (name == "llama-spm" and text.startswith(" "))
     }
     assert len(cases) > 25
     assert {text: backend.encode(text, add_special_tokens=False).ids for text in cases} == cases

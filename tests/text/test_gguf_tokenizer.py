@@ -93,6 +93,15 @@ def test_sentencepiece(tmp_path, add_space):
     assert_same(rebuilt(tmp_path, metadata), Tokenizer(tmp_path, "original"))
 
 
+def test_phi_3_drops_white_space_after_its_special_tokens_and_adds_a_space(tmp_path):
+    added = ["<|endoftext|>", "<|assistant|>", "<|placeholder1|>", "<|end|>"]
+    tokens = ["▁", "\n", "a", "▁a", *added]
+    fields = {"model": "llama", "tokens": tokens, "token_type": [1] * 4 + [3] * 4, "scores": [0.0] * 8}
+    tokenizer = rebuilt(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+    pieces = [tokens[index] for index in tokenizer.encode("<|assistant|>\na<|end|>\n<|endoftext|>\n")]
+    assert pieces == ["<|assistant|>", "▁a", "<|end|>", "<|endoftext|>", "▁", "\n"]
+
+
 def test_the_file_decides_on_the_start_token_and_may_have_a_template_for_tools(tmp_path, target):
     metadata = tokenizer_metadata(target) | {
         "tokenizer.ggml.bos_token_id": 256,

@@ -54,6 +54,10 @@ class Checkpoint:
         """Every file that the tensors depend on."""
         self._entries = {text_name(name): entry for path in weights for name, entry in read_header(path).items()}
 
+    @property
+    def model_name(self) -> str:
+        return self._model_name
+
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 

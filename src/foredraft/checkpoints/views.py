@@ -24,7 +24,7 @@ class ViewedCheckpoint(Checkpoint):
     """A view hides its sources. Its own shape follows from theirs, so only theirs are checked."""
 
     def __init__(self, base: Checkpoint, views: Mapping[str, View]) -> None:
-        self.paths = base.paths
+        self._model_name, self.paths = base.model_name, base.paths
         self._base = base
         self._views = views
 

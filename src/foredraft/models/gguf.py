@@ -49,7 +49,7 @@ class GgufModel:
             "dtype": "float32" if embedding.dtype == "F32" else "float16",
         }
         self.spec, self.checkpoint = read_layers(name, file, layout, config)
-        refuse_strays(self.spec, with_views(self.checkpoint, self.spec), tensor_shapes(self.spec))
+        refuse_strays(self.spec, with_views(self.checkpoint, self.spec), tensor_shapes(self.spec), "the file")
 
 
 def own_metadata(file: GgufFile, architecture: str) -> Json:

@@ -12,14 +12,14 @@ _SCALES = re.compile(r"(scales?|scale_inv|scale_ub|zero_point|qzeros|g_idx|qweig
 """Finds the parts of a quantised matrix, and the scales of activations and of the cache, which are not quantised."""
 
 
-def refuse_strays(spec: ModelSpec, checkpoint: Checkpoint, known: Collection[str]) -> None:
+def refuse_strays(spec: ModelSpec, checkpoint: Checkpoint, known: Collection[str], subject: str) -> None:
     """`known` names the tensors that are read, and `checkpoint` has the views that find them."""
     names, idle = spec.names, _idle_prefixes(spec)
     for name in sorted(checkpoint.names().difference(known, [f"{names.head}.weight"], ROPE_TENSORS)):
         if not name.startswith(idle) and not _is_inert(spec, checkpoint, name):
             raise ForedraftError(
-                f"The tensor {name} is no part of a {spec.architecture} model with this config; use a model with the "
-                "standard layers, and the config that was saved with it."
+                f"The tensor {name} is no part of the {spec.architecture} model that the config of {subject} "
+                "describes; use a model with the standard layers, and the config that was saved with it."
             )
 
 

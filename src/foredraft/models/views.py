@@ -86,12 +86,15 @@ class _Layer:
         ):
             columns = [inputs] if kind == "weight" else []
             group, _, last = part.rpartition(".")
+            one = (
+                f"{group}.{{}}.{last}.{kind}" if group else f"{last}.{{}}.{kind}"
+            )  # the name of one expert's own tensor
             if view := self._stacked(spec, part, kind, [outputs, *columns], slice(None)) or (
                 half and self._stacked(spec, names.expert_gate_up, kind, [2 * outputs, *columns], half)
             ):
                 yield f"{self._prefix}{part}.{kind}", view
-            elif self._shape(f"{group}.0.{last}.{kind}"):
-                sources = [f"{self._prefix}{group}.{expert}.{last}.{kind}" for expert in range(spec.experts)]
+            elif self._shape(one.format(0)):
+                sources = [self._prefix + one.format(expert) for expert in range(spec.experts)]
                 yield f"{self._prefix}{part}.{kind}", View(sources, [outputs, *columns], outputs, np.asarray)
 
     def _stacked(self, spec: MoE, part: str, kind: str, shape: list[int], rows: slice) -> View | None:

@@ -86,7 +86,7 @@ def load_weights(
     """Load all layers, or only some and no per-layer tables. A whole quantised model goes through the packed cache."""
     shapes, viewed = tensor_shapes(spec), with_views(checkpoint, spec)
     quantized = quantize or any(viewed.storage(name).quantized for name in shapes)
-    refuse_strays(spec, viewed, shapes)
+    refuse_strays(spec, viewed, shapes, checkpoint.model_name)
     packed = open_packed(checkpoint.paths, shapes, quantize, backend) if quantized and not layers else None
     loader = CheckpointLoader(spec, checkpoint, backend, quantize=quantize, packed=packed)
     weights = load_with(loader, head_name(spec, checkpoint), layers)

@@ -24,6 +24,8 @@ class GgufFile:
     metadata: dict[str, Any]
     tensors: dict[str, Entry]
     """Under llama.cpp's names, with shapes in PyTorch's order."""
+    offset_norms: frozenset[str] = frozenset()
+    """The norms to whose weights the converter has not added the 1 that llama.cpp's adds."""
 
 
 def read_gguf(path: Path) -> GgufFile:

@@ -33,7 +33,13 @@ _LAYER_PARTS = {
 }
 # Ollama keeps the parts that see and hear in the same file.
 _OTHER_SENSES_KEYS = re.compile(r"vision|audio|image_|mm\.|spatial_merge_size|(rope\.)?mrope_")
-_OTHER_SENSES_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
+_OTHER_SENSES_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.")
+_MTP_PARTS = {
+    "fc.weight": "nextn.eh_proj.weight",
+    "pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "norm.weight": "nextn.shared_head_norm.weight",
+}
 
 _GEMMA3_STRETCHED_DEPTHS = (34, 48, 62)
 _GEMMA3_TEMPLATE = (
@@ -53,6 +59,7 @@ class _Header:
     tokenizer: dict[str, Any]
     other: dict[str, Any]
     tensors: dict[str, Entry]
+    offset_norms: frozenset[str] = frozenset()
 
     def rename_in_layers(self, parts: dict[str, str]) -> None:
         def renamed(name: str) -> str:
@@ -79,6 +86,7 @@ def from_ollama(file: GgufFile) -> GgufFile:
     own = {_KEY_NAMES.get(key, key): value for key, value in own.items() if not _OTHER_SENSES_KEYS.match(key)}
     return replace(
         file,
+        offset_norms=header.offset_norms,
         metadata=header.other
         | {f"{architecture}.{key}": value for key, value in own.items()}
         | {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()},
@@ -140,6 +148,23 @@ def _ministral3(header: _Header) -> None:
         header.tokenizer["pre"] = "tekken"
 
 
+def _qwen3_5(header: _Header) -> None:
+    """Layers without attention may be listed with no heads. The MTP head may be stored as it is in safetensors."""
+    own, tensors = header.own, header.tensors
+    if isinstance(heads := own.get("attention.head_count_kv"), list) and 0 in heads:
+        own.setdefault("attention.recurrent_layers", [not each for each in heads])
+    if "mtp.fc.weight" not in tensors or own.get("nextn_predict_layers"):
+        return
+    layers, moved = count(own, "block_count"), {}
+    own |= {"block_count": layers + 1, "nextn_predict_layers": 1}
+    for name in [name for name in tensors if name.startswith("mtp.")]:
+        part = name.removeprefix("mtp.").removeprefix("layers.0.")
+        part = re.sub(r"mlp\.experts\.(\d+)\.(\w+)_proj", r"ffn_\2_exps.\1", _MTP_PARTS.get(part, part))
+        moved[f"blk.{layers}.{part}"] = tensors.pop(name)
+    tensors |= moved
+    header.offset_norms = frozenset(name for name in moved if name.endswith("norm.weight"))
+
+
 _FAMILIES: dict[str, Callable[[_Header], None]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
@@ -147,4 +172,6 @@ _FAMILIES: dict[str, Callable[[_Header], None]] = {
     "lfm2": _lfm2,
     "llama": _llama,
     "mistral3": _ministral3,
+    "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5,
 }

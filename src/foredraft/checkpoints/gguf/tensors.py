@@ -19,6 +19,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, model_name: str, file: GgufFile, interleaved: Mapping[str, int]) -> None:
         """`interleaved` gives the head_dim of each tensor whose rows the converter reordered for llama.cpp's RoPE."""
         self._model_name, self.paths, self._interleaved = model_name, file.paths, interleaved
+        self._offset_norms = file.offset_norms
         self._entries = {name: _check_type(name, entry) for name, entry in file.tensors.items()}
 
     @property
@@ -36,7 +37,8 @@ class GgufCheckpoint(Checkpoint):
         entry = self._entries[name]
         data = self._row_bytes(name, first, count)
         if entry.dtype in FLOATS:
-            return data.view(FLOATS[entry.dtype].block).reshape(count, *entry.shape[1:])
+            rows = data.view(FLOATS[entry.dtype].block).reshape(count, *entry.shape[1:])
+            return rows.astype(np.float32) + 1 if name in self._offset_norms else rows
         data = data.reshape(count, *entry.shape[1:-1], -1)
         if stored and entry.dtype in DType.__members__:
             return data.view(DType[entry.dtype].block)

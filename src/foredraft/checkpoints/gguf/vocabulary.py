@@ -70,6 +70,8 @@ def read_vocabulary(metadata: Json) -> GgufVocabulary:
     ends.update(*(group for group in _ENDS_OF_TURN if group[0] in templates.get("default", "")))
     if "<|return|>" in ends:  # For gpt-oss, this other token ends only one of a reply's messages.
         ends.discard("<|end|>")
+    if "<|eot|>" in ends:  # So does this one for Muse Glimmer.
+        ends.discard("<|eom|>")
     return GgufVocabulary(
         model=str(own.get("model")),
         pre_tokenizer=str(own.get("pre", "default")),
