@@ -2,10 +2,13 @@
 
 import secrets
 from collections.abc import Iterator
+from itertools import count
 
 from foredraft.server.errors import ApiError
 from foredraft.server.protocols.fields import Json
 from foredraft.server.protocols.writer import Block, BlockWriter, Reply
+
+PINGS_PER_EVENT = 24
 
 _DELTAS = {"reasoning": ("thinking_delta", "thinking"), "content": ("text_delta", "text")}
 _DELTAS["call"] = "input_json_delta", "partial_json"
@@ -14,6 +17,7 @@ _DELTAS["call"] = "input_json_delta", "partial_json"
 class MessagesWriter(BlockWriter):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
+        self._pings = count(1)
         self._envelope = {
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",
@@ -25,14 +29,21 @@ class MessagesWriter(BlockWriter):
         return self._encode([{"type": "message_start", "message": self._document()}])
 
     def keep_alive(self) -> bytes:
-        return self._encode([{"type": "ping"}])
+        """Claude Code gives up after ten minutes of nothing but pings, so now and then an event adds nothing."""
+        if next(self._pings) % PINGS_PER_EVENT:
+            return self._encode([{"type": "ping"}])
+        if self._blocks:
+            return self._encode(self._grown(len(self._blocks) - 1, self._blocks[-1], ""))
+        return self._encode([self._message_delta()])
 
     def closing(self) -> bytes:
-        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
-        return self._encode([ending, {"type": "message_stop"}])
+        return self._encode([self._message_delta(), {"type": "message_stop"}])
 
     def failure(self, error: ApiError) -> bytes:
         return self._encode([error.body])
+
+    def _message_delta(self) -> Json:
+        return {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
 
     def _document(self) -> Json:
         return self._envelope | {"content": list(map(_content, self._blocks)), "usage": self._usage()} | self._ending()
