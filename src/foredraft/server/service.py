@@ -17,7 +17,7 @@ from foredraft.server.protocols.bodies import ChatBody, CompletionBody
 from foredraft.server.protocols.fields import Json
 from foredraft.server.protocols.writer import Reply, Sample
 from foredraft.server.runner import Runner
-from foredraft.server.settings import ANY_NAME, ServerSettings
+from foredraft.server.settings import ANY_NAME, TOOLS_PER_ALLOWANCE, ServerSettings
 
 
 class Service:
@@ -101,6 +101,8 @@ class Service:
 
     def _reply(self, prompts: Prompts, scope: bytes | None) -> Reply:
         runtime, samples, group = self._runtime, list[Sample](), object()
+        tools = len(prompts.layout.functions) if prompts.layout else 0
+        seconds = self.settings.max_grammar_seconds * max(1, tools / TOOLS_PER_ALLOWANCE)
         for prompt, echo in zip(prompts.tokens, prompts.echoes, strict=True):
             requests = runtime.make_requests(
                 prompt,
@@ -109,7 +111,7 @@ class Service:
                 layout=prompts.layout,
                 scope=scope,
                 group=group,
-                grammar_seconds=self.settings.max_grammar_seconds,
+                grammar_seconds=seconds,
             )
             samples += (Sample(request=each, method=runtime.method_of(each), echo=echo) for each in requests)
         return Reply(

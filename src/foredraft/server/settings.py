@@ -13,6 +13,8 @@ MAX_NESTING = 64
 MAX_PROMPT_LOGPROBS = 1 << 18
 MAX_OPEN_BODIES = 32
 """The bodies of all open requests together may have this many times the bytes of the largest one."""
+TOOLS_PER_ALLOWANCE = 256
+"""A request with more tools than this gets more than `max_grammar_seconds`, in proportion."""
 KEEP_ALIVE_SECONDS = 5.0
 """A stream that has been silent for this long is sent an empty event."""
 STUCK_SECONDS = 60.0
