@@ -18,7 +18,7 @@ SPECIAL += [
     "<|tool_call_start|>",
     "<|tool_call_end|>",
 ]
-SPECIAL += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+SPECIAL += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|eom|>"]
 
 
 def save_model_with_markers(folder, template):
@@ -45,11 +45,11 @@ class Script:
             reply = self.replies.pop(0) if self.replies[1:] else self.replies[0]
             sampler.script = [*prompt, *(tokenizer.encode_reply(reply) if isinstance(reply, str) else reply)]
 
-        def scripted_process(sampler, logits, path, truncated=True):
+        def scripted_process(sampler, logits, path, truncated=True, **rest):
             wishes, position = np.zeros(len(logits), np.float32), sampler._position + len(path)
             wishes[tokenizer.eos_token_id] = 50
             wishes[sampler.script[position : position + 1]] = 100
-            return process(sampler, wishes, path, truncated)
+            return process(sampler, wishes, path, truncated, **rest)
 
         monkeypatch.setattr(Sampler, "__init__", scripted_start)
         monkeypatch.setattr(Sampler, "_process", scripted_process)

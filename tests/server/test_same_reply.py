@@ -15,13 +15,14 @@ from foredraft.server.protocols.completions import CompletionWriter
 from foredraft.server.protocols.messages import MessagesWriter
 from foredraft.server.protocols.responses import ResponsesBody, ResponsesWriter
 from foredraft.server.protocols.writer import Reply, Sample
-from foredraft.text.harmony import reply_parser
 from foredraft.text.markers import StopScope
-from foredraft.text.reply_formats import HARMONY_TAGS, TOOL_FORMATS, Function, ReplyLayout
+from foredraft.text.reply_formats import GEMMA_TAGS, TOOL_FORMATS, Function, ReplyLayout
+from foredraft.text.reply_parser import ReplyParser
 
 FUNCTIONS = [Function(name="get"), Function(name="get.all")]
 FRAGMENTS = ["a", "é", " ", "\n", "<", "[", "{", "}", '"', "\\", "<tool", "</thi", "[TOOL", "<|tool"]
-MARKERS = ["<think>", "</think>", *(marker for form in TOOL_FORMATS.values() for marker in form.markers)]
+MARKERS = ["<think>", "</think>", *GEMMA_TAGS, "<function=get>", "</function>", "analysis", " to=self", "call:get{}"]
+MARKERS += [marker for form in TOOL_FORMATS.values() for marker in form.markers]
 PROSE = st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join).map(str.strip)
 ANYTHING = st.lists(
     st.sampled_from([*FRAGMENTS, *MARKERS, '{"name": "get", "arguments": ', '"name": "get"}', ","])
@@ -34,7 +35,8 @@ CUTS = st.sets(st.integers(0, 300))
 
 
 def layout_of(form, thinking):
-    tags = {"tags": HARMONY_TAGS} if form == "harmony" else {}
+    own = GEMMA_TAGS if form == "gemma4" else TOOL_FORMATS[form].channels
+    tags = {"tags": own} if own else {}
     return ReplyLayout(format=TOOL_FORMATS[form], thinking=thinking, functions=FUNCTIONS, callable=FUNCTIONS, **tags)
 
 
@@ -42,7 +44,8 @@ def as_written(layout, reasoning, content, calls):
     opener, closer = ("", layout.tags.closer) if layout.thinking == "begun" else layout.tags
     parts = ["" if layout.thinking == "never" else f"{opener}\n{reasoning}\n{closer}"]
     if layout.format.channels:
-        parts.append(content and f"<|channel|>{'commentary' if calls else 'final'}<|message|>{content}<|end|>")
+        header = " to=user" if layout.format.opener else f"<|channel|>{'commentary' if calls else 'final'}"
+        parts.append(content and f"{header}<|message|>{content}{closer}")
         return "<|start|>assistant".join(filter(None, [*parts, layout.format.write(calls)]))
     gap = "\n\n" if layout.thinking == "may" else ""
     return f"{parts[0]}{gap}{content}{layout.format.write(calls) if calls else ''}"
@@ -135,7 +138,8 @@ def test_every_protocol_gives_the_reply_that_was_written(form, thinking, reasoni
         chat_parts(whole["choices"][0]["message"]),
         [part for each in events for part in chat_parts(each["choices"][0]["delta"])],
     ]
-    whole, events = write(lambda reply: ResponsesWriter(ResponsesBody(input="a"), reply), layout, pieces)
+    body = ResponsesBody(input="a", tools=[{"type": "function", "name": each.name} for each in FUNCTIONS])
+    whole, events = write(lambda reply: ResponsesWriter(body, reply), layout, pieces)
     views += [
         [part for item in each["output"] for part in response_parts(item)] for each in (whole, events[-1]["response"])
     ]
@@ -156,7 +160,7 @@ def test_every_protocol_gives_the_reply_that_was_written(form, thinking, reasoni
 @given(st.sampled_from(list(TOOL_FORMATS)), st.sampled_from(["never", "may", "begun"]), ANYTHING, CUTS)
 def test_any_text_at_all_parses_alike_in_any_pieces(form, thinking, text, cuts):
     def parse(pieces):
-        parser = reply_parser(layout_of(form, thinking))
+        parser = ReplyParser(layout_of(form, thinking))
         parts = [*(part for piece in pieces for part in parser.feed(piece)), *parser.finish()]
         return [(kind, each) for kind, more in parts for each in ([more] if kind == "call" else more)]
 

@@ -52,14 +52,18 @@ def layout(form="hermes", **fields):
         ),
         (layout(must_call=True), [CALL, f"{TIME}\n{CALL}"], ["", "No.", f"So {CALL}"]),
         (layout(must_call=True, callable=FUNCTIONS[1:], parallel_calls=False), [TIME], [CALL, f"{TIME}\n{TIME}"]),
-        (layout(callable=[]), ["No."], [CALL, f"So {CALL}"]),
-        (layout(thinking="may"), ["No.", THOUGHT + "No.", THOUGHT + CALL, f"{THOUGHT}So {CALL}"], ["<think>Hm"]),
+        (layout(callable=[]), ["No.", "No `<tool_call>`."], [CALL, f"So {CALL}", "<tool_call>", "So.\n<tool_call>"]),
+        (
+            layout(thinking="may"),
+            ["No.", THOUGHT + "No.", THOUGHT + CALL, f"{THOUGHT}So {CALL}"],
+            [f"<think>{CALL.replace('weather', 'other')}"],
+        ),
         (
             layout(thinking="may", must_call=True),
             [CALL, THOUGHT + CALL, THOUGHT[:-1] + CALL],
             [THOUGHT, THOUGHT + "No."],
         ),
-        (layout(thinking="begun", must_call=True), [THOUGHT[7:] + CALL], [CALL, "Hm"]),
+        (layout(thinking="begun", must_call=True), [THOUGHT[7:] + CALL, CALL], ["Hm", "Hm</think>"]),
         (layout("llama3"), [LLAMA_CALL, '{"name": "Bob"}', f"So {LLAMA_CALL}"], [LLAMA_CALL.replace("Oslo", "Rome")]),
         (layout("llama3", must_call=True), [LLAMA_CALL], ["No.", LLAMA_CALL * 2]),
         (layout("granite"), ["No.", GRANITE_CALL, f"So {GRANITE_CALLS}"], [GRANITE_CALL[:-1], GRANITE_CALL * 2]),
@@ -107,7 +111,7 @@ def test_a_structure_binds_from_the_end_of_the_reasoning(fits, structure):
         (layout(thinking="may"), "<think>a</think>\n</think>\nb", [("reasoning", "a"), ("content", "b")]),
         (layout(thinking="may"), "<thin", [("content", "<thin")]),
         (layout(thinking="may"), "A <think>b</think>", [("content", "A <think>b</think>")]),
-        (layout(thinking="begun"), f"\nHm {TIME}</think>{TIME}", [("reasoning", f"Hm {TIME}"), ("time", "{}")]),
+        (layout(thinking="begun"), f"\nHm {TIME}</think>{TIME}", [("reasoning", "Hm"), *[("time", "{}")] * 2]),
         (layout(thinking="begun"), "Cut </thi", [("reasoning", "Cut </thi")]),
         (layout("granite"), f"So{GRANITE_CALLS}", [("content", "So"), ("weather", AWKWARD), ("time", "{}")]),
         (layout("llama3"), LLAMA_CALL, [("weather", OSLO)]),
@@ -163,20 +167,15 @@ def test_calls_and_reasoning_reach_the_client_streamed_or_not(thinker, seed):
     assert choice.speculation["tokens_per_step"] > 2
 
 
-def test_a_named_tool_is_called_once_and_auto_may_call(thinker):
+def test_a_named_tool_is_called_once_and_none_forbids_a_call(thinker):
     named = thinker.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "time"}}, extra=NO_THOUGHT)
     assert [call.function.name for call in named.choices[0].message.tool_calls] == ["time"]
-    eager = {
-        "tools": TOOLS,
-        "logit_bias": BRIEF | {str(VOCAB_SIZE + 2): 100},
-        "max_tokens": 90,
-        "extra": NO_THOUGHT,
-        "seed": 0,
-    }
-    assert len(thinker.chat(**eager, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
-    unable = thinker.chat(**eager, tool_choice="none").choices[0].message
+    eager = {"tools": TOOLS, "logit_bias": BRIEF | {str(VOCAB_SIZE + 2): 100}, "max_tokens": 90, "extra": NO_THOUGHT}
+    single = thinker.chat(**eager, tool_choice="required", parallel_tool_calls=False, seed=0)
+    assert len(single.choices[0].message.tool_calls) == 1
+    unable = thinker.chat(**eager, tool_choice="none", seed=0).choices[0].message
     assert unable.tool_calls is None
-    assert "<tool_call>" not in unable.content
+    assert not unable.content.startswith("<tool_call>")
 
 
 def test_a_schema_waits_for_the_reasoning(thinker):

@@ -1,51 +1,82 @@
 """Tool calls that are not JSON, and their translation to and from JSON.
 
     xml      <function=weather> <parameter=city> Oslo </parameter> </function>, with each on a line of its own
+    atem     <atem:invoke name="weather"> <atem:parameter name="city">Oslo</atem:parameter> </atem:invoke>
     gemma    call:weather{city:<|"|>Oslo<|"|>}
     python   [weather(city='Oslo'), time()]
 
-Reading goes token by token, so that numbers reach the client as the model wrote them.
+Reading goes token by token, so that numbers reach the client as the model wrote them. The first three have no escapes,
+so a closing tag or quote ends a value only if what follows it can follow a value.
 """
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-Syntax = Literal["json", "xml", "gemma", "python"]
+from foredraft.text.argument_types import Allowed, allowed_values
+
+Syntax = Literal["json", "xml", "atem", "gemma", "python"]
 Schemas = Mapping[str, Mapping[str, Any] | None]
 """The schema of each function's arguments, by the function's name."""
+Call = tuple[str, str]
+"""A function's name, and its arguments as JSON."""
 
+GAP = r"[ \t\r\n]{0,8}"
 GEMMA_QUOTE = '<|"|>'
-GEMMA_KEY = r"[^\s:,{}\[\]<][^:,{}\[\]<]*"
-PYTHON_KEY = r"[A-Za-z_][A-Za-z0-9_-]*"
-XML_KEY = r"[^>\n]+"
+AFTER_GEMMA_STRING = r"\s*[,:}\]]"
+GEMMA_KEY = r"[^\s:,{}\[\]<](?:[^:,{}\[\]<]*[^\s:,{}\[\]<])?"
+PYTHON_KEY = r"[^\s=,<'\x22(){}\[\]](?:[^=,<'\x22(){}\[\]]*[^\s=,<'\x22(){}\[\]])?"
+XML_KEY = r"[^\x22>\n]+"
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
+
+class XmlTags(NamedTuple):
+    """`function` and `parameter` are each followed by a name and `name_end`."""
+
+    function: str
+    parameter: str
+    name_end: str
+    parameter_end: str
+    function_end: str
+    padding: str
+    """What may stand on either side of a value, and is no part of it."""
+
+    @property
+    def after_value(self) -> str:
+        return f"{GAP}(?:{re.escape(self.parameter)}|{re.escape(self.function_end)})"
+
+
+XML_TAGS: dict[Syntax, XmlTags] = {
+    "xml": XmlTags("<function=", "<parameter=", ">", "</parameter>", "</function>", "\n"),
+    "atem": XmlTags('<atem:invoke name="', '<atem:parameter name="', '">', "</atem:parameter>", "</atem:invoke>", ""),
+}
+
 _LITERAL = "(?P<literal>True|False|None)"
-_GEMMA_TOKENS = re.compile(
-    rf"(?s){re.escape(GEMMA_QUOTE)}(?P<text>.*?){re.escape(GEMMA_QUOTE)}|(?<=[{{,])\s*(?P<key>{GEMMA_KEY}):|{_LITERAL}"
-)
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
+_JSON_TOKENS = re.compile(f"(?s){_JSON_STRING}?|{_LITERAL}")
+_GEMMA_STRING = f"{re.escape(GEMMA_QUOTE)}(?P<text>.*?){re.escape(GEMMA_QUOTE)}(?={AFTER_GEMMA_STRING})"
+_GEMMA_CALL = re.compile(rf"(?s)\s*call:([^{{]+)(\{{(?:(?>{_GEMMA_STRING})|[^<])*+)(?=<tool_call\|>)")
+_GEMMA_TOKENS = re.compile(rf"(?s){_GEMMA_STRING}|(?<=[{{,])\s*(?P<key>{GEMMA_KEY})\s*:|{_LITERAL}")
+_PYTHON_STRING = rf"'(?:[^'\\]|\\.)*+'|{_JSON_STRING}"
+_PYTHON_CALLS = re.compile(rf"""(?s)(?:{_PYTHON_STRING}|[^<'"])*+(?=<)""")
 _PYTHON_TOKENS = re.compile(
-    rf"""(?s)(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<![\w.:-])(?P<name>[\w.:-]++)\(|(?P<end>\))"""
-    rf"|(?<![\w-])(?P<key>(?>{PYTHON_KEY}))\s*=|{_LITERAL}|[^\w'\"]|\w+"
+    rf"(?s)(?P<text>{_PYTHON_STRING})|(?<![\w.:-])(?P<name>[\w.:-]++)\(|(?P<end>\))"
+    rf"|(?<=[(,])\s*(?P<key>{PYTHON_KEY})\s*=|{_LITERAL}|[^\w'\"]|\w+"
 )
-_ESCAPE = re.compile(r"(?s)\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
+_ESCAPE = re.compile(r"(?s)\\(U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "'": "'", '"': '"'}
-_XML_PARAMETER = re.compile(rf"(?s)<parameter=({XML_KEY})>\n?(.*?)\n?</parameter>")
-_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
-def read_calls(syntax: Syntax, text: str, schemas: Schemas) -> Iterator[tuple[str, str]]:
-    """Yield the name and the arguments, as JSON, of each call in the text between an opener and its closer."""
+def read_calls(syntax: Syntax, text: str, schemas: Schemas) -> tuple[list[Call], int] | None:
+    """Return the calls at the start of a text that follows an opener, and their end. None if they have not ended."""
+    if tags := XML_TAGS.get(syntax):
+        return _read_xml(tags, text, schemas)
     if syntax == "python":
-        yield from _read_python(text)
-    elif syntax == "gemma" and (found := re.fullmatch(r"(?s)\s*call:([^{]+)(\{.*\})\s*", text)):
-        yield found[1], _GEMMA_TOKENS.sub(_gemma_token, found[2])
-    elif syntax == "xml" and (found := re.match(r"\s*<function=([^>\n]+)>", text)):
-        schema = schemas.get(found[1]) or {}
-        members = (f"{_json(key)}: {_xml_value(value, key, schema)}" for key, value in _XML_PARAMETER.findall(text))
-        yield found[1], "{" + ", ".join(members) + "}"
+        found = _PYTHON_CALLS.match(text)
+        return found and (list(_read_python(found[0])), found.end())
+    found = _GEMMA_CALL.match(text)
+    return found and ([(found[1], _GEMMA_TOKENS.sub(_gemma_token, found[2].rstrip()))], found.end())
 
 
 def write_calls(syntax: Syntax, calls: Sequence[tuple[str, object]]) -> list[str]:
@@ -53,8 +84,8 @@ def write_calls(syntax: Syntax, calls: Sequence[tuple[str, object]]) -> list[str
     named = [(name, arguments if isinstance(arguments, dict) else {}) for name, arguments in calls]
     if syntax == "gemma":
         return [f"call:{name}{_gemma(arguments)}" for name, arguments in named]
-    if syntax == "xml":
-        return [f"\n<function={name}>\n{''.join(map(_xml, own.items()))}</function>\n" for name, own in named]
+    if tags := XML_TAGS.get(syntax):
+        return [_xml(tags, name, arguments) for name, arguments in named]
     listed = (f"{name}({', '.join(f'{key}={_python(each)}' for key, each in own.items())})" for name, own in named)
     return [f"[{', '.join(listed)}]"]
 
@@ -63,9 +94,12 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _xml(member: tuple[str, object]) -> str:
-    key, value = member
-    return f"<parameter={key}>\n{value if isinstance(value, str) else _json(value)}\n</parameter>\n"
+def _xml(tags: XmlTags, name: str, arguments: Mapping[str, object]) -> str:
+    lines = [tags.function + name + tags.name_end]
+    for key, value in arguments.items():
+        text = value if isinstance(value, str) else _json(value)
+        lines.append(tags.padding.join([tags.parameter + key + tags.name_end, text, tags.parameter_end]))
+    return "\n".join(["", *lines, tags.function_end, ""])
 
 
 def _python(value: object) -> str:
@@ -74,7 +108,8 @@ def _python(value: object) -> str:
 
 def _gemma(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_gemma(each)}" for key, each in value.items()) + "}"
+        keys = (key if re.fullmatch(GEMMA_KEY, key) else _gemma(key) for key in map(str, value))
+        return "{" + ",".join(f"{key}:{_gemma(each)}" for key, each in zip(keys, value.values(), strict=True)) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_gemma, value)) + "]"
     return f"{GEMMA_QUOTE}{value}{GEMMA_QUOTE}" if isinstance(value, str) else _json(value)
@@ -82,11 +117,11 @@ def _gemma(value: object) -> str:
 
 def _gemma_token(found: re.Match[str]) -> str:
     if found["key"]:
-        return f"{_json(found['key'].rstrip())}:"
+        return f"{_json(found['key'])}:"
     return PYTHON_LITERALS[found["literal"]] if found["literal"] else _json(found["text"])
 
 
-def _read_python(text: str) -> Iterator[tuple[str, str]]:
+def _read_python(text: str) -> Iterator[Call]:
     name, pieces = "", list[str]()
     for found in _PYTHON_TOKENS.finditer(text):
         if found["name"]:
@@ -106,39 +141,30 @@ def _unescaped(text: str) -> str:
     return plain.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _xml_value(text: str, key: str, schema: Mapping[str, Any]) -> str:
-    """Nothing marks a string in this syntax, so the text is JSON only if that gives a type that the schema allows."""
-    as_json = PYTHON_LITERALS.get(text.strip(), text.strip())
+def _read_xml(tags: XmlTags, text: str, schemas: Schemas) -> tuple[list[Call], int] | None:
+    function, parameter, name_end, parameter_end, function_end, padding = map(re.escape, tags)
+    if not (head := re.match(rf"\s*(?:{function})?({XML_KEY}){name_end}", text)):
+        return None
+    name, at, members = head[1], head.end(), []
+    while key := re.compile(rf"\s*{parameter}([^\n]+?){name_end}(?:{padding})?").match(text, at):
+        allowed = allowed_values(schemas.get(name) or {}, key[1])
+        is_json = text.startswith(("[", "{"), key.end()) and not allowed.has_strings
+        body = f'(?:{_JSON_STRING}|[^"<])*+' if is_json else ".*?"
+        ending = f"(?:{padding})?{parameter_end}(?={tags.after_value})"
+        if not (value := re.compile(f"(?s)({body}){ending}").match(text, key.end())):
+            return None
+        members.append(f"{_json(key[1])}: {_xml_value(value[1], allowed)}")
+        at = value.end()
+    end = re.compile(rf"\s*{function_end}").match(text, at)
+    return end and ([(name, "{" + ", ".join(members) + "}")], end.end())
+
+
+def _xml_value(text: str, allowed: Allowed) -> str:
+    """Nothing marks a string in this syntax, so a text that may be one is JSON only if that gives an allowed type."""
+    as_json = _JSON_TOKENS.sub(lambda found: PYTHON_LITERALS.get(found[0], found[0]), text.strip())
     try:
-        kind = _TYPES.get(type(json.loads(as_json, parse_constant=str)), "null")
+        value = json.loads(as_json, parse_constant=int)  # JSON has no NaN or Infinity, and `int` refuses them.
     except (ValueError, RecursionError):
         return _json(text)
-    owners = (each.get("properties") for each in _alternatives(schema, schema))
-    declared = [each[key] for each in owners if isinstance(each, dict) and key in each]
-    allowed = {name for each in _alternatives(declared, schema) for name in _types(each)}
-    return _json(text) if kind == "string" or ("string" in allowed and kind not in allowed) else as_json
-
-
-def _alternatives(start: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The schemas in `start`, and all that they combine or refer to."""
-    pending, followed = [start], set()
-    while pending:
-        if isinstance(schema := pending.pop(), list):
-            pending += schema
-        elif isinstance(schema, Mapping):
-            yield schema
-            pending += (schema.get(keyword) for keyword in ("anyOf", "oneOf", "allOf"))
-            if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
-                followed.add(reference)
-                target: object = root
-                for step in reference.split("/")[1:]:
-                    target = target.get(step) if isinstance(target, Mapping) else None
-                pending.append(target)
-
-
-def _types(schema: Mapping[str, Any]) -> Iterator[str]:
-    named, values = schema.get("type", []), [schema["const"]] if "const" in schema else schema.get("enum")
-    for name in named if isinstance(named, list) else [named]:
-        yield {"str": "string", "integer": "number", "int": "number", "float": "number"}.get(str(name), str(name))
-    yield from (_TYPES.get(type(value), "null") for value in values) if isinstance(values, list) else ()
-    yield from ["null"] if schema.get("nullable") else ()
+    is_other = text == text.strip() and not isinstance(value, str) and allowed.has(value) and not allowed.lists(text)
+    return as_json if is_other or not allowed.has_strings else _json(text)

@@ -1,12 +1,11 @@
 """Finds markers and stop strings in a text that is still growing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from foredraft.text.reply_formats import ReplyLayout, Tags
-
-# Beside reasoning, stop strings spare the header of gpt-oss's answer, and its calls.
-_HARMONY_PARTS = (Tags("<|channel|>final", "<|message|>"), Tags("<|channel|>commentary", ""), Tags("to=functions.", ""))
+from foredraft.text.reply_formats import ReplyLayout
+from foredraft.text.sections import Section, Sections, Step
 
 
 def safe_length(text: str, markers: Sequence[str]) -> int:
@@ -21,65 +20,42 @@ def safe_length(text: str, markers: Sequence[str]) -> int:
 
 
 class StopScope(NamedTuple):
-    """Where a reply stands among its parts. Stop strings end its answer, and not its reasoning or a tool call."""
+    """Where a reply stands among its sections. Stop strings end its answer, and not its reasoning or a tool call."""
 
-    leading: tuple[Tags, ...] = ()
-    """The parts that can only come before the answer."""
-    anywhere: tuple[Tags, ...] = ()
-    closer: str | None = None
-    """The marker that ends the current part, or None in the answer."""
-    answering: bool = True
-    """False until it is clear that the answer has begun. White space before that belongs to no part."""
+    sections: Sections | None = None
+    """None if the whole reply is an answer."""
+    section: Section = "answer"
 
     @classmethod
     def of(cls, layout: ReplyLayout, stop: Sequence[str]) -> "StopScope":
-        """A stop string that holds a part's own marker is meant for that part, so the part is then not exempt."""
+        """A stop string that holds a section's own marker is meant for that section, which is then not exempt."""
 
-        def exempt(tags: Tags) -> tuple[Tags, ...]:
-            return () if any(tag and tag in text for tag in tags for text in stop) else (tags,)
+        def is_named(*markers: str) -> bool:
+            return not layout.format.channels and any(each and each in text for each in markers for text in stop)
 
-        if layout.format.channels:
-            thought = Tags(layout.tags.opener, "<|end|><|start|>assistant")
-            closer = thought.closer if layout.thinking == "begun" else None
-            return cls((thought, *_HARMONY_PARTS), (), closer, answering=bool(layout.written))
-        reasoning = exempt(layout.tags) if layout.thinking != "never" else ()
-        calls = exempt(Tags(layout.format.opener or "{", layout.format.closer)) if layout.callable else ()
-        closer = layout.tags.closer if reasoning and layout.thinking == "begun" else None
-        leading = (reasoning if layout.thinking == "may" else ()) + calls
-        return cls(leading, calls if layout.format.opener else (), closer, answering=not (leading or closer))
+        if is_named(*layout.tags or ()):
+            layout = replace(layout, tags=None, thinking="never")
+        has_calls = bool(layout.callable) and not is_named(layout.format.opener or "{", layout.format.closer)
+        sections = Sections(layout, has_calls=has_calls)
+        is_answering = layout.written or not (layout.tags or has_calls)
+        return cls(sections, "answer" if is_answering and layout.thinking != "begun" else sections.first)
 
     def read(self, text: str, stop: Sequence[str], too_early: int) -> tuple["StopScope", int, str | None]:
         """Read as much of the text as is certain. A stop string within its first `too_early` characters is ignored.
 
         Returns the scope after it, its length, and the stop string that follows it if there is one.
         """
-        scope, done = self, 0
+        section, done = self.section, 0
         while True:
             rest = text[done:]
-            if scope.closer is not None:
-                if not scope.closer or scope.closer not in rest:
-                    return scope, done + safe_length(rest, [scope.closer] if scope.closer else []), None
-                done += rest.index(scope.closer) + len(scope.closer)
-                scope = scope._replace(closer=None, answering=False)
-            elif not scope.answering:
-                done, rest = len(text) - len(rest.lstrip()), rest.lstrip()
-                if part := next((tags for tags in scope.leading if rest.startswith(tags.opener)), None):
-                    scope, done = scope._entering(part), done + len(part.opener)
-                elif not rest or any(tags.opener.startswith(rest) for tags in scope.leading):
-                    return scope, done, None
-                else:
-                    scope = scope._replace(answering=True, leading=scope.anywhere)
-            else:
-                parts = {tags.opener: tags for tags in scope.anywhere}
+            step = self.sections.read(section, rest) if self.sections else Step(len(rest), len(rest), section)
+            if section == "answer":
                 starts = [(rest.find(each, max(0, too_early - done - len(each) + 1)), each) for each in stop]
-                starts += [(rest.find(opener), opener) for opener in parts]
-                if not (found := [(start, marker) for start, marker in starts if start >= 0]):
-                    return scope, done + safe_length(rest, [*parts, *stop]), None
-                start, marker = min(found)
-                if marker not in parts:
-                    return scope, done + start, marker
-                scope, done = scope._entering(parts[marker]), done + start + len(marker)
-
-    def _entering(self, part: Tags) -> "StopScope":
-        leading = tuple(tags for tags in self.leading if tags != part or tags in self.anywhere)
-        return self._replace(closer=part.closer, leading=leading)
+                if found := [(start, each) for start, each in starts if 0 <= start < step.length]:
+                    start, first = min(found)
+                    return StopScope(self.sections, section), done + start, first
+            if step.section == section and step.end == step.length:
+                length = min(step.length, safe_length(rest, stop)) if section == "answer" else step.length
+                return StopScope(self.sections, section), done + length, None
+            # White space between a marker and the answer belongs to no section.
+            section, done = step.section, done + (step.end or len(rest) - len(rest.lstrip()))

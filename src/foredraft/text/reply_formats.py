@@ -10,24 +10,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from foredraft.text.call_syntax import GEMMA_QUOTE, Syntax, write_calls
+from foredraft.text.call_syntax import GAP, GEMMA_QUOTE, XML_TAGS, Syntax, write_calls
 
 SPACE = r"[ \t]{0,2}(?:\r?\n[ \t]{0,40})?"
 """The white space that JSON may have between two of its parts. It is bounded, or a small model could write no more."""
 CALL_ID = "[A-Za-z0-9_-]{0,64}"
 
 Thinking = Literal["never", "may", "begun"]
-"""Whether a reply has reasoning: it cannot, it may open with a tag, or the prompt has opened the reasoning already."""
+"""Whether a reply has reasoning: the prompt has turned it off, it may open with a tag, or the prompt has opened it."""
 
 
 class Tags(NamedTuple):
-    """The markers around a part of a reply. With an empty closer, the part lasts to the reply's end."""
+    """The markers around a part of a reply."""
 
     opener: str
     closer: str
 
 
 GEMMA_TAGS, HARMONY_TAGS = Tags("<|channel>thought", "<channel|>"), Tags("<|channel|>analysis<|message|>", "<|end|>")
+GLIMMER_TAGS = Tags(" to=self<|message|>", "<|eom|>")
 REASONING_TAGS = (Tags("<think>", "</think>"), Tags("[THINK]", "[/THINK]"), GEMMA_TAGS)
 AS_THINK_TAGS = {
     GEMMA_TAGS: {"<|channel>thought": "<think>", "<channel|>": "</think>\n\n"},
@@ -36,9 +37,16 @@ AS_THINK_TAGS = {
         "<|end|><|start|>assistant<|channel|>final<|message|>": "\n</think>\n\n",
         "<|channel|>final<|message|>": "",
     },
+    GLIMMER_TAGS: {
+        " to=self<|message|>": "<think>\n",
+        "<|eom|><|start|>assistant to=user<|message|>": "\n</think>\n\n",
+        "<|eom|><|start|>assistant<|message|>": "\n</think>\n\n",
+        " to=user<|message|>": "",
+    },
 }
 """For a reply that is not parsed, what is shown in place of markers that mix special tokens with ordinary words."""
-_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+NEXT_MESSAGE = "<|start|>assistant"
+_HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -52,6 +60,7 @@ def _key(pattern: str) -> str:
 
 # A call's own members are at most two levels deep. More room would only let a weak model waste a forced call's tokens.
 _BREAK = r" {0,2}(?:\r?\n(?: {0,16}|\t{1,2}))?"
+_LEAD = f"(?:{GAP}|{_BREAK})"
 _COMMA = f" ?,{_BREAK}"
 _EXTRA = f'(?:{_key("type")}"function"|{_key("id")}"{CALL_ID}")'  # Models add these members, which say nothing.
 _EXTRAS_BEFORE, _EXTRAS_AFTER = f"(?:{_EXTRA}{_COMMA}){{0,2}}", f"(?:{_COMMA}{_EXTRA}){{0,2}}"
@@ -68,8 +77,8 @@ class ToolFormat:
     closer: str = ""
     syntax: Syntax = "json"
     """How the text between the two is written."""
-    channels: bool = False
-    """True for harmony, in which reasoning, the answer and a call are each a message with a header."""
+    channels: Tags | None = None
+    """If reasoning, the answer and a call are each a message with a header, the markers around one of reasoning."""
     listed: bool = False
     """True if all the calls share one opener, and form a JSON list."""
     name_end: str = ""
@@ -84,8 +93,26 @@ class ToolFormat:
 
     @property
     def markers(self) -> list[str]:
-        own = _HARMONY_MARKERS if self.channels else (GEMMA_QUOTE,) if self.syntax == "gemma" else ()
+        own = (*_HEADER_MARKERS, self.channels.closer) if self.channels else (GEMMA_QUOTE,) * (self.syntax == "gemma")
         return [marker for marker in (self.opener, self.closer, self.id_start, self.name_end, *own) if marker]
+
+    def call_signs(self, names: Sequence[str]) -> dict[str, str]:
+        """For each marker that can start a call, return the pattern of what follows it when it does.
+
+        Some patterns take in a call that begins wrongly, which the grammar then corrects. Qwen may leave out its
+        opener, so the element of a known function starts a call too.
+        """
+        if not self.opener:
+            return {}
+        known = any_of(names) if names else "[A-Za-z0-9_.-]{1,64}"
+        if tags := XML_TAGS.get(self.syntax):
+            sign = GAP + any_of([tags.function, "{"])
+            return {self.opener: sign, tags.function: known + re.escape(tags.name_end)}
+        if self.syntax != "json":
+            return {self.opener: f"{GAP}call:" if self.syntax == "gemma" else rf"{GAP}(?:\[|{known}\()"}
+        if self.name_end:
+            return {self.opener: rf"[A-Za-z0-9_]|{GAP}{known}\["}
+        return {self.opener: rf"{GAP}[\[{{]" if self.listed else rf"{_LEAD}\{{{_BREAK}[\x22']"}
 
     def head(self, name: str | None, *, extras: bool = True) -> str:
         """Return the pattern of a call up to its arguments. `name` is a pattern, or None if it follows them.
@@ -93,10 +120,10 @@ class ToolFormat:
         `extras` allows a `type` and an `id` among the members of the call.
         """
         if self.name_end:
-            return f"{name}(?:{re.escape(self.id_start)}{CALL_ID})?{re.escape(self.name_end)}"
+            return f"{GAP}{name}(?:{re.escape(self.id_start)}{CALL_ID})?{re.escape(self.name_end)}"
         before, after = (_EXTRAS_BEFORE, _EXTRAS_AFTER) if extras else ("", "")
         named = f'{_key("name")}"{name}"{after}{_COMMA}' if name else ""
-        return rf"{_BREAK}\{{{_BREAK}{before}{named}{_key('(?:arguments|parameters)')}{_BREAK}"
+        return rf"{_LEAD}\{{{_BREAK}{before}{named}{_key('(?:arguments|parameters)')}{_BREAK}"
 
     def tail(self, name: str | None = None, *, extras: bool = True) -> str:
         """Return the pattern of a call after its arguments, with the pattern `name` if `head` had none."""
@@ -109,8 +136,11 @@ class ToolFormat:
     def write(self, calls: Sequence[tuple[str, object]]) -> str:
         """Write calls, each given as a function's name and its arguments, as the model would."""
         if self.syntax != "json":
-            bodies = write_calls(self.syntax, calls)
-            return ("\n" if self.syntax == "xml" else "").join(self.opener + body + self.closer for body in bodies)
+            blocks = [self.opener + body + self.closer for body in write_calls(self.syntax, calls)]
+            if self.channels:
+                messages = (f" to={name}<|message|>{block}" for (name, _), block in zip(calls, blocks, strict=True))
+                return (self.channels.closer + NEXT_MESSAGE).join(messages)
+            return ("\n" if self.syntax == "xml" else "").join(blocks)
         if self.channels:
             header = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
             return "".join(header.format(name) + _json(arguments) for name, arguments in calls[:1])
@@ -123,7 +153,14 @@ class ToolFormat:
 
 
 TOOL_FORMATS = {
-    "harmony": ToolFormat(signature=r"<\|channel\|>analysis", channels=True),
+    "harmony": ToolFormat(signature=r"<\|channel\|>analysis", channels=HARMONY_TAGS),
+    "muse-glimmer": ToolFormat(
+        signature="<atem:invoke ",
+        opener="<atem:function_calls>",
+        closer="</atem:function_calls>",
+        syntax="atem",
+        channels=GLIMMER_TAGS,
+    ),
     "gemma4": ToolFormat(signature=r"<\|tool_call>", opener="<|tool_call>", closer="<tool_call|>", syntax="gemma"),
     "qwen-xml": ToolFormat(
         signature="(?s)<function=.{0,200}<parameter=", opener="<tool_call>", closer="</tool_call>", syntax="xml"
@@ -171,8 +208,8 @@ class ReplyLayout:
     """What one chat reply may hold: reasoning, and then an answer or tool calls."""
 
     thinking: Thinking = "never"
-    tags: Tags = REASONING_TAGS[0]
-    """The markers around the reasoning."""
+    tags: Tags | None = REASONING_TAGS[0]
+    """The markers around the reasoning, or None if the model has none. It may reason although that is turned off."""
     format: ToolFormat
     functions: Sequence[Function] = ()
     """The functions that the prompt lists."""
@@ -185,8 +222,8 @@ class ReplyLayout:
 
     def markers(self) -> list[str]:
         """Return the texts that the parser must see, even if the tokenizer holds them as special tokens."""
-        of_format = self.format.markers if self.callable or self.format.channels else ()
-        return [*(self.tags if self.thinking != "never" else ()), *of_format]
+        of_format = self.format.markers if self.functions or self.format.channels else ()
+        return [*(self.tags or ()), *of_format]
 
 
 def _json(value: object) -> str:

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from foredraft.text.call_syntax import read_calls
-from foredraft.text.markers import safe_length
-from foredraft.text.reply_formats import ReplyLayout, any_of
+from foredraft.text.call_syntax import XML_TAGS, read_calls
+from foredraft.text.reply_formats import GEMMA_TAGS, ReplyLayout
+from foredraft.text.sections import Sections
 
 _JSON_MARKS = re.compile(r'[{}"\\]')
-_LONGEST_HEAD = 2048  # No match of `ToolFormat.head` is longer than this.
 
 
 class Part(NamedTuple):
@@ -22,34 +21,35 @@ class ReplyParser:
     """A state machine. Each state is a method that consumes what it can of the text and may name the next state.
 
     Text is held back while it may become a marker. White space beside reasoning or a call is dropped. The reply's
-    grammar has made sure that a well-formed call follows each opener.
+    grammar has made sure that each call that begins is well formed.
     """
 
     def __init__(self, layout: ReplyLayout) -> None:
         self._form, self._tags = layout.format, layout.tags
-        self._openers = [self._form.opener] if layout.callable and self._form.opener else []
-        self._may_start_with_call = bool(layout.callable) and not self._form.opener
-        self._names = {function.name: function.parameters for function in layout.callable}
-        self._state = {"never": self._start, "may": self._opening, "begun": self._reasoning}[layout.thinking]
+        self._schemas = {function.name: function.parameters for function in layout.callable}
+        self._sections = Sections(layout, has_calls=bool(layout.callable))
+        self._section = self._sections.first
+        self._state = self._text
         self._held = ""
-        self._fresh = True  # None of the current reasoning or content has been returned yet.
-        self._after_marker = layout.thinking == "begun"
+        self._is_whole = False
+        self._after_marker = layout.thinking == "begun"  # No text has been returned since a marker.
         self._depth, self._in_string = 0, False
         self._unnamed: list[str] | None = None  # These are the arguments of a call whose name is yet to come.
         self._body: list[str] = []  # This is the text so far of a call that is not JSON.
+        self._unread = 0  # How many more characters it must gain before it is read again.
 
     def feed(self, text: str) -> Iterator[Part]:
         """Add more of the reply, and yield the parts that are now certain."""
         self._held += text
-        state = None
-        while state != self._state:
-            state = self._state
-            yield from (part for part in state() if part.text)
+        before = None
+        while (now := (self._state, self._section, len(self._held))) != before:
+            before = now
+            yield from (part for part in self._state() if part.text)
 
     def resume(self, text: str) -> list[Part]:
         """Read the start of the reply, which the caller has written. Return the parts of any call that it began."""
         parts = [part for part in self.feed(text) if part.kind in ("call", "arguments")]
-        if self._state in (self._start, self._content) and not self._held.strip():
+        if self._state == self._text and not self._held.strip():
             self._held = ""
         starts = [index for index, part in enumerate(parts) if part.kind == "call"]
         is_open = self._state in (self._arguments, self._tail) and self._unnamed is None
@@ -57,64 +57,55 @@ class ReplyParser:
 
     def finish(self) -> Iterator[Part]:
         """At the end of the reply, yield the held text that did not become a marker after all."""
-        rest = self._held.lstrip() if self._fresh and self._after_marker else self._held
-        if self._state == self._reasoning and rest.strip():
-            yield Part("reasoning", rest.rstrip())
-        elif self._state in (self._opening, self._reasoned, self._start, self._content) and rest:
-            yield Part("content", rest)
+        self._is_whole = True
+        yield from self.feed("")
 
-    def _opening(self) -> Iterable[Part]:
-        start, opener = self._held.lstrip(), self._tags.opener
-        if start.startswith(opener):
-            self._held, self._state, self._after_marker = start[len(opener) :], self._reasoning, True
-        elif not opener.startswith(start):
-            self._state = self._start
-        return ()
+    def _text(self) -> Iterable[Part]:
+        """Read reasoning or content up to the next boundary."""
+        section, step = self._section, self._sections.read(self._section, self._held)
+        if self._is_whole and step == (step.length, step.length, section, ""):  # No marker can be completed now.
+            if self._is_leftover(self._held[step.end :].strip()):
+                self._held = self._held[: step.end]
+            step = self._sections.read(section, self._held, is_whole=True)
+        text, end = self._held[: step.length], step.end
+        has_marker = end > step.length or step.section == "call"
+        keeps_space = section == "answer" and (self._is_whole or not self._sections.can_end(section))
+        if has_marker or not keeps_space:
+            text = text.rstrip()
+            end = end if has_marker else len(text)
+        text = text.lstrip() if self._after_marker else text
+        self._held, self._section = self._held[end:], step.section
+        self._after_marker = has_marker or (self._after_marker and not text)
+        if step.section == "call":
+            self._section = "called"
+            self._state = self._arguments if step.function else self._head
+            self._state = self._state if self._form.syntax == "json" else self._translated
+        return [Part("reasoning" if section == "reasoning" else "content", text), Part("call", step.function)]
 
-    def _reasoning(self) -> Iterable[Part]:
-        text, found = self._take_until([self._tags.closer])
-        if found:
-            self._state = self._reasoned
-        return [Part("reasoning", text)]
-
-    def _reasoned(self) -> Iterable[Part]:
-        """Drop any further closers. After a tool's result, SmolLM3 often closes its reasoning twice."""
-        start, closer = self._held.lstrip(), self._tags.closer
-        while start.startswith(closer):
-            start = start.removeprefix(closer).lstrip()
-        self._held = start
-        if not closer.startswith(start):
-            self._state = self._start
-        return ()
-
-    def _start(self) -> Iterable[Part]:
-        """In a format without an opener, wait until it is clear whether the reply starts with a call."""
-        start = self._held.lstrip()
-        if not self._may_start_with_call or start[:1] not in "{":
-            self._state = self._content
-        elif re.match(self._form.head(any_of(self._names)), start if self._after_marker else self._held):
-            self._state = self._head
-        elif len(start) > _LONGEST_HEAD or "{" in start[1:] or "}" in start:
-            self._state = self._content
-        return ()
-
-    def _content(self) -> Iterable[Part]:
-        text, found = self._take_until(self._openers)
-        if found:
-            self._state = self._head if self._form.syntax == "json" else self._translated
-        return [Part("content", text)]
+    def _is_leftover(self, text: str) -> bool:
+        """Whether the text that ends a reply is a header that has not ended, or a marker that closes nothing."""
+        if self._form.channels:
+            return text.startswith(("<|", "to="))
+        return self._tags == GEMMA_TAGS and text == GEMMA_TAGS.closer
 
     def _translated(self) -> Iterable[Part]:
-        """Hold a call that is not JSON back until it ends, and then give it as JSON."""
-        text, found, rest = self._held.partition(self._form.closer)
-        length = len(text) if found else safe_length(text, [self._form.closer])
-        self._body.append(text[:length])
-        self._held = rest if found else text[length:]
-        if not found:
-            return ()
-        calls = read_calls(self._form.syntax, "".join(self._body), self._names)
-        self._body, self._state = [], self._content
-        return [part for name, arguments in calls for part in (Part("call", name), Part("arguments", arguments))]
+        """Hold a call that is not JSON back until it ends, and then give it as JSON.
+
+        A value may hold the marker that ends a call. A text with many of them is read again only as it doubles.
+        """
+        tags = XML_TAGS.get(self._form.syntax)
+        marker = tags.function_end if tags else self._form.closer
+        may_end, length = marker in self._held, max(0, len(self._held) - len(marker) + 1)
+        if self._is_whole or (may_end and self._unread <= 0):
+            text = "".join([*self._body, self._held])
+            if found := read_calls(self._form.syntax, text, self._schemas):
+                calls, end = found
+                self._held, self._body, self._unread, self._state = text[end:], [], 0, self._text
+                return [part for name, own in calls for part in (Part("call", name), Part("arguments", own))]
+            self._unread = len(text)
+        self._body.append(self._held[:length])
+        self._held, self._unread = self._held[length:], self._unread - length
+        return ()
 
     def _head(self) -> Iterable[Part]:
         start = self._held.lstrip().lstrip("[," if self._form.listed else "").lstrip()
@@ -154,20 +145,8 @@ class ReplyParser:
         if not (found := re.match(tail + (rf"\s*{re.escape(form.closer)}" if form.closer else ""), self._held)):
             return ()
         self._held, self._unnamed = self._held[found.end() :], None
-        self._state = self._head if form.listed else self._content if form.opener else self._ended
+        self._state = self._head if form.listed else self._text if form.opener else self._ended
         return () if unnamed is None else [Part("call", found["name"]), Part("arguments", "".join(unnamed))]
 
     def _ended(self) -> Iterable[Part]:
         return ()
-
-    def _take_until(self, markers: list[str]) -> tuple[str, bool]:
-        """Take the text up to a marker, and that marker. If there is none, take what cannot start one."""
-        held = self._held.lstrip() if self._fresh and self._after_marker else self._held
-        for marker in markers:
-            text, found, rest = held.partition(marker)
-            if found:
-                self._held, self._fresh, self._after_marker = rest, True, True
-                return text.rstrip(), True
-        text = held[: safe_length(held, markers)].rstrip() if markers else held
-        self._held, self._fresh = held[len(text) :], self._fresh and not text
-        return text, False

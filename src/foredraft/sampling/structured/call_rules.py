@@ -6,11 +6,18 @@ import re
 
 from foredraft.sampling.structured.json_rules import LOOSE_FORMATS, Brackets, JsonRules, SchemaWriter
 from foredraft.sampling.structured.relax import Schema
-from foredraft.sampling.structured.spec import containing, lark_regex
-from foredraft.text.call_syntax import GEMMA_KEY, GEMMA_QUOTE, PYTHON_KEY, XML_KEY, Syntax
+from foredraft.sampling.structured.spec import ANYTHING, containing, lark_regex, starting
+from foredraft.text.call_syntax import (
+    AFTER_GEMMA_STRING,
+    GAP,
+    GEMMA_KEY,
+    GEMMA_QUOTE,
+    PYTHON_KEY,
+    XML_KEY,
+    XML_TAGS,
+    Syntax,
+)
 from foredraft.text.reply_formats import SPACE, any_of
-
-_GAP = r"\s{0,8}"
 
 
 class _CallWriter(SchemaWriter):
@@ -19,10 +26,13 @@ class _CallWriter(SchemaWriter):
     literals = SchemaWriter.literals | {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
 
     def _bare_text(self, schema: Schema, *forbidden: str) -> str:
-        """A terminal's body for a string that has no escapes. Patterns are enforced only for a strict tool."""
+        """A terminal's body for a string without escapes, in which no pattern of `forbidden` is found.
+
+        The schema's own pattern is enforced only for a strict tool.
+        """
         least, most = schema.get("minLength", 0), schema.get("maxLength", math.inf)
         parts = [lark_regex(f"(?s:.{{{least},{'' if most == math.inf else max(least, most)}}})")]
-        parts += (f"~{containing(text)}" for text in (*forbidden, self._rules.closer))
+        parts += (f"~({ANYTHING} {starting(pattern)})" for pattern in forbidden)
         if schema.get("format") in LOOSE_FORMATS:
             parts.append(lark_regex(LOOSE_FORMATS[schema["format"]]))
         if self._strict and "pattern" in schema:
@@ -33,12 +43,14 @@ class _CallWriter(SchemaWriter):
 
 class GemmaWriter(_CallWriter):
     def _key(self, name: str) -> str:
-        return self._terminal(json.dumps(name)) if re.fullmatch(GEMMA_KEY, name) else f"({self._texts([name])})"
+        bare = f"{self._terminal(json.dumps(name))} | " if re.fullmatch(GEMMA_KEY, name) else ""
+        return f"({bare}{self._texts([name])})"
 
     def _other_key(self, schema: Schema, declared: list[str]) -> str:
         self.exact &= "propertyNames" not in schema
         others = f" & ~{lark_regex(any_of(declared))}" if declared else ""
-        return self._terminal(lark_regex(GEMMA_KEY) + others)
+        quoted = self._quoted(f"({self._text({})}{others})", may_be_empty=True)
+        return f"({self._terminal(lark_regex(GEMMA_KEY) + others)} | {quoted})"
 
     def _patterned_key(self, pattern: str) -> str:
         return self._other_key({}, [])
@@ -47,7 +59,12 @@ class GemmaWriter(_CallWriter):
         return self._quoted(f"({' | '.join(map(json.dumps, texts))})", may_be_empty="" in texts)
 
     def _string(self, schema: Schema) -> str:
-        return self._quoted(self._bare_text(schema, GEMMA_QUOTE), may_be_empty=not schema.get("minLength"))
+        return self._quoted(self._text(schema), may_be_empty=not schema.get("minLength"))
+
+    def _text(self, schema: Schema) -> str:
+        """Where the quote is a token, ordinary tokens may spell it inside a string, unless that looks like its end."""
+        after = "" if self._rules.quote_token is None else AFTER_GEMMA_STRING
+        return self._bare_text(schema, re.escape(GEMMA_QUOTE) + after)
 
     def _quoted(self, body: str, *, may_be_empty: bool) -> str:
         if (token := self._rules.quote_token) is None:
@@ -83,25 +100,44 @@ class PythonWriter(_CallWriter):
 class XmlWriter(_CallWriter):
     """Each argument is an element. It holds a string as it is, and any other value as JSON."""
 
+    tags = XML_TAGS["xml"]
+
     def _root(self, schema: Schema) -> str:
         def member(key: str, value: Schema | bool) -> str:
-            opening = self._terminal(rf'/{_GAP}<parameter=/ {key} ">" /\n?/')
+            start = lark_regex(GAP + re.escape(self.tags.parameter))
+            opening = self._terminal(f"{start} {key} {json.dumps(self.tags.name_end)} {self._padding}")
             return f"{opening} ({' | '.join(self._contents(value))})"
 
-        return self._named_members(schema, Brackets("", "", lark_regex(f"{_GAP}</function>")), member, XML_KEY)
+        closing = lark_regex(GAP + re.escape(self.tags.function_end))
+        return self._named_members(schema, Brackets("", "", closing), member, XML_KEY)
+
+    @property
+    def _padding(self) -> str:
+        return f"{json.dumps(self.tags.padding)}?" if self.tags.padding else ""
 
     def _contents(self, value: Schema | bool) -> list[str]:
         """The ways to write a value together with its closing tag."""
-        end, forms = "</parameter>", []
+        end, forms = self.tags.parameter_end, []
         for each in self._options(value):
             types = each.get("type", ["string"] if "enum" not in each else [])
             if texts := [text for text in each.get("enum", ()) if isinstance(text, str)]:
-                forms.append(self._terminal(f'({" | ".join(map(json.dumps, texts))}) /\\n?/ "{end}"'))
+                forms.append(
+                    self._terminal(f"({' | '.join(map(json.dumps, texts))}) {self._padding} {json.dumps(end)}")
+                )
             elif "string" in types:
-                forms.append(self._terminal(f'{self._bare_text(each, end)} /\\n?/ "{end}"'))
+                forms.append(self._closed_string(each))
             if others := self._without_strings(each):
-                forms.append(f"{self._rule(others)} {lark_regex(_GAP + end)}")
+                forms.append(f"{self._rule(others)} {lark_regex(GAP + re.escape(end))}")
         return forms or self._contents(True)
+
+    def _closed_string(self, schema: Schema) -> str:
+        """A string goes on past a closing tag that no element follows, unless its length or its form is limited."""
+        end, define = self.tags.parameter_end, self._rules.define
+        first = f"{self._bare_text(schema, re.escape(end))} {self._padding} {json.dumps(end)}"
+        if schema.keys() & {"maxLength", "format", *["pattern"] * self._strict}:
+            return self._terminal(first)
+        more = f"(({ANYTHING} & ~{containing(end)}) {json.dumps(end)}) & ~{starting(self.tags.after_value)}"
+        return f"{define(first, terminal=True, lazy=True)} {define(more, terminal=True, lazy=True)}*"
 
     def _options(self, value: Schema | bool, depth: int = 0) -> list[Schema]:
         """The schema's alternatives, none of which has alternatives of its own."""
@@ -121,9 +157,14 @@ class XmlWriter(_CallWriter):
         return schema | {"type": types} if types else None
 
 
+class AtemWriter(XmlWriter):
+    tags = XML_TAGS["atem"]
+
+
 WRITERS: dict[Syntax, type[SchemaWriter]] = {
     "json": SchemaWriter,
     "xml": XmlWriter,
+    "atem": AtemWriter,
     "gemma": GemmaWriter,
     "python": PythonWriter,
 }

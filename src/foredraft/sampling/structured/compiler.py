@@ -9,7 +9,7 @@ import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -61,13 +61,13 @@ class Grammars:
         if len(text := spec.to_json()) > MAX_GRAMMAR_BYTES:
             raise unusable(f"with any tools it has more than {MAX_GRAMMAR_BYTES} bytes")
         if scope is None:
-            return self._compile(text, seconds).start
+            return self._compile(spec, seconds).start
         with self._cache_lock:
             entry = self._cache[scope, text] = self._cache.pop((scope, text), _Entry())
         with entry.lock:
             if entry.compiled is None:
                 try:
-                    entry.compiled = self._compile(text, seconds)
+                    entry.compiled = self._compile(spec, seconds)
                 finally:
                     self._evict((scope, text), entry)
         return entry.compiled.start.copy()
@@ -91,18 +91,29 @@ class Grammars:
         """Return the state after some text that the reply already has, or None if the grammar does not allow it."""
         return grammar.skip(self._token_table().tokenize_str(text, parse_special=True))
 
-    def _compile(self, spec: str, seconds: float) -> _Compiled:
+    def _compile(self, spec: GrammarSpec, seconds: float) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
         table = self._token_table()
         names = [name for token, name in self._tokenizer.added_tokens().items() if table.is_special_token(token)]
-        definition, taken = _vet(Trial(spec=spec, seconds=seconds, special_tokens=names, vocab_size=table.vocab_size))
+        trial = Trial(spec=spec.to_json(), seconds=seconds, special_tokens=names, vocab_size=table.vocab_size)
+        definition, taken = _vet(trial)
         matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        grammar = Grammar(self._vocabulary, matcher)
+        grammar = Grammar(self._with_markers(spec.markers), matcher)
         grammar.allowed()  # Some faults show only when the first mask is computed.
         if grammar.error:
             raise grammar.error
         return _Compiled(grammar, taken)
+
+    def _with_markers(self, markers: Collection[str]) -> Vocabulary:
+        table = self._token_table()
+        spellings = {
+            token: table.greedy_tokenize(name)
+            for token, name in self._tokenizer.added_tokens().items()
+            if table.is_special_token(token) and any(name in marker for marker in markers)
+            if token < self._vocab_size and token not in self._end_tokens
+        }
+        return replace(self._vocabulary, spellings={**self._vocabulary.spellings, **spellings})
 
     def _evict(self, newest: tuple[bytes | None, str], entry: _Entry) -> None:
         """Keep the newest entry only if it has compiled, and drop the oldest beyond the limits."""

@@ -24,7 +24,7 @@ def write_definition(spec: GrammarSpec) -> str:
     if spec.frame is None:
         assert answer is not None
         return answer
-    rules = JsonRules(spec.closer, spec.quote_token)
+    rules = JsonRules(spec.quote_token)
     calls = [
         f"{arguments_rule(index)}: {_arguments(rules, spec.syntax, **each)}"
         for index, each in enumerate(spec.functions)

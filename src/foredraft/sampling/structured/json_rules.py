@@ -51,24 +51,26 @@ def json_rule(schema: Schema) -> str:
 class JsonRules:
     """Collects the rules of several schemas, which share those that are the same."""
 
-    def __init__(self, closer: str = "", quote_token: int | None = None) -> None:
-        """The syntaxes that are not JSON need the marker that ends a call, and the id of any token that quotes."""
-        self.closer = closer
+    def __init__(self, quote_token: int | None = None) -> None:
+        """`quote_token` is that of `GrammarSpec`."""
         self.quote_token = quote_token
         self.lines = [f"{name}: {lark_regex(pattern)}" for name, pattern in _TERMINALS.items()]
-        self._by_body: dict[str, str] = {}
+        self._by_body: dict[tuple[str, bool], str] = {}
         self._count = 0
 
     def new_name(self) -> str:
         self._count += 1
         return f"json_{self._count}"
 
-    def define(self, body: str, *, terminal: bool) -> str:
-        """Return the name of a rule with this body. A terminal is one regular expression, which is far faster."""
-        if body not in self._by_body:
-            name = self._by_body[body] = self.new_name().upper() if terminal else self.new_name()
-            self.lines.append(f"{name}: {body}")
-        return self._by_body[body]
+    def define(self, body: str, *, terminal: bool, lazy: bool = False) -> str:
+        """Return the name of a rule with this body. A terminal is one regular expression, which is far faster.
+
+        A lazy rule is one too, which ends as soon as it matches.
+        """
+        if (key := (body, lazy)) not in self._by_body:
+            name = self._by_body[key] = self.new_name().upper() if terminal and not lazy else self.new_name()
+            self.lines.append(f"{name}{'[lazy]' * lazy}: {body}")
+        return self._by_body[key]
 
 
 class Brackets(NamedTuple):

@@ -2,12 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from foredraft.params import StructuredOutputsParams
-from foredraft.sampling.structured.spec import ANSWER, ANYTHING, GrammarSpec, arguments_rule, containing, lark_regex
-from foredraft.text.call_syntax import GEMMA_QUOTE
-from foredraft.text.reply_formats import CALL_ID, SPACE, ReplyLayout, any_of
+from foredraft.sampling.structured.spec import (
+    ANSWER,
+    ANYTHING,
+    GrammarSpec,
+    arguments_rule,
+    containing,
+    lark_regex,
+    starting,
+)
+from foredraft.text.call_syntax import GAP, GEMMA_QUOTE, XML_TAGS
+from foredraft.text.reply_formats import CALL_ID, GEMMA_TAGS, HARMONY_TAGS, NEXT_MESSAGE, SPACE, ReplyLayout, any_of
+
+_SPACE = f"{lark_regex(SPACE)}?"
 
 
 def reply_grammar(
@@ -15,91 +26,149 @@ def reply_grammar(
 ) -> GrammarSpec | None:
     """Describe the grammar of a reply, or return None if it needs none. `special_token` is that of `Grammars`."""
     fields = vars(structure) if structure else None
-    is_framed = layout and (layout.thinking != "never" or (layout.format.channels and not layout.written))
-    if not (layout and (layout.functions or (structure and is_framed))):
+    if not (layout and (layout.functions or (structure and _is_framed(layout)))):
         return GrammarSpec(structure=fields) if fields else None
-    writer = (_HarmonyWriter if layout.format.channels else _FrameWriter)(layout, special_token)
+    channels = layout.format.channels
+    writer = _HarmonyWriter if channels == HARMONY_TAGS else _GlimmerWriter if channels else _FrameWriter
     return GrammarSpec(
         structure=fields,
-        frame=writer.write(structured=bool(structure)),
+        frame=writer(layout, special_token, structured=bool(structure)).write(),
         functions=list(map(vars, layout.callable)),
         syntax=layout.format.syntax,
-        closer=layout.format.closer,
+        markers=layout.markers(),
         quote_token=special_token(GEMMA_QUOTE),
     )
 
 
+def _is_framed(layout: ReplyLayout) -> bool:
+    """Whether something may come before a structured answer. Gemma 4 opens a thought even if reasoning is off."""
+    has_header = bool(layout.format.channels) or layout.tags == GEMMA_TAGS
+    return layout.thinking != "never" or (has_header and not layout.written)
+
+
+class _Text(NamedTuple):
+    """The Lark expressions for a stretch of free text."""
+
+    whole: str
+    up_to: Mapping[str, str]
+    """The same, up to and including each of some markers."""
+
+
 class _FrameWriter:
-    def __init__(self, layout: ReplyLayout, special_token: Callable[[str], int | None]) -> None:
-        self._layout = layout
+    def __init__(self, layout: ReplyLayout, special_token: Callable[[str], int | None], *, structured: bool) -> None:
+        self._layout, self._form = layout, layout.format
         self._special_token = special_token
+        self._structured = structured
         self._rules: list[str] = []
+        self._names = [function.name for function in layout.callable]
+        self._signs = self._form.call_signs(self._names) if self._names else {}
 
-    def write(self, *, structured: bool) -> str:
-        layout, has_prose = self._layout, not (self._layout.must_call or structured)
-        forms = []
-        if not layout.must_call:
-            forms.append(f"@{ANSWER}" if structured else "PROSE")
-        if layout.callable:
-            forms.append(self._calls(has_prose=has_prose))
-        if has_prose:
-            self._rules.append(f"PROSE: {self._prose()}")
-        return "\n".join([f"start: {self._reasoning()} ({' | '.join(forms)})", *self._rules])
+    def write(self) -> str:
+        if self._names:
+            calls = (self._call(name, arguments_rule(index)) for index, name in enumerate(self._names))
+            self._rules.append("call: " + "\n | ".join(calls))
+        return "\n".join([f"start: {self._start()}", *self._rules])
 
-    def _reasoning(self) -> str:
-        layout = self._layout
-        if layout.thinking == "never":
-            return ""
-        opening, closer = "" if layout.thinking == "begun" else self._marker(layout.tags.opener), layout.tags.closer
-        self._rules.append(f"THOUGHT: {ANYTHING} & ~{containing(closer)}")
-        if opening.startswith('"'):  # This must be one lexeme, or prose would take the marker as its own start.
-            thought = self._up_to("thought", f"{opening} {ANYTHING}", closer, f"({opening} THOUGHT)")
-        else:
-            thought = f"{opening} {self._up_to('thought', ANYTHING, closer, 'THOUGHT')}"
-        return f"({thought} /\\n\\n?/?){'?' if opening else ''}"
-
-    def _prose(self) -> str:
-        """Match any text that the parser would not take for a call, or for reasoning."""
-        form = self._layout.format
-        if form.opener:
-            return f"{self._not_reasoning()} & ~{containing(form.opener)}"
-        head = form.head(any_of(function.name for function in self._layout.functions))
-        return f"{self._not_reasoning()} & ~({lark_regex(head)} {ANYTHING})"
-
-    def _not_reasoning(self) -> str:
-        if self._layout.thinking != "may":
-            return ANYTHING
-        return f"({ANYTHING} & ~(/\\s*/ {_literal(self._layout.tags.opener)} {ANYTHING}))"
-
-    def _calls(self, *, has_prose: bool) -> str:
-        layout, form = self._layout, self._layout.format
-        forms = (self._call(function.name, arguments_rule(index)) for index, function in enumerate(layout.callable))
-        self._rules.append("call: " + "\n | ".join(forms))
-        if not form.opener:
+    def _start(self) -> str:
+        layout, form = self._layout, self._form
+        has_prose = not (layout.must_call or self._structured)
+        if has_prose and form.opener:  # A call may begin anywhere, so it does not matter where the reasoning ends.
+            return self._prose_or_calls()
+        forms = [] if layout.must_call else [f"@{ANSWER}" if self._structured else self._unmarked_prose()]
+        if self._names and form.opener:
+            forms.append(self._calls({marker: self._marker(marker) for marker in self._signs}))
+        elif self._names:
             token = self._special_token(form.optional_token)
-            return "call" if token is None else f"<[{token}]>? call"
-        opener, repeats, space = self._marker(form.opener), layout.parallel_calls, lark_regex(SPACE)
-        first = self._up_to("preamble", self._not_reasoning(), form.opener, "PROSE") if has_prose else opener
-        if form.syntax == "python":
-            more = f"({lark_regex(f'{SPACE},{SPACE}')} call)*" if repeats else ""
-            return f'{first} "[" call {more} "]" {self._marker(form.closer)}'
-        if form.listed:
-            more = f"({lark_regex(SPACE + ',')} call)*" if repeats else ""
-            opening, closing = lark_regex(SPACE + r"\["), lark_regex(SPACE + r"\]")
-            return f"{first} {opening} call {more} {closing}"
-        call = f"call {space} {self._marker(form.closer)}" if form.closer else "call"
+            forms.append("call" if token is None else f"<[{token}]>? call")
+        if not (layout.tags and (has_prose or _is_framed(layout))):
+            return " | ".join(forms)
+        opening = "" if layout.thinking == "begun" else self._marker(layout.tags.opener)
+        thought = self._text(self._signs | {layout.tags.closer: ""})
+        start = f"({opening} {thought.up_to[layout.tags.closer]} /\\n\\n?/?){'?' * bool(opening)} ({' | '.join(forms)})"
+        return f"{start} | {opening} ({self._calls(thought.up_to)})" if self._signs else start
+
+    def _prose_or_calls(self) -> str:
+        if self._names:
+            prose = self._text(self._signs)
+            return f"{prose.whole} | {self._calls(prose.up_to)}"
+        return self._text({}, self._no_call()).whole
+
+    def _no_call(self) -> str:
+        """Where no function may be called, an opener can only be mentioned, after a space, a quote or a bracket."""
+        opener = re.escape(self._form.opener)
+        signs = self._form.call_signs([function.name for function in self._layout.functions])
+        calls = [f"[^ `'\"(]{opener}", *(f"{re.escape(marker)}(?:{sign})" for marker, sign in signs.items())]
+        return f" & ~{starting(opener)} & ~{starting('(?s:.*)(?:' + '|'.join(calls) + ')')}"
+
+    def _unmarked_prose(self) -> str:
+        """For a format without an opener, match any text that the parser would not take for a call or for reasoning."""
+        head, tags = self._form.head(any_of(each.name for each in self._layout.functions)), self._layout.tags
+        first = f"(?:{head}|{any_of(tags)})" if tags else head
+        return self._text({}, " & ~" + starting(rf"\s*{first}")).whole
+
+    def _text(self, signs: Mapping[str, str], condition: str = "") -> _Text:
+        """Match free text. It may hold each marker of `signs`, but not where that marker's pattern follows it.
+
+        llguidance's lexer cannot go back, so each occurrence ends a lexeme, after which both the text and what the
+        pattern announces are tried. An empty pattern follows always.
+        """
+        name = f"text_{len(self._rules)}"
+        plain = ANYTHING + "".join(f" & ~{containing(marker)}" for marker in signs) + condition
+        up_to = {marker: f"{name}_to_{index}" for index, marker in enumerate(signs)}
+        # A stretch starts the text, or follows a marker that was only mentioned.
+        stretches = [("", ""), *((up_to[marker], f" & ~{starting(sign)}") for marker, sign in signs.items() if sign)]
+        wholes = []
+        for index, (before, unannounced) in enumerate(stretches):
+            self._rules.append(f"{name.upper()}_{index}: {plain}{unannounced}")
+            wholes.append(f"{before} {name.upper()}_{index}?")
+        for marker, rule in up_to.items():
+            forms = []
+            for index, (before, unannounced) in enumerate(stretches):
+                self._rules.append(f"{rule}_{index}[lazy]: (({plain}) {_literal(marker)}){unannounced}")
+                forms.append(f"{before} {rule}_{index}")
+            if (token := self._special_token(marker)) is not None:
+                forms.append(f"({' | '.join(wholes)}) <[{token}]>")
+            self._rules.append(f"{rule}: {' | '.join(forms)}")
+        return _Text(f"({' | '.join(wholes)})", up_to)
+
+    def _calls(self, up_to: Mapping[str, str]) -> str:
+        """Match calls, after the expression that `up_to` gives for the marker that starts them."""
+        form, tags, repeats = self._form, self._layout.tags, self._layout.parallel_calls
+        if xml := XML_TAGS.get(form.syntax):
+            opened = f"{lark_regex(GAP + re.escape(xml.function))} call"
+            first = f"({up_to[form.opener]} {opened} | {up_to[xml.function]} call)"
+            later = f"({self._marker(form.opener)} {opened} | {_literal(xml.function)} call)"
+            end = f"({_SPACE} {self._marker(form.closer)})?"
+        else:
+            first, later = (f"{each} {self._block()}" for each in (up_to[form.opener], self._marker(form.opener)))
+            end = f"{_SPACE} {self._marker(form.closer)}" if form.closer else ""
+        if tags and self._layout.thinking != "never" and not form.channels:  # The call may be inside the reasoning.
+            end += f" ({_SPACE} {self._marker(tags.closer)} /\\n/?)?"
         # No prose may follow a call, since models use it to make up the result.
-        more = f"({space} {opener} {call})* {space}" if repeats else ""
-        return f"{first} {call} {more}"
+        more = f"({self._between_calls()} {later} {end})* {_SPACE}" if repeats and not form.listed else ""
+        return f"{first} {end} {more}"
+
+    def _between_calls(self) -> str:
+        return _SPACE
+
+    def _block(self) -> str:
+        """What follows one opener."""
+        form, repeats = self._form, self._layout.parallel_calls
+        if not (form.listed or form.syntax == "python"):
+            return "call"
+        calls = f"call ({lark_regex(f'{SPACE},')} call)*" if repeats else "call"
+        listed = f"{lark_regex(GAP + re.escape('['))} {calls} {lark_regex(SPACE + re.escape(']'))}"
+        return listed if form.listed else f"({listed} | {calls})"
 
     def _call(self, name: str, arguments: str) -> str:
-        form, pattern = self._layout.format, any_of([name])
+        form, pattern = self._form, any_of([name])
+        if xml := XML_TAGS.get(form.syntax):
+            return f"{_literal(name + xml.name_end)} {arguments}"
         if form.syntax != "json":
-            head = {"xml": f"{SPACE}<function={pattern}>", "gemma": f"call:{pattern}", "python": pattern}[form.syntax]
-            return f"{lark_regex(head)} {arguments}"
+            return f"{lark_regex(GAP + 'call:' * (form.syntax == 'gemma') + pattern)} {arguments}"
         if form.name_end:
             call_id = f"({self._marker(form.id_start)} {lark_regex(CALL_ID)})?"
-            return f"{_literal(name)} {call_id} {self._marker(form.name_end)} {arguments}"
+            return f"{lark_regex(GAP + pattern)} {call_id} {self._marker(form.name_end)} {arguments}"
         # A forced call spends no tokens on members that say nothing, unless its family always writes an id.
         extras = not self._layout.must_call or form.id_length is not None
         orders = [
@@ -108,40 +177,90 @@ class _FrameWriter:
         ]
         return " | ".join(f"{lark_regex(head)} {arguments} {lark_regex(tail)}" for head, tail in orders)
 
-    def _up_to(self, rule: str, text: str, marker: str, text_without_marker: str) -> str:
-        """Match text up to and including the marker's first occurrence."""
-        if (token := self._special_token(marker)) is not None:
-            return f"{text_without_marker}? <[{token}]>"
-        self._rules.append(f"{rule}[lazy]: {text} {_literal(marker)}")
-        return rule
-
     def _marker(self, text: str) -> str:
         """Match a marker, which may be a run of special tokens and text."""
         parts = ((part, self._special_token(part)) for part in filter(None, re.split("(<[^<>]+>)", text)))
         return " ".join(_literal(part) if token is None else f"<[{token}]>" for part, token in parts)
 
 
-class _HarmonyWriter(_FrameWriter):
-    """Writes the frame of gpt-oss's messages; see `text/harmony.py`."""
+class _MessagesWriter(_FrameWriter):
+    """For a reply that is a run of messages, each a header, <|message|>, a text and a marker that ends it."""
 
-    def write(self, *, structured: bool) -> str:
-        layout, marker = self._layout, self._marker
-        self._rules.append(f"TEXT: {ANYTHING} & ~{containing('<|end|>')}")
-        ended = f"{self._up_to('ended', ANYTHING, '<|end|>', 'TEXT')} {marker('<|start|>assistant')}"
-        thought = {"never": "", "may": f"({marker(layout.tags.opener)} {ended})?", "begun": ended}[layout.thinking]
-        header = "" if layout.written else marker("<|channel|>final<|message|>")
-        forms = [] if layout.must_call else [f"{header} {f'@{ANSWER}' if structured else 'TEXT?'}"]
-        if layout.callable:
-            calls = (self._call(each.name, arguments_rule(index)) for index, each in enumerate(layout.callable))
-            self._rules.append("call: " + "\n | ".join(calls))
-            forms.append(f"({marker('<|channel|>commentary<|message|>')} {ended})? call")
-        return "\n".join([f"start: {thought} ({' | '.join(forms)})", *self._rules])
+    def _start(self) -> str:
+        layout, channels = self._layout, self._form.channels
+        assert channels
+        end, following = channels.closer, self._marker(NEXT_MESSAGE)
+        thought_header, remark_header, answer_header = self._headers()
+        condition = self._no_call() if self._form.opener and not self._names else ""
+        thought = self._text(self._signs | {end: ""})
+        prose = self._text(self._signs | {end: any_of(["<|start|>", "<|channel|>"])}, condition)
+        thought_end, prose_end = (f"{text.up_to[end]} {following}" for text in (thought, prose))
+        answer = f"@{ANSWER}" if self._structured else f"{prose.whole} | {prose.up_to[end]}"
+        answers = [] if layout.must_call else [answer]
+        answers += [self._calls(prose.up_to)] if self._signs else []
+        earlier = [f"{thought_header} {thought_end}"]
+        endings = [f"{answer_header} ({' | '.join(answers)})"] if answers else []
+        if self._names:
+            earlier.append(f"{remark_header} {prose_end}")
+            endings.append(self._addressed_calls())
+        start = f"({' | '.join(earlier)})* ({' | '.join(endings)})"
+        if layout.written:
+            return " | ".join([*answers, *[self._addressed_calls()] * bool(self._names)])
+        in_thought = f" | {self._calls(thought.up_to)}" if self._signs else ""
+        if layout.thinking == "begun":
+            return f"{thought_end} {start}{in_thought}"
+        return start + in_thought.replace("|", f"| {thought_header}", 1)
+
+    def _headers(self) -> tuple[str, str, str]:
+        """Those of reasoning, of a remark before a call, and of the answer."""
+        raise NotImplementedError
+
+    def _addressed_calls(self) -> str:
+        raise NotImplementedError
+
+
+class _HarmonyWriter(_MessagesWriter):
+    """gpt-oss names a channel in each header, and for a call also the function, which makes the text its arguments."""
+
+    def _headers(self) -> tuple[str, str, str]:
+        stray = f'({self._marker("<|channel|>commentary")} " to=assistant"?)?'  # gpt-oss-20b writes this at times.
+        return (
+            f"{stray} {self._marker(HARMONY_TAGS.opener)}",
+            self._marker("<|channel|>commentary<|message|>"),
+            f"{stray} {self._marker('<|channel|>final')} {self._header_end()}",
+        )
+
+    def _addressed_calls(self) -> str:
+        return "call"
 
     def _call(self, name: str, arguments: str) -> str:
         """The recipient comes before the channel or after it."""
-        marker, recipient = self._marker, _literal(f" to=functions.{name}")
-        channel, kind = marker("<|channel|>commentary"), f'(" "? {marker("<|constrain|>")} "json" | " json")?'
-        return f"({recipient} {channel} | {channel} {recipient}) {kind} {marker('<|message|>')} {arguments}"
+        recipient = _literal(f" to=functions.{name}")
+        channel = f'{self._marker("<|channel|>")} ("commentary" | "analysis")'
+        return f"({recipient} {channel} | {channel} {recipient}) {self._header_end()} {arguments}"
+
+    def _header_end(self) -> str:
+        kind = f'" "? {self._marker("<|constrain|>")} /[A-Za-z]{{1,8}}/ | " json" | " code"'
+        return f"({kind})? {self._marker('<|message|>')}"
+
+
+class _GlimmerWriter(_MessagesWriter):
+    """Muse Glimmer addresses each message to itself, the user or a function. The call's own element names it again."""
+
+    def _headers(self) -> tuple[str, str, str]:
+        to_user = f'" to=user"? {self._marker("<|message|>")}'
+        return self._marker(" to=self<|message|>"), to_user, to_user
+
+    def _addressed_calls(self) -> str:
+        return f"{self._recipient()} {self._calls({marker: self._marker(marker) for marker in self._signs})}"
+
+    def _between_calls(self) -> str:
+        return f"({_SPACE} | {self._marker('<|eom|>' + NEXT_MESSAGE)} {self._recipient()})"
+
+    def _recipient(self) -> str:
+        """Its template offers a function as a namespace, so the model may write the name twice."""
+        names = any_of(spelled for name in self._names for spelled in (name, f"{name}.{name}"))
+        return f"{lark_regex(f' to={names}')} {self._marker('<|message|>')}"
 
 
 def _literal(text: str) -> str:

@@ -23,9 +23,11 @@ class GrammarSpec:
     functions: Sequence[Mapping[str, Any]] = ()
     """The fields of each `Function` that the frame can call."""
     syntax: Syntax = "json"
-    """How their arguments are written. The next two fields are for `JsonRules`."""
-    closer: str = ""
+    """How their arguments are written."""
     quote_token: int | None = None
+    """The special token that quotes a string in that syntax, if there is one."""
+    markers: Sequence[str] = ()
+    """The reply's text shows the special tokens of these, so they may stand wherever their text may."""
     any_spacing: bool = False
     """True if JSON may have any white space, as text that the caller has written may."""
 
@@ -56,6 +58,11 @@ def lark_regex(pattern: str) -> str:
 def containing(text: str) -> str:
     """The body of a terminal that matches whatever has this text in it."""
     return f"({ANYTHING} {json.dumps(text)} {ANYTHING})"
+
+
+def starting(pattern: str) -> str:
+    """The body of a terminal that matches whatever starts with this pattern."""
+    return f"({lark_regex(pattern)} {ANYTHING})"
 
 
 def unusable(reason: str, subject: str = "the structured output") -> ForedraftError:
