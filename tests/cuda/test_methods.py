@@ -15,6 +15,7 @@ from benchmarks.random_gguf import RandomGguf, qwen3
 from foredraft import LLM, D2SDSettings, FlexDraftSettings, SamplingParams, StructuredOutputsParams
 from foredraft.cli import run
 from foredraft.engine import costs
+from foredraft.engine.trees import Trees
 from foredraft.engine.worker_thread import WorkerThread
 
 PROMPTS = ["question 1", "ababab"]
@@ -158,6 +159,15 @@ def test_settings_that_need_the_host_give_the_plain_text(target):
         replace(PARAMS[1], structured_outputs=digits, ignore_eos=False),
     ]
     assert_plain_text(target, on_gpu(target, method="chain", draft=target, draft_tokens=3), params)
+
+
+def test_a_thinking_budget_needs_the_host_only_while_it_may_bind(target, monkeypatch):
+    captured, take_off = [], Trees.take_off
+    monkeypatch.setattr(Trees, "take_off", lambda trees: (captured.append(trees.can_capture), take_off(trees)))
+    params = greedy(28, thinking_token_budget=14, logit_bias={97: 100})
+    with on_gpu(target, method="chain", draft=target, draft_tokens=2) as llm:
+        assert llm.generate("<think>", params)[0].text == "a" * 14 + "</think>" + "a" * 6
+    assert [each for each, _ in itertools.groupby(captured)] == [True, False, True]
 
 
 @pytest.mark.parametrize("settings", [{"method": "smc"}, {"method": "chain", "acceptance": "rejection"}], ids=str)

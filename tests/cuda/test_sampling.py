@@ -212,3 +212,10 @@ def test_growing_replies_and_other_values_share_a_graph(gpu, captures):
         samplers = [sampler(length, reply=range(length), temperature=length, presence_penalty=1), sampler()]
         assert_same_ranking(gpu, samplers, 50, logits, roots(2), 2)
     assert len(captures) == 1
+
+
+def test_suppressed_tokens_are_not_drawn_and_need_no_host(gpu):
+    params, logits = SamplingParams(temperature=0), np.float32([[0, 3, 1, 2]])
+    made = Sampler(params, [0], seed=0, index=0, stop_tokens=(), grammar=None, backend=HOST, suppressed=[1, 3])
+    assert not batch_sampler([made], gpu, 4, 4).reads_paths
+    assert call(gpu, [made], 4, "draw", logits, roots(1), np.full(1, -1)).tolist() == [2]

@@ -158,6 +158,7 @@ def sampling_options(
     smc_max_lag: Annotated[int | None, _smc("The most tokens that streaming may lag by. Default: 64.")] = None,
     max_tokens: Annotated[int | None, _everyday("Default: until the model stops or the context is full.")] = None,
     min_tokens: Annotated[int, _ending("Do not stop before this many tokens.")] = 0,
+    thinking_token_budget: Annotated[int | None, _ending("Close the reasoning after this many tokens.")] = None,
     stop: Annotated[list[str] | None, _ending("End before this text. Repeatable.")] = None,
     stop_token_ids: Annotated[list[int] | None, _ending("End at this token. Repeatable.")] = None,
     ignore_eos: Annotated[bool, _ending("Go on past the end-of-text token.", "--ignore-eos")] = False,
@@ -200,6 +201,7 @@ def sampling_options(
         speculate=speculate,
         max_tokens=max_tokens,
         min_tokens=min_tokens,
+        thinking_token_budget=thinking_token_budget,
         stop=[check_decoded("--stop", string) for string in stop or ()],
         stop_token_ids=stop_token_ids or (),
         ignore_eos=ignore_eos,
@@ -211,6 +213,9 @@ def template_options(
     *,
     chat_template: Annotated[Path | None, _template("A file with a Jinja template to replace the model's.")] = None,
     chat_template_kwargs: Annotated[str | None, _template("The template's variables.", metavar="JSON")] = None,
+    reasoning_effort: Annotated[
+        str | None, _template("How much to reason: none, minimal, low, medium or high.")
+    ] = None,
 ) -> dict[str, Any]:
     """Build the keyword arguments that `Runtime.chat` and `Runtime.stream` take for the template."""
     arguments: dict[str, Any] = {}
@@ -218,6 +223,8 @@ def template_options(
         arguments["chat_template"] = read_text(chat_template)
     if chat_template_kwargs is not None:
         arguments["chat_template_kwargs"] = _parse_variables(chat_template_kwargs)
+    if reasoning_effort is not None:
+        arguments.setdefault("chat_template_kwargs", {})["reasoning_effort"] = reasoning_effort
     return arguments
 
 

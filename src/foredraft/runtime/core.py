@@ -4,7 +4,7 @@ import logging
 import secrets
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -28,8 +28,10 @@ from foredraft.sampling.sampler import Sampler, is_greedy
 from foredraft.sampling.structured.compiler import DEFAULT_SECONDS, Grammars
 from foredraft.sampling.structured.reply import reply_grammar
 from foredraft.sampling.structured.spec import GrammarSpec
+from foredraft.sampling.thinking_budget import ThinkingBudget, unparsed_layout
 from foredraft.text.messages import ContinuedPrompt, chat_prompt
 from foredraft.text.reply_formats import ReplyLayout
+from foredraft.text.speller import Speller
 from foredraft.text.stream import TextStream
 from foredraft.text.tokenizer import TooLongError
 
@@ -217,6 +219,7 @@ class Runtime:
         is_continued, group = isinstance(prompt, ContinuedPrompt), group or object()
         written = layout.written if layout else (prompt.written or "") if isinstance(prompt, ContinuedPrompt) else ""
         grammar = self._grammar(params, layout, written, grammar_seconds, scope)
+        thinking_budget = self._thinking_budget(prompt, params, layout, is_continued=continues or is_continued)
         context = prompt if continues or is_continued else ()
         rewrites = None if continues or layout else self._rewrites
         return [
@@ -234,6 +237,8 @@ class Runtime:
                     stop_tokens=stop_tokens,
                     grammar=grammar.copy() if grammar and index else grammar,
                     backend=self.engine.target.backend,
+                    thinking_budget=thinking_budget,
+                    suppressed=self.model_config.suppress_tokens,
                 ),
                 text=TextStream(self.tokenizer, context, params.stop, layout, rewrites),
                 outbox=Outbox() if outbox is None else outbox,
@@ -257,6 +262,21 @@ class Runtime:
             return None
         grammar = self.grammars.start(spec, seconds, scope)
         return (self.grammars.after_text(grammar, written.lstrip()) if written else None) or grammar
+
+    def _thinking_budget(
+        self, prompt: list[int], params: SamplingParams, layout: ReplyLayout | None, *, is_continued: bool
+    ) -> ThinkingBudget | None:
+        """Without a layout, JSON or a choice starts at the first token, so the reply has no reasoning."""
+        tokens, structure = params.thinking_token_budget, params.structured_outputs
+        if tokens is None or (structure and not (layout or structure.regex or structure.grammar)):
+            return None
+        has_calls = bool(layout.callable) if layout else True
+        layout = layout or unparsed_layout(self.tokenizer, prompt, self._eos_tokens, is_continued=is_continued)
+        return ThinkingBudget.start(tokens, layout, self._speller, self.model_config.vocab_size, has_calls=has_calls)
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.tokenizer)
 
     def _smc_for(self, params: SamplingParams) -> SMCParams | None:
         """The request's SMC-SD settings, or None if it is decoded exactly, as every greedy request is."""

@@ -53,6 +53,7 @@ class DeviceSampler(NamedTuple):
     """Those of all the requests' `Edits`, padded to one of a few lengths. None if no setting changes single logits."""
     bounds: Array
     """[requests + 1]: where each request's entries start."""
+    edits_guesses: bool
     truncates: bool
     logprob_width: int
     """0 if no request wants log-probabilities."""
@@ -107,7 +108,7 @@ class DeviceSampler(NamedTuple):
     def _adjusted(
         self, logits: Array, paths: Paths, vocabulary: Array | None, settings: Array, lengths: Array, constrained: bool
     ) -> Array:
-        if self.entries is None:
+        if self.entries is None or not (constrained or self.edits_guesses):
             return logits
         too_early, mask_rows, masks = lengths < self.tokens_before_stop[paths.requests], None, None
         if constrained and self.grammars:
@@ -146,9 +147,9 @@ def device_sampler(samplers: Sequence[Sampler], xp: Arrays, vocab_size: int, dep
     keys = np.frombuffer(b"".join([each.keys(depth + 1) for each in samplers]), ">i8").reshape(count, -1)
     fields, parts = Settings(*settings), [each.edits.entries for each in samplers]
     bounds = [0, *accumulate(map(len, parts))]
-    has_grammar = any(each.grammar for each in samplers)
+    is_constrained = any(each.is_constrained(depth) for each in samplers)
     entries = None
-    if bounds[-1] or has_grammar or (settings[4] != 1).any() or settings[5:7].any():
+    if bounds[-1] or is_constrained or (settings[4] != 1).any() or settings[5:7].any():
         entries = np.zeros((capacity(bounds[-1], _LEAST_ENTRIES), 4), np.float32)
         np.concatenate(parts, out=entries[: bounds[-1]])
     most = int(fields.logprobs.max())
@@ -158,9 +159,10 @@ def device_sampler(samplers: Sequence[Sampler], xp: Arrays, vocab_size: int, dep
         tokens_before_stop=np.array([each.tokens_before_stop for each in samplers]),
         entries=entries,
         bounds=np.array(bounds),
+        edits_guesses=any(each.edits_guesses for each in samplers),
         truncates=bool(((fields.min_p > 0) | (fields.top_k > 0) | (fields.top_p < 1)).any()),
         logprob_width=0 if most < 0 else next((width for width in _LOGPROB_WIDTHS if width >= most), most),
         vocab_size=vocab_size,
-        grammars=_Grammars(samplers) if has_grammar else None,
+        grammars=_Grammars(samplers) if is_constrained else None,
         xp=xp,
     )

@@ -59,7 +59,7 @@ class BatchSampler(Protocol):
 
     @property
     def reads_paths(self) -> bool:
-        """Whether `draw` and `distributions` read the paths on the host, for a grammar. No graph can do that."""
+        """Whether `draw` and `distributions` read the paths on the host, for a mask. No graph can do that."""
 
     def top_k(
         self, logits: Array, paths: Paths, count: int, inverse_temperature: float = 1.0, vocabulary: Array | None = None

@@ -18,6 +18,7 @@ from foredraft.sampling.distribution import Distribution
 from foredraft.sampling.edits import Edits
 from foredraft.sampling.filters import softmax, token_logprobs, truncate
 from foredraft.sampling.grammar import Grammar
+from foredraft.sampling.thinking_budget import ThinkingBudget
 
 # Outside this range, float32 cannot tell sampling from a greedy choice, or from a uniform one.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e9
@@ -49,25 +50,31 @@ class Sampler:
         stop_tokens: Collection[int],
         grammar: Grammar | None,
         backend: Backend,
+        thinking_budget: ThinkingBudget | None = None,
+        suppressed: Collection[int] = (),
     ) -> None:
+        """`suppressed` holds the tokens that the model's own settings rule out."""
         self.temperature = 0.0 if is_greedy(params) else min(params.temperature or 0.0, _MAX_TEMPERATURE)
         self.params = params
         self._stream = hashlib.blake2b(f"{seed:x} {index} ".encode(), digest_size=8)
         self._stop_tokens = list(stop_tokens)
         self.grammar = grammar
         """The state of the request's grammar before the next token, if it has a grammar."""
+        self._thinking_budget = thinking_budget
+        self._lag = params.smc.max_lag if params.smc and params.smc.guard == 0 else 0  # Particles run so far ahead.
+        self._biases = {**(params.logit_bias or {}), **dict.fromkeys(suppressed, -np.inf)}
         self._gumbel_top_k = backend.gumbel_top_k
         self._truncation = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
         self._position = len(prompt)  # This is the position of the next token.
         self._first_stop = len(prompt) + params.min_tokens
         self._repetition_penalty = params.repetition_penalty or 1.0
         self._penalised = bool(self._repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
-        self.is_argmax = not (self.temperature or self._penalised or params.logit_bias or params.min_tokens or grammar)
-        """True if the highest logit always wins. `guess` may then be given the logits of part of the vocabulary."""
+        self.edits_guesses = bool(self._penalised or params.logit_bias or params.min_tokens)
+        """Whether `edits` is worth applying to a draft model's logits, which it is not for suppressed tokens alone."""
+        self.is_argmax = not (self.temperature or self.edits_guesses or grammar)
+        """True if `guess` takes the highest logits as they are. It may then be given part of the vocabulary."""
         self.edits = Edits(
-            prompt if self._repetition_penalty != 1 else (),
-            params.logit_bias or {},
-            stop_tokens if params.min_tokens else (),
+            prompt if self._repetition_penalty != 1 else (), self._biases, stop_tokens if params.min_tokens else ()
         )
         min_p, top_k, top_p = self._truncation if self.temperature else (0, 0, 1)
         penalties = self._repetition_penalty, params.frequency_penalty, params.presence_penalty
@@ -89,12 +96,19 @@ class Sampler:
             self._keys += self._digest("token", self._position + len(self._keys) // 8)
         return self._keys[: 8 * count]
 
+    def is_constrained(self, depth: int) -> bool:
+        """Whether `constraints` may give a mask for a path of up to `depth` tokens beyond any particles' own."""
+        return bool(self.grammar or (self._thinking_budget and self._thinking_budget.may_bind(self._lag + depth)))
+
     def constraints(self, path: Sequence[int], *, however_costly: bool = True) -> tuple[NDArray[np.bool_] | None, bool]:
-        """The tokens that the grammar allows after `path`, if any applies, and whether it is too early to stop."""
-        too_early = len(path) < self.tokens_before_stop
-        if not (self.grammar and (state := self.grammar.follow(path, however_costly=however_costly))):
+        """The tokens that the grammar and the budget allow after `path`, if not all, and if it is too early to stop."""
+        too_early, budget = len(path) < self.tokens_before_stop, self._thinking_budget
+        state = self.grammar and self.grammar.follow(path, however_costly=however_costly)
+        allowed = state.allowed() if state else None
+        if budget and budget.may_bind(len(path)) and (budget := budget.after(path)):
+            allowed = budget.narrow(allowed)
+        if allowed is None:
             return None, too_early
-        allowed = state.allowed()
         # If the grammar allows nothing but stop tokens, the reply ends in spite of min_tokens.
         return allowed, too_early and allowed.sum() > allowed[self._stop_tokens].sum()
 
@@ -108,7 +122,7 @@ class Sampler:
         The probabilities are a softmax over the noisy logits times `inverse_temperature`.
         """
         key = self._noise_key(path)
-        logits = self._process(logits, path, is_guess=True)
+        logits = logits if self.is_argmax else self._process(logits, path, is_guess=True)
         return self._gumbel_top_k(logits, self.temperature, key, count, inverse_temperature)
 
     def guess_among(
@@ -155,6 +169,8 @@ class Sampler:
         self._keys = self._keys[8 * len(tokens) :]
         for token in tokens if self._penalised else ():
             self.edits.count(token)
+        if self._thinking_budget:
+            self._thinking_budget = self._thinking_budget.after(tokens)
         if self.grammar:
             self.grammar = reduce(Grammar.after, tokens, self.grammar)
             self.grammar.prepare()
@@ -176,14 +192,14 @@ class Sampler:
 
         A guess goes without a grammar's masks if those are costly.
         """
-        params = self.params
+        biases = self.params.logit_bias if is_guess else self._biases
         allowed, too_early = self.constraints(path, however_costly=not is_guess)
         if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
-        if params.logit_bias or too_early or self._penalised:
+        if biases or too_early or self._penalised:
             logits = logits.copy()
-        if params.logit_bias:
-            logits[list(params.logit_bias)] += list(params.logit_bias.values())
+        if biases:
+            logits[list(biases)] += list(biases.values())
         if too_early:
             logits[self._stop_tokens] = -np.inf
         if self._penalised:
