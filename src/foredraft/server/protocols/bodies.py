@@ -12,7 +12,7 @@ from foredraft.errors import ForedraftError
 from foredraft.params import SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.server.errors import ApiError
 from foredraft.server.protocols.content import joined_text
-from foredraft.server.protocols.fields import Closed, Items, Json, Open, unsupported
+from foredraft.server.protocols.fields import MAX_NAME_LENGTH, Closed, Items, Json, Open, unsupported
 from foredraft.server.protocols.reasoning import reasoning_fields, reasoning_switch
 
 # These settings of other servers would change the output, and are refused unless they have one of the listed values.
@@ -199,7 +199,7 @@ class CompletionBody(Body):
 
 
 class Function(Open):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]+$", max_length=MAX_NAME_LENGTH)]
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False

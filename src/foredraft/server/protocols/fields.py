@@ -15,6 +15,8 @@ Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 MAX_FIELDS = 256
 MAX_ITEMS = 8192
+MAX_NAME_LENGTH = 256
+"""The most characters in the name of a tool, with its namespace."""
 # These fields have limits of their own. Token ids and biases are quick to check, and the body's size bounds them.
 _LIMITS = {
     "tools": 1024,

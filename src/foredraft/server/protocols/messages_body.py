@@ -11,6 +11,7 @@ from foredraft.server.protocols.bodies import ChatBody
 from foredraft.server.protocols.content import as_parts, available, joined_text
 from foredraft.server.protocols.fields import Items, Json, Open, is_hosted, not_served, unsupported
 from foredraft.server.protocols.reasoning import reasoning_switch
+from foredraft.server.protocols.transcript import Transcript
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code starts its system prompt with this line for Anthropic's accounts. It changes, and would spoil the prefix.
@@ -49,57 +50,48 @@ class _ToolChoice(Open):
     disable_parallel_tool_use: bool = False
 
 
-class _Conversation:
+class _Conversation(Transcript):
     """The messages and the tools that a list of content blocks adds up to."""
 
     def __init__(self, tools: list[Json]) -> None:
-        self.messages: list[Json] = []
-        self._tools = [tool for tool in tools if not is_hosted(tool)]
+        super().__init__()
+        self._declared, self._defined = tools, dict[str, Json]()
         # A deferred tool waits for a search to find it. No hosted search runs here, so with one, all are offered.
         searches = any(str(tool.get("type")).startswith("tool_search_tool") for tool in tools)
         self._hidden = {str(tool.get("name")) for tool in tools if tool.get("defer_loading") and not searches}
 
     def functions(self) -> list[Json]:
-        return [_function(tool) for tool in self._tools if str(tool.get("name")) not in self._hidden]
+        tools = [
+            *(tool for tool in self._declared if str(tool.get("name")) not in self._defined),
+            *self._defined.values(),
+        ]
+        return [_function(tool) for tool in tools if not (is_hosted(tool) or str(tool.get("name")) in self._hidden)]
 
     def add(self, role: str, block: Json) -> None:
         match role, block:
             case "system", {"type": "text", "text": str(text)}:
                 if text := _BILLING_LINE.sub("", text):
-                    self._say(role, text)
+                    self.say(role, as_parts(text))
             case "system", {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
                 self._hidden.discard(name)
-                self._say(role, available(name))
-            case "system", {"type": "tool_addition", "tool": {"definition": {"name": str(name)} as tool}}:
-                self._tools = [each for each in self._tools if each.get("name") != name] + [tool] * (
-                    not is_hosted(tool)
-                )
+                self.say(role, as_parts(available(name)))
+            case "system", {"type": "tool_addition", "tool": {"definition": {"name": str(name), **rest}}}:
+                self._defined[name] = {"name": name, **rest}
                 self.add(role, block | {"tool": {"type": "tool_reference", "name": name}})
             case "system", {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
                 self._hidden.add(name)
             case "assistant", {"type": "thinking", "thinking": str(text)}:
-                self._message(role)["reasoning"] = self._message(role).get("reasoning", "") + text
+                self.think(text)
             case "assistant", {"type": str(kind)} if kind == "redacted_thinking" or _HOSTED_BLOCKS.fullmatch(kind):
                 pass
             case "assistant", {"type": "tool_use", "id": call_id, "name": str(name), "input": arguments}:
-                call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-                self._message(role).setdefault("tool_calls", []).append(call)
+                self.call(call_id, name, arguments)
             case "user", {"type": "tool_result", "tool_use_id": call_id}:
                 parts = as_parts(block.get("content") or "")
-                text = joined_text(parts, "messages")
-                self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+                self.result(call_id, joined_text(parts, "messages"))
                 self._hidden -= {part["tool_name"] for part in parts if part["type"] == "tool_reference"}
             case _:
-                self._message(role)["content"].append(block)
-
-    def _message(self, role: str) -> Json:
-        """Consecutive blocks of one role make up one message."""
-        if not self.messages or self.messages[-1]["role"] != role:
-            self.messages.append({"role": role, "content": []})
-        return self.messages[-1]
-
-    def _say(self, role: str, text: str) -> None:
-        self._message(role)["content"] += as_parts(text)
+                self.say(role, [block])
 
 
 def _function(tool: Json) -> Json:
@@ -138,7 +130,7 @@ class MessagesBody(Open):
             effort = turn.output_config.effort or effort
             for block in as_parts(turn.content):
                 conversation.add(turn.role, block)
-        messages = conversation.messages
+        messages = conversation.messages()
         prefills = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         fields = {
             "model": self.model,

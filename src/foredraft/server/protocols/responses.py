@@ -10,7 +10,7 @@ from foredraft.results import Piece
 from foredraft.server.errors import CONTEXT_EXCEEDED, ApiError
 from foredraft.server.protocols.fields import Json
 from foredraft.server.protocols.responses_body import SUMMARY_LEAD, ResponsesBody
-from foredraft.server.protocols.responses_tools import CUSTOM_INPUT
+from foredraft.server.protocols.responses_tools import CUSTOM_INPUT, Origin
 from foredraft.server.protocols.writer import Block, BlockWriter, Reply, named_event
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -91,9 +91,13 @@ class ResponsesWriter(BlockWriter):
         )
         return item | kind | {"content": [_part(block)] if block.pieces else []}
 
+    def _origin(self, block: Block) -> Origin:
+        """Where no tool is offered, no grammar keeps a model from calling one."""
+        return self._origins.get(block.name, Origin("function", block.name))
+
     def _call(self, block: Block) -> Json:
         """Give a call in the form of the tool that the function stands for."""
-        kind, name, namespace = self._origins[block.name]
+        kind, name, namespace = self._origin(block)
         names = {"name": name} | ({"namespace": namespace} if namespace else {})
         if kind == "tool_search":
             return {"type": "tool_search_call", "execution": "client", "arguments": block.arguments}
@@ -108,7 +112,7 @@ class ResponsesWriter(BlockWriter):
             yield _about(index, block, "content_part.added", part=_part(block))
 
     def _grown(self, index: int, block: Block, text: str) -> Iterator[Json]:
-        if block.kind != "call" or self._origins[block.name].kind == "function":
+        if block.kind != "call" or self._origin(block).kind == "function":
             yield _about(index, block, f"{_EVENTS[block.kind]}.delta", delta=text)
 
     def _ended(self, index: int, block: Block) -> Iterator[Json]:

@@ -10,6 +10,7 @@ from foredraft.server.protocols.bodies import ChatBody
 from foredraft.server.protocols.content import as_parts, available, joined_text
 from foredraft.server.protocols.fields import Items, Json, Open, not_served, unsupported
 from foredraft.server.protocols.responses_tools import CUSTOM_INPUT, Toolbox, flat_name, tool_choice
+from foredraft.server.protocols.transcript import Transcript
 
 SUMMARY_LEAD = "The earlier part of this conversation has been replaced by this summary:\n"
 """The start of a `compaction` item that this server has written. Its `encrypted_content` is plain text."""
@@ -28,63 +29,46 @@ class _Text(Open):
     format: Json | None = None
 
 
-class _Conversation:
+class _Conversation(Transcript):
     """The messages, tools and settings that a list of input items adds up to."""
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
+        super().__init__()
         self.tools = Toolbox()
         self.settings: Json = {}
         self.compacts = False
         """True if the reply is to be a summary that replaces the conversation."""
 
     def add(self, item: Json) -> None:
+        call_id, namespace = item.get("call_id"), item.get("namespace")
         match item:
             case {"type": "function_call", "name": str(name), "arguments": arguments}:
-                self._call(item, name, arguments)
+                self.call(call_id, flat_name(name, namespace), arguments)
             case {"type": "custom_tool_call", "name": str(name), "input": text}:
-                self._call(item, name, {CUSTOM_INPUT: text})
+                self.call(call_id, flat_name(name, namespace), {CUSTOM_INPUT: text})
             case {"type": "tool_search_call", "arguments": arguments}:
-                self._call(item, "tool_search", arguments)
+                self.call(call_id, "tool_search", arguments)
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
-                self._result(item, joined_text(output, "input"))
+                self.result(call_id, joined_text(output, "input"))
             case {"type": "tool_search_output", "tools": list(tools)}:
-                self._result(item, "\n".join(map(available, self.tools.add(tools))) or "No tool was found.")
+                self.result(call_id, "\n".join(map(available, self.tools.add(tools))) or "No tool was found.")
             case {"type": "additional_tools", "tools": list(tools)}:
                 self.tools.add(tools)
             case {"type": "configuration_update", "reasoning": {"effort": str(effort)}} if not item.get("tools"):
                 self.settings["reasoning_effort"] = effort
             case {"type": "reasoning"}:
-                text = joined_text(item.get("content") or item.get("summary") or "", "input")
-                self._assistant()["reasoning"] = self._assistant().get("reasoning", "") + text
+                self.think(joined_text(item.get("content") or item.get("summary") or "", "input"))
             case {"type": "compaction_trigger"}:
-                self.messages.append({"role": "user", "content": _SUMMARY_REQUEST})
+                self.add({"role": "user", "content": _SUMMARY_REQUEST})
                 self.compacts = True
             case {"type": "compaction", "encrypted_content": str(text)}:
-                is_ours = text.startswith(SUMMARY_LEAD)
-                self.messages.append({"role": "user", "content": text if is_ours else _FOREIGN_SUMMARY})
+                self.add({"role": "user", "content": text if text.startswith(SUMMARY_LEAD) else _FOREIGN_SUMMARY})
             case {"type": "agent_message", "content": content}:
-                self.messages.append({"role": "user", "content": list(map(_unsealed, as_parts(content)))})
-            case {"role": "assistant", "content": content}:
-                self._assistant()["content"] += joined_text(content, "input")
+                self.add({"role": "user", "content": list(map(_unsealed, as_parts(content)))})
             case {"role": role, "content": content}:
-                self.messages.append({"role": role, "content": as_parts(content)})
+                self.say(role, as_parts(content), joins=role == "assistant")
             case _ if item.get("type") not in _HOSTED_ITEMS:
                 raise not_served("An input item", item, "input")
-
-    def _assistant(self) -> Json:
-        """The assistant's consecutive items make up one message."""
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
-
-    def _call(self, item: Json, name: str, arguments: object) -> None:
-        function = {"name": flat_name(name, item.get("namespace")), "arguments": arguments}
-        call = {"id": item.get("call_id"), "type": "function", "function": function}
-        self._assistant().setdefault("tool_calls", []).append(call)
-
-    def _result(self, item: Json, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
 
 
 def _unsealed(part: Json) -> Json:
@@ -128,7 +112,7 @@ class ResponsesBody(Open):
         fields = {
             **self.model_dump(include={"model", "stream", "truncation"}),
             "n": 1,
-            "messages": conversation.messages,
+            "messages": conversation.messages(),
             "tools": list(conversation.tools.functions.values()),
             "tool_choice": "none" if conversation.compacts else tool_choice(self.tool_choice),
             "response_format": None if conversation.compacts else self.text.format,

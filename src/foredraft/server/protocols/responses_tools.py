@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from foredraft.server.errors import ApiError
-from foredraft.server.protocols.fields import Json, is_hosted, not_served
+from foredraft.server.protocols.fields import MAX_NAME_LENGTH, Json, is_hosted, not_served
 
 CUSTOM_INPUT = "input"
 """A custom tool takes free text. The model writes it as this one argument."""
@@ -34,6 +34,8 @@ class Toolbox:
         names = []
         for origin, function in _functions(tools):
             name = flat_name(origin.name, origin.namespace)
+            if len(name) > MAX_NAME_LENGTH:
+                raise ApiError(400, f"A tool's name may have {MAX_NAME_LENGTH} characters; shorten it.", param="tools")
             if self.origins.setdefault(name, origin) != origin:
                 raise ApiError(400, f"Two tools would be called {name!r:.200}; rename one.", param="tools")
             self.functions[name] = {"type": "function", "function": function | {"name": name}}
