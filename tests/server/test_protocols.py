@@ -13,6 +13,7 @@ from scripts import Script, save_model_with_markers
 from serving import ENDLESS, HELLO, NAME, serving
 
 from foredraft import LLM
+from foredraft.params import EFFORT_BUDGETS
 from foredraft.server import settings
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -140,7 +141,53 @@ def test_reasoning_follows_each_apis_default_and_its_switch(clients, script):
     clients.responses.create(model=NAME, input="Hi", reasoning={"effort": "none"})
     clients.messages.create(model=NAME, messages=HELLO, max_tokens=9)
     clients.messages.create(model=NAME, messages=HELLO, max_tokens=9, thinking={"type": "adaptive"})
-    assert ["</think>" in prompt for prompt in script.prompts] == [False, True, True, False]
+    off = {"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}
+    clients.messages.create(model=NAME, messages=HELLO, max_tokens=9, **off)
+    assert ["</think>" in prompt for prompt in script.prompts] == [False, True, True, False, True]
+
+
+def reasoning_and_answer(served, protocol, fields):
+    body = {"input": "Hi"} if protocol == "responses" else {"messages": HELLO}
+    reply = served.http.post(f"/v1/{protocol}", json=body | fields, headers={"X-Api-Key": "secret"}).json()
+    if protocol == "responses":
+        return [item["content"][0]["text"] for item in reply["output"]]
+    if protocol == "messages":
+        return [block.get("thinking") or block["text"] for block in reply["content"]]
+    return [reply["choices"][0]["message"][key] for key in ("reasoning", "content")]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "fields", "budget"),
+    [
+        ("chat/completions", {"thinking_token_budget": 20}, 20),
+        ("chat/completions", {"reasoning_budget": 20}, 20),
+        ("chat/completions", {"reasoning": {"max_tokens": 20}}, 20),
+        ("chat/completions", {"thinking": {"type": "enabled", "budget_tokens": 20}}, 20),
+        ("chat/completions", {"reasoning_effort": "low"}, 30),
+        ("chat/completions", {"reasoning_effort": "low", "thinking_token_budget": 40}, 40),
+        ("chat/completions", {"reasoning_effort": "high", "thinking_token_budget": -1}, None),
+        ("responses", {"reasoning": {"effort": "low"}}, 30),
+        ("responses", {"thinking_token_budget": 20}, 20),
+        ("responses", {"input": [{"type": "configuration_update", "reasoning": {"effort": "low"}}, *HELLO]}, 30),
+        ("messages", {"thinking": {"type": "enabled", "budget_tokens": 20}}, 20),
+        ("messages", {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, 30),
+        ("messages", {"output_config": {"effort": "low"}}, 30),
+        ("messages", {"messages": [*HELLO, {"role": "system", "output_config": {"effort": "low"}}]}, 30),
+    ],
+)
+def test_reasoning_ends_at_its_budget_under_every_protocol(served, script, monkeypatch, protocol, fields, budget):
+    monkeypatch.setitem(EFFORT_BUDGETS, "low", 30)
+    script.say(f"<think>{'x' * 50}</think>Yes.")
+    reasoning, answer = reasoning_and_answer(served, protocol, fields | {"max_tokens": 70})
+    assert reasoning == "x" * (budget or 50)
+    assert answer
+
+
+def test_a_raw_prompts_reasoning_ends_at_its_budget(served, script):
+    script.say("x" * 50)
+    body = {"prompt": "Hi<think>", "thinking_token_budget": 5}
+    reply = served.http.post("/v1/completions", json=body, headers={"X-Api-Key": "secret"}).json()
+    assert reply["choices"][0]["text"].startswith("xxxxx</think>")
 
 
 def test_limits_stops_and_a_prefilled_answer(clients, script):
@@ -211,6 +258,7 @@ def test_a_stream_that_fails_ends_with_its_protocols_error(served, clients, monk
         ("/v1/chat/completions", {"messages": HELLO}, ": keep-alive"),
         ("/v1/responses", {"input": "Hi"}, "event: response.in_progress"),
         ("/v1/messages", {"messages": HELLO}, "event: ping"),
+        ("/v1/messages", {"messages": HELLO}, "event: message_delta"),
     ],
 )
 def test_a_stream_is_kept_alive_until_its_first_token(long_model, monkeypatch, path, body, sign):

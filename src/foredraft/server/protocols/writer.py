@@ -10,9 +10,8 @@ from foredraft.engine.request import Request
 from foredraft.results import Piece, Result
 from foredraft.server.errors import ApiError, to_json
 from foredraft.server.protocols.fields import Json
-from foredraft.text.harmony import reply_parser
 from foredraft.text.reply_formats import ReplyLayout
-from foredraft.text.reply_parser import Part
+from foredraft.text.reply_parser import Part, ReplyParser
 from foredraft.text.tokenizer import Tokenizer
 
 
@@ -74,7 +73,7 @@ class PartReader:
     """Parses the text of one chat sample. A call that a continued message had begun is given whole."""
 
     def __init__(self, layout: ReplyLayout) -> None:
-        self._parser = reply_parser(layout)
+        self._parser = ReplyParser(layout)
         self._resumed = self._parser.resume(layout.written)
 
     def read(self, text: str, *, last: bool) -> list[Part]:
