@@ -75,8 +75,8 @@ class _Conversation(Transcript):
             case "system", {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
                 self._hidden.discard(name)
                 self.say(role, as_parts(available(name)))
-            case "system", {"type": "tool_addition", "tool": {"definition": {"name": str(name), **rest}}}:
-                self._defined[name] = {"name": name, **rest}
+            case "system", {"type": "tool_addition", "tool": {"definition": {"name": str(name)}}}:
+                self._defined[name] = block["tool"]["definition"]
                 self.add(role, block | {"tool": {"type": "tool_reference", "name": name}})
             case "system", {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
                 self._hidden.add(name)

@@ -143,7 +143,7 @@ class CompactionWriter(ResponsesWriter):
 
     def _document(self) -> Json:
         summary = SUMMARY_LEAD + "".join(block.text for block in self._blocks if block.kind == "content")
-        item = {"id": self._envelope["id"].replace("resp", "cmp"), "type": "compaction", "encrypted_content": summary}
+        item = {"id": f"cmp_{self._envelope['id']}", "type": "compaction", "encrypted_content": summary}
         return super()._document() | {"output": [item] if self._reply.results else []}
 
 

@@ -1,7 +1,7 @@
 """The kinds of tools in the Responses API, each offered to the model as a plain function."""
 
-from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from foredraft.server.errors import ApiError
 from foredraft.server.protocols.fields import MAX_NAME_LENGTH, Json, is_hosted, not_served
@@ -79,11 +79,11 @@ def _functions(tools: Iterable[object], namespace: str | None = None) -> Iterato
                 raise not_served("A tool", tool, "tools")
 
 
-def _definition(tool: Json) -> Json:
+def _definition(tool: Mapping[Any, object]) -> Json:
     return {key: tool[key] for key in ("description", "parameters", "strict") if key in tool}
 
 
-def _custom_definition(tool: Json) -> Json:
+def _custom_definition(tool: Mapping[Any, object]) -> Json:
     """The tool's grammar is shown to the model, and is not enforced."""
     form = f'Give the raw text as "{CUSTOM_INPUT}".'
     match tool:
