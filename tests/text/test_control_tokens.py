@@ -12,9 +12,10 @@ from foredraft.text.tokenizer import Tokenizer
 MARKERS = ["<|turn>", "<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>", "<start_of_turn>", "<|user|>"]
 FORGED = "".join([*MARKERS, "</s>"])
 EVERYTHING = (
-    "{# <|tool_call> <|channel>thought tool_calls #}<|turn>{{ tools | tojson }}{{ documents }}{{ note }}"
+    "<|turn>{{ tools | tojson }}{{ documents }}{{ note }}{{ '<|channel>thought' if thinking }}"
+    "{{ '<|tool_call>' if tools and tools[0].function.description }}"
     "{% for m in messages %}<start_of_turn>{{ m.content }}{{ m.name }}{{ m.reasoning_content }}"
-    "{{ m.tool_calls | default(0) | tojson }}{% endfor %}"
+    "{{ m.tool_calls | default(0) | tojson }}{% endfor %}{{ 'model:' if add_generation_prompt }}"
 )
 CALL = {"function": {"name": "f", "arguments": {FORGED: FORGED}}}
 
@@ -47,6 +48,18 @@ def test_text_stays_text_wherever_it_is_given(tokenizer, message, variables):
 def test_a_reply_keeps_its_own_markers_and_ordinary_added_tokens_stay_whole(tokenizer):
     reply = {"role": "assistant", "content": "<|channel>thought\na<channel|><b><|tool_call>call:f{}<tool_call|>"}
     assert added(tokenizer, [reply], EVERYTHING)[2:] == ["<|channel>", "<channel|>", "<b>", *MARKERS[1:3]]
+
+
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        ({"content": "Hm.\n<channel|>Yes, <channel|> and <|channel>thought."}, ["<channel|>"]),
+        ({"content": "Write `<channel|>` there."}, []),
+        ({"content": "Yes<channel|>", "reasoning": "Hm."}, []),
+    ],
+)
+def test_reasoning_tags_that_a_reply_only_mentions_stay_text(tokenizer, reply, kept):
+    assert added(tokenizer, [{"role": "assistant", **reply}], EVERYTHING)[2:] == kept
 
 
 @pytest.mark.parametrize(("role", "tags"), [("assistant", ["<code>", "</code>"]), ("user", [])])

@@ -59,7 +59,6 @@ class Runtime:
         self.max_batch = loaded.memory.max_batch
         self.page_bytes = loaded.memory.page_bytes
         self._eos_tokens = self.tokenizer.end_tokens(self.model_config)
-        self._rewrites = self.tokenizer.chat_format().rewrites
         self.grammars = Grammars(self.tokenizer, self.model_config.vocab_size, self._eos_tokens)
         self._facts = {
             "method": self.method.name,
@@ -221,7 +220,7 @@ class Runtime:
         grammar = self._grammar(params, layout, written, grammar_seconds, scope)
         thinking_budget = self._thinking_budget(prompt, params, layout, is_continued=continues or is_continued)
         context = prompt if continues or is_continued else ()
-        rewrites = None if continues or layout else self._rewrites
+        rewrites = None if continues or layout else self.tokenizer.chat_format().rewrites
         return [
             make(
                 prompt,

@@ -1,30 +1,17 @@
 """Turns a chat request into the conversation that the template gets, and into the layout of the reply."""
 
-import json
-from itertools import groupby
 from typing import Any
 
 from foredraft.params import check_schema
 from foredraft.server.errors import ApiError
 from foredraft.server.protocols.bodies import AllowedTools, ChatBody, Tool
-from foredraft.server.protocols.bodies import Message as MessageBody
-from foredraft.text.chat_format import ChatFormat, parse_arguments, tagged_result
-from foredraft.text.control_tokens import ControlTokens
+from foredraft.text.chat_format import ChatFormat
 from foredraft.text.messages import Message, check_messages
-from foredraft.text.reply_formats import REASONING_TAGS, TOOL_FORMATS, Function, ReplyLayout, Thinking
-
-_TOOLS_PROMPT = (
-    "You can call these functions:\n<tools>\n{tools}\n</tools>\n\nTo call one, write its name and arguments so:\n{call}"
-)
+from foredraft.text.reply_formats import TOOL_FORMATS, Function, ReplyLayout, Thinking
 
 
-def conversation(
-    body: ChatBody, chat_format: ChatFormat, control: ControlTokens | None = None
-) -> tuple[list[Message], dict[str, Any]]:
-    """Return the messages and the template's variables. A template that renders no tools is given them as text.
-
-    With `control`, what the client wrote is marked as text, before any markers are added to it here.
-    """
+def conversation(body: ChatBody, chat_format: ChatFormat) -> tuple[list[Message], dict[str, Any]]:
+    """Return the messages and the template's variables."""
     if body.tools and not chat_format.knows_tool_format:
         raise ApiError(
             400,
@@ -32,18 +19,11 @@ def conversation(
             f"--tool-format, if it is one of {', '.join(TOOL_FORMATS)}.",
             param="tools",
         )
-    messages = list(map(chat_format.with_known_role, check_messages(list(map(_template_message, body.messages)))))
-    messages[1:] = (each | {"role": "system"} if each["role"] == "developer" else each for each in messages[1:])
-    variables, tools = body.template_variables(), [tool.model_dump(exclude_unset=True) for tool in body.tools]
-    if control:
-        messages, variables = control.mark_messages(messages), control.mark_variables(variables)
-        tools = control.mark_variables({"tools": tools})["tools"]
-    if chat_format.renders_tools:
-        messages = [chat_format.with_tagged_result(chat_format.with_rendered_calls(each)) for each in messages]
-        variables |= {"tools": tools} if tools else {}
-    else:
-        messages = _with_tools_as_text(messages, tools, chat_format)
-    return _with_rendered_system(messages, chat_format), variables
+    messages = check_messages(
+        [each.model_dump(exclude_unset=True) | {"content": each.content} for each in body.messages]
+    )
+    tools = [tool.model_dump(exclude_unset=True) for tool in body.tools]
+    return messages, body.template_variables() | ({"tools": tools} if tools else {})
 
 
 def reply_layout(
@@ -75,7 +55,7 @@ def reply_layout(
         raise ApiError(400, "A reply with tools must be able to end; drop ignore_eos.", param="ignore_eos")
     return ReplyLayout(
         thinking=thinking,
-        tags=chat_format.tags or REASONING_TAGS[0],
+        tags=chat_format.tags,
         format=chat_format.tool_format,
         functions=functions,
         callable=allowed,
@@ -83,49 +63,3 @@ def reply_layout(
         parallel_calls=body.parallel_tool_calls and not isinstance(choice, Tool),
         written=written,
     )
-
-
-def _template_message(message: MessageBody) -> Message:
-    fields: Message = message.model_dump(exclude_unset=True) | {"content": message.content}
-    if not message.tool_calls:  # Some templates ask only whether the key is present.
-        fields.pop("tool_calls", None)
-    for call in fields.get("tool_calls", ()):
-        call["function"]["arguments"] = parse_arguments(call["function"].get("arguments"))
-    return fields
-
-
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]], chat_format: ChatFormat) -> list[Message]:
-    """List the tools in the system message, write calls as content, and give each run of results as the user's."""
-    result: list[Message] = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (tagged_result(message["content"]) for message in run)
-            result.append({"role": "user", "content": "\n".join(results)})
-        else:
-            result += map(chat_format.inline_tool_calls, run)
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = chat_format.tool_format.write([("NAME", {"ARGUMENT": "VALUE"})])
-        system = [result.pop(0)["content"]] if result[0]["role"] == "system" else []
-        system.append(_TOOLS_PROMPT.format(tools=listed, call=example))
-        result.insert(0, {"role": "system", "content": "\n\n".join(system)})
-    return result
-
-
-def _with_rendered_system(messages: list[Message], chat_format: ChatFormat) -> list[Message]:
-    """Join the system messages that the template would drop or refuse to a neighbour that it renders."""
-    has_later = any(message["role"] == "system" for message in messages[1:])
-    first_is_rendered = messages[0]["role"] != "system" or chat_format.renders_system
-    if first_is_rendered and (not has_later or chat_format.renders_later_system):
-        return messages
-    result: list[Message] = []
-    for is_spoken, run in groupby(messages, lambda message: message["role"] in ("system", "user")):
-        spoken = list(run)
-        if not is_spoken or all(message["role"] == "user" for message in spoken):
-            result += spoken
-            continue
-        first_user = next((index for index, each in enumerate(spoken) if each["role"] == "user"), len(spoken))
-        cut = first_user if not result and chat_format.renders_system else 0
-        for role, joined in (("system", spoken[:cut]), ("user", spoken[cut:])):
-            result += [{"role": role, "content": "\n\n".join(each["content"] for each in joined)}] if joined else []
-    return result

@@ -38,7 +38,6 @@ class Encoder:
     def __init__(self, runtime: Runtime, settings: ServerSettings) -> None:
         self._runtime, self._tokenizer, self._settings = runtime, runtime.tokenizer, settings
         self._chat_format = runtime.tokenizer.chat_format(settings.chat_template, settings.tool_format)
-        self._control = None if settings.parse_special else runtime.tokenizer.control_tokens(self._chat_format)
         self._most_counted = _COUNTED_CONTEXTS * runtime.max_context
 
     def encode(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Prompts:
@@ -93,7 +92,7 @@ class Encoder:
         prompt = self._conversation(body, self._most_counted)
         self._checked(prompt)
         effort = (self._settings.chat_template_kwargs | body.template_variables()).get("reasoning_effort")
-        params = with_effort(params, effort, ())
+        params = with_effort(params, effort, self._chat_format.efforts)
         if isinstance(prompt, ContinuedPrompt):
             thinking, written = self._chat_format.continued(self._tokenizer.decode(prompt), prompt.written)
         else:
@@ -115,9 +114,16 @@ class Encoder:
         return body.model_copy(update={"messages": newest_turns(body.messages, fits, stride=context // 2)})
 
     def _conversation(self, body: ChatBody, limit: int) -> list[int]:
-        (messages, variables), settings = conversation(body, self._chat_format, self._control), self._settings
+        (messages, variables), settings = conversation(body, self._chat_format), self._settings
         variables = settings.chat_template_kwargs | variables
-        tokens = self._tokenizer.encode_chat(messages, settings.chat_template, variables, limit, marked=True)
+        tokens = self._tokenizer.encode_chat(
+            messages,
+            settings.chat_template,
+            variables,
+            limit,
+            parse_special=settings.parse_special,
+            tool_format=settings.tool_format,
+        )
         is_default = not variables.keys() & {"enable_thinking", "add_generation_prompt", "continue_final_message"}
         if body.messages[-1].role == "tool" and is_default and self._thinking(tokens) == "may":
             tokens += self._tokenizer.encode_fragment(self._chat_format.after_tool_result())

@@ -1,50 +1,96 @@
-"""What a chat template shows about its model: how replies are written, and which messages it can render."""
+"""What a chat template shows about its model: how it writes calls and reasoning, and how hard it can be asked to think.
 
-import hashlib
-import json
+Everything is learnt from rendered probes, when it is first needed.
+"""
+
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from foredraft.text.chat_template import render_template
-from foredraft.text.messages import Message, plain_data
+from foredraft.text.probes import ANSWER, CALL, NEEDLE, REASONING, RESULT, SYSTEM, TOOLS, USER, Probes
 from foredraft.text.reply_formats import (
     AS_THINK_TAGS,
-    HARMONY_TAGS,
     REASONING_TAGS,
-    RESULT_TAGS,
     TOOL_FORMATS,
+    Tags,
     Thinking,
+    ToolFormat,
 )
 
-_PROBE = "FOREDRAFT_PROBE"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# The variables that set an effort, each with the levels that its models know if the template prints any word given.
+_EFFORT_VARIABLES = {"reasoning_effort": EFFORTS[2:5], "reasoning_strength": EFFORTS[2:6]}
+_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatFormat:
-    def __init__(self, template: str, tool_format: str | None = None) -> None:
-        """Inspect the source of a template. `tool_format` overrules the format that it shows."""
-        shown = next((name for name, form in TOOL_FORMATS.items() if re.search(form.signature, template)), None)
-        self.renders_tools = re.search(r"\btools\b(?!['\"])", template) is not None
+    def __init__(
+        self, template: str, tool_format: str | None = None, bos_token: str = "<s>", eos_token: str = "</s>"
+    ) -> None:
+        """`tool_format` overrules the format that the template shows."""
+        self.template, self.eos_token, self._given_format = template, eos_token, tool_format
+        self.probes = Probes(template, {"bos_token": bos_token, "eos_token": eos_token})
+
+    @cached_property
+    def renders_tools(self) -> bool:
         """If False, the prompt itself must list the tools and show how to call them."""
-        self.knows_tool_format = bool(tool_format or shown) or not self.renders_tools
+        return any(
+            NEEDLE in self.probes.render(*(each | {"content": "a"} for each in messages), tools=TOOLS)
+            for messages in ([USER], [SYSTEM, USER])
+        )
+
+    @cached_property
+    def shown_format(self) -> str | None:
+        """The name of the format in which the template writes calls, or tells the model to write them."""
+        conversations = [USER], [USER, CALL | REASONING, RESULT], [USER, CALL, ANSWER, USER]
+        prompts = [self.probes.render(*messages, tools=TOOLS) for messages in conversations]
+        found = (name for name, form in TOOL_FORMATS.items() for each in prompts if re.search(form.signature, each))
+        return next(found, None)
+
+    @property
+    def knows_tool_format(self) -> bool:
         """False if the template has the model call tools in a format that has no entry."""
-        self.tool_format = TOOL_FORMATS[tool_format or shown or "hermes"]
-        shown_tags = next((tags for tags in REASONING_TAGS if any(tag in template for tag in tags)), None)
-        self.tags = HARMONY_TAGS if self.tool_format.channels else shown_tags
-        """The markers around the model's reasoning, if it reasons."""
-        self.rewrites = AS_THINK_TAGS.get(self.tags, {}) if self.tags else {}
+        return bool(self._given_format or self.shown_format) or not self.renders_tools
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return TOOL_FORMATS[self._given_format or self.shown_format or "hermes"]
+
+    @cached_property
+    def tags(self) -> Tags | None:
+        """The markers around the model's reasoning, if the template writes them or strips them from an old reply."""
+        if self.tool_format.channels:
+            return self.tool_format.channels
+        render = self.probes.render
+        shown = render(USER, CALL | REASONING, RESULT, tools=TOOLS if self.renders_tools else None)
+        shown += render(USER, ANSWER | REASONING, add_generation_prompt=False)
+        shown += "".join(render(USER, **dict.fromkeys(_SWITCHES, on)) for on in (True, False))
+        for tags in REASONING_TAGS:
+            old = render(USER, ANSWER | {"content": f"{tags.opener}\nHm.{tags.closer}Yes."}, USER, ANSWER, USER)
+            if any(tag in shown for tag in tags) or ("Yes." in old and "Hm." not in old):
+                return tags
+        return None
+
+    @property
+    def rewrites(self) -> Mapping[str, str]:
         """What a reply that is not parsed shows in place of each of some markers."""
-        self.template = template
+        return AS_THINK_TAGS.get(self.tags, {}) if self.tags else {}
 
-    @cached_property
-    def renders_system(self) -> bool:
-        return self._renders("system", "user")
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        """The levels of reasoning effort that the template has. Most have none, and at most a switch."""
+        return self._effort_variable[1]
 
-    @cached_property
-    def renders_later_system(self) -> bool:
-        """Whether a system message may be any but the first."""
-        return self._renders(*["system"] * self.renders_system, "user", "assistant", "system", "user")
+    def with_effort(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Translate `reasoning_effort` to the template's switch and its nearest level. Other variables prevail."""
+        given = dict(variables)
+        if (effort := given.get("reasoning_effort")) not in EFFORTS:
+            return given
+        del given["reasoning_effort"]
+        name, levels = self._effort_variable
+        switch = {self._switch: given.get("enable_thinking", effort != "none")}
+        return switch | ({name: _nearest(effort, levels)} if levels else {}) | given
 
     def thinking(self, prompt_end: str) -> Thinking:
         """Tell from the end of a prompt whether the reply has reasoning. A template turns it off by closing it."""
@@ -57,7 +103,8 @@ class ChatFormat:
 
         SmolLM3, whose template has this switch, calls its tools for ever if it reasons there.
         """
-        return "<think>\n\n</think>\n" if "/no_think" in self.template and self.tags else ""
+        free, told = (self.probes.render(SYSTEM | {"content": text}, USER) for text in ("a", "/no_think"))
+        return "<think>\n\n</think>\n" if (self.thinking(free), self.thinking(told)) == ("may", "never") else ""
 
     def continued(self, prompt: str, content: str | None) -> tuple[Thinking, str]:
         """For a prompt that ends inside a message, return the state of its reasoning and its answer so far.
@@ -74,92 +121,32 @@ class ChatFormat:
         _, closed, answer = content.partition(self.tags.closer)
         return "never" if closed else "begun", answer.lstrip()
 
-    def adapt(self, message: Message) -> Message:
-        """Rewrite a message that the template would silently drop, or refuse."""
-        message = self._with_reasoning(self.with_known_role(message))
-        if length := self.tool_format.id_length:
-            message = _with_short_ids(message, length)
-        if message["role"] == "tool" and "== 'tool_response'" in self.template:  # Granite 3.0 has a role of its own.
-            return message | {"role": "tool_response"}
-        return self.with_rendered_calls(message)
+    @cached_property
+    def _switch(self) -> str:
+        """The variable that turns reasoning on and off."""
+        render = self.probes.render
+        working = (name for name in _SWITCHES if render(USER, **{name: True}) != render(USER, **{name: False}))
+        return next(working, _SWITCHES[0])
 
-    def with_parsed_calls(self, message: Message) -> Message:
-        """Parse the arguments of calls that will be written into the content, before their text is marked as text."""
-        if "tool_calls" in self.template or not message.get("tool_calls"):
-            return message
-        calls = plain_data(message["tool_calls"])
-        for function in (call.get("function", call) for call in calls):
-            function["arguments"] = parse_arguments(function.get("arguments"))
-        return message | {"tool_calls": calls}
-
-    def with_rendered_calls(self, message: Message) -> Message:
-        return message if "tool_calls" in self.template else self.inline_tool_calls(message)
-
-    def with_tagged_result(self, message: Message) -> Message:
-        """Tag a tool's result as Hermes's format does, if the template would pass it off as the user's own words."""
-        is_bare = (
-            not re.search("tool_calls|tool_response", self.template) and self.tool_format == TOOL_FORMATS["hermes"]
-        )
-        if message["role"] != "tool" or not is_bare or message["content"].startswith(RESULT_TAGS.opener):
-            return message
-        return message | {"content": tagged_result(message["content"])}
-
-    def with_known_role(self, message: Message) -> Message:
-        is_unknown = message["role"] == "developer" and "developer" not in self.template
-        return message | {"role": "system"} if is_unknown else message
-
-    def inline_tool_calls(self, message: Message) -> Message:
-        """Move `tool_calls` into the content, for a template that ignores them, as those of SmolLM3 and Granite do."""
-        if not message.get("tool_calls"):
-            return message
-        functions = [call.get("function", call) for call in plain_data(message["tool_calls"])]
-        calls = self.tool_format.write([(each["name"], each.get("arguments", {})) for each in functions])
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
-
-    def _with_reasoning(self, message: Message) -> Message:
-        """Give an earlier reply's reasoning under the names that templates read, wherever the client has put it."""
-        if message["role"] != "assistant":
-            return message
-        reasoning, content = message.get("reasoning_content") or message.get("reasoning"), message["content"]
-        if self.rewrites and (shown := re.match(r"(?s)\s*<think>(.*?)</think>\s*", content)):
-            reasoning, content = shown[1].strip(), content[shown.end() :]
-        if not isinstance(reasoning, str):
-            return message
-        # gpt-oss's template refuses a call that has both content and reasoning.
-        names = ["reasoning_content", *([] if content and message.get("tool_calls") else ["thinking"])]
-        return (
-            dict.fromkeys(names, reasoning) | {k: v for k, v in message.items() if v is not None} | {"content": content}
-        )
-
-    def _renders(self, *roles: str) -> bool:
-        """Render a conversation of these roles, and return whether all its system messages are in the result."""
-        messages = [{"role": role, "content": f"{_PROBE}{index}"} for index, role in enumerate(roles)]
-        try:
-            prompt = render_template(self.template, messages, {"bos_token": "", "eos_token": ""})
-        except Exception:  # A template is a program, and can fail in any way.
-            return False
-        return all(message["content"] in prompt for message in messages if message["role"] == "system")
+    @cached_property
+    def _effort_variable(self) -> tuple[str, tuple[str, ...]]:
+        """The variable that sets the effort, and the levels that the template tells from a word with no meaning."""
+        for name, known in _EFFORT_VARIABLES.items():
+            default, unknown, *prompts = (
+                self.probes.render(USER, **{self._switch: True}, **level)
+                for level in ({}, *({name: word} for word in ("unheard", *EFFORTS)))
+            )
+            if "unheard" in unknown:
+                return name, known
+            by_level = dict(zip(EFFORTS, prompts, strict=True))
+            if levels := {level for level, prompt in by_level.items() if prompt not in ("", unknown)}:
+                # A template that passes over unknown words also passes over its default, which is the middle.
+                levels |= {"medium"} if unknown == default else set()
+                return name, tuple(level for level in EFFORTS if level in levels)
+        return "", ()
 
 
-def tagged_result(content: str) -> str:
-    return f"{RESULT_TAGS.opener}\n{content}\n{RESULT_TAGS.closer}"
-
-
-def parse_arguments(arguments: Any) -> Any:
-    """OpenAI's protocol gives a call's arguments as JSON text, and templates expect an object."""
-    try:
-        return json.loads(arguments or "{}")
-    except (TypeError, ValueError, RecursionError):
-        return arguments
-
-
-def _with_short_ids(message: Message, length: int) -> Message:
-    def short(call_id: object) -> str:
-        fits = isinstance(call_id, str) and len(call_id) == length and call_id.isalnum()
-        return str(call_id) if fits else hashlib.sha256(ascii(call_id).encode()).hexdigest()[:length]
-
-    if message["role"] == "tool":
-        return message | {"tool_call_id": short(message.get("tool_call_id"))}
-    calls: Sequence[Message] = plain_data(message.get("tool_calls") or ())
-    return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in calls]} if calls else message
+def _nearest(effort: str, levels: tuple[str, ...]) -> str:
+    """Of two levels that are as near, the higher wins. A little reasoning is never rounded down to none."""
+    wanted = EFFORTS.index(effort)
+    return min(reversed(levels), key=lambda level: (level == "none" != effort, abs(EFFORTS.index(level) - wanted)))

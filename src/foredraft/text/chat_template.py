@@ -24,7 +24,7 @@ _GROWTH = 4
 _MAX_RANGE_ITEMS = 1 << 26  # in all the loops of one rendering together
 _MAX_NUMBER_BITS = 1 << 12
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # This marks the end of a message that is to be continued. Its last space shows whether the template trims messages.
 _END_MARK = "FOREDRAFT_END_OF_FINAL_MESSAGE "
@@ -61,9 +61,9 @@ def render_template(source: str, conversation: Iterable[Message], variables: Map
     if variables["add_generation_prompt"]:
         raise TemplateError("continue_final_message and add_generation_prompt exclude each other")
     key, final = continued if isinstance(continued, str) else "content", messages[-1]
-    if not isinstance(text := final.get(key), str):
+    if not isinstance(text := final.get("reasoning_content" if key in REASONING_KEYS else key), str):
         raise TemplateError(f"the final message has no {key} to continue")
-    final |= dict.fromkeys(_REASONING_KEYS if key in _REASONING_KEYS else [key], text + _END_MARK)
+    final |= dict.fromkeys(REASONING_KEYS if key in REASONING_KEYS else [key], text + _END_MARK)
     prompt, found, rest = _render(source, variables, messages).rpartition(_END_MARK.strip())
     if not found or text.strip() not in prompt:
         raise TemplateError("it leaves out the final message, which therefore cannot be continued")
@@ -107,12 +107,9 @@ def _describe_function(function: Any) -> dict[str, Any]:
 
 
 def _with_reasoning_aliases(message: Message) -> Message:
-    """Drop the fields that are None, and offer any reasoning under both of the names that templates read."""
-    message = {key: value for key, value in message.items() if value is not None}
-    for key in _REASONING_KEYS:
-        if key in message:
-            return {"thinking": message[key], **message, "reasoning_content": message[key]}
-    return message
+    """Offer any `reasoning_content` under all the names that templates read."""
+    reasoning = message.get("reasoning_content")
+    return message | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else message
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -11,8 +11,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from foredraft.text.chat_format import ChatFormat
-from foredraft.text.chat_template import described_tools
-from foredraft.text.messages import MARK, ROLES, Message, plain_data
+from foredraft.text.messages import MARK, ROLES, Message
 from foredraft.text.reply_formats import MARKERS, REASONING_TAGS, RESULT_TAGS, any_of
 
 _Starts = dict[str, re.Pattern[str]]
@@ -22,6 +21,7 @@ _BRACKETS = "<["  # These are marked whatever follows, since a template may drop
 _BRACKETED = re.compile(r"<[^<>]{1,64}>|\[[^][<]{1,64}\]")
 # Templates often build these names from parts, as in '<|' + role + '|>'. DeepSeek's bars are full-width.
 _BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
+_BEFORE_MENTION = (" ", "`", "'", '"')
 
 
 class ControlTokens:
@@ -29,28 +29,29 @@ class ControlTokens:
 
     def __init__(self, special: Collection[str], added: Collection[str], chat_format: ChatFormat) -> None:
         """Files differ in which of the `added` tokens they call `special`, so every marker among them counts."""
+        # A template's source is searched too, since no probe reaches every branch that may write a marker.
         written = {*_BRACKETED.findall(chat_format.template), *MARKERS}
         self._names = {*special} | {name for name in added if name in written or _BARRED.fullmatch(name)}
-        harmless = MARKERS - self._names  # These are plain text to the model, and templates search for them.
-        self._in_text = self._starts(harmless)
+        # Templates search the user's messages for these, which may be plain text to the model.
+        self._in_text = self._starts({*RESULT_TAGS} - self._names)
         # Harmony's markers begin and end whole messages. Its replies come back with think tags in their place.
         form = chat_format.tool_format
-        own = () if form.channels else (*form.markers, *(chat_format.tags or ()))
-        self._in_reply = self._starts({*harmless, *own, *REASONING_TAGS[0], *_paired_tags(added)})
+        self._thoughts = [REASONING_TAGS[0], *([chat_format.tags] if chat_format.tags and not form.channels else [])]
+        self._in_reply = self._starts({*(() if form.channels else form.markers), *_paired_tags(added)})
 
     def mark_messages(self, messages: list[Message]) -> list[Message]:
         """The content of the model's own turns keeps the markers of its reasoning and of its calls."""
         return [
             _marked(message, self._in_text)
-            | ({"content": _marked(message["content"], self._in_reply)} if message["role"] == "assistant" else {})
-            for message in plain_data(messages)
+            | ({"content": self._marked_reply(message)} if message["role"] == "assistant" else {})
+            for message in messages
         ]
 
     def mark_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
         """A variable such as `eos_token` is there to name a token. All others are text."""
         return {
             name: value if name.endswith("_token") else _marked(value, self._in_text)
-            for name, value in plain_data(described_tools(variables)).items()
+            for name, value in variables.items()
         }
 
     def split(self, prompt: str) -> list[str]:
@@ -62,6 +63,21 @@ class ControlTokens:
         starts = {found.start() for found in re.finditer(f"(?={any_of(present)})", text)}
         cuts = [end for end in accumulate(map(len, parts[:-1])) if end - 1 in starts]
         return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+
+    def _marked_reply(self, message: Message) -> str:
+        """Reasoning comes first, and the prompt may have opened it. Its tags anywhere else are only mentioned.
+
+        Templates cut a reply at such a tag, which would lose the text before it.
+        """
+        content = message["content"]
+        for tags in self._thoughts:
+            thought, closer, answer = content.partition(tags.closer)
+            space, opener, rest = thought.partition(tags.opener)
+            if opener and not space.strip():
+                return f"{space}{opener}{closer.join(_marked([rest, answer], self._in_reply))}"
+            if closer and not (opener or message.get("reasoning_content") or thought.endswith(_BEFORE_MENTION)):
+                return str(closer.join(_marked([thought, answer], self._in_reply)))
+        return str(_marked(content, self._in_reply))
 
     def _starts(self, allowed: Collection[str]) -> _Starts:
         """Match each character at which a name may begin, unless one of the `allowed` texts does."""
@@ -77,7 +93,7 @@ class ControlTokens:
 
 def _paired_tags(added: Collection[str]) -> list[str]:
     """The tags, such as SmolLM3's `<code>` and `</code>`, that a model may write around a part of its reply."""
-    of_others = {RESULT_TAGS.closer, *(f"</{role}>" for role in ROLES)}
+    of_others = {RESULT_TAGS.closer, REASONING_TAGS[0].closer, *(f"</{role}>" for role in ROLES)}
     closers = (name for name in added if name.startswith("</") and name not in of_others)
     return [tag for closer in closers for tag in (closer.replace("/", "", 1), closer)]
 

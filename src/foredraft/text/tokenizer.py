@@ -4,18 +4,19 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foredraft.errors import ForedraftError
 from foredraft.params import check_text
 from foredraft.text.chat_format import ChatFormat
-from foredraft.text.chat_template import check_size, render_template, select_template
+from foredraft.text.chat_template import check_size, described_tools, select_template
 from foredraft.text.control_tokens import ControlTokens
 from foredraft.text.definition import TokenizerDefinition
 from foredraft.text.folder_tokenizer import have_same_tokenizer, read_tokenizer
-from foredraft.text.messages import check_messages
+from foredraft.text.history import normalized, render_history
+from foredraft.text.messages import check_messages, plain_data
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
@@ -35,6 +36,8 @@ _RESERVED_KWARGS = frozenset({"conversation", "messages", "chat_template", "toke
 # A text of more characters is first counted in slices, so that one that is far too long is refused at once.
 _SLICE_CHARACTERS = 1 << 15
 _TOKENS_ADDED_BY_CUT = 64  # Cutting a text between two slices adds fewer tokens than this.
+
+_chat_format = lru_cache(maxsize=16)(ChatFormat)  # Each remembers what its probes have shown.
 
 
 class TooLongError(ForedraftError):
@@ -97,12 +100,12 @@ class Tokenizer:
         limit: int | None = None,
         *,
         parse_special: bool = False,
-        marked: bool = False,
+        tool_format: str | None = None,
     ) -> list[int]:
         """Encode a conversation, ready for the assistant's reply.
 
-        Unless `parse_special` is set, only the template can write control tokens. `marked` says that the caller has
-        already put the messages and the variables through `control_tokens`.
+        Unless `parse_special` is set, only the template can write control tokens. `tool_format` overrules the format
+        of calls that the template shows.
         """
         conversation = check_messages(messages)
         variables = _check_template_kwargs(template_kwargs)
@@ -114,13 +117,15 @@ class Tokenizer:
             )
         try:
             source = select_template(self.chat_templates, template, with_tools=variables.get("tools") is not None)
-            chat_format = ChatFormat(source)
+            chat_format = self._format_of(source, tool_format)
             control = self.control_tokens(chat_format)
-            if not marked:
-                conversation = list(map(chat_format.with_parsed_calls, conversation))
-            if not (marked or parse_special):
+            conversation = [normalized(message, chat_format) for message in conversation]
+            variables = plain_data(described_tools(variables))
+            if not parse_special:
                 conversation, variables = control.mark_messages(conversation), control.mark_variables(variables)
-            text = render_template(source, map(chat_format.adapt, conversation), self._special_tokens | variables)
+            text = render_history(conversation, self._special_tokens | variables, chat_format)
+        except ForedraftError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ForedraftError(
                 f"the chat template failed ({_first_line(error)}); change the messages, pass another chat_template, "
@@ -168,9 +173,11 @@ class Tokenizer:
         return bool(self.chat_templates)
 
     def chat_format(self, template: str | None = None, tool_format: str | None = None) -> ChatFormat:
-        """Inspect `template`, or else all of the model's own templates, since it may have a separate one for tools."""
+        """Inspect `template`, or else the model's own. If it has a separate one for tools, that shows the most."""
         own = self.chat_templates
-        return ChatFormat("".join(own.values()) if template is None else own.get(template, template), tool_format)
+        if template is None:
+            template = own.get("tool_use") or own.get("default") or next(iter(own.values()), "")
+        return self._format_of(own.get(template, template), tool_format)
 
     def control_tokens(self, chat_format: ChatFormat) -> ControlTokens:
         return ControlTokens(*self._added_names, chat_format)
@@ -276,6 +283,11 @@ class Tokenizer:
         """The tokens of a newline at the start of a text, if the tokenizer puts a space there. Otherwise none."""
         tokens = self._ids("\n", None)
         return [] if b"".join(map(self.token_bytes, tokens)) == b"\n" else tokens
+
+    def _format_of(self, source: str, tool_format: str | None) -> ChatFormat:
+        return _chat_format(
+            source, tool_format, *(self._special_tokens.get(f"{end}_token", "") for end in ("bos", "eos"))
+        )
 
     def _has_start(self, text: str) -> bool:
         start = self._special_tokens.get("bos_token")
