@@ -230,3 +230,9 @@ def test_gpt_oss_gives_a_structured_answer_in_its_final_channel(fits):
     without_tools, structure = layout("harmony", functions=[], callable=[]), {"choice": ["Yes"]}
     assert fits(f"{ANALYSIS}<|channel|>final<|message|>Yes", without_tools, structure)
     assert not fits(f"{ANALYSIS}<|channel|>final<|message|>No", without_tools, structure)
+
+
+@pytest.mark.parametrize("form", ["hermes", "mistral"])
+def test_any_of_a_thousand_functions_can_be_called(fits, form):
+    functions = [Function(name=f"tool_{number}") for number in range(1024)]
+    assert fits(TOOL_FORMATS[form].write([("tool_999", {})]), layout(form, functions=functions, callable=functions))

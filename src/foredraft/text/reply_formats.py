@@ -109,9 +109,9 @@ class ToolFormat:
             sign = GAP + any_of([tags.function, "{"])
             return {self.opener: sign, tags.function: known + re.escape(tags.name_end)}
         if self.syntax != "json":
-            return {self.opener: f"{GAP}call:" if self.syntax == "gemma" else rf"{GAP}(?:\[|{known}\()"}
+            return {self.opener: f"{GAP}call:" if self.syntax == "gemma" else rf"{GAP}\[|{known}\("}
         if self.name_end:
-            return {self.opener: rf"[A-Za-z0-9_]|{GAP}{known}\["}
+            return {self.opener: rf"[A-Za-z0-9_]| ?{known}\["}
         return {self.opener: rf"{GAP}[\[{{]" if self.listed else rf"{_LEAD}\{{{_BREAK}[\x22']"}
 
     def head(self, name: str | None, *, extras: bool = True) -> str:
@@ -120,7 +120,7 @@ class ToolFormat:
         `extras` allows a `type` and an `id` among the members of the call.
         """
         if self.name_end:
-            return f"{GAP}{name}(?:{re.escape(self.id_start)}{CALL_ID})?{re.escape(self.name_end)}"
+            return f"{name}(?:{re.escape(self.id_start)}{CALL_ID})?{re.escape(self.name_end)}"
         before, after = (_EXTRAS_BEFORE, _EXTRAS_AFTER) if extras else ("", "")
         named = f'{_key("name")}"{name}"{after}{_COMMA}' if name else ""
         return rf"{_LEAD}\{{{_BREAK}{before}{named}{_key('(?:arguments|parameters)')}{_BREAK}"

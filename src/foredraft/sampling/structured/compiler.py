@@ -98,7 +98,7 @@ class Grammars:
         names = [name for token, name in self._tokenizer.added_tokens().items() if table.is_special_token(token)]
         trial = Trial(spec=spec.to_json(), seconds=seconds, special_tokens=names, vocab_size=table.vocab_size)
         definition, taken = _vet(trial)
-        matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(**spec.parser_limits()))
         grammar = Grammar(self._with_markers(spec.markers), matcher)
         grammar.allowed()  # Some faults show only when the first mask is computed.
         if grammar.error:

@@ -19,6 +19,7 @@ from foredraft.text.call_syntax import GAP, GEMMA_QUOTE, XML_TAGS
 from foredraft.text.reply_formats import CALL_ID, GEMMA_TAGS, HARMONY_TAGS, NEXT_MESSAGE, SPACE, ReplyLayout, any_of
 
 _SPACE = f"{lark_regex(SPACE)}?"
+_MOST_UNNAMED = 128  # Arguments may come before their function's name among so many, since all are then tried at once.
 
 
 def reply_grammar(
@@ -65,8 +66,7 @@ class _FrameWriter:
 
     def write(self) -> str:
         if self._names:
-            calls = (self._call(name, arguments_rule(index)) for index, name in enumerate(self._names))
-            self._rules.append("call: " + "\n | ".join(calls))
+            self._rules.append(f"call: {self._call()}")
         return "\n".join([f"start: {self._start()}", *self._rules])
 
     def _start(self) -> str:
@@ -95,10 +95,9 @@ class _FrameWriter:
 
     def _no_call(self) -> str:
         """Where no function may be called, an opener can only be mentioned, after a space, a quote or a bracket."""
-        opener = re.escape(self._form.opener)
-        signs = self._form.call_signs([function.name for function in self._layout.functions])
-        calls = [f"[^ `'\"(]{opener}", *(f"{re.escape(marker)}(?:{sign})" for marker, sign in signs.items())]
-        return f" & ~{starting(opener)} & ~{starting('(?s:.*)(?:' + '|'.join(calls) + ')')}"
+        marker = any_of(self._form.call_signs([]))
+        call = rf"(?s:.*[^ `'\x22(])?{marker}|(?s:.*){re.escape(self._form.opener)}[\n\[{{A-Za-z]"
+        return f" & ~{starting(call)}"
 
     def _unmarked_prose(self) -> str:
         """For a format without an opener, match any text that the parser would not take for a call or for reasoning."""
@@ -156,26 +155,41 @@ class _FrameWriter:
         form, repeats = self._form, self._layout.parallel_calls
         if not (form.listed or form.syntax == "python"):
             return "call"
-        calls = f"call ({lark_regex(f'{SPACE},')} call)*" if repeats else "call"
-        listed = f"{lark_regex(GAP + re.escape('['))} {calls} {lark_regex(SPACE + re.escape(']'))}"
-        return listed if form.listed else f"({listed} | {calls})"
+        padding = "" if form.listed else SPACE  # A call in JSON starts with white space of its own.
+        calls = f"call ({lark_regex(f'{SPACE},{padding}')} call)*" if repeats else "call"
+        opening, closing = lark_regex(rf"{GAP}\[{padding}"), lark_regex(rf"{SPACE}\]")
+        return f"{opening} {calls} {closing}" if form.listed else f"({opening} {calls} {closing} | {calls})"
 
-    def _call(self, name: str, arguments: str) -> str:
-        form, pattern = self._form, any_of([name])
+    def _call(self) -> str:
+        """Match one call. What the functions have in common is written once, so that there may be a thousand."""
+        form = self._form
         if xml := XML_TAGS.get(form.syntax):
-            return f"{_literal(name + xml.name_end)} {arguments}"
+            return self._named(_literal(xml.name_end))
         if form.syntax != "json":
-            return f"{lark_regex(GAP + 'call:' * (form.syntax == 'gemma') + pattern)} {arguments}"
+            return f"{lark_regex(GAP + 'call:')} {self._named()}" if form.syntax == "gemma" else self._named()
         if form.name_end:
-            call_id = f"({self._marker(form.id_start)} {lark_regex(CALL_ID)})?"
-            return f"{lark_regex(GAP + pattern)} {call_id} {self._marker(form.name_end)} {arguments}"
+            between = f"({self._marker(form.id_start)} {lark_regex(CALL_ID)})? {self._marker(form.name_end)}"
+            return f"{self._named(between)} | {self._named(between, ' ')}"
         # A forced call spends no tokens on members that say nothing, unless its family always writes an id.
         extras = not self._layout.must_call or form.id_length is not None
-        orders = [
-            (form.head(pattern, extras=extras), form.tail(extras=extras)),
-            *([(form.head(None, extras=extras), form.tail(pattern, extras=extras))] if form.opener else []),
-        ]
-        return " | ".join(f"{lark_regex(head)} {arguments} {lark_regex(tail)}" for head, tail in orders)
+        if not form.opener:  # Prose may start alike, so the whole head must be one lexeme.
+            heads = (lark_regex(form.head(any_of([name]), extras=extras)) for name in self._names)
+            calls = (f"{head} {arguments_rule(index)}" for index, head in enumerate(heads))
+            return f"({' | '.join(calls)}) {lark_regex(form.tail(extras=extras))}"
+        before, between = map(lark_regex, form.head("NAME", extras=extras).split("NAME"))
+        orders = [f"{before} {self._named(between)} {lark_regex(form.tail(extras=extras))}"]
+        if len(self._names) <= _MOST_UNNAMED:
+            between, after = map(lark_regex, form.tail("NAME", extras=extras).split("NAME"))
+            calls = (f"{arguments_rule(index)} {between} {_literal(name)}" for index, name in enumerate(self._names))
+            orders.append(f"{lark_regex(form.head(None, extras=extras))} ({' | '.join(calls)}) {after}")
+        return " | ".join(orders)
+
+    def _named(self, between: str = "", lead: str = "") -> str:
+        """Match any function's name after the text `lead`, then the expression `between`, and then its arguments."""
+        rule = f"named_{len(self._rules)}"
+        calls = (f"{_literal(lead + name)} {rule}_to {arguments_rule(index)}" for index, name in enumerate(self._names))
+        self._rules += [f"{rule}_to: {between}", f"{rule}: " + "\n | ".join(calls)]
+        return rule
 
     def _marker(self, text: str) -> str:
         """Match a marker, which may be a run of special tokens and text."""
@@ -233,11 +247,10 @@ class _HarmonyWriter(_MessagesWriter):
     def _addressed_calls(self) -> str:
         return "call"
 
-    def _call(self, name: str, arguments: str) -> str:
+    def _call(self) -> str:
         """The recipient comes before the channel or after it."""
-        recipient = _literal(f" to=functions.{name}")
-        channel = f'{self._marker("<|channel|>")} ("commentary" | "analysis")'
-        return f"({recipient} {channel} | {channel} {recipient}) {self._header_end()} {arguments}"
+        channel, end = f'{self._marker("<|channel|>")} ("commentary" | "analysis")', self._header_end()
+        return f'" to=functions." {self._named(f"{channel} {end}")} | {channel} " to=functions." {self._named(end)}'
 
     def _header_end(self) -> str:
         kind = f'" "? {self._marker("<|constrain|>")} /[A-Za-z]{{1,8}}/ | " json" | " code"'

@@ -34,6 +34,11 @@ class GrammarSpec:
     def to_json(self) -> str:
         return json.dumps(vars(self))
 
+    def parser_limits(self) -> dict[str, Any]:
+        """llguidance's own limits, with room for trying the names of all the functions at once."""
+        count = len(self.functions)
+        return {"max_items_in_row": 2000 + 4 * count, "step_max_items": 50_000 + 400 * count, "verbose_errors": False}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:

@@ -43,7 +43,7 @@ def _compile(spec: GrammarSpec, table: LLTokenizer) -> dict[str, object]:
     started = time.process_time()
     try:
         definition = write_definition(spec)
-        matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(**spec.parser_limits()))
         matcher.deep_copy().compute_bitmask()
         if matcher.is_error():
             raise unusable(matcher.get_error())
