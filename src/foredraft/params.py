@@ -25,6 +25,7 @@ MAX_ROUND_ROWS = 576
 MAX_LAG = 512
 DEFAULT_GUARD = 0.8
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 """The `thinking_token_budget` that stands for a level of effort which a template lacks. Higher levels have none."""
 

@@ -1,14 +1,17 @@
 """Thinking switches and tool round trips, under templates that behave as those of SmolLM3 and Granite 3 do."""
 
 import json
+from dataclasses import replace
 
 import pytest
+from engines import greedy
 from serving import HELLO, serving
 from tiny import EOS_TOKEN_ID, VOCAB_SIZE, save_tiny_model
 from transformers import AutoTokenizer
 
 from foredraft import LLM, SamplingParams
 from foredraft.cli import run
+from foredraft.params import EFFORT_BUDGETS
 from foredraft.text.tokenizer import Tokenizer
 
 # Both templates list the tools, and neither looks at a message's tool calls.
@@ -90,19 +93,38 @@ def test_the_library_and_the_command_switch_thinking(smollm3, capsys):
     assert json.loads(capsys.readouterr().out)["stats"]["prompt_tokens"] == expected
 
 
+def test_an_effort_is_a_budget_unless_the_template_has_that_level(smollm3, capsys, monkeypatch):
+    monkeypatch.setitem(EFFORT_BUDGETS, "low", 3)
+    always, params = "{{ messages[0].content }}<think>", greedy(5, logit_bias={ord("a"): 100})
+    with LLM(smollm3, method="plain", threads=1) as llm:
+
+        def reply(template, effort, params=params):
+            arguments = {"chat_template": template, "chat_template_kwargs": {"reasoning_effort": effort}}
+            return llm.chat(HELLO, params, **arguments)[0].text
+
+        assert [reply(always, each) for each in ("none", "low", "high")] == ["</think>aaaa", "aaa</think>a", "aaaaa"]
+        assert reply(always, "low", replace(params, thinking_token_budget=1)) == "a</think>aaa"
+        assert reply("{{ reasoning_effort }}" + always, "low") == "aaaaa"
+    command = ["generate", "Hello", "-m", str(smollm3), "--method", "plain", "--max-tokens", "6", "--temperature", "0"]
+    command += ["--logit-bias", f"{THINK}=100"]
+    for option in (["--reasoning-effort", "low"], ["--thinking-token-budget", "3"]):
+        assert run(command + option) == 0
+        assert capsys.readouterr().out.startswith("<think>" * 4 + "</think>")
+
+
 @pytest.mark.parametrize(
-    ("template", "history", "tags"),
+    ("template", "history"),
     [
         (
             SMOLLM3,
-            f"</think>\n<tool_call>\n{CALL}\n</tool_call><|im_end|><|im_start|>user\nRain<|im_end|>",
-            "<tool_response>\n\n</tool_response>",
+            f"</think>\n<tool_call>\n{CALL}\n</tool_call><|im_end|>"
+            "<|im_start|>user\n<tool_response>\nRain\n</tool_response><|im_end|>",
         ),
-        (GRANITE, f"assistant\n<|tool_call|>[{CALL}]<|im_end|><|im_start|>tool\nRain<|im_end|>", ""),
+        (GRANITE, f"assistant\n<|tool_call|>[{CALL}]<|im_end|><|im_start|>tool\nRain<|im_end|>"),
     ],
     ids=["smollm3", "granite"],
 )
-def test_a_call_and_its_result_reach_the_next_prompt(tmp_path, template, history, tags):
+def test_a_call_and_its_result_reach_the_next_prompt(tmp_path, template, history):
     folder = save_model(tmp_path, template)
     fields = {"tools": TOOLS, "extra": {"chat_template_kwargs": NO_THINKING}, "logit_bias": {EOS_TOKEN_ID: 100}}
     with serving(LLM(folder, method="plain", threads=1)) as server:
@@ -116,7 +138,7 @@ def test_a_call_and_its_result_reach_the_next_prompt(tmp_path, template, history
     prompt = tokenizer.encode_chat(messages, None, {"tools": TOOLS, **NO_THINKING})
     assert history in tokenizer.decode(prompt)
     assert "weather" in tokenizer.decode(prompt).partition("Hello")[0]
-    assert answer.usage.prompt_tokens == len(prompt) + len(tags)  # Only the server tags a bare result.
+    assert answer.usage.prompt_tokens == len(prompt)
 
 
 def test_granite_3_0_has_its_own_role_for_tool_results(smollm3):

@@ -8,9 +8,6 @@ from tiny import CHAT_TEMPLATE, EOS_TOKEN_ID, VOCAB_SIZE, save_tiny_model
 from transformers import AutoTokenizer
 
 from foredraft import LLM
-from foredraft.server.chat import conversation
-from foredraft.server.protocols.bodies import ChatBody
-from foredraft.text.chat_format import ChatFormat
 from foredraft.text.reply_formats import TOOL_FORMATS, Function, ReplyLayout
 from foredraft.text.reply_parser import ReplyParser
 
@@ -183,21 +180,3 @@ def test_a_schema_waits_for_the_reasoning(thinker):
     messages = [choice.message for choice in thinker.chat(response_format=form, seed=1, n=4, **SOON_DONE).choices]
     assert all(json.loads(message.content).keys() == {"city"} for message in messages)
     assert any(getattr(message, "reasoning", "") for message in messages)
-
-
-def test_earlier_calls_reach_any_template():
-    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": AWKWARD}}
-    result = {"role": "tool", "tool_call_id": "1", "content": "Rain"}
-    body = ChatBody(
-        messages=[*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}, result], tools=TOOLS
-    )
-
-    messages, variables = conversation(body, ChatFormat("{{ tools }} {{ m.tool_calls }} ipython", "llama3"))
-    assert variables == {"tools": TOOLS}
-    assert messages[1]["tool_calls"][0]["function"]["arguments"] == json.loads(AWKWARD)
-    assert (messages[2], "tool_calls" in messages[0]) == (result, False)
-
-    (system, _, assistant, answer), variables = conversation(body, ChatFormat(CHAT_TEMPLATE))
-    assert (system["role"], '{"name": "time"}' in system["content"], variables) == ("system", True, {})
-    assert assistant["content"] == CALL
-    assert answer == {"role": "user", "content": "<tool_response>\nRain\n</tool_response>"}

@@ -74,7 +74,7 @@ def generate(
     if stdin and prompts is not None:
         raise ForedraftError("there is both --stdin and --prompts; to pipe in the prompts, use --prompts /dev/stdin")
     if raw and (system is not None or template):
-        raise ForedraftError("--raw skips the chat template; leave out --system and the --chat-template options")
+        raise ForedraftError("--raw skips the chat template; leave out --system and the template's options")
     columns = _columns(column, prompt_template, has_file=prompts is not None)
     system = system and check_decoded("--system", system)
 

@@ -15,7 +15,7 @@ from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
-from foredraft.params import DEFAULT_GUARD, SamplingParams, SMCParams, StructuredOutputsParams
+from foredraft.params import DEFAULT_GUARD, EFFORTS, SamplingParams, SMCParams, StructuredOutputsParams
 from foredraft.runtime.config import RuntimeConfig
 
 if TYPE_CHECKING:
@@ -213,9 +213,7 @@ def template_options(
     *,
     chat_template: Annotated[Path | None, _template("A file with a Jinja template to replace the model's.")] = None,
     chat_template_kwargs: Annotated[str | None, _template("The template's variables.", metavar="JSON")] = None,
-    reasoning_effort: Annotated[
-        str | None, _template("How much to reason: none, minimal, low, medium or high.")
-    ] = None,
+    reasoning_effort: Annotated[str | None, _template("How much to reason, from none and minimal to max.")] = None,
 ) -> dict[str, Any]:
     """Build the keyword arguments that `Runtime.chat` and `Runtime.stream` take for the template."""
     arguments: dict[str, Any] = {}
@@ -224,6 +222,8 @@ def template_options(
     if chat_template_kwargs is not None:
         arguments["chat_template_kwargs"] = _parse_variables(chat_template_kwargs)
     if reasoning_effort is not None:
+        if reasoning_effort not in EFFORTS:
+            raise ForedraftError(f"--reasoning-effort takes one of {', '.join(EFFORTS)}, not {reasoning_effort!r:.40}")
         arguments.setdefault("chat_template_kwargs", {})["reasoning_effort"] = reasoning_effort
     return arguments
 

@@ -19,6 +19,7 @@ from foredraft.params import (
     SMCParams,
     check_int,
     with_defaults,
+    with_effort,
 )
 from foredraft.results import Piece, Result
 from foredraft.runtime.config import RuntimeConfig
@@ -95,6 +96,8 @@ class Runtime:
         if not all(map(_is_conversation, several)):
             raise ForedraftError("A conversation is a list of messages; use [{'role': 'user', 'content': 'Hello'}].")
         prompts = [self.encode(each, chat_template, chat_template_kwargs, parse_special) for each in several]
+        with_budget = partial(self._with_effort, chat_template, chat_template_kwargs)
+        params = list(map(with_budget, params)) if isinstance(params, list | tuple) else with_budget(params)
         return self._complete(prompts, params, continues=False)
 
     def stream(
@@ -109,6 +112,7 @@ class Runtime:
     ) -> Generator[Piece, None, None]:
         """Yield the reply to one prompt or conversation as it is made. Closing the generator cancels the request."""
         tokens = self.encode(prompt, chat_template, chat_template_kwargs, parse_special)
+        params = self._with_effort(chat_template, chat_template_kwargs, params)
         return self.stream_tokens(tokens, params, continues=not _is_conversation(prompt), on_prefill=on_prefill)
 
     def reset_prefix_cache(self) -> None:
@@ -168,6 +172,12 @@ class Runtime:
             )
         tokens = [self._check_token("a prompt's token id", token) for token in tokens]
         return chat_prompt(tokens, prompt, chat_template_kwargs or {}) if _is_conversation(prompt) else tokens
+
+    def _with_effort(self, template: str | None, variables: Mapping[str, Any] | None, params: Any) -> Any:
+        """`make_requests` refuses any `params` of another type."""
+        if not ((effort := (variables or {}).get("reasoning_effort")) and isinstance(params, SamplingParams | None)):
+            return params
+        return with_effort(params or SamplingParams(), effort, self.tokenizer.chat_format(template).efforts)
 
     def _check_token(self, name: str, token: object) -> int:
         return check_int(name, token, 0, self.model_config.vocab_size - 1)

@@ -88,8 +88,8 @@ class ToolFormat:
     """The key under which the family writes the arguments. Replies may use either of the two that exist."""
     optional_token: str = ""
     """A special token that the model may write before a call."""
-    id_length: int | None = None
-    """The length that the family's templates demand of a call's id."""
+    writes_ids: bool = False
+    """True if the family gives each call an id among the members of its JSON object."""
 
     @property
     def markers(self) -> list[str]:
@@ -171,10 +171,8 @@ TOOL_FORMATS = {
         closer="<|tool_call_end|>",
         syntax="python",
     ),
-    "mistral": ToolFormat(
-        signature=r"\[ARGS\]", opener="[TOOL_CALLS]", id_start="[CALL_ID]", name_end="[ARGS]", id_length=9
-    ),
-    "mistral-json": ToolFormat(signature=r"\[TOOL_CALLS\]", opener="[TOOL_CALLS]", listed=True, id_length=9),
+    "mistral": ToolFormat(signature=r"\[ARGS\]", opener="[TOOL_CALLS]", id_start="[CALL_ID]", name_end="[ARGS]"),
+    "mistral-json": ToolFormat(signature=r"\[TOOL_CALLS\]", opener="[TOOL_CALLS]", listed=True, writes_ids=True),
     "granite": ToolFormat(signature=r"<\|tool_call\|>", opener="<|tool_call|>", listed=True),
     "llama3": ToolFormat(
         signature=r'(?s)\A(?=.*ipython)(?=.*"parameters")', arguments_key="parameters", optional_token="<|python_tag|>"

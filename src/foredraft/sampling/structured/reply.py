@@ -101,9 +101,11 @@ class _FrameWriter:
 
     def _unmarked_prose(self) -> str:
         """For a format without an opener, match any text that the parser would not take for a call or for reasoning."""
-        head, tags = self._form.head(any_of(each.name for each in self._layout.functions)), self._layout.tags
-        first = f"(?:{head}|{any_of(tags)})" if tags else head
-        return self._text({}, " & ~" + starting(rf"\s*{first}")).whole
+        (before, between), tags = self._form.head("NAME").split("NAME"), self._layout.tags
+        first = f"(?:{before}|{any_of(tags)})" if tags else before
+        call = any_of(function.name for function in self._layout.functions) + between
+        others = (self._text({}, f" & ~{starting(pattern)}").whole for pattern in (rf"\s*{first}", call))
+        return f" | {lark_regex(before)} ".join(others)
 
     def _text(self, signs: Mapping[str, str], condition: str = "") -> _Text:
         """Match free text. It may hold each marker of `signs`, but not where that marker's pattern follows it.
@@ -171,13 +173,13 @@ class _FrameWriter:
             between = f"({self._marker(form.id_start)} {lark_regex(CALL_ID)})? {self._marker(form.name_end)}"
             return f"{self._named(between)} | {self._named(between, ' ')}"
         # A forced call spends no tokens on members that say nothing, unless its family always writes an id.
-        extras = not self._layout.must_call or form.id_length is not None
-        if not form.opener:  # Prose may start alike, so the whole head must be one lexeme.
-            heads = (lark_regex(form.head(any_of([name]), extras=extras)) for name in self._names)
+        extras = not self._layout.must_call or form.writes_ids
+        before, between = form.head("NAME", extras=extras).split("NAME")
+        if not form.opener:  # Prose may go on alike, so one lexeme must reach from the name to the arguments.
+            heads = (lark_regex(re.escape(name) + between) for name in self._names)
             calls = (f"{head} {arguments_rule(index)}" for index, head in enumerate(heads))
-            return f"({' | '.join(calls)}) {lark_regex(form.tail(extras=extras))}"
-        before, between = map(lark_regex, form.head("NAME", extras=extras).split("NAME"))
-        orders = [f"{before} {self._named(between)} {lark_regex(form.tail(extras=extras))}"]
+            return f"{lark_regex(before)} ({' | '.join(calls)}) {lark_regex(form.tail(extras=extras))}"
+        orders = [f"{lark_regex(before)} {self._named(lark_regex(between))} {lark_regex(form.tail(extras=extras))}"]
         if len(self._names) <= _MOST_UNNAMED:
             between, after = map(lark_regex, form.tail("NAME", extras=extras).split("NAME"))
             calls = (f"{arguments_rule(index)} {between} {_literal(name)}" for index, name in enumerate(self._names))
