@@ -57,7 +57,8 @@ def test_a_race_says_when_the_texts_differ(server, page):
 
 
 def test_reasoning_has_a_panel_of_its_own_and_is_not_sent_back(tmp_path, monkeypatch, page):
-    template = "{% for each in messages %}{{ each.content }}{% endfor %}{# <think></think> #}"
+    template = "{% for each in messages %}{{ each.content }}{% endfor %}"
+    template += "{{ '<think></think>' if enable_thinking is false }}"
     llm = LLM(save_model_with_markers(tmp_path, template), method="plain", threads=1)
     Script(monkeypatch, llm).say("<think>Is it <b>**2**</b>?</think>It is 2.", "Yes.")
     with serving(llm) as served:
