@@ -48,7 +48,7 @@ def test_nesting_is_counted_outside_strings(value):
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "nested more than 64"),
         (b"[" * 500_000, 400, "nested more than 64"),
         (iter([b" " * 600_000] * 2), 413, "--max-body-bytes"),
-        (b'{"prompt": "' + b"a" * 900_000 + b'"}', 400, "more than the 131072 tokens"),
+        (b'{"prompt": "' + b"a" * 900_000 + b'"}', 400, "maximum context length is 131072 tokens"),
         (b'{"prompt": "a"', 400, "not valid JSON"),
         (b"", 400, "The body"),
         (b'{"prompt": "\xff"}', 400, "in UTF-8"),
@@ -287,7 +287,7 @@ def test_bad_options_are_refused_before_the_model_loads(capsys):
             (["--api-key", ""], "--api-key must be"),
             (
                 ["--tool-format", "xml"],
-                "use one of harmony, gemma4, qwen-xml, lfm, mistral, mistral-json, granite, llama3, hermes",
+                "use one of harmony, muse-glimmer, gemma4, qwen-xml, lfm, mistral, mistral-json, granite, llama3, hermes",
             ),
             (["--replicas", "0"], "--replicas must be"),
         ]:
