@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -27,7 +28,10 @@ class OutFile:
     def __init__(self, file: LineFile, config: RuntimeConfig, params: SamplingParams, layout: list[object]) -> None:
         """`layout` holds the settings that turn a prompt into tokens."""
         self._file, self._config, self._params = file, config, params
-        self._settings = digest([config.model, config.quantize, params, *layout])
+        fields = asdict(params)
+        if params.thinking_token_budget is None:  # Stored hashes were made before there was such a field.
+            del fields["thinking_token_budget"]
+        self._settings = digest([config.model, config.quantize, fields, *layout])
         self._run: str | None = None
         self.is_from_0_1 = False
         """Whether release 0.1 began the file. It wrote no `run`, and had no everyday sampling defaults."""
