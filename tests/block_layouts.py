@@ -16,6 +16,8 @@ HIDDEN, RANK, WINDOW, TAPS, GROUP, TOP_K = 64, 32, 19, 3, 16, 12
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW, "use_sliding_window": True}
 MARKOV = {"markov_rank": RANK, "markov_head_type": "vanilla", "enable_confidence_head": True}
 DFLASH2 = {"conv_kernel_size": TAPS, "conv_group_size": GROUP, "selector_rank": RANK, "selector_top_k": TOP_K}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "beta_fast": 4.0, "beta_slow": 0.5}
+LIKE_GPT_OSS = {"attention_bias": True, "rope_scaling": YARN, "max_position_embeddings": 512}
 SCALES = {"input_embedding_scale": 2.5, "output_multiplier": 0.6, "final_logit_softcapping": 4.0}
 
 
@@ -44,17 +46,18 @@ LAYOUTS = {
     ),
     "speculators-dflash2": Layout("speculators", DFLASH2 | {"speculators_model_type": "dflash2"}),
     "dflash2": Layout("dflash", DFLASH2 | SCALES | SLIDING, causal=(True, False)),
+    "biases-and-yarn": Layout("dflash", LIKE_GPT_OSS),
     "causal-head": Layout("dflash", {"causal_head": True}, causal=(True, True)),
 }
 
 
 def save_layout(folder, layout):
     """The drafter goes in `folder`, and the plain DFlash drafter with the same layers in `folder`/plain."""
-    plain = save_block_drafter(folder / "plain")
+    plain = save_block_drafter(folder / "plain", **(LIKE_GPT_OSS if layout.settings == LIKE_GPT_OSS else {}))
     layers = json.loads((plain / "config.json").read_text())
     layers |= {key: value for key, value in layout.settings.items() if key in SLIDING}
     own, dflash = (
-        {key: value for key, value in layout.settings.items() if key not in SLIDING},
+        {key: value for key, value in layout.settings.items() if key not in SLIDING | LIKE_GPT_OSS},
         layers.pop("dflash_config"),
     )
     if layout.trainer == "dflash":
@@ -87,6 +90,9 @@ def extra_tensors(layout, hidden=HIDDEN, gain=1.0):
         if "conv_kernel_size" in settings:
             shapes[f"{name}.base_kernel"] = [2, TAPS, hidden]
             shapes[f"{name}.kernel_projection.weight"] = [2 * TAPS * hidden // GROUP, hidden]
+    if settings.get("attention_bias"):
+        sizes = {"q": 6 * 24, "k": 2 * 24, "v": 2 * 24, "o": hidden}
+        shapes |= {f"layers.{index}.self_attn.{each}_proj.bias": [sizes[each]] for index in (0, 1) for each in sizes}
     generator = torch.Generator().manual_seed(1)
     tensors = {
         name: (gain * (0.1 if "proj" in name else 0.5) * torch.randn(shape, generator=generator)).bfloat16()
@@ -140,6 +146,9 @@ def convert_layout(folder, layout, target, kind="F32", metadata=None):
         "attention.sliding_window_pattern": [True, False] if "sliding_window" in layout.settings else None,
         **{key: layout.settings.get(name) for name, key in _GGUF_KEYS.items()},
     }
+    if "rope_scaling" in layout.settings:
+        keys = ("type", "factor", "original_context_length", "yarn_beta_fast", "yarn_beta_slow")
+        fields |= {f"rope.scaling.{key}": value for key, value in zip(keys, YARN.values(), strict=True)}
     names, kind, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2), gguf.GGMLQuantizationType[kind], {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         if name == "d2t":
@@ -211,9 +220,7 @@ class Oracle(Paper):
     def confidence(self, hidden, previous):
         if self.settings.get("confidence_head_with_markov"):
             hidden = torch.cat([hidden, self.weights["markov_head.markov_w1.weight"][previous]])
-        return (
-            (self.linear("confidence_head.proj", hidden) + self.weights["confidence_head.proj.bias"]).sigmoid().item()
-        )
+        return self.linear("confidence_head.proj", hidden).sigmoid().item()
 
 
 def whole_blocks(passes, depth):

@@ -111,7 +111,7 @@ class Paper:
         return self.linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
     def linear(self, name, x):
-        return x @ self.weights[f"{name}.weight"].T
+        return x @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
 
     def norm(self, name, x):
         return functional.rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], self.config.rms_norm_eps)

@@ -1,5 +1,4 @@
-"""DSpark, DFlash2 and the other trainers' DFlash, from padding import FixedShapes, pad_like_a_gpu
-from safetensors and GGUF, against an oracle in PyTorch."""
+"""DSpark, DFlash2 and the other trainers' DFlash, from safetensors and GGUF, against an oracle in PyTorch."""
 
 import json
 import shutil

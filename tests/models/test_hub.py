@@ -13,6 +13,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from block_layouts import LAYOUTS, convert_layout, save_layout
 from blocks import save_block_drafter
 from eagles import save_shallow_eagle
 from engines import greedy
@@ -131,6 +132,32 @@ def test_a_gguf_model_is_chosen_by_its_tag_and_then_found_in_the_cache(hub, name
     hub.requests.clear()
     assert (ModelFiles(name).gguf.name, hub.requests) == (file, [])
     assert f"has no Q2_K file; give one of {NAME}:" in refusal(ModelFiles, f"{NAME}:Q2_K")
+
+
+def test_a_cached_gguf_model_stays_when_the_main_branch_moves_on(hub, monkeypatch):
+    hub.revisions[hub.latest] = dict.fromkeys(["m-Q4_K_M.gguf", "m-Q8_0.gguf"], b"GGUF")
+    first = ModelFiles(NAME).gguf
+    hub.latest = "1" * 40
+    hub.revisions[hub.latest] = {"m-Q4_K_M.gguf": b"GGUF", "m-Q8_0.gguf": b"GGUF new"}
+    assert ModelFiles(f"{NAME}:Q8_0").gguf.parent.name == hub.latest
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert {ModelFiles(name).gguf for name in (NAME, f"{NAME}:Q4_K_M", f"{NAME}/m-Q4_K_M.gguf")} == {first}
+
+
+def test_a_repository_s_own_drafter_drafts_for_its_model(hub, target, tmp_path):
+    (folder := tmp_path / "published").mkdir()
+    convert(target, folder / "m-MXFP4.gguf")
+    layout = LAYOUTS["deepspec-dspark"]
+    convert_layout(save_layout(tmp_path, layout), layout, target).rename(folder / "dspark-m-Q8_0.gguf")
+    hub.publish(folder)
+    assert drafter_of(NAME, method="lookup") is None
+    assert hub.weights_requested() == {"m-MXFP4.gguf"}
+    assert drafter_of(NAME) == f"{NAME}/dspark-m-Q8_0.gguf"
+    hub.requests.clear()
+    assert (drafter_of(NAME), hub.requests) == (f"{NAME}/dspark-m-Q8_0.gguf", [])
+    assert drafter_of(folder) == drafter_of(folder / "m-MXFP4.gguf") == str(folder / "dspark-m-Q8_0.gguf")
+    ModelFiles(NAME).gguf.unlink()
+    assert ModelFiles(NAME).gguf.name == "m-MXFP4.gguf"
 
 
 def test_an_adapter_is_fetched_once(hub, target, tmp_path):
@@ -266,3 +293,17 @@ def test_auto_falls_back_from_a_published_drafter_with_one_notice(
     assert not hub.weights_requested()
     with pytest.raises(ForedraftError, match=cause):
         LLM(famous, method="dflash")
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+def test_each_published_drafter_is_tried_but_a_hub_that_is_down_only_once(hub, famous, monkeypatch, caplog, is_down):
+    LLM(famous)
+    published = [PublishedDrafter("Famous-1B", "dflash", name) for name in ("gone/first", "gone/second", NAME)]
+    monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], published_drafters=published))
+    hub.failing = is_down
+    hub.requests.clear()
+    caplog.clear()
+    assert drafter_of(famous) == NAME
+    [notice] = caplog.messages
+    assert ("gone/first" in notice, "gone/second" in notice) == (True, not is_down)
+    assert len(hub.requests) == 2 - is_down

@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from gguf_files import write
+from gguf_files import save_tiny_gguf, write
 
+from foredraft.checkpoints.gguf.choice import drafters_beside, find_gguf
 from foredraft.drafters.loading.protocol import Target
 from foredraft.drafters.small.kind import SmallModelKind
 from foredraft.drafters.small.translating.kind import FALLBACK, TranslatingKind
@@ -115,6 +117,9 @@ def test_a_gguf_file_finds_the_partner_of_its_original(tmp_path, file, token, eo
         ("qwen3-4b", "Qwen3-32B-Q8_0.gguf", "RedHatAI/Qwen3-32B-speculator.eagle3"),
         ("qwen3-4b", "Qwen/Qwen3-4B-AWQ", "deepseek-ai/dspark_qwen3_4b_block7"),
         ("qwen3-4b", "RedHatAI/Qwen3-32B-quantized.w4a16", "RedHatAI/Qwen3-32B-speculator.eagle3"),
+        ("qwen3-4b", "Qwen3-8B.i1-Q4_K_M.gguf", "deepseek-ai/dspark_qwen3_8b_block7"),
+        ("qwen3-4b", "someone/Qwen3-8B-i1-GGUF:IQ3_XXS", "deepseek-ai/dspark_qwen3_8b_block7"),
+        ("qwen3-4b", "Qwen3-4B-Q4_0-sft.gguf", None),
         ("qwen3-4b", "Qwen/Qwen3-4B-Instruct-2507-FP8", None),
         ("qwen3-4b", "Qwen/Qwen3-4B-Base", None),
         ("qwen3-4b", "Qwen3-4B-Instruct-2507-Q4_0.gguf", None),
@@ -128,6 +133,46 @@ def test_a_published_drafter_is_only_for_its_own_checkpoint(tmp_path, shape, nam
     model = model_in(tmp_path, shape)
     model.name = name
     assert next((published.name for published in find_published(model)), None) == drafter
+
+
+@pytest.mark.parametrize(
+    ("family", "file", "metadata", "drafter"),
+    [
+        ("gpt_oss", "gpt-oss-20b-MXFP4.gguf", {}, "z-lab/gpt-oss-20b-DFlash"),
+        ("gpt_oss", "openai_gpt-oss-20b-Q4_K_M.gguf", {}, "z-lab/gpt-oss-20b-DFlash"),
+        ("gpt_oss", "sha256-b112e727", {"general.name": "Gpt Oss 20b"}, "z-lab/gpt-oss-20b-DFlash"),
+        ("gemma4_text", "google_gemma-4-E4B-it-GGUF", {"general.name": "47b6801b"}, "google/gemma-4-E4B-it-assistant"),
+        (
+            "qwen3",
+            "m.gguf",
+            {"general.source.url": "https://a.test/Qwen3-8B"},
+            "deepseek-ai/dspark_qwen3_8b_block7",
+        ),
+        ("qwen3", "m.gguf", {"general.name": "Qwen3 8B Base", "general.base_model.0.name": "Qwen3 8B"}, None),
+    ],
+)
+def test_a_gguf_file_is_known_by_its_metadata_or_its_name(tmp_path, family, file, metadata, drafter):
+    source = model_in(tmp_path, "qwen3-4b")
+    recorded = ModelSource(save_tiny_gguf(tmp_path / "tiny", metadata=metadata)).recorded_names
+    source.name, source.recorded_names, source.config = file, recorded, replace(source.config, architecture=family)
+    assert next((published.name for published in find_published(source)), None) == drafter
+
+
+@pytest.mark.parametrize(
+    ("files", "model", "drafters"),
+    [
+        ("m-MXFP4 eagle3-m-Q8_0 eagle3-m-BF16", "m-MXFP4", {"eagle3": "eagle3-m-Q8_0"}),
+        ("m-Q4_K_M m-Q8_0 dflash-kquant mmproj-F16", "m-Q4_K_M", {"dflash": "dflash-kquant"}),
+        ("m-Q8_0 m-DSpark-Q4_K_M MTP/mtp-m-Q4_0", "m-Q8_0", {"dspark": "m-DSpark-Q4_K_M", "mtp": "MTP/mtp-m-Q4_0"}),
+        ("a-Q4_0 b-Q8_0 a-DFlash2-F16 dspark-b-F16", "a-Q4_0", {"dflash2": "a-DFlash2-F16"}),
+        ("m-MTP-Q4_K_M m-MTP-Q8_0", "m-MTP-Q4_K_M", {}),
+        ("m-DFlash2-Q4_K_M", "m-DFlash2-Q4_K_M", {}),
+    ],
+)
+def test_a_drafter_is_told_from_the_model_beside_it(files, model, drafters):
+    files = [f"{file}.gguf" for file in files.split()]
+    assert find_gguf(files, None) == f"{model}.gguf"
+    assert drafters_beside(f"{model}.gguf", files) == {word: f"{file}.gguf" for word, file in drafters.items()}
 
 
 def test_only_the_experts_that_a_token_uses_count_towards_a_models_size(tmp_path):

@@ -12,7 +12,15 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, check_layout, gguf_models, is_adapter, is_gguf
+from foredraft.checkpoints.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    HubDownError,
+    check_layout,
+    first_parts,
+    is_adapter,
+    is_gguf,
+)
 from foredraft.errors import ForedraftError
 
 
@@ -55,7 +63,7 @@ def start_gguf_snapshot(name: str, parts: list[str]) -> Path:
 
 def list_gguf_models(name: str) -> list[str]:
     with _hub_calls(name):
-        return gguf_models(list(filter(is_gguf, _list_remote(name, "main"))))
+        return first_parts(_list_remote(name, "main"))
 
 
 def _list_remote(name: str, revision: str) -> set[str]:
@@ -105,10 +113,14 @@ def _explain(name: str, error: BaseException) -> ForedraftError:
             status = error.response.status_code
             remedy = "check your access with `hf auth whoami`" if status in (401, 403) else "try again later"
             message = f"{absent}, and {constants.ENDPOINT} answered HTTP {status}; check the name, or {remedy}."
+            if status >= 500:
+                return HubDownError(message)
         case errors.OfflineModeIsEnabled():
-            message = f"{absent}, and offline mode is on; check the name, or unset HF_HUB_OFFLINE."
+            return HubDownError(f"{absent}, and offline mode is on; check the name, or unset HF_HUB_OFFLINE.")
         case httpx.TransportError():
-            message = f"{absent}, and {constants.ENDPOINT} cannot be reached ({detail}); check name and network."
+            return HubDownError(
+                f"{absent}, and {constants.ENDPOINT} cannot be reached ({detail}); check name and network."
+            )
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return _disk_full(name, "the disk is full")
         case OSError(errno=errno.EACCES | errno.EROFS | errno.ENOTDIR):

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from foredraft.checkpoints.fields import Json
+from foredraft.checkpoints.gguf.choice import main_files
 from foredraft.errors import ForedraftError
 
 CONFIG = "config.json"
@@ -29,6 +30,10 @@ _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 class HoldsGgufError(ForedraftError):
     """A folder or a repository has GGUF files in place of safetensors, so one of them must be chosen."""
+
+
+class HubDownError(ForedraftError):
+    """The hub gave no answer, so asking it for other files would only take as long again."""
 
 
 def check_layout(name: str, files: Collection[str]) -> None:
@@ -66,11 +71,15 @@ def gguf_parts(file: str) -> list[str]:
     return [f"{part[1]}-{number:05}-of-{part[2]}.gguf" for number in range(1, int(part[2]) + 1)] or [file]
 
 
+def first_parts(files: Iterable[str]) -> list[str]:
+    """The GGUF files among these, of which a split one counts once."""
+    return sorted({gguf_parts(file)[0] for file in files if is_gguf(file)})
+
+
 def gguf_models(files: Collection[str]) -> list[str]:
     """The first file of each GGUF model, unless there are safetensors to take instead."""
-    if any(file in files for file in (WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG)):
-        return []
-    return sorted({gguf_parts(file)[0] for file in files if is_gguf(file)})
+    has_safetensors = any(file in files for file in (WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG))
+    return [] if has_safetensors else main_files(first_parts(files))
 
 
 def weight_files(folder: Path, files: Collection[str]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from foredraft.checkpoints.fields import Json, section
 from foredraft.checkpoints.files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -19,6 +20,7 @@ from foredraft.checkpoints.files import (
     VOCABULARIES,
     WEIGHTS_INDEX,
     check_layout,
+    first_parts,
     gguf_models,
     gguf_parts,
     is_adapter,
@@ -27,7 +29,7 @@ from foredraft.checkpoints.files import (
     read_json,
     weight_files,
 )
-from foredraft.checkpoints.gguf.choice import choose_gguf, find_gguf
+from foredraft.checkpoints.gguf.choice import choose_gguf, find_gguf, main_files
 from foredraft.errors import ForedraftError
 
 # Other programs fill the same cache, and may skip the older tokenizer files that tokenizer.json replaces.
@@ -39,7 +41,7 @@ SMALL_FILES += [SHORTLIST, f"{SECOND}/{SHORTLIST}", f"{SECOND}/{CONFIG}"]
 
 def fetch_small_files(name: str) -> tuple[Path, set[str]]:
     """Return the cache folder of one revision, holding all but perhaps the weights, and the revision's file names."""
-    if (folder := _cached_snapshot(name)) and _is_complete(name, folder):
+    if (folder := _main_snapshot(name)) and _is_complete(name, folder):
         return folder, list_folder(folder)
     from foredraft.checkpoints.download import download_snapshot
 
@@ -56,8 +58,9 @@ def fetch_weights(name: str, folder: Path, files: list[str]) -> None:
 
 def fetch_gguf(name: str, file: str) -> Path:
     """Return the path of one GGUF model of a repository. If the model is split, all its parts are fetched."""
-    parts, folder = gguf_parts(file), _cached_snapshot(name)
-    if not (folder and all((folder / part).is_file() for part in parts)):
+    parts = gguf_parts(file)
+    folder = next((each for each in _snapshots(name) if all((each / part).is_file() for part in parts)), None)
+    if folder is None:
         from foredraft.checkpoints.download import start_gguf_snapshot
 
         folder = start_gguf_snapshot(name, parts)
@@ -67,9 +70,16 @@ def fetch_gguf(name: str, file: str) -> Path:
 
 def cached_gguf(name: str, tag: str | None) -> str | None:
     """Return the downloaded GGUF model of a repository that `tag` asks for, or without a tag the usual one."""
-    folder = _cached_snapshot(name)
-    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()] if folder else []
-    return find_gguf(gguf_models(files), tag)
+    files = snapshot_files(_repository(name))
+    if not (tag or gguf_models(files)):
+        return None
+    return find_gguf([file for file in main_files(known_ggufs(name)) if file in files], tag)
+
+
+def known_ggufs(name: str) -> list[str]:
+    """Return the GGUF files that are downloaded, and those that the main branch had at the last download."""
+    main = _main_snapshot(name)
+    return first_parts([*snapshot_files(_repository(name)), *(_listed_files(main) if main else ())])
 
 
 def published_gguf(name: str, tag: str | None) -> str:
@@ -99,27 +109,49 @@ def cache_root() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
 
-def _cached_snapshot(name: str) -> Path | None:
+def snapshot_files(repository: Path) -> dict[str, list[Path]]:
+    """The downloaded files of a repository by their names in it. A name has a path for each revision that has it."""
+    by_name: dict[str, list[Path]] = {}
+    for path in sorted(filter(Path.is_file, repository.glob("snapshots/*/**/*"))):
+        by_name.setdefault(Path(*path.relative_to(repository).parts[2:]).as_posix(), []).append(path)
+    return by_name
+
+
+def _repository(name: str) -> Path:
+    return cache_root() / f"models--{name.replace('/', '--')}"
+
+
+def _main_snapshot(name: str) -> Path | None:
     """Return the folder of the commit that the main branch was at when it was last downloaded."""
-    repository = cache_root() / f"models--{name.replace('/', '--')}"
     try:
-        return repository / "snapshots" / (repository / "refs" / "main").read_text()
+        return _repository(name) / "snapshots" / (_repository(name) / "refs" / "main").read_text()
     except (OSError, ValueError):
         return None
 
 
+def _snapshots(name: str) -> list[Path]:
+    """Return the main branch's folder, and then the others from the newest. Any download can move the branch on."""
+    main = _main_snapshot(name)
+    return sorted(_repository(name).glob("snapshots/*"), key=lambda each: (each != main, -each.lstat().st_mtime))
+
+
+def _listed_files(snapshot: Path) -> Json:
+    """Recent clients store the list of a commit's files, whether or not those were downloaded."""
+    try:
+        return section(read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json"), "files")
+    except ForedraftError:
+        return {}
+
+
 def _is_complete(name: str, folder: Path) -> bool:
     """Return True if the snapshot has the weights and every other file that loading the model would read."""
-    # Recent clients store the list of a commit's files. Without it, a missing optional file cannot be noticed.
-    listing = folder.parents[1] / "trees" / f"{folder.name}.json"
     try:
         files = list_folder(folder)
         check_layout(name, files)
         weight_files(folder, files)
-        published = read_json(listing).get("files", ()) if listing.is_file() else ()
         needs_tokenizer = not (is_adapter(files) or is_trained_drafter(read_json(folder / CONFIG)))
     except ForedraftError:
         return False
-    if any(file in published and file not in files for file in _NEEDED):
+    if any(file not in files for file in _listed_files(folder) if file in _NEEDED):
         return False
     return not needs_tokenizer or not files.isdisjoint(VOCABULARIES)

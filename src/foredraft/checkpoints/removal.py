@@ -8,14 +8,6 @@ from pathlib import Path
 from foredraft.checkpoints import hub
 
 
-def snapshot_files(repository: Path) -> dict[str, list[Path]]:
-    """The downloaded files of a repository by their names in it. A name has a path for each revision that has it."""
-    by_name: dict[str, list[Path]] = {}
-    for path in sorted(filter(Path.is_file, repository.glob("snapshots/*/**/*"))):
-        by_name.setdefault(Path(*path.relative_to(repository).parts[2:]).as_posix(), []).append(path)
-    return by_name
-
-
 class Download:
     """Files of one repository, with their blobs. Whatever another file of the cache leads to is left out.
 

@@ -22,6 +22,7 @@ from foredraft.checkpoints.files import (
     WEIGHTS,
     HoldsGgufError,
     check_layout,
+    first_parts,
     gguf_models,
     gguf_parts,
     is_adapter,
@@ -32,6 +33,7 @@ from foredraft.checkpoints.files import (
     read_json,
     weight_files,
 )
+from foredraft.checkpoints.gguf.choice import drafters_beside
 from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
 from foredraft.checkpoints.peft import Adapter, MergedCheckpoint
 from foredraft.checkpoints.peft_config import parse_adapter_config
@@ -48,6 +50,7 @@ from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+)|:(?P<tag>[\w.-]+))?", re.ASCII)
+_NAME_KEYS = ("general.name", "general.source.url", "general.source.repo_url")
 
 
 class HubName(NamedTuple):
@@ -66,6 +69,7 @@ class ModelFiles:
             raise ForedraftError(f"A model must be a hub name or a folder, or a GGUF file, not {model!r}.")
         self.name = os.fspath(model)
         self._repository: tuple[str, Path] | None = None
+        self._hub_gguf: tuple[str, str] | None = None
         self.folder, self.names = self._open_on_hub(on_hub) if (on_hub := hub_name(model)) else _open_local(self.name)
         is_file = not on_hub and os.path.isfile(os.path.expanduser(self.name))
         self.gguf = next((self.folder / file for file in (self.names if is_file else gguf_models(self.names))), None)
@@ -79,7 +83,20 @@ class ModelFiles:
                 folder, names = hub.fetch_small_files(name.repository)
                 self._repository = (name.repository, folder)
                 return folder, names
-        return _only(hub.fetch_gguf(name.repository, file or hub.published_gguf(name.repository, name.tag)))
+        self._hub_gguf = name.repository, file or hub.published_gguf(name.repository, name.tag)
+        return _only(hub.fetch_gguf(*self._hub_gguf))
+
+    def drafters_beside(self) -> dict[str, str]:
+        """The drafters in a GGUF model's repository or folder, by their `drafter_word`. This makes no request."""
+        if self._hub_gguf:
+            place, file = self._hub_gguf
+            files = hub.known_ggufs(place)
+        elif self.gguf:
+            place, file = str(self.folder), self.gguf.name
+            files = first_parts(path.name for path in self.folder.glob("*.gguf"))
+        else:
+            return {}
+        return {word: f"{place}/{drafter}" for word, drafter in drafters_beside(file, files).items()}
 
     def part(self, subfolder: str) -> "ModelFiles":
         """A model that is kept inside this one's folder."""
@@ -123,7 +140,7 @@ class ModelSource:
 
     def __init__(self, model: str | os.PathLike[str] | ModelFiles) -> None:
         files = model if isinstance(model, ModelFiles) else ModelFiles(model)
-        self.name, self.folder = files.name, files.folder
+        self.name, self.folder, self.files = files.name, files.folder, files
         self._format = _Gguf(files) if files.gguf else _Adapted(files) if is_adapter(files.names) else _Whole(files)
         self.config: ModelSpec = self._format.config
         self.vocabulary: Path | GgufVocabulary = self._format.vocabulary
@@ -132,6 +149,8 @@ class ModelSource:
         is_quantized_copy = self.config.quantization is not None and self.config.quantization.method != MXFP4
         self.converted = files.gguf is not None or is_quantized_copy
         """Whether its matrices may have been rounded on their way from the original model."""
+        self.recorded_names = self._format.recorded_names if isinstance(self._format, _Gguf) else []
+        """What a GGUF file's metadata calls the model, and where it says that the original is."""
         self._has_announced = False
 
     @cached_property
@@ -257,6 +276,7 @@ class _Gguf:
             model = GgufModel(files.name, file)
         self.files, self.config, self.vocabulary = files, model.spec, model.vocabulary
         self._checkpoint = model.checkpoint
+        self.recorded_names = [str(file.metadata[key]) for key in _NAME_KEYS if file.metadata.get(key)]
 
     def weights(self) -> Checkpoint:
         return self._checkpoint

@@ -1,16 +1,16 @@
 """The models on this machine's disk: in the hub's shared cache, and as packed copies in our own."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from foredraft.checkpoints import hub
-from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, gguf_models, gguf_parts, is_gguf
-from foredraft.checkpoints.gguf.choice import find_gguf, tag_of
+from foredraft.checkpoints.files import ADAPTER_CONFIG, CONFIG, first_parts, gguf_models, gguf_parts, is_gguf
+from foredraft.checkpoints.gguf.choice import tag_of
 from foredraft.checkpoints.packed import PackedCopy, packed_copies
-from foredraft.checkpoints.removal import Download, snapshot_files
+from foredraft.checkpoints.removal import Download
 from foredraft.drafters.loading.kinds import open_drafter
 from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
@@ -55,8 +55,8 @@ def find_stored(name: str) -> tuple[list[PackedCopy], Download | None]:
     own = [model for model in stored_models() if model.repository == repository]
     if not (on_hub.file or on_hub.tag):
         return [copy for model in own for copy in model.packed], Download(repository)
-    by_name = snapshot_files(repository)
-    file = on_hub.file or find_gguf(_ggufs(by_name), on_hub.tag)
+    by_name = hub.snapshot_files(repository)
+    file = on_hub.file or hub.cached_gguf(on_hub.repository, on_hub.tag)
     if not (files := [path for part in (gguf_parts(file) if file else ()) for path in by_name.get(part, ())]):
         return [], None
     return [copy for model in own if model.files == files for copy in model.packed], Download(repository, files)
@@ -77,14 +77,10 @@ def describe_drafter(model: StoredModel) -> str:
             return "none: the model is not supported"
 
 
-def _ggufs(names: Iterable[str]) -> list[str]:
-    return gguf_models(list(filter(is_gguf, names)))
-
-
 def _models_of(name: str, repository: Path) -> Iterator[StoredModel]:
-    by_name = snapshot_files(repository)
-    for file in (ggufs := _ggufs(by_name)):
-        is_tagged = find_gguf(ggufs, tag_of(file)) == file and tag_of(file)
+    by_name = hub.snapshot_files(repository)
+    for file in first_parts(by_name):
+        is_tagged = tag_of(file) and hub.cached_gguf(name, tag_of(file)) == file
         yield StoredModel(
             name=f"{name}:{tag_of(file)}" if is_tagged else f"{name}/{file}",
             files=[path for part in gguf_parts(file) for path in by_name.get(part, ())],

@@ -2,15 +2,19 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 
+from foredraft.checkpoints import hub
+from foredraft.checkpoints.files import HubDownError
 from foredraft.drafters.loading.kinds import KINDS, open_drafter, open_drafters
 from foredraft.drafters.loading.protocol import DraftSource, Target, UnavailableError
 from foredraft.drafters.loading.registered import registered_for
 from foredraft.engine.planner import best_chain_rate
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, Method
+from foredraft.models.family import PublishedDrafter
 from foredraft.models.partners import Repays, SmallModel
 from foredraft.models.published import find_published
 from foredraft.models.source import ModelFiles
@@ -32,7 +36,8 @@ def choose_drafter(
 ) -> DraftSource | None:
     """The draft model that `draft` names, or else the target's default, or None if the method can do without.
 
-    Its weights are downloaded only after `check_room` has returned without raising an error.
+    Its weights are downloaded only after `check_room` has returned without raising an error. Each default is tried in
+    turn, but once the hub has failed to answer, only those that are in the cache.
     """
 
     def fetched(candidates: Sequence[DraftSource]) -> DraftSource:
@@ -44,15 +49,19 @@ def choose_drafter(
     if draft is not None:
         return fetched(open_drafters(draft))
     failures: list[ForedraftError] = []
-    for find in _finders(method):
+    hub_is_down = False
+    for find in _finders(target, method):
         default = None
         try:
-            if default := find(target):
-                fetched([default])
-                _announce(f"with {default.name}", failures)
-                return default
+            with hub.offline() if hub_is_down else nullcontext():
+                if default := find():
+                    fetched([default])
+                    _announce(f"with {default.name}", failures)
+                    return default
         except ForedraftError as error:
-            failures.append(ForedraftError(f"{default.name} cannot be used: {error}") if default else error)
+            if not (hub_is_down and _needed_hub(error)):
+                failures.append(ForedraftError(f"{default.name} cannot be used: {error}") if default else error)
+            hub_is_down |= _needed_hub(error)
     if failures and not method.lookup:
         raise failures[0]
     _announce("by lookup alone", failures)
@@ -94,7 +103,7 @@ def _gpu_speedup(model: SmallModel, target_layers: int, target_bytes: float) -> 
 def name_default_drafter(target: Target) -> str | None:
     """The name of the drafter that `auto` tries first, whether or not it can be opened now."""
     try:
-        return next((source.name for find in _finders(METHODS["auto"]) if (source := find(target))), None)
+        return next((source.name for find in _finders(target, METHODS["auto"]) if (source := find())), None)
     except UnavailableError as error:
         return error.name
 
@@ -108,10 +117,11 @@ def check_placement(source: DraftSource, method: Method, hardware: Hardware) -> 
         )
 
 
-def _finders(method: Method) -> list[Callable[[Target], DraftSource | None]]:
+def _finders(target: Target, method: Method) -> Iterator[Callable[[], DraftSource | None]]:
     """The ways to find a default drafter, in order of preference."""
-    defaults = (kind.default_for for kind in method.draft_kinds())
-    return [partial(_trained_here, method), partial(_published, method), *defaults]
+    yield partial(_trained_here, method, target)
+    yield from (partial(_open_published, each) for each in find_published(target.source) if method.uses(each.kind))
+    yield from (partial(kind.default_for, target) for kind in method.draft_kinds())
 
 
 def _trained_here(method: Method, target: Target) -> DraftSource | None:
@@ -121,14 +131,15 @@ def _trained_here(method: Method, target: Target) -> DraftSource | None:
     return next((source for source in sources if type(source) in kinds), None)
 
 
-def _published(method: Method, target: Target) -> DraftSource | None:
-    """The best drafter that was published for this checkpoint. Only one is tried, in case the hub is down."""
-    if not (published := next((each for each in find_published(target.source) if method.uses(each.kind)), None)):
-        return None
+def _open_published(published: PublishedDrafter) -> DraftSource | None:
     try:
         return KINDS[published.kind].open(ModelFiles(published.name))
     except ForedraftError as error:
         raise UnavailableError("published", published.name, error) from error
+
+
+def _needed_hub(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, HubDownError) or _needed_hub(error.__cause__))
 
 
 def _announce(outcome: str, failures: Sequence[ForedraftError]) -> None:

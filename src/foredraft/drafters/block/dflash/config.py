@@ -87,6 +87,7 @@ class BlockConfig:
             "a candidate selector": self.selector,
             "convolutions": self.convolution,
             "shifted slots": self.shifted,
+            "attention biases": self.decoder.attentions[0].qkv_bias,
             "a sliding window": self.decoder.sliding_window,
             "causal blocks": any(self.causal),
             "scaled embeddings": self.decoder.embedding_scale != 1,

@@ -21,7 +21,6 @@ _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     "attention_sink_bias": (False,),
     "add_swa_attention_sink_bias": (False,),
     "attention_value_scale": (1,),
-    "attention_bias": (False,),
     "is_neox_style": (True,),
     "rope_is_neox_style": (True,),
     "use_aux_hidden_state": (True,),
