@@ -11,6 +11,7 @@ from gguf_files import tokenizer_metadata, write
 from safetensors.torch import load_file, save_file
 from tiny import VOCAB_SIZE
 from torch.nn import functional
+from transformers import AutoModelForCausalLM, MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 
 HIDDEN, RANK, WINDOW, TAPS, GROUP, TOP_K = 64, 32, 19, 3, 16, 12
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW, "use_sliding_window": True}
@@ -221,6 +222,31 @@ class Oracle(Paper):
         if self.settings.get("confidence_head_with_markov"):
             hidden = torch.cat([hidden, self.weights["markov_head.markov_w1.weight"][previous]])
         return self.linear("confidence_head.proj", hidden).sigmoid().item()
+
+
+class MuseOracle:
+    """transformers' drafter for Muse Glimmer, which saves itself in `folder`."""
+
+    def __init__(self, target, folder):
+        sizes = {"hidden_size": HIDDEN, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 24}
+        sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "sliding_window": WINDOW}
+        config = MuseGlimmerAssistantConfig(block_size=6, mask_token_id=MASK, target_layer_ids=[0], **sizes)
+        torch.manual_seed(0)
+        self.model = MuseGlimmerAssistantModel(config).requires_grad_(False)
+        for weight in self.model.parameters():
+            weight.normal_(*((1, 0.3) if weight.ndim == 1 else (0, weight.shape[1] ** -0.5)))
+        self.model.save_pretrained(folder)
+        self.target = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
+
+    def hidden(self, tokens, shown):
+        states = self.target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states[1]
+        block = self.target.get_input_embeddings().weight[[tokens[-1], *[MASK] * 5]]
+        behind = torch.arange(len(tokens) - 1, len(tokens) + 5)[:, None] - torch.arange(len(tokens) + 5)
+        masks = {"sliding_attention": (behind.abs() <= WINDOW)[None, None]}
+        return self.model(block[None], states, masks).last_hidden_state[0, 1:]
+
+    def scores(self, hidden, previous):
+        return self.target.lm_head(hidden)
 
 
 def whole_blocks(passes, depth):

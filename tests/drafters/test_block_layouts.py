@@ -11,6 +11,7 @@ from block_layouts import (
     MARKOV,
     RANK,
     Layout,
+    MuseOracle,
     Oracle,
     convert_layout,
     extra_tensors,
@@ -25,6 +26,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from padding import FixedShapes, pad_like_a_gpu
 from safetensors.torch import load_file, save_file
+from tiny import save_tiny_model
 from training import train_arguments
 
 from foredraft import LLM, D2SDSettings, DFlashSettings, ForedraftError, SamplingParams, StructuredOutputsParams
@@ -72,6 +74,16 @@ def test_every_node_has_the_oracles_scores_and_its_best_children(target, tmp_pat
     if layout.settings.get("markov_rank") or "selector_rank" in layout.settings:
         assert any(own.count(1) == 2 for own in depths)  # Two parents at one depth each had their own scores.
     assert_idle(llm)
+
+
+def test_muse_glimmers_drafter_has_transformers_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr(kind, "draft_quantization", lambda _: None)
+    target = save_tiny_model(tmp_path / "target", "muse_glimmer_text")
+    oracle = MuseOracle(target, tmp_path / "assistant")
+    llm = LLM(target, method="dflash", draft=tmp_path / "assistant", draft_tokens=5)
+    recorder = Recorder(llm)
+    llm.generate(PROMPTS, greedy(30))
+    assert score_errors(oracle, whole_blocks(recorder.first, 5)).max() < 0.02
 
 
 @pytest.mark.parametrize("stored", [None, "Q8_0"])

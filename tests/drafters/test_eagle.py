@@ -253,6 +253,8 @@ def test_it_borrows_the_embedding_and_the_head_of_a_gguf_target(target, tmp_path
         ("original", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state = False"),
         ("original", {"architectures": ["EagleLlamaForCausalLM"]}, "EagleLlamaForCausalLM"),
         ("original", {"rope_scaling": {"rope_type": "dynamic"}}, "RoPE type 'dynamic'"),
+        ("original", {"use_qk_norm": True}, "use_qk_norm = True"),
+        ("original", {"embedding_multiplier": 12}, "embedding_multiplier = 12"),
         ("original", {"vocab_size": 300}, "whose vocab_size is 300"),
         ("original", {"hidden_size": 128}, "whose hidden_size is 128"),
         ("original", {"tensors": {"d2t": DRAFT_VOCAB}}, "offsets, not ids"),
@@ -280,6 +282,7 @@ def test_what_cannot_be_run_is_refused_by_name(target, tmp_path, layout, changes
     ("changes", "cause"),
     [
         ({"metadata": {"block_count": 2}}, "block_count = 2"),
+        ({"metadata": {"logit_scale": 0.5}}, "eagle3.logit_scale = 0.5"),
         ({"metadata": {"target_layers": None}}, "target_layers in the model's config is missing"),
         ({"tensors": {"d2t": np.zeros(32, np.int64)}}, "ids, not offsets"),
         ({"tensors": {"d2t": np.float32(DRAFT_VOCAB)}}, "not 32 integers"),

@@ -41,6 +41,8 @@ def copy(trained, tmp_path):
         ({"speculators_model_type": "dflash3"}, "dflash3"),
         ({"dflash": {"use_swa": True}}, "use_swa"),
         ({"dflash": {"attention_sink_bias": True}}, "attention_sink_bias"),
+        ({"dflash": {"attention_mode": "mla"}}, "attention_mode = 'mla'"),
+        ({"dflash": {"target_kv_position_mode": "derope_reproject"}}, "target_kv_position_mode"),
         ({"rope_is_neox_style": False}, "rope_is_neox_style"),
         ({"aux_hidden_state_layer_ids": [1, 2]}, "aux_hidden_state_layer_ids"),
         ({"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),

@@ -277,6 +277,8 @@ def test_a_published_eagle_drafter_is_checked_before_it_is_downloaded(hub, famou
         LLM(deep, draft=NAME)
     assert not hub.weights_requested()
     assert drafter_of(famous) == drafter_of(famous, method="eagle3") == NAME
+    hub.requests.clear()
+    assert (drafter_of(famous), hub.requests) == (NAME, [])
 
 
 @pytest.mark.parametrize("cause", ["offline mode", "HTTP 503", "gated", "num_hidden_layers is 3"])

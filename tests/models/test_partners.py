@@ -97,6 +97,7 @@ def test_a_gguf_file_finds_the_partner_of_its_original(tmp_path, file, token, eo
     metadata = {f"qwen2.{key}": value for key, value in zip(keys, shape, strict=True)} | {
         "general.architecture": "qwen2",
         "qwen2.context_length": 512,
+        "qwen2.rope.freq_base": 1e6,
         "qwen2.attention.layer_norm_rms_epsilon": 1e-6,
         "tokenizer.ggml.tokens": [*map(str, range(151_646)), token],
         "tokenizer.ggml.token_type": [1] * 151_647,

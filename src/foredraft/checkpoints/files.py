@@ -22,6 +22,8 @@ SECOND = "second"
 CALIBRATION_WEIGHTS = f"calibration/{WEIGHTS}"
 """A block drafter's calibration. It has a folder of its own, since other engines load every file beside the config."""
 FLEX_SECTION = "flexdraft_config"
+MUSE_DRAFTER = "muse_glimmer_assistant"
+"""The `model_type` of Muse Glimmer's drafter, which is DFlash under another name."""
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 _MAX_JSON_BYTES = 10**8
@@ -109,7 +111,8 @@ def is_flex_drafter(config: Json) -> bool:
 def is_trained_drafter(config: Json) -> bool:
     """Made for one target. DFlash's relatives count too, so that they are refused as what they are."""
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-    return "dflash_config" in config or FLEX_SECTION in config or "dflash" in names or "dspark" in names
+    is_block = "dflash" in names or "dspark" in names or config.get("model_type") == MUSE_DRAFTER
+    return is_block or "dflash_config" in config or FLEX_SECTION in config
 
 
 def is_eagle_drafter(config: Json) -> bool:

@@ -24,6 +24,7 @@ from foredraft.checkpoints.files import (
     gguf_models,
     gguf_parts,
     is_adapter,
+    is_eagle_drafter,
     is_trained_drafter,
     list_folder,
     read_json,
@@ -149,9 +150,10 @@ def _is_complete(name: str, folder: Path) -> bool:
         files = list_folder(folder)
         check_layout(name, files)
         weight_files(folder, files)
-        needs_tokenizer = not (is_adapter(files) or is_trained_drafter(read_json(folder / CONFIG)))
+        config = {} if is_adapter(files) else read_json(folder / CONFIG)
     except ForedraftError:
         return False
     if any(file not in files for file in _listed_files(folder) if file in _NEEDED):
         return False
+    needs_tokenizer = not (is_adapter(files) or is_trained_drafter(config) or is_eagle_drafter(config))
     return not needs_tokenizer or not files.isdisjoint(VOCABULARIES)

@@ -22,15 +22,18 @@ if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.file import GgufFile
 
 _OPTIONAL_TENSORS = {"embed_tokens.weight", "lm_head.weight", D2T, "t2d"}
+# DFlash2's two codebooks are published without ".weight", and Muse Glimmer's drafter has names of its own.
+_USUAL_NAMES = {
+    **{name: f"{name}.weight" for name in (PREDECESSORS, SUCCESSORS)},
+    "encoder.fc.weight": "fc.weight",
+    "encoder.output_norm_enc.weight": "hidden_norm.weight",
+}
 
 
 class _Safetensors(PackedCheckpoint):
-    """DFlash2's two codebooks are published without ".weight", which the loaders expect of every matrix."""
-
     def __init__(self, files: ModelFiles, config: BlockConfig) -> None:
         super().__init__(files.name, files.weight_paths([CALIBRATION_WEIGHTS] if config.calibration_size else []))
-        for name in self.names() & {PREDECESSORS, SUCCESSORS}:
-            self._entries[f"{name}.weight"] = self._entries.pop(name)
+        self._entries = {_USUAL_NAMES.get(name, name): entry for name, entry in self._entries.items()}
 
 
 class BlockSource(TrainableSource[BlockConfig]):

@@ -19,8 +19,10 @@ These settings of a checkpoint differ from an ordinary decoder's:
 from dataclasses import dataclass, replace
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, positive
+from foredraft.checkpoints.keys import Keys
 from foredraft.drafters.block.dflash.layouts import flat_settings, unsupported_variant
 from foredraft.drafters.loading.identity import Identity, recorded_target
+from foredraft.drafters.loading.keys import check_settings
 from foredraft.models.families import parse_drafter_config
 from foredraft.models.names import TensorNames
 from foredraft.models.spec import ModelSpec
@@ -28,6 +30,25 @@ from foredraft.models.spec import ModelSpec
 NAMES = TensorNames(embedding="embed_tokens", layers="layers", final_norm="norm")
 
 _MAX_CANDIDATES = 1024
+_KEYS = Keys(
+    used=(
+        *("block_size", "mask_token_id", "sample_from_anchor", "dspark_bonus_anchor", "draft_vocab_size"),
+        *("target_layer_ids", "aux_hidden_state_layer_ids", "num_target_layers", "target_hidden_size"),
+        *("causal", "causal_head", "sliding_window_non_causal", "transformer_layer_config"),
+        *("input_embedding_scale", "output_multiplier", "final_logit_softcapping", "markov_rank", "calibration_size"),
+        *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
+    ),
+    fixed={
+        "attention_mode": ["gqa", "mha"],
+        "attention_value_scale": [1],
+        "is_neox_style": [True],
+        "rope_is_neox_style": [True],
+        "projector_type": ["dspark"],
+        "markov_head_type": ["vanilla"],
+    },
+    # The tensors show the first three, and the last records how D²SD's second drafter was trained.
+    inert=("*confidence_head*", "has_embed_tokens", "has_lm_head", "prefix_weight_base"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +172,7 @@ def _read_decoder(settings: Json) -> ModelSpec:
         elif kind != "full_attention":
             raise unsupported_variant("layer_types", kind)
     decoder = parse_drafter_config({**settings, **as_qwen3})
+    check_settings(settings, decoder, _KEYS)
     return replace(decoder, names=NAMES, embedding_scale=_factor(settings, "input_embedding_scale"))
 
 

@@ -8,11 +8,13 @@ from dataclasses import replace
 from foredraft.checkpoints.fields import Json, count, malformed
 from foredraft.checkpoints.gguf.file import GgufFile
 from foredraft.checkpoints.gguf.tensors import GgufCheckpoint
+from foredraft.checkpoints.keys import Keys
 from foredraft.drafters.block.dflash import head_weights
 from foredraft.drafters.block.dflash.config import NAMES, BlockConfig, parse_block_config
-from foredraft.drafters.block.dflash.layouts import GGUF_ARCHITECTURE, unsupported_variant
+from foredraft.drafters.block.dflash.layouts import GGUF_ARCHITECTURE, MUSE_MASK_TOKEN, unsupported_variant
 from foredraft.models import gguf, gguf_names
-from foredraft.models.gguf_config import config_fields
+from foredraft.models.family import GgufLayout
+from foredraft.models.gguf_config import WINDOW_PATTERN, config_fields
 
 _SETTINGS = {
     "block_size": "block_size",
@@ -26,13 +28,7 @@ _SETTINGS = {
     "hidden_activation": "hidden_act",
     **{key: key for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")},
 }
-# These keys are read elsewhere, or only repeat what others say. Any key that is in neither list may mark a variant.
-_OTHER_KEYS = {
-    *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size", "has_confidence_head"),
-    *("attention.head_count", "attention.head_count_kv", "attention.key_length", "attention.value_length"),
-    *("attention.layer_norm_rms_epsilon", "attention.sliding_window_pattern"),
-    *("rope.freq_base", "rope.dimension_count", "rope.dimension_sections"),
-}
+_LAYOUT = GgufLayout(GGUF_ARCHITECTURE, keys=Keys(used=(*_SETTINGS, WINDOW_PATTERN), inert=["has_confidence_head"]))
 _QWEN3_PARTS = (
     *("embedding", "final_norm", "head", "layers", "attention_norm", "mlp_norm"),
     *("query", "key", "value", "query_norm", "key_norm", "out", "gate", "up", "down"),
@@ -61,18 +57,21 @@ def read_block_gguf(name: str, file: GgufFile) -> tuple[BlockConfig, GgufCheckpo
 
 def _settings(file: GgufFile) -> Json:
     """The config.json that describes the drafter in this file."""
+    gguf.check_header(file, _LAYOUT)
     metadata = gguf.own_metadata(file, GGUF_ARCHITECTURE)
-    if unknown := sorted(metadata.keys() - _SETTINGS.keys() - _OTHER_KEYS):
-        raise unsupported_variant(f"{GGUF_ARCHITECTURE}.{unknown[0]}", metadata[unknown[0]])
     if (shared := config_fields(metadata))["partial_rotary_factor"] != 1:
         raise unsupported_variant(f"{GGUF_ARCHITECTURE}.rope.dimension_count", metadata["rope.dimension_count"])
     tokens = file.metadata.get("tokenizer.ggml.tokens")
+    mask_token = count(file.metadata, "tokenizer.ggml.mask_token_id", low=0)
     markov, reduced = file.tensors.get(f"{head_weights.MARKOV_IN}.weight"), file.tensors.get("d2t")
     return {
         **shared,
         "vocab_size": count(metadata, "vocab_size", default=len(tokens) if isinstance(tokens, list) else None),
         "draft_vocab_size": reduced.shape[0] if reduced else None,
-        "mask_token_id": count(file.metadata, "tokenizer.ggml.mask_token_id", low=0),
+        "mask_token_id": mask_token,
+        "attention_bias": f"{NAMES.in_layer(0, NAMES.query)}.bias" in file.tensors,
+        # The converter does not record that the sliding layers of Muse Glimmer's drafter see both ways.
+        "sliding_window_non_causal": mask_token == MUSE_MASK_TOKEN,
         "markov_rank": markov.shape[-1] if markov else 0,
         "sample_from_anchor": markov is not None,
         "layer_types": _layer_types(metadata),
@@ -83,8 +82,8 @@ def _settings(file: GgufFile) -> Json:
 def _layer_types(metadata: Json) -> list[str] | None:
     if not metadata.get("attention.sliding_window"):
         return None
-    if not isinstance(pattern := metadata.get("attention.sliding_window_pattern"), list):
-        raise malformed("attention.sliding_window_pattern", pattern, "a list with an entry for each layer")
+    if not isinstance(pattern := metadata.get(WINDOW_PATTERN), list):
+        raise malformed(WINDOW_PATTERN, pattern, "a list with an entry for each layer")
     return ["sliding_attention" if slides else "full_attention" for slides in pattern]
 
 

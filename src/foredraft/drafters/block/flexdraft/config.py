@@ -23,10 +23,19 @@ from dataclasses import dataclass
 
 from foredraft.checkpoints.fields import Json, count, malformed, section
 from foredraft.checkpoints.files import FLEX_SECTION
+from foredraft.checkpoints.keys import Keys
 from foredraft.drafters.loading.identity import Identity, recorded_target
+from foredraft.drafters.loading.keys import SUSPECT
 from foredraft.models.spec import ModelSpec
 
 _PUBLISHED_RANK = 256
+_KEYS = Keys(
+    used=(
+        *("target_layer_ids", "enable_anchor_bias_logits", "anchor_bias_rank"),
+        *("mask_per_slot", "anchor_bias_through_head", "anchor_bias_from_previous"),
+    ),
+    inert=["mask_token_id"],  # The masks have an embedding of their own.
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +73,7 @@ class FlexConfig:
 def parse_flex_config(config: Json) -> FlexConfig:
     target = recorded_target(config)
     settings = section(config, FLEX_SECTION) or section(config, "dflash_config")  # as the released file calls it
+    _KEYS.check(settings, suspect=SUSPECT)
     layers, target_layers = count(config, "num_hidden_layers"), count(config, "num_target_layers")
     if layers > target_layers:
         raise malformed("num_hidden_layers", layers, f"at most num_target_layers ({target_layers})")

@@ -4,12 +4,16 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, section
+from foredraft.checkpoints.keys import Keys
+from foredraft.drafters.loading.keys import check_settings
 from foredraft.errors import ForedraftError
 from foredraft.models.families import parse_drafter_config
 from foredraft.models.spec import LayerSpec, ModelSpec
 
 GGUF_ARCHITECTURE = "gemma4-assistant"
 MODEL_TYPES = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
+
+_KEYS = Keys(used=("backbone_hidden_size", "use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k"))
 
 
 class Clusters(NamedTuple):
@@ -48,6 +52,8 @@ def parse_assistant_config(config: Json) -> AssistantConfig:
     own = {"model_type": MODEL_TYPES[config["model_type"]], "architectures": None, "num_kv_shared_layers": 0}
     tied = {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
     decoder, clusters = parse_drafter_config({**section(config, "text_config"), **own, **tied}), None
+    for fields in (config, section(config, "text_config")):
+        check_settings(fields, decoder, _KEYS)
     if flag(config, "use_ordered_embeddings"):
         if decoder.vocab_size % (total := count(config, "num_centroids", default=2048)):
             raise malformed("num_centroids", total, f"a divisor of vocab_size ({decoder.vocab_size})")

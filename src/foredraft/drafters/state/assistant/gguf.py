@@ -4,16 +4,18 @@ from dataclasses import replace
 
 from foredraft.checkpoints.fields import count
 from foredraft.checkpoints.gguf.file import GgufFile
+from foredraft.checkpoints.keys import Keys
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.drafters.state.assistant.config import GGUF_ARCHITECTURE, AssistantConfig
 from foredraft.models.families import gemma4
-from foredraft.models.family import GgufLayout
-from foredraft.models.gguf import own_metadata, read_layers
+from foredraft.models.gguf import check_header, own_metadata, read_layers
 
-_LAYOUT = GgufLayout(GGUF_ARCHITECTURE, config_fields=gemma4.read_gguf_fields)
+_KEYS = gemma4.GGUF.keys | Keys(used=["embedding_length_out"])
+_LAYOUT = replace(gemma4.GGUF, architecture=GGUF_ARCHITECTURE, keys=_KEYS)
 
 
 def read_assistant_gguf(name: str, file: GgufFile) -> tuple[AssistantConfig, Checkpoint]:
+    check_header(file, _LAYOUT)
     ordinary = {f"{GGUF_ARCHITECTURE}.{key}": 0 for key in ("nextn_predict_layers", "attention.shared_kv_layers")}
     fields = {"model_type": "gemma4_text", "vocab_size": len(file.metadata.get("tokenizer.ggml.tokens", ()))}
     decoder, checkpoint = read_layers(name, replace(file, metadata=file.metadata | ordinary), _LAYOUT, fields)

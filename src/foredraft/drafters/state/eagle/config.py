@@ -16,6 +16,8 @@ A missing embedding or whole head is taken from the target.
 from dataclasses import dataclass, replace
 
 from foredraft.checkpoints.fields import Json, count, flag, malformed, section
+from foredraft.checkpoints.keys import Keys
+from foredraft.drafters.loading.keys import check_settings
 from foredraft.errors import ForedraftError
 from foredraft.models.config import read_window
 from foredraft.models.families import parse_drafter_config
@@ -34,18 +36,20 @@ _FAMILIES = {
     "Eagle3Qwen3ForCausalLM": "qwen3",
     "Qwen3Eagle3Model": "qwen3",
 }
-# Settings of variants that are not run, each with the value that describes the plain drafter.
-_PLAIN_VALUES = {
-    "num_hidden_layers": 1,
-    "logit_scale": 1,
-    "parallel_drafting": False,
-    "parallel_draft_step": 1,
-    "use_aux_hidden_state": True,
-    "use_input_layernorm_in_first_layer": True,
-    "use_last_layernorm": True,
-    "use_mtp_layernorm": False,
-    "use_qk_norm": False,
-}
+_KEYS = Keys(
+    used=(
+        *(_LAYER_IDS, "target_layer_ids", "num_target_layers", "target_hidden_size", "draft_vocab_size"),
+        *("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
+        *("transformer_layer_config", "layer_types", "use_sliding_window"),
+    ),
+    fixed={
+        "parallel_drafting": [False],
+        "parallel_draft_step": [1],
+        "use_input_layernorm_in_first_layer": [True],
+        "use_last_layernorm": [True],
+    },
+    inert=("draft_num_hidden_layers", "has_lm_head", "next_layer_regular", "parallel_draft_heads_num_layers"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,11 +111,10 @@ def parse_eagle_config(config: Json) -> EagleConfig:
     else:
         raise variant("architectures", config.get("architectures"))
     settings = {**layer, **config, **section(config, "eagle_config")}
-    for name, plain in _PLAIN_VALUES.items():
-        if settings.get(name) not in (None, plain):
-            raise variant(name, settings[name])
-
+    if settings.get("num_hidden_layers") != 1:
+        raise variant("num_hidden_layers", settings.get("num_hidden_layers"))
     decoder = parse_drafter_config({**layer, "model_type": family, "architectures": None, "auto_map": None})
+    check_settings(settings, decoder, _KEYS)
     window = decoder.sliding_window or read_window(layer, 0, slides=False)
     # In SpecForge, norm_output says whether the head's input is normalised, and the next depth's never is.
     is_specforge = architecture == _SPECFORGE and not is_speculators
@@ -145,7 +148,6 @@ def layer_ids(fields: Json, name: str, shift: int = 0) -> tuple[int, ...]:
 
 
 def variant(name: str, value: object) -> ForedraftError:
-    """Ignoring such a setting would raise no error, and would only ruin the drafts."""
     return ForedraftError(
         f"There is no support for the EAGLE variant with {name} = {value!r}; use an EAGLE-3 drafter with one Llama or "
         "Qwen3 layer."

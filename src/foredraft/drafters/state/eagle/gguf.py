@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 
 from foredraft.checkpoints.fields import count, flag
 from foredraft.checkpoints.gguf.file import GgufFile
+from foredraft.checkpoints.keys import Keys
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.drafters.loading.draft_vocab import D2T
 from foredraft.drafters.state.eagle.config import (
@@ -15,14 +16,17 @@ from foredraft.drafters.state.eagle.config import (
     variant,
 )
 from foredraft.models.family import GgufLayout
-from foredraft.models.gguf import own_metadata, read_layers
+from foredraft.models.gguf import check_header, own_metadata, read_layers
 from foredraft.models.gguf_names import NAMES
 
-_LAYOUT = GgufLayout(GGUF_ARCHITECTURE, interleaved_rope=True)
+_FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+_KEYS = Keys(used=("target_layers", "target_hidden_size", *_FLAGS))
+_LAYOUT = GgufLayout(GGUF_ARCHITECTURE, interleaved_rope=True, keys=_KEYS, defaults={"rope.freq_base": 10_000.0})
 _NAMES = replace(EagleNames(**asdict(NAMES)), layers="blk.0", hidden_norm="attn_norm_2", joined_norm="enc.output_norm")
 
 
 def read_eagle_gguf(name: str, file: GgufFile) -> tuple[EagleConfig, Checkpoint]:
+    check_header(file, _LAYOUT)
     metadata = own_metadata(file, GGUF_ARCHITECTURE)
     if (layers := count(metadata, "block_count")) != 1:
         raise variant("block_count", layers)
@@ -33,9 +37,6 @@ def read_eagle_gguf(name: str, file: GgufFile) -> tuple[EagleConfig, Checkpoint]
         draft_vocab_size=checkpoint.shape(D2T)[0] if D2T in checkpoint else vocab_size,
         target_hidden_size=count(metadata, "target_hidden_size", default=decoder.hidden_size),
         entered_layers=layer_ids(metadata, "target_layers"),
-        norm_before_fc=flag(metadata, "norm_before_fc"),
-        fc_norm=flag(metadata, "fc_norm"),
-        norm_before_residual=flag(metadata, "norm_before_residual"),
-        norm_output=flag(metadata, "norm_output"),
+        **{name: flag(metadata, name) for name in _FLAGS},
     )
     return config, checkpoint
