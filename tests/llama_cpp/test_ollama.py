@@ -1,5 +1,6 @@
 """Files from llama.cpp's converter, rewritten as Ollama's converter lays them out, against transformers."""
 
+import itertools
 import re
 
 import gguf
@@ -75,6 +76,20 @@ CASES = {
 def test_each_family(convert, tmp_path, model, keys, names):
     original = save_tiny_model(tmp_path / "model", model[0], **model[1])
     assert_agree(rewritten(convert(original), keys, names), original)
+
+
+def fused(tensors):
+    """The queries, keys and values follow one another, and the experts' gate and up projections alternate."""
+    for block, kind in itertools.product(("blk.0", "blk.1"), ("weight", "bias")):
+        tensors[f"{block}.attn_qkv.{kind}"] = np.concatenate([tensors.pop(f"{block}.attn_{x}.{kind}") for x in "qkv"])
+        pairs = np.stack([tensors.pop(f"{block}.ffn_{part}_exps.{kind}") for part in ("gate", "up")], 2)
+        tensors[f"{block}.ffn_gate_up_exps.{kind}"] = pairs.reshape(len(pairs), -1, *pairs.shape[3:])
+    return tensors
+
+
+def test_gpt_oss_with_fused_tensors(convert, tmp_path):
+    original = save_tiny_model(tmp_path / "model", "gpt_oss")
+    assert_agree(rewritten(convert(original), *CASES["gpt-oss"][1:], fused), original)
 
 
 def with_the_head_as_it_was_saved(tensors):
