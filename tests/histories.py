@@ -18,8 +18,8 @@ LLAMA3 = r"assistant<\|end_header_id\|>\n\n"
 MISTRAL = r"\[/INST\]|\[/TOOL_RESULTS\]"
 PHI3 = r"<\|assistant\|>\n"
 
-_WORD = r"w\d+w|9\d{6}"
-# Templates cut at some of these, or refuse them. Those that a JSON string escapes come back escaped.
+_TEXT = r"w\d+w(?: [^ \\]+ w\d+w)?|9\d{6}"
+# Templates cut at some of these, or refuse them.
 _MARKERS = ["</think>", "<think>", "<channel|>", "<|channel>", "<|channel|>final<|message|>", "[/THINK]", "<|im_end|>"]
 _SCHEMAS = [
     {"type": "string", "description": "Where."},
@@ -44,7 +44,7 @@ class Agent:
     def __init__(self, seed):
         self._random, self._numbers = random.Random(seed), itertools.count()
         self.spells_markers = self._random.random() < 0.25
-        self.tools = [self._tool() for _ in range(self._random.choice([0, 1, 1, 3]))] or None
+        self.tools = [self._tool() for _ in range(self._random.choice([0, 0, 1, 3]))] or None
         self.messages = self._history()
         self.variables = self._random.choice([{}, {"enable_thinking": True}, {"enable_thinking": False}])
 
@@ -97,7 +97,7 @@ class Agent:
         messages = []
         for _ in range(choice([1, 1, 2, 3])):
             messages.append(self._said("user"))
-            for _ in range(choice([0, 1, 1, 2])):
+            for _ in range(choice([0, 0, 1, 1, 2])):
                 calls = [self._call() for _ in range(choice([1, 1, 2, 3]))]
                 results = [self._said("tool") | {"tool_call_id": call["id"]} for call in calls]
                 messages += [self._reply(calls), *self._random.sample(results, len(results))]
@@ -113,17 +113,19 @@ class Agent:
             ]
             messages[place : place + (place > 0 and chance() < 0.4)] = choice([[], *([each] for each in added)])
         return [
-            *map(self._said, choice([[], ["system"], ["system"], ["developer"], ["system", "developer"]])),
+            *map(self._said, choice([[], [], ["system"], ["system"], ["developer"], ["system", "developer"]])),
             *messages,
         ]
 
-    def words(self, *, reasoning):
-        """The words that the prompt must have. Of reasoning, that is what led to the calls of the current turn."""
-        messages, is_current = [], reasoning
+    def faults(self, prompt, open_turn, reasons):
+        """Of reasoning, the prompt must have what led to the calls of the current turn."""
+        messages, is_current = [], reasons
         for message in reversed(self.messages):
             is_current = is_current and (message["role"] == "tool" or "tool_calls" in message)
             messages.append(message if is_current else message | {"reasoning_content": None})
-        return set(re.findall(_WORD, json.dumps([messages, self.tools])))
+        texts = re.findall(_TEXT, json.dumps([messages, self.tools], ensure_ascii=False))
+        is_open = re.search(rf"(?s)({open_turn})\Z", prompt)
+        return [text for text in texts if text not in prompt] + ([] if is_open else ["no open turn"])
 
 
 def tokenizers(folder, template):
@@ -147,24 +149,35 @@ def for_transformers(messages):
     return messages
 
 
-def check_history(ours, theirs, agent, open_turn, *, reasoning, is_native=lambda messages: True):
-    """Return whether transformers could be compared with. `is_native` tells the histories that the model knows."""
+def has_later_system(messages):
+    """A template that takes one system message may let another pass by chance, under a role that it invents."""
+    return any(message["role"] == "system" for message in messages[1:])
 
-    def is_right(prompt):
-        return all(word in prompt for word in agent.words(reasoning=reasoning)) and re.search(
-            rf"(?s)({open_turn})\Z", prompt
-        )
 
-    variables = agent.variables | ({"tools": agent.tools} if agent.tools else {})
-    tokens = ours.encode_chat(agent.messages, None, variables)
-    assert is_right(prompt := ours.decode(tokens)), prompt
-    messages = for_transformers(agent.messages)
-    try:
-        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
-    except Exception:
-        return False
-    if agent.spells_markers or not (is_right(expected) and is_native(messages)):
-        return False
-    assert prompt == expected
-    assert tokens == theirs.encode(expected, add_special_tokens=False)
-    return True
+def has_result(messages):
+    """Some templates invent a role for results, or pass them off as the user's own words."""
+    return any(message["role"] == "tool" for message in messages)
+
+
+def check_histories(folder, template, open_turn, count, *, reasons=False, misread=()):
+    """Each history is accepted, loses no text, ends in `open_turn`, and has transformers' tokens if those are right.
+
+    They are not if one of the `misread` tests holds of the history. `reasons` says that reasoning can be rendered.
+    """
+    (ours, theirs), compared = tokenizers(folder, template), 0
+    for agent in map(Agent, range(count)):
+        variables = agent.variables | ({"tools": agent.tools} if agent.tools else {})
+        tokens = ours.encode_chat(agent.messages, None, variables)
+        assert not agent.faults(ours.decode(tokens), open_turn, reasons), ours.decode(tokens)
+        messages = for_transformers(agent.messages)
+        try:
+            expected = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
+        except Exception:
+            continue
+        if not (
+            agent.spells_markers or agent.faults(expected, open_turn, reasons) or any(f(messages) for f in misread)
+        ):
+            assert ours.decode(tokens) == expected, f"{ours.decode(tokens)!r} is not {expected!r}"
+            assert tokens == theirs.encode(expected, add_special_tokens=False)
+            compared += 1
+    assert compared

@@ -40,7 +40,7 @@ class ContinuedPrompt(list[int]):
 def chat_prompt(tokens: list[int], messages: object, variables: Mapping[str, Any]) -> list[int]:
     """Attach the conversation to its tokens, unless it is only part of what they say."""
     if continued := variables.get("continue_final_message"):
-        written = check_messages(messages)[-1]["content"].replace(MARK, "")
+        written = check_messages(messages)[-1]["content"]
         return ContinuedPrompt(tokens, written if continued in (True, "content") else None)
     if any(variables.get(name) for name in _VARIABLES_WITH_CONTENT):
         return tokens
@@ -82,7 +82,7 @@ def _check_message(name: str, message: object) -> Message:
     role, content = message.get("role"), message.get("content")
     if role not in ROLES:
         raise ForedraftError(f"the role of {name} must be one of {', '.join(ROLES)}, not {role!r:.40}")
-    if content is None and message.get("tool_calls"):
+    if content is None and role in ("assistant", "tool"):
         content = ""
     elif isinstance(content, list | tuple):
         content = "\n".join(_part_text(name, part) for part in content)

@@ -2,7 +2,7 @@
 
 Each rewrite in `REPAIRS` comes with a probe: a small history with the shape that it changes. It is applied only if the
 template loses less of that probe with it than without it, so a history that the template can render reaches it as it
-is. A rewrite depends on nearby messages only, so the prompt of one turn stays a prefix of the next.
+is.
 """
 
 import hashlib
@@ -132,8 +132,10 @@ def _later_system_as_user(history: History, _: ChatFormat) -> History:
 def _system_in_last_question(history: History, _: ChatFormat) -> History:
     """Mistral Nemo's template writes the system message there, but only if nothing follows."""
     end = _after_last(history, lambda each: each["role"] == "user")
-    if history[0]["role"] != "system" or end in (0, len(history)):
+    if history[0]["role"] != "system" or end == len(history):
         return history
+    if not end:
+        return _system_as_user(history)
     return [*history[1 : end - 1], _joined([history[0], history[end - 1]]), *history[end:]]
 
 
@@ -349,15 +351,18 @@ def _runs_joined(test: Callable[[Message], bool]) -> Rewrite:
 
 
 def _alternating(history: History, _: ChatFormat) -> History:
-    """Add the turns that Mistral's templates miss when they count questions and answers, and pass over calls."""
-    result, is_asked = [], False
+    """Add the turns that Mistral's templates miss when they count questions and answers, and pass over calls.
+
+    Two questions or two answers with nothing between them are better joined.
+    """
+    result: History = []
+    is_asked = False
     for each in history:
-        if each["role"] == "user":
-            result += [{"role": "assistant", "content": _NO_ANSWER}] if is_asked else []
-            is_asked = True
-        elif _is_answer(each):
-            result += [] if is_asked else [_NO_QUESTION]
-            is_asked = False
+        if each["role"] == "user" or _is_answer(each):
+            is_repeated = (each["role"] == "user") == is_asked
+            if is_repeated and not (result and result[-1]["role"] == each["role"] and "tool_calls" not in result[-1]):
+                result.append({"role": "assistant", "content": _NO_ANSWER} if is_asked else _NO_QUESTION)
+            is_asked = each["role"] == "user"
         result.append(each)
     return result
 
