@@ -94,7 +94,7 @@ def planned(
     target, chosen = plan_target(source, config, limits, quantize=quantize)
     drafter = Footprint("drafter", chosen.drafter, lambda _: Needs(weight_bytes=drafter_bytes), runs_apart=True)
     memory = plan_memory(target, limits, drafter if drafter_bytes else None)
-    transient = target.transient_bytes(memory.transient) if memory.transient else 0
+    transient = target.footprint.transient_bytes(memory.transient) if memory.transient else 0
     return memory, target.footprint.needs.weight_bytes + memory.pages * memory.page_bytes + transient
 
 
@@ -153,7 +153,7 @@ def test_a_gpu_has_a_large_batch_and_large_chunks_where_they_leave_it_room(targe
     assert planned(target, max_batch=3)[0].max_batch == 3
     memory, taken = planned(large, quantize="int4")
     assert (memory.max_context, memory.transient.prefill_rows) == (262144, 1024)
-    assert 16 < memory.max_batch == memory.transient.states // 2 < 256
+    assert (memory.max_batch, memory.transient.states) == (26, 2 * 26 + 2)  # Two states are left for checkpoints.
     assert taken < 0.75 * gpus.free[0]
 
 

@@ -42,5 +42,5 @@ def planned_bytes(llm: LLM, model: Path) -> int:
     engine = llm._runtime.engine
     planned = Planned(ModelSource(model), engine.target.backend, None, llm._runtime.max_context)
     needs, pool = planned.footprint.needs, engine.scheduler.pool
-    transient = planned.transient_bytes(pool.transient.size) if pool.transient else 0
+    transient = planned.footprint.transient_bytes(pool.transient.size) if pool.transient else 0
     return needs.weight_bytes + pool.size * needs.page_bytes + transient

@@ -13,7 +13,7 @@ from padding import pad_like_a_gpu
 from tiny import FAMILIES, save_tiny_model
 from vocabularies import save_model_with_tokenizer
 
-from foredraft import LLM, ForedraftError
+from foredraft import LLM
 from foredraft.drafters.loading.kinds import KINDS
 from foredraft.methods import METHODS
 from foredraft.models.source import ModelSource
@@ -27,7 +27,9 @@ def depth_of(target):
 
 # How to make a random draft model of each kind for a target. A new kind needs an entry here.
 DRAFT_MODELS = {
-    "small_model": lambda folder, target: save_tiny_model(folder, "lfm2") if "qwen3_5" in target.name else target,
+    "small_model": lambda folder, target: (
+        save_tiny_model(folder, "qwen3_5_text") if "qwen3_5" in target.name else target
+    ),
     "translating": lambda folder, target: save_model_with_tokenizer(folder, "smollm"),
     "dflash": lambda folder, target: save_block_drafter(folder, second=True, num_target_layers=depth_of(target)),
     "flexdraft": lambda folder, target: save_flex_drafter(folder, target, layers=1),
@@ -107,11 +109,6 @@ def assert_plain_text(target, expected, tmp_path, method, kind):
     assert list(compress(map(outcome, results), exact)) == list(compress(expected, exact))
     accepted, drafted = (sum(getattr(result.stats, name) for result in results) for name in ("accepted", "drafted"))
     assert 0 < accepted < drafted if drafts else drafted == 0
-
-
-def test_a_recurrent_draft_model_is_refused_with_the_reason(plain):
-    with pytest.raises(ForedraftError, match="has recurrent states"):
-        LLM(plain("llama")[0], method="chain", draft=plain("qwen3_5_text")[0])
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])

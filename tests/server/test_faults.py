@@ -287,7 +287,7 @@ def test_bad_options_are_refused_before_the_model_loads(capsys):
             (["--api-key", ""], "--api-key must be"),
             (
                 ["--tool-format", "xml"],
-                "use one of harmony, muse-glimmer, gemma4, qwen-xml, lfm, mistral, mistral-json, granite, llama3, hermes",
+                "one of harmony, muse-glimmer, gemma4, qwen-xml, lfm, mistral, mistral-json, granite, llama3, hermes",
             ),
             (["--replicas", "0"], "--replicas must be"),
         ]:

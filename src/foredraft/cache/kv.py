@@ -2,7 +2,7 @@
 
 from foredraft.cache.transient import TransientPages, TransientSize
 from foredraft.ops.arrays import Array
-from foredraft.ops.cache_spec import CacheSpec, is_transient, reach
+from foredraft.ops.cache_spec import CacheSpec, is_transient, reach, state_shapes
 from foredraft.ops.protocol import Backend, Forward, Runner
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import PAGE_SIZE, Rows
@@ -11,8 +11,11 @@ from foredraft.ops.rows import PAGE_SIZE, Rows
 class KVCache:
     def __init__(self, spec: CacheSpec, pages: int, backend: Backend, transient: TransientSize | None = None) -> None:
         """Without `transient`, every layer keeps every page, and a recurrent layer replays its whole sequence."""
+        if transient and not state_shapes(spec):  # The size may have been planned for a drafter's states too.
+            transient = transient._replace(states=0) if reach(spec) else None
         self.transient = TransientPages(transient, reach(spec)) if transient else None
         """This must be given to the `PagePool` whose tables the passes use."""
+        self.pages = pages
         self._backend = backend
         self._transient_layers = tuple(filter(is_transient, spec))
         self.prefill_rows = transient.prefill_rows if transient else backend.prefill_rows

@@ -7,16 +7,16 @@ counted: when memory is needed, whatever no sequence and no checkpoint needs is 
 A sequence can resume only where all of that is still there. A *checkpoint* keeps it there for a later request.
 """
 
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from foredraft.cache.checkpoints import EXPECTED, POSSIBLE, Checkpoint, Checkpoints, regular_lengths
 from foredraft.cache.table import PageTable, pages_for
 from foredraft.ops.rows import PAGE_SIZE, Rows
 
 STATES_PER_SEQUENCE = 2  # A pass reads one state, and may save the next.
-_MAX_CHECKPOINTS = 32
 
 
 class TransientSize(NamedTuple):
@@ -39,6 +39,9 @@ class _Loans:
         self.size = size
         self.ids: dict[int, int] = {}
         self.free: list[int] = []
+        self.unpinned: set[int] = set()
+        """The pages with a piece that no checkpoint needs."""
+        self._pins: Counter[int] = Counter()
 
     @property
     def touched(self) -> int:
@@ -52,9 +55,20 @@ class _Loans:
     def lend(self, page: int) -> None:
         assert not self.is_full
         self.ids[page] = self.free.pop() if self.free else len(self.ids)
+        if not self._pins[page]:
+            self.unpinned.add(page)
 
-    def take_back(self, pages: Iterable[int]) -> None:
+    def take_back(self, pages: set[int]) -> None:
         self.free += (self.ids.pop(page) for page in pages if page in self.ids)
+        self.unpinned -= pages
+
+    def pin(self, pages: Sequence[int]) -> None:
+        self._pins.update(pages)
+        self.unpinned.difference_update(pages)
+
+    def unpin(self, pages: Sequence[int]) -> None:
+        self._pins.subtract(pages)
+        self.unpinned.update(page for page in pages if not self._pins[page] and page in self.ids)
 
 
 @dataclass
@@ -65,12 +79,9 @@ class _Sequence:
     start: int
     """The page border from which it could resume. The next pass replays the tokens after that."""
     computed: int
-
-
-class _Checkpoint(NamedTuple):
-    pages: Sequence[int]
-    """The pages that a sequence needs in order to resume after the last of them."""
-    ends_reply: bool
+    checkpoint: Checkpoint | None
+    """The last one that it has passed."""
+    luck: float
 
 
 class TransientPages:
@@ -86,8 +97,8 @@ class TransientPages:
         self._sequences: dict[int, _Sequence] = {}  # by the id of the table's list of pages, which `Rows` holds too
         self._claims: dict[int, int] = {}  # each one's `_claim`, so that a large batch need not work all out again
         self._filled: set[int] = set()  # the pages whose transient page holds all their tokens
-        self._wanted: set[int] = set()  # the pages that get a checkpoint once they are filled
-        self._checkpoints: OrderedDict[int, _Checkpoint] = OrderedDict()  # the first is evicted first
+        self._wanted: dict[int, float] = {}  # the pages that get a checkpoint once they are filled, with its chance
+        self._checkpoints = Checkpoints()
 
     @property
     def spare_slots(self) -> int:
@@ -101,18 +112,16 @@ class TransientPages:
             filled_from, end = filled_from if page in self._filled else index + 1, (index + 1) * PAGE_SIZE
             if filled_from <= self._first_page(end) and (page in self.states.ids or not self.size.states):
                 start = end
-        # A chat goes on from the end of a reply only once, but may often return to its first checkpoint.
-        passed = [page for page in table.pages[: start // PAGE_SIZE] if page in self._checkpoints]
-        for page in (*passed[:1], *passed[-1:]):
-            self._checkpoints.move_to_end(page, last=not self._checkpoints[page].ends_reply)
         table.num_computed_tokens = start
-        self._sequences[id(table.pages)] = _Sequence(table, start, start)
+        last, luck = self._checkpoints.resume(table.pages[: start // PAGE_SIZE])
+        self._sequences[id(table.pages)] = _Sequence(table, start, start, last, luck)
         self.resize(table)
 
     def want_checkpoints(self, table: PageTable, lengths: Iterable[int]) -> None:
-        """Keep what is needed to resume from the last page border at or before each of these numbers of tokens."""
+        """Keep what is needed to resume from the last page border at or before each length, and at intervals."""
         first = table.num_computed_tokens // PAGE_SIZE
-        self._wanted.update(table.pages[end - 1] for length in lengths if (end := length // PAGE_SIZE) > first)
+        for places, chance in ((regular_lengths(table.num_tokens, self._reach), POSSIBLE), (lengths, EXPECTED)):
+            self._wanted |= {table.pages[end - 1]: chance for each in places if (end := each // PAGE_SIZE) > first}
 
     def has_room(self, table: PageTable, pages: int, pool_size: int) -> bool:
         """Whether every open table will get what it needs, if this one grows to so many pages."""
@@ -131,13 +140,13 @@ class TransientPages:
     def advance(self, table: PageTable) -> None:
         """Note how far a step has taken the table, which lets go of what lies too far back."""
         sequence, end = self._sequences[id(table.pages)], table.num_computed_tokens // PAGE_SIZE
-        self._filled.update(table.pages[sequence.computed // PAGE_SIZE : end])
+        self._filled.update(self.pages.ids.keys() & table.pages[sequence.computed // PAGE_SIZE : end])
         sequence.computed = table.num_computed_tokens
         for index in range(sequence.start // PAGE_SIZE, end):
             if table.pages[index] in self.states.ids or not self.size.states:
                 sequence.start = (index + 1) * PAGE_SIZE
-                if table.pages[index] in self._wanted:
-                    self._keep(sequence, ends_reply=False)
+                if chance := self._wanted.pop(table.pages[index], None):
+                    self._keep(sequence, chance)
         self.resize(table)
 
     def close(self, table: PageTable) -> None:
@@ -145,18 +154,19 @@ class TransientPages:
         sequence = self._sequences.pop(id(table.pages))
         del self._claims[id(table.pages)]
         if sequence.start and table.pages[sequence.start // PAGE_SIZE - 1] not in self._checkpoints:
-            self._keep(sequence, ends_reply=True)
+            self._keep(sequence, self._checkpoints.reply_chance, ends_reply=True)
 
     def drop(self, page: int) -> None:
         """The page is about to hold other tokens."""
-        self.pages.take_back([page])
-        self.states.take_back([page])
+        self.pages.take_back({page})
+        self.states.take_back({page})
         self._filled.discard(page)
-        self._wanted.discard(page)
-        self._checkpoints.pop(page, None)
+        self._wanted.pop(page, None)
+        self._forget(page)
 
     def forget_checkpoints(self) -> None:
-        self._checkpoints.clear()
+        for page in list(self._checkpoints):
+            self._forget(page)
 
     def resolve(self, rows: Rows) -> Rows:
         """Lend what a pass will write, and return its rows with their `transient_tables` and `states`."""
@@ -176,8 +186,7 @@ class TransientPages:
 
     def lend(self, written: set[int]) -> None:
         """Give these pages their transient pages. Those of a prompt's chunk last only until the next call."""
-        for page in written - self.pages.ids.keys():
-            self._lend(self.pages, page, written)
+        self._lend(self.pages, {page for page in written if page not in self.pages.ids}, written)
 
     def translate(self, pages: Sequence[int]) -> list[int]:
         """The transient page of each page. One that has none is never read, so any id will do for it."""
@@ -205,29 +214,29 @@ class TransientPages:
                 if (page := _page_before(pages, border)) in self._wanted and len(saved) < len(last_pages) + spare:
                     saved.add(page)
                 if page in saved and page not in self.states.ids:
-                    self._lend(self.states, page, saved)
+                    self._lend(self.states, {page}, saved)
                     plan.append((border, self.states.ids[page]))
             plans.append(plan)
         return plans
 
-    def _lend(self, loans: _Loans, page: int, in_use: set[int]) -> None:
-        """Memory that has been used is preferred to fresh memory, and that to the oldest checkpoint's."""
-        if not loans.free:
+    def _lend(self, loans: _Loans, pages: set[int], in_use: set[int]) -> None:
+        """Memory that has been used is preferred to fresh memory, and that to a checkpoint's."""
+        if len(loans.free) < len(pages):
             self._collect(loans, in_use)
-        while loans.is_full:
-            self._checkpoints.popitem(last=False)
-            self._collect(loans, in_use)
-        loans.lend(page)
+        for page in pages:
+            while loans.is_full:
+                self._forget(self._checkpoints.choose_victim())
+                self._collect(loans, in_use)
+            loans.lend(page)
 
     def _collect(self, loans: _Loans, in_use: set[int]) -> None:
-        sequences = self._sequences.values()
+        sequences, unused = self._sequences.values(), loans.unpinned - in_use
         if loans is self.states:
-            held = (_page_before(each.table.pages, each.start) for each in sequences if each.start)
-            needed = in_use.union(self._checkpoints, held)
+            unused.difference_update(_page_before(each.table.pages, each.start) for each in sequences if each.start)
         else:
-            needed = in_use.union(*(each.pages for each in self._checkpoints.values()), *map(self._held, sequences))
-            self._filled &= needed
-        loans.take_back(loans.ids.keys() - needed)
+            unused.difference_update(*map(self._held, sequences))
+            self._filled -= unused
+        loans.take_back(unused)
 
     def _held(self, sequence: _Sequence) -> list[int]:
         """The pages that the sequence may still read. Those of the rest of its prompt are not among them yet."""
@@ -241,14 +250,20 @@ class TransientPages:
         held = pages_for(sequence.computed + 1) - self._first_page(sequence.start)
         return max(held, min(committed, pages_per_sequence(self._reach))) + max(0, pages - committed)
 
-    def _keep(self, sequence: _Sequence, *, ends_reply: bool) -> None:
+    def _keep(self, sequence: _Sequence, chance: float, *, ends_reply: bool = False) -> None:
         if sequence.table.scope is None:
             return
         pages = sequence.table.pages[self._first_page(sequence.start) : sequence.start // PAGE_SIZE]
-        self._wanted.discard(pages[-1])
-        self._checkpoints[pages[-1]] = _Checkpoint(pages, ends_reply)
-        if len(self._checkpoints) > _MAX_CHECKPOINTS:
-            self._checkpoints.popitem(last=False)
+        self._forget(pages[-1])
+        sequence.checkpoint = Checkpoint(pages, sequence.start, sequence.checkpoint, chance, ends_reply, sequence.luck)
+        self._checkpoints.add(sequence.checkpoint)
+        self.pages.pin(pages)
+        self.states.pin(pages[-1:])
+
+    def _forget(self, page: int) -> None:
+        if checkpoint := self._checkpoints.pop(page, None):
+            self.pages.unpin(checkpoint.pages)
+            self.states.unpin([page])
 
     def _first_page(self, start: int) -> int:
         """The index of the first page that is read when the token at `start` is computed."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
+from foredraft.cache.checkpoints import HEADER_TOKENS
 from foredraft.cache.pages import PagePool
 from foredraft.cache.table import PageTable
 from foredraft.cache.transient import TransientPages
@@ -18,8 +19,6 @@ FIXED_DRAFT_ROWS = 1024
 TURN_STEPS = 512
 # A turn lasts a step for every so many tokens that were recomputed for it, so that recomputing takes little of it.
 _RECOMPUTED_PER_STEP = 4
-# A chat template adds at most this many tokens after the last message, to begin the reply.
-_HEADER_TOKENS = 16
 # While requests wait for a place, the host runs ahead for at most this many steps in a row.
 _STEPS_AHEAD = 32
 
@@ -166,7 +165,7 @@ class Scheduler:
         since templates drop the reasoning of old turns.
         """
         ends = [index + 1 for index, token in enumerate(tokens) if token in self._turn_ends]
-        lengths = [*ends[:1], max([len(tokens) - _HEADER_TOKENS, *ends[-1:]])]
+        lengths = [*ends[:1], max([len(tokens) - HEADER_TOKENS, *ends[-1:]])]
         return [len(table.digests) * PAGE_SIZE, *(length - self.pool.lookahead for length in lengths)]
 
     def _may_prefill(self, request: Request, room: int) -> bool:

@@ -9,17 +9,10 @@ from foredraft.cache.table import pages_for
 from foredraft.drafters.grow.sequences import LatestTokens, Sequences
 from foredraft.engine.request import Request
 from foredraft.models.decoder import Decoder
-from foredraft.ops.arrays import Arrays, rounded_up
-from foredraft.ops.row_arrays import padded_lists, replay_room
+from foredraft.ops.row_arrays import padded_lists, replay_room, table_width
 from foredraft.ops.rows import PAGE_SIZE
 
-_LEAST_PAGES = 64  # A GPU's tables are at least so wide, so that short contexts share their graphs.
 _PADDING = (0, 1, 0, PAGE_SIZE, 0, 0)
-
-
-def table_width(xp: Arrays, pages: int) -> int:
-    """The width of a launch's page tables, when the longest sequence has so many pages."""
-    return pages if xp.on_host else max(_LEAST_PAGES, rounded_up(xp, pages))
 
 
 class Seats:
@@ -27,7 +20,7 @@ class Seats:
         """`latest` is given if the host may run a step ahead."""
         self.latest = latest
         self._target = target
-        self._pages = np.zeros((count, _LEAST_PAGES), np.int64)
+        self._pages = np.zeros((count, 0), np.int64)
         # For each seat, the list that its row of `_pages` copies, and how many of those pages can no longer change.
         self._copied: list[tuple[list[int], int]] = [([], 0)] * count
 

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.ops.arrays import Array, Arrays
+from foredraft.ops.arrays import Array, Arrays, rounded_up
 from foredraft.ops.rows import Rows
+
+_LEAST_PAGES = 64  # A GPU's tables are at least so wide, so that short contexts share their graphs.
 
 
 class RowArrays(NamedTuple):
@@ -70,6 +72,11 @@ def padded_states(states: Sequence[Sequence[tuple[int, int]]]) -> NDArray[np.int
 def replay_room(tokens: int) -> int:
     """A `RowArrays.most_replayed` for so many tokens, which seldom changes from one step to the next."""
     return max(32, 1 << tokens.bit_length())
+
+
+def table_width(xp: Arrays, pages: int) -> int:
+    """The width of a launch's page tables, when the longest sequence has so many pages."""
+    return pages if xp.on_host else max(_LEAST_PAGES, rounded_up(xp, pages))
 
 
 def to_arrays(rows: Rows) -> RowArrays:

@@ -13,7 +13,7 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.source import ModelSource
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import load_weights
-from foredraft.ops.cache_spec import is_transient, reach
+from foredraft.ops.cache_spec import is_transient, reach, state_shapes
 from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
 from foredraft.runtime.devices import is_cuda
@@ -54,6 +54,10 @@ class Footprint:
     def needs(self) -> Needs:
         return self.needs_on(self.backend)
 
+    def transient_bytes(self, size: TransientSize) -> int:
+        layers = self.needs.transient
+        return size.pages * self.backend.page_bytes(layers) + size.states * self.backend.state_bytes(layers)
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -71,24 +75,14 @@ class Planned:
 
     @cached_property
     def footprint(self) -> Footprint:
-        """Its pages leave out the transient layers."""
-
         def needs_on(backend: Backend) -> Needs:
             return Needs(
                 weight_bytes=self.source.weight_bytes(backend, self.quantize, self.spec),
                 page_bytes=backend.page_bytes(tuple(layer for layer in self.spec.cache if not is_transient(layer))),
+                transient=tuple(filter(is_transient, self.spec.cache)),
             )
 
         return Footprint(self.source.name, self.backend, needs_on)
-
-    def transient_size(self, limits: Limits, sequences: int, prefill_rows: int = LEAST_PREFILL_ROWS) -> TransientSize:
-        """What the transient layers need for so many sequences and a chunk of a prompt."""
-        pages = pages_for(prefill_rows) + sequences * (pages_per_sequence(reach(self.spec.cache)) + _DRAFT_PAGES)
-        pages = min(pages, pages_for(limits.cache_tokens)) if limits.cache_tokens else pages
-        return TransientSize(pages, STATES_PER_SEQUENCE * sequences + 1 if self._state_bytes else 0, prefill_rows)
-
-    def transient_bytes(self, size: TransientSize) -> int:
-        return size.pages * self._transient_page_bytes + size.states * self._state_bytes
 
     def decoder(
         self, pages: int, aux_hidden_layers: Sequence[int] = (), transient: TransientSize | None = None
@@ -98,14 +92,6 @@ class Planned:
             weights = load_weights(self.spec, self.source.weights(), self.backend, quantize=self.quantize)
             return Decoder(self.spec, weights, self.backend, pages, aux_hidden_layers, transient)
 
-    @cached_property
-    def _transient_page_bytes(self) -> int:
-        return self.backend.page_bytes(tuple(filter(is_transient, self.spec.cache)))
-
-    @cached_property
-    def _state_bytes(self) -> int:
-        return self.backend.state_bytes(self.spec.cache)
-
 
 @dataclass(frozen=True)
 class Account:
@@ -113,8 +99,11 @@ class Account:
 
     models: Sequence[Footprint]
     free_bytes: int
-    transient_bytes: int
-    """The least that the target's transient layers need, if the target is among the models."""
+    transient: TransientSize | None = None
+
+    @property
+    def transient_bytes(self) -> int:
+        return sum(model.transient_bytes(self.transient) for model in self.models) if self.transient else 0
 
     @property
     def page_bytes(self) -> int:
@@ -150,8 +139,21 @@ class Workload:
         models = [self.target.footprint, *([self.drafter] if self.drafter else [])]
         devices = dict.fromkeys(model.backend.device for model in models)
         groups = [[model for model in models if model.backend.device == device] for device in devices]
-        least = self.target.transient_bytes(self.target.transient_size(self.limits, 1))
-        return [Account(own, free_bytes(own[0].backend), 0 if index else least) for index, own in enumerate(groups)]
+        return [Account(own, free_bytes(own[0].backend), self.transient_size(1)) for own in groups]
+
+    def transient_size(
+        self, sequences: int, prefill_rows: int = LEAST_PREFILL_ROWS, checkpoints: int = 0
+    ) -> TransientSize | None:
+        """What each model's transient layers need for so many sequences and checkpoints, and a chunk of a prompt."""
+        drafters = self.drafter.needs.transient if self.drafter else ()
+        if not (layers := self.target.footprint.needs.transient + drafters):
+            return None
+        pages = pages_for(prefill_rows) + sequences * (pages_per_sequence(reach(layers)) + _DRAFT_PAGES)
+        pages += checkpoints * pages_for(reach(layers))
+        if self.limits.cache_tokens and not drafters:  # A drafter's sequences do not share all that the target's do.
+            pages = min(pages, pages_for(self.limits.cache_tokens))
+        states = STATES_PER_SEQUENCE * sequences + 1 + checkpoints
+        return TransientSize(pages, states if state_shapes(layers) else 0, prefill_rows)
 
     @property
     def context(self) -> int:
@@ -162,6 +164,11 @@ class Workload:
     def useful_pages(self) -> int:
         """The pages that were asked for, or else those of a short conversation."""
         return pages_for(self.limits.asked_tokens or min(self.context, LEAST_USEFUL_CONTEXT))
+
+    @property
+    def least_pages(self) -> int:
+        """A CPU starts even with a tiny cache, unless more was asked for."""
+        return self.useful_pages if self.target.backend.accelerated or self.limits.asked_tokens else 2
 
     @property
     def pages(self) -> int:

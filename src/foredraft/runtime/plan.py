@@ -1,7 +1,9 @@
 """The memory plan: which devices have room for the models, and how large a KV cache and a batch fit beside them."""
 
 import logging
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 
 from foredraft.cache.table import pages_for
@@ -12,18 +14,21 @@ from foredraft.ops.dtype import QUANTIZED
 from foredraft.ops.rows import PAGE_SIZE
 from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, Quantization
 from foredraft.runtime.devices import DeviceConfig, Hardware, choose_hardware
-from foredraft.runtime.footprint import LEAST_PREFILL_ROWS, Footprint, Limits, Planned, Workload
+from foredraft.runtime.footprint import LEAST_PREFILL_ROWS, Account, Footprint, Limits, Planned, Workload
 from foredraft.runtime.remedies import shortage
 
 # These are fractions of the memory that the weights and the least that one request needs leave free.
-_TRANSIENT_SHARE = 0.25  # The sliding windows and recurrent states of further requests take at most this much first.
+_TRANSIENT_SHARE = 0.25  # The sliding windows and recurrent states of further requests take at most this much.
 _CHUNK_SHARE = 0.1  # Within that, a larger chunk of a prompt takes at most this much.
 # These are fractions of what is left then.
 _CACHE_SHARE = 0.5  # By default the KV cache takes at most this much.
 _GPU_CONTEXT_SHARE = 0.9  # On a GPU, which has little else to hold, it takes up to this much for one whole context.
+# This is a fraction of what the KV cache leaves.
+_CHECKPOINT_SHARE = 0.5  # Further checkpoints take at most this much, within the transient layers' share.
 
 _MOST_PAGES = 1 << 22  # Memory sets no limit where every layer has a window, since a page then takes none.
-_CHECKPOINT_SEQUENCES = 16  # The transient layers have room for the checkpoints of so many more sequences.
+_SPARE_SEQUENCES = 16  # Before the KV cache is sized, the transient layers get room for so many beyond the batch.
+_MOST_CHECKPOINTS = 1024
 _BATCHED_CONTEXT = 2048  # A GPU's default batch is so large that its cache counts on only so many tokens a request.
 
 
@@ -36,7 +41,7 @@ class MemoryPlan:
     max_context: int
     max_batch: int
     transient: TransientSize | None
-    """The size of the cache of the target's layers that read only recent tokens, if it has any."""
+    """The size of the cache of each model's layers that read only recent tokens, if there are any."""
 
 
 def plan_target(
@@ -87,19 +92,26 @@ def _announce_longrope(source: ModelSource, max_context: int | None) -> None:
 def plan_memory(target: Planned, limits: Limits, drafter: Footprint | None = None) -> MemoryPlan:
     """Size the KV cache and the batch, or raise an error that says what is missing and what would fit."""
     workload, on_gpu = Workload(target, limits, drafter), target.backend.accelerated
-    least = workload.useful_pages if on_gpu or limits.asked_tokens else 2
-    if workload.pages < least:
+    if workload.pages < (least := workload.least_pages):
         raise shortage(workload)
 
-    own, *others = workload.accounts
     max_batch = limits.max_batch or (LARGEST_MAX_BATCH if on_gpu else DEFAULT_MAX_BATCH)
-    transient = _plan_transient(workload, max_batch, own.spare_bytes(least)) if own.transient_bytes else None
-    if transient and transient.states and not limits.max_batch:
+    rows, sequences = _plan_transient(workload, max_batch)
+    transient = workload.transient_size(sequences, rows)
+    # The scheduler holds requests back if the target's states run out, but knows nothing of a drafter's.
+    if transient and transient.states and (not limits.max_batch or (drafter and drafter.needs.transient)):
         max_batch = min(max_batch, transient.states // STATES_PER_SEQUENCE)
-    spare = own.spare_bytes(0) - (target.transient_bytes(transient) - own.transient_bytes if transient else 0)
-    fitting = min([int(spare // max(1, own.page_bytes)), *(account.pages for account in others)])
+    accounts = [replace(account, transient=transient) for account in workload.accounts]
+    fitting = min(account.pages for account in accounts)
     pages = least if limits.cache_tokens else max(least, _default_pages(workload, max_batch, fitting))
-    page_bytes = sum(account.page_bytes for account in workload.accounts)
+
+    def has_room(checkpoints: int) -> bool:
+        size = workload.transient_size(sequences, rows, checkpoints)
+        leaves_enough = all(_is_within(_CHECKPOINT_SHARE, each, size, pages) for each in accounts)
+        return leaves_enough and _fits_share(_TRANSIENT_SHARE, workload, size)
+
+    transient = workload.transient_size(sequences, rows, _most(min(pages, _MOST_CHECKPOINTS), has_room))
+    page_bytes = sum(account.page_bytes for account in accounts)
     return MemoryPlan(pages, page_bytes, min(workload.context, pages * PAGE_SIZE), max_batch, transient)
 
 
@@ -112,15 +124,28 @@ def _default_pages(workload: Workload, max_batch: int, fitting: int) -> int:
     return max(pages, min(context, int(fitting * _GPU_CONTEXT_SHARE))) if workload.target.backend.accelerated else pages
 
 
-def _plan_transient(workload: Workload, max_batch: int, spare: float) -> TransientSize:
-    """With room for fewer sequences than `max_batch`, the scheduler runs fewer long ones at once."""
-    target, limits, least = workload.target, workload.limits, workload.accounts[0].transient_bytes
-
-    def is_within(share: float, size: TransientSize) -> bool:
-        return target.transient_bytes(size) - least <= share * spare
-
-    rows = target.backend.prefill_rows
-    while rows > LEAST_PREFILL_ROWS and not is_within(_CHUNK_SHARE, target.transient_size(limits, 1, rows)):
+def _plan_transient(workload: Workload, max_batch: int) -> tuple[int, int]:
+    """The rows of a chunk, and the sequences. With fewer than `max_batch`, the scheduler runs fewer long ones."""
+    rows = workload.target.backend.prefill_rows
+    while rows > LEAST_PREFILL_ROWS and not _fits_share(_CHUNK_SHARE, workload, workload.transient_size(1, rows)):
         rows = max(rows // 2, LEAST_PREFILL_ROWS)
-    sizes = (target.transient_size(limits, count, rows) for count in range(max_batch + _CHECKPOINT_SEQUENCES, 0, -1))
-    return next(size for size in sizes if is_within(_TRANSIENT_SHARE, size))
+
+    def has_room(sequences: int) -> bool:
+        return _fits_share(_TRANSIENT_SHARE, workload, workload.transient_size(sequences, rows))
+
+    return rows, max(1, _most(max_batch + _SPARE_SEQUENCES, has_room))
+
+
+def _fits_share(share: float, workload: Workload, size: TransientSize | None) -> bool:
+    return all(_is_within(share, account, size, workload.least_pages) for account in workload.accounts)
+
+
+def _is_within(share: float, account: Account, size: TransientSize | None, pages: int) -> bool:
+    """Whether growing to this size takes at most a share of what is left beside so many pages."""
+    more = replace(account, transient=size).transient_bytes - account.transient_bytes
+    return more <= share * account.spare_bytes(pages)
+
+
+def _most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to `limit` that fits, or 0."""
+    return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))

@@ -61,7 +61,12 @@ def load(config: RuntimeConfig) -> Loaded:
         with reporting_memory_errors(source.name, hardware.drafter):
             draft = source.load(
                 LoadRequest(
-                    target=target, decoder=decoder, backend=hardware.drafter, pages=memory.pages, settings=method
+                    target=target,
+                    decoder=decoder,
+                    backend=hardware.drafter,
+                    pages=memory.pages,
+                    settings=method,
+                    transient=memory.transient,
                 )
             )
 

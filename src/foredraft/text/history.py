@@ -117,7 +117,8 @@ def _normalized_call(call: object) -> dict[str, Any]:
             raise ForedraftError("give each of tool_calls as {'function': {'name': ..., 'arguments': ...}}")
     arguments = function.get("arguments", {})
     function = {**function, "arguments": _parsed(arguments) if isinstance(arguments, str) else arguments}
-    return {key: value for key, value in rest.items() if value is not None} | {"type": "function", "function": function}
+    others = {str(key): value for key, value in rest.items() if value is not None}
+    return others | {"type": "function", "function": function}
 
 
 def _parsed(arguments: str) -> object:

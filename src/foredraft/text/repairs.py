@@ -117,7 +117,7 @@ def _one_system_message(history: History, _: ChatFormat) -> History:
 
 def _system_as_user(history: History) -> History:
     """Join each system message, as the user's, to the user's messages beside it."""
-    result = []
+    result: History = []
     for _, group in groupby(history, lambda each: each["role"] in ("system", "user")):
         run = list(group)
         result += [_joined(run) | {"role": "user"}] if any(each["role"] == "system" for each in run) else run

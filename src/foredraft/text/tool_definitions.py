@@ -49,7 +49,7 @@ def _tidied(schema: object) -> dict[str, Any]:
     """Give each keyword the type that templates assume. This changes only the prompt, and not what is enforced."""
     if not isinstance(schema, dict):
         return {}
-    result = {key: _text(value) if key == "description" and value else value for key, value in schema.items()}
+    result: dict[str, Any] = schema | {key: _text(schema[key]) for key in ["description"] if schema.get(key)}
     result = {key: value for key, value in result.items() if isinstance(value, _SHAPES.get(key, object))}
     if "default" in result and result.keys() & {"enum", "oneOf"}:  # gpt-oss's template adds it to a string.
         result["default"] = _text(result["default"])

@@ -20,10 +20,9 @@ from foredraft.drafters.small.translating.drafter import TranslatingDrafter
 from foredraft.drafters.small.translating.runner import TranscriptRunner
 from foredraft.drafters.small.translating.translator import Translator
 from foredraft.engine.budget import StepBudget
-from foredraft.engine.seats import table_width
 from foredraft.models.decoder import Decoder
 from foredraft.ops.arrays import HOST
-from foredraft.ops.row_arrays import widened
+from foredraft.ops.row_arrays import table_width, widened
 from foredraft.params import SamplingParams
 from foredraft.sampling.sampler import Sampler
 

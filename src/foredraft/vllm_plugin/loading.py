@@ -37,7 +37,8 @@ def load(start: Start) -> DraftModel:
     threads = settings.threads or (usable_cores() if settings.cores else max(1, usable_cores() // 2))
     source = _whole_model(settings.draft)
     kind = SmallModelKind(source)
-    kind.check_rewindable()
+    if kind.has_states:
+        raise ForedraftError(f"{kind.name} has recurrent states, which the plugin does not keep; name another draft.")
     translator = _translator(start, Tokenizer(source.vocabulary, source.name))
 
     devices = DeviceConfig(device=start.placement.device, threads=threads)
@@ -71,7 +72,7 @@ def _cache_pages(start: Start, kind: SmallModelKind, backend: Backend) -> int:
     free, left_by_target = free_bytes(backend), start.placement.shared_bytes
     if left_by_target is not None:  # A worker starts its drafter before the target has taken its own share.
         free = min(free, left_by_target)
-    account = Account([Footprint(kind.name, backend, kind.needs_on)], free, transient_bytes=0)
+    account = Account([Footprint(kind.name, backend, kind.needs_on)], free)
     share = _GPU_CACHE_SHARE if backend.accelerated else _CPU_CACHE_SHARE
     default = min(start.max_requests * pages_for(start.max_context), max(1, int(account.pages * share)))
     pages = pages_for(start.settings.cache_tokens or 0) or default

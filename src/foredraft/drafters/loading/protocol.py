@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Protocol, Self
 
+from foredraft.cache.transient import TransientSize
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import TimedPass
@@ -14,6 +15,7 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.partners import Repays
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.weights import Weights
+from foredraft.ops.cache_spec import CacheSpec
 from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
 from foredraft.text.tokenizer import Tokenizer
@@ -41,6 +43,8 @@ class Needs:
     """What its copies of the target's embedding and head take, which it makes only on another back end."""
     page_bytes: int = 0
     """The size of one page of its own KV cache, which has as many pages as the target's."""
+    transient: CacheSpec = ()
+    """Its layers that keep only recent tokens, which `page_bytes` leaves out. `LoadRequest.transient` sizes them."""
     aux_hidden_layers: Sequence[int] = ()
     """The target's layers whose hidden states `Drafter.observe` receives."""
     lookahead: int = 0
@@ -59,6 +63,7 @@ class LoadRequest:
     pages: int
     """The number of pages in the KV cache."""
     settings: DraftSettings
+    transient: TransientSize | None = None
 
     @property
     def shared_weights(self) -> Weights | None:

@@ -30,6 +30,7 @@ class TreeDrafter(StepwiseDrafter):
         )
 
     def lag(self, context: Context) -> int | None:
+        self._model.resume([context])
         fits = len(context.tokens) + context.in_flight < self._model.context_limit
         return max(1, len(context.tokens) - context.table.num_draft_computed_tokens) if fits else None
 
@@ -43,6 +44,7 @@ class TreeDrafter(StepwiseDrafter):
             rows = growth.rows(frontier)
             rows = backlogs.pop().before(xp, sequences, rows) if backlogs else rows
             growth.charge(len(rows.tokens))
-            return Candidates(*growth.top_k(self._model.forward(rows), frontier, self.width, INVERSE_TEMPERATURE))
+            logits = self._model.forward(rows, inputs.recurrence)
+            return Candidates(*growth.top_k(logits, frontier, self.width, INVERSE_TEMPERATURE))
 
         growth.grow(predict, needs_parents=False, max_depths=self._model.context_limit - sequences.lengths)

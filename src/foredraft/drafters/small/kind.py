@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Self
 
+from foredraft.cache.transient import TransientSize
 from foredraft.drafters.loading.protocol import (
     LoadedDrafter,
     LoadRequest,
@@ -21,7 +22,7 @@ from foredraft.models.decoder import Decoder
 from foredraft.models.partners import find_partner
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.models.weights import load_weights
-from foredraft.ops.cache_spec import state_shapes
+from foredraft.ops.cache_spec import is_transient, state_shapes
 from foredraft.ops.protocol import Backend
 from foredraft.text.tokenizer import OtherVocabularyError
 
@@ -34,6 +35,7 @@ class SmallModelKind:
 
     def __init__(self, model: ModelSource) -> None:
         self.name = model.name
+        self.has_states = bool(state_shapes(model.config.cache))
         self._model = model
 
     @classmethod
@@ -53,30 +55,33 @@ class SmallModelKind:
             raise UnavailableError("usual", name, error) from error
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        self.check_rewindable()
         try:
             target.tokenizer.check_drafter_files(self._model.vocabulary, self.name)
         except OtherVocabularyError as error:
             user = "Rejection sampling" if settings.rejection else f"The {settings.name} method"
-            raise ForedraftError(
-                f"{user} needs one vocabulary, and {error}, or use chain, tree or auto with acceptance by match."
-            ) from error
+            user = "A drafter with recurrent states" if self.has_states else user
+            otherwise = "" if self.has_states else ", or use chain, tree or auto with acceptance by match"
+            raise ForedraftError(f"{user} needs one vocabulary, and {error}{otherwise}.") from error
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
         return self.needs_on(backend)
 
     def needs_on(self, backend: Backend) -> Needs:
         """The memory of the model alone, which does not depend on its target."""
+        cache = self._model.config.cache
+        transient = tuple(filter(is_transient, cache)) if self.has_states else ()
         return Needs(
             weight_bytes=self._model.weight_bytes(backend, draft_quantization(backend)),
-            page_bytes=backend.page_bytes(self._model.config.cache),
+            page_bytes=backend.page_bytes(tuple(layer for layer in cache if layer not in transient)),
+            transient=transient,
         )
 
     def fetch(self, target: Target, settings: DraftSettings) -> None:
         self._model.weights()
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
-        decoder, settings = self.load_decoder(request.backend, request.pages), request.settings
+        decoder = self.load_decoder(request.backend, request.pages, request.transient if self.has_states else None)
+        settings = request.settings
         runner = DraftModelRunner(decoder, request.decoder.config.vocab_size)
         lookup = LookupDrafter() if settings.lookup else None
         return LoadedDrafter(
@@ -91,13 +96,6 @@ class SmallModelKind:
             language_model=runner,
         )
 
-    def check_rewindable(self) -> None:
-        if state_shapes(self._model.config.cache):
-            raise ForedraftError(
-                f"{self.name} has recurrent states, which cannot be kept in step with the target's pages; drop draft, "
-                "or name a model without them."
-            )
-
-    def load_decoder(self, backend: Backend, pages: int) -> Decoder:
+    def load_decoder(self, backend: Backend, pages: int, transient: TransientSize | None = None) -> Decoder:
         weights = load_weights(self._model.config, self._model.weights(), backend, quantize=draft_quantization(backend))
-        return Decoder(self._model.config, weights, backend, pages)
+        return Decoder(self._model.config, weights, backend, pages, transient=transient)

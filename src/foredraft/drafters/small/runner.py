@@ -10,6 +10,7 @@ import numpy as np
 from foredraft.drafters.base import Budget, Context
 from foredraft.drafters.draft import Draft, Node
 from foredraft.drafters.grow.sequences import Sequences
+from foredraft.drafters.small.recurrence import NO_RECURRENCE, DraftStates, Recurrence
 from foredraft.models.decoder import Decoder
 from foredraft.ops.arrays import HOST, Array, Arrays, Floats, needed, rounded_up
 from foredraft.ops.row_arrays import RowArrays, padded_lists, to_arrays, widened
@@ -49,6 +50,7 @@ class Backlog(NamedTuple):
     """[requests]: the position of the first of them."""
     tokens: Array
     """[requests, width]: those that the host knows, padded with -1. The tokens that it has not read come next."""
+    recurrence: Recurrence
 
     def before(self, xp: Arrays, sequences: Sequences, nodes: RowArrays) -> RowArrays:
         """The pass over `nodes`, with rows for these tokens ahead of each sequence's own."""
@@ -92,6 +94,18 @@ class DraftModelRunner:
         self.decoder = decoder
         self.context_limit = decoder.config.max_positions
         self.target_vocabulary = target_vocabulary
+        cache = decoder.cache
+        self._states = cache.transient and DraftStates(cache.transient, cache.pages, decoder.backend.arrays)
+
+    def resume(self, contexts: Collection[Context]) -> set[Context]:
+        """Lower `num_draft_computed_tokens` to where any recurrent states are. Returns who lost its draft slots."""
+        return self._states.resume(contexts) if self._states else set()
+
+    def recurrence(
+        self, batch: Sequence[Context | None], ends: Mapping[Context, int], *, drafts: bool = True
+    ) -> Recurrence:
+        """What `forward` needs for passes over a batch, in which these sequences reach so many tokens."""
+        return self._states.plan(batch, ends, drafts=drafts) if self._states else NO_RECURRENCE
 
     def read_prompts(self, contexts: Sequence[Context]) -> None:
         """Prefill as much of each prompt as the target has."""
@@ -100,32 +114,36 @@ class DraftModelRunner:
 
     def catch_up(self, lengths: Mapping[Context, int]) -> None:
         """Prefill, in passes that the sequences share, until so many tokens of each are in the model's KV cache."""
+        self.resume(lengths)
         while behind := [each for each, length in lengths.items() if each.table.num_draft_computed_tokens < length]:
             rows, ends = Rows(), {}
             for context in behind:
                 if room := self.decoder.cache.prefill_rows - len(rows):
                     ends[context] = min(lengths[context], context.table.num_draft_computed_tokens + room)
                     self._add_committed(rows, context, ends[context])
-            self.decoder.backend.launch(self._prefill, to_arrays(rows), capture=False)
+            recurrence = self.recurrence(list(ends), ends, drafts=False)
+            self.decoder.backend.launch(self._prefill, to_arrays(rows), recurrence, capture=False)
             for context, end in ends.items():
                 context.table.num_draft_computed_tokens = end
 
     def backlog(self, batch: Sequence[Context], contexts: Collection[Context], size: int) -> Backlog:
         """What a first pass for these of a batch's contexts must compute before their roots. It must then be run."""
         self._shorten_lags(contexts)
-        starts, tokens, width, wanted = np.full(size, self.context_limit << 8), [()] * size, 0, set(contexts)
+        ends = {context: len(context.tokens) + context.in_flight for context in contexts}
+        recurrence = self.recurrence([*batch, *[None] * (size - len(batch))], ends)
+        starts, tokens, width = np.full(size, self.context_limit << 8), [()] * size, 0
         for index, context in enumerate(batch):
-            if context in wanted:
-                table, end = context.table, len(context.tokens) + context.in_flight
+            if context in ends:
+                table, end = context.table, ends[context]
                 starts[index] = start = table.num_draft_computed_tokens
                 tokens[index], width = context.tokens[start : end - 1], max(width, end - 1 - start)  # type: ignore[call-overload]
                 table.num_draft_computed_tokens = end
-        return Backlog(starts, padded_lists(tokens, -1, rounded_up(self.decoder.backend.arrays, width)))
+        return Backlog(starts, padded_lists(tokens, -1, rounded_up(self.decoder.backend.arrays, width)), recurrence)
 
-    def forward(self, rows: RowArrays) -> Array:
+    def forward(self, rows: RowArrays, recurrence: Recurrence = NO_RECURRENCE) -> Array:
         """Run a pass as part of a launch, and return logits [outputs, the model's own vocabulary]."""
         tokens = rows.tokens * (rows.tokens < self.decoder.config.vocab_size)  # The target may pad further.
-        return self.decoder.run(rows._replace(tokens=tokens, transient_tables=None))  # Its own layers keep every page.
+        return self.decoder.run(rows._replace(tokens=tokens, **recurrence._asdict()))
 
     def read(self, nodes: dict[DraftState, list[Node]], budget: Budget) -> Floats:
         """Run the nodes in one pass, and return logits [nodes, vocabulary]. A parent must come before its children."""
@@ -141,8 +159,9 @@ class DraftModelRunner:
                     state.slots[node] = (*state.slots[node.parent], length + len(state.slots) - 1)
                     rows.add_node(node.path[-1], length, state.slots[node])
                 rows.want_logits()
-        started = time.perf_counter()
-        logits = self.decoder.backend.launch(self._logits, to_arrays(rows), capture=False)[0].read()
+        ends = {state.context: len(state.context.tokens) for state in nodes}
+        recurrence, started = self.recurrence(list(ends), ends), time.perf_counter()
+        logits = self.decoder.backend.launch(self._logits, to_arrays(rows), recurrence, capture=False)[0].read()
         budget.charge(len(rows), time.perf_counter() - started)
         for state in nodes:
             state.context.table.num_draft_computed_tokens = len(state.context.tokens)
@@ -150,6 +169,7 @@ class DraftModelRunner:
 
     def _shorten_lags(self, contexts: Collection[Context]) -> None:
         """Leave each root to be computed, and few enough tokens before it to share a pass with the others'."""
+        self.resume(contexts)
         for context in contexts:
             table, last = context.table, len(context.tokens) - (not context.in_flight)
             table.num_draft_computed_tokens = min(table.num_draft_computed_tokens, last)
@@ -165,9 +185,9 @@ class DraftModelRunner:
         start = context.table.num_draft_computed_tokens
         rows.add_sequence(context.table.pages, context.tokens[start:end], start)
 
-    def _prefill(self, rows: RowArrays) -> tuple[()]:
-        self.forward(rows)
+    def _prefill(self, rows: RowArrays, recurrence: Recurrence) -> tuple[()]:
+        self.forward(rows, recurrence)
         return ()
 
-    def _logits(self, rows: RowArrays) -> tuple[Array]:
-        return (self.forward(rows),)
+    def _logits(self, rows: RowArrays, recurrence: Recurrence) -> tuple[Array]:
+        return (self.forward(rows, recurrence),)

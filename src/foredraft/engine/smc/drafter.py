@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from foredraft.drafters.small.recurrence import Recurrence
 from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.engine.smc.grid import Grid, Size
 from foredraft.ops.arrays import Array, Arrays
@@ -30,6 +31,7 @@ class ParticleDrafter:
         grid: Grid,
         sampler: BatchSampler,
         starts: Array,
+        recurrence: Recurrence,
         keys: Array | None,
         guarded: bool,
         sizes: tuple[Size, ...],
@@ -45,7 +47,7 @@ class ParticleDrafter:
             rows, paths, places = grid.lay_out(xp, starts, size)
             if not len(rows.tokens):
                 break
-            logits, places = self.model.forward(rows), places[xp.arange(count), :, grid.ends + level]
+            logits, places = self.model.forward(rows, recurrence), places[xp.arange(count), :, grid.ends + level]
             tokens = xp.full(places.shape, -1)
             if guarded:
                 tokens = spread(xp, sampler.distributions(logits, paths), xp.where(has_guard, places, -1))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from foredraft.drafters.grow.sequences import Sequences
+from foredraft.drafters.small.recurrence import NO_RECURRENCE
 from foredraft.engine.smc.drafter import Runs
 from foredraft.engine.smc.grid import COMMITTED, Grid, Size
 from foredraft.engine.smc.request import Particles, SMCRequest
@@ -65,8 +66,8 @@ class Round(Part):
             transient_tables=sequences.transient_tables,
         )
         self._starts = np.maximum(self._column(lambda request: request.computed) - self._grid.origins, COMMITTED - 1)
-        cached = self._column(lambda each: max(each.draft_computed, each.table.num_draft_computed_tokens))
-        self._draft_starts = np.clip(cached - self._grid.origins, 0, self._grid.ends)
+        self._draft_computed = self._column(lambda request: request.draft_computed)
+        self._recurrence = NO_RECURRENCE
 
     def serves(self, requests: Sequence[SMCRequest]) -> bool:
         """Whether it is for just these requests, none of which has been preempted since."""
@@ -76,12 +77,12 @@ class Round(Part):
     def draft(self) -> Handle[Runs]:
         """Launch the drafter. The requests in `drafting` must have been shown to it."""
         drafter, grid, depth = self._drafter, self._grid, self._depth
-        drafter.model.catch_up({each.context: len(each.tokens) - COMMITTED for each in self.drafting})
+        starts = self._prepare_drafter()
         widths = grid.widths * (grid.depths > 0)
-        first = self._size(self._pending(self._draft_starts, COMMITTED) * (widths > 0), widths)
+        first = self._size(self._pending(starts, COMMITTED) * (widths > 0), widths)
         sizes = first, *[self._size(widths, widths)] * (depth - 1)
         keys = self._keys(depth, lambda each, particle, level: (f"draft {each.rounds} {particle}", each.lag + level))
-        inputs = grid._replace(transient_tables=None), self._sampler(drafter.backend), self._draft_starts, keys
+        inputs = grid._replace(transient_tables=None), self._sampler(drafter.backend), starts, self._recurrence, keys
         return drafter.backend.launch(drafter.propose, *inputs, self._guarded, sizes, capture=self.can_capture)[0]
 
     def adopt(self, drafted: Handle[Runs] | None) -> int:
@@ -138,13 +139,27 @@ class Round(Part):
                 )
             raise
 
+    def _prepare_drafter(self) -> Array:
+        """Bring its cache up to the grid's first column, and return the first column that it lacks of each request."""
+        model, batch = self._drafter.model, [request.context for request in self.requests]
+        ends = {each.context: len(each.tokens) + each.lag + each.next_depth - 1 for each in self.drafting}
+        lost = model.resume(ends)
+        model.catch_up({context: len(context.tokens) - COMMITTED for context in ends})
+        self._recurrence = model.recurrence([*batch, *[None] * (self.size - len(batch))], ends)
+        kept = self._draft_computed * self._column(lambda request: request.context not in lost)
+        cached = np.maximum(kept, self._column(lambda request: request.context.table.num_draft_computed_tokens))
+        return np.clip(cached - self._grid.origins, 0, self._grid.ends)
+
     def _move(self, requests: Array, sources: Array, destinations: Array) -> None:
         """Close the gaps that dropped tokens have left in both models' caches."""
         grid, count = self._grid, len(requests)
-        caches = [(self._target, grid.transient_tables), *[(self._drafter.model.decoder, None)] * bool(self.drafted)]
-        for model, transient_tables in caches if count else ():
+        caches = [(self._target, grid.transient_tables, np.full(count, True))]
+        if self.drafted:
+            caches += [(self._drafter.model.decoder, self._recurrence.transient_tables, grid.depths[requests] > 0)]
+        for model, transient_tables, has_run in caches if count else ():
             moves = np.full((3, count if model.backend.arrays.on_host else 1 << max(6, count.bit_length())), -1)
-            moves[:, :count] = requests, grid.origins[requests] + sources, grid.origins[requests] + destinations
+            origins = grid.origins[requests]
+            moves[:, :count] = requests, origins + sources, np.where(has_run, origins + destinations, -1)
             model.backend.launch(model.cache.move_slots, grid.tables, transient_tables, *moves)
 
     def _pending(self, starts: Array, usual: int) -> Array:

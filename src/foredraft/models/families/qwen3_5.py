@@ -12,7 +12,7 @@ from foredraft.models.config import (
     read_moe,
     read_taps,
 )
-from foredraft.models.family import Family, GgufLayout
+from foredraft.models.family import DraftModel, Family, GgufLayout
 from foredraft.models.gguf_config import for_each_layer
 from foredraft.models.spec import MLP, Attention, GatedDelta, LayerSpec, ModelSpec, MoE
 
@@ -90,6 +90,14 @@ _GGUF = GgufLayout(
     ),
     names={"mlp_norm": "post_attention_norm"},
 )
+_SMALLEST = DraftModel(
+    base="Qwen/Qwen3.5-0.8B",  # Many instruction-tuned configs leave out the end of turn, and so look like bases.
+    instruct="Qwen/Qwen3.5-0.8B",
+    parameters=752e6,
+    layers=24,
+    vocab_sizes=range(248_320, 248_321),
+    end_of_turn=248_046,
+)
 
 FAMILY = Family(
     title="Qwen3.5",
@@ -110,6 +118,7 @@ FAMILY = Family(
     read=read,
     keys=_KEYS,
     gguf=_GGUF,
+    draft_models=(_SMALLEST,),
 )
 
 MOE_FAMILY = Family(
@@ -120,4 +129,5 @@ MOE_FAMILY = Family(
     read=read,
     keys=_KEYS,
     gguf=replace(_GGUF, architecture="qwen35moe"),
+    draft_models=(_SMALLEST,),
 )

@@ -40,7 +40,11 @@ class TranslatingKind(SmallModelKind):
         return Tokenizer(self._model.vocabulary, self.name)
 
     def check(self, target: Target, settings: DraftSettings) -> None:
-        self.check_rewindable()
+        if self.has_states:
+            raise ForedraftError(
+                f"{self.name} has recurrent states, so it can draft only for a model with its own tokenizer; drop "
+                "draft, or name a model without them."
+            )
         if settings.rejection:
             raise ForedraftError(
                 f"Rejection sampling needs one vocabulary, and {self.name} has another tokenizer than "
