@@ -261,7 +261,7 @@ def test_where_rows_are_dear_it_spares_them(monkeypatch, target, trained):
 @pytest.mark.parametrize("settings", [{}, {"padded": True}], ids=str)
 def test_a_second_pass_that_costs_more_than_it_can_bring_is_not_made(monkeypatch, target, trained, settings):
     apply_padding(monkeypatch, settings)
-    slow = Budgeted(monkeypatch, target, CPU, {1: 0.25, 10: 0.3}, draft=trained)
+    slow = Budgeted(monkeypatch, target, CPU, {1: 0.15, 10: 0.18}, draft=trained)
     assert len(slow.first) > 0.5 * slow.steps
     assert len(slow.second) < 0.1 * slow.steps
 

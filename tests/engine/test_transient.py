@@ -34,7 +34,7 @@ def test_the_memory_of_a_windowed_layer_is_flat_but_for_its_checkpoints(tmp_path
         with LLM(model, method="lookup", draft_tokens=3) as llm:
             llm.generate(text(windows * window), greedy(200))
             sizes.append(engine_of(llm).target.cache.transient_bytes)
-    page_bytes = PAGE_SIZE * CpuBackend(1).page_bytes((LayerCache(kv_heads=2, head_dim=32),))
+    page_bytes = CpuBackend(1).page_bytes((LayerCache(kv_heads=2, head_dim=32),))
     assert window <= sizes[0] / page_bytes * PAGE_SIZE < 2 * window + CpuBackend.prefill_rows
     for size, checkpoints in zip(sizes[1:], (4, 9), strict=True):
         assert size <= sizes[0] + (3 + checkpoints * window // PAGE_SIZE) * page_bytes

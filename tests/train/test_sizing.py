@@ -79,7 +79,7 @@ def outline(choice):
         ("135M", H100, 0.5, "d2sd", (5, 16, 4096, None)),
         ("8B", H100, 6, "dflash", (5, 16, 512, None)),
         ("8B", H100, 6, "flexdraft", (10, 16, 512, None)),
-        ("8B", H100, 0.4, "dflash", (2, 8, 512, None)),
+        ("8B", H100, 0.5, "dflash", (2, 8, 512, None)),
         ("8B", RTX_4090, 6, "d2sd", (3, 16, 256, "int4")),
         ("8B", RTX_4090, 6, "flexdraft", (6, 16, 256, "int4")),
         ("8B", RTX_4090, 0.5, "dflash", (None, None, 512, "int8")),

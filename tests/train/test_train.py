@@ -156,7 +156,8 @@ def test_init_carries_on_and_shares_the_data(target, trained, tmp_path, monkeypa
         before, after = (record(folder / part)["training"]["tokens_per_step"] for folder in (trained, out))
         assert after == pytest.approx(before, abs=0.06)
     assert load_file(out / "model.safetensors")["fc.weight"].dtype == torch.int8
-    assert LLM(target, method="d2sd", draft=out, draft_tokens=5).generate("question 1", greedy(60))[0].stats.accepted
+    question = [{"role": "user", "content": "question 1"}]
+    assert LLM(target, method="d2sd", draft=out, draft_tokens=5).chat(question, greedy(60))[0].stats.accepted
 
 
 @pytest.mark.parametrize("regenerate", [False, True])

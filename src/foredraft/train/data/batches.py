@@ -18,7 +18,7 @@ from foredraft.train.data.corpus import Entry
 # drafter then needed a sixth more steps.
 _ASPECT = 11
 _SORTED_BATCHES = 32  # The lanes of so many batches are sorted by length, so that little of a batch is padding.
-_FEWEST_TOKENS = 8  # A lane has room for the longest text, and for at least this many tokens for each anchor.
+_FEWEST_TOKENS = 10  # A lane has room for the longest text, and for at least this many tokens for each anchor.
 
 
 @dataclass(frozen=True, slots=True)
