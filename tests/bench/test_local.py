@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -114,6 +115,18 @@ def test_a_researchers_own_drafter_is_compared(bench, model, tmp_path, monkeypat
     assert summary["contenders"]["mine"]["method"] == "PairDrafter"
     assert (plain["acceptance"], mine["same_text"]) == (None, mine["replies"])
     assert len(mine["acceptance_by_position"]) == 2
+
+
+def test_a_drafter_that_raises_is_marked_with_its_line(bench, model, tmp_path):
+    (code := tmp_path / "broken.py").write_text(
+        "from foredraft.drafters.base import Drafter\n"
+        "class Broken(Drafter):\n    def propose(self, drafts, budget):\n        1 / 0\n"
+    )
+    methods = ["--method", "plain", "--method", f"{code}:Broken,draft_tokens=2,name=mine", "--method", "lookup"]
+    shown = " ".join(bench("--model", model, "--threads", 1, "--max-tokens", 60, *methods).out.split())
+    assert "mine (drafter failed)" in shown
+    assert f"mine: The drafter failed, and its drafts are dropped: ZeroDivisionError at {code}:4" in shown
+    assert re.search(r"lookup: steps that drafted each position: \d[\d ]*\. (It is|These cases cannot tell)", shown)
 
 
 def test_first_turns_share_no_prefix_and_a_later_turn_reuses_its_own(bench, model, prompt_file):

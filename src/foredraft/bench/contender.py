@@ -64,6 +64,8 @@ class Attempt:
     memory: Memory | None = None
     spans: list[Span] = field(default_factory=list)
     """A local method's timeline, if one was asked for. Times count from its first span."""
+    failure: str | None = None
+    """How a local method's drafter has failed, if it has."""
 
 
 class Contender(Protocol):

@@ -56,7 +56,8 @@ class LocalMethod:
         sizes = self._runtime.describe()
         zero = min((span.start for span in spans), default=0.0)
         spans = [span._replace(start=round(span.start - zero, 6), end=round(span.end - zero, 6)) for span in spans]
-        return Attempt(replies, Memory(peak=_peak(), weights=sizes["weight_bytes"], cache=sizes["cache_bytes"]), spans)
+        memory = Memory(peak=_peak(), weights=sizes["weight_bytes"], cache=sizes["cache_bytes"])
+        return Attempt(replies, memory, spans, self._runtime.engine.drafting.failures.first)
 
     def _ask(self, messages: list[Message], sampling: Sampling, later_turn: bool) -> Reply:
         params = SamplingParams(**vars(sampling), **NEUTRAL_SAMPLING, smc=self._smc)

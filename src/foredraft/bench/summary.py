@@ -64,6 +64,9 @@ class Row:
     tokens_per_step: float | None
     acceptance: float | None
     acceptance_by_position: list[float]
+    drafted_by_position: list[int]
+    """How many steps each of those rates rests on."""
+    drafter_failed: bool
     same_text: int
     """How many of the replies equal the baseline's."""
     memory: Memory | None
@@ -119,7 +122,7 @@ def _row(run: Run, cases: Sequence[Case], name: str, baseline: str, category: st
     def phase_speed(work: Callable[[Sequence[Reply]], _Work]) -> Speed | None:
         return None if backlog else _speed(list(map(work, ours)), [] if baseline_backlog else list(map(work, theirs)))
 
-    drafted = map(sum, zip_longest(*(reply.drafted_by_position for reply in replies), fillvalue=0))
+    drafted = list(map(sum, zip_longest(*(reply.drafted_by_position for reply in replies), fillvalue=0)))
     accepted = map(sum, zip_longest(*(reply.accepted_by_position for reply in replies), fillvalue=0))
     memories = [memory for case in cases if (memory := case.attempts[name].memory)]
     return Row(
@@ -139,6 +142,8 @@ def _row(run: Run, cases: Sequence[Case], name: str, baseline: str, category: st
         tokens_per_step=_quotient((len(reply.arrivals) - 1, reply.steps or 0) for reply in replies),
         acceptance=_quotient((reply.accepted or 0, reply.drafted or 0) for reply in replies),
         acceptance_by_position=[count / tried for count, tried in zip(accepted, drafted, strict=True) if tried],
+        drafted_by_position=list(filter(None, drafted)),
+        drafter_failed=any(case.attempts[name].failure for case in cases),
         same_text=sum(reply.text == other.text for reply, other in zip(replies, references, strict=True)),
         memory=None if category else max(memories, key=lambda memory: memory.peak, default=None),
         pace=step_times(case.attempts[name].spans for case in cases),
@@ -245,6 +250,7 @@ def _notes(run: Run, cases: Sequence[Case], rows: Sequence[Row]) -> list[str]:
             notes.append(f"Skipped the case of {opening!r}... at concurrency {case.concurrency}: {case.refusal}")
         if len(set(case.prompts)) < case.concurrency:
             notes.append(f"Groups of {case.concurrency} were filled with copies of the same prompts.")
+        notes += [f"{name}: {attempt.failure}" for name, attempt in case.attempts.items() if attempt.failure]
     queued = "requests queued beyond max_batch, which hides decode and prefill speeds. Compare throughput and latency."
     notes += [f"At concurrency {row.concurrency}, {queued}" for row in rows if row.backlog]
     if run.settings["rate"]:

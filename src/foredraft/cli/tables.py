@@ -1,5 +1,6 @@
 """Prints the results of `bench` and `eval` as tables on standard output."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -33,7 +34,10 @@ def show_summary(summary: Summary) -> None:
         rows = list(group)
         _print(f"\nConcurrency {concurrency}{arrivals} (cases: {rows[0].cases})", "bold")
         for cells in (_speeds, _latencies, _drafts_and_memory, _step_times):
-            _print_table([{"Contender": row.contender, **own} for row in rows if (own := cells(row))])
+            _print_table([{"Contender": _label(row), **own} for row in rows if (own := cells(row))])
+        for row in rows:
+            if row.acceptance_by_position:
+                _print(_verdict(row, summary.baseline))
         if rows[0].replies < _SAMPLES_FOR_P99:
             _print(f"With so few replies ({rows[0].replies}), a p99 is about the slowest one.\n")
     if len({row.category for row in summary.categories}) > 1:
@@ -53,6 +57,22 @@ def show_scores(scores: "Scores") -> None:
         rows = list(group)
         _print(f"{task}: {rows[0].questions} questions, {rows[0].timed} of them timed", "bold")
         _print_table([_accuracy(row) for row in rows])
+
+
+def _label(row: Row) -> str:
+    return f"{row.contender} (drafter failed)" if row.drafter_failed else row.contender
+
+
+def _verdict(row: Row, baseline: str) -> str:
+    """Say how many steps the rates by position rest on, and whether the drafts have paid."""
+    steps = " ".join(map(str, row.drafted_by_position[:_POSITIONS_SHOWN]))
+    counts, speed = f"{row.contender}: steps that drafted each position: {steps}.", row.decode or row.throughput
+    if row.contender == baseline or not (speed and speed.ratio):
+        return counts
+    change, error = speed.ratio.value - 1, 2 * (speed.ratio.spread or math.inf) / math.sqrt(row.cases)
+    if abs(change) <= error:
+        return f"{counts} These cases cannot tell its speed from that of {baseline}."
+    return f"{counts} It is {'faster' if change > 0 else 'slower'} than {baseline}."
 
 
 def _speeds(row: Row) -> _Cells:

@@ -15,6 +15,7 @@ class Failures:
 
     def __init__(self) -> None:
         self.count = 0
+        self.first: str | None = None
         self._logged: set[str] = set()
 
     def call(
@@ -32,6 +33,7 @@ class Failures:
 
     def report(self, category: str, message: str) -> None:
         self.count += 1
+        self.first = self.first or message
         if category not in self._logged:
             self._logged.add(category)
             logging.getLogger("foredraft").warning("%s", message)
