@@ -93,6 +93,7 @@ $(DEMO_VENV)/.has-demo: Makefile pyproject.toml CMakeLists.txt $(shell find csrc
 	@$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
 		>"$(DEMO_VENV)/versions.txt"
 	@$(DEMO_INSTALL) --constraint "$(DEMO_VENV)/versions.txt" $(DEMO_PACKAGES)
+	@! nvidia-smi --list-gpus 2>/dev/null || { echo "Installing PyTorch for that GPU"; $(DEMO_INSTALL) --constraint constraints.txt torch; }
 	@$(DEMO_INSTALL) --no-deps --editable .
 	@touch $@
 
@@ -122,7 +123,7 @@ $(LLAMA_SOURCE)/convert_hf_to_gguf.py: tests/llama_cpp/fetch.sh | $(INSTALLED)
 $(GPU_VENV)/.has-cuda: constraints.txt pyproject.toml CMakeLists.txt $(shell find csrc)
 	@nvidia-smi --list-gpus || { echo "This needs an NVIDIA GPU and its driver; without one, use make test-triton"; exit 1; }
 	$(PYTHON) -m venv "$(GPU_VENV)"
-	"$(GPU_VENV)/bin/python" -m pip install --constraint constraints.txt --editable '.[train]' hypothesis pytest
+	"$(GPU_VENV)/bin/python" -m pip install --constraint constraints.txt --editable '.[gpu,train,transformers]' hypothesis pytest
 	@touch $@
 
 # vLLM pins many packages, so it gets an environment of its own.

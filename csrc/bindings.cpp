@@ -20,6 +20,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using namespace foredraft;
 
+using Memory = nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>>;
 template <class T, size_t Dimensions> using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -182,7 +183,20 @@ NB_MODULE(_native, module) {
 
     nb::class_<KVStore>(module, "KVStore")
         .def(nb::init<const std::vector<LayerShape>&, int, int, int>())
-        .def("copy", &KVStore::copy, WithoutGil());
+        .def("copy", &KVStore::copy, WithoutGil())
+        .def("page_memory",
+             [](const KVStore& store, int index) {
+                 const KVStore::Layer& layer = store.layer(index);
+                 size_t pages = layer.is_transient() ? store.transient_pages : store.pages;
+                 return Memory(layer.record_width ? static_cast<void*>(layer.records.data) : layer.data, {pages, layer.page_bytes()});
+             },
+             nb::rv_policy::reference_internal)
+        .def("state_memory",
+             [](const KVStore& store, int index) {
+                 const KVStore::Layer& layer = store.layer(index);
+                 return Memory(layer.states, {size_t(store.states), layer.state_size() * sizeof(float)});
+             },
+             nb::rv_policy::reference_internal);
 
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<KVStore>>())

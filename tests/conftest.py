@@ -26,8 +26,9 @@ def interruptible():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """The user's cache may hold cost curves and registered drafters, which would change what `auto` does."""
-    with mock.patch.dict(os.environ, FOREDRAFT_CACHE=str(tmp_path_factory.mktemp("cache"))):
+    """The user's cost curves, registered drafters, defaults and Ollama's models would all change what a test does."""
+    folders = {name: str(tmp_path_factory.mktemp("own")) for name in ("FOREDRAFT_CACHE", "OLLAMA_MODELS")}
+    with mock.patch.dict(os.environ, FOREDRAFT_CONFIG="off", **folders):
         yield
 
 

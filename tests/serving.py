@@ -92,12 +92,13 @@ def serving(llm, **options):
 
 @contextlib.contextmanager
 def command(model, *options, **popen):
-    arguments = ["serve", "-m", model, "--port", 0, "--served-model-name", NAME, *options]
+    """Without a model, it serves those among the options, or else all."""
+    arguments = ["serve", "--port", 0, *(["-m", model, "--served-model-name", NAME] if model else []), *options]
     line = [sys.executable, "-m", "foredraft", *map(str, arguments)]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             said = ""
-            while not (found := re.search(r"Serving \S+ at (\S+)\n", said)):
+            while not (found := re.search(r"Serving .+ at (\S+)\n", said)):
                 said += (more := process.stderr.readline())
                 assert more, said
             served = Server(found[1], process=process)

@@ -236,7 +236,7 @@ def test_a_program_that_sets_up_no_logging_hears_of_a_missing_pytorch(target):
         "devices.has_nvidia_driver = lambda: True; LLM(sys.argv[1], method='plain')"
     )
     said = subprocess.run([sys.executable, "-c", program, target], capture_output=True, text=True, check=True).stderr
-    assert "Running on the CPU. Every device but the CPU needs PyTorch" in said
+    assert "Running on the CPU. A GPU needs torch" in said
 
 
 def test_a_mac_stays_on_the_cpu_kernels(target, monkeypatch, caplog):

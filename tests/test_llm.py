@@ -100,7 +100,7 @@ def test_a_bad_call_is_refused_and_leaves_the_llm_usable(llm, call, cause):
     ("settings", "cause"),
     [
         ({"method": "fast"}, "plain, lookup, chain, tree, minedraft, smc, dflash, d2sd, flexdraft, eagle3, auto"),
-        ({"method": "chain"}, "; name a whole model with draft, or use the lookup"),
+        ({"method": "chain"}, "; name a whole model with draft (--draft), or use the lookup"),
         ({"method": "plain", "draft": "x"}, "no draft model"),
         ({"method": "plain", "draft_tokens": 2}, "drafts nothing"),
         ({"method": "tree", "acceptance": "rejection"}, "sampled chain"),

@@ -7,9 +7,9 @@ cd "$(dirname "$0")/../.."
 
 mkdir -p build
 "$python" -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-    | sed -E '/^torch/d; s/>=([^,]*).*/==\1/' >build/lowest.txt
-"$python" -m pip install --quiet --requirement build/lowest.txt --editable '.[train]' \
-    anthropic compressed-tensors hypothesis jsonschema openai peft pexpect pyte pytest pytest-xdist
+    | sed -E 's/>=([^,]*).*/==\1/' >build/lowest.txt
+"$python" -m pip install --quiet --requirement build/lowest.txt --editable '.[train,transformers]' \
+    anthropic compressed-tensors hypothesis jsonschema ollama openai peft pexpect pyte pytest pytest-xdist
 # The tests that are left out need extras that have bounds of their own, or take as the truth how the newest
 # transformers renders a template.
 "$python" -m pytest --ignore=tests/{evaluation,release,server/test_{cluster,page,schema}.py} \

@@ -17,7 +17,7 @@ from serving import ENDLESS, PATIENCE, command, wait_for
 
 from foredraft import LLM, D2SDSettings, ForedraftError, SamplingParams
 from foredraft.runtime import footprint
-from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig, Surroundings
 from foredraft.server import cluster
 from foredraft.server.settings import ServerSettings
 
@@ -85,7 +85,9 @@ def test_a_replica_keeps_the_notices_of_its_start(target, monkeypatch):
     serve, util = SimpleNamespace(get_replica_context=lambda: context), SimpleNamespace(get_node_ip_address=str)
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(serve=serve, util=util))
     monkeypatch.setattr(footprint, "available_bytes", lambda: footprint.WORKING_BYTES + 700_000)
-    replica = cluster.Replica(RuntimeConfig(model=target, method="plain"), ServerSettings(names=["model"]))
+    replica = cluster.Replica(
+        RuntimeConfig(model=target, method="plain"), Surroundings(), ServerSettings(names=["model"])
+    )
     [notice] = replica.notices()
     assert notice.startswith("Free memory limits the context")
 

@@ -255,9 +255,9 @@ def refuses_connections(url):
 
 
 def assert_clean_exit(process):
-    """After its address, the server has printed only the line with its settings."""
+    """After its address, the server has printed only its settings and the lines of its requests."""
     assert process.wait(PATIENCE) == 0
-    assert re.fullmatch(r"\[temperature .*\]\n", process.stderr.read())
+    assert re.fullmatch(r"\[temperature .*\]\n([-\d :]+ POST /v1/.*\n)+", process.stderr.read())
 
 
 def test_sigterm_lets_open_requests_finish(long_model):

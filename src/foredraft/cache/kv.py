@@ -1,8 +1,11 @@
 """A model's KV cache: the keys and values themselves. `pages.py` decides which page belongs to which sequence."""
 
+from typing import Literal
+
 from foredraft.cache.transient import TransientPages, TransientSize
 from foredraft.ops.arrays import Array
 from foredraft.ops.cache_spec import CacheSpec, is_transient, reach, state_shapes
+from foredraft.ops.cpu.backend import CpuStore
 from foredraft.ops.protocol import Backend, Forward, Runner
 from foredraft.ops.row_arrays import RowArrays
 from foredraft.ops.rows import PAGE_SIZE, Rows
@@ -16,12 +19,13 @@ class KVCache:
         self.transient = TransientPages(transient, reach(spec)) if transient else None
         """This must be given to the `PagePool` whose tables the passes use."""
         self.pages = pages
-        self._backend = backend
+        self._spec, self._backend = spec, backend
         self._transient_layers = tuple(filter(is_transient, spec))
         self.prefill_rows = transient.prefill_rows if transient else backend.prefill_rows
         """The most prompt tokens in one pass."""
         transient_pages, states = (transient.pages, transient.states) if transient else (pages, 0)
         self._store = backend.kv_store(spec, pages, transient_pages, max(1, states))
+        self.is_native = isinstance(self._store, CpuStore)
 
     @property
     def transient_bytes(self) -> int:
@@ -30,6 +34,14 @@ class KVCache:
             return 0
         page, state = (size(self._transient_layers) for size in (self._backend.page_bytes, self._backend.state_bytes))
         return self.transient.pages.touched * page + self.transient.states.touched * state
+
+    def memory(self, kind: Literal["pages", "transient", "states"]) -> list[Array]:
+        """The bytes of a native cache, as an array [pages or states, bytes] for each layer of one kind."""
+        assert isinstance(self._store, CpuStore)
+        store, layers = self._store.pages, [(index, layer) for index, layer in enumerate(self._spec) if layer]
+        if kind == "states":
+            return [store.state_memory(index) for index, layer in layers if state_shapes((layer,))]
+        return [store.page_memory(index) for index, layer in layers if is_transient(layer) == (kind == "transient")]
 
     def compile(self, forward: Forward) -> Runner:
         """Turn a forward function into a pass that reads and writes this cache.

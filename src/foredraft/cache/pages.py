@@ -48,7 +48,7 @@ class PagePool:
     def open(self, tokens: Sequence[int], scope: bytes | None = b"") -> PageTable:
         """A table that holds the longest cached prefix. The last token is left out: its logits are needed."""
         table = PageTable(num_tokens=len(tokens), scope=scope)
-        for digest in self._digests(tokens, scope, 0, len(tokens) - 1):
+        for digest in self.digests(tokens, scope, 0, len(tokens) - 1):
             if (page := self._page_of.get(digest)) is None:
                 break
             self._idle.pop(page, None)
@@ -101,7 +101,7 @@ class PagePool:
         if self.transient:
             self.transient.advance(table)
         known, previous = len(table.digests), table.digests[-1] if table.digests else table.scope
-        for index, digest in enumerate(self._digests(tokens, previous, known, table.num_computed_tokens), known):
+        for index, digest in enumerate(self.digests(tokens, previous, known, table.num_computed_tokens), known):
             table.digests.append(digest)
             if digest not in self._page_of:
                 self._page_of[digest], self._digest_of[table.pages[index]] = table.pages[index], digest
@@ -126,7 +126,7 @@ class PagePool:
         assert self._page_of == {digest: page for page, digest in self._digest_of.items()}
         assert self._idle.keys() == self._digest_of.keys() - self._holders.keys()
 
-    def _digests(self, tokens: Sequence[int], previous: bytes | None, first_page: int, length: int) -> Iterator[bytes]:
+    def digests(self, tokens: Sequence[int], previous: bytes | None, first_page: int, length: int) -> Iterator[bytes]:
         """The chained hashes of the pages, from `first_page` on, that the first `length` tokens fill.
 
         The chain starts from the scope. Without one, pages have no hashes, and so can never be found.

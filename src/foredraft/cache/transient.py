@@ -110,7 +110,7 @@ class TransientPages:
         start, filled_from = 0, 0
         for index, page in enumerate(table.pages):
             filled_from, end = filled_from if page in self._filled else index + 1, (index + 1) * PAGE_SIZE
-            if filled_from <= self._first_page(end) and (page in self.states.ids or not self.size.states):
+            if filled_from <= self.first_page(end) and (page in self.states.ids or not self.size.states):
                 start = end
         table.num_computed_tokens = start
         last, luck = self._checkpoints.resume(table.pages[: start // PAGE_SIZE])
@@ -163,6 +163,24 @@ class TransientPages:
         self._filled.discard(page)
         self._wanted.pop(page, None)
         self._forget(page)
+
+    def checkpoint_at(self, page: int) -> tuple[list[int], list[int]] | None:
+        """The transient pages and any state of the checkpoint after a page, if there is one."""
+        if not (checkpoint := self._checkpoints.get(page)):
+            return None
+        return self.translate(checkpoint.pages), [self.states.ids[page]] if self.size.states else []
+
+    def install(self, table: PageTable, length: int) -> tuple[list[int], list[int]]:
+        """Move a table on to a checkpoint after so many tokens, and return its memory for the caller to fill."""
+        pages = table.pages[self.first_page(length) : length // PAGE_SIZE]
+        states = pages[-1:] if self.size.states else []
+        self.lend(set(pages))
+        self._lend(self.states, {page for page in states if page not in self.states.ids}, set(states))
+        self._filled.update(pages)
+        sequence = self._sequences[id(table.pages)]
+        sequence.start = sequence.computed = length
+        self._keep(sequence, POSSIBLE)
+        return self.translate(pages), [self.states.ids[page] for page in states]
 
     def forget_checkpoints(self) -> None:
         for page in list(self._checkpoints):
@@ -242,18 +260,18 @@ class TransientPages:
         """The pages that the sequence may still read. Those of the rest of its prompt are not among them yet."""
         table = sequence.table
         end = pages_for(sequence.computed) if sequence.computed < table.num_tokens - 1 else None
-        return table.pages[self._first_page(sequence.start) : end]
+        return table.pages[self.first_page(sequence.start) : end]
 
     def _claim(self, sequence: _Sequence, pages: int) -> int:
         """The most transient pages that a sequence of so many pages will hold, beside those of a prompt's chunk."""
         committed = pages_for(sequence.table.num_tokens)
-        held = pages_for(sequence.computed + 1) - self._first_page(sequence.start)
+        held = pages_for(sequence.computed + 1) - self.first_page(sequence.start)
         return max(held, min(committed, pages_per_sequence(self._reach))) + max(0, pages - committed)
 
     def _keep(self, sequence: _Sequence, chance: float, *, ends_reply: bool = False) -> None:
         if sequence.table.scope is None:
             return
-        pages = sequence.table.pages[self._first_page(sequence.start) : sequence.start // PAGE_SIZE]
+        pages = sequence.table.pages[self.first_page(sequence.start) : sequence.start // PAGE_SIZE]
         self._forget(pages[-1])
         sequence.checkpoint = Checkpoint(pages, sequence.start, sequence.checkpoint, chance, ends_reply, sequence.luck)
         self._checkpoints.add(sequence.checkpoint)
@@ -265,7 +283,7 @@ class TransientPages:
             self.pages.unpin(checkpoint.pages)
             self.states.unpin([page])
 
-    def _first_page(self, start: int) -> int:
+    def first_page(self, start: int) -> int:
         """The index of the first page that is read when the token at `start` is computed."""
         return max(0, start - self._reach) // PAGE_SIZE
 

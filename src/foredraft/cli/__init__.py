@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from foredraft.cli.command import Command
 from foredraft.cli.options import METHOD_PANELS
 from foredraft.cli.terminal import INTERRUPTED, NoticeHandler, configure_output, notify
 from foredraft.errors import ForedraftError
@@ -27,6 +28,13 @@ _FUNCTIONS = {
     "eval": "evaluate",
     "train": "train",
 }
+_OTHERS_COMMANDS = {
+    "run": "chat MODEL`, or `foredraft generate MODEL PROMPT",
+    **dict.fromkeys(("list", "ls"), "models"),
+    "download": "pull MODEL",
+    **dict.fromkeys(("remove", "delete"), "rm MODEL"),
+    **dict.fromkeys(("server", "start"), "serve"),
+}
 
 
 class _LazyCommands(Mapping[str, Any]):
@@ -35,7 +43,7 @@ class _LazyCommands(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         function_name = _FUNCTIONS[name]
         single = typer.Typer(add_completion=False)
-        single.command(name)(getattr(import_module(f"foredraft.cli.{name}"), function_name))
+        single.command(name, cls=Command)(getattr(import_module(f"foredraft.cli.{name}"), function_name))
         command = typer.main.get_command(single)
         command.params.sort(key=lambda each: getattr(each, "rich_help_panel", None) in METHOD_PANELS)
         return command
@@ -51,6 +59,11 @@ class _LazyGroup(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         settings["commands"] = _LazyCommands()
         super().__init__(**settings)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in _OTHERS_COMMANDS:
+            ctx.fail(f"there is no command {args[0]}; use `foredraft {_OTHERS_COMMANDS[args[0]]}`")
+        return super().resolve_command(ctx, args)
 
 
 app = typer.Typer(
@@ -76,7 +89,7 @@ def _root(
     """Speculative decoding: a language model answers faster, with the same text.
 
     \b
-    foredraft chat -m HuggingFaceTB/SmolLM2-1.7B-Instruct
+    foredraft chat HuggingFaceTB/SmolLM2-1.7B-Instruct
     foredraft generate --help
     """
 
@@ -96,12 +109,16 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Run one command line and return its exit status. Whatever the user can put right is reported in one line."""
+def run(arguments: Sequence[str], link: object = None) -> int:
+    """Run one command line and return its exit status. Whatever the user can put right is reported in one line.
+
+    `link` is for `serve` in a worker's process.
+    """
     logger, handler = logging.getLogger("foredraft"), NoticeHandler()
     logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     try:
-        return app(arguments or ["--help"], prog_name="foredraft", standalone_mode=False) or 0
+        return app(arguments or ["--help"], prog_name="foredraft", standalone_mode=False, obj=link) or 0
     except KeyboardInterrupt:
         return INTERRUPTED
     except typer.TyperException as error:
@@ -112,3 +129,4 @@ def run(arguments: Sequence[str]) -> int:
         return 1
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)

@@ -11,6 +11,7 @@ from foredraft.bench.settings import check_names, parse_method
 from foredraft.cli import options
 from foredraft.cli.progress import show_progress
 from foredraft.cli.terminal import exit_on_ctrl_c, notify
+from foredraft.errors import needing_extra
 from foredraft.evaluation.settings import TASKS, EvalSettings, parse_tasks
 
 _DEFAULT_METHODS = ("plain", "smc")
@@ -73,7 +74,7 @@ def evaluate(
         chat_template_kwargs=template.get("chat_template_kwargs"),
         run_code=run_code,
     )
-    with exit_on_ctrl_c():
+    with exit_on_ctrl_c(), needing_extra("eval", "eval"):
         from foredraft.cli.tables import show_scores
         from foredraft.data.journal import to_json
         from foredraft.evaluation import run

@@ -15,8 +15,8 @@ from foredraft.cli.terminal import check_decoded, exit_on_ctrl_c
 from foredraft.data.text import read_text
 from foredraft.errors import ForedraftError
 from foredraft.methods import METHODS, with_settings
-from foredraft.params import DEFAULT_GUARD, EFFORTS, SamplingParams, SMCParams, StructuredOutputsParams
-from foredraft.runtime.config import RuntimeConfig
+from foredraft.params import DEFAULT_GUARD, EFFORTS, SamplingParams, SMCParams, StructuredOutputsParams, check_float
+from foredraft.runtime.config import RuntimeConfig, Surroundings
 
 if TYPE_CHECKING:
     from foredraft.runtime.core import Runtime
@@ -57,11 +57,11 @@ def panel(title: str | None) -> Callable[..., Any]:
 METHOD_PANELS = METHODS_PANEL, _SMC_PANEL = "Methods", "Methods: SMC-SD (approximate)"
 """The help lists these last, since `auto` needs none of their options."""
 
-_everyday, _method = panel(None), panel(METHODS_PANEL)
+_everyday, _method, _default = panel(None), panel(METHODS_PANEL), panel("Defaults for requests")
 _model, _sampling, _ending = panel("Model"), panel("Sampling"), panel("Ending")
 _structure, _template, _smc = panel("Structured output"), panel("Chat template"), panel(_SMC_PANEL)
 
-MODEL_HELP = "OWNER/NAME or OWNER/NAME:Q4_K_M on the hub, a folder, or a GGUF file."
+MODEL_HELP = "OWNER/NAME[:Q4_K_M] on the hub, a name that `models` lists, a folder or a GGUF file. Or give it first."
 
 Model = Annotated[str, _everyday(MODEL_HELP, "--model", "-m")]
 Quantize = Annotated[str | None, _everyday("int8 or int4 stores the model's weights in so many bits, cached on disk.")]
@@ -108,13 +108,17 @@ def model_options(
     draft_device: DraftDevice = None,
     cuda_graphs: CudaGraphs = None,
     row_invariant: RowInvariant = None,
+    prefix_cache_gb: Annotated[
+        float, _model("The most disk space for system prompts and tool lists. 0 keeps none.")
+    ] = 8,
 ) -> "ModelLoader":
     """An option that is named after a field of `RuntimeConfig` sets that field, unless it is None."""
     given = {name: value for name, value in locals().items() if value is not None}
     d2sd, flex = {"branches": branches, "second": second_draft}, {"mode": flex_mode, "threshold": flex_threshold}
     given["method"] = with_settings(method, rows=tree_rows, width=tree_width, **d2sd, **flex)
     names = given.keys() & {field.name for field in fields(RuntimeConfig)}
-    return ModelLoader(RuntimeConfig(**{name: given[name] for name in names}))
+    prefix_bytes = int(1e9 * check_float("--prefix-cache-gb", prefix_cache_gb, 0, 1e6))
+    return ModelLoader(RuntimeConfig(**{name: given[name] for name in names}), Surroundings(prefix_bytes=prefix_bytes))
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,7 @@ class ModelLoader:
     """Loads the model once the command has made all of its cheaper checks."""
 
     config: RuntimeConfig
+    surroundings: Surroundings
 
     def load(self, *, everyday: bool = True) -> "Runtime":
         """`everyday` gives the commands' sampling defaults to a model that has none."""
@@ -130,7 +135,7 @@ class ModelLoader:
             from foredraft.runtime.core import Runtime
             from foredraft.runtime.everyday import load_with_everyday_sampling
 
-        return load_with_everyday_sampling(self.config) if everyday else Runtime(self.config)
+        return (load_with_everyday_sampling if everyday else Runtime)(self.config, self.surroundings)
 
 
 def sampling_options(
@@ -207,6 +212,27 @@ def sampling_options(
         ignore_eos=ignore_eos,
         structured_outputs=structure,
     )
+
+
+def default_options(
+    *,
+    system: Annotated[str | None, _default("A system message, for a conversation that has none.")] = None,
+    temperature: Annotated[float | None, _default("0 is greedy. Default: the model's, or 0.8.")] = None,
+    top_p: Annotated[float | None, _default("Keep this much probability.")] = None,
+    top_k: Annotated[int | None, _default("Keep this many tokens; 0 keeps all.")] = None,
+    min_p: Annotated[float | None, _default("Drop tokens below this share of the best.")] = None,
+    seed: Annotated[int | None, _default("The same seed gives the same text.")] = None,
+    presence_penalty: Annotated[float | None, _default("Penalty for a token that the reply has, -2 to 2.")] = None,
+    frequency_penalty: Annotated[float | None, _default("Penalty for each use in the reply, -2 to 2.")] = None,
+    repetition_penalty: Annotated[float | None, _default("Above 1 discourages repeats.")] = None,
+    max_tokens: Annotated[int | None, _default("The most tokens in a reply.")] = None,
+    thinking_token_budget: Annotated[int | None, _default("Close the reasoning after this many tokens.")] = None,
+    stop: Annotated[list[str] | None, _default("End before this text. Repeatable.")] = None,
+) -> dict[str, Any]:
+    """Build the fields of `ServerSettings` that hold what a request may leave out."""
+    sampling = {name: value for name, value in locals().items() if value not in (None, []) and name != "system"}
+    SamplingParams(**sampling)
+    return {"system": system and check_decoded("--system", system), "sampling": sampling}
 
 
 def template_options(

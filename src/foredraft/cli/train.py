@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from foredraft.cli import options
 from foredraft.cli.terminal import exit_on_ctrl_c, notify
 from foredraft.data.printable import printable
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, needing_extra
 from foredraft.train.settings import (
     TRAINABLE,
     WORK,
@@ -94,7 +94,7 @@ def train(
         threads=threads,
         device=device,
     )
-    with exit_on_ctrl_c():
+    with exit_on_ctrl_c(), needing_extra("train", "Training"):
         from foredraft.train import pipeline
 
     display = _Display()

@@ -13,6 +13,7 @@ from foredraft.params import SamplingParams
 from foredraft.results import FinishReason, Piece, Result, SMCResult, Stats, TokenLogprobs
 from foredraft.sampling.protocol import Logprobs
 from foredraft.sampling.sampler import Sampler
+from foredraft.text.messages import RenderedPrompt
 from foredraft.text.stream import TextStream
 
 Outbox = deque[Piece | BaseException]
@@ -51,6 +52,10 @@ class Request:
         group: object = None,
     ) -> None:
         self.tokens = list(prompt)
+        self.preamble = prompt.preamble if isinstance(prompt, RenderedPrompt) and scope is not None else 0
+        """How many of its first tokens may be kept on disk."""
+        self.saved_pages: int | None = None
+        """How many pages of those have been offered to the disk, once it has been asked for them."""
         self.params = params
         self.sampler = sampler
         self.table = PageTable()

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from foredraft.cache.checkpoints import HEADER_TOKENS
 from foredraft.cache.pages import PagePool
+from foredraft.cache.saved import SavedPrefixes
 from foredraft.cache.table import PageTable
 from foredraft.cache.transient import TransientPages
 from foredraft.engine.pacing import PrefillPacer
@@ -44,9 +45,11 @@ class Scheduler:
         lookahead: int = 0,
         transient: TransientPages | None = None,
         turn_ends: Collection[int] = (),
+        saved: SavedPrefixes | None = None,
     ) -> None:
         """`turn_ends` are the tokens that end a message. See `PagePool` for the other arguments of the cache."""
         self.pool = PagePool(pages, lookahead, transient)
+        self.saved = saved
         self.pacer = PrefillPacer(prefill_rows)
         self._turn_ends = turn_ends
         self.waiting = WaitingQueue()
@@ -95,6 +98,9 @@ class Scheduler:
             if not keeps_scratch:
                 self.pool.shrink(request.table, request.slots)
             self.pool.publish(request.table, request.tokens)
+            if self.saved and request.saved_pages is not None:
+                pages = (request.preamble - self.pool.lookahead) // PAGE_SIZE
+                request.saved_pages = self.saved.save(self.pool, request.table, request.saved_pages, pages)
         self.sweep()
 
     def sweep(self) -> None:
@@ -143,6 +149,9 @@ class Scheduler:
             return False
         if len(self.running) == self.max_batch:
             return self._make_way(request)
+        if self.saved and request.preamble and request.reuses_prefix and request.saved_pages is None:
+            request.saved_pages = 0
+            self.saved.restore(self.pool, request.tokens[: request.preamble], request.scope or b"")
         table = self.pool.open(request.tokens if request.reuses_prefix else (), request.scope)
         table.num_tokens = len(request.tokens)
         is_coming = self._next_page_is_coming(request, table)
@@ -150,7 +159,7 @@ class Scheduler:
             self.pool.close(table)
             return not is_coming and self._make_way(request)
         if self.pool.transient:
-            self.pool.transient.want_checkpoints(table, self._resume_points(request.tokens, table))
+            self.pool.transient.want_checkpoints(table, self._resume_points(request, table))
         request.start(table, min({*range(1, 2 + len(self.running))} - {each.seat for each in self.running}))
         recomputed = request.num_pending_tokens if request.generated else 0
         request.turn_steps = max(TURN_STEPS, recomputed // _RECOMPUTED_PER_STEP)
@@ -158,14 +167,15 @@ class Scheduler:
         self.waiting.remove(request)
         return True
 
-    def _resume_points(self, tokens: list[int], table: PageTable) -> list[int]:
+    def _resume_points(self, request: Request, table: PageTable) -> list[int]:
         """Where later requests are likely to part from this one.
 
         That is where it has parted from an earlier one, after the system prompt, and before the header of the reply,
         since templates drop the reasoning of old turns.
         """
-        ends = [index + 1 for index, token in enumerate(tokens) if token in self._turn_ends]
-        lengths = [*ends[:1], max([len(tokens) - HEADER_TOKENS, *ends[-1:]])]
+        ends = [index + 1 for index, token in enumerate(request.tokens) if token in self._turn_ends]
+        system = [request.preamble] if request.preamble else ends[:1]
+        lengths = [*system, max([len(request.tokens) - HEADER_TOKENS, *ends[-1:]])]
         return [len(table.digests) * PAGE_SIZE, *(length - self.pool.lookahead for length in lengths)]
 
     def _may_prefill(self, request: Request, room: int) -> bool:

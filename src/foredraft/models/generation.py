@@ -37,7 +37,7 @@ def with_generation(spec: ModelSpec, config: Json, generation: Json) -> ModelSpe
         spec,
         eos_token_ids=spec.eos_token_ids | listed("eos_token_id"),
         suppress_tokens=tuple(sorted(listed("suppress_tokens", {"suppress_tokens": _bad_words(generation)}))),
-        sampling_defaults=_sampling_defaults(generation),
+        sampling_defaults=read_sampling_defaults(generation, "generation_config.json"),
     )
 
 
@@ -49,7 +49,7 @@ def read_token_ids(fields: Json, name: str, vocab_size: int) -> frozenset[int]:
     return frozenset(token_id for token_id in ids if 0 <= token_id < vocab_size)
 
 
-def _sampling_defaults(generation: Json) -> dict[str, float]:
+def read_sampling_defaults(generation: Json, source: str) -> dict[str, float]:
     """Only an explicit `do_sample: false` means greedy. Without the field a model samples, as it does in vLLM."""
     defaults = {name: generation[name] for name in _SAMPLING_FIELDS if generation.get(name) is not None}
     if generation.get("do_sample") is False:
@@ -57,7 +57,7 @@ def _sampling_defaults(generation: Json) -> dict[str, float]:
     try:
         SamplingParams(**defaults)
     except ForedraftError as error:
-        raise ForedraftError(f"In generation_config.json, {error}") from error
+        raise ForedraftError(f"In {source}, {error}") from error
     return defaults
 
 

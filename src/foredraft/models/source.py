@@ -4,14 +4,12 @@ import copy
 import logging
 import math
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from foredraft.checkpoints import hub
 from foredraft.checkpoints.files import (
@@ -42,6 +40,8 @@ from foredraft.checkpoints.quantized.tensors import QuantizedCheckpoint
 from foredraft.checkpoints.safetensors import Checkpoint, read_start
 from foredraft.errors import ForedraftError
 from foredraft.models.families import parse_config
+from foredraft.models.generation import read_sampling_defaults
+from foredraft.models.naming import HubName, hub_name, ollama_name, resolved
 from foredraft.models.sizes import SizeRecorder, TensorTypes
 from foredraft.models.spec import ModelSpec
 from foredraft.models.weights import active_parameter_count, head_name, load_with, parameter_count, tensor_shapes
@@ -49,16 +49,7 @@ from foredraft.ops.dtype import DType
 from foredraft.ops.protocol import Backend
 from foredraft.params import Quantization
 
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(/(?P<file>.+)|:(?P<tag>[\w.-]+))?", re.ASCII)
 _NAME_KEYS = ("general.name", "general.source.url", "general.source.repo_url")
-
-
-class HubName(NamedTuple):
-    repository: str
-    file: str | None
-    """One of its GGUF files."""
-    tag: str | None
-    """The quantisation of one of its GGUF files."""
 
 
 class ModelFiles:
@@ -67,11 +58,14 @@ class ModelFiles:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise ForedraftError(f"A model must be a hub name or a folder, or a GGUF file, not {model!r}.")
-        self.name = os.fspath(model)
+        self.name = os.fspath(model := resolved(model))
+        self.ollama = ollama_name(model)
         self._repository: tuple[str, Path] | None = None
         self._hub_gguf: tuple[str, str] | None = None
-        self.folder, self.names = self._open_on_hub(on_hub) if (on_hub := hub_name(model)) else _open_local(self.name)
-        is_file = not on_hub and os.path.isfile(os.path.expanduser(self.name))
+        place = str(self.ollama.weights()) if self.ollama else self.name
+        on_hub = None if self.ollama else hub_name(model)
+        self.folder, self.names = self._open_on_hub(on_hub) if on_hub else _open_local(place)
+        is_file = not on_hub and os.path.isfile(os.path.expanduser(place))
         self.gguf = next((self.folder / file for file in (self.names if is_file else gguf_models(self.names))), None)
         self.json = {} if self.gguf or is_adapter(self.names) else read_json(self.folder / CONFIG)
         """Its config.json."""
@@ -118,11 +112,12 @@ class ModelFiles:
     def paths(self) -> list[Path]:
         """Every file that loading may read, with those of an adapter's base model. Weights are downloaded."""
         if self.gguf:
-            return [self.gguf.with_name(part) for part in gguf_parts(self.gguf.name)]
+            manifest = [self.ollama.manifest] if self.ollama else []
+            return [*map(self.gguf.with_name, gguf_parts(self.gguf.name)), *manifest]
         small = [path for pattern in hub.SMALL_FILES for path in sorted(self.folder.glob(pattern)) if path.is_file()]
         if not is_adapter(self.names):
             return [*self.weight_paths(), *small]
-        base = ModelFiles(parse_adapter_config(read_json(self.folder / ADAPTER_CONFIG)).base)
+        base = _base_files(parse_adapter_config(read_json(self.folder / ADAPTER_CONFIG)).base)
         return [*self.weight_paths(), *small, *([] if is_adapter(base.names) else base.paths())]
 
     def open_if_present(self, open_weights: Callable[[], Checkpoint]) -> Checkpoint | None:
@@ -241,7 +236,7 @@ class _Adapted:
         with prefixed(files.name):
             config = parse_adapter_config(fields)
         with prefixed(f"The base model of {files.name} (base_model_name_or_path in its {ADAPTER_CONFIG})"):
-            base = ModelFiles(config.base)
+            base = _base_files(config.base)
             if base.gguf or is_adapter(base.names):
                 raise ForedraftError(f"{base.name} is not a whole model in safetensors; name the original model.")
             self._base = _Whole(base)
@@ -275,6 +270,9 @@ class _Gguf:
         with prefixed(files.name):
             model = GgufModel(files.name, file)
         self.files, self.config, self.vocabulary = files, model.spec, model.vocabulary
+        if files.ollama:
+            own = read_sampling_defaults(files.ollama.sampling(), f"the parameters of {files.name}")
+            self.config = replace(self.config, sampling_defaults={**self.config.sampling_defaults, **own})
         self._checkpoint = model.checkpoint
         self.recorded_names = [str(file.metadata[key]) for key in _NAME_KEYS if file.metadata.get(key)]
 
@@ -291,15 +289,9 @@ def prefixed(subject: str) -> Iterator[None]:
         raise ForedraftError(f"{subject}: {error}") from error
 
 
-def hub_name(model: str | os.PathLike[str]) -> HubName | None:
-    """OWNER/NAME, OWNER/NAME:TAG or OWNER/NAME/FILE.gguf, unless that is a path here. Ollama puts hf.co/ first."""
-    if not isinstance(model, str) or os.path.exists(model):
-        return None
-    if not (found := _HUB_NAME.fullmatch(model.removeprefix("hf.co/"))):
-        return None
-    if is_gguf(model) != bool(found["file"]) or (found["file"] and os.path.exists(found["repository"])):
-        return None
-    return HubName(*found.group("repository", "file", "tag"))
+def _base_files(name: str) -> ModelFiles:
+    """An adapter's base is never a short name, since any model of that name would pass for it."""
+    return ModelFiles(name if "/" in name else Path(name))
 
 
 def _open_local(name: str) -> tuple[Path, set[str]]:

@@ -1,5 +1,6 @@
 """The weights of a decoder, and the one place that says which tensors they are made from."""
 
+import logging
 import math
 from dataclasses import dataclass
 from itertools import islice
@@ -88,6 +89,10 @@ def load_weights(
     quantized = quantize or any(viewed.storage(name).quantized for name in shapes)
     refuse_strays(spec, viewed, shapes, checkpoint.model_name)
     packed = open_packed(checkpoint.paths, shapes, quantize, backend) if quantized and not layers else None
+    if packed and not packed.complete:
+        logging.getLogger("foredraft").info(
+            "Packing the weights of %s, for this and later starts.", checkpoint.model_name
+        )
     loader = CheckpointLoader(spec, checkpoint, backend, quantize=quantize, packed=packed)
     weights = load_with(loader, head_name(spec, checkpoint), layers)
     if packed and not packed.complete:

@@ -21,6 +21,16 @@ _MAX_CACHE_TOKENS = 2**28
 
 
 @dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """What the commands allow a model, and the Python API does not."""
+
+    prefix_bytes: int = 0
+    """The most that the preambles of all models may take on disk."""
+    promised_bytes: int | None = None
+    """If other models are loaded, the host memory that they have planned for and that still looks free."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RuntimeConfig:
     """What to load and how to run it. `LLM` describes the fields. Each method checks some of them and groups them."""
 

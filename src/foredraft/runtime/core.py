@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 from foredraft.engine.driver import Driver
 from foredraft.engine.request import Outbox, Request
@@ -22,7 +22,7 @@ from foredraft.params import (
     with_effort,
 )
 from foredraft.results import Piece, Result
-from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig, Surroundings
 from foredraft.runtime.startup import load
 from foredraft.sampling.grammar import Grammar
 from foredraft.sampling.sampler import Sampler, is_greedy
@@ -46,8 +46,8 @@ OnPrefill = Callable[[int, int], None]
 class Runtime:
     """Turns prompts into requests, submits them to the engine, and hands back what it makes."""
 
-    def __init__(self, config: RuntimeConfig) -> None:
-        loaded = load(config)
+    def __init__(self, config: RuntimeConfig, surroundings: Surroundings | None = None) -> None:
+        loaded = load(config, surroundings or Surroundings())
         self.driver = Driver(loaded.engine)
         self.method = loaded.method
         self.particle_drafter = loaded.particle_drafter
@@ -58,6 +58,9 @@ class Runtime:
         self.tokenizer = loaded.tokenizer
         self.max_context = loaded.memory.max_context
         self.max_batch = loaded.memory.max_batch
+        self.card = loaded.card
+        self.planned_bytes = loaded.memory.planned_bytes
+        self.saves_prefixes = loaded.engine.scheduler.saved is not None
         self.page_bytes = loaded.memory.page_bytes
         self._eos_tokens = self.tokenizer.end_tokens(self.model_config)
         self.grammars = Grammars(self.tokenizer, self.model_config.vocab_size, self._eos_tokens)
@@ -171,7 +174,13 @@ class Runtime:
                 f"shorten it to at most {self.max_context - 1}."
             )
         tokens = [self._check_token("a prompt's token id", token) for token in tokens]
-        return chat_prompt(tokens, prompt, chat_template_kwargs or {}) if _is_conversation(prompt) else tokens
+        if not _is_conversation(prompt):
+            return tokens
+        rendered = chat_prompt(tokens, prompt, chat_template_kwargs or {})
+        if self.saves_prefixes:
+            template = chat_template, chat_template_kwargs
+            rendered.preamble = self.tokenizer.preamble_length(tokens, prompt, *template, parse_special=parse_special)
+        return rendered
 
     def _with_effort(self, template: str | None, variables: Mapping[str, Any] | None, params: Any) -> Any:
         """`make_requests` refuses any `params` of another type."""
@@ -364,7 +373,7 @@ class Runtime:
             yield piece
 
 
-def _is_conversation(value: object) -> bool:
+def _is_conversation(value: object) -> TypeGuard[Conversation]:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 

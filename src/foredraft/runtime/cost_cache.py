@@ -6,6 +6,7 @@ old, or if real passes have refuted it.
 
 import hashlib
 import json
+import logging
 import math
 import os
 import platform
@@ -42,6 +43,7 @@ class CostCache:
 
     def __init__(self) -> None:
         self._records: dict[Path, _Record] = {}
+        self._has_announced = False
 
     def curve(self, timed: TimedPass, threads: int, parent: CostCurve | None = None) -> CostCurve:
         """The cost curve of a pass on this many threads, from its file if there is a good one.
@@ -49,12 +51,15 @@ class CostCache:
         A GPU is timed at every start, since those passes also compile its kernels and capture its graphs.
         """
         folder = cache_folder("costs")
+        if timed.backend.accelerated and timed.weight_bytes >= _FEWEST_BYTES:
+            self._announce("Compiling and timing the GPU's kernels.")
         if folder is None or timed.backend.accelerated or timed.weight_bytes < _FEWEST_BYTES:
             return CostCurve(time_pass(timed), parent, attention=time_attention(timed), window=timed.window)
         key, rows = _key(timed, threads), row_counts(timed.backend)
         path = folder / f"{timed.name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
         record = _read(path, key, len(rows))
         if record is None or record.refuted:
+            self._announce("Timing the models on this machine, for this and later starts.")
             timings = time_pass(timed)
             # Noise only adds time, so taking the faster of two timings makes the curve better each time.
             earlier = record.seconds if record else [math.inf] * len(rows)
@@ -64,6 +69,11 @@ class CostCache:
         self._records[path] = record
         attention = AttentionCost(*record.attention)
         return CostCurve(dict(zip(rows, record.seconds, strict=True)), parent, self._refute, attention, timed.window)
+
+    def _announce(self, message: str) -> None:
+        if not self._has_announced:
+            self._has_announced = True
+            logging.getLogger("foredraft").info(message)
 
     def _refute(self) -> None:
         """Have the next start time all these passes again. They were probably timed together, on a busy machine."""

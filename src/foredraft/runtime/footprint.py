@@ -33,6 +33,8 @@ class Limits:
     max_batch: int | None
     max_context: int | None
     cache_tokens: int | None
+    promised_bytes: int | None = None
+    """As in `Surroundings`."""
 
     @property
     def asked_tokens(self) -> int:
@@ -139,7 +141,10 @@ class Workload:
         models = [self.target.footprint, *([self.drafter] if self.drafter else [])]
         devices = dict.fromkeys(model.backend.device for model in models)
         groups = [[model for model in models if model.backend.device == device] for device in devices]
-        return [Account(own, free_bytes(own[0].backend), self.transient_size(1)) for own in groups]
+        return [Account(own, self._free_bytes(own[0].backend), self.transient_size(1)) for own in groups]
+
+    def _free_bytes(self, backend: Backend) -> int:
+        return free_bytes(backend) - (0 if is_cuda(backend) else self.limits.promised_bytes or 0)
 
     def transient_size(
         self, sequences: int, prefill_rows: int = LEAST_PREFILL_ROWS, checkpoints: int = 0

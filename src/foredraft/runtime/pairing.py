@@ -68,8 +68,8 @@ def choose_drafter(
     if method.kinds and not method.lookup:
         wanted = " or ".join(dict.fromkeys(kind.kind for kind in method.draft_kinds()))
         raise ForedraftError(
-            f"No drafter is known for {target.source.name}; name {wanted} with draft, or use the lookup or auto "
-            "method. `foredraft train` makes drafters for dflash, d2sd and flexdraft."
+            f"No drafter is known for {target.source.name}; name {wanted} with draft (--draft), or use the lookup or "
+            "auto method. `foredraft train` makes drafters for dflash, d2sd and flexdraft."
         )
     return None
 

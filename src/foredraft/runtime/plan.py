@@ -29,6 +29,7 @@ _CHECKPOINT_SHARE = 0.5  # Further checkpoints take at most this much, within th
 _MOST_PAGES = 1 << 22  # Memory sets no limit where every layer has a window, since a page then takes none.
 _SPARE_SEQUENCES = 16  # Before the KV cache is sized, the transient layers get room for so many beyond the batch.
 _MOST_CHECKPOINTS = 1024
+_ROOMY = 32_768  # A model is loaded beside others only if it gets a context of so many tokens, or its whole one.
 _BATCHED_CONTEXT = 2048  # A GPU's default batch is so large that its cache counts on only so many tokens a request.
 
 
@@ -42,6 +43,12 @@ class MemoryPlan:
     max_batch: int
     transient: TransientSize | None
     """The size of the cache of each model's layers that read only recent tokens, if there are any."""
+    planned_bytes: dict[str, int]
+    """The most memory that it will take on each device."""
+
+
+class CrowdedError(Exception):
+    """Other models leave too little memory. Unloading one is better than a short context, no drafter or no GPU."""
 
 
 def plan_target(
@@ -93,7 +100,7 @@ def plan_memory(target: Planned, limits: Limits, drafter: Footprint | None = Non
     """Size the KV cache and the batch, or raise an error that says what is missing and what would fit."""
     workload, on_gpu = Workload(target, limits, drafter), target.backend.accelerated
     if workload.pages < (least := workload.least_pages):
-        raise shortage(workload)
+        raise shortage(workload) if limits.promised_bytes is None else CrowdedError
 
     max_batch = limits.max_batch or (LARGEST_MAX_BATCH if on_gpu else DEFAULT_MAX_BATCH)
     rows, sequences = _plan_transient(workload, max_batch)
@@ -112,7 +119,12 @@ def plan_memory(target: Planned, limits: Limits, drafter: Footprint | None = Non
 
     transient = workload.transient_size(sequences, rows, _most(min(pages, _MOST_CHECKPOINTS), has_room))
     page_bytes = sum(account.page_bytes for account in accounts)
-    return MemoryPlan(pages, page_bytes, min(workload.context, pages * PAGE_SIZE), max_batch, transient)
+    if limits.promised_bytes is not None and pages * PAGE_SIZE < min(workload.context, limits.asked_tokens or _ROOMY):
+        raise CrowdedError
+    planned = {
+        each.models[0].backend.device: int(replace(each, transient=transient).needed_bytes(pages)) for each in accounts
+    }
+    return MemoryPlan(pages, page_bytes, min(workload.context, pages * PAGE_SIZE), max_batch, transient, planned)
 
 
 def _default_pages(workload: Workload, max_batch: int, fitting: int) -> int:

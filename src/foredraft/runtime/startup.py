@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 from foredraft.drafters.grow.watch import AcceptanceWatch
 from foredraft.drafters.loading.protocol import DraftSource, LoadRequest, Needs, Target
@@ -12,11 +13,13 @@ from foredraft.methods import Method
 from foredraft.models.source import ModelSource
 from foredraft.params import check_quantize
 from foredraft.runtime.assembly import assemble
-from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.cards import model_card
+from foredraft.runtime.config import RuntimeConfig, Surroundings
 from foredraft.runtime.devices import is_cuda
 from foredraft.runtime.footprint import Footprint, Planned, reporting_memory_errors
 from foredraft.runtime.pairing import check_placement, choose_drafter, repays_on_gpu
 from foredraft.runtime.plan import MemoryPlan, plan_memory, plan_target
+from foredraft.runtime.prefix_files import saved_prefixes
 from foredraft.text.tokenizer import Tokenizer
 
 
@@ -31,11 +34,13 @@ class Loaded:
     draft_name: str | None
     weight_bytes: int
     on_gpu: bool
+    card: dict[str, Any]
 
 
-def load(config: RuntimeConfig) -> Loaded:
+def load(config: RuntimeConfig, surroundings: Surroundings) -> Loaded:
     # Check the arguments, read the target's small files, and choose its device.
     method, limits, devices = config.chosen_method(), config.limits(), config.devices()
+    limits = replace(limits, promised_bytes=surroundings.promised_bytes)
     quantize = check_quantize(config.quantize)
     planned, hardware = plan_target(ModelSource(config.model), devices, limits, quantize=quantize)
     target = Target(planned.source, repays_on_gpu(planned, hardware, method))
@@ -76,8 +81,9 @@ def load(config: RuntimeConfig) -> Loaded:
     if source and draft and draft.trained:
         speculation = replace(speculation, watch=AcceptanceWatch(source.name, target.source.name))
     turn_ends, cache = tokenizer.end_tokens(decoder.config), decoder.cache
+    saved = saved_prefixes(planned, decoder, draft, surroundings.prefix_bytes)
     scheduler = Scheduler(
-        memory.pages, memory.max_batch, cache.prefill_rows, needs.lookahead, cache.transient, turn_ends
+        memory.pages, memory.max_batch, cache.prefill_rows, needs.lookahead, cache.transient, turn_ends, saved
     )
     return Loaded(
         engine=Engine(decoder, scheduler, speculation),
@@ -88,6 +94,7 @@ def load(config: RuntimeConfig) -> Loaded:
         draft_name=source.name if source else None,
         weight_bytes=decoder.nbytes + (draft.weight_bytes if draft else 0),
         on_gpu=is_cuda(hardware.target) or is_cuda(hardware.drafter),
+        card=model_card(planned.source),
     )
 
 

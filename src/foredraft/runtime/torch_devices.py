@@ -2,14 +2,12 @@
 
 import os
 
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, needing_extra
 from foredraft.ops.protocol import Backend
 from foredraft.params import KVCacheDType
 
-try:
+with needing_extra("gpu", "A GPU"):
     import torch
-except ModuleNotFoundError:
-    raise ForedraftError("Every device but the CPU needs PyTorch; install torch, or use device='cpu'.") from None
 
 from foredraft.ops.reference.backend import ReferenceBackend
 

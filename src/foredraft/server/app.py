@@ -1,43 +1,36 @@
-"""The FastAPI application: its routes, its middleware and its error handlers."""
+"""The application that serves one loaded model."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
+from fastapi import APIRouter, FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.exceptions import HTTPException
 
 from foredraft.runtime.core import Runtime
-from foredraft.server.errors import ApiError, ErrorBody, json_response
+from foredraft.server.base import base_app
+from foredraft.server.errors import OllamaErrorBody, json_response
 from foredraft.server.exchange import Exchange
 from foredraft.server.json_body import JsonRoute
-from foredraft.server.middleware import AccessMiddleware
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
 from foredraft.server.protocols.completions import CompletionWriter
 from foredraft.server.protocols.messages import MessagesWriter
 from foredraft.server.protocols.messages_body import MessagesBody
+from foredraft.server.protocols.ollama import ollama_writer
+from foredraft.server.protocols.ollama_body import OllamaChatBody, OllamaGenerateBody
+from foredraft.server.protocols.ollama_lines import without_reply
 from foredraft.server.protocols.responses import overflow_stream, responses_writer
 from foredraft.server.protocols.responses_body import ResponsesBody
 from foredraft.server.protocols.tokens import DetokenizeBody, TokenizeBody
 from foredraft.server.service import Service
 from foredraft.server.settings import ServerSettings
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    **{f"/{path.name}": (path.name, "text/javascript") for path in Path(__file__).with_name("page").glob("*.js")},
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-}
-_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "503": {"model": ErrorBody}}
 _REPLY: dict[int | str, dict[str, Any]] = {"200": {"content": {"text/event-stream": {}}}}
+_OLLAMA_REPLY: dict[int | str, dict[str, Any]] = {
+    "200": {"content": {"application/x-ndjson": {}}},
+    **{status: {"model": OllamaErrorBody} for status in ("4XX", "503")},
+}
 
 
 def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> FastAPI:
@@ -49,25 +42,9 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
         yield
         service.close()
 
-    # FastAPI's own documentation pages would load scripts from elsewhere.
-    about = {"title": "foredraft", "version": version("foredraft"), "docs_url": None, "redoc_url": None}
-    app = FastAPI(lifespan=lifespan, responses=_ERRORS, **about)  # type: ignore[arg-type]
-    app.state.service = service
+    app = base_app(settings, service, lifespan)
+    app.state.service, app.state.runner = service, service.runner
     app.include_router(_post_routes(service))
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": service.models(), "has_more": False})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        service.check_name(name)
-        return json_response(service.models()[0] | {"id": name or service.name})
-
-    @app.get("/v1/responses", include_in_schema=False)
-    async def websocket() -> Response:
-        """Codex tries a WebSocket first, and turns to HTTP at once only if it gets this status."""
-        raise ApiError(426, "WebSockets are not served; send a POST request.")
 
     @app.get("/health")
     async def health() -> Response:
@@ -78,15 +55,6 @@ def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> 
     async def metrics() -> Response:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    for path, (name, media_type) in _PAGE.items():
-        app.get(path, include_in_schema=False)(_file(name, media_type))
-    for kind in (ApiError, HTTPException):
-        app.add_exception_handler(kind, _refusal)
-    app.add_middleware(AccessMiddleware, settings=settings, open_paths=frozenset({"/health", *_PAGE}))
-    if settings.allowed_origins:  # CORS goes outside that, because a browser's preflight request has no key.
-        app.add_middleware(
-            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
-        )
     return app
 
 
@@ -115,6 +83,20 @@ def _post_routes(service: Service) -> APIRouter:
         service.check_name(body.model)
         return json_response({"input_tokens": len(encoder.count(body.as_chat(thinks=thinks)))})
 
+    def answer_ollama(model: str, request: ChatBody | CompletionBody | None, *, is_chat: bool) -> Response:
+        if request:
+            return Exchange(service, request, partial(ollama_writer, model, is_chat=is_chat))
+        service.check_name(model)
+        return json_response(without_reply(model, "load", is_chat=is_chat))
+
+    @routes.post("/api/chat", responses=_OLLAMA_REPLY)
+    def ollama_chat(body: OllamaChatBody) -> Response:
+        return answer_ollama(body.model, body.as_request(), is_chat=True)
+
+    @routes.post("/api/generate", responses=_OLLAMA_REPLY)
+    def ollama_generate(body: OllamaGenerateBody) -> Response:
+        return answer_ollama(body.model, body.as_request(has_template=service.has_chat_template), is_chat=False)
+
     @routes.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
         service.check_name(body.model)
@@ -126,16 +108,3 @@ def _post_routes(service: Service) -> APIRouter:
         return json_response(encoder.detokenize(body.tokens))
 
     return routes
-
-
-def _file(name: str, media_type: str) -> Callable[[], Response]:
-    content = (Path(__file__).with_name("page") / name).read_bytes()
-    return lambda: Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-
-async def _refusal(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']:.200}; /openapi.json describes the routes."
-        error = ApiError(error.status_code, message, headers=error.headers)
-    assert isinstance(error, ApiError)
-    return error.response()

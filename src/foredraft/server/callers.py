@@ -6,18 +6,15 @@ import json
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from foredraft.server.middleware import offered_keys
+from foredraft.server.middleware import offered_keys, origin_of
 from foredraft.server.protocols.bodies import Body
 
 
 def caller_scope(connection: Scope, body: Body) -> bytes:
     """A hash of all that identifies the sender of a request. Requests share cached text only if theirs are equal."""
     headers = Headers(scope=connection)
-    address, _ = connection.get("client") or (None, None)
-    # Behind a proxy, the address is the proxy's own, and the last entry of this header is its client's.
-    forwarded = ",".join(headers.getlist("x-forwarded-for")).rpartition(",")[2].strip()
     keys = {*offered_keys(headers)} - {""} or {headers.get("authorization", "")}
     users = {str(user) for user in (body.user, body.safety_identifier) if user != ""}
     return hashlib.sha256(
-        json.dumps([sorted(keys), address, forwarded, sorted(users), body.cache_salt]).encode()
+        json.dumps([sorted(keys), *origin_of(connection), sorted(users), body.cache_salt]).encode()
     ).digest()

@@ -21,7 +21,7 @@ from foredraft.errors import ForedraftError
 from foredraft.methods import D2SDSettings
 from foredraft.ops.cores import usable_cores
 from foredraft.params import LARGEST_MAX_BATCH
-from foredraft.runtime.config import RuntimeConfig
+from foredraft.runtime.config import RuntimeConfig, Surroundings
 from foredraft.server.local import bind
 from foredraft.server.settings import ServerSettings, is_loopback
 
@@ -36,7 +36,7 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 class Replica:
     """A Ray Serve deployment that loads the model and serves the application."""
 
-    def __init__(self, config: RuntimeConfig, settings: ServerSettings) -> None:
+    def __init__(self, config: RuntimeConfig, surroundings: Surroundings, settings: ServerSettings) -> None:
         from ray import serve, util
 
         from foredraft.runtime.everyday import load_with_everyday_sampling
@@ -48,7 +48,7 @@ class Replica:
         logger, handler = logging.getLogger("foredraft"), BufferingHandler(sys.maxsize)
         logger.addHandler(handler)
         try:
-            runtime = load_with_everyday_sampling(config)
+            runtime = load_with_everyday_sampling(config, surroundings)
         finally:
             logger.removeHandler(handler)
         self._notices = [record.getMessage() for record in handler.buffer]
@@ -65,12 +65,13 @@ class Replica:
         """Ray replaces a replica whose engine has died or is stuck, or that listens where it should not."""
         if self._is_local:
             _check_loopback([psutil.Process()])
-        if failure := self._app.state.service.runner.trouble(_PATIENCE):
+        if failure := self._app.state.runner.trouble(_PATIENCE):
             raise RuntimeError(str(failure))
 
 
 def run(
     config: RuntimeConfig,
+    surroundings: Surroundings,
     settings: ServerSettings,
     replicas: int,
     address: str | None,
@@ -106,7 +107,7 @@ def run(
         )
         try:
             serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_LOGGING)
-            handle = serve.run(deployment.bind(config, settings), name=_APP)
+            handle = serve.run(deployment.bind(config, surroundings, settings), name=_APP)
         except RuntimeError as error:
             reason = str(error).strip().rpartition("Error: ")[2].partition("\n")[0]
             raise ForedraftError(f"the replicas did not start: {reason}") from None

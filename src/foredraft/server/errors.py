@@ -6,8 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from foredraft.errors import ForedraftError
+from foredraft.server.log import NOTES, refusal_note
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
@@ -26,6 +28,10 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
+class OllamaErrorBody(BaseModel):
+    error: str
+
+
 class ApiError(ForedraftError):
     """An error with an HTTP status. `param` names the field of the request that caused it."""
 
@@ -40,13 +46,31 @@ class ApiError(ForedraftError):
     ) -> None:
         super().__init__(message)
         self.status, self.code = status, code
-        self._headers = headers
+        self.headers = headers
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.fields: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
         self.body = {"type": "error", **self.fields}
 
     def response(self) -> Response:
-        return json_response(self.body, self.status, self._headers)
+        return _Refusal(self)
+
+    @property
+    def note(self) -> str:
+        return refusal_note(self.status, str(self), self.code)
+
+
+class _Refusal(Response):
+    """Ollama's clients read an error as one string."""
+
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(status_code=error.status)
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self._error
+        scope[NOTES].append(error.note)
+        body = {"error": str(error)} if scope["path"].startswith("/api/") else error.body
+        await json_response(body, error.status, error.headers)(scope, receive, send)
 
 
 def too_long(tokens: int, context: int, *, counted_all: bool = True) -> ApiError:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
@@ -13,14 +14,14 @@ from foredraft.results import Piece
 from foredraft.server import settings as limits
 from foredraft.server.callers import caller_scope
 from foredraft.server.errors import CONTEXT_EXCEEDED, ApiError, as_api_error, to_json
-from foredraft.server.middleware import BODY_BYTES
+from foredraft.server.log import NOTES, result_notes
+from foredraft.server.middleware import BODY_BYTES, LOAD_TIME, while_connected
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
 from foredraft.server.protocols.writer import Reply, Writer
 from foredraft.server.runner import Job
 from foredraft.server.service import Service
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
@@ -39,7 +40,7 @@ class Exchange(Response):
         """`overflow_stream` is for a protocol that reports a prompt that is too long in a stream, not by a status."""
         super().__init__()
         self._service = service
-        self._body = body
+        self._body = service.with_defaults(body)
         self._make_writer = make_writer
         self._overflow_stream = overflow_stream
         self._arrived = time.perf_counter()
@@ -47,22 +48,23 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._raw_send, self._outcome, self._body_bytes = send, "dropped", scope[BODY_BYTES]
-        tasks = [asyncio.create_task(self._answer(scope)), asyncio.create_task(_disconnection(receive))]
+        self._notes: list[str] = scope[NOTES]
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await while_connected(self._answer(scope, receive), receive)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
             self._service.metrics.count_request(self._outcome)
+            self._notes += ["the client left, or stopped reading"] * (self._outcome == "dropped")
 
-    async def _answer(self, connection: Scope) -> None:
+    async def _answer(self, connection: Scope, receive: Receive) -> None:
         service, body = self._service, self._body
         try:
             service.check_name(body.model)
             params = await service.workers.run(self._body_bytes, body.params)
             with service.admit(body, params):
                 reply = await service.prepare(body, params, caller_scope(connection, body), self._body_bytes)
+                reply.arrived = self._arrived
+                if not connection.get("client"):  # Only a worker's socket has no address.
+                    reply.load_seconds = int(Headers(scope=connection).get(LOAD_TIME, 0)) / 1e6
                 self._has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
                 service.runner.submit(job := Job([sample.request for sample in reply.samples]))
                 try:
@@ -77,13 +79,14 @@ class Exchange(Response):
                 logging.getLogger("uvicorn.error").exception("A request failed")
             self._outcome = "refused" if error.status < 500 else "failed"
             if self._stream_writer:
+                self._notes.append(error.note)
                 await self._write(self._stream_writer.failure(error), last=True)
             elif body.stream and self._overflow_stream and error.code == CONTEXT_EXCEEDED:
-                await self._start(200, _STREAM_HEADERS)
+                self._notes.append(error.note)
+                await self._start(200, [(b"content-type", Writer.media_type), *_STREAM_HEADERS])
                 await self._write(self._overflow_stream(error), last=True)
             else:
-                await self._start(error.status, error.response().raw_headers)
-                await self._write(to_json(error.body), last=True)
+                await error.response()(connection, receive, self._send)
 
     async def _reply(self, writer: Writer, reply: Reply, job: Job) -> None:
         async for _ in self._pieces(reply, job):
@@ -94,7 +97,7 @@ class Exchange(Response):
         await self._write(content, last=True)
 
     async def _stream(self, writer: Writer, reply: Reply, job: Job) -> None:
-        await self._start(200, _STREAM_HEADERS)
+        await self._start(200, [(b"content-type", writer.media_type), *_STREAM_HEADERS])
         self._stream_writer = writer
         await self._write(writer.opening())
         written = time.monotonic()
@@ -127,6 +130,7 @@ class Exchange(Response):
                     reply.results[index] = piece.result
                     metrics.count_sample(piece.result, first_token=begun[index], last_token=elapsed)
             yield pieces
+        self._notes += result_notes(list(reply.results.values()), reply.load_seconds + min(begun.values()))
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": [*headers]})
@@ -137,11 +141,6 @@ class Exchange(Response):
     async def _send(self, message: Message) -> None:
         async with asyncio.timeout(limits.STALL_SECONDS):
             await self._raw_send(message)
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _events(writer: Writer, pieces: list[tuple[int, Piece]]) -> bytes:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
-import numpy as np
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import ValidationError
@@ -66,6 +65,8 @@ class Shape(NamedTuple):
 
 def measure(text: bytes) -> Shape:
     """Count the brackets and commas of a JSON text, ignoring those in strings."""
+    import numpy as np  # A server that only passes small bodies on to its workers does without this.
+
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     bare = codes[~np.logical_xor.accumulate(codes == ord('"'))] | 0x20  # Setting this bit turns [] into {}.
     opens = bare[(bare == ord("{")) | (bare == ord("}"))] == ord("{")
@@ -85,9 +86,18 @@ def parse(content: bytes, settings: ServerSettings) -> object:
             f"The JSON may have {settings.max_values} values, of which {settings.max_containers} may be objects or "
             "lists; send fewer, or raise --max-body-bytes.",
         )
+    return _load(content)
+
+
+def peek(content: bytes, settings: ServerSettings) -> object:
+    """Parse a body for a field or two. Only a large one could cost much, and so only that is held to the limits."""
+    return parse(content, settings) if len(content) > _LARGE_BODY_BYTES else _load(content)
+
+
+def _load(content: bytes) -> object:
     try:
         return json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON in UTF-8 ({error}).") from None
 
 

@@ -48,7 +48,7 @@ class Server(uvicorn.Server):
         timeouts = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": settings.drain_seconds + 5}
         super().__init__(uvicorn.Config(app, log_level="warning", ws="none", **timeouts))  # type: ignore[arg-type]
         self._drain_seconds = settings.drain_seconds
-        self._runner = app.state.service.runner
+        self._runner = app.state.runner
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Also start a watchdog, which needs no other thread's help, and prints where each was stuck."""
@@ -71,12 +71,12 @@ class Server(uvicorn.Server):
         self._runner.close()
 
 
-def run(app: FastAPI, settings: ServerSettings, listener: socket.socket, announce: Callable[[str], None]) -> None:
+def run(app: FastAPI, settings: ServerSettings, listener: socket.socket, announce: Callable[[], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. Then accept no more connections, and let the open requests finish."""
     server = Server(app, settings)
     sys.setswitchinterval(_SWITCH_SECONDS)
     for kind in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
         signal.signal(kind, server.handle_exit)
     listener.listen()
-    announce(settings.url(listener.getsockname()[1]))
+    announce()
     server.run([listener])

@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -16,6 +17,8 @@ from foredraft.server.settings import MAX_OPEN_BODIES, ServerSettings, is_loopba
 
 BODY_BYTES = "foredraft.body_bytes"
 """The key of the body's size in the scope of a request."""
+LOAD_TIME = "x-foredraft-load-microseconds"
+"""In this header, a server of several models tells a worker how long the request has waited for it."""
 
 _SMALL_BODY_BYTES = 1 << 16
 _CLOSE = {"Connection": "close"}  # The rest of a refused body will not be read.
@@ -111,6 +114,28 @@ def offered_keys(headers: Headers) -> tuple[str, str]:
     """A request's bearer token and its `X-Api-Key`, each of which may be empty."""
     scheme, _, given = headers.get("authorization", "").partition(" ")
     return given.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+
+
+def origin_of(connection: Scope) -> tuple[str | None, str]:
+    """The sender's address. Behind a proxy that is the proxy's own, and the second is that of its client."""
+    address, _ = connection.get("client") or (None, None)
+    return address, ",".join(Headers(scope=connection).getlist("x-forwarded-for")).rpartition(",")[2].strip()
+
+
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Run `work` for a request whose body has been read, and cancel it if the client disconnects."""
+
+    async def disconnection() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(work), asyncio.create_task(disconnection())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _host_name(url: str) -> str:

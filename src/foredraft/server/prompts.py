@@ -14,7 +14,7 @@ from foredraft.server.protocols.tokens import TokenizeBody
 from foredraft.server.settings import MAX_PROMPT_LOGPROBS, ServerSettings
 from foredraft.server.truncation import newest_turns
 from foredraft.text.infill import encode_infill
-from foredraft.text.messages import ContinuedPrompt, chat_prompt
+from foredraft.text.messages import ContinuedPrompt, RenderedPrompt, chat_prompt
 from foredraft.text.reply_formats import ReplyLayout, Thinking
 from foredraft.text.tokenizer import TooLongError
 
@@ -38,6 +38,7 @@ class Encoder:
     def __init__(self, runtime: Runtime, settings: ServerSettings) -> None:
         self._runtime, self._tokenizer, self._settings = runtime, runtime.tokenizer, settings
         self._chat_format = runtime.tokenizer.chat_format(settings.chat_template, settings.tool_format)
+        self._options: Json = {"parse_special": settings.parse_special, "tool_format": settings.tool_format}
         self._most_counted = _COUNTED_CONTEXTS * runtime.max_context
 
     def encode(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Prompts:
@@ -91,6 +92,9 @@ class Encoder:
             body = self._truncated(body, params.max_tokens)
         prompt = self._conversation(body, self._most_counted)
         self._checked(prompt)
+        if self._runtime.saves_prefixes:
+            (messages, variables), template = self._inputs(body), self._settings.chat_template
+            prompt.preamble = self._tokenizer.preamble_length(prompt, messages, template, variables, **self._options)
         effort = (self._settings.chat_template_kwargs | body.template_variables()).get("reasoning_effort")
         params = with_effort(params, effort, self._chat_format.efforts)
         if isinstance(prompt, ContinuedPrompt):
@@ -113,17 +117,13 @@ class Encoder:
 
         return body.model_copy(update={"messages": newest_turns(body.messages, fits, stride=context // 2)})
 
-    def _conversation(self, body: ChatBody, limit: int) -> list[int]:
-        (messages, variables), settings = conversation(body, self._chat_format), self._settings
-        variables = settings.chat_template_kwargs | variables
-        tokens = self._tokenizer.encode_chat(
-            messages,
-            settings.chat_template,
-            variables,
-            limit,
-            parse_special=settings.parse_special,
-            tool_format=settings.tool_format,
-        )
+    def _inputs(self, body: ChatBody) -> tuple[list[Json], Json]:
+        messages, variables = conversation(body, self._chat_format)
+        return messages, self._settings.chat_template_kwargs | variables
+
+    def _conversation(self, body: ChatBody, limit: int) -> RenderedPrompt:
+        messages, variables = self._inputs(body)
+        tokens = self._tokenizer.encode_chat(messages, self._settings.chat_template, variables, limit, **self._options)
         is_default = not variables.keys() & {"enable_thinking", "add_generation_prompt", "continue_final_message"}
         if body.messages[-1].role == "tool" and is_default and self._thinking(tokens) == "may":
             tokens += self._tokenizer.encode_fragment(self._chat_format.after_tool_result())

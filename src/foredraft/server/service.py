@@ -1,16 +1,17 @@
 """Admits HTTP requests, and turns their bodies into requests for the engine."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from typing import TypeVar
 
 from foredraft.params import SamplingParams
+from foredraft.runtime.cards import with_capabilities
 from foredraft.runtime.core import Runtime
 from foredraft.server.errors import ApiError
 from foredraft.server.json_body import Workers
+from foredraft.server.listing import Listed
 from foredraft.server.metrics import Metrics
 from foredraft.server.prompts import Encoder, Prompts
 from foredraft.server.protocols.bodies import ChatBody, CompletionBody
@@ -19,9 +20,11 @@ from foredraft.server.protocols.writer import Reply, Sample
 from foredraft.server.runner import Runner
 from foredraft.server.settings import ANY_NAME, TOOLS_PER_ALLOWANCE, ServerSettings
 
+_Body = TypeVar("_Body", bound=ChatBody | CompletionBody)
+
 
 class Service:
-    """The state that the routes share: one model, its queue and its metrics."""
+    """The state that the routes share: one model, its queue and its metrics. It implements `Listing`."""
 
     def __init__(self, runtime: Runtime, settings: ServerSettings, replica: str) -> None:
         runtime.grammars.warm_up()
@@ -31,33 +34,44 @@ class Service:
         self.metrics = Metrics(runtime.engine, lambda: not self.runner.trouble(), self.name, replica)
         self.encoder = Encoder(runtime, settings)
         self.workers = Workers()
+        self.has_chat_template = bool(settings.chat_template) or runtime.tokenizer.has_chat_template
+        smc = runtime.particle_drafter is not None
+        self.facts = {"max_model_len": runtime.max_context, "method": runtime.method.name, "smc": smc}
+        if settings.system:
+            others = [each for each in runtime.tokenizer.opening if each["role"] != "system"]
+            runtime.tokenizer.opening = [{"role": "system", "content": settings.system}, *others]
         self._runtime = runtime
         self._capacity = runtime.max_batch + settings.max_queue
         self._admitted = 0
-        self._started = int(time.time())
+        self._card: Json = {}
         self._compilers = ThreadPoolExecutor(2)  # No request waits here unless its grammar is new.
 
     def close(self) -> None:
         """Stop the engine. Open requests fail, and so do later ones."""
         self.runner.close()
 
-    def models(self) -> list[Json]:
-        facts = {
-            "object": "model",
-            "created": self._started,
-            "type": "model",  # This and the next are Anthropic's names.
-            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
-            "owned_by": "foredraft",
-            "max_model_len": self._runtime.max_context,
-            "method": self._runtime.method.name,
-            "smc": self._runtime.particle_drafter is not None,
-        }
-        return [{"id": name, "display_name": name} | facts for name in self.settings.names if name != ANY_NAME]
+    async def models(self) -> list[Listed]:
+        names, planned = (name for name in self.settings.names if name != ANY_NAME), self._runtime.planned_bytes
+        self._card = self._card or await asyncio.to_thread(with_capabilities, self._runtime.card)
+        return [Listed(name, self._card, self.facts, planned) for name in names]
+
+    async def find(self, asked: str) -> str:
+        self.check_name(asked)
+        return self.name
 
     def check_name(self, name: str) -> None:
-        if name and name not in self.settings.names and ANY_NAME not in self.settings.names:
-            message = f"There is no model {name!r:.200}; ask for {self.name!r}, or add it with --served-model-name."
+        """Ollama's clients may add its default tag."""
+        if name and {name, name.removesuffix(":latest"), ANY_NAME}.isdisjoint(self.settings.names):
+            message = (
+                f"There is no model {name!r:.200}; ask for {self.name!r}. To serve several, start the server with all "
+                "of them, or with none for every model on disk."
+            )
             raise ApiError(404, message, param="model", code="model_not_found")
+
+    def with_defaults(self, body: _Body) -> _Body:
+        given = body.model_fields_set | ({"max_tokens"} if body.n_predict is not None else set())
+        defaults = {name: value for name, value in self.settings.sampling.items() if name not in given}
+        return body.model_copy(update=defaults) if defaults else body  # type: ignore[return-value]
 
     @contextmanager
     def admit(self, body: ChatBody | CompletionBody, params: SamplingParams) -> Iterator[None]:

@@ -1,8 +1,12 @@
 """The server's settings: the model's names, access control and the limits on requests."""
 
 import ipaddress
+import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from foredraft.errors import ForedraftError
 from foredraft.params import MAX_PARTICLES, MAX_SAMPLES, check_float, check_int
@@ -22,17 +26,23 @@ STUCK_SECONDS = 60.0
 STALL_SECONDS = 60.0
 """How long a client may take to send its body, or to make room for the next part of its reply."""
 
+_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION = re.compile(rf"(\d+(?:\.\d*)?)({'|'.join(_UNITS)})")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     names: Sequence[str]
-    """The names by which requests may ask for the model. Replies carry the first."""
+    """The names by which requests may ask for the model. Replies carry the first. A server of several has none."""
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: Sequence[str] = ()
     chat_template: str | None = None
     chat_template_kwargs: dict[str, object] = field(default_factory=dict)
+    system: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Fields of `SamplingParams`, for a request that leaves them out."""
     tool_format: str | None = None
     """A key of `TOOL_FORMATS`, or None to infer the format from the chat template."""
     parse_special: bool = False
@@ -46,6 +56,9 @@ class ServerSettings:
     """The most samples in one request, which has `n` for each of its prompts."""
     max_particles: int = 16
     drain_seconds: int = 120
+    max_models: int = 3
+    keep_alive: float = 300.0
+    """For how many seconds one of several models stays loaded after its last request."""
 
     def __post_init__(self) -> None:
         check_int("--port", self.port, 0, 65535)
@@ -55,6 +68,7 @@ class ServerSettings:
         check_int("--max-samples", self.max_samples, 1, MAX_SAMPLES)
         check_int("--max-particles", self.max_particles, 1, MAX_PARTICLES)
         check_int("--drain-seconds", self.drain_seconds, 0)
+        check_int("--max-models", self.max_models, 1)
         if not self.host.strip():
             raise ForedraftError("--host is empty; give an address, such as 0.0.0.0 for all of this machine's")
         if not all(self.names):
@@ -78,6 +92,20 @@ class ServerSettings:
 
     def url(self, port: int) -> str:
         return f"http://[{self.host}]:{port}" if ":" in self.host else f"http://{self.host}:{port}"
+
+
+def parse_keep_alive(value: object) -> float | None:
+    """Seconds from a number of them, or from a duration such as "1h30m". As in Ollama, a negative one never ends."""
+    if value is None:
+        return None
+    text, seconds = str(value).strip()[:100], math.nan
+    with suppress(ValueError):
+        seconds = float(text)
+    if re.fullmatch(f"[-+]?({_DURATION.pattern})+", text):
+        seconds = sum(float(count) * _UNITS[unit] for count, unit in _DURATION.findall(text)) * (-1) ** (text[0] == "-")
+    if math.isnan(seconds):
+        raise ForedraftError('keep_alive is no duration; give seconds, a time such as "10m", or -1 for ever.')
+    return math.inf if seconds < 0 else seconds
 
 
 def is_loopback(host: str) -> bool:

@@ -14,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, needing_extra
 from foredraft.text.messages import Message, plain_data
 
 MAX_TEMPLATE_CHARACTERS = 1 << 20
@@ -101,7 +101,8 @@ def _too_much() -> TemplateError:
 
 def _describe_function(function: Any) -> dict[str, Any]:
     """Derive a tool's JSON schema from a Python function's type hints and docstring."""
-    from transformers.utils.chat_template_utils import get_json_schema
+    with needing_extra("transformers", "A tool that is a Python function"):
+        from transformers.utils.chat_template_utils import get_json_schema
 
     return get_json_schema(function)
 

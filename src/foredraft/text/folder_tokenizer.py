@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders
 
 from foredraft.checkpoints.files import CONFIG, read_json
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, needing_extra
 from foredraft.text.chat_template import check_size
 from foredraft.text.definition import PRE_TOKENIZERS, TokenizerDefinition, use_byte_level, use_sentencepiece
 
@@ -56,6 +56,10 @@ def read_tokenizer(folder: Path, name: str) -> TokenizerDefinition:
 
     special_tokens = _add_tokens(backend, folder, _DEFAULT_TOKENS.get(tokenizer_class, {}) | settings)
     return TokenizerDefinition(backend, special_tokens, _read_chat_templates(folder, settings))
+
+
+def folder_chat_templates(folder: Path) -> dict[str, str]:
+    return _read_chat_templates(folder, _read_settings(folder))
 
 
 def have_same_tokenizer(first: Path, second: Path) -> bool:
@@ -144,7 +148,8 @@ def _read_chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, st
 
 def _convert_with_transformers(folder: Path, settings: dict[str, Any]) -> TokenizerDefinition:
     """Convert a SentencePiece model, or vocab.json with merges.txt."""
-    from transformers import AutoTokenizer, PreTrainedConfig
+    with needing_extra("transformers", f"{folder} has no {_DEFINITION}, and converting its older files"):
+        from transformers import AutoTokenizer, PreTrainedConfig
 
     # Left to load the model's own config class, transformers imports 60 MB of modelling code that is never used.
     fields = _read_optional(folder / CONFIG)

@@ -20,15 +20,22 @@ MARK = str(10**13 + secrets.randbelow(10**13))
 _VARIABLES_WITH_CONTENT = ("tools", "documents")
 
 
-class ChatPrompt(list[int]):
-    """The tokens of a rendered conversation. A drafter with another tokenizer renders `messages` in its own way."""
+class RenderedPrompt(list[int]):
+    """The tokens of a conversation."""
+
+    preamble = 0
+    """How many of them hold only the system messages and the tools, if that is known."""
+
+
+class ChatPrompt(RenderedPrompt):
+    """A drafter with another tokenizer renders `messages` in its own way."""
 
     def __init__(self, tokens: Sequence[int], messages: list[Message]) -> None:
         super().__init__(tokens)
         self.messages = messages
 
 
-class ContinuedPrompt(list[int]):
+class ContinuedPrompt(RenderedPrompt):
     """The tokens of a conversation that ends inside its last message."""
 
     def __init__(self, tokens: Sequence[int], written: str | None) -> None:
@@ -37,13 +44,13 @@ class ContinuedPrompt(list[int]):
         """That message's content so far, or None if another of its fields is continued."""
 
 
-def chat_prompt(tokens: list[int], messages: object, variables: Mapping[str, Any]) -> list[int]:
+def chat_prompt(tokens: list[int], messages: object, variables: Mapping[str, Any]) -> RenderedPrompt:
     """Attach the conversation to its tokens, unless it is only part of what they say."""
     if continued := variables.get("continue_final_message"):
         written = check_messages(messages)[-1]["content"]
         return ContinuedPrompt(tokens, written if continued in (True, "content") else None)
     if any(variables.get(name) for name in _VARIABLES_WITH_CONTENT):
-        return tokens
+        return RenderedPrompt(tokens)
     return ChatPrompt(tokens, check_messages(messages))
 
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +16,9 @@ from foredraft.text.chat_format import ChatFormat
 from foredraft.text.chat_template import check_size, described_tools, select_template
 from foredraft.text.control_tokens import ControlTokens
 from foredraft.text.definition import TokenizerDefinition
-from foredraft.text.folder_tokenizer import have_same_tokenizer, read_tokenizer
+from foredraft.text.folder_tokenizer import folder_chat_templates, have_same_tokenizer, read_tokenizer
 from foredraft.text.history import normalized, render_history
-from foredraft.text.messages import check_messages, plain_data
+from foredraft.text.messages import Message, check_messages, plain_data
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.gguf.vocabulary import GgufVocabulary
@@ -37,6 +39,10 @@ _RESERVED_KWARGS = frozenset({"conversation", "messages", "chat_template", "toke
 _SLICE_CHARACTERS = 1 << 15
 _TOKENS_ADDED_BY_CUT = 64  # Cutting a text between two slices adds fewer tokens than this.
 
+_SHORTEST_PREAMBLE = 256  # Fewer tokens are read in a moment.
+_NOT_IN_PREAMBLE = ("documents", "continue_final_message", "add_generation_prompt")
+_UNLIKE_ANY_QUESTION = {"role": "user", "content": "\U0010fffd"}
+
 _chat_format = lru_cache(maxsize=16)(ChatFormat)  # Each remembers what its probes have shown.
 
 
@@ -49,11 +55,13 @@ class OtherVocabularyError(ForedraftError):
 
 
 class Tokenizer:
-    """Turns text into token ids and tokens into bytes. Nothing changes after loading, so threads can share one."""
+    """Turns text into token ids and tokens into bytes. Using one changes nothing, so threads can share it."""
 
     def __init__(self, vocabulary: "Path | GgufVocabulary", name: str) -> None:
         """Load from a model's folder, or from the metadata of its GGUF file. `name` appears in error messages."""
         self.name = name
+        self.opening: Sequence[Message] = ()
+        """What every conversation begins with. One that has a system message keeps its own."""
         self._source = vocabulary
         try:
             definition = _load(vocabulary, name)
@@ -107,7 +115,7 @@ class Tokenizer:
         Unless `parse_special` is set, only the template can write control tokens. `tool_format` overrules the format
         of calls that the template shows.
         """
-        conversation = check_messages(messages)
+        conversation = self._opened(check_messages(messages))
         variables = _check_template_kwargs(template_kwargs)
         if template is not None:
             check_size(len(check_text("chat_template", template)), "chat_template")
@@ -138,6 +146,26 @@ class Tokenizer:
                 raise _too_long(limit)
             tokens += self.encode_fragment(fragment, limit)
         return tokens
+
+    def preamble_length(
+        self,
+        prompt: Sequence[int],
+        messages: Sequence[Mapping[str, Any]],
+        template: str | None,
+        template_kwargs: Mapping[str, Any] | None,
+        **options: Any,
+    ) -> int:
+        """How many of a prompt's first tokens would be the same in any chat with its system messages and tools."""
+        system = list(takewhile(lambda each: each["role"] in ("system", "developer"), messages))
+        variables = {key: value for key, value in (template_kwargs or {}).items() if key not in _NOT_IN_PREAMBLE}
+        if len(prompt) < _SHORTEST_PREAMBLE or not (system or self.opening or variables.get("tools")):
+            return 0
+        try:
+            other = self.encode_chat([*system, _UNLIKE_ANY_QUESTION], template, variables, len(prompt), **options)
+        except ForedraftError:  # A template may refuse that question and still take the real one.
+            return 0
+        length = sum(takewhile(bool, map(operator.eq, prompt, other)))
+        return length if length >= _SHORTEST_PREAMBLE else 0
 
     def encode_fragment(self, text: str, limit: int | None = None) -> list[int]:
         """Encode text from the middle of a prompt, before which SentencePiece must not put a space."""
@@ -173,11 +201,9 @@ class Tokenizer:
         return bool(self.chat_templates)
 
     def chat_format(self, template: str | None = None, tool_format: str | None = None) -> ChatFormat:
-        """Inspect `template`, or else the model's own. If it has a separate one for tools, that shows the most."""
+        """Inspect `template`, or else the model's own."""
         own = self.chat_templates
-        if template is None:
-            template = own.get("tool_use") or own.get("default") or next(iter(own.values()), "")
-        return self._format_of(own.get(template, template), tool_format)
+        return self._format_of(main_template(own) if template is None else own.get(template, template), tool_format)
 
     def control_tokens(self, chat_format: ChatFormat) -> ControlTokens:
         return ControlTokens(*self._added_names, chat_format)
@@ -284,6 +310,11 @@ class Tokenizer:
         tokens = self._ids("\n", None)
         return [] if b"".join(map(self.token_bytes, tokens)) == b"\n" else tokens
 
+    def _opened(self, conversation: list[Message]) -> list[Message]:
+        own = list(takewhile(lambda each: each["role"] in ("system", "developer"), conversation))
+        opening = [each for each in self.opening if not own or each["role"] != "system"]
+        return [*own, *opening, *conversation[len(own) :]]
+
     def _format_of(self, source: str, tool_format: str | None) -> ChatFormat:
         return _chat_format(
             source, tool_format, *(self._special_tokens.get(f"{end}_token", "") for end in ("bos", "eos"))
@@ -304,6 +335,16 @@ class Tokenizer:
             if count > limit:
                 raise _too_long(limit)
         return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def read_chat_templates(vocabulary: "Path | GgufVocabulary") -> dict[str, str]:
+    """A model's chat templates by name, without loading its tokenizer."""
+    return folder_chat_templates(vocabulary) if isinstance(vocabulary, Path) else vocabulary.chat_templates
+
+
+def main_template(templates: Mapping[str, str]) -> str:
+    """If a model has a separate template for tools, that one shows the most."""
+    return templates.get("tool_use") or templates.get("default") or next(iter(templates.values()), "")
 
 
 def _too_long(limit: int) -> TooLongError:

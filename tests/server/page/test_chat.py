@@ -147,3 +147,12 @@ def test_a_reply_whose_server_dies_is_kept_and_marked(long_model, page):
         expect(page.locator(".figures")).to_have_text("Cut off")
         expect(page.get_by_role("alert")).to_contain_text("was lost")
         expect(page.locator(".content")).to_contain_text("zzz")
+
+
+def test_one_of_several_models_can_be_chosen(target, stranger, page):
+    with command(None, target, stranger, "--threads", 1) as several:
+        page.goto(several.url)
+        page.get_by_label("Model", exact=True).select_option(str(stranger))
+        ask(page, "Hello")
+        expect(page.locator(".figures")).to_contain_text("tokens/s")
+        assert [each["name"] for each in several.http.get("/api/ps").json()["models"]] == [str(stranger)]

@@ -59,6 +59,9 @@ class Session:
             if command[2] and command[1] in COMMANDS:
                 raise ForedraftError(f"{command[1]} takes nothing after it; put your message on a line of its own")
             getattr(self, f"_{command[1][1:]}")(command[2] or "")
+        elif command and not command[2] and not typed:
+            notify(f"note: there is no command {command[1]}, so it is sent as a message; /help lists the commands")
+            self._answer("\n\n".join([*self._attached, entry]))
         elif command and typed and "\n" not in entry:
             notify(f"[there is no command {command[1]}; /help lists them, and /{command[1]} sends it as a message]")
         else:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
+from foredraft.cache.kv import KVCache
 from foredraft.cache.transient import TransientSize
 from foredraft.drafters.base import Drafter
 from foredraft.drafters.loading.settings import DraftSettings
@@ -31,7 +33,9 @@ class Target:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.source.vocabulary, self.source.name)
+        tokenizer, ollama = Tokenizer(self.source.vocabulary, self.source.name), self.source.files.ollama
+        tokenizer.opening = ollama.opening() if ollama else ()
+        return tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +86,10 @@ class LoadedDrafter:
     """The arguments for the constructor of a class that replaces `drafter`; see `Drafter.draft_kind`."""
     language_model: DraftModelRunner | None = None
     """Set if the model gives next-token distributions over the target's vocabulary, which SMC-SD samples from."""
+    paged: Sequence[KVCache] = ()
+    """Its caches that are made from the target's hidden states, under the target's page ids."""
+    sources: Sequence[Path] = ()
+    """The files on which those depend."""
     trained: bool = False
     """Whether it was trained for one target. If so, the engine warns when it is almost never right."""
 

@@ -99,11 +99,11 @@ class CpuBackend:
     def state_bytes(self, spec: CacheSpec) -> int:
         return 4 * sum(heads * key_dim * _padded(value_dim) for heads, key_dim, value_dim in state_shapes(spec))
 
-    def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> "_KVStore":
+    def kv_store(self, spec: CacheSpec, pages: int, transient_pages: int | None = None, states: int = 1) -> "CpuStore":
         shapes = [_layer_shape(layer, self.kv_cache_dtype) for layer in spec]
-        return _KVStore(_native.KVStore(shapes, pages, transient_pages or pages, states), self._current)
+        return CpuStore(_native.KVStore(shapes, pages, transient_pages or pages, states), self._current)
 
-    def compile(self, forward: Forward, store: "_KVStore") -> Runner:
+    def compile(self, forward: Forward, store: "CpuStore") -> Runner:
         program = _native.Program(store.pages)
         shapes = [program.keep(value) for value in forward(Recorder(program))]
 
@@ -138,7 +138,7 @@ class _Current(threading.local):
         self.device = device
 
 
-class _KVStore:
+class CpuStore:
     def __init__(self, pages: _native.KVStore, current: _Current) -> None:
         self.pages = pages
         self._current = current

@@ -130,7 +130,7 @@ async function copy(text, shown) {
 
 async function request(path, body) {
   try {
-    const response = await call(path, $("key").value.trim(), body, running?.signal);
+    const response = await call(path, $("key").value.trim(), body && { model: $("model").textContent, ...body }, running?.signal);
     $("unlock").hidden = true;
     return response;
   } catch (error) {
@@ -139,11 +139,18 @@ async function request(path, body) {
   }
 }
 
+/** A server with several models lets the user choose. A model that is not loaded does not say its method. */
 async function findModel() {
-  const [model] = (await (await request("v1/models")).json()).data;
+  const { data } = await (await request("v1/models")).json();
+  if (!data.length) throw new Error("There is no model on disk; get one with foredraft pull.");
+  const model = data.find((each) => each.id === $("models").value) ?? data.find((each) => each.method) ?? data[0];
+  const choices = data.length > 1 ? data : [];
+  $("models").replaceChildren(...choices.map(({ id }) => new Option(id, id, false, id === model.id)));
+  $("models").hidden = !choices.length;
+  $("model").hidden = !$("models").hidden;
   $("model").textContent = model.id;
   methods.clear();
-  methods.set(model.method, {});
+  methods.set(model.method ?? "auto", {});
   if (model.smc) methods.set("smc", { smc: true });
   methods.set("plain", { speculate: false });
   showMethods();
@@ -270,6 +277,7 @@ function retry() {
 
 const connect = () => findModel().catch((error) => notify(error.message));
 
+$("models").addEventListener("change", connect);
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   send(event.submitter === $("race"));

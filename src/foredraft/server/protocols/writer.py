@@ -36,6 +36,10 @@ class Reply:
     prompt_tokens: int
     layout: ReplyLayout | None = None
     """The parts that a chat reply may have."""
+    arrived: float = 0.0
+    """When the request did, by `time.perf_counter`."""
+    load_seconds: float = 0.0
+    """How long it had waited before that, for its model to load."""
     output_tokens: int = 0
     results: dict[int, Result] = field(default_factory=dict)
     """The results so far, by their places in `samples`."""
@@ -47,6 +51,8 @@ class Reply:
 
 class Writer(ABC):
     """A stream is `opening`, `events` for every piece in order, and `closing`. Otherwise only `whole` is called."""
+
+    media_type = b"text/event-stream; charset=utf-8"
 
     def opening(self) -> bytes:
         return b""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from foredraft.errors import ForedraftError
+from foredraft.errors import needing_extra
 from foredraft.ops.cores import usable_cores
 
 _PATIENCE = timedelta(hours=6)  # A process waits this long at a barrier for the others.
@@ -36,11 +36,9 @@ class Processes:
     """
 
     def __init__(self, device: str, threads: int | None, display: Display) -> None:
-        try:
+        with needing_extra("train", "Training"):
             from accelerate import Accelerator, InitProcessGroupKwargs
             from accelerate.state import AcceleratorState
-        except ImportError:
-            raise ForedraftError("Training needs Accelerate; run `pip install 'foredraft[train]'`.") from None
         # Accelerate would keep the device of the process's first run. A process group that exists is used again.
         AcceleratorState._reset_state(reset_partial_state=True)
         cpu = device == "cpu" or not torch.cuda.is_available()

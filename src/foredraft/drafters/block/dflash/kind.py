@@ -82,6 +82,8 @@ class DFlashKind(BlockSource):
                 prepare=lambda pages: first.with_cache(pages).forward,
             ),
             runners=[drafter.runner],
+            paged=[model.cache for model in models],
+            sources=[path for each in self.checkpoints(request.settings) for path in each.files.paths()],
             trained=True,
         )
 

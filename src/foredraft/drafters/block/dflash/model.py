@@ -78,7 +78,7 @@ class BlockModel:
         self.previous_token_head = previous_token_head
         self.nbytes = weights.nbytes + head.nbytes + (previous_token_head.nbytes if previous_token_head else 0)
         self._parts = config, weights, head, vocabulary, backend
-        cache = KVCache(without_windows(config.decoder.cache), pages, backend)
+        self.cache = cache = KVCache(without_windows(config.decoder.cache), pages, backend)
         self._context = cache.compile(context)
         self._stages = [(layers.start, cache.compile(partial(stage, layers))) for layers in _stages(config)]
 

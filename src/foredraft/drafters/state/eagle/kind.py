@@ -57,6 +57,8 @@ class EagleKind(EagleSource):
             weight_bytes=parts.weights.nbytes + sum(each.nbytes for each in own_tables),
             timed_pass=_timed_pass(parts, backend),
             runners=[model],
+            paged=[model.cache],
+            sources=checkpoint.paths,
             trained=True,
         )
 

@@ -38,7 +38,7 @@ class EagleModel(StateModel):
         spec = parts.config.decoder
         super().__init__(backend, spec.vocab_size, spec.hidden_size)
         self._vocabulary = None if parts.draft_vocab is None else backend.arrays.upload(parts.draft_vocab)
-        cache = KVCache(spec.cache, pages, backend)
+        self.cache = cache = KVCache(spec.cache, pages, backend)
         self._extend_context = cache.compile(lambda ops: _extend_context(ops, parts))
         self._forward = cache.compile(lambda ops: _forward(ops, parts))
 

@@ -85,5 +85,7 @@ class MtpKind:
                 vocab_size=spec.vocab_size,
             ),
             runners=[model],
+            paged=[model.cache],
+            sources=self._model.files.paths(),
             trained=True,
         )

@@ -72,7 +72,7 @@ class MtpModel(StateModel):
 
         super().__init__(backend, spec.vocab_size, spec.hidden_size)
         self.shortlist = Shortlist(backend.arrays, spec.vocab_size)
-        cache = KVCache(spec.cache, pages, backend)
+        self.cache = cache = KVCache(spec.cache, pages, backend)
         self._extend_context, self._forward = cache.compile(extend_context), cache.compile(forward)
 
     def absorb(self, rows: RowArrays) -> Array:
