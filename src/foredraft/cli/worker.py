@@ -53,7 +53,7 @@ class Link:
             return self._send(error=str(error))
         with runtime, tempfile.TemporaryDirectory(prefix="foredraft-") as folder, socket.socket(socket.AF_UNIX) as own:
             own.bind(path := os.path.join(folder, "socket"))
-            app = make_app(runtime, settings)
+            app = make_app(runtime, settings, is_awaited=True)
 
             def announce() -> None:
                 threading.Thread(target=_end_with_input, daemon=True).start()

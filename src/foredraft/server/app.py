@@ -33,8 +33,13 @@ _OLLAMA_REPLY: dict[int | str, dict[str, Any]] = {
 }
 
 
-def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0") -> FastAPI:
-    """Build the application around a loaded model. `replica` labels its metrics and its health report."""
+def make_app(runtime: Runtime, settings: ServerSettings, replica: str = "0", *, is_awaited: bool = False) -> FastAPI:
+    """Build the application around a loaded model. `replica` labels its metrics and its health report.
+
+    `is_awaited` says that a request is waiting already. What only grammars need is then left to the first of those.
+    """
+    if not is_awaited:
+        runtime.grammars.warm_up()
     service = Service(runtime, settings, replica)
 
     @asynccontextmanager

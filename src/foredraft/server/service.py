@@ -27,7 +27,6 @@ class Service:
     """The state that the routes share: one model, its queue and its metrics. It implements `Listing`."""
 
     def __init__(self, runtime: Runtime, settings: ServerSettings, replica: str) -> None:
-        runtime.grammars.warm_up()
         self.settings = settings
         self.name = settings.names[0]
         self.runner = Runner(runtime.driver)
