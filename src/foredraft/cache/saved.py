@@ -4,7 +4,7 @@ It is saved in chunks of pages, each named by the hash of its last page, which c
 it. So preambles that start alike share their first chunks. A model with transient layers saves its checkpoints too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -60,8 +60,7 @@ class SavedPrefixes:
                     self._write(_checkpoint_name(digest), self._checkpoint_parts(*checkpoint))
             first = end
             if first == pages:
-                digests = table.digests[:pages]
-                self._files.touch([name for each in digests for name in (each, _checkpoint_name(each))])
+                self._files.touch(list(_names(table.digests[:pages], with_checkpoints=bool(pool.transient))))
         return first
 
     def _fill(self, pool: PagePool, table: PageTable, digests: Sequence[bytes], ends: Sequence[int]) -> None:
@@ -112,6 +111,15 @@ class SavedPrefixes:
 def _filled_pages(table: PageTable) -> int:
     """A table may have found pages whose transient layers it has yet to compute again."""
     return min(len(table.digests), table.num_computed_tokens // PAGE_SIZE)
+
+
+def _names(digests: Sequence[bytes], *, with_checkpoints: bool) -> Iterator[bytes]:
+    """Those of the files that a preamble may have, in order."""
+    for end, digest in enumerate(digests, 1):
+        if end % CHUNK_PAGES == 0 or end == len(digests):
+            yield digest
+        if with_checkpoints:
+            yield _checkpoint_name(digest)
 
 
 def _checkpoint_name(digest: bytes) -> bytes:

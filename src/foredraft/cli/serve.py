@@ -60,7 +60,7 @@ def serve(
 ) -> None:
     """Serve models over the protocols of OpenAI, Anthropic and Ollama, with a page to chat on.
 
-    One model is loaded at once, and stays. Of several, or of all on disk if none is named, each is loaded on demand.
+    A single model is loaded at the start, and stays. Several, or with none all on disk, are loaded on demand.
 
     \b
     foredraft serve
