@@ -1,6 +1,5 @@
 """Checks that an installed foredraft is whole: its kernels, its data files and its command."""
 
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -40,8 +39,11 @@ def check_command(model):
 
 if __name__ == "__main__":
     check_files()
+    sys.path.append(str(CHECKOUT / "tests"))
+    from tiny import save_tiny_model
+
     with tempfile.TemporaryDirectory() as folder:
-        runpy.run_path(str(CHECKOUT / "tests" / "tiny.py"))["save_tiny_model"](folder)
+        save_tiny_model(folder)
         check_generation(folder)
         check_command(folder)
     print(f"foredraft works from {sys.prefix}")
