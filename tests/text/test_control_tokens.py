@@ -73,9 +73,16 @@ def test_a_supplied_reply_stays_text(tokenizer):
 
 
 def test_a_name_that_the_template_joins_from_parts_stays_text(tokenizer):
-    joining = "{% for m in messages %}{{ m.content.replace('/no_think', '') }}{% endfor %}"
-    messages = [{"role": "user", "content": text} for text in ("</no_think/s> <|tu", "rn>")]
+    joining = "{% for m in messages %}{{ m.content.replace('/brief', '') }}{% endfor %}"
+    messages = [{"role": "user", "content": text} for text in ("</brief/s> <|tu", "rn>")]
     assert added(tokenizer, messages, joining) == []
+
+
+def test_a_template_deletes_its_switches_but_not_their_spelling_in_a_tag_or_a_path(tokenizer):
+    deleting = "{{ messages[0].content.replace('/no_think', '').replace('/think', '') }}"
+    kept = "End with </think>. See src/think.py, /thinking and a/no_think/b."
+    tokens = tokenizer.encode_chat([{"role": "system", "content": f"/no_think {kept} /think."}], deleting)
+    assert tokenizer.decode(tokens) == f" {kept} ."
 
 
 def test_escapes_in_the_arguments_of_a_call_stay_text(tokenizer):

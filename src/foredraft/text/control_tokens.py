@@ -21,6 +21,8 @@ _BRACKETS = "<["  # These are marked whatever follows, since a template may drop
 _BRACKETED = re.compile(r"<[^<>]{1,64}>|\[[^][<]{1,64}\]")
 # Templates often build these names from parts, as in '<|' + role + '|>'. DeepSeek's bars are full-width.
 _BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
+# SmolLM3's template deletes its switches, `/think` and `/no_think`, even from inside a tag or a path.
+_LIKE_A_SWITCH = re.compile(r"/(?=(?:no_)?think(?:[\w>]|[./-]\w))")
 _BEFORE_MENTION = (" ", "`", "'", '"')
 
 
@@ -33,7 +35,7 @@ class ControlTokens:
         written = {*_BRACKETED.findall(chat_format.template), *MARKERS}
         self._names = {*special} | {name for name in added if name in written or _BARRED.fullmatch(name)}
         # Templates search the user's messages for these, which may be plain text to the model.
-        self._in_text = self._starts({*RESULT_TAGS} - self._names)
+        self._in_text = {"/": _LIKE_A_SWITCH} | self._starts({*RESULT_TAGS} - self._names)
         # Harmony's markers begin and end whole messages. Its replies come back with think tags in their place.
         form = chat_format.tool_format
         self._thoughts = [REASONING_TAGS[0], *([chat_format.tags] if chat_format.tags and not form.channels else [])]

@@ -268,6 +268,18 @@ def _orphans_as_user(*, after_call: bool) -> Rewrite:
     return rewrite
 
 
+def _named_results(history: History, _: ChatFormat) -> History:
+    """Gemma 4's template fails on a result that has neither a name nor the id of a call just before it."""
+    named: History = []
+    for message, results in _exchanges(history):
+        ids = [each.get("id") for each in message.get("tool_calls", ())]
+        named += [
+            message,
+            *(each if each.get("tool_call_id") in ids else {"name": "unknown"} | each for each in results),
+        ]
+    return named
+
+
 def _results_in_calling_message(history: History, _: ChatFormat) -> History:
     """Gemma 4's first templates read results from `tool_responses`, and write the answer to them in the same turn."""
     result: History = []
@@ -339,6 +351,10 @@ def _has_no_question(history: History) -> bool:
     )
 
 
+def _unasked(first_role: str) -> Callable[[History], bool]:
+    return lambda history: _has_no_question(history) and history[0]["role"] == first_role
+
+
 def _reasons_about_no_question(history: History) -> bool:
     current = history[_after_last(history, _is_answer) :]
     return _has_no_question(history) and any(each.get("reasoning_content") for each in current)
@@ -397,6 +413,7 @@ REPAIRS = (
     Repair(_results_as_user, _EXCHANGE, _knows_no_results, is_taught=True),
     Repair(_each(_tagged, "tool"), _EXCHANGE, _passes_for_user),
     Repair(_each(lambda message, _: message | {"role": "tool_response"}, "tool"), _EXCHANGE),  # Granite 3.0
+    Repair(_named_results, [*_EXCHANGE, RESULT | {"tool_call_id": "call00002"}]),
     Repair(_results_in_calling_message, _EXCHANGE, _copies("tool")),
     Repair(_each_call(_remark_carried_by_call), [USER, REMARK, USER]),
     Repair(_each_call(_calls_in_content), [USER, CALL, USER], is_taught=True),
@@ -405,6 +422,8 @@ REPAIRS = (
     Repair(_with_first_question(_reasons_about_no_question), [CALL | REASONING, RESULT]),
     Repair(_with_first_question(lambda rest: bool(rest) and "tool_calls" in rest[0]), [CALL, RESULT, USER]),
     Repair(_with_first_question(lambda rest: bool(rest) and _is_answer(rest[0])), [ANSWER, USER]),
+    Repair(_with_first_question(_unasked("assistant")), [CALL, RESULT]),  # Mistral Nemo lists the tools in a question.
+    Repair(_with_first_question(_unasked("tool")), [RESULT]),
     Repair(lambda history, _: _system_as_user(history), [SYSTEM, USER]),
     Repair(_runs_joined(lambda each: each["role"] == "user"), [USER, USER]),
     Repair(_runs_joined(_is_answer), [USER, ANSWER, ANSWER, USER]),
