@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from fake_hub import FakeHub
 from huggingface_hub import constants
 from hypothesis import settings
@@ -13,6 +14,10 @@ from training import train
 from foredraft.engine import modes
 from foredraft.ops import _native
 from foredraft.ops.cpu.backend import CpuBackend
+
+# OpenMP's threads spin while they wait. Beside another busy process, two are far slower than one.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 settings.register_profile("foredraft", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("foredraft")

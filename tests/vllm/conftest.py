@@ -4,7 +4,6 @@ import logging
 import os
 
 import pytest
-import torch
 from tiny import save_tiny_model
 
 # vLLM would report usage, and would listen on the machine's outward address.
@@ -17,9 +16,7 @@ os.environ |= {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TORCHDYNAMO_DISABLE": "1",
-    "OMP_NUM_THREADS": "1",
 }
-torch.set_num_threads(1)  # OpenMP's threads spin while they wait, which would starve the drafter on a small machine
 
 
 def pytest_configure():
