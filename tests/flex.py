@@ -178,7 +178,7 @@ class FlexPaper:
 
 
 def assert_a_replay_has_the_papers_states(folder, family, backend):
-    """Two replies of unequal length are replayed together, to a drafter in 8 bits."""
+    """Two replies of unequal length are replayed together, to a drafter in 8 bits if the back end quantises."""
     model, draft = save_family_pair(folder, family)
     paper, source, target = FlexPaper(model, draft), open_drafter(draft), ModelSource(model)
     texts, layers = [torch.arange(40, 63), torch.arange(90, 96)], source.config.input_layers(target.config)
@@ -200,4 +200,4 @@ def assert_a_replay_has_the_papers_states(folder, family, backend):
     drafter.runner.mask_states = checked
     replay(drafter, method, samples, backend, pages)
     assert len(errors) == 5
-    assert max(errors) < 0.05
+    assert max(errors) < (0.05 if backend.quantizes else 0.003)

@@ -170,7 +170,9 @@ def test_a_replay_takes_the_engines_steps(deep, flexed, teacher, entries):
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text", "gemma4_unified_text", "phi3"])
 def test_a_replay_fills_every_kind_of_cache(tmp_path, family):
-    assert_a_replay_has_the_papers_states(tmp_path, family, CpuBackend(1))
+    backend = CpuBackend(1)
+    backend.quantizes = False  # In 8 bits, Gemma's unscaled attention strays by as much as a wrong key might.
+    assert_a_replay_has_the_papers_states(tmp_path, family, backend)
 
 
 @pytest.mark.parametrize(("attention", "tuned"), [(7, 4), (2, 6)])

@@ -12,6 +12,7 @@ from foredraft.drafters.block.flexdraft.weights import load_flex_model
 from foredraft.drafters.block.runner import Filled
 from foredraft.drafters.grow.growth import Growth
 from foredraft.drafters.grow.sequences import Verified
+from foredraft.drafters.loading.protocol import draft_quantization
 from foredraft.methods import Method
 from foredraft.models.decoder import Decoder
 from foredraft.models.layers import LayerRunner
@@ -47,7 +48,9 @@ class _ReplayingRunner(FlexRunner):
         ]
         transient = TransientSize(pages, 1 + BATCH, backend.prefill_rows)
         decoder = Decoder(own_spec, replace(weights, layers=unshared), backend, pages, transient=transient)
-        super().__init__(load_flex_model(source, target, decoder, quantize="int8"), spec.vocab_size)
+        super().__init__(
+            load_flex_model(source, target, decoder, quantize=draft_quantization(backend)), spec.vocab_size
+        )
 
         def write(ops: Ops[Value]) -> list[Value]:
             runner, states = LayerRunner(ops), ops.input_embeds(config.layers * spec.hidden_size)
