@@ -74,7 +74,7 @@ def test_a_context_longer_than_the_drafters_keeps_its_end(models, tmp_path):
 
 
 def test_on_a_cpu_a_long_text_is_read_through_a_window_that_the_next_turn_finds_cached(models, monkeypatch):
-    monkeypatch.setattr("foredraft.drafters.small.translating.runner._CPU_WINDOW", 128)
+    monkeypatch.setattr("foredraft.drafters.small.window.CPU_WINDOW", 128)
     llm, rows = LLM(models["llama3"], method="chain", draft=models["smollm"], draft_tokens=1), []
     decoder = engine_of(llm).speculation.drafter.runner.decoder
     decoder.run = lambda each, run=decoder.run: (rows.append(len(each)), run(each))[1]

@@ -20,14 +20,17 @@ class PagePool:
     `transient` is for a model whose layers do not all keep every page. Each table must then be opened and closed.
     """
 
-    def __init__(self, size: int, lookahead: int = 0, transient: TransientPages | None = None) -> None:
+    def __init__(
+        self, size: int, lookahead: int = 0, transient: TransientPages | None = None, first_page: int = 0
+    ) -> None:
         if transient:
             transient.clear()
         self.transient = transient
         self.size = size
         self.lookahead = lookahead
         self.touched = 0
-        """Pages from this id up have never been used, and take no memory."""
+        """How many pages have ever been used. The others take no memory."""
+        self._first_page = first_page
         self._holders: Counter[int] = Counter()
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
@@ -122,7 +125,9 @@ class PagePool:
     def audit(self, tables: Iterable[PageTable]) -> None:
         """Assert that every page is held by exactly the tables that list it, or is idle, or is free."""
         assert self._holders == Counter(page for table in tables for page in table.pages)
-        assert sorted([*self._holders, *self._idle, *self._free]) == list(range(self.touched))
+        assert sorted([*self._holders, *self._idle, *self._free]) == [
+            self._first_page + index for index in range(self.touched)
+        ]
         assert self._page_of == {digest: page for page, digest in self._digest_of.items()}
         assert self._idle.keys() == self._digest_of.keys() - self._holders.keys()
 
@@ -142,7 +147,7 @@ class PagePool:
         if self._free:
             page = self._free.pop()
         elif self.touched < self.size:
-            page = self.touched
+            page = self._first_page + self.touched
             self.touched += 1
         else:
             page, _ = self._idle.popitem(last=False)

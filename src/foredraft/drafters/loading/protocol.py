@@ -43,6 +43,7 @@ class Needs:
     """What a draft model needs from the machine and from the target."""
 
     weight_bytes: float
+    """With any other memory that does not grow with the KV cache."""
     shared_bytes: int = 0
     """What its copies of the target's embedding and head take, which it makes only on another back end."""
     page_bytes: int = 0

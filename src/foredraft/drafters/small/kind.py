@@ -1,7 +1,9 @@
 """Finds, checks and loads a small language model as a drafter."""
 
+from dataclasses import replace
 from typing import ClassVar, Self
 
+from foredraft.cache.table import pages_for
 from foredraft.cache.transient import TransientSize
 from foredraft.drafters.loading.protocol import (
     LoadedDrafter,
@@ -14,7 +16,9 @@ from foredraft.drafters.loading.protocol import (
 from foredraft.drafters.loading.settings import DraftSettings
 from foredraft.drafters.loading.timing import decoder_pass
 from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.drafters.small import window
 from foredraft.drafters.small.drafter import TreeDrafter
+from foredraft.drafters.small.excerpts import Excerpts
 from foredraft.drafters.small.runner import DraftModelRunner
 from foredraft.drafters.small.sampled_chain import SampledChainDrafter
 from foredraft.errors import ForedraftError
@@ -25,6 +29,8 @@ from foredraft.models.weights import load_weights
 from foredraft.ops.cache_spec import is_transient, state_shapes
 from foredraft.ops.protocol import Backend
 from foredraft.text.tokenizer import OtherVocabularyError
+
+_EXCERPTS = 4  # A CPU has few rows for drafts in a larger batch. Further long sequences are read whole, if that pays.
 
 
 class SmallModelKind:
@@ -64,7 +70,8 @@ class SmallModelKind:
             raise ForedraftError(f"{user} needs one vocabulary, and {error}{otherwise}.") from error
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
-        return self.needs_on(backend)
+        needs, pages = self.needs_on(backend), self._excerpt_pages(target, backend, settings)
+        return replace(needs, weight_bytes=needs.weight_bytes + pages * needs.page_bytes)
 
     def needs_on(self, backend: Backend) -> Needs:
         """The memory of the model alone, which does not depend on its target."""
@@ -80,18 +87,21 @@ class SmallModelKind:
         self._model.weights()
 
     def load(self, request: LoadRequest) -> LoadedDrafter:
-        decoder = self.load_decoder(request.backend, request.pages, request.transient if self.has_states else None)
-        settings = request.settings
+        settings, pages = request.settings, request.pages
+        extra = self._excerpt_pages(request.target, request.backend, settings)
+        decoder = self.load_decoder(request.backend, pages + extra, request.transient if self.has_states else None)
+        excerpts = Excerpts(window.WindowCache(decoder, extra, first_page=pages)) if extra else None
+        timed_pass = decoder_pass(decoder)
         runner = DraftModelRunner(decoder, request.decoder.config.vocab_size)
         lookup = LookupDrafter() if settings.lookup else None
         return LoadedDrafter(
             drafter=(
                 SampledChainDrafter(runner)
                 if settings.rejection
-                else TreeDrafter(runner, width=settings.width, lookup=lookup)
+                else TreeDrafter(runner, width=settings.width, lookup=lookup, excerpts=excerpts)
             ),
             weight_bytes=decoder.nbytes,
-            timed_pass=decoder_pass(decoder),
+            timed_pass=replace(timed_pass, window=excerpts.cache.window) if excerpts else timed_pass,
             runners=[runner],
             language_model=runner,
         )
@@ -99,3 +109,10 @@ class SmallModelKind:
     def load_decoder(self, backend: Backend, pages: int, transient: TransientSize | None = None) -> Decoder:
         weights = load_weights(self._model.config, self._model.weights(), backend, quantize=draft_quantization(backend))
         return Decoder(self._model.config, weights, backend, pages, transient=transient)
+
+    def _excerpt_pages(self, target: Target, backend: Backend, settings: DraftSettings) -> int:
+        """The pages for windows of long sequences. Rejection sampling reads all, so that a seed's reply repeats."""
+        reads_all = backend.accelerated or self.has_states or settings.rejection
+        if reads_all or target.source.config.max_positions <= window.CPU_WINDOW:
+            return 0
+        return _EXCERPTS * pages_for(window.CPU_WINDOW + 2 * window.DRAFT_ROOM)

@@ -1,7 +1,7 @@
 """Runs a small model over drafts as they grow. Its KV cache uses the same page ids and slots as the target's."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -107,10 +107,14 @@ class DraftModelRunner:
         """What `forward` needs for passes over a batch, in which these sequences reach so many tokens."""
         return self._states.plan(batch, ends, drafts=drafts) if self._states else NO_RECURRENCE
 
-    def read_prompts(self, contexts: Sequence[Context]) -> None:
-        """Prefill as much of each prompt as the target has."""
-        fitting = (each for each in contexts if len(each.tokens) < self.context_limit)
-        self.catch_up({each: min(each.table.num_computed_tokens, len(each.tokens) - 1) for each in fitting})
+    def read_prompts(self, contexts: Iterable[Context], excerpts: Mapping[Context, Context] | None = None) -> None:
+        """Prefill as much of each prompt as the target has, or the same share of its excerpt."""
+        lengths = {}
+        for context in contexts:
+            read = excerpts.get(context, context) if excerpts else context
+            if (length := len(read.tokens)) < self.context_limit:
+                lengths[read] = min(length * context.table.num_computed_tokens // len(context.tokens), length - 1)
+        self.catch_up(lengths)
 
     def catch_up(self, lengths: Mapping[Context, int]) -> None:
         """Prefill, in passes that the sequences share, until so many tokens of each are in the model's KV cache."""

@@ -54,7 +54,7 @@ class TranslatingKind(SmallModelKind):
             raise ForedraftError(f"The tokenizer of {self.name} has more tokens than its model; use another drafter.")
 
     def needs(self, target: Target, backend: Backend, settings: DraftSettings) -> Needs:
-        needs = super().needs(target, backend, settings)
+        needs = self.needs_on(backend)
         return replace(needs, page_bytes=int(_PAGES_PER_TARGET_PAGE * needs.page_bytes))
 
     def load(self, request: LoadRequest) -> LoadedDrafter:

@@ -6,18 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from foredraft.cache.pages import PagePool
-from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Budget
 from foredraft.drafters.small.translating.transcript import Transcript
-from foredraft.models.decoder import Decoder
+from foredraft.drafters.small.window import WindowCache
 from foredraft.ops.arrays import Floats
-from foredraft.ops.rows import PAGE_SIZE, Rows
+from foredraft.ops.rows import Rows
 
 Path = tuple[int, ...]
-
-_DRAFT_ROOM = 64  # Positions that are left free for the tail and the draft.
-_CPU_WINDOW = 1536  # On a CPU, reading more of a text than these last tokens costs more than the drafts can repay.
 
 
 @dataclass(eq=False)
@@ -31,46 +26,16 @@ class Branches:
     """For some of the paths, the logits [drafter's vocabulary] after them."""
 
 
-class TranscriptRunner:
-    def __init__(self, decoder: Decoder, pages: int) -> None:
-        self.decoder = decoder
-        self.pool = PagePool(pages)
-        capacity = min(decoder.config.max_positions, pages * PAGE_SIZE)
-        longest = max(capacity - _DRAFT_ROOM, capacity // 2)
-        self.window = longest if decoder.backend.accelerated else min(longest, _CPU_WINDOW)
-        """The most settled tokens that the model reads."""
-        self._holders: dict[Transcript, None] = {}  # those that have pages, the least recently used first
-
-    def open(self, transcript: Transcript) -> None:
-        """Fit a transcript to the window, and find its cached prefix.
-
-        One that has outgrown the window starts again from its first token and at least half a window. It loses whole
-        quarters, so that the next turn of a conversation usually starts at the same token and finds it cached.
-        """
-        if len(transcript.tokens) > self.window:
-            self.release(transcript)
-            spare, quarter = len(transcript.tokens) - 1 - self.window // 2, max(1, self.window // 4)
-            del transcript.tokens[1 : 1 + spare // quarter * quarter]
-        if not transcript.table.pages:
-            transcript.table = self.pool.open(transcript.tokens, transcript.table.scope)
-        self._holders.pop(transcript, None)
-        if transcript.table.pages:
-            self._holders[transcript] = None
-
-    def release(self, transcript: Transcript) -> None:
-        self.pool.shrink(transcript.table, 0)
-        transcript.table = PageTable(scope=transcript.table.scope)
-        self._holders.pop(transcript, None)
-
+class TranscriptRunner(WindowCache):
     def prefill(self, transcript: Transcript, length: int) -> None:
         """Compute settled tokens until the first `length` are in the KV cache, if there is room for them."""
         table = transcript.table
-        while table.num_computed_tokens < length and self._reserve(transcript, length, ()):
+        while table.num_computed_tokens < length and self.reserve(transcript, length, ()):
             start, rows = table.num_computed_tokens, Rows()
             end = min(length, start + self.decoder.cache.prefill_rows)
             rows.add_sequence(table.pages, transcript.tokens[start:end], start)
             self.decoder.run(rows)
-            self._mark_computed(transcript, end)
+            self.mark_computed(transcript, end)
 
     def read(self, wanted: Mapping[Branches, list[Path]], budget: Budget, busy: Collection[Transcript]) -> None:
         """Find the logits after these paths in one pass. A sequence for which there is no room gets none.
@@ -81,7 +46,7 @@ class TranscriptRunner:
         for branches, paths in wanted.items():
             transcript, paths = branches.transcript, [path for path in paths if path not in branches.logits]
             length = len(transcript.tokens)
-            if paths and self._reserve(transcript, length + len(branches.slots) + sum(map(len, paths)), busy):
+            if paths and self.reserve(transcript, length + len(branches.slots) + sum(map(len, paths)), busy):
                 self.prefill(transcript, length - self.decoder.cache.prefill_rows // len(wanted))
                 _add_rows(rows, branches, paths)
                 outputs += [(branches, path) for path in paths]
@@ -92,22 +57,7 @@ class TranscriptRunner:
         budget.charge(len(rows), time.perf_counter() - started)
         for (branches, path), row in zip(outputs, logits, strict=True):
             branches.logits[path] = row
-            self._mark_computed(branches.transcript, len(branches.transcript.tokens))
-
-    def _reserve(self, transcript: Transcript, slots: int, busy: Collection[Transcript]) -> bool:
-        """The engine does not say when a request ends, so pages are taken from the least recently used transcripts."""
-        while not self.pool.grow(transcript.table, slots):
-            oldest = next((other for other in self._holders if other is not transcript and other not in busy), None)
-            if oldest is None:
-                return False
-            self.release(oldest)
-        self._holders[transcript] = None
-        return True
-
-    def _mark_computed(self, transcript: Transcript, length: int) -> None:
-        if length > transcript.table.num_computed_tokens:
-            transcript.table.num_computed_tokens = length
-            self.pool.publish(transcript.table, transcript.tokens)
+            self.mark_computed(branches.transcript, len(branches.transcript.tokens))
 
 
 def _add_rows(rows: Rows, branches: Branches, paths: list[Path]) -> None:
