@@ -47,15 +47,23 @@ template <class T> static void copy_column(const char* from, size_t from_offset,
         reinterpret_cast<T*>(to)[at + to_offset] = reinterpret_cast<const T*>(from)[at + from_offset];
 }
 
-template <class Element> static void copy_heads(const KVStore::Layer& layer, size_t source, size_t destination) {
+static void copy_heads(const KVStore::Layer& layer, size_t source, size_t destination) {
     HeadLayout layout = layer.layout();
-    size_t from_offset = source % kPage, to_offset = destination % kPage, stride = layer.value_stride() * sizeof(Element);
+    size_t from_offset = source % kPage, to_offset = destination % kPage, width = layer.value_stride();
     size_t scales = (layout.size - layout.key_scales) / (kPage * sizeof(uint16_t));
     for (int head = 0; head < layer.kv_heads; ++head) {
         auto page = [&](size_t slot) { return layer.data + (slot / kPage * layer.kv_heads + head) * layout.size; };
         char *from = page(source), *to = page(destination);
-        copy_column<Element>(from, from_offset, to, to_offset, layer.head_dim);
-        std::memmove(to + layout.values + to_offset * stride, from + layout.values + from_offset * stride, layer.head_dim * sizeof(Element));
+        if (!layer.quantized) {
+            copy_column<uint16_t>(from, from_offset, to, to_offset, layer.head_dim);
+            auto value = [&](char* head, size_t offset) { return head + layout.values + offset * width * sizeof(uint16_t); };
+            std::memmove(value(to, to_offset), value(from, from_offset), layer.head_dim * sizeof(uint16_t));
+            continue;
+        }
+        copy_column<int32_t>(from, from_offset, to, to_offset, (layer.head_dim + 3) / 4);
+        auto value = [&](char* head, size_t offset) { return head + layout.values + offset / 4 * 4 * width + offset % 4; };
+        char *from_value = value(from, from_offset), *to_value = value(to, to_offset);
+        for (int at = 0, end = 4 * layer.head_dim; at < end; at += 4) to_value[at] = from_value[at];
         copy_column<uint16_t>(from + layout.key_scales, from_offset, to + layout.key_scales, to_offset, scales);
     }
 }
@@ -63,7 +71,7 @@ template <class Element> static void copy_heads(const KVStore::Layer& layer, siz
 static void copy_slot(const KVStore::Layer& layer, size_t source, size_t destination) {
     if (auto [records, width] = layer.records; width)
         std::memmove(records + destination * width, records + source * width, width * sizeof(float));
-    (layer.quantized ? copy_heads<int8_t> : copy_heads<uint16_t>)(layer, source, destination);
+    copy_heads(layer, source, destination);
 }
 
 void KVStore::copy(Device& device, const std::vector<int>& sources, const std::vector<int>& destinations, bool transient) {

@@ -24,6 +24,17 @@ INLINE Bytes to_bytes(Ints values) {
 #endif
 }
 
+// The same for four vectors, whose bytes fill one.
+INLINE Ints to_bytes(Ints a, Ints b, Ints c, Ints d) {
+#if defined(FOREDRAFT_X86) && !defined(__AVX512F__)
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)), _mm256_packs_epi32(__m256i(c), __m256i(d)));
+    return Ints(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#else
+    Bytes parts[] = {to_bytes(a), to_bytes(b), to_bytes(c), to_bytes(d)};
+    return load<Ints>(parts);
+#endif
+}
+
 // Replaces each byte, which is below 16, by that entry of the table.
 INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
 #if defined(FOREDRAFT_X86) && defined(__AVX512F__)

@@ -1,7 +1,8 @@
-// How keys and values lie in the cache: as fp16 (`uint16_t`), or as codes (`int8_t`) with a scale for each kGroup dimensions.
-// `quantize_heads` in ops/reference/paged.py specifies the codes. A code times its scale is exact in fp32.
+// Reads and writes one key-value head of one sequence, which lies in the cache as `HeadLayout` describes.
+// Both forms saturate at fp16's largest value.
 #pragma once
 
+#include "dot.h"
 #include "functions.h"
 #include "kernels.h"
 
@@ -11,60 +12,73 @@ namespace {
 constexpr float kLargestHalf = 65504, kLargestCacheCode = 127;
 constexpr float kLargestCacheScale = 515.5f;  // with the next fp16, the largest code would read back above kLargestHalf
 
-template <class Element> constexpr bool kIsCode = sizeof(Element) == 1;
-
 INLINE Floats clamped(Floats value, float limit) { return lesser(greater(value, splat(-limit)), splat(limit)); }
 
-INLINE Floats read_cached(const uint16_t* halves, Floats) { return widen(load<Halves>(halves)); }
-INLINE Floats read_cached(const int8_t* codes, Floats scales) { return widen(load<Bytes>(codes)) * scales; }
-
-// Both forms saturate at fp16's largest value, and write whole vectors.
-INLINE void encode_head(const float* in, int size, uint16_t* halves, uint16_t*) {
-    for (int at = 0; at < size; at += kLanes) store(halves + at, narrow(clamped(load_within(in, at, size), kLargestHalf)));
-}
-
-// The scales lie kPage apart.
-INLINE void encode_head(const float* in, int size, int8_t* codes, uint16_t* scales) {
-    auto vector_at = [&](int at) { return clamped(load_within(in, at, size), kLargestHalf); };
-    for (int first = 0; first < size; first += kGroup, scales += kPage) {
-        int end = lesser(first + kGroup, size);
-        Floats peaks{};
-        for (int at = first; at < end; at += kLanes) peaks = greater(peaks, magnitude(vector_at(at)));
-        Halves rounded = narrow(splat(lesser(max_lane(peaks) / kLargestCacheCode, kLargestCacheScale)));
-        Floats scale = widen(rounded);
-        *scales = rounded[0];
-        for (int at = first; at < end; at += kLanes) {
-            Floats steps = scale[0] > 0 ? clamped(vector_at(at) / scale, kLargestCacheCode) : Floats{};
-            store(codes + at, __builtin_convertvector(nearest_ints(steps), Bytes));
-        }
-    }
-}
-
-// One key-value head of one sequence, as `HeadLayout` describes it.
-template <class Element> struct HeadCache {
+struct HeadCache {
     const AttentionJob& job;
     const int32_t* table;
     int kv_head;
 
-    Element* key(int slot) const { return part<Element>(slot, 0) + slot % kPage; }  // its dimensions lie kPage apart
-    Element* value(int slot) const { return part<Element>(slot, job.layout.values) + slot % kPage * job.value_stride; }
-    uint16_t* key_scales(int slot) const { return scales(slot, job.layout.key_scales, 0); }
-    uint16_t* value_scales(int slot, int first_group = 0) const { return scales(slot, job.layout.value_scales, first_group); }
-
-    void write_key(int slot, const float* head) const {
-        Element encoded[kMaxHeadDim], *place = key(slot);
-        int size = job.head_dim;
-        encode_head(head, size, encoded, key_scales(slot));
-        for (int i = 0; i < size; ++i) place[i * kPage] = encoded[i];
-    }
-    void write_value(int slot, const float* head) const { encode_head(head, job.head_dim, value(slot), value_scales(slot)); }
-
-private:
     template <class T> T* part(int slot, size_t offset) const {
         return reinterpret_cast<T*>(job.cache + (size_t(table[slot / kPage]) * job.kv_heads + kv_head) * job.layout.size + offset);
     }
-    uint16_t* scales(int slot, size_t offset, int group) const {
-        return kIsCode<Element> ? part<uint16_t>(slot, offset) + group * kPage + slot % kPage : nullptr;
+    Floats bounded(const float* head, int at) const { return clamped(load_within(head, at, job.head_dim), kLargestHalf); }
+};
+
+struct HalfCache : HeadCache {
+    uint16_t* key(int slot) const { return part<uint16_t>(slot, 0) + slot % kPage; }  // its dimensions lie kPage apart
+    uint16_t* value(int slot) const { return part<uint16_t>(slot, job.layout.values) + slot % kPage * job.value_stride; }
+
+    void write_key(int slot, const float* head) const {
+        uint16_t halves[kMaxHeadDim], *place = key(slot);
+        encode(head, halves);
+        for (int i = 0, size = job.head_dim; i < size; ++i) place[i * kPage] = halves[i];
+    }
+    void write_value(int slot, const float* head) const { encode(head, value(slot)); }
+
+private:
+    void encode(const float* head, uint16_t* halves) const {
+        for (int at = 0; at < job.head_dim; at += kLanes) store(halves + at, narrow(bounded(head, at)));
+    }
+};
+
+// `quantize_heads` in ops/reference/paged.py specifies the codes. A quad is the four bytes that `dot4` multiplies at once.
+struct CodeCache : HeadCache {
+    // A key's first quad of dimensions. Its next ones lie kPage apart. Each byte is a code plus kByteOffset.
+    int32_t* key(int slot) const { return part<int32_t>(slot, 0) + slot % kPage; }
+    // For each dimension, the quad of slots that holds this one.
+    int32_t* values(int slot) const { return part<int32_t>(slot, job.layout.values) + slot % kPage / 4 * job.value_stride; }
+    // The scale of the first group of dimensions. The next ones lie kPage apart.
+    uint16_t* key_scales(int slot) const { return part<uint16_t>(slot, job.layout.key_scales) + slot % kPage; }
+    uint16_t* value_scales(int slot) const { return part<uint16_t>(slot, job.layout.value_scales) + slot % kPage; }
+
+    void write_key(int slot, const float* head) const {
+        int32_t quads[kMaxHeadDim / 4], *place = key(slot);
+        encode(head, key_scales(slot), [&](int at, Ints codes) { store(quads + at / 4, to_bytes(codes) ^ int8_t(kByteOffset)); });
+        for (int i = 0, size = (job.head_dim + 3) / 4; i < size; ++i) place[i * kPage] = quads[i];
+    }
+    // Other slots of the quad may be written by other threads at the same time, so only this one's bytes are touched.
+    void write_value(int slot, const float* head) const {
+        int8_t* place = reinterpret_cast<int8_t*>(values(slot)) + slot % 4;
+        encode(head, value_scales(slot), [&](int at, Ints codes) {
+            for (int lane = 0; lane < kLanes; ++lane) place[4 * (at + lane)] = int8_t(codes[lane]);
+        });
+    }
+
+private:
+    template <class Write> INLINE void encode(const float* head, uint16_t* scales, Write write) const {
+        for (int first = 0; first < job.head_dim; first += kGroup, scales += kPage) {
+            int end = lesser(first + kGroup, job.head_dim);
+            Floats peaks{};
+            for (int at = first; at < end; at += kLanes) peaks = greater(peaks, magnitude(bounded(head, at)));
+            Halves rounded = narrow(splat(lesser(max_lane(peaks) / kLargestCacheCode, kLargestCacheScale)));
+            Floats scale = widen(rounded);
+            *scales = rounded[0];
+            for (int at = first; at < end; at += kLanes) {
+                Floats steps = scale[0] > 0 ? clamped(bounded(head, at) / scale, kLargestCacheCode) : Floats{};
+                write(at, nearest_ints(steps));
+            }
+        }
     }
 };
 

@@ -102,8 +102,9 @@ struct PointwiseJob {
 constexpr int kPage = 16;
 constexpr int kValueAlign = 64;  // value_stride is head_dim rounded up to this
 
-// One head of one page is its keys [head_dim][kPage], then its values [kPage][value_stride], in fp16 or as int8 codes.
-// Codes are followed by the fp16 scales of the keys and of the values, each [value_stride / kGroup][kPage].
+// In fp16, one head of one page is its keys [head_dim][kPage], then its values [kPage][value_stride]. As 8-bit codes, it is
+// the keys [head_dim / 4][kPage][4] and the values [kPage / 4][value_stride][4], so that four terms of a sum lie together.
+// The fp16 scales of the keys and of the values follow, each [value_stride / kGroup][kPage].
 struct HeadLayout {
     bool quantized;
     size_t values, key_scales, value_scales, size;  // where each part starts, and where the head ends, in bytes
@@ -111,8 +112,8 @@ struct HeadLayout {
 
 static constexpr HeadLayout head_layout(size_t head_dim, size_t value_stride, bool quantized) {
     size_t dimension = quantized ? kPage : 2 * kPage, scales = quantized ? value_stride / kGroup * 2 * kPage : 0;
-    size_t end = (head_dim + value_stride) * dimension;
-    return {quantized, head_dim * dimension, end, end + scales, end + 2 * scales};
+    size_t values = (quantized ? (head_dim + 3) / 4 * 4 : head_dim) * dimension, end = values + value_stride * dimension;
+    return {quantized, values, end, end + scales, end + 2 * scales};
 }
 
 // A row writes its key and value to `slot` of its sequence, and sees slots [0, prefix) followed by `ancestors`.

@@ -84,29 +84,23 @@ INLINE float max_lane(Floats value) { return reduce(value, [](Floats a, Floats b
 // Each branch below defines:
 //   fma(a, b, c)        a * b + c
 //   widen(halves)       fp16 to fp32
-//   widen(bytes)        int8 to fp32
 //   narrow(floats)      fp32 within fp16's range to fp16, rounding to nearest
 #if defined(FOREDRAFT_X86) && defined(__AVX512F__)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves value) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(value)); }
-INLINE Floats widen(Bytes value) { return to_floats(Ints(_mm512_maskz_cvtepi8_epi32(0xffff, __m128i(value)))); }
 INLINE Halves narrow(Floats value) { return Halves(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT)); }
 
 #elif defined(FOREDRAFT_X86)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
-INLINE Floats widen(Bytes value) { return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(value))))); }
 INLINE Halves narrow(Floats value) { return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 
 #elif defined(FOREDRAFT_NEON)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen(Halves value) { return vcvt_f32_f16(vreinterpret_f16_u16(value)); }
-INLINE Floats widen(Bytes value) {
-    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(int32_t(value)))))));
-}
 INLINE Halves narrow(Floats value) { return vreinterpret_u16_f16(vcvt_f16_f32(value)); }
 
 #else
@@ -119,8 +113,6 @@ INLINE Floats widen(Halves value) {
     Words special = Words(size >= 65536.0f) & 0x7f800000u;    // infinity and NaN
     return Floats(Words(size) | special | (bits & 0x8000u) << 16);
 }
-
-INLINE Floats widen(Bytes value) { return to_floats(__builtin_convertvector(value, Ints)); }
 
 INLINE Halves narrow(Floats value) {
     Floats size = magnitude(value);

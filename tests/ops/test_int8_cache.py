@@ -1,6 +1,7 @@
 """The KV cache in 8 bits: the reference back end against llama.cpp's format, and the kernels against the reference."""
 
 import gguf
+import integer_attention
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,7 @@ from attention import PAGES, SHAPES, VARIANTS, Attention, assert_nodes_are_plain
 from foredraft.ops.cache_spec import LayerCache, RecurrentCache
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.backend import ReferenceBackend
-from foredraft.ops.reference.paged import dequantize_heads, quantize_heads
+from foredraft.ops.reference.paged import PagedOps, dequantize_heads, quantize_heads
 from foredraft.ops.rows import PAGE_SIZE, Rows, locate
 
 REFERENCE = ReferenceBackend(kv_cache_dtype="int8")
@@ -40,7 +41,8 @@ def test_zeros_the_largest_numbers_and_a_short_group():
 
 
 @pytest.mark.parametrize(("shape", "variant"), CASES.values(), ids=CASES)
-def test_ragged_trees_agree_with_the_reference_and_with_plain_steps(kernels, instruction_set, shape, variant):
+def test_ragged_trees_agree_with_the_reference_and_with_plain_steps(kernels, instruction_set, shape, variant, monkeypatch):
+    monkeypatch.setattr(PagedOps, "_attend", integer_attention.attend)
     rows, _ = forest(0)
     errors = np.abs(Attention(kernels, *shape, **variant)(rows) - Attention(REFERENCE, *shape, **variant)(rows))
     assert errors.max() < 1e-2  # A key that lies between two codes may round either way.
@@ -54,14 +56,34 @@ def test_attention_stays_close_to_that_over_fp16():
     assert 1e-3 < np.abs(errors).max() < 0.03
 
 
+def test_whole_numbers_stray_about_twice_as_far_as_the_cache_alone(kernels):
+    rows, _ = forest(0)
+    exact, cached, integer = (Attention(each, 4, 2, 64)(rows) for each in (ReferenceBackend(), REFERENCE, kernels))
+    assert 1 < (integer - exact).std() / (cached - exact).std() < 2.2
+
+
+def test_a_path_over_several_chunks_with_a_tree_across_their_border(kernels, monkeypatch):
+    monkeypatch.setattr(PagedOps, "_attend", integer_attention.attend)
+    text, pages = np.random.default_rng(0).integers(100, size=600).tolist(), list(range(50))
+    tree = Rows()
+    tree.add_sequence(pages)
+    for depth, token in enumerate(text[500:], 1):  # Every second slot, so that no node lies where a plain step would.
+        tree.add_node(token, 500, tuple(range(501, 501 + 2 * depth, 2)))
+    layers = [Attention(backend, 6, 2, 40, pages=len(pages)) for backend in (kernels, REFERENCE)]
+    actual, expected = (layer.causal(pages, text) for layer in layers)
+    assert np.abs(actual - expected).max() < 1e-2
+    assert np.median(np.abs(actual - expected)) < 1e-6
+    assert np.array_equal(layers[0](tree), actual[500:])
+
+
 @pytest.mark.parametrize("scale", [0.0, 1e-9, 1e-5, 1.0, 1e5])
-def test_values_are_read_back_exactly_as_the_reference_reads_them(kernels, scale):
+def test_values_are_read_back_as_the_reference_reads_them(kernels, scale):
     rows = Rows()
     for token in range(PAGES):
         rows.add_sequence([token], [token])
     expected = Attention(REFERENCE, 1, 1, 70, scale=scale)(rows)  # a lone row's output is its value
     assert np.isfinite(expected).all()
-    assert np.array_equal(Attention(kernels, 1, 1, 70, scale=scale)(rows), expected)
+    np.testing.assert_array_max_ulp(Attention(kernels, 1, 1, 70, scale=scale)(rows), expected, 2)  # x 127 / 127
 
 
 def test_threads_that_share_a_long_path_change_no_bit(instruction_set):

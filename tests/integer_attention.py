@@ -1,0 +1,32 @@
+"""The arithmetic of the CPU's attention over an 8-bit cache, in plain PyTorch."""
+
+import torch
+
+from foredraft.ops.cache_spec import KV_GROUP
+from foredraft.ops.rows import locate
+
+BLOCK = 64
+
+
+def rounded(numbers, size, largest):
+    """Round along the last axis to whole steps, of which the largest in each run of `size` numbers has `largest`."""
+    runs = numbers.split(size, -1)
+    steps = [run.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest for run in runs]
+    return torch.cat([(run / step).round() * step for run, step in zip(runs, steps, strict=True)], -1)
+
+
+def attend(ops, layer, queries, scale, options):
+    """Takes the place of `PagedOps._attend`."""
+    rows, store, window = ops._rows, ops._store, ops._attention_cache(layer).window
+    attended = torch.empty_like(queries)
+    for row, table in enumerate(ops._tables(layer)):
+        path = [*range(rows.prefixes[row]), *rows.ancestor_slots[row]]
+        start = max(0, len(path) - (window or len(path)))
+        slots = torch.tensor([locate(table, slot) for slot in path[start:]])
+        keys, codes = store.read(layer, slots)[:, 0], store.entries[layer][slots, 1].float()
+        scores = torch.einsum("hgd,shd->hgs", rounded(queries[row] * scale, KV_GROUP, 63), keys)
+        scales = store.scales[layer][slots, 1].float().repeat_interleave(KV_GROUP, -1)[..., : codes.shape[-1]]
+        weights = torch.einsum("hgs,shd->hgds", ops._softmax(scores, options), scales)
+        weights = rounded(torch.nn.functional.pad(weights, (start, 0)), BLOCK, 127)[..., start:]
+        attended[row] = torch.einsum("hgds,shd->hgd", weights, codes)
+    return attended.flatten(1)
