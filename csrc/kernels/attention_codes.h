@@ -2,7 +2,7 @@
 //
 // A query is rounded with a scale for each kGroup dimensions. A softmax weight is first multiplied by its value's scale, and
 // then rounded with a scale for each kBlockSlots of the row's path. Sums of whole numbers are exact in any order, so a row
-// gets the same bits wherever its ancestors lie. The ranges are the widest in which AVX2's pairs of products fit 16 bits.
+// gets the same bits wherever its ancestors lie. Without VNNI, x86 has room for a query of only 7 bits.
 #pragma once
 
 #include "head_cache.h"
@@ -12,7 +12,7 @@
 namespace foredraft {
 namespace {
 
-constexpr float kLargestQueryCode = 63, kLargestWeightCode = 127;
+constexpr float kLargestQueryCode = kShortProducts ? 63 : 127, kLargestWeightCode = 127;
 constexpr int kMaxGroups = kMaxHeadDim / kGroup;
 
 constexpr int kCodeVectors = kAccumulators >= 24 ? 4 : 2;
@@ -70,7 +70,7 @@ __attribute__((noinline)) void score_tile(const float* queries, size_t query_str
         ROLLED for (size_t quad = 0; quad < quads; ++quad, at += kPage) {
             Ints codes[kCodeVectors];
             UNROLLED for (int v = 0; v < kCodeVectors; ++v) {
-                if (v * kLanes % kPage == 0) __builtin_prefetch(next.quads[v] + at, 0, 2);
+                if (v * kLanes % kPage == 0) __builtin_prefetch(next.quads[v] + at);
                 codes[v] = load<Ints>(keys.quads[v] + at);
             }
             UNROLLED for (int r = 0; r < Rows; ++r) {
@@ -79,7 +79,7 @@ __attribute__((noinline)) void score_tile(const float* queries, size_t query_str
             }
         }
         UNROLLED for (int v = 0; v < kCodeVectors; ++v) {
-            if (v * kLanes % kPage == 0) __builtin_prefetch(next.scales[v] + scale, 0, 2);
+            if (v * kLanes % kPage == 0) __builtin_prefetch(next.scales[v] + scale);
             Floats key_scales = widen(load<Halves>(keys.scales[v] + scale));
             UNROLLED for (int r = 0; r < Rows; ++r) {
                 float* out = scores + r * stride + v * kLanes;
@@ -105,7 +105,7 @@ void score(const CodeCache& cache, const Chunk& chunk, float* queries) {
     for (int query = 0; query < chunk.count; ++query) round_query(queries + query * query_stride, cache.job.head_dim);
     CodeTiles tiles(chunk.count);
     for (int slot = chunk.first; slot < chunk.extent; slot += kCodeSpan) {
-        auto keys = keys_from(slot), next = keys_from(slot + kBlockSlots);
+        auto keys = keys_from(slot), next = keys_from(slot + 2 * kCodeSpan);
         tiles.each([&]<int Rows>(int query) {
             score_tile<Rows>(queries + query * query_stride, query_stride, keys, cache.job.head_dim, chunk.at(query, slot), chunk.stride, next);
         });
@@ -130,7 +130,7 @@ struct ValueBlock {
             const uint16_t* halves = at < 4 * quads ? cache.value_scales(begin + at) : nullptr;
             const uint16_t* ahead = halves ? cache.value_scales(lesser(begin + at + kBlockSlots, longest - 1)) : nullptr;
             for (int group = 0; group * kGroup < cache.job.head_dim; ++group) {
-                if (halves) __builtin_prefetch(ahead + group * kPage, 0, 2);
+                if (halves) __builtin_prefetch(ahead + group * kPage);
                 store(scales[group] + at, halves ? widen(load<Halves>(halves + group * kPage)) : Floats{});
             }
         }
@@ -196,7 +196,7 @@ __attribute__((noinline)) void value_tile(const BlockWeights* weights, const Val
         ROLLED for (size_t quad = 0; quad < size_t(block.quads); ++quad) {
             Ints codes[kCodeVectors];
             UNROLLED for (int v = 0; v < kCodeVectors; ++v) {
-                if (v * kLanes % kPage == 0) __builtin_prefetch(block.next[quad] + first + v * kLanes, 0, 2);
+                if (v * kLanes % kPage == 0) __builtin_prefetch(block.next[quad] + first + v * kLanes);
                 codes[v] = load<Ints>(block.values[quad] + first + v * kLanes);
             }
             UNROLLED for (int r = 0; r < Rows; ++r)

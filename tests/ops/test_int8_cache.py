@@ -10,7 +10,7 @@ from attention import PAGES, SHAPES, VARIANTS, Attention, assert_nodes_are_plain
 from foredraft.ops.cache_spec import LayerCache, RecurrentCache
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.reference.backend import ReferenceBackend
-from foredraft.ops.reference.paged import PagedOps, dequantize_heads, quantize_heads
+from foredraft.ops.reference.paged import dequantize_heads, quantize_heads
 from foredraft.ops.rows import PAGE_SIZE, Rows, locate
 
 REFERENCE = ReferenceBackend(kv_cache_dtype="int8")
@@ -41,8 +41,10 @@ def test_zeros_the_largest_numbers_and_a_short_group():
 
 
 @pytest.mark.parametrize(("shape", "variant"), CASES.values(), ids=CASES)
-def test_ragged_trees_agree_with_the_reference_and_with_plain_steps(kernels, instruction_set, shape, variant, monkeypatch):
-    monkeypatch.setattr(PagedOps, "_attend", integer_attention.attend)
+def test_ragged_trees_agree_with_the_reference_and_with_plain_steps(
+    kernels, instruction_set, shape, variant, monkeypatch
+):
+    integer_attention.imitate(instruction_set, monkeypatch)
     rows, _ = forest(0)
     errors = np.abs(Attention(kernels, *shape, **variant)(rows) - Attention(REFERENCE, *shape, **variant)(rows))
     assert errors.max() < 1e-2  # A key that lies between two codes may round either way.
@@ -56,14 +58,14 @@ def test_attention_stays_close_to_that_over_fp16():
     assert 1e-3 < np.abs(errors).max() < 0.03
 
 
-def test_whole_numbers_stray_about_twice_as_far_as_the_cache_alone(kernels):
+def test_whole_numbers_stray_at_most_about_twice_as_far_as_the_cache_alone(kernels):
     rows, _ = forest(0)
     exact, cached, integer = (Attention(each, 4, 2, 64)(rows) for each in (ReferenceBackend(), REFERENCE, kernels))
     assert 1 < (integer - exact).std() / (cached - exact).std() < 2.2
 
 
-def test_a_path_over_several_chunks_with_a_tree_across_their_border(kernels, monkeypatch):
-    monkeypatch.setattr(PagedOps, "_attend", integer_attention.attend)
+def test_a_path_over_several_chunks_with_a_tree_across_their_border(kernels, instruction_set, monkeypatch):
+    integer_attention.imitate(instruction_set, monkeypatch)
     text, pages = np.random.default_rng(0).integers(100, size=600).tolist(), list(range(50))
     tree = Rows()
     tree.add_sequence(pages)
