@@ -1,5 +1,6 @@
 // A tile of whole numbers: some rows of inputs times some vectors of a panel's columns. Every quantised format spends
 // its time here. The sums are exact, so neither the tile's shape nor the order of the products can change them.
+// K-quants' scales are applied in 32 bits under VNNI. In 16 bits, prompts gain up to 13%, but 6 or 8 rows lose up to 10%.
 #pragma once
 
 #include "codes.h"
@@ -14,6 +15,7 @@ constexpr int kVectors = kPanel / kLanes;  // of a panel's columns
 template <class Traits> constexpr int kStreamedRows = kAccumulators / 2 - (BitPlanes<Traits::kBits>::kHigh ? 3 : 0);
 
 // The most rows of the tiles that share unpacked codes. They leave registers for a second set of sums.
+// Three rows over two panels need fewer loads, but on an Ice Lake that gains 4% for int8 and loses 8% for Q4_K.
 constexpr int kSharingRows = 6;
 
 // A tile is so many vectors wide, and so takes so many passes to cover a panel.

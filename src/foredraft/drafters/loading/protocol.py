@@ -127,7 +127,10 @@ class DraftSource(Protocol):
 
 
 def draft_quantization(backend: Backend) -> Quantization | None:
-    """A draft model's rounding errors cost only speed, so it runs in 8 bits wherever the back end can."""
+    """A draft model's rounding errors cost only speed, so it runs in 8 bits wherever the back end can.
+
+    In 4 bits it would gain under 3% for a 4-bit target, and lose as much for an 8-bit one.
+    """
     return "int8" if backend.quantizes else None
 
 
