@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 from engines import assert_idle, engine_of, greedy, outcome
+from padding import pad_like_a_gpu
 from tiny import save_tiny_model
 
 from foredraft import LLM, SamplingParams, SMCParams
@@ -47,6 +48,15 @@ def test_the_text_is_plains_whether_or_not_every_long_sequence_has_room(target, 
     assert_idle(llm)
     cache = engine_of(llm).speculation.drafter._excerpts.cache
     cache.pool.audit([each.table for each in cache._holders])
+
+
+def test_the_batch_may_be_padded_for_a_target_on_a_gpu(target, monkeypatch):
+    prompts = [text(length) for length in (5, 100, 200)]
+    expected = LLM(target, method="plain").generate(prompts, greedy(70))
+    pad_like_a_gpu(monkeypatch)
+    results = LLM(target, method="chain", draft=target, draft_tokens=3, threads=1).generate(prompts, greedy(70))
+    assert list(map(outcome, results)) == list(map(outcome, expected))
+    assert all(result.stats.drafted >= 2 * result.stats.steps for result in results)
 
 
 def test_a_draft_follows_the_first_token_and_the_latest_ones(target):

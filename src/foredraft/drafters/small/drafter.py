@@ -83,7 +83,8 @@ class TreeDrafter(StepwiseDrafter):
         if not self._cut:
             return backlog, None
         skipped = [len(whole.tokens) - len(part.tokens) for whole, part in zip(batch.contexts, read, strict=True)]
-        return backlog, Cuts(np.array(skipped), padded_lists([each.table.pages for each in read], 0))
+        tables, padding = [each.table.pages for each in read], batch.size - len(read)
+        return backlog, Cuts(np.pad(skipped, (0, padding)), padded_lists([*tables, *[[0]] * padding], 0))
 
     def fill(self, growth: Growth, inputs: tuple[Backlog, Cuts | None]) -> None:
         backlog, cuts = inputs
