@@ -2,7 +2,7 @@
 //
 // A query is rounded with a scale for each kGroup dimensions. A softmax weight is first multiplied by its value's scale, and
 // then rounded with a scale for each kBlockSlots of the row's path. Sums of whole numbers are exact in any order, so a row
-// gets the same bits wherever its ancestors lie. Without VNNI, x86 has room for a query of only 7 bits.
+// gets the same bits wherever its ancestors lie.
 #pragma once
 
 #include "head_cache.h"
@@ -12,6 +12,7 @@
 namespace foredraft {
 namespace {
 
+// Where pairs of products are added in 16 bits, a key's unsigned byte leaves the query 7.
 constexpr float kLargestQueryCode = kShortProducts ? 63 : 127, kLargestWeightCode = 127;
 constexpr int kMaxGroups = kMaxHeadDim / kGroup;
 
@@ -65,7 +66,8 @@ __attribute__((noinline)) void score_tile(const float* queries, size_t query_str
         auto field = [&](int row, size_t offset) { return reinterpret_cast<const char*>(queries + row * query_stride + first) + offset; };
         Ints sum[Rows][kCodeVectors];
         UNROLLED for (int r = 0; r < Rows; ++r)
-            UNROLLED for (int v = 0; v < kCodeVectors; ++v) sum[r][v] = splat(load<int32_t>(field(r, __builtin_offsetof(QueryGroup, bias))));
+            UNROLLED for (int v = 0; v < kCodeVectors; ++v)
+                sum[r][v] = splat(load<int32_t>(field(r, __builtin_offsetof(QueryGroup, bias))));
         size_t quads = (lesser(kGroup, head_dim - first) + 3) / 4, at = first / 4 * kPage, scale = first / kGroup * kPage;
         ROLLED for (size_t quad = 0; quad < quads; ++quad, at += kPage) {
             Ints codes[kCodeVectors];
@@ -107,7 +109,8 @@ void score(const CodeCache& cache, const Chunk& chunk, float* queries) {
     for (int slot = chunk.first; slot < chunk.extent; slot += kCodeSpan) {
         auto keys = keys_from(slot), next = keys_from(slot + 2 * kCodeSpan);
         tiles.each([&]<int Rows>(int query) {
-            score_tile<Rows>(queries + query * query_stride, query_stride, keys, cache.job.head_dim, chunk.at(query, slot), chunk.stride, next);
+            score_tile<Rows>(queries + query * query_stride, query_stride, keys, cache.job.head_dim, chunk.at(query, slot),
+                             chunk.stride, next);
         });
     }
 }
@@ -191,8 +194,10 @@ __attribute__((noinline)) void value_tile(const BlockWeights* weights, const Val
         UNROLLED for (int v = 0; v < kCodeVectors; ++v) groups[v] = lesser(first + v * kLanes / kGroup * kGroup, head_dim - 1) / kGroup;
         Ints sum[Rows][kCodeVectors];
         UNROLLED for (int r = 0; r < Rows; ++r)
-            UNROLLED for (int v = 0; v < kCodeVectors; ++v)
-                sum[r][v] = weights[r].has_ancestors && first + v * kLanes < head_dim ? load<Ints>(weights[r].ancestor_sums + first + v * kLanes) : Ints{};
+            UNROLLED for (int v = 0; v < kCodeVectors; ++v) {
+                int at = first + v * kLanes;
+                sum[r][v] = weights[r].has_ancestors && at < head_dim ? load<Ints>(weights[r].ancestor_sums + at) : Ints{};
+            }
         ROLLED for (size_t quad = 0; quad < size_t(block.quads); ++quad) {
             Ints codes[kCodeVectors];
             UNROLLED for (int v = 0; v < kCodeVectors; ++v) {
@@ -200,7 +205,8 @@ __attribute__((noinline)) void value_tile(const BlockWeights* weights, const Val
                 codes[v] = load<Ints>(block.values[quad] + first + v * kLanes);
             }
             UNROLLED for (int r = 0; r < Rows; ++r)
-                UNROLLED for (int v = 0; v < kCodeVectors; ++v) sum[r][v] = dot4(sum[r][v], splat(weights[r].quads[groups[v]][quad]), codes[v]);
+                UNROLLED for (int v = 0; v < kCodeVectors; ++v)
+                    sum[r][v] = dot4(sum[r][v], splat(weights[r].quads[groups[v]][quad]), codes[v]);
         }
         UNROLLED for (int r = 0; r < Rows; ++r)
             UNROLLED for (int v = 0; v < kCodeVectors; ++v) {
