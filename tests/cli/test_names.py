@@ -47,7 +47,8 @@ def test_the_model_may_come_first(answer, command, target):
     assert "--model" in command("generate", "Why is it so?").err
 
 
-def test_a_downloaded_model_has_short_names(answer, command, hub):
+def test_a_downloaded_model_has_short_names(answer, command, hub, monkeypatch, tmp_path):
+    monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "own"))  # Other tests leave packed models in the shared one.
     assert "lists no such model" in command("generate", "model", "Hi").err
     assert command("pull", f"https://huggingface.co/{NAME}/tree/main").status == 0
     hub.requests.clear()
