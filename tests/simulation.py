@@ -11,6 +11,7 @@ from padding import FixedShapes
 
 from foredraft import LLM
 from foredraft.drafters.lookup.drafter import LookupDrafter
+from foredraft.drafters.small.drafter import TreeDrafter
 from foredraft.engine import modes
 from foredraft.engine.drafting import Drafting
 from foredraft.engine.request import Request
@@ -116,6 +117,8 @@ class Machine:
         monkeypatch.setattr(devices, "_backend", lambda *_: Backend(self))
         monkeypatch.setattr(batch, "HostSampler", lambda *_: Greedy(self))
         monkeypatch.setattr(device, "device_sampler", lambda *_: Greedy(self))
+        self._cuts = None
+        monkeypatch.setattr(TreeDrafter, "fill", self._noting_cuts(TreeDrafter.fill))
         for owner, name, microseconds in (
             (Engine, "_verify", costs.step),
             (Request, "commit", costs.commit),
@@ -167,10 +170,20 @@ class Machine:
         sequences, context = len(set(rows.sequences[real].tolist())), rows.prefixes[real].sum() / max(1, real.sum())
         self.work(cost(bucket(count) if self.costs.is_gpu else count, sequences, context))
         positions, tokens = rows.positions[rows.outputs], rows.tokens[rows.outputs]
+        if self._cuts:  # The script goes by positions in the whole text, of which the drafter reads a window.
+            positions = positions + self._cuts.skipped[rows.sequences[rows.outputs]]
         following = mixed(positions % 40) if self.repeats else mixed(positions) + (2 * mixed(-positions) + 1) * tokens
         if not is_target:
             following += 100 * (mixed(tokens, positions, positions) % 1000 >= 1000 * self.accuracy)
         return (np.eye(VOCABULARY, dtype=np.float32)[following % VOCABULARY],)
+
+    def _noting_cuts(self, fill):
+        def noting(drafter, growth, inputs):
+            _, self._cuts = inputs
+            fill(drafter, growth, inputs)
+            self._cuts = None
+
+        return noting
 
     def _charging(self, method, seconds):
         def charged(*given, **named):

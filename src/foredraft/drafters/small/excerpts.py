@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from foredraft.cache.table import PageTable
 from foredraft.drafters.base import Context
-from foredraft.drafters.small.window import WindowCache
+from foredraft.drafters.small.window import DRAFT_ROOM, WindowCache
 
 
 class Excerpts:
@@ -22,7 +22,7 @@ class Excerpts:
 
     def of(self, contexts: Iterable[Context]) -> dict[Context, Context]:
         """Up-to-date excerpts of the long sequences, with slots for their drafts, as far as there is room."""
-        excerpts = {each: self._updated(each) for each in contexts if len(each.tokens) > self.cache.window}
+        excerpts = {each: self._updated(each) for each in contexts if self._is_long(each)}
         busy = set(excerpts.values())
         return {
             context: excerpt
@@ -35,6 +35,12 @@ class Excerpts:
         for each in excerpts:
             each.table.num_draft_computed_tokens = min(each.table.num_draft_computed_tokens, len(each.tokens))
             self.cache.mark_computed(each, each.table.num_draft_computed_tokens)
+
+    def _is_long(self, context: Context) -> bool:
+        """A reply that outgrows the window is read whole for a while longer, as starting again costs a prefill."""
+        window = self.cache.window
+        longest = min(2 * window, self.cache.decoder.config.max_positions - DRAFT_ROOM)
+        return len(context.prompt) > window or len(context.tokens) > max(window, longest)
 
     def _updated(self, context: Context) -> Context:
         if context not in self._known:
