@@ -37,6 +37,11 @@ class Context:
     """The most tokens that a step has added which the host has not read. It is 0 in `propose`."""
 
     @property
+    def prefix_scope(self) -> bytes | None:
+        """The scope for pages of a drafter's own, which is None if they must not be found again."""
+        return self.scope if self.reuses_prefix else None
+
+    @property
     def free_slots(self) -> int:
         """How many cache slots the drafter may write to, counting the last committed token's."""
         return self.table.capacity - len(self.tokens) + 1

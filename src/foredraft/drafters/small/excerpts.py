@@ -44,8 +44,7 @@ class Excerpts:
 
     def _updated(self, context: Context) -> Context:
         if context not in self._known:
-            table = PageTable(scope=context.scope if context.reuses_prefix else None)
-            self._known[context] = replace(context, tokens=[], table=table), 0
+            self._known[context] = replace(context, tokens=[], table=PageTable(scope=context.prefix_scope)), 0
         excerpt, copied = self._known[context]
         excerpt.tokens += context.tokens[copied:]
         excerpt.in_flight = context.in_flight

@@ -100,8 +100,7 @@ class TranslatingDrafter(HostDrafter[TranslatedDraft]):
     def transcript(self, context: Context) -> Transcript:
         """The sequence's text in the small model's tokens, up to date and ready to run."""
         if context not in self._transcripts:
-            scope = context.scope if context.reuses_prefix else None
-            self._transcripts[context] = Transcript(self._translator, context.prompt, scope=scope)
+            self._transcripts[context] = Transcript(self._translator, context.prompt, scope=context.prefix_scope)
         transcript = self._transcripts[context]
         transcript.update(context.tokens)
         self.runner.open(transcript)
