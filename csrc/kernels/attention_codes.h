@@ -119,12 +119,12 @@ void score(const CodeCache& cache, const Chunk& chunk, float* queries) {
 
 // The values in those slots of a block that some row's prefix holds.
 struct ValueBlock {
-    int begin, quads;
+    int quads;
     const int32_t *values[kBlockSlots / 4], *next[kBlockSlots / 4];  // for each quad of slots; `next` is to be prefetched
     float scales[kMaxGroups][kBlockSlots];
 
     ValueBlock(const CodeCache& cache, int begin, int longest)
-        : begin(begin), quads((lesser(greater(longest - begin, 0), kBlockSlots) + 3) / 4) {
+        : quads((lesser(greater(longest - begin, 0), kBlockSlots) + 3) / 4) {
         for (int quad = 0; quad < quads; ++quad) {
             values[quad] = cache.values(begin + 4 * quad);
             next[quad] = cache.values(lesser(begin + 4 * quad + kBlockSlots, longest - 1));
