@@ -29,7 +29,7 @@ from foredraft.ops.row_arrays import to_arrays
 from foredraft.ops.rows import Rows
 
 # For each layout, the first 16 logits at three depths, as its authors' code computed them from `random_tensors` and
-# `stored_case`. docs/models.md says which code that was.
+# `stored_case`. The docstring of `eagle.kind` says which code that was.
 AUTHORS_LOGITS = json.loads(Path(__file__).with_name("eagle_logits.json").read_text())
 GGUF_LAYOUTS = ["original", "narrow original", "speculators"]
 # With so few likely tokens, even a random drafter has some of its drafts accepted.

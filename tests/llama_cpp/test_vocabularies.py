@@ -17,7 +17,7 @@ def test_texts_get_the_original_tokens(llama_source, name):
     backend = rebuild_tokenizer(read_vocabulary(read_gguf(path).metadata), name).backend
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     recorded = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
-    # docs/models.md names these two cases, in which we follow transformers.
+    # The docstring of `gguf_tokenizer` names these two cases, in which we follow transformers.
     cases = {
         text: tokens
         for text, tokens in zip(texts, recorded, strict=True)

@@ -1,4 +1,10 @@
-"""Where a model with windows or recurrent states can resume, and which of those places goes when memory is short."""
+"""Where a model with windows or recurrent states can resume, and which of those places goes when memory is short.
+
+Regular checkpoints lie about a sixteenth of the prompt apart. So a prompt that shares 12,000 tokens with an earlier one
+reuses 11,264 of them, and the next such prompt reuses all. With room for 32 checkpoints, chats that take turns reuse
+about 90% of what a dense model would if there are 30 of them, 60% if there are 40, and 27% if there are 60
+(tests/engine/test_transient.py).
+"""
 
 import random
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Rebuilds a model's original tokenizer from its GGUF file, which has the tokens but only names the other steps."""
+"""Rebuilds a model's original tokenizer from its GGUF file, which has the tokens but only names the other steps.
+
+Where llama.cpp and transformers differ, the tokens are transformers'. Qwen's text is put in NFC, and SentencePiece adds
+no space after a special token or before a leading space, except for Phi-3.
+"""
 
 import tokenizers
 from gguf import TokenType

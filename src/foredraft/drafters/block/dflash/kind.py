@@ -1,4 +1,16 @@
-"""Finds, checks and loads a DFlash drafter, or the one or two that D²SD uses."""
+"""Finds, checks and loads a DFlash drafter, or the one or two that D²SD uses.
+
+No published checkpoint has run with its real weights, and a wrong layer index would only lower the acceptance rate. So
+each layout was compared with other code on small random weights:
+
+    DFlash and DSpark, original or from a trainer   SpecForge, DeepSpec and speculators
+    Muse Glimmer's DFlash                           transformers
+    the original DFlash2                            vLLM's layers
+    speculators' DFlash2, and GGUF files            only the tests' own oracle
+
+These variants are refused: Gemma's and LFM2's layers, gated and recurrent Markov heads, Domino, `use_swa`, attention
+sinks, interleaved RoPE, `attention_value_scale`, `logit_scale` and `mask_embedding.pt`.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar

@@ -1,4 +1,8 @@
-"""Finds, checks and loads a FlexDraft drafter."""
+"""Finds, checks and loads a FlexDraft drafter.
+
+The authors' weights have not run. Their layout was compared, on small random weights, with masks run through
+transformers' layers.
+"""
 
 from typing import ClassVar
 

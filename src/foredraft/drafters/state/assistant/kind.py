@@ -1,4 +1,7 @@
-"""Finds, checks and loads a Gemma 4 assistant."""
+"""Finds, checks and loads a Gemma 4 assistant.
+
+No published one has run. Small random ones, in safetensors and GGUF, were compared with transformers' layers.
+"""
 
 from typing import TYPE_CHECKING, ClassVar
 

@@ -1,4 +1,11 @@
-"""Finds, checks and loads an EAGLE-3 drafter."""
+"""Finds, checks and loads an EAGLE-3 drafter.
+
+No published checkpoint has run with its real weights. On small random weights, the layouts in safetensors were compared
+with EAGLE cb7e084, SpecForge a6b6b02, speculators c05b95b, DeepSpec afdfa7c and vLLM 0.32, and GGUF files only with the
+tests' own oracle.
+
+EAGLE-1 and 2, P-EAGLE, more than one layer, and a layer that is not Llama's or Qwen3's are refused.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar

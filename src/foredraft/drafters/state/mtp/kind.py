@@ -1,4 +1,7 @@
-"""Finds, checks and loads an MTP head."""
+"""Finds, checks and loads an MTP head.
+
+No published one has run. Small random ones, in safetensors and GGUF, were compared with transformers' layers.
+"""
 
 from typing import ClassVar, Self
 
