@@ -18,7 +18,8 @@ from foredraft.ops.protocol import Backend, ExecutionContext
 from foredraft.runtime.cost_cache import CostCache
 from foredraft.runtime.devices import Hardware
 
-_DRAFTERS_SHARE = 0.25  # The drafter gets this fraction of the threads while both models run.
+# The drafter gets this fraction of the threads while both models run. Pinning the threads gained nothing.
+_DRAFTERS_SHARE = 0.25
 _CONTENTION = 1.3  # On one GPU, each is expected to take this many times as long beside the other.
 _ACCELERATED_ROWS = 64  # The most draft tokens for a request on a GPU. More would cost it little, but Python much.
 

@@ -4,6 +4,15 @@ Masks enter the target at one of its last layers. They have attention projectors
 branch of them sees the target's keys and values and itself, and each mask predicts its own place. The target's rows
 never see a mask. A recurrent layer has no projectors to tune, and a branch goes through it as a chain of draft tokens
 does.
+
+The paper's target has plain attention and MLPs. In a tuned layer of another family:
+
+- Output gates, sinks and the heads' norms have trained copies, as the projectors do.
+- All masks of a branch see the sliding window that ends at its last mask.
+- Each mask chooses its own experts, so a draft reads more weights than in a dense layer.
+- Where the target shares an earlier layer's keys and values (Gemma 4), masks read that layer's cache, and have key and
+  value projectors of their own.
+- Per-layer inputs (Gemma 4) are trained for each slot of a branch, since a mask has no token.
 """
 
 from collections.abc import Sequence
