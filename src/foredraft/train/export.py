@@ -1,4 +1,17 @@
-"""Writes a drafter in its method's published layout. What foredraft adds goes where other engines ignore it."""
+"""Writes a drafter in its method's published layout. What foredraft adds goes where other engines ignore it.
+
+    config.json                    The fields that the method's authors publish. Under `foredraft`: `format` (1),
+                                   `bits`, the `target`, and how `training` went.
+    model.safetensors              The tensors in bf16, without the target's embedding and head. With 8 `bits`, a matrix
+                                   NAME is int8, and its weights are NAME * NAME.row_scale[row] *
+                                   NAME.column_scale[column].
+    calibration/model.safetensors  A block drafter's previous-token head, if `dflash_config` has a `calibration_size`.
+    shortlist.json                 Optional: the `tokens` of a reduced draft vocabulary (FR-Spec, arXiv 2502.14856).
+    history.json                   Optional: the curves, as [blocks, seconds, value] points.
+    second/                        For `d2sd`: the same files for the second drafter.
+
+Other engines read only the first two, and only in 16 bits.
+"""
 
 import json
 from collections import defaultdict

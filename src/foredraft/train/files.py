@@ -1,4 +1,13 @@
-"""Writes and checks a run's files. Each is replaced atomically, so a killed run never leaves one half written."""
+"""Writes and checks a run's files. Each is replaced atomically, so a killed run never leaves one half written.
+
+The folder `work` of a run holds:
+
+    run.json, data/corpus.json  The `format` of their folder, and its settings.
+    data/prompts.jsonl          The model's own prompts: a line for each batch, with `format`, `prompts` and `seconds`.
+    data/shard-*.safetensors    `samples` (number, start of the reply, length), `tokens`, and optionally the hidden
+                                `states` in bf16.
+    METHOD.safetensors          The weights, the optimiser and the history of an unfinished stage.
+"""
 
 import json
 from collections.abc import Mapping

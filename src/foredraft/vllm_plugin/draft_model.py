@@ -1,6 +1,9 @@
 """Runs the engine's small-model drafters inside the drafter's process, and turns their drafts into greedy chains.
 
 vLLM verifies only chains, and takes no draft probabilities from a plugin.
+
+A drafter with another tokenizer reads the prompt as plain text, since vLLM gives it no messages, and its drafts can be
+shorter than planned. A target's tokenizer that foredraft cannot read is taken to be the drafter's, with a warning.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,7 @@
-"""A vLLM scheduler that verifies one half of its requests while another process drafts for the other half."""
+"""A vLLM scheduler that verifies one half of its requests while another process drafts for the other half.
+
+In vLLM 0.32 and 0.33 it needs the V1 model runner, which re-adds a resting request in time proportional to its context.
+"""
 
 import logging
 import time

@@ -1,4 +1,9 @@
-"""`Backend.launch` on a GPU: one upload, one replay, and results that stay on the device until they are read."""
+"""`Backend.launch` on a GPU: one upload, one replay, and results that stay on the device until they are read.
+
+A decoding step is a few launches: one drafts, one verifies, and a third hands the target's hidden states to a drafter
+that reads them. Their number does not grow with the batch. With a prefill or a grammar, only the model's pass is a
+graph, and not the work around it.
+"""
 
 from typing import Any
 

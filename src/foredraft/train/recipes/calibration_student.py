@@ -1,4 +1,8 @@
-"""The trainable form of a block drafter's calibration."""
+"""The trainable form of a block drafter's calibration.
+
+It is shown the true previous tokens, and is left out of some blocks so that the drafter also works without it, as it
+must in other engines.
+"""
 
 from collections.abc import Mapping
 

@@ -1,6 +1,9 @@
 """The recipe for `dflash` and `d2sd`.
 
 Both train a block drafter. `d2sd` then trains a copy of it to continue blocks whose first tokens are already known.
+
+The second drafter starts as a copy of the first, or with `--init` as that drafter's second, unless it lacks the first's
+previous-token head. It is shown j true tokens with probability proportional to 0.7 ** j.
 """
 
 import math

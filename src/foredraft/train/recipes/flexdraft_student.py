@@ -1,4 +1,8 @@
-"""The trainable form of a FlexDraft drafter. Only mask tokens run, against keys and values made from stored states."""
+"""The trainable form of a FlexDraft drafter. Only mask tokens run, against keys and values made from stored states.
+
+The projectors start as copies of the target's, the mask embeddings near the mean hidden state, and the calibration by
+changing nothing. Experts and recurrent layers stay frozen.
+"""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,8 @@
-"""The training loop, which is the same for every method."""
+"""The training loop, which is the same for every method.
+
+A step's operations do not depend on how many replies it holds, and the host waits for the device only to log. Before
+PyTorch 2.10, FlexDraft's experts are the exception, and wait in each layer.
+"""
 
 import json
 import math
