@@ -1,4 +1,4 @@
-"""Computes a benchmark's figures from its raw timings. `docs/bench.md` defines each of them."""
+"""Computes a benchmark's figures from its raw timings. `docs/measuring.md` defines them."""
 
 import statistics
 from collections import defaultdict

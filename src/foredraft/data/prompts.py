@@ -110,7 +110,7 @@ class PromptFile:
 
 @contextmanager
 def open_prompts(path: str | PathLike[str], template: PromptTemplate | None = None) -> Iterator[PromptFile]:
-    """Open a text, JSON Lines, JSON or CSV file. `docs/bench.md` lists the layouts."""
+    """Open a text, JSON Lines, JSON or CSV file. `docs/cli.md` lists the layouts."""
     with open_text(Path(path)) as file:
         yield PromptFile(file, Path(path), template)
 

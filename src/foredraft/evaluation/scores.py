@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """The figures of one contender on one task. `docs/eval.md` defines each of them."""
+    """The figures of one contender on one task. `docs/measuring.md` describes them."""
 
     task: str
     contender: str
