@@ -1,6 +1,6 @@
 """Speculative decoding: a language model answers faster, with the same text.
 
-The names in `__all__` are the public interface. Submodules are private, apart from those that docs/new-drafter.md and
+The names in `__all__` are the public interface. Submodules are private, apart from those that docs/extending.md and
 docs/vllm.md name.
 """
 

@@ -1,4 +1,4 @@
-"""docs/new-drafter.md, followed to the letter."""
+"""The drafters of docs/extending.md, followed to the letter."""
 
 import json
 import re
@@ -21,7 +21,8 @@ from foredraft.methods import METHODS, Method
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/pairs.py"
-FILE, WITH_MODEL, ROW = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-drafter.md").read_text(), re.DOTALL)
+PAGE = (ROOT / "docs/extending.md").read_text()
+FILE, ROW = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 PROMPTS = ["a", "the cat and the dog and the cat and the", "0123456789" * 25]
 # A random model repeats itself only when it is pushed to.
@@ -75,8 +76,8 @@ def test_its_drafts_are_kept_and_the_text_is_plain(target, pairs, plain, setting
 
 
 def test_the_example_with_a_model_drafts_and_the_text_is_plain(target, plain):
-    Path("sure.py").write_text(WITH_MODEL)
-    with LLM(target, method="sure.py:SureDrafter", draft=target, draft_tokens=4) as llm:
+    [method] = re.findall(r"--method (\S+:SureDrafter)", PAGE)
+    with LLM(target, method=f"{ROOT}/{method}", draft=target, draft_tokens=4) as llm:
         results = llm.generate(*CASES)
         assert_idle(llm)
     assert list(map(outcome, results)) == plain

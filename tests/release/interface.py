@@ -33,7 +33,7 @@ MODULE_COMMANDS = ["foredraft", "foredraft.train.ablation", "foredraft.vllm_plug
 PLUGIN_CLASSES = ["MineDraftScheduler", "MineDraftWorker", "NullProposer"]
 PLUGIN_CLASSES += [drafter + role for drafter in ("Lookup", "SmallModel") for role in ("Proposer", "Worker")]
 MODEL_DRAFTER_HOOKS = ["open_seats", "order", "fill", "absorb", "extend_pass", "review"]
-# What docs/new-drafter.md has people import, subclass or call.
+# What docs/extending.md has people import, subclass or call.
 DRAFTER_NAMES = {
     "foredraft.drafters.acceptance": ["AcceptanceRate", "RateCorrection"],
     "foredraft.drafters.base": ["Budget", "Context", "Drafter.propose", "Drafter.observe", "Drafter.learn"],

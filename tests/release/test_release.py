@@ -115,7 +115,7 @@ def test_a_name_for_drafter_authors_still_exists_or_has_an_upgrade_step():
 # The first release's example needs the changelog's upgrade steps.
 @pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
 def test_the_example_drafter_runs_unchanged(monkeypatch):
-    """It is added as the release's docs/new-drafter.md said: a file among the drafters, and a row in the table."""
+    """It is added as the release's manual said: a file among the drafters, and a row in the table."""
     shutil.copy("pairs.py.txt", "released_pairs.py")
     monkeypatch.setattr(drafters, "__path__", [*drafters.__path__, str(Path.cwd())])
     monkeypatch.setitem(METHODS, "pairs", Method(name="pairs", drafter="foredraft.drafters.released_pairs:PairDrafter"))

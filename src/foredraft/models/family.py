@@ -72,9 +72,15 @@ class Family:
     defaults: Json
     """What transformers assumes for fields that config.json leaves out."""
     read: Callable[[Json], ModelSpec]
-    """Describes a model from its config.json, in which the defaults have been filled in."""
+    """Describes a model from its config.json, in which the defaults have been filled in.
+
+    It reads fields with `count`, `flag` and `positive`, which refuse a malformed one by name.
+    """
     keys: Keys = field(default_factory=Keys)
-    """The keys of config.json that are neither in `defaults` nor shared by all families."""
+    """The keys of config.json that are neither in `defaults` nor shared by all families.
+
+    A key that is listed nowhere is refused if its name suggests that it changes the arithmetic.
+    """
     own_code: str | None = None
     """A class that `auto_map` may name, because transformers has since taken that code in. It is never run."""
     gguf: GgufLayout | None = None

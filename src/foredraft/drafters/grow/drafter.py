@@ -77,7 +77,11 @@ class PassExtension(Protocol):
 
 
 class ModelDrafter(DrafterWithLookup, ABC):
-    """A step calls `propose` for lookup's seeds and `order` on the host, and then launches `fill`."""
+    """A step calls `propose` for lookup's seeds and `order` on the host, and then launches `fill`.
+
+    `fill` and `absorb` follow the rules of ops/arrays.py, and keep state only by writing into arrays that stay in
+    place. `absorb` replaces `observe`. A subclass that overrides `propose` must also make `reads_tokens` true.
+    """
 
     def __init__(
         self, backend: Backend, vocab_size: int, *, width: int, lookup: LookupDrafter | None, rates: Rates | None = None
@@ -96,7 +100,10 @@ class ModelDrafter(DrafterWithLookup, ABC):
 
     @abstractmethod
     def fill(self, growth: Growth, inputs: Any) -> None:
-        """Run the model and call `growth.grow`. This is the work of a launch, so it is array code."""
+        """Run the model and call `growth.grow(predict)`. This is the work of a launch, so it is array code.
+
+        At each level, `predict` gets a `Frontier` of nodes and returns their children as `Candidates`.
+        """
 
     def open_seats(self, count: int) -> None:
         """Called once before any step: every seat will be below this number."""
