@@ -1,4 +1,4 @@
-# Every target sets up the environment that it needs. docs/development.md describes them.
+# Every target sets up the environment that it needs. docs/contributing.md describes them.
 PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
@@ -17,7 +17,7 @@ CHECK_PYTHON := $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exi
 # The dependencies that the demo imports. tests/test_demo.py checks that they are enough.
 DEMO_PACKAGES := huggingface-hub jinja2 ml-dtypes numpy psutil rich safetensors tokenizers
 
-.PHONY: demo install install-vllm test lint test-sanitize test-clang test-neon test-package test-lowest wheel test-gguf test-vllm test-vllm-newest test-triton test-compile test-gpu bench bench-gpu
+.PHONY: demo install install-vllm test test-slow lint test-sanitize test-clang test-neon test-package test-lowest wheel test-gguf test-vllm test-vllm-newest test-triton test-compile test-gpu bench bench-gpu
 
 demo: $(DEMO_VENV)/.has-demo
 	@"$(DEMO_VENV)/bin/python" examples/demo.py
@@ -27,7 +27,10 @@ install: $(INSTALLED)
 install-vllm: $(VLLM_VENV)/.has-vllm
 
 test: $(INSTALLED)
-	"$(BIN)/python" -m pytest -n 2 --dist loadfile $(ARGS)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	"$(BIN)/python" -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	"$(BIN)/ruff" check

@@ -1,4 +1,4 @@
-"""A model's logits from transformers in fp32 and from our back ends. docs/architecture.md states the tolerances."""
+"""A model's logits from transformers in fp32 and from our back ends. docs/contributing.md states the tolerances."""
 
 import numpy as np
 import torch
