@@ -1,6 +1,13 @@
 """SMC-SD (arXiv 2604.15672): nothing is rejected, and each particle's weight absorbs the mismatch.
 
 The output approaches the target's distribution as the particles grow in number, and is approximate for any number.
+
+It pays only where rows are cheap. Let a pass of r rows cost c(r) = max(1, r / R), and a drafter's pass rho times the
+target's. For B requests with N particles of K tokens, the gain over plain decoding is then
+
+    (K + 1) c(B) / (rho K c(B N) + c(B N (K + 1)))
+
+For B = 1 and N = K = 8, that is 4.1 on a GPU (R = 300, rho = 0.15) and 0.7 on two cores (R = 6, rho = 0.05).
 """
 
 from dataclasses import dataclass

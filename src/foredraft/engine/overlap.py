@@ -2,6 +2,10 @@
 
 Only the batch that holds drafts is stored. The other is whoever has waited longest, so arrivals, finishes, aborts and
 preemptions need no bookkeeping and the halves even out by themselves.
+
+With t to draft a batch and V to verify it, overlap gains at most (t + V) / max(t, V) over doing the two in turn. It
+reaches less of that where t is close to V, since a step waits for the later model and both compete for memory. The
+alternative is to run both halves as one batch on all the hardware, which is often faster, so overlap is priced first.
 """
 
 from collections.abc import Callable, Collection, Sequence

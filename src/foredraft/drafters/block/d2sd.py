@@ -1,6 +1,9 @@
 """D²SD (Zhang et al., arXiv 2606.04446): a second block drafter rewrites a draft from where it is likely to fail.
 
 Each rewritten ending is a branch of the first draft's tree, so the target verifies their shared prefix once.
+
+The second pass adds almost nothing to a tree of siblings if the first drafter has a previous-token head, since that
+head already tells a sibling's children what came before them. Without such a head it adds a few percent.
 """
 
 from typing import NamedTuple

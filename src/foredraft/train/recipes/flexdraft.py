@@ -1,4 +1,7 @@
-"""The recipe for `flexdraft`, which trains the projectors, mask embeddings and calibration together in one stage."""
+"""The recipe for `flexdraft`, which trains the projectors, mask embeddings and calibration together in one stage.
+
+It learns faster than `dflash` at first, but with more compute `dflash` catches up.
+"""
 
 import math
 from collections.abc import Sequence
