@@ -1,4 +1,7 @@
-"""Holds a reply's reasoning to `thinking_token_budget`, by allowing only its closing marker once that is spent."""
+"""Holds a reply's reasoning to `thinking_token_budget`, by allowing only its closing marker once that is spent.
+
+Under SMC-SD each particle keeps within the budget. On a GPU, only the steps that could reach it run without a graph.
+"""
 
 import codecs
 import re
