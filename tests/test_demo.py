@@ -7,6 +7,7 @@ import tomllib
 from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -33,6 +34,7 @@ def test_the_demo_installs_only_dependencies_of_the_package_and_no_pytorch():
     assert not {"torch", "transformers"} & installed_with(PACKAGES)
 
 
+@pytest.mark.slow
 def test_the_demo_compares_both_cases_with_no_other_package():
     """A module whose entry in `sys.modules` is None cannot be imported."""
     allowed = installed_with(PACKAGES) | {"foredraft"}

@@ -19,6 +19,7 @@ def plain():
         return llm.chat(CHATS, PARAMS)
 
 
+@pytest.mark.slow
 def test_greedy_text_is_that_of_transformers(plain):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.apply_chat_template(CHATS[0], add_generation_prompt=True, return_tensors="pt")
@@ -28,6 +29,7 @@ def test_greedy_text_is_that_of_transformers(plain):
     assert plain[0].text == tokenizer.decode(reply, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_a_follow_up_reuses_a_reply_with_a_numbered_list():
     chat, params = (
         [{"role": "user", "content": "How do I make tea? Give steps."}],
@@ -41,6 +43,7 @@ def test_a_follow_up_reuses_a_reply_with_a_numbered_list():
     assert second.stats.cached_tokens >= first.stats.prompt_tokens + len(first.token_ids) - 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "tokens_per_step"),
     [
@@ -59,6 +62,7 @@ def test_speculation_changes_nothing_but_the_steps(plain, settings, tokens_per_s
     assert sum(len(r.token_ids) - 1 for r in results) >= tokens_per_step * sum(r.stats.steps for r in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "tokens_per_step"),
     [

@@ -39,6 +39,7 @@ def whole(tmp_path_factory):
     return Rehearsal(folder / "out", "cpu")("--llama", mock_llama_bench.install(folder / "llama"), "--write", page)
 
 
+@pytest.mark.slow
 def test_every_case_finishes_and_leaves_no_model_behind(whole, benchmarks):
     cases = benchmarks("gpu.cases").all_cases(benchmarks("gpu.sizes").FULL, "cuda", "BF16")
     assert [*whole.figures(), "tiles"] == list(cases)
@@ -81,6 +82,7 @@ def test_real_weights_give_the_same_text(whole):
     assert counts == [2] * 10
 
 
+@pytest.mark.slow
 def test_a_failure_is_a_line_of_the_report_and_only_that_case_runs_again(whole, tmp_path):
     rehearse = Rehearsal(shutil.copytree(whole.folder, tmp_path / "out"), "cpu")
     broken = mock_llama_bench.install(tmp_path / "broken", refuses="gemma")

@@ -139,6 +139,7 @@ def test_auto_falls_back_to_one_small_model_and_then_to_lookup(models, tmp_path,
     assert re.match("Drafting by lookup alone.*absent", notice)
 
 
+@pytest.mark.slow
 @mock.patch.dict(KINDS)  # This restores the table's order too, which monkeypatch would not.
 def test_a_real_model_drafts_through_translation():
     """The two models share a tokenizer, so translating must cost almost none of the accepted tokens."""

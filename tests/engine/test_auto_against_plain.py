@@ -40,6 +40,7 @@ class Race:
         return plain / seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("costs", MACHINES.values(), ids=MACHINES)
 def test_a_good_drafter_comes_back_at_once_after_bursts_and_long_contexts(race, costs):
     race = race(costs)
@@ -48,6 +49,7 @@ def test_a_good_drafter_comes_back_at_once_after_bursts_and_long_contexts(race, 
         assert race.speedup(1) > 1.55, (requests, context)
 
 
+@pytest.mark.slow_unless(costs=[CPU])
 @pytest.mark.parametrize("costs", MACHINES.values(), ids=MACHINES)
 @pytest.mark.parametrize("accuracy", [0.0, 0.3])
 def test_a_poor_drafter_loses_at_no_load(race, costs, accuracy):
@@ -57,6 +59,7 @@ def test_a_poor_drafter_loses_at_no_load(race, costs, accuracy):
         assert race.speedup(requests, 400 if requests > 4 else 800, context) > 0.98, (requests, context)
 
 
+@pytest.mark.slow_unless(machine=["cpu"])
 @pytest.mark.parametrize(("machine", "requests"), [*((name, 1) for name in MACHINES), ("h100", 16), ("cpu", 4)])
 def test_a_drafter_that_was_useless_comes_back_when_the_text_suits_it(race, machine, requests):
     race = race(costs := MACHINES[machine])
@@ -94,6 +97,7 @@ def test_a_good_drafter_on_a_gpu_seldom_waits_for_a_useless_lookup(race, monkeyp
     assert 0 < len(waits) < 0.1 * engine_of(race.llm).passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requests", [1, 16])
 def test_a_steady_load_soon_needs_no_new_graphs(race, requests):
     race, counts = race(H100), []

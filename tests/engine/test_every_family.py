@@ -73,6 +73,7 @@ def plain(tmp_path_factory):
     return of
 
 
+@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text", "gemma4_text"])
 @pytest.mark.parametrize(
     ("family", "method", "kind"), [(family, *pair) for family in FAMILIES for pair in PAIRS if is_tested(family, *pair)]
 )
@@ -80,6 +81,7 @@ def test_batched_and_preempted(plain, tmp_path, family, method, kind):
     assert_plain_text(*plain(family), tmp_path, method, kind)
 
 
+@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text", "gemma4_text"])
 @pytest.mark.parametrize(
     ("family", "method", "kind"),
     [

@@ -18,6 +18,7 @@ SETTINGS = [
     SamplingParams(temperature=1, seed=3, max_tokens=70, min_tokens=9, stop=["e"], repetition_penalty=0.8),
 ]
 CASES = [(prompt, params) for prompt in PROMPTS for params in SETTINGS]
+PREEMPTED = {"cache_tokens": 400, "threads": 1}
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +56,11 @@ def methods(target, trained=None, untrained=None):
     }
 
 
+@pytest.mark.slow_unless(engine=[PREEMPTED])
 @pytest.mark.parametrize("method", methods(None))
 @pytest.mark.parametrize(
     "engine",
-    [{"max_batch": 1, "threads": 2}, {"max_batch": 32, "threads": 3}, {"cache_tokens": 400, "threads": 1}],
+    [{"max_batch": 1, "threads": 2}, {"max_batch": 32, "threads": 3}, PREEMPTED],
     ids=["alone", "batched", "preempted"],
 )
 def test_every_method_in_every_engine(target, trained, tmp_path, expected, method, engine):

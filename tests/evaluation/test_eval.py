@@ -147,6 +147,7 @@ def test_a_file_of_someone_elses_is_left_as_it_is(files, target, stranger, tmp_p
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"mine": 1}'}
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_replies(files, target, stranger, tmp_path, monkeypatch):
     def texts(out):
         replies = map(json.loads, (out / "replies.jsonl").read_text().splitlines())

@@ -106,6 +106,7 @@ def test_the_guards_of_loopback_fail_loudly_when_they_do_not_apply(monkeypatch):
         cluster._keep_replica_on_loopback()
 
 
+@pytest.mark.slow
 def test_one_replica_serves_on_when_the_other_is_killed(long_model):
     with LLM(long_model, method="plain", max_context=64) as llm:
         everyday = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -166,6 +167,7 @@ def head(monkeypatch):
                 each.kill()
 
 
+@pytest.mark.slow
 def test_a_running_cluster_is_left_as_it_was_found(target, head):
     (address, ray), port = head, free_port()
 

@@ -4,11 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from serving import serving
 
 from foredraft import LLM
 
 
+@pytest.mark.slow
 def test_no_request_gets_a_server_error(target, tmp_path):
     with serving(LLM(target, method="chain", draft=target, max_context=64, threads=1), names=["tiny", "*"]) as served:
         options = ["--checks", "not_a_server_error", "--phases", "examples,coverage,fuzzing", "-n", "25", "--seed", "0"]

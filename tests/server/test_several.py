@@ -109,6 +109,7 @@ def test_only_the_named_models_are_served_and_only_with_the_key(several, disk):
         assert statuses == [200, 404, 400, 400]
 
 
+@pytest.mark.slow
 def test_a_preamble_outlives_its_model_for_its_own_caller_only(several):
     def reused(**headers):
         body = {"model": "one", "messages": [{"role": "system", "content": "a" * 1000}, *HELLO], "max_tokens": 1}
@@ -122,6 +123,7 @@ def test_a_preamble_outlives_its_model_for_its_own_caller_only(several):
         assert [reused(**headers) for headers in (*others, {})] == [0, 0, 0, 1008]
 
 
+@pytest.mark.slow
 def test_the_least_recently_used_makes_room_unless_it_has_an_open_request(several):
     with several("--max-models", 2) as server:
         for name in ("one", "two", "one", "three"):
@@ -137,6 +139,7 @@ def test_the_least_recently_used_makes_room_unless_it_has_an_open_request(severa
         wait_for(lambda: not server.metric("samples_running", model_name="owner/one"))
 
 
+@pytest.mark.slow
 def test_a_load_waits_while_every_model_is_busy(several):
     with several("--max-models", 1) as server, ThreadPoolExecutor(1) as thread:
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"model": "one", "stream": True}) as stream:
@@ -148,6 +151,7 @@ def test_a_load_waits_while_every_model_is_busy(several):
         assert waiting.result().done
 
 
+@pytest.mark.slow
 def test_an_idle_model_gives_its_memory_back(several):
     with several("--keep-alive", "1s") as server:
         front = psutil.Process(server.process.pid)
@@ -201,6 +205,7 @@ def through(protocol, server, model, system, question, seed):
         )
 
 
+@pytest.mark.slow
 def test_the_soak(several, disk):
     """Three models have room for two, and workers are killed while they write preambles. SOAK_REQUESTS lengthens it."""
     chance, count = random.Random(0), int(os.environ.get("SOAK_REQUESTS", 32))

@@ -52,6 +52,7 @@ def check(results, position, expected):
     assert abs(drawn - chances.sum()) <= 4 * (chances * (1 - chances)).sum() ** 0.5 + 1e-6
 
 
+@pytest.mark.slow_unless(particles=[8])
 @pytest.mark.parametrize(
     ("particles", "expected", "runs"),
     [(1, 0.8, 8000), (2, 0.704, 7500), (4, 0.617832, 5400), (8, 0.560769, 2800), (64, 0.507386, 400)],
@@ -65,6 +66,7 @@ def test_one_round(skewed, particles, expected, runs):
     assert abs(normalisers.mean() - 1) < 4 * 0.75 / (runs * particles) ** 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("threshold", "particles", "expected", "runs"),
     [(0, 1, 0.8, 8000), (0, 2, 0.712132, 7500), (0, 4, 0.634985, 6000), (1, 2, 0.704, 9000), (1, 4, 0.617832, 7500)],
@@ -83,6 +85,7 @@ def test_these_never_resample_in_two_rounds_and_so_equal_a_threshold_of_zero(ske
     assert [result.smc for result in these] == [result.smc for result in never]
 
 
+@pytest.mark.slow_unless(particles=[4, 8, 64])
 @pytest.mark.parametrize(
     ("particles", "expected", "runs"),
     [(1, 0.5, 12000), (2, 0.7, 8000), (4, 0.828571, 2800), (8, 0.875488, 700), (64, 0.897680, 200)],
@@ -104,6 +107,7 @@ def test_a_perfect_drafter_leaves_the_weights_alone(toy):
     assert np.abs(np.mean([result.token_ids for result in results], 0) - 0.5).max() < 2 / 500**0.5
 
 
+@pytest.mark.slow
 def test_with_context_the_distance_from_the_target_falls_as_particles_grow(target, stranger):
     allowed, prompt = [97, 98, 99], [5, 6]
     texts = torch.tensor([[*prompt, *each] for each in itertools.product(allowed, repeat=4)])

@@ -34,6 +34,7 @@ def final_loss(folder):
     return json.loads((folder / "history.json").read_text())["loss"]
 
 
+@pytest.mark.slow
 def test_it_predicts_better_than_the_same_training_without_it(target, trained, calibrated, tmp_path):
     options = ["--init", trained, "--data", trained / "work/data", "--epochs", 4, "--learning-rate", 0.004]
     without = train(target, tmp_path / "out", *options, prompts=80)

@@ -107,6 +107,7 @@ def test_loops(step):
     assert loop_start(fresh + fresh[40:]) == 100
 
 
+@pytest.mark.slow
 def test_generation_goes_on_without_states_when_the_disk_is_full(target, trained, tmp_path, capsys):
     options = ["--method", "d2sd", "--calibration", "none", "--epochs", 0.5]
     full = train(target, tmp_path / "full", *options, "--disk", 0.0006, prompts=80)

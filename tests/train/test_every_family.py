@@ -31,17 +31,20 @@ def assert_trains_and_drafts(model, folder, method):
         assert sum(result.stats.tokens_per_step for result in results) / len(results) > 1.2
 
 
+@pytest.mark.slow_unless(family=["llama"])
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family(tmp_path, family, method):
     assert_trains_and_drafts(save_deep_model(tmp_path / "model", family), tmp_path, method)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_gguf_file(tmp_path, method):
     assert_trains_and_drafts(save_tiny_gguf(tmp_path / "model", kind="Q4_0", num_hidden_layers=3), tmp_path, method)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_quantised_mixture_with_heads_of_an_odd_size(tmp_path, method):
     original = save_deep_model(tmp_path / "original", "qwen3_moe", head_dim=96, moe_intermediate_size=128, **WIDE)

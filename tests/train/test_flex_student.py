@@ -78,6 +78,7 @@ def test_each_packed_branch_is_the_papers_at_its_anchor(entries, tmp_path, famil
     assert (paper.target.lm_head(draft_states(student, packed(lanes, 5, teacher.states))) - expected).abs().max() < 1e-4
 
 
+@pytest.mark.slow_unless(family=["qwen3_5_moe_text"])
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gemma4_moe", "gpt_oss", "lfm2", "ministral3"])
 def test_a_step_in_any_kind_of_layer_never_waits_and_reaches_every_weight(entries, tmp_path, monkeypatch, family):
     """It runs in bf16, as on a GPU."""
@@ -131,6 +132,7 @@ def clearest(model, entries):
     return entries[margins.index(max(margins))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["flexed", "chained"])
 def test_overfitting_one_reply_makes_every_step_a_whole_block(deep, teacher, entries, tmp_path, request, form):
     flexed = request.getfixturevalue(form)

@@ -66,6 +66,7 @@ def test_a_qwen3_drafter_loads_and_changes_no_text(stranger, unbroken):
     assert outcome(drafted[0]) == outcome(plain[0])
 
 
+@pytest.mark.slow
 def test_one_reply_can_be_learnt_by_heart(target, tmp_path):
     out = train(target, tmp_path / "out", "--epochs", 250, "--learning-rate", 0.004, prompts=2)
     [entry], _ = Corpus(out / "work/data").split()
@@ -74,6 +75,7 @@ def test_one_reply_can_be_learnt_by_heart(target, tmp_path):
     assert result.stats.tokens_per_step > 4.5
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_resumes_to_the_same_weights(stranger, unbroken, tmp_path, monkeypatch, capsys):
     """Every run gets one more file onto the disk, and dies with the next half written."""
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
@@ -102,6 +104,7 @@ def test_a_kill_at_any_write_resumes_to_the_same_weights(stranger, unbroken, tmp
     assert "Disk needed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_real_kill_and_then_two_processes(stranger, tmp_path):
     """The processes meet through a file, since PyTorch's own meeting place listens on every interface."""
     arguments = train_arguments(stranger, tmp_path / "out", *SHORT)
