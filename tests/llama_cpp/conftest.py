@@ -1,9 +1,11 @@
 """`make test-gguf` runs this suite, which checks GGUF files and chat formats against llama.cpp's own source."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -14,14 +16,19 @@ def llama_source():
 
 
 @pytest.fixture(scope="session")
-def convert(llama_source):
+def convert(llama_source, tmp_path_factory):
+    command, log = [sys.executable, Path(__file__).with_name("convert.py")], tmp_path_factory.mktemp("convert") / "log"
     environment = os.environ | {"PYTHONPATH": str(llama_source)}
 
     def run(folder, *flags, name="model"):
         path = folder.parent / f"{folder.name}-{name}.gguf"
-        arguments = [Path(__file__).with_name("convert.py"), folder, "--outfile", path, "--outtype", "f32", *flags]
-        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-2000:]
+        arguments = [str(folder), "--outfile", str(path), "--outtype", "f32", *flags]
+        print(json.dumps(arguments), file=converter.stdin, flush=True)
+        assert converter.stdout.readline() == "0\n", log.read_text()[-2000:]
         return path
 
-    return run
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, stderr=errors, text=True) as converter,
+    ):
+        yield run
