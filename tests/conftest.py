@@ -1,4 +1,6 @@
+import gc
 import os
+import queue
 import signal
 from types import SimpleNamespace
 from unittest import mock
@@ -9,11 +11,13 @@ from fake_hub import FakeHub
 from huggingface_hub import constants
 from hypothesis import settings
 from tiny import save_tiny_model
-from training import train
+from trained_cache import train_once
 
 from foredraft.engine import modes
 from foredraft.ops import _native
 from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.runtime import devices
+from foredraft.server import log
 
 # OpenMP's threads spin while they wait. Beside another busy process, two are far slower than one.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -21,6 +25,32 @@ torch.set_num_threads(1)
 
 settings.register_profile("foredraft", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("foredraft")
+
+
+def pytest_itemcollected(item):
+    for marker in item.iter_markers("slow_unless"):
+        if any(item.callspec.params[name] not in quick for name, quick in marker.kwargs.items()):
+            item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise visit the million objects that the imports have made."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_share_of_cores():
+    """The kernels' threads spin too. By default an engine would take every core, in each of xdist's workers."""
+    share = max(1, devices.usable_cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    with mock.patch.object(devices, "usable_cores", return_value=share):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_request_log():
+    """A server in this process writes its log from a thread, also between tests, when pytest captures nothing."""
+    with mock.patch.object(log, "_lines", queue.Queue):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -83,16 +113,15 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(target, tmp_path_factory):
     """Both block drafters for the target in the papers' form, trained for a few seconds: often right."""
-    out = tmp_path_factory.mktemp("trained") / "out"
     options = "--method d2sd --calibration none --epochs 8 --learning-rate 0.004"
-    return train(target, out, *options.split(), prompts=80)
+    return train_once("trained", target, tmp_path_factory.mktemp("trained"), *options.split())
 
 
 @pytest.fixture(scope="session")
 def calibrated(target, trained, tmp_path_factory):
     """The first of those, trained on with a previous-token head."""
     options = ["--init", trained, "--calibration", "previous", "--data", trained / "work/data", "--epochs", 4]
-    return train(target, tmp_path_factory.mktemp("calibrated") / "out", *options, "--learning-rate", 0.004, prompts=80)
+    return train_once("calibrated", target, tmp_path_factory.mktemp("calibrated"), *options, "--learning-rate", 0.004)
 
 
 @pytest.fixture(scope="session")
@@ -104,17 +133,16 @@ def deep(tmp_path_factory):
 @pytest.fixture(scope="session")
 def flexed(deep, tmp_path_factory):
     """A FlexDraft drafter for it in the paper's form, trained as `trained` is."""
-    out = tmp_path_factory.mktemp("flexed") / "out"
     options = "--method flexdraft --calibration bonus --block-size 5 --mlp-size 128 --epochs 10 --learning-rate 0.01"
-    return train(deep, out, *options.split(), prompts=80)
+    return train_once("flexed", deep, tmp_path_factory.mktemp("flexed"), *options.split())
 
 
 @pytest.fixture(scope="session")
 def chained(deep, flexed, tmp_path_factory):
     """That drafter, trained on to calibrate each slot by the token before it."""
     options = ["--method", "flexdraft", "--calibration", "previous", "--init", flexed, "--data", flexed / "work/data"]
-    out = tmp_path_factory.mktemp("chained") / "out"
-    return train(deep, out, *options, "--epochs", 4, "--learning-rate", 0.005, prompts=80)
+    options += ["--epochs", 4, "--learning-rate", 0.005]
+    return train_once("chained", deep, tmp_path_factory.mktemp("chained"), *options)
 
 
 @pytest.fixture(scope="session")
