@@ -1,21 +1,16 @@
 """`make test-triton` runs this suite in Triton's interpreter, and `make test-gpu` runs it on a GPU."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 import strict_capture
 import torch
-from triton.runtime.interpreter import (
-    GridExecutor,
-    InterpretedFunction,
-    InterpreterBuilder,
-    TensorHandle,
-    interpreter_builder,
-)
+from quick_interpreter import quick_interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 from foredraft.engine import drafting
 from foredraft.ops.cuda.stream import Stream
@@ -25,24 +20,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_interpreter():
-    """The interpreter patches its language anew in every call from one kernel function to another. Once is enough."""
-    patched, call = set(), InterpretedFunction.__call__
-
-    def call_quickly(self, *arguments, **settings):
-        function = self.rewrite() if self in patched else partial(call, self)
-        patched.add(self)
-        return function(*arguments, **settings)
-
-    with mock.patch.object(InterpretedFunction, "__call__", call_quickly):
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def no_unread_overflow_checks():
-    """The interpreter repeats all integer arithmetic in 64 bits, for an assertion that it never makes."""
-    options = replace(interpreter_builder.options, sanitize_overflow=False)
-    with mock.patch.object(interpreter_builder, "options", options):
+def no_repeated_work():
+    with quick_interpreter() if INTERPRETED else nullcontext():
         yield
 
 
