@@ -3,6 +3,7 @@
 import os
 import time
 from datetime import timedelta
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -83,6 +84,7 @@ class Processes:
         return int(self.accelerator.gather(torch.tensor([free], device=self.device)).min())
 
 
+@cache
 def _product_flops(dtype: torch.dtype, device: torch.device) -> float:
     """Times a product of two square matrices. Reading one of its values makes the host wait for a GPU."""
     size = _PROBE_SIZE if device.type == "cpu" else _GPU_PROBE_SIZE
