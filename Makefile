@@ -8,6 +8,9 @@ LOWEST_VENV ?= .venv-lowest
 LLAMA_SOURCE ?= $(VENV)/llama.cpp
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
+# The tests start Python hundreds of times. Without cached bytecode, each start compiles everything that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --constraint constraints.txt
 DEMO_INSTALL := "$(DEMO_VENV)/bin/python" -m pip install --disable-pip-version-check --no-warn-conflicts -qq
