@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import queue
@@ -36,6 +37,7 @@ def pytest_itemcollected(item):
 def pytest_collection_finish():
     """Every full garbage collection would otherwise visit the million objects that the imports have made."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # nanobind reports objects that outlive the interpreter as leaks.
 
 
 @pytest.fixture(scope="session", autouse=True)

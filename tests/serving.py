@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -25,6 +26,8 @@ NAME = "tiny"
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True, "logit_bias": {"122": 100}}  # "zzz..."
 PATIENCE = 60
+# No test speaks TLS. Without a context, each new client would load all the system's certificates.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 @dataclass
@@ -34,8 +37,14 @@ class Server:
     process: subprocess.Popen | None = None
 
     def __post_init__(self):
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE)
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=NO_CERTIFICATES)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="none",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=openai.DefaultHttpxClient(verify=NO_CERTIFICATES),
+        )
 
     def chat(self, messages=HELLO, extra=None, **fields):
         return self.client.chat.completions.create(model=NAME, messages=messages, extra_body=extra, **fields)

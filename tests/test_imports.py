@@ -57,23 +57,27 @@ def test_the_help_loads_no_back_end(imported):
     assert imported() & {"foredraft.runtime.config", "foredraft.ops.protocol", "numpy"} == {"foredraft.runtime.config"}
 
 
+@pytest.mark.slow_unless(model=["safetensors"])
 def test_the_library(model, imported):
     assert output("-c", LIBRARY, model) == "yes\n"
     assert imported() & {"llguidance", *FRAMEWORKS} == {"llguidance"}
 
 
+@pytest.mark.slow_unless(model=["gguf"])
 def test_generate(model, imported):
     options = ["--draft", model, "--quantize", "int8", "--regex", "yes"]
     assert output("-m", "foredraft", "generate", "Hi", "-m", model, *options) == "yes\n"
     assert imported() & {"llguidance", *FRAMEWORKS} == {"llguidance"}
 
 
+@pytest.mark.slow_unless(model=["safetensors"])
 def test_serve(model, imported):
     with command(model, "--device", "cpu") as server:
         assert server.chat(extra={"guided_regex": "yes"}).choices[0].message.content == "yes"
     assert imported() & {"llguidance", *FRAMEWORKS} == {"llguidance"}
 
 
+@pytest.mark.slow
 def test_a_cached_model_with_its_trained_drafter_needs_no_other_commands_libraries(imported):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ModelSource(name).weights()

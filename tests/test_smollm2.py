@@ -12,6 +12,8 @@ QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a st
 CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS for _ in range(2)]
 PARAMS = [SamplingParams(max_tokens=40, temperature=temperature, seed=1, logprobs=1) for temperature in (0, 0.7)] * 3
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def plain():
@@ -19,7 +21,12 @@ def plain():
         return llm.chat(CHATS, PARAMS)
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module")
+def small_plain():
+    with LLM(DRAFT, method="plain") as llm:
+        return llm.chat(CHATS, PARAMS)
+
+
 def test_greedy_text_is_that_of_transformers(plain):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.apply_chat_template(CHATS[0], add_generation_prompt=True, return_tensors="pt")
@@ -29,7 +36,6 @@ def test_greedy_text_is_that_of_transformers(plain):
     assert plain[0].text == tokenizer.decode(reply, skip_special_tokens=True)
 
 
-@pytest.mark.slow
 def test_a_follow_up_reuses_a_reply_with_a_numbered_list():
     chat, params = (
         [{"role": "user", "content": "How do I make tea? Give steps."}],
@@ -43,7 +49,6 @@ def test_a_follow_up_reuses_a_reply_with_a_numbered_list():
     assert second.stats.cached_tokens >= first.stats.prompt_tokens + len(first.token_ids) - 16
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "tokens_per_step"),
     [
@@ -62,7 +67,6 @@ def test_speculation_changes_nothing_but_the_steps(plain, settings, tokens_per_s
     assert sum(len(r.token_ids) - 1 for r in results) >= tokens_per_step * sum(r.stats.steps for r in results)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "tokens_per_step"),
     [
@@ -74,11 +78,11 @@ def test_speculation_changes_nothing_but_the_steps(plain, settings, tokens_per_s
     ],
     ids=["dflash", "d2sd", "auto", "flexdraft", "parallel flexdraft"],
 )
-def test_the_bundled_drafters_need_no_flag(settings, tokens_per_step, caplog):
-    with LLM(DRAFT, method="plain") as plain, LLM(DRAFT, **settings) as llm:
-        expected, results = plain.chat(CHATS, PARAMS), llm.chat(CHATS, PARAMS)
+def test_the_bundled_drafters_need_no_flag(small_plain, settings, tokens_per_step, caplog):
+    with LLM(DRAFT, **settings) as llm:
+        results = llm.chat(CHATS, PARAMS)
         assert llm._runtime.describe()["draft"].removesuffix("-flexdraft") == "bundled SmolLM2-135M-Instruct"
         assert_idle(llm)
     assert "other weights" not in caplog.text
-    assert list(map(outcome, results)) == list(map(outcome, expected))
+    assert list(map(outcome, results)) == list(map(outcome, small_plain))
     assert sum(len(r.token_ids) - 1 for r in results) >= tokens_per_step * sum(r.stats.steps for r in results)

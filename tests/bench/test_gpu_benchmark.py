@@ -48,6 +48,7 @@ def test_every_case_finishes_and_leaves_no_model_behind(whole, benchmarks):
     assert os.listdir(whole.folder) == ["outcomes.jsonl"]
 
 
+@pytest.mark.slow
 def test_the_report_replaces_only_the_marked_part_of_the_page(whole):
     before, _, rest = (ROOT / "docs/gpu.md").read_text().partition("<!-- bench-gpu -->\n")
     after = rest[rest.index("<!-- /bench-gpu -->") :]
@@ -55,11 +56,13 @@ def test_the_report_replaces_only_the_marked_part_of_the_page(whole):
     assert "llama.cpp 7 (imitation)" in whole.report
 
 
+@pytest.mark.slow
 def test_every_required_ratio_has_a_verdict(whole):
     # Two figures for each of seven files and for the long context, one for serving, and two trees.
     assert whole.report.count("x, met |") + whole.report.count("x, **missed** |") == 2 * 8 + 1 + 2
 
 
+@pytest.mark.slow
 def test_a_ratio_above_one_means_that_we_are_faster(whole):
     ours = whole.figures()["gemma-4-e2b-bf16"]["decode"]
     assert whole.row("Gemma 4 E2B in BF16: decode")[1:3] == ["50", f"{ours / mock_llama_bench.DECODE:.2f}x"]
@@ -68,6 +71,7 @@ def test_a_ratio_above_one_means_that_we_are_faster(whole):
     assert whole.row("Qwen3-8B in BF16 at 300 tokens, `row_invariant=False`: prefill")[1] == "4,000"
 
 
+@pytest.mark.slow
 def test_the_drafters_accuracy_shows_in_the_tokens_a_step(whole):
     tokens = {name: figures.get("tokens 8") for name, figures in whole.figures().items()}
     chain_of_four = sum(0.8**depth for depth in range(5))
@@ -77,6 +81,7 @@ def test_the_drafters_accuracy_shows_in_the_tokens_a_step(whole):
     assert all(tokens[name] < 1.2 for name in ("dflash", "d2sd", "flexdraft", "eagle3"))
 
 
+@pytest.mark.slow
 def test_real_weights_give_the_same_text(whole):
     counts = [count for name, count in whole.figures()["same-text"].items() if name.endswith(("alone", "batched"))]
     assert counts == [2] * 10
@@ -97,6 +102,7 @@ def test_a_failure_is_a_line_of_the_report_and_only_that_case_runs_again(whole, 
     assert "failed" not in rehearse.report
 
 
+@pytest.mark.slow
 def test_without_the_peer_its_columns_and_the_figures_taken_beside_it_are_left_out(whole, tmp_path):
     rehearse = Rehearsal(shutil.copytree(whole.folder, tmp_path / "out"), "cpu")("qwen3-8b-bf16")
     assert len(rehearse.row("Qwen3-8B in BF16: decode")) == 1

@@ -105,6 +105,7 @@ def test_methods_are_compared(bench, model, prompt_file):
     assert [[reply["cached_tokens"] > 0 for reply in turns] for turns in attempts] == [[0], [0, 1], [0]] * 2
 
 
+@pytest.mark.slow_unless(where=["mine.py"])
 @pytest.mark.parametrize("where", ["mine.py", "mine"])
 def test_a_researchers_own_drafter_is_compared(bench, model, tmp_path, monkeypatch, where):
     shutil.copy(Path(__file__).parents[2] / "examples/pairs.py", tmp_path / "mine.py")
@@ -117,6 +118,7 @@ def test_a_researchers_own_drafter_is_compared(bench, model, tmp_path, monkeypat
     assert len(mine["acceptance_by_position"]) == 2
 
 
+@pytest.mark.slow
 def test_a_drafter_that_raises_is_marked_with_its_line(bench, model, tmp_path):
     (code := tmp_path / "broken.py").write_text(
         "from foredraft.drafters.base import Drafter\n"
@@ -153,6 +155,7 @@ def test_a_method_that_cannot_load_is_named_and_leaves_nothing(bench, model):
     assert not any(bench.folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("kill", -9), ("kill the worker", 1)])
 def test_no_process_is_left_and_finished_cases_are_kept(bench, model, ending, status):
     options = ["--model", str(model), "--method", "plain", "--threads", "1", "--max-tokens", "20", "--repeats", "999"]

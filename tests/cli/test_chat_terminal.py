@@ -62,6 +62,7 @@ def start(cli_model, tmp_path):
         terminal.child.close(force=True)
 
 
+@pytest.mark.slow
 def test_typing_pasting_and_history(start, tmp_path):
     terminal = start("--max-tokens", "3")
     for keys, shown in [

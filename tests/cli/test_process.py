@@ -90,6 +90,7 @@ def test_ctrl_c_keeps_whole_results_of_a_file(cli_model, tmp_path):
     assert len(numbers) < 5000
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli_model, command, tmp_path):
     file, out = tmp_path / "prompts.txt", tmp_path / "answers.jsonl"
     file.write_text("".join(f"Hi {number}\n" for number in range(600)))
@@ -106,6 +107,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli_model, command, tm
     assert [json.loads(line)["prompt"] for line in after] == list(range(600))
 
 
+@pytest.mark.slow
 def test_piped_text_goes_before_the_prompt_however_slow_it_is(cli_model):
     arguments = ["generate", "Hi", "--raw", "--json", "--max-tokens", 1, "--model", cli_model, *ENDLESS]
     with started(*arguments, stdin=subprocess.PIPE) as process:

@@ -42,6 +42,7 @@ QUESTIONS = [f"<|im_start|>user\nquestion {number}<|im_end|>\n<|im_start|>assist
 PROMPTS = [*QUESTIONS[:2], "q"]  # The last one's context outgrows the window only as the reply goes on.
 
 
+@pytest.mark.slow_unless(name=["speculators-dspark", "dflash2"])
 @pytest.mark.parametrize(
     ("name", "form"),
     [*product(LAYOUTS, ["cpu", "gguf", "padded"]), ("speculators-dspark", "reference"), ("dflash2", "reference")],
@@ -167,6 +168,7 @@ def test_conditioned_trees_are_accepted_and_give_the_plain_text(target, accurate
     assert_idle(llm)
 
 
+@pytest.mark.slow_unless(padded=[False])
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_lone_drafter_is_its_own_second(target, tmp_path, monkeypatch, name, padded):

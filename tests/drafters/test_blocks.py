@@ -51,6 +51,7 @@ def test_the_posterior_and_a_whole_acceptance_share_all_the_mass(confidences):
     assert sum(posterior) + math.prod(confidences) == pytest.approx(1)
 
 
+@pytest.mark.slow_unless(settings=[{}, {"padded": True, "cache_tokens": 176}])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -236,6 +237,7 @@ class Budgeted:
         self.bill = sum(map(verify, drafts)) + sum(draft(sum(blocks)) for blocks in self.first + self.second)
 
 
+@pytest.mark.slow_unless(settings=[{}])
 @pytest.mark.parametrize("settings", [{}, {"padded": True}], ids=str)
 def test_where_rows_are_free_the_budget_chooses_a_second_pass(monkeypatch, target, trained, settings):
     apply_padding(monkeypatch, settings)
@@ -276,6 +278,7 @@ def test_a_useless_drafter_is_only_probed(monkeypatch, target, tmp_path):
     assert 0 < len(useless.first) < 0.4 * useless.steps
 
 
+@pytest.mark.slow_unless(settings=[{}])
 @pytest.mark.parametrize("settings", [{}, {"padded": True}], ids=str)
 @pytest.mark.parametrize("cause", ["load", "mistakes"])
 def test_a_drafter_that_was_dropped_comes_back(monkeypatch, target, trained, cause, settings):

@@ -66,6 +66,7 @@ def record_passes(monkeypatch):
     return passes
 
 
+@pytest.mark.slow_unless(mode=["alternating"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "fields",
@@ -91,6 +92,7 @@ def test_a_ragged_batch_has_the_text_of_plain_decoding(deep, flexed, load, mode,
         assert_idle(llm)
 
 
+@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text", "gemma4_text"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, family):
     """Qwen3 has head norms of its own, and Qwen2 biases. Random drafters leave the text alone too."""
@@ -106,6 +108,7 @@ def test_the_authors_layout_drafts_as_the_paper_says(tmp_path, load, exactly, fa
         assert_idle(llm)
 
 
+@pytest.mark.slow_unless(family=["qwen3_5_text"])
 @pytest.mark.parametrize("settings", [{"device": "reference"}, {"padded": True, "cache_tokens": 384}], ids=str)
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "gemma4_text"])
 def test_branches_in_trees_go_on_from_their_own_states_and_windows(tmp_path, load, exactly, family, settings):
@@ -126,6 +129,7 @@ def test_branches_in_trees_go_on_from_their_own_states_and_windows(tmp_path, loa
         assert error < (1e-3 if "device" in settings else 0.05)
 
 
+@pytest.mark.slow_unless(mode=["alternating"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "settings",
@@ -150,6 +154,7 @@ def test_every_branch_is_the_one_rebuilt_from_the_committed_text(deep, flexed, l
     assert_idle(llm)
 
 
+@pytest.mark.slow_unless(mode=["alternating"])
 @pytest.mark.parametrize("mode", MODES)
 def test_calibrating_by_the_previous_token_keeps_the_text_and_more_drafts(deep, flexed, chained, load, mode):
     params = [greedy(40), greedy(31, temperature=0.7, seed=3), greedy(9), greedy(40, frequency_penalty=0.5)] * 4
@@ -222,6 +227,7 @@ def test_the_frozen_weights_are_the_targets_own(deep, flexed):
     assert llm._runtime.page_bytes == LLM(deep, method="plain")._runtime.page_bytes
 
 
+@pytest.mark.slow_unless(mode=["alternating"])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_cache_holds_all_but_the_bonus_up_to_any_stop_or_limit(deep, flexed, load, mode):
     llm = load(deep, flexed, mode, max_context=96)

@@ -29,6 +29,7 @@ def drafting_for_itself(model, **settings):
     return LLM(model, draft=model, quantize="int8", **{"method": "chain", "draft_tokens": 4} | settings)
 
 
+@pytest.mark.slow_unless(as_on_a_gpu=[False])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize(
     ("settings", "temperature"),
@@ -47,6 +48,7 @@ def test_every_draft_token_is_accepted(model, monkeypatch, caplog, settings, tem
     assert_idle(llm)
 
 
+@pytest.mark.slow_unless(as_on_a_gpu=[False])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize("guard", [0, 0.1])
 def test_particles_are_those_of_a_drafter_that_replays_its_whole_text(model, monkeypatch, caplog, guard, as_on_a_gpu):

@@ -48,6 +48,7 @@ def check_logits(llm):
     return lengths
 
 
+@pytest.mark.slow_unless(method=["tree"])
 @pytest.mark.parametrize("method", ["chain", "tree", "minedraft"])
 @pytest.mark.parametrize(("ours", "theirs"), [("llama3", "sentencepiece"), ("sentencepiece", "smollm")])
 def test_the_text_is_plains_and_the_drafters_cache_stays_right(models, method, ours, theirs):

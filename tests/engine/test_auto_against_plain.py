@@ -49,7 +49,7 @@ def test_a_good_drafter_comes_back_at_once_after_bursts_and_long_contexts(race, 
         assert race.speedup(1) > 1.55, (requests, context)
 
 
-@pytest.mark.slow_unless(costs=[CPU])
+@pytest.mark.slow_unless(costs=[CPU], accuracy=[0.3])
 @pytest.mark.parametrize("costs", MACHINES.values(), ids=MACHINES)
 @pytest.mark.parametrize("accuracy", [0.0, 0.3])
 def test_a_poor_drafter_loses_at_no_load(race, costs, accuracy):
@@ -59,7 +59,7 @@ def test_a_poor_drafter_loses_at_no_load(race, costs, accuracy):
         assert race.speedup(requests, 400 if requests > 4 else 800, context) > 0.98, (requests, context)
 
 
-@pytest.mark.slow_unless(machine=["cpu"])
+@pytest.mark.slow_unless(machine=["cpu"], requests=[1])
 @pytest.mark.parametrize(("machine", "requests"), [*((name, 1) for name in MACHINES), ("h100", 16), ("cpu", 4)])
 def test_a_drafter_that_was_useless_comes_back_when_the_text_suits_it(race, machine, requests):
     race = race(costs := MACHINES[machine])
@@ -71,6 +71,7 @@ def test_a_drafter_that_was_useless_comes_back_when_the_text_suits_it(race, mach
     assert race.speedup(requests) > 1.25
 
 
+@pytest.mark.slow_unless(costs=[CPU])
 @pytest.mark.parametrize("costs", MACHINES.values(), ids=MACHINES)
 def test_drafting_outlasts_a_spell_in_which_the_machine_is_busy(race, costs):
     race = race(costs)
@@ -78,6 +79,7 @@ def test_drafting_outlasts_a_spell_in_which_the_machine_is_busy(race, costs):
         assert race.speedup(1) > 1.45
 
 
+@pytest.mark.slow_unless(method=["auto"])
 @pytest.mark.parametrize("method", ["auto", "lookup"])
 def test_a_gpu_waits_for_lookup_only_while_the_text_repeats(race, method):
     race = race(H100, method=method)

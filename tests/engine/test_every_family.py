@@ -81,7 +81,7 @@ def test_batched_and_preempted(plain, tmp_path, family, method, kind):
     assert_plain_text(*plain(family), tmp_path, method, kind)
 
 
-@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text", "gemma4_text"])
+@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text"], method=["chain", "tree"])
 @pytest.mark.parametrize(
     ("family", "method", "kind"),
     [
@@ -113,6 +113,7 @@ def assert_plain_text(target, expected, tmp_path, method, kind):
     assert 0 < accepted < drafted if drafts else drafted == 0
 
 
+@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text", "gemma4_text"])
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantised_weights_and_threads(plain, tmp_path, family, quantize):

@@ -69,6 +69,7 @@ def random_arrival(chance, particles):
     return chance.randrange(80), stem + chance.choices(range(256), k=length - len(stem)), params
 
 
+@pytest.mark.slow_unless(seed=[0])
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("family", "method"),

@@ -62,6 +62,7 @@ def events(monkeypatch):
     return log
 
 
+@pytest.mark.slow_unless(limits=[{"cache_tokens": 256}])
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("limits", [{}, {"max_batch": 3}, {"cache_tokens": 256}], ids=str)
 def test_the_text_is_plain_decodings(load, expected, method, limits):
@@ -103,6 +104,7 @@ def test_a_request_that_stops_wastes_one_step(load, events, expected):
     assert events.count("launch") == result.stats.steps + 1 > 1
 
 
+@pytest.mark.slow_unless(seed=[0])
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("method", ["chain", "minedraft"])
 def test_random_arrivals_and_aborts(load, expected, method, seed):
@@ -124,6 +126,7 @@ def test_random_arrivals_and_aborts(load, expected, method, seed):
     assert all(outcome(result) == expected[case] for result, case in results)
 
 
+@pytest.mark.slow_unless(overlaps=[True])
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("method", ["auto", "lookup"])
 def test_the_mode_may_change_at_any_step(target, expected, monkeypatch, method, overlaps):

@@ -56,7 +56,7 @@ def methods(target, trained=None, untrained=None):
     }
 
 
-@pytest.mark.slow_unless(engine=[PREEMPTED])
+@pytest.mark.slow_unless(engine=[PREEMPTED], method=["auto", "tree", "fixed lookup", "fixed minedraft", "fixed d2sd"])
 @pytest.mark.parametrize("method", methods(None))
 @pytest.mark.parametrize(
     "engine",
@@ -75,6 +75,7 @@ def test_every_method_in_every_engine(target, trained, tmp_path, expected, metho
         assert_idle(llm)
 
 
+@pytest.mark.slow_unless(seed=[0])
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("overlap", [False, True])
 def test_random_arrivals_and_aborts(target, expected, seed, overlap):

@@ -67,6 +67,7 @@ def test_new_chats_share_a_system_prompt(tmp_path, family):
     assert result.stats.cached_tokens > 700 - PAGE_SIZE
 
 
+@pytest.mark.slow_unless(family=["qwen3_5_text"])
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_long_prompt_is_reused_up_to_wherever_the_next_parts_from_it(tmp_path, family):
     model = save_tiny_model(tmp_path, family, max_position_embeddings=16_384)
@@ -77,6 +78,7 @@ def test_a_long_prompt_is_reused_up_to_wherever_the_next_parts_from_it(tmp_path,
     assert outcome(results[1]) == outcome(llm.generate(prompts[1], greedy(5, logprobs=1))[0])
 
 
+@pytest.mark.slow_unless(family=["gemma4_text"])
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_many_chats_take_turns(tmp_path, family):
     llm, chats = LLM(save_tiny_model(tmp_path, family), method="plain"), [[] for _ in range(40)]
@@ -133,6 +135,7 @@ def test_the_checkpoints_of_a_long_prompt_thin_out_evenly_when_memory_is_short()
     assert all(shared - reused(shared) < 8000 for shared in range(8000, 30_000, 3000))
 
 
+@pytest.mark.slow_unless(cache_tokens=[800])
 @pytest.mark.parametrize("cache_tokens", [800, 20_000])
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_requests_that_branch_from_one_another_at_random(tmp_path, family, cache_tokens):

@@ -96,6 +96,7 @@ def test_worked_examples_come_as_earlier_turns(files):
     assert sums.grade(["The answer is 5.", *[""] * 11])[:2] == [True, False]
 
 
+@pytest.mark.slow
 def test_accuracy_and_speed_side_by_side(files, digits, tmp_path, capsys):
     (tmp_path / "sevens").write_text(json.dumps([{"question": f"q{n}", "answer": "#### 777"} for n in range(60)]))
     papers = ["smc,particles=1,guard=0", "smc,particles=16,threshold=0.9,guard=0"]

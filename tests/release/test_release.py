@@ -101,6 +101,7 @@ def plain_texts():
         return [result.token_ids for result in llm.chat(conversations(), GREEDY)]
 
 
+@pytest.mark.slow_unless(part=PARTS.keys() - {"environment"})
 @pytest.mark.parametrize("part", [part for part in PARTS if part != "drafter_api"])
 def test_the_interface_has_lost_nothing(part):
     expected = {NEW_DEFAULTS.get(line, line) for line in read("interface.json")[part]}
@@ -148,6 +149,7 @@ def test_a_saved_training_state_exports_the_drafter_that_it_did(method):
     assert_includes(read(new / "config.json"), config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dflash", "flexdraft"])
 def test_half_done_training_resumes_where_it_stopped(method):
     data = {path: path.read_bytes() for path in Path("training/flexdraft/work/data").iterdir()}
@@ -174,6 +176,7 @@ def test_a_finished_benchmark_reports_the_same_figures():
     assert (folder / "cases.jsonl").read_bytes() == cases
 
 
+@pytest.mark.slow
 def test_a_half_done_benchmark_resumes():
     """Cases are added only on the machine that began the run, so the stored run is given this machine's name."""
     rerun("bench/half-done", "--out", "fresh")

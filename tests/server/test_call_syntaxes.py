@@ -160,6 +160,7 @@ AMBIGUOUS = {
 }
 
 
+@pytest.mark.slow_unless(fits=["special"])
 @pytest.mark.parametrize("form", TOOL_FORMATS)
 @settings(max_examples=30)
 @given(data=st.data(), key=KEYS, size=st.integers(1, 9))

@@ -158,6 +158,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_everything(small, stre
     assert len(small.complete(n=3).choices) == 3
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_no_one_and_is_dropped(small, monkeypatch):
     monkeypatch.setattr(settings, "STALL_SECONDS", 1.0)
     with small.send(ENDLESS | {"stream": True, "logprobs": 20, "n": 1}):
@@ -205,6 +206,7 @@ def test_a_stuck_engine_fails_health_until_it_moves_again(small, monkeypatch, ha
     wait_for(lambda: small.http.get("/health").is_success)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_server_whose_engine_is_stuck(target, tmp_path):
     (drafter := tmp_path / "stuck.py").write_text(
         "import time\nfrom foredraft.drafters.base import Drafter\nfrom foredraft.engine import driver\n"
@@ -260,6 +262,7 @@ def assert_clean_exit(process):
     assert re.fullmatch(r"\[temperature .*\]\n([-\d :]+ POST /v1/.*\n)+", process.stderr.read())
 
 
+@pytest.mark.slow
 def test_sigterm_lets_open_requests_finish(long_model):
     with command(long_model, "--method", "plain", "--threads", 1) as served:
         assert httpx.URL(served.url).host == "127.0.0.1"
@@ -271,6 +274,7 @@ def test_sigterm_lets_open_requests_finish(long_model):
         assert_clean_exit(served.process)
 
 
+@pytest.mark.slow
 def test_a_request_that_outlasts_the_drain_is_told(long_model):
     with command(long_model, "--method", "plain", "--threads", 1, "--drain-seconds", 1) as served:
         with served.complete(stream=True, extra=ENDLESS) as stream:

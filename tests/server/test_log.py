@@ -3,6 +3,7 @@
 import re
 import subprocess
 
+import pytest
 from serving import ENDLESS, HELLO, NAME, command
 
 SECRET = "swordfish"
@@ -37,6 +38,7 @@ def test_each_request_has_a_line_without_its_text(long_model, tmp_path):
     assert SECRET not in "".join(lines)
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_does_not_hold_the_server_up(target):
     with command(target, "--method", "plain", pipesize=4096, stdout=subprocess.DEVNULL) as server:
         assert {server.http.post("/nowhere").status_code for _ in range(1200)} == {404}

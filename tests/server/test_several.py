@@ -100,6 +100,7 @@ def test_every_model_on_disk_is_listed_and_loaded_by_any_of_its_names(several, d
             ask(server, "drafter")
 
 
+@pytest.mark.slow
 def test_only_the_named_models_are_served_and_only_with_the_key(several, disk):
     with several("owner/one", "-m", path := str(disk[0]["owner/two"]), "--api-key", "secret") as server:
         assert server.http.post("/api/chat", json={"model": "one"}).status_code == 401
@@ -164,6 +165,7 @@ def test_an_idle_model_gives_its_memory_back(several):
         assert not any("foredraft/ops" in each.path for each in front.memory_maps())
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_server_that_is_killed(disk, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("s")
     with command(None, env=os.environ | disk[1] | {"TMPDIR": str(scratch)}) as server:

@@ -84,6 +84,7 @@ def test_the_text_is_that_of_plain_decoding(target, calibrated, method):
     assert [result.token_ids for result in results] == [result.token_ids for result in expected]
 
 
+@pytest.mark.slow
 def test_a_second_drafter_without_one_starts_again_from_the_first(target, trained, tmp_path):
     options = ["--init", trained, "--calibration", "previous", "--data", trained / "work/data", "--epochs", 0.5]
     out = train(target, tmp_path / "out", *options, "--method", "d2sd", prompts=80)
@@ -104,6 +105,7 @@ def test_other_engines_find_only_the_published_tensors(trained, calibrated):
     assert load_file(calibrated / "model.safetensors").keys() == load_file(trained / "model.safetensors").keys()
 
 
+@pytest.mark.slow
 def test_a_new_drafter_has_one_and_a_copy_without_it_is_refused(target, tmp_path):
     out = train(target, tmp_path / "out", "--epochs", 0.2)
     (out / "calibration/model.safetensors").unlink()

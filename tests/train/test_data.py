@@ -32,6 +32,7 @@ def training_record(out):
     return json.loads((out / "config.json").read_text())["foredraft"]["training"]
 
 
+@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text", "gemma4_text"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_recomputed_states_are_those_of_transformers(tmp_path, family):
     """The texts take several passes, which use the same pages, and most are longer than the windows."""
@@ -119,6 +120,7 @@ def test_generation_goes_on_without_states_when_the_disk_is_full(target, trained
     assert (full / "model.safetensors").read_bytes() == (roomy / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_that_needs_other_layers_shares_the_replies(deep, flexed, tmp_path, monkeypatch):
     data = tmp_path / "data"
     train(deep, tmp_path / "one", "--method", "flexdraft", "--layers", 1, "--epochs", 0.1, "--data", data)
@@ -128,6 +130,7 @@ def test_a_run_that_needs_other_layers_shares_the_replies(deep, flexed, tmp_path
     assert training_record(train(deep, tmp_path / "two", *options))["tokens_per_step"] > 1.1
 
 
+@pytest.mark.slow
 def test_unfinished_data_in_the_first_format_is_completed_and_then_closed_to_older_releases(target, tmp_path):
     out = train(target, tmp_path / "first", "--time", "0.001s", "--data", data := tmp_path / "data", prompts=100)
     shutil.rmtree(out)

@@ -68,6 +68,7 @@ def family_student(folder, family, entries):
     return FlexStudent(source.config, teacher, entries[:2], source.tensors(teacher.source.config)), paper, teacher
 
 
+@pytest.mark.slow_unless(family=["llama", "qwen3_5_moe_text", "gemma4_text"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_packed_branch_is_the_papers_at_its_anchor(entries, tmp_path, family):
     """Texts share lanes, and are longer than the windows."""

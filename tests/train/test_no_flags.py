@@ -36,6 +36,7 @@ def without_prompts(model, out, *extra):
     return arguments[:at] + arguments[at + 2 :]
 
 
+@pytest.mark.slow
 def test_the_model_writes_its_own_prompts_and_a_killed_run_keeps_them(target, tmp_path, monkeypatch, capsys):
     out, add = tmp_path / "out", own_prompts.Journal.add
     monkeypatch.setattr(own_prompts, "_MOST_BATCHES", 2)

@@ -197,6 +197,7 @@ def test_where_replies_are_found(tmp_path, record, expected):
     assert read_examples(tmp_path / "a.jsonl") == [expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [("--disk", 0.00001), ("--time", "0.001s")], ids=str)
 def test_a_limit_ends_generation_early(target, tmp_path, limit):
     out = train(target, tmp_path / "out", "--epochs", 0.2, *limit, prompts=600)
@@ -225,6 +226,7 @@ def test_bad_settings_are_refused_before_anything_is_written(target, tmp_path, c
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_is_resumed_only_as_it_was_begun(target, stranger, unbroken, tmp_path, capsys):
     out = shutil.copytree(unbroken, tmp_path / "out")
 

@@ -1,5 +1,6 @@
 """Chatting and racing on the page."""
 
+import pytest
 from browsing import add_to_requests, answer_with, ask, button, needs_browser, sent_messages, setting
 from playwright.sync_api import expect
 from scripts import Script, save_model_with_markers
@@ -106,6 +107,7 @@ def test_bad_settings_and_an_empty_message_are_named_and_not_sent(server, page):
     expect(page.locator(".turn")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_full_conversation_says_so_and_offers_a_way_on(server, page):
     add_to_requests(page, guided_choice=["b" * 29])
     page.goto(server.url)
@@ -122,6 +124,7 @@ def test_a_full_conversation_says_so_and_offers_a_way_on(server, page):
     expect(page.locator(".about").first).to_contain_text("no longer shown to the model")
 
 
+@pytest.mark.slow
 def test_stop_ends_the_request_and_moves_no_button(long_model, page):
     with serving(LLM(long_model, method="plain", threads=1, cache_tokens=1 << 17)) as served:
         add_to_requests(page, ignore_eos=True, logit_bias={"32": 100})
@@ -137,6 +140,7 @@ def test_stop_ends_the_request_and_moves_no_button(long_model, page):
         assert sent_messages(page, "Again") == [{"role": "user", "content": "Again"}]  # The reply held only spaces.
 
 
+@pytest.mark.slow
 def test_a_reply_whose_server_dies_is_kept_and_marked(long_model, page):
     with command(long_model, "--method", "plain", "--threads", 1) as served:
         add_to_requests(page, ignore_eos=True, logit_bias={"122": 100})
@@ -149,6 +153,7 @@ def test_a_reply_whose_server_dies_is_kept_and_marked(long_model, page):
         expect(page.locator(".content")).to_contain_text("zzz")
 
 
+@pytest.mark.slow
 def test_one_of_several_models_can_be_chosen(target, stranger, page):
     with command(None, target, stranger, "--threads", 1) as several:
         page.goto(several.url)

@@ -12,7 +12,7 @@ FILL_STORAGE = """() => {
     }
 }"""
 
-pytestmark = needs_browser
+pytestmark = [needs_browser, pytest.mark.slow]
 
 
 @pytest.fixture
