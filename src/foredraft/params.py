@@ -214,7 +214,7 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, float]) -> Samp
     filled: dict[str, Any] = {
         name: defaults.get(name, neutral) for name, neutral in _NEUTRAL.items() if getattr(params, name) is None
     }
-    return replace(params, **filled)
+    return replace(params, **filled) if filled else params
 
 
 def with_effort(params: SamplingParams, effort: object, own_levels: Collection[str]) -> SamplingParams:
@@ -245,6 +245,13 @@ def check_int(name: str, value: object, low: int | None, high: int | None = None
         if (low is None or low <= number) and (high is None or number <= high):
             return number
     raise _refusal(name, f"an integer{_bounds(low, high)}", value)
+
+
+def check_ints(name: str, values: Collection[Any], low: int, high: int | None = None) -> list[int]:
+    """Apply `check_int` to each value. Plain ints, of which a prompt may have 100,000, are checked all at once."""
+    if {*map(type, values)} == {int} and low <= min(values) and (high is None or max(values) <= high):
+        return list(values)
+    return [check_int(name, value, low, high) for value in values]
 
 
 def check_text(name: str, value: object) -> str:
@@ -299,12 +306,14 @@ def _check_stop_strings(value: object) -> tuple[str, ...]:
 def _check_biases(value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise _refusal("logit_bias", "a dict from token id to bias", value)
-    biases = {}
-    for key, bias in value.items():
-        from_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON has only string keys.
-        token_id = check_int("a token id in logit_bias", int(key) if from_json else key, 0)
-        biases[token_id] = check_float(f"logit_bias[{token_id}]", bias, -MAX_BIAS, MAX_BIAS)
-    return biases
+    # JSON has only string keys.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
+    return {
+        token: float(bias)
+        if type(bias) in (float, int) and -MAX_BIAS <= bias <= MAX_BIAS  # There may be tens of thousands.
+        else check_float(f"logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
+        for token, bias in zip(check_ints("a token id in logit_bias", keys, 0), value.values(), strict=True)
+    }
 
 
 def _check_choices(value: object) -> tuple[str, ...]:

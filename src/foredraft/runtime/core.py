@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
@@ -17,7 +17,7 @@ from foredraft.errors import ForedraftError
 from foredraft.params import (
     SamplingParams,
     SMCParams,
-    check_int,
+    check_ints,
     with_defaults,
     with_effort,
 )
@@ -173,7 +173,7 @@ class Runtime:
                 f"The prompt has {len(tokens)} tokens, and the context holds {self.max_context} with the reply; "
                 f"shorten it to at most {self.max_context - 1}."
             )
-        tokens = [self._check_token("a prompt's token id", token) for token in tokens]
+        tokens = self._check_tokens("a prompt's token id", tokens)
         if not _is_conversation(prompt):
             return tokens
         rendered = chat_prompt(tokens, prompt, chat_template_kwargs or {})
@@ -188,8 +188,8 @@ class Runtime:
             return params
         return with_effort(params or SamplingParams(), effort, self.tokenizer.chat_format(template).efforts)
 
-    def _check_token(self, name: str, token: object) -> int:
-        return check_int(name, token, 0, self.model_config.vocab_size - 1)
+    def _check_tokens(self, name: str, tokens: Collection[object]) -> list[int]:
+        return check_ints(name, tokens, 0, self.model_config.vocab_size - 1)
 
     def make_requests(
         self,
@@ -214,9 +214,8 @@ class Runtime:
         if not isinstance(params, SamplingParams | None):
             raise ForedraftError(f"params must be a SamplingParams, not {type(params).__name__}.")
         params = with_defaults(params or SamplingParams(), self.model_config.sampling_defaults)
-        for token in params.logit_bias or ():
-            self._check_token("a token id in logit_bias", token)
-        stop_tokens = {self._check_token("each of stop_token_ids", token) for token in params.stop_token_ids}
+        self._check_tokens("a token id in logit_bias", params.logit_bias or ())
+        stop_tokens = set(self._check_tokens("each of stop_token_ids", params.stop_token_ids))
         if not params.ignore_eos:
             stop_tokens |= self._eos_tokens
         seed = secrets.randbits(64) if params.seed is None else params.seed

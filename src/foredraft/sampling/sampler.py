@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
@@ -31,6 +31,11 @@ _NO_TOKEN = (
 
 def is_greedy(params: SamplingParams) -> bool:
     return (params.temperature or 0.0) < _MIN_TEMPERATURE
+
+
+def _as_arrays(biases: Mapping[int, float]) -> tuple[NDArray[np.intp], NDArray[np.float64]] | None:
+    """The tokens and their biases, so that no row has to convert a long dict."""
+    return (np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float64)) if biases else None
 
 
 class Sampler:
@@ -62,7 +67,9 @@ class Sampler:
         """The state of the request's grammar before the next token, if it has a grammar."""
         self._thinking_budget = thinking_budget
         self._lag = params.smc.max_lag if params.smc and params.smc.guard == 0 else 0  # Particles run so far ahead.
-        self._biases = {**(params.logit_bias or {}), **dict.fromkeys(suppressed, -np.inf)}
+        biases = {**(params.logit_bias or {}), **dict.fromkeys(suppressed, -np.inf)}
+        self._biases = _as_arrays(biases)
+        self._guess_biases = _as_arrays(params.logit_bias or {}) if suppressed else self._biases
         self._gumbel_top_k = backend.gumbel_top_k
         self._truncation = params.min_p or 0.0, params.top_k or 0, params.top_p or 1.0
         self._position = len(prompt)  # This is the position of the next token.
@@ -74,7 +81,7 @@ class Sampler:
         self.is_argmax = not (self.temperature or self.edits_guesses or grammar)
         """True if `guess` takes the highest logits as they are. It may then be given part of the vocabulary."""
         self.edits = Edits(
-            prompt if self._repetition_penalty != 1 else (), self._biases, stop_tokens if params.min_tokens else ()
+            prompt if self._repetition_penalty != 1 else (), biases, stop_tokens if params.min_tokens else ()
         )
         min_p, top_k, top_p = self._truncation if self.temperature else (0, 0, 1)
         penalties = self._repetition_penalty, params.frequency_penalty, params.presence_penalty
@@ -192,14 +199,14 @@ class Sampler:
 
         A guess goes without a grammar's masks if those are costly.
         """
-        biases = self.params.logit_bias if is_guess else self._biases
+        biases = self._guess_biases if is_guess else self._biases
         allowed, too_early = self.constraints(path, however_costly=not is_guess)
         if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
         if biases or too_early or self._penalised:
             logits = logits.copy()
         if biases:
-            logits[list(biases)] += list(biases.values())
+            logits[biases[0]] += biases[1]
         if too_early:
             logits[self._stop_tokens] = -np.inf
         if self._penalised:
