@@ -16,7 +16,7 @@ from engines import assert_idle, engine_of, greedy, outcome
 
 import foredraft
 from foredraft import LLM, ForedraftError, StructuredOutputsParams
-from foredraft.sampling.structured import compiler
+from foredraft.sampling.structured.vetter import Vetter
 
 SOURCE = str(Path(foredraft.__file__).parent)
 OTHER = greedy(12, temperature=1, seed=1, logprobs=1, repetition_penalty=1.2, stop=["never"])
@@ -104,15 +104,15 @@ def test_a_time_limit_at_any_moment_harms_no_other_request(target, error):
 
 
 def test_a_caller_that_is_interrupted_while_compiling_a_grammar_fails_alone(target, monkeypatch):
-    vet, compiling = compiler._vet, threading.Event()
+    vet, compiling = Vetter.vet, threading.Event()
 
-    def interrupted(trial):
-        monkeypatch.setattr(compiler, "_vet", vet)
+    def interrupted(self, trial):
+        monkeypatch.setattr(Vetter, "vet", vet)
         compiling.set()
         time.sleep(0.1)  # The other caller now waits for this one.
         raise TimeoutError
 
-    monkeypatch.setattr(compiler, "_vet", interrupted)
+    monkeypatch.setattr(Vetter, "vet", interrupted)
     params = greedy(9, ignore_eos=False, structured_outputs=StructuredOutputsParams(regex="yes"))
     with LLM(target, method="plain") as llm, ThreadPoolExecutor(1) as pool:
         other = pool.submit(lambda: compiling.wait() and llm.generate("b", params))

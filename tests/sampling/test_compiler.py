@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from hostile import CHAINED_REFERENCES, CHAINED_RULES, OPTIONAL_LETTERS
 from vocabularies import byte_level
@@ -9,6 +10,7 @@ from vocabularies import byte_level
 from foredraft import LLM, ForedraftError, SamplingParams, StructuredOutputsParams
 from foredraft.sampling.structured import compiler
 from foredraft.sampling.structured.spec import GrammarSpec
+from foredraft.sampling.structured.vetter import Vetter
 
 
 def spec(**form):
@@ -22,8 +24,8 @@ def grammars(tmp_path):
 
 @pytest.fixture
 def trials(monkeypatch):
-    vet, seen = compiler._vet, []
-    monkeypatch.setattr(compiler, "_vet", lambda trial: seen.append(trial) or vet(trial))
+    vet, seen = Vetter.vet, []
+    monkeypatch.setattr(Vetter, "vet", lambda self, trial: seen.append(trial) or vet(self, trial))
     return seen
 
 
@@ -48,6 +50,23 @@ def test_one_schema_is_compiled_once_for_every_prompt_and_thread(target, trials)
     with LLM(target, method="plain") as llm, ThreadPoolExecutor(3) as pool:
         batches = list(pool.map(lambda _: llm.generate(["a"] * 20, params), range(3)))
     assert ({result.text for batch in batches for result in batch}, len(trials)) == ({"1"}, 1)
+
+
+def test_one_process_vets_grammar_after_grammar_and_is_replaced_if_it_dies(grammars):
+    others = set(psutil.Process().children())
+
+    def vetted_by(letter):
+        assert grammars.start(spec(regex=letter)).forced() is not None
+        [process] = set(psutil.Process().children()) - others
+        return process
+
+    first = vetted_by("a")
+    assert vetted_by("b") == first
+    first.kill()
+    second = vetted_by("c")
+    assert second != first
+    grammars.close()
+    assert not second.is_running()
 
 
 def test_the_cache_forgets_the_least_recent_grammar(grammars, trials, monkeypatch):

@@ -6,11 +6,11 @@ from itertools import count
 import httpx
 import pytest
 from engines import engine_of
-from serving import serving
+from serving import NO_CERTIFICATES, serving
 from tiny import save_renumbered_model, save_tiny_model
 
 from foredraft import LLM
-from foredraft.sampling.structured import compiler
+from foredraft.sampling.structured.vetter import Vetter
 
 NUMBERS = count()
 DEVICE = "0123456789abcdef" * 4
@@ -23,7 +23,8 @@ def secret():
 def cached(server, text, protocol="chat/completions", headers=None, address="127.0.0.1", **fields):
     content = {"input": text} if protocol == "responses" else {"messages": [{"role": "user", "content": text}]}
     body = {"prompt": text} if protocol == "completions" else content
-    with httpx.Client(transport=httpx.HTTPTransport(local_address=address), trust_env=False) as client:
+    transport = httpx.HTTPTransport(local_address=address, verify=NO_CERTIFICATES)
+    with httpx.Client(transport=transport, trust_env=False) as client:
         reply = client.post(f"{server.url}/v1/{protocol}", json=body | {"max_tokens": 2} | fields, headers=headers)
     usage = reply.json()["usage"]
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
@@ -119,8 +120,8 @@ def test_remembered_text_serves_only_its_own_caller(target):
 
 
 def test_a_compiled_grammar_serves_only_its_own_caller(server, monkeypatch):
-    vet, trials, counts = compiler._vet, [], []
-    monkeypatch.setattr(compiler, "_vet", lambda trial: trials.append(trial) or vet(trial))
+    vet, trials, counts = Vetter.vet, [], []
+    monkeypatch.setattr(Vetter, "vet", lambda self, trial: trials.append(trial) or vet(self, trial))
     for who in ({"user": "a", "cache_prompt": False}, {"user": "a"}, {"user": "a"}, {"user": "b"}):
         server.complete(extra={"guided_choice": ["private"], **who})
         counts.append(len(trials))

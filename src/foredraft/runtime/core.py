@@ -125,6 +125,7 @@ class Runtime:
     def close(self) -> None:
         """Free the models and the cache."""
         self.driver.close()
+        self.grammars.close()
         self.particle_drafter = None
         if self._on_gpu:
             from foredraft.ops.cuda.stream import release_memory

@@ -1,10 +1,5 @@
 """Compiles the grammars of one model: each one once for each caller, and only after another process has survived it."""
 
-import json
-import os
-import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from foredraft.errors import ForedraftError
 from foredraft.sampling.grammar import Grammar, Vocabulary
 from foredraft.sampling.structured.spec import GrammarSpec, Trial, unusable
+from foredraft.sampling.structured.vetter import Vetter
 from foredraft.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -49,6 +45,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_tokens = sorted(eos_token_ids)
+        self._vetter = Vetter()
         self._table: LLTokenizer | None = None
         self._table_lock, self._cache_lock = threading.Lock(), threading.Lock()
         self._cache: dict[tuple[bytes | None, str], _Entry] = {}  # The least recently used comes first.
@@ -77,6 +74,10 @@ class Grammars:
         with suppress(ForedraftError):  # The first grammar will report it.
             self._token_table()
 
+    def close(self) -> None:
+        """End the process that is kept for the next new grammar."""
+        self._vetter.close()
+
     def is_compiled(self, spec: GrammarSpec, scope: bytes | None = b"") -> bool:
         """Return True if `start` would return at once."""
         entry = self._cache.get((scope, spec.to_json()))
@@ -97,7 +98,7 @@ class Grammars:
         table = self._token_table()
         names = [name for token, name in self._tokenizer.added_tokens().items() if table.is_special_token(token)]
         trial = Trial(spec=spec.to_json(), seconds=seconds, special_tokens=names, vocab_size=table.vocab_size)
-        definition, taken = _vet(trial)
+        definition, taken = self._vetter.vet(trial)
         matcher = LLMatcher(table, definition, log_level=0, limits=LLParserLimits(**spec.parser_limits()))
         grammar = Grammar(self._with_markers(spec.markers), matcher)
         grammar.allowed()  # Some faults show only when the first mask is computed.
@@ -157,27 +158,3 @@ class Grammars:
                 except ValueError as error:
                     raise unusable(f"llguidance cannot read the model's tokenizer: {error}") from error
             return self._table
-
-
-def _vet(trial: Trial) -> tuple[str, float]:
-    """Run the `vetting` program. Return the grammar's definition, and the processor time that it took to compile."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    ended = subprocess.run(
-        [sys.executable, "-P", "-m", "foredraft.sampling.structured.vetting"],
-        input=json.dumps(vars(trial)).encode(),
-        capture_output=True,
-        env=environment,
-        start_new_session=True,  # Ctrl-C in the terminal is for the caller to handle.
-    )
-    if ended.returncode == -signal.SIGPROF:
-        raise unusable(
-            f"compiling it takes more than {trial.seconds:g} s, which a server sets with --max-grammar-seconds"
-        )
-    if ended.returncode < 0 or b"MemoryError" in ended.stderr:
-        raise unusable("it is nested too deeply, or takes too much memory to compile")
-    if ended.returncode:
-        raise unusable(ended.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-    outcome = json.loads(ended.stdout)
-    if "error" in outcome:
-        raise ForedraftError(outcome["error"])
-    return outcome["definition"], outcome["seconds"]

@@ -1,8 +1,8 @@
-"""A program that compiles one grammar on trial, under limits of time, memory and stack.
+"""A program that compiles grammars on trial, under limits of time, memory and stack.
 
 A grammar can make llguidance overflow its stack or run for minutes, and neither can be caught inside a process. This
-program reads a `Trial` from its standard input, and prints the grammar's definition or an error, both as JSON. Only a
-definition that it has survived is compiled by the engine, which has a far larger stack.
+program reads a `Trial` from each line of its input, and prints the grammar's definition or an error, all as JSON. Only
+a definition that it has survived is compiled by the engine, which has a far larger stack.
 """
 
 import json
@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -54,17 +55,24 @@ def _compile(spec: GrammarSpec, table: LLTokenizer) -> dict[str, object]:
     return {"definition": definition, "seconds": time.process_time() - started}
 
 
+@lru_cache(maxsize=1)
+def _table(special_tokens: Sequence[str], size: int) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes(special_tokens, size)))
+
+
 def main() -> None:
-    trial = Trial(**json.load(sys.stdin))
-    table = LLTokenizer(TokenizerWrapper(_Bytes(trial.special_tokens, trial.vocab_size)))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # macOS has no such limit, and there the time bounds the memory.
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     threading.stack_size(_STACK_BYTES)
-    signal.setitimer(signal.ITIMER_PROF, trial.seconds)  # The signal's default action ends the process.
-    outcome = ThreadPoolExecutor(1).submit(_compile, GrammarSpec(**json.loads(trial.spec)), table).result()
-    signal.setitimer(signal.ITIMER_PROF, 0)
-    json.dump(outcome, sys.stdout)
+    compiler = ThreadPoolExecutor(1)
+    for line in sys.stdin:
+        trial = Trial(**json.loads(line))
+        table = _table(tuple(trial.special_tokens), trial.vocab_size)
+        with suppress(ValueError):  # macOS has no such limit, and there the time bounds the memory.
+            resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+        signal.setitimer(signal.ITIMER_PROF, trial.seconds)  # The signal's default action ends the process.
+        outcome = compiler.submit(_compile, GrammarSpec(**json.loads(trial.spec)), table).result()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(f"\n{json.dumps(outcome)}", flush=True)  # Standard error shares the pipe, and may have begun a line.
 
 
 if __name__ == "__main__":
