@@ -7,11 +7,16 @@ by the content of its files, so a copy of it is the same model, and replaced wei
 import hashlib
 import json
 import os
+import re
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
+from foredraft.checkpoints.packed import cache_folder
+from foredraft.data.files import write_bytes
 from foredraft.drafters.loading.protocol import Target
+from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource
 from foredraft.params import SMCParams, check_quantize
 from foredraft.runtime.config import ModelName, RuntimeConfig
@@ -20,6 +25,8 @@ from foredraft.runtime.pairing import choose_drafter
 from foredraft.runtime.plan import plan_target
 
 Identity = dict[str, object]
+
+_FEWEST_NOTED_BYTES = 1 << 24  # A smaller file is hashed in a moment. Weights take about a second a gigabyte.
 
 
 def identify(config: RuntimeConfig, smc: SMCParams | None, device: str) -> Identity:
@@ -67,9 +74,18 @@ def file_digest(path: Path) -> str:
 
 @cache
 def _read_digest(path: str, stamp: tuple[int, ...]) -> str:
-    """With the `stamp`, a file that several contenders share is read once, and a file that has changed again."""
+    """A file is read again only if its `stamp` has changed. A large file's digest is noted in the cache."""
+    folder = cache_folder("digests") if os.path.getsize(path) >= _FEWEST_NOTED_BYTES else None
+    note, opening = folder and folder / digest(path), f"{stamp} ".encode()
+    with suppress(OSError):
+        if note and (noted := re.fullmatch(re.escape(opening) + rb"([0-9a-f]{16})", note.read_bytes())):
+            return noted[1].decode()
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        result = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    if note:
+        with suppress(ForedraftError):
+            write_bytes(note, opening + result.encode())
+    return result
 
 
 def digest(value: object) -> str:
