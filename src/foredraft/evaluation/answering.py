@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-import torch
-
 from foredraft.bench.contender import Sampling
 from foredraft.bench.local import check_memory, identify_contender
 from foredraft.bench.settings import NEUTRAL_SAMPLING, MethodSpec
@@ -23,6 +21,7 @@ from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.params import SamplingParams
 from foredraft.runtime.config import RuntimeConfig
 from foredraft.runtime.core import Runtime
+from foredraft.runtime.devices import has_nvidia_driver
 from foredraft.runtime.identity import chosen_device, digest
 
 
@@ -72,7 +71,11 @@ def _distinct(specs: Sequence[MethodSpec]) -> dict[str, MethodSpec]:
 
 
 def this_machine() -> str:
-    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    gpu = ""
+    if has_nvidia_driver():
+        import torch  # This takes longer than a short evaluation.
+
+        gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     return f"{describe_machine()['processor']}, {usable_cores()} cores, {CpuBackend(1).name}{gpu}"
 
 
