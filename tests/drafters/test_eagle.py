@@ -113,6 +113,7 @@ def test_top_level_layer_ids_name_the_inputs_of_layers(target, tmp_path, unquant
     assert_papers_logits(Paper(target, folder, [1, 4, 8]), nodes, 5)
 
 
+@pytest.mark.slow_unless(settings=[{"cache_tokens": 128}])
 @pytest.mark.parametrize("pace", ["in turn", "ahead", "padded"])
 @pytest.mark.parametrize("settings", [{}, {"cache_tokens": 128}, {"overlap": True}], ids=str)
 def test_every_node_of_a_tree_has_the_logits_of_the_paper_rebuilt_from_scratch(
@@ -140,6 +141,14 @@ def test_a_page_is_reused_only_if_the_token_after_it_matches(target, tmp_path, u
     nodes = record_nodes(llm)
     results = [llm.generate(PAGES + ending, greedy(4))[0] for ending in ("x", "y", "x", "yz")]
     assert [result.stats.cached_tokens for result in results] == [0, 16, 32, 32]
+    assert_papers_logits(Paper(target, tmp_path, LAYOUTS["original"][1]), nodes, len(nodes))
+
+
+def test_samples_copy_the_drafters_part_of_a_prompts_tail(target, tmp_path, unquantised):
+    llm = LLM(target, method="eagle3", draft=save_eagle_drafter(tmp_path), draft_tokens=2)
+    nodes = record_nodes(llm)
+    results = llm.generate(PAGES + "0123456789", greedy(4, n=3))
+    assert [result.stats.cached_tokens for result in results] == [0, 41, 41]
     assert_papers_logits(Paper(target, tmp_path, LAYOUTS["original"][1]), nodes, len(nodes))
 
 
@@ -219,6 +228,7 @@ def test_a_users_class_can_build_on_the_model(target, tmp_path):
     assert_idle(llm)
 
 
+@pytest.mark.slow_unless(method=["eagle3"])
 @pytest.mark.parametrize("method", ["eagle3", "tree", "auto"])
 @pytest.mark.parametrize("draft_tokens", [None, 3])
 def test_a_reduced_vocabulary_keeps_the_text_of_every_kind_of_request(target, tmp_path, method, draft_tokens):

@@ -73,7 +73,19 @@ def test_a_drafter_with_a_warm_cache_drafts_as_with_a_cold_one(target):
 
 def test_samples_of_one_prompt_read_it_once(llm):
     results = llm.generate([LONG], greedy(3, n=4, temperature=1))
-    assert [result.stats.cached_tokens for result in results] == [0, 192, 192, 192]
+    assert [result.stats.cached_tokens for result in results] == [0, 199, 199, 199]
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_cache_dtype": "int8"}, {"cache_tokens": 96}, {"max_batch": 2}])
+def test_samples_that_copy_a_prompts_tail_are_those_that_compute_it(target, settings):
+    prompts, params = [LONG[:length] for length in (1, 9, 16, 17, 30, 32)], greedy(20, n=5, temperature=1, seed=1)
+    with LLM(target, method="tree", draft=target, draft_tokens=3, **settings) as llm:
+        copied = [result for prompt in prompts * 2 for result in llm.generate([prompt], params)]
+        assert_idle(llm)
+        engine_of(llm).scheduler.pool.tails = None
+        computed = llm.generate(prompts * 2, params)
+    assert [result.stats.cached_tokens for result in copied[1:30:5]] == [0, 8, 15, 16, 29, 31]
+    assert list(map(outcome, copied)) == list(map(outcome, computed))
 
 
 def test_many_rejections_leak_no_pages(target, stranger):

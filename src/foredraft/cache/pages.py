@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
 from foredraft.cache.table import PageTable, pages_for
+from foredraft.cache.tails import Tails, tail_length
 from foredraft.cache.transient import TransientPages
 from foredraft.ops.rows import PAGE_SIZE
 
@@ -21,8 +22,16 @@ class PagePool:
     """
 
     def __init__(
-        self, size: int, lookahead: int = 0, transient: TransientPages | None = None, first_page: int = 0
+        self,
+        size: int,
+        lookahead: int = 0,
+        transient: TransientPages | None = None,
+        first_page: int = 0,
+        tails: Tails | None = None,
     ) -> None:
+        if tails:
+            tails.clear()
+        self.tails = tails
         if transient:
             transient.clear()
         self.transient = transient
@@ -64,6 +73,13 @@ class PagePool:
         if self.transient:
             self.transient.open(table)
         return table
+
+    def copy_tail(self, table: PageTable, prompt: Sequence[int]) -> None:
+        """Move a table that has just been opened on to the prompt's last token, if some page holds its tail."""
+        if self.tails and (source := self.tails.find(table, prompt)) is not None and self.grow(table, len(prompt)):
+            self.tails.copy(source, table.pages[-1])  # A source that was free may have become this very page.
+            table.num_computed_tokens += tail_length(len(prompt))
+            self.tails.add(table, prompt)
 
     def close(self, table: PageTable) -> None:
         if self.transient:
@@ -118,6 +134,8 @@ class PagePool:
     def forget_prefixes(self) -> None:
         if self.transient:
             self.transient.forget_checkpoints()
+        if self.tails:
+            self.tails.clear()
         self._free += self._idle
         for record in (self._idle, self._page_of, self._digest_of):
             record.clear()
@@ -154,6 +172,8 @@ class PagePool:
             del self._page_of[self._digest_of.pop(page)]
         if self.transient:
             self.transient.drop(page)
+        if self.tails:
+            self.tails.drop(page)
         self._drafted.discard(page)
         self._holders[page] = 1
         return page

@@ -7,6 +7,7 @@ from foredraft.cache.checkpoints import HEADER_TOKENS
 from foredraft.cache.pages import PagePool
 from foredraft.cache.saved import SavedPrefixes
 from foredraft.cache.table import PageTable
+from foredraft.cache.tails import Tails, tail_length
 from foredraft.cache.transient import TransientPages
 from foredraft.engine.pacing import PrefillPacer
 from foredraft.engine.request import Request
@@ -22,6 +23,8 @@ TURN_STEPS = 512
 _RECOMPUTED_PER_STEP = 4
 # While requests wait for a place, the host runs ahead for at most this many steps in a row.
 _STEPS_AHEAD = 32
+# On a CPU, one more step costs about as much as this many more rows in a step.
+_STEP_ROWS = 8
 
 
 class Scheduler:
@@ -46,9 +49,10 @@ class Scheduler:
         transient: TransientPages | None = None,
         turn_ends: Collection[int] = (),
         saved: SavedPrefixes | None = None,
+        tails: Tails | None = None,
     ) -> None:
         """`turn_ends` are the tokens that end a message. See `PagePool` for the other arguments of the cache."""
-        self.pool = PagePool(pages, lookahead, transient)
+        self.pool = PagePool(pages, lookahead, transient, tails=tails)
         self.saved = saved
         self.pacer = PrefillPacer(prefill_rows)
         self._turn_ends = turn_ends
@@ -98,6 +102,8 @@ class Scheduler:
             if not keeps_scratch:
                 self.pool.shrink(request.table, request.slots)
             self.pool.publish(request.table, request.tokens)
+            if self.pool.tails and request.generated == 1 and request.is_decoding and _shares_tail(request):
+                self.pool.tails.add(request.table, request.tokens[:-1])
             if self.saved and request.saved_pages is not None:
                 pages = (request.preamble - self.pool.lookahead) // PAGE_SIZE
                 request.saved_pages = self.saved.save(self.pool, request.table, request.saved_pages, pages)
@@ -110,7 +116,7 @@ class Scheduler:
 
     def restart(self) -> None:
         """Requeue every request with an empty cache. After an interrupted step, the page counts cannot be trusted."""
-        self.pool = PagePool(self.pool.size, self.pool.lookahead, self.pool.transient)
+        self.pool = PagePool(self.pool.size, self.pool.lookahead, self.pool.transient, tails=self.pool.tails)
         waiting, running, self.running = set(self.waiting), self.running, []
         for request in reversed(running):
             request.in_flight = 0
@@ -154,7 +160,9 @@ class Scheduler:
             self.saved.restore(self.pool, request.tokens[: request.preamble], request.scope or b"")
         table = self.pool.open(request.tokens if request.reuses_prefix else (), request.scope)
         table.num_tokens = len(request.tokens)
-        is_coming = self._next_page_is_coming(request, table)
+        if not request.generated and _shares_tail(request):
+            self.pool.copy_tail(table, request.tokens)
+        is_coming = self._next_page_is_coming(request, table) or self._tail_is_coming(request, table)
         if is_coming or not self.pool.grow(table, request.slots):
             self.pool.close(table)
             return not is_coming and self._make_way(request)
@@ -222,10 +230,23 @@ class Scheduler:
         own = (other for other in self.running if other.scope == request.scope)
         return any(other.table.num_computed_tokens < end and other.tokens[: len(key)] == key for other in own)
 
+    def _tail_is_coming(self, request: Request, table: PageTable) -> bool:
+        """Whether another sample is prefilling the prompt, and copies of its tail would repay waiting for a step."""
+        length, others = len(request.tokens), request.params.n - 1
+        if not (self.pool.tails and _shares_tail(request)) or table.num_computed_tokens >= length - 1:
+            return False
+        twins = (other for other in self._prefilling() if other.group is request.group and not other.generated)
+        return others * tail_length(length) >= _STEP_ROWS and any(other.tokens == request.tokens for other in twins)
+
     def _evict(self, request: Request) -> None:
         self.pool.close(request.table)
         request.table = PageTable()
         self.running.remove(request)
+
+
+def _shares_tail(request: Request) -> bool:
+    """Particles exchange their pages, so SMC-SD is left out."""
+    return request.params.n > 1 and request.reuses_prefix and not request.params.smc
 
 
 def _share_prefill(requests: list[Request], room: int) -> dict[Request, int]:

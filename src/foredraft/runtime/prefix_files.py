@@ -33,15 +33,23 @@ _MOST_WAITING_BYTES = 1 << 30  # If the disk is so far behind, no more is saved 
 _LEAST_FREE_BYTES = 1 << 30
 
 
-def saved_prefixes(planned: Planned, target: Decoder, draft: LoadedDrafter | None, limit: int) -> SavedPrefixes | None:
-    """The preambles of a model on the CPU, in at most `limit` bytes for all models. A GPU reads a prompt as fast.
+def page_memory(target: Decoder, draft: LoadedDrafter | None) -> list[Bytes] | None:
+    """The arrays [pages, bytes] that must be copied for a prefill to be skipped, or None if it cannot be.
 
     A drafter that is made from the target's hidden states could not make up for a skipped prompt, so its pages are
-    saved too.
+    among them.
     """
-    root, caches = cache_folder("prefixes"), [target.cache, *(draft.paged if draft else ())]
+    caches = [target.cache, *(draft.paged if draft else ())]
     misses_states = target.gives_states and not target.gives_final_states and len(caches) == 1
-    if not (root and limit) or misses_states or not all(cache.is_native for cache in caches):
+    if misses_states or not all(cache.is_native for cache in caches):
+        return None
+    return [array for cache in caches for array in cache.memory("pages")]
+
+
+def saved_prefixes(planned: Planned, target: Decoder, draft: LoadedDrafter | None, limit: int) -> SavedPrefixes | None:
+    """The preambles of a model on the CPU, in at most `limit` bytes for all models. A GPU reads a prompt as fast."""
+    root, pages = cache_folder("prefixes"), page_memory(target, draft)
+    if not (root and limit) or pages is None:
         return None
     paths = [path.resolve() for path in (*planned.source.files.paths(), *(draft.sources if draft else ()))]
     statuses = [path.stat() for path in (*paths, Path(_native.__file__))]
@@ -49,7 +57,6 @@ def saved_prefixes(planned: Planned, target: Decoder, draft: LoadedDrafter | Non
     backend = planned.backend
     settings = _FORMAT, planned.quantize, backend.name, backend.kv_cache_dtype, planned.spec.layers
     files = PrefixFiles(root, paths[0], ascii((settings, stamps)).encode(), limit)
-    pages = [array for cache in caches for array in cache.memory("pages")]
     return SavedPrefixes(files, pages, target.cache.memory("transient"), target.cache.memory("states"))
 
 

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from foredraft.cache.tails import Tails
 from foredraft.drafters.grow.watch import AcceptanceWatch
 from foredraft.drafters.loading.protocol import DraftSource, LoadRequest, Needs, Target
 from foredraft.engine.scheduler import Scheduler
@@ -19,7 +20,7 @@ from foredraft.runtime.devices import is_cuda
 from foredraft.runtime.footprint import Footprint, Planned, reporting_memory_errors
 from foredraft.runtime.pairing import check_placement, choose_drafter, repays_on_gpu
 from foredraft.runtime.plan import MemoryPlan, plan_memory, plan_target
-from foredraft.runtime.prefix_files import saved_prefixes
+from foredraft.runtime.prefix_files import page_memory, saved_prefixes
 from foredraft.text.tokenizer import Tokenizer
 
 
@@ -82,8 +83,10 @@ def load(config: RuntimeConfig, surroundings: Surroundings) -> Loaded:
         speculation = replace(speculation, watch=AcceptanceWatch(source.name, target.source.name))
     turn_ends, cache = tokenizer.end_tokens(decoder.config), decoder.cache
     saved = saved_prefixes(planned, decoder, draft, surroundings.prefix_bytes)
+    # Sliding windows and recurrent states are not in the pages, so those models compute each sample's tail.
+    tails = Tails(pages) if not memory.transient and (pages := page_memory(decoder, draft)) else None
     scheduler = Scheduler(
-        memory.pages, memory.max_batch, cache.prefill_rows, needs.lookahead, cache.transient, turn_ends, saved
+        memory.pages, memory.max_batch, cache.prefill_rows, needs.lookahead, cache.transient, turn_ends, saved, tails
     )
     return Loaded(
         engine=Engine(decoder, scheduler, speculation),
