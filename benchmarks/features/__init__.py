@@ -1,0 +1,1 @@
+"""Times each feature through each interface, against the same work without the feature."""
