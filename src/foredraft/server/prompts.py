@@ -88,9 +88,8 @@ class Encoder:
         return self._runtime.encode(prompt)
 
     def _chat(self, body: ChatBody, params: SamplingParams) -> Prompts:
-        if body.truncation == "auto":
-            body = self._truncated(body, params.max_tokens)
-        prompt = self._conversation(body, self._most_counted)
+        body, prompt = self._truncated(body, params.max_tokens) if body.truncation == "auto" else (body, None)
+        prompt = prompt or self._conversation(body, self._most_counted)
         self._checked(prompt)
         if self._runtime.saves_prefixes:
             (messages, variables), template = self._inputs(body), self._settings.chat_template
@@ -105,17 +104,20 @@ class Encoder:
         layout = reply_layout(body, self._chat_format, thinking, written, structured=structured)
         return Prompts(tokens=[prompt], echoes=[""], params=params, layout=layout)
 
-    def _truncated(self, body: ChatBody, max_tokens: int | None) -> ChatBody:
-        context = self._runtime.max_context
+    def _truncated(self, body: ChatBody, max_tokens: int | None) -> tuple[ChatBody, RenderedPrompt | None]:
+        """Return the request with the turns that fit, and its tokens if the search has already found them."""
+        context, prompts = self._runtime.max_context, dict[int, RenderedPrompt]()  # The key counts the messages.
         room = context - max(1, min(max_tokens or context, context // _REPLY_SHARE))
 
         def fits(messages: list[Message]) -> bool:
             try:
-                return len(self._conversation(body.model_copy(update={"messages": messages}), room)) <= room
+                prompts[len(messages)] = self._conversation(body.model_copy(update={"messages": messages}), room)
             except TooLongError:
                 return False
+            return len(prompts[len(messages)]) <= room
 
-        return body.model_copy(update={"messages": newest_turns(body.messages, fits, stride=context // 2)})
+        kept = newest_turns(body.messages, fits, stride=context // 2)
+        return body.model_copy(update={"messages": kept}), prompts.get(len(kept))
 
     def _inputs(self, body: ChatBody) -> tuple[list[Json], Json]:
         messages, variables = conversation(body, self._chat_format)
