@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from foredraft.results import Piece
+from foredraft.results import Piece, Result
 from foredraft.server import settings as limits
 from foredraft.server.callers import caller_scope
 from foredraft.server.errors import CONTEXT_EXCEEDED, ApiError, as_api_error, to_json
@@ -21,6 +21,7 @@ from foredraft.server.protocols.writer import Reply, Writer
 from foredraft.server.runner import Job
 from foredraft.server.service import Service
 
+_FEW_LOGPROBS = 8  # Those of so many tokens take about a millisecond to write.
 _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
@@ -65,7 +66,6 @@ class Exchange(Response):
                 reply.arrived = self._arrived
                 if not connection.get("client"):  # Only a worker's socket has no address.
                     reply.load_seconds = int(Headers(scope=connection).get(LOAD_TIME, 0)) / 1e6
-                self._has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
                 service.runner.submit(job := Job([sample.request for sample in reply.samples]))
                 try:
                     await (self._stream if body.stream else self._reply)(self._make_writer(reply), reply, job)
@@ -91,7 +91,7 @@ class Exchange(Response):
     async def _reply(self, writer: Writer, reply: Reply, job: Job) -> None:
         async for _ in self._pieces(reply, job):
             pass
-        content = await self._render(lambda: to_json(writer.whole()))
+        content = await _render(lambda: to_json(writer.whole()), reply.results.values())
         self._outcome = "completed"
         await self._start(200, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))])
         await self._write(content, last=True)
@@ -102,16 +102,12 @@ class Exchange(Response):
         await self._write(writer.opening())
         written = time.monotonic()
         async for pieces in self._pieces(reply, job):
-            content = await self._render(partial(_events, writer, pieces))
+            content = await _render(partial(_events, writer, pieces), (piece for _, piece in pieces))
             if content or time.monotonic() - written >= limits.KEEP_ALIVE_SECONDS:
                 await self._write(content or writer.keep_alive())
                 written = time.monotonic()
         self._outcome = "completed"
         await self._write(writer.closing(), last=True)
-
-    async def _render(self, render: Callable[[], bytes]) -> bytes:
-        """Log-probabilities can make megabytes, so a reply that has them is written on another thread."""
-        return await asyncio.to_thread(render) if self._has_logprobs else render()
 
     async def _pieces(self, reply: Reply, job: Job) -> AsyncIterator[list[tuple[int, Piece]]]:
         """Yield the pieces as they come, and an empty list whenever there have been none for a while."""
@@ -141,6 +137,12 @@ class Exchange(Response):
     async def _send(self, message: Message) -> None:
         async with asyncio.timeout(limits.STALL_SECONDS):
             await self._raw_send(message)
+
+
+async def _render(render: Callable[[], bytes], parts: Iterable[Piece | Result]) -> bytes:
+    """Log-probabilities can make megabytes, so those of many tokens are written on another thread."""
+    tokens = sum(len(part.logprobs or ()) + len(part.prompt_logprobs or ()) for part in parts)
+    return await asyncio.to_thread(render) if tokens > _FEW_LOGPROBS else render()
 
 
 def _events(writer: Writer, pieces: list[tuple[int, Piece]]) -> bytes:
