@@ -41,7 +41,8 @@ if(CMAKE_OSX_ARCHITECTURES)
   set(processor ${CMAKE_OSX_ARCHITECTURES})
 endif()
 
-add_kernels(portable -DFOREDRAFT_PORTABLE)
+# The portable kernels seldom run, and take three times as long to compile at -O3.
+add_kernels(portable -DFOREDRAFT_PORTABLE $<$<NOT:$<BOOL:${FOREDRAFT_SANITIZE}>>:-O2>)
 if(processor MATCHES "x86_64|amd64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

@@ -179,7 +179,9 @@ NB_MODULE(_native, module) {
              [](const Matrix& matrix) { return nb::ndarray<nb::numpy, const uint8_t>(matrix.weights(), {matrix.bytes()}); },
              nb::rv_policy::reference_internal)
         .def("load_bias", [](Matrix& matrix, const std::vector<float>& bias) { matrix.load_bias(bias); }, WithoutGil())
-        .def_prop_ro("nbytes", &Matrix::bytes);
+        .def("load_balance", [](Matrix& matrix, const std::vector<float>& factors) { matrix.load_balance(factors); }, WithoutGil())
+        .def_static("size", [](const std::string& format, size_t rows, size_t inputs) { return Matrix::bytes(format, rows, inputs); })
+        .def_prop_ro("nbytes", [](const Matrix& matrix) { return matrix.bytes(); });
 
     nb::class_<KVStore>(module, "KVStore")
         .def(nb::init<const std::vector<LayerShape>&, int, int, int>())

@@ -50,7 +50,6 @@ template <class T> static void copy_column(const char* from, size_t from_offset,
 static void copy_heads(const KVStore::Layer& layer, size_t source, size_t destination) {
     HeadLayout layout = layer.layout();
     size_t from_offset = source % kPage, to_offset = destination % kPage, width = layer.value_stride();
-    size_t scales = (layout.size - layout.key_scales) / (kPage * sizeof(uint16_t));
     for (int head = 0; head < layer.kv_heads; ++head) {
         auto page = [&](size_t slot) { return layer.data + (slot / kPage * layer.kv_heads + head) * layout.size; };
         char *from = page(source), *to = page(destination);
@@ -60,11 +59,11 @@ static void copy_heads(const KVStore::Layer& layer, size_t source, size_t destin
             std::memmove(value(to, to_offset), value(from, from_offset), layer.head_dim * sizeof(uint16_t));
             continue;
         }
-        copy_column<int32_t>(from, from_offset, to, to_offset, (layer.head_dim + 3) / 4);
+        copy_column<int32_t>(from, from_offset, to, to_offset, width / 4);
         auto value = [&](char* head, size_t offset) { return head + layout.values + offset / 4 * 4 * width + offset % 4; };
         char *from_value = value(from, from_offset), *to_value = value(to, to_offset);
-        for (int at = 0, end = 4 * layer.head_dim; at < end; at += 4) to_value[at] = from_value[at];
-        copy_column<uint16_t>(from + layout.key_scales, from_offset, to + layout.key_scales, to_offset, scales);
+        for (size_t at = 0; at < 4 * width; at += 4) to_value[at] = from_value[at];
+        copy_column<float>(from + layout.scales, from_offset, to + layout.scales, to_offset, 2);
     }
 }
 

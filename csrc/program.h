@@ -126,7 +126,7 @@ private:
     int record_pointwise(Pointwise kind, int x, std::optional<int> y, float factor, Activation activation = {},
                          std::vector<float> weights = {});
     int record_attention(int heads, int qkv, int rope_table, int layer, AttentionSettings settings);
-    void run_attention(Device& device, int rows, const AttentionJob& job, bool writes);
+    void run_attention(Device& device, int rows, const AttentionJob& job);
 
     std::shared_ptr<KVStore> cache_;
     std::mutex busy_;

@@ -36,9 +36,22 @@ INLINE void rotate(const AttentionJob& job, int row, int head, const float* norm
     }
 }
 
-template <class Cache> void store_rows_as(const AttentionJob& job, int begin, int end, int kv_head) {
+INLINE float query_scale(const AttentionJob& job, const AttentionRow& row) {
+    if (job.growth == 0) return job.scale;
+    return job.scale * (1 + job.growth * log(splat(1 + float(greater(0, row.position) / job.growth_period)))[0]);
+}
+
+INLINE float* query_at(const AttentionJob& job, int row, int head) { return job.queries + (size_t(row) * job.heads + head) * job.value_stride; }
+
+template <class Cache> void prepare_rows_as(const AttentionJob& job, int begin, int end, int kv_head) {
     Cache cache{{job, job.rows[begin].table, kv_head}};
+    int group = job.heads / job.kv_heads;
     for (int row = begin; row < end; ++row) {
+        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+            rotate(job, row, head, job.query_norm, query_scale(job, job.rows[row]), query_at(job, row, head));
+            prepare_query(cache, query_at(job, row, head));
+        }
+        if (!job.writes) continue;
         float head[kMaxHeadDim];
         rotate(job, row, job.heads + kv_head, job.key_norm, 1, head);
         cache.write_key(job.rows[row].slot, head);
@@ -46,8 +59,8 @@ template <class Cache> void store_rows_as(const AttentionJob& job, int begin, in
     }
 }
 
-void store_rows(const AttentionJob& job, int begin, int end, int kv_head) {
-    (job.layout.quantized ? store_rows_as<CodeCache> : store_rows_as<HalfCache>)(job, begin, end, kv_head);
+void prepare_rows(const AttentionJob& job, int begin, int end, int kv_head) {
+    (job.layout.quantized ? prepare_rows_as<CodeCache> : prepare_rows_as<HalfCache>)(job, begin, end, kv_head);
 }
 
 // A view of what `chunk_result_size` describes.
@@ -69,16 +82,11 @@ float weigh(const PathPart& part, int first, float& peak, float* scores, float* 
     for (int at = 0; at < length; at += kLanes) largest = greater(largest, load(scores + at));
     float shift = peak = max_lane(largest);
     for (int at = 0; at < length; at += kLanes) {
-        Floats weights = exp(load(scores + at) - shift);
+        Floats weights = exp_of_negative(load(scores + at) - shift);
         store(scores + at, weights);
         total += weights;
     }
     return sum_lanes(total);
-}
-
-INLINE float query_scale(const AttentionJob& job, const AttentionRow& row) {
-    if (job.growth == 0) return job.scale;
-    return job.scale * (1 + job.growth * log(splat(1 + float(greater(0, row.position) / job.growth_period)))[0]);
 }
 
 INLINE float sink_of(const AttentionJob& job, int head) { return job.sinks ? job.sinks[head] : -kInfinity; }
@@ -95,10 +103,8 @@ void attend_chunk_as(const AttentionJob& job, const AttentionTask& task, int ind
     float *queries = scratch, *spare = chunk.at(count, chunk.first);
     ChunkResult result(floats, count, width);
 
-    for (int query = 0; query < count; ++query) {
-        int row = task.begin + query / group;
-        rotate(job, row, task.first_head + query % group, job.query_norm, query_scale(job, job.rows[row]), queries + query * width);
-    }
+    for (int row = task.begin; row < task.end; ++row)
+        __builtin_memcpy(queries + (row - task.begin) * group * width, query_at(job, row, task.first_head), group * width * sizeof(float));
     score(cache, chunk, queries);
     for (int query = 0; query < count; ++query) {
         result.peaks[query] = first_peak(job, task.first_head + query % group);
@@ -138,6 +144,7 @@ void attend(const AttentionJob& job, const AttentionTask& task, const float* res
         merge({results ? results + (chunk - task.first_chunk) * size : scratch + size, count, width}, whole, count, width);
     }
 
+    if (job.layout.quantized) hadamard<kValueAlign>(whole.sums, int(count * width));  // which undoes that of the values
     for (int query = 0; query < count; ++query) {
         float* out = job.output + (task.begin + query / task.group) * job.output_stride + head_of(query) * job.head_dim;
         float factor = 1 / (whole.totals[query] + exp(splat(sink_of(job, head_of(query)) - whole.peaks[query]))[0]);

@@ -13,6 +13,8 @@ constexpr int kSpan = kSpanVectors * kLanes;  // slots, or value dimensions, tha
 using QueryTiles = Tiles<kAccumulators / kSpanVectors>;
 static_assert(kValueAlign % kSpan == 0 && kSpan % kPage == 0 && kBlockSlots % kSpan == 0);
 
+void prepare_query(const HalfCache&, float*) {}
+
 // kSpanVectors vectors of the cache, each repeated every `stride` elements.
 struct Span {
     const uint16_t* vectors[kSpanVectors];

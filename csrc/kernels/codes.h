@@ -19,6 +19,12 @@ template <int Bits, int Offset> struct PlainCodes {
     static INLINE Ints bytes(Words quads) { return Ints(quads); }
 };
 
+// For a format whose codes are its weights, as signed bytes.
+struct SignedBytes {
+    static constexpr int kBits = 8, kOffset = kByteOffset, kLargest = 127 + kOffset;
+    static INLINE Ints bytes(Words quads) { return Ints(quads ^ in_each_byte(kOffset)); }
+};
+
 // The weights of one group of one column as whole numbers, before their scale.
 template <class Traits> INLINE void read_weights(const char* group, int column, float* out) {
     uint32_t quads[greater(kQuads, kLanes)] = {};
@@ -38,19 +44,19 @@ template <class Traits> constexpr int kQuadsInSum =
                     : ((1 << 15) - 1) / (greater(Traits::kOffset, Traits::kLargest - Traits::kOffset) * (kBoundsPairs<Traits> ? 128 : 254));
 
 // Rounds `count` inputs to whole steps in `steps`, and returns the size of a step.
-template <class Traits> INLINE float round_inputs(const Floats* values, int count, int8_t* steps) {
+template <class Traits> INLINE float round_inputs(const float* values, int count, int8_t* steps, float least_step = 0) {
     using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
     auto with_next = [](Floats each) { return each + Floats(Pairs(each) >> 32); };
     Floats largest{};
     for (int i = 0; i < count / kLanes; ++i) {
-        Floats sizes = magnitude(values[i]);
+        Floats sizes = magnitude(load(values + i * kLanes));
         if constexpr (kBoundsPairs<Traits>)
-            sizes = kQuadsInSum<Traits> > 1 ? with_next(sizes) : greater(sizes, magnitude(with_next(values[i])));
+            sizes = kQuadsInSum<Traits> > 1 ? with_next(sizes) : greater(sizes, magnitude(with_next(load(values + i * kLanes))));
         largest = greater(largest, sizes);
     }
-    float scale = greater(max_lane(largest), 1e-30f) / 127;
+    float scale = greater(greater(max_lane(largest), 1e-30f) / 127, least_step);
     for (int i = 0; i < count / kLanes; ++i)
-        store(steps + i * kLanes, to_bytes(lesser(greater(nearest_ints(values[i] * (1 / scale)), splat(-127)), splat(127))));
+        store(steps + i * kLanes, to_bytes(lesser(greater(nearest_ints(load(values + i * kLanes) * (1 / scale)), splat(-127)), splat(127))));
     return scale;
 }
 

@@ -24,10 +24,10 @@ INLINE Bytes to_bytes(Ints values) {
 #endif
 }
 
-// The same for four vectors, whose bytes fill one.
-INLINE Ints to_bytes(Ints a, Ints b, Ints c, Ints d) {
+// The same for four vectors of numbers from 0 to 255, whose bytes fill one.
+INLINE Ints to_unsigned_bytes(Ints a, Ints b, Ints c, Ints d) {
 #if defined(FOREDRAFT_X86) && !defined(__AVX512F__)
-    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)), _mm256_packs_epi32(__m256i(c), __m256i(d)));
+    __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)), _mm256_packs_epi32(__m256i(c), __m256i(d)));
     return Ints(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 #else
     Bytes parts[] = {to_bytes(a), to_bytes(b), to_bytes(c), to_bytes(d)};
@@ -79,7 +79,9 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) {
 }
 INLINE Ints dot2(Ints sum, Ints w, Ints x) {
     Ints product;
-    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
+    if (__builtin_constant_p(sum[0]) && sum[0] == 0)  // A sum that is known here is a run's start, and the same in every lane.
+        asm volatile("vpmaddubsw %2, %1, %0" : "=v"(sum) : "v"(w), "v"(x));
+    else asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
     return sum;
 }
 INLINE Ints multiplied(Ints sum, Ints multiplier) {
@@ -110,8 +112,11 @@ INLINE Ints multiplied(Ints sum, Ints multiplier) { return sum * multiplier; }
 
 // The lowest byte of each lane, which is signed, in the form that `multiplied` takes.
 INLINE Ints multiplier(Words bytes) {
-    Words top = bytes << 24;
-    return kShortProducts ? Ints(Shorts(top | top >> 16) >> 8) : Ints(top) >> 24;
+    if constexpr (!kShortProducts) return Ints(bytes << 24) >> 24;
+    using EachByte = uint8_t __attribute__((vector_size(4 * kLanes)));
+    EachByte repeated;
+    UNROLLED for (int at = 0; at < 4 * kLanes; at += 2) repeated[at] = repeated[at + 1] = EachByte(bytes)[at / 4 * 4];
+    return Ints(Shorts(repeated) >> 8);
 }
 
 }  // namespace

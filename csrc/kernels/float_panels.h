@@ -93,7 +93,7 @@ template <class Traits> struct FloatPanels {
         for (size_t i = 0; i < size_t(inputs); ++i) out[i] = Traits::to_float(load<Weight>(first + i * kPanel * kSize));
     }
 
-    static INLINE void stage_block(const LinearJob& job, int row, int block, const Floats* values) {
+    static INLINE void stage_block(const LinearJob& job, int row, int block, const float* values) {
         size_t place = size_t(block) * job.rows + row;
         __builtin_memcpy(static_cast<float*>(job.staged) + place * kBlock, values, kBlock * sizeof(float));
     }

@@ -11,6 +11,7 @@
 #include "formats/q4_0.h"
 #include "formats/q5_0.h"
 #include "formats/q8_0.h"
+#include "formats/rotated.h"
 #include "linear.h"
 
 namespace foredraft {
@@ -36,6 +37,8 @@ constexpr Format kFormats[] = {
     describe<SuperblockPanels<Q5_K>>(),
     describe<SuperblockPanels<Q6_K>>(),
     describe<SuperblockPanels<IQ4_XS>>(),
+    describe<RotatedPanels<Q8_H>>(),
+    describe<RotatedPanels<Q4_H>>(),
 };
 
 }  // namespace

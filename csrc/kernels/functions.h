@@ -27,6 +27,13 @@ INLINE Floats exp(Floats x) {
     return x < -60.0f ? Floats{} : series * Floats((Words(power) + 127u) << 23);
 }
 
+// The same for x up to 0, as in a softmax, with half the operations. Its relative error is about 1e-7 * (2 - x).
+INLINE Floats exp_of_negative(Floats x) {
+    Floats rounded = fma(x, splat(1.44269504f), splat(kRounder)), rest = fma(x, splat(1.44269504f), kRounder - rounded);
+    Floats series = polynomial(rest, 1.0f, 0.693146978f, 0.240222421f, 0.0555073373f, 0.00967151265f, 0.00132647274f);
+    return x < -60.0f ? Floats{} : Floats(Words(series) + (Words(rounded) << 23));
+}
+
 // For positive normal x. With x = m 2^n and m near 1, log m = 2 atanh((m - 1) / (m + 1)).
 INLINE Floats log(Floats x) {
     Ints power = (Ints(x) - Ints(splat(0.70710678f))) >> 23;
@@ -56,6 +63,13 @@ INLINE Floats apply_gate(Activation activation, Floats gate, Floats value) {
         case Activation::sigmoid: return sigmoid(gate) * value;
         default: return clamped_swiglu(gate, value);
     }
+}
+
+// Of whole vectors. NaN counts for nothing.
+INLINE float largest_size(const float* values, int count) {
+    Floats largest{};
+    for (int at = 0; at < count; at += kLanes) largest = greater(largest, magnitude(load(values + at)));
+    return max_lane(largest);
 }
 
 // The factor by which RMSNorm scales `x`.

@@ -37,7 +37,7 @@ struct QuantizedGroup {
     int32_t start;  // cancels the weights' offset
 };
 
-template <class Traits> INLINE void quantize_input(const Floats* values, QuantizedGroup& group) {
+template <class Traits> INLINE void quantize_input(const float* values, QuantizedGroup& group) {
     group.scale = round_inputs<Traits>(values, kGroup, group.values);
     group.start = kSumsInShorts<Traits> ? start_of<Traits>(group.values, kQuads) : -Traits::kOffset * sum_of(group.values, kGroup);
 }
@@ -82,10 +82,10 @@ template <class Traits> struct IntegerPanels {
         }
     }
 
-    static INLINE void stage_block(const LinearJob& job, int row, int block, const Floats* values) {
+    static INLINE void stage_block(const LinearJob& job, int row, int block, const float* values) {
         for (int i = 0; i < kBlock / kGroup; ++i) {
             size_t place = size_t(block * (kBlock / kGroup) + i) * job.rows + row;
-            quantize_input<Traits>(values + i * (kGroup / kLanes), static_cast<QuantizedGroup*>(job.staged)[place]);
+            quantize_input<Traits>(values + i * kGroup, static_cast<QuantizedGroup*>(job.staged)[place]);
         }
     }
 
@@ -155,7 +155,7 @@ private:
         UNROLLED for (int r = 0; r < Rows; ++r) {
             Floats step = splat(input[r].scale);
             UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) {
-                Ints whole = kSumsInShorts<Traits> ? multiplied(tile.totals[r][v], multiplier(Words{} + 1)) : tile.totals[r][v];
+                Ints whole = kSumsInShorts<Traits> ? multiplied(tile.totals[r][v], unscaled(v)) : tile.totals[r][v];
                 float* sum = sums + r * stride + v * kLanes;
                 store(sum, fma(to_floats(whole), scales[v] * step, load(sum)));
             }

@@ -11,6 +11,6 @@
 namespace foredraft::isa {
 
 extern const Kernels FOREDRAFT_ISA{NAME_OF(FOREDRAFT_ISA), kFormats, sizeof kFormats / sizeof(Format),
-                                   pointwise, store_rows, attend_chunk, attend, short_conv, scan, rank};
+                                   pointwise, prepare_rows, attend_chunk, attend, short_conv, scan, rank};
 
 }  // namespace foredraft::isa

@@ -15,12 +15,12 @@ namespace foredraft {
 // A matrix is a run of panels, each holding kPanel output columns. A panel is a header and then a run of blocks of
 // kBlock inputs, whose layout each header in formats/ describes. A gated matrix keeps gate columns in the low half of
 // each panel and their up columns in the high half.
-constexpr int kPackingVersion = 4;  // of the layouts and the quantiser, since packed weights are cached on disk
+constexpr int kPackingVersion = 5;  // of the layouts and the quantiser, since packed weights are cached on disk
 
 constexpr int kPanel = 32;
 constexpr int kHalfPanel = kPanel / 2;
 constexpr int kBlock = 64;
-constexpr int kGroup = 32;           // inputs, or dimensions of an 8-bit key or value, that share a scale
+constexpr int kGroup = 32;           // inputs that share a scale
 constexpr int kMaxLinearRows = 128;  // of one LinearJob
 constexpr int kStreams = 4;          // the most panels in one task
 constexpr int kPrefetchDistance = 8192;
@@ -35,6 +35,7 @@ struct LinearJob {
     size_t input_stride;
     const float* norm;  // [inputs] RMSNorm weights applied to the input, or null
     float eps;
+    const float* balance;  // [inputs] factors applied to the input after that, or null
     void* staged;  // scratch for the normalised input, of at most blocks * rows * kBlock floats
     const char* weights;
     const float* bias;  // [panels][kPanel], or null
@@ -56,12 +57,13 @@ struct Layout {
     int header_bytes, block_bytes;  // of a panel
     int staged_inputs, staged_bytes;  // the staged input is [pieces][rows], with so many inputs in so many bytes a piece
     int streamed_rows;                // a job with no more rows reads a task's panels in turns
+    bool balanced = false;            // whether the panels are followed by a float factor for each input
 };
 
 // The kernels of one weight format. A row of the weights is a column of a panel.
 struct Format {
     Layout layout;
-    // Packs a row that is in this format, as a file stores it.
+    // Packs a row that is in this format, as a file stores it. It is null if no file does.
     void (*pack_row)(const char* source, int inputs, char* panel, int column);
     // Converts such a row to out[inputs]. It is null for a quantised format.
     void (*widen_row)(const char* source, int inputs, float* out);
@@ -103,17 +105,17 @@ constexpr int kPage = 16;
 constexpr int kValueAlign = 64;  // value_stride is head_dim rounded up to this
 
 // In fp16, one head of one page is its keys [head_dim][kPage], then its values [kPage][value_stride]. As 8-bit codes, it is
-// the keys [head_dim / 4][kPage][4] and the values [kPage / 4][value_stride][4], so that four terms of a sum lie together.
-// The fp16 scales of the keys and of the values follow, each [value_stride / kGroup][kPage].
+// the keys [value_stride / 4][kPage][4] and the values [kPage / 4][value_stride][4], so that four terms of a sum lie together.
+// The float scales of the keys and of the values follow, each [kPage].
 struct HeadLayout {
     bool quantized;
-    size_t values, key_scales, value_scales, size;  // where each part starts, and where the head ends, in bytes
+    size_t values, scales, size;  // where each part starts, and where the head ends, in bytes
 };
 
 static constexpr HeadLayout head_layout(size_t head_dim, size_t value_stride, bool quantized) {
-    size_t dimension = quantized ? kPage : 2 * kPage, scales = quantized ? value_stride / kGroup * 2 * kPage : 0;
-    size_t values = (quantized ? (head_dim + 3) / 4 * 4 : head_dim) * dimension, end = values + value_stride * dimension;
-    return {quantized, values, end, end + scales, end + 2 * scales};
+    size_t dimension = quantized ? kPage : 2 * kPage, values = (quantized ? value_stride : head_dim) * dimension;
+    size_t end = values + value_stride * dimension;
+    return {quantized, values, end, end + (quantized && head_dim ? 2 * kPage * sizeof(float) : 0)};
 }
 
 // A row writes its key and value to `slot` of its sequence, and sees slots [0, prefix) followed by `ancestors`.
@@ -131,6 +133,8 @@ struct AttentionJob {
     int window;        // a row sees only so many of the last slots of its path, or all of them with 0
     const float* qkv;  // [rows][qkv_stride]: query heads, then any key heads and value heads
     size_t qkv_stride;
+    bool writes;     // whether it has those, to be put in the cache
+    float* queries;  // scratch [rows][heads][value_stride], for the queries as the scores take them
     const float* rope_table;  // [rows][rope_stride]: rope_dim / 2 cosines, then the sines
     size_t rope_stride;
     int rope_dim;  // the leading dimensions of a head that rotate
@@ -249,8 +253,8 @@ struct Kernels {
     const Format* formats;
     int format_count;
     void (*pointwise)(const PointwiseJob&);
-    // Every row is stored before any attends. Rows [begin, end) belong to one sequence.
-    void (*store)(const AttentionJob&, int begin, int end, int kv_head);
+    // Every row's queries, keys and values are put in place before any attends. Rows [begin, end) belong to one sequence.
+    void (*prepare)(const AttentionJob&, int begin, int end, int kv_head);
     void (*attend_chunk)(const AttentionJob&, const AttentionTask&, int chunk, float* result, float* scratch);
     // `results` holds those of the task's chunks, one after another. If it is null, they are computed here.
     void (*attend)(const AttentionJob&, const AttentionTask&, const float* results, float* scratch);

@@ -17,11 +17,12 @@ template <class Panels> void stage(const LinearJob& job, int row) {
     float scale = job.norm ? inverse_rms(input, job.inputs, job.eps) : 1;
     constexpr int size = greater(kBlock, Panels::kLayout.staged_inputs);
     for (int block = 0; block < job.blocks * kBlock / size; ++block) {
-        Floats values[size / kLanes];
-        UNROLLED for (int i = 0; i < size / kLanes; ++i) {
-            int at = block * size + i * kLanes;
-            values[i] = load_within(input, at, job.inputs);
-            if (job.norm) values[i] = values[i] * scale * load_within(job.norm, at, job.inputs);
+        alignas(64) float values[size];
+        ROLLED for (int i = 0; i < size; i += kLanes) {
+            int at = block * size + i;
+            Floats value = load_within(input, at, job.inputs);
+            if (job.norm) value = value * scale * load_within(job.norm, at, job.inputs);
+            store(values + i, Panels::kLayout.balanced ? value * load(job.balance + at) : value);
         }
         Panels::stage_block(job, row, block, values);
     }

@@ -43,11 +43,24 @@ struct UnpackedGroup {
         ROLLED for (int vector = 0; vector < kVectors; ++vector)
             UNROLLED for (int index = 0; index < kQuads; ++index) quads[index][vector] = packed.quad(index, vector);
     }
+
+    // Replaces each byte by (byte - offset) * its column's scale + kByteOffset. No byte carries into the next, if that fits.
+    INLINE void fold(const Ints (&scales)[kVectors], int offset) {
+        ROLLED for (int vector = 0; vector < kVectors; ++vector) {
+            UnsignedShorts scale = UnsignedShorts((Words(scales[vector]) & 0xffff) | Words(scales[vector]) << 16);
+            UnsignedShorts shift = (128 - uint16_t(offset) * scale) * 0x0101;
+            UNROLLED for (auto& quad : quads)
+                quad[vector] = Ints(Words(UnsignedShorts(quad[vector]) * scale + shift) ^ in_each_byte(128 - kByteOffset));
+        }
+    }
 };
+
+constexpr auto unscaled = [](int) { return splat(kShortProducts ? 0x10001 : 1); };
 
 template <int Rows> struct ProductTile {
     Ints totals[Rows][kWidth<Rows>];
 
+    ProductTile() = default;
     template <class Start> INLINE explicit ProductTile(Start start_of_row) {
         UNROLLED for (int r = 0; r < Rows; ++r)
             UNROLLED for (Ints& total : totals[r]) total = splat(start_of_row(r));
@@ -69,6 +82,25 @@ template <int Rows> struct ProductTile {
                 UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) totals[r][v] = Dot(totals[r][v], held[v], x);
             }
         }
+    }
+
+    // The same for quads that dot2 can add up from `start(row)`. Their sums are multiplied by `scale(vector)`.
+    template <int Quads, int Ticks, Ints Dot(Ints, Ints, Ints), class Weights, class Start, class Scale>
+    INLINE void add_scaled(Weights weights, const int8_t* inputs, int stride, Start start, Scale scale, Prefetcher& ahead) {
+        ProductTile run(start);
+        run.template add<Quads, Ticks, Dot>(weights, inputs, stride, ahead);
+        UNROLLED for (int v = 0; v < kWidth<Rows>; ++v) {
+            Ints factor = scale(v);
+            UNROLLED for (int r = 0; r < Rows; ++r) totals[r][v] += multiplied(run.totals[r][v], factor);
+        }
+    }
+
+    // The same with no scale and no ticks. Only short products need their own sums, and so their `start`.
+    template <int Quads, Ints Dot(Ints, Ints, Ints), class Weights, class Start>
+    INLINE void add_run(Weights weights, const int8_t* inputs, int stride, Start start) {
+        Prefetcher idle{};
+        if constexpr (kShortProducts) add_scaled<Quads, 0, Dot>(weights, inputs, stride, start, unscaled, idle);
+        else add<Quads, 0, Dot>(weights, inputs, stride, idle);
     }
 
 #if defined(FOREDRAFT_NEON) && defined(__ARM_FEATURE_MATMUL_INT8)

@@ -52,6 +52,8 @@ int Program::record_attention(int heads, int qkv, int rope_table, int layer, Att
                          .window = cache.window,
                          .qkv = values_[qkv].data,
                          .qkv_stride = values_[qkv].stride(),
+                         .writes = settings.writes,
+                         .queries = staged_.reserve(size_t(output.rows(pass)) * heads * cache.value_stride()),
                          .rope_table = values_[rope_table].data,
                          .rope_stride = values_[rope_table].stride(),
                          .rope_dim = rope_dim,
@@ -67,7 +69,7 @@ int Program::record_attention(int heads, int qkv, int rope_table, int layer, Att
                          .layout = cache.layout(),
                          .output = output.data,
                          .output_stride = output.stride()};
-        run_attention(pass.device, output.rows(pass), job, settings.writes);
+        run_attention(pass.device, output.rows(pass), job);
     });
 }
 
@@ -94,7 +96,7 @@ static int most_chunks(const std::vector<AttentionTask>& runs) {
     return most;
 }
 
-void Program::run_attention(Device& device, int rows, const AttentionJob& job, bool writes) {
+void Program::run_attention(Device& device, int rows, const AttentionJob& job) {
     // A task is one key-value head of a run of rows. With few heads, the threads share out the chunks of a long context,
     // and the rows are cut further so that they get equal shares. If a thread would still be idle, the query heads that
     // share a key-value head are split.
@@ -107,10 +109,9 @@ void Program::run_attention(Device& device, int rows, const AttentionJob& job, b
     std::vector<AttentionTask> runs = runs_of(job, rows, most);
     int count = int(runs.size()), extent = 0;
 
-    if (writes)
-        pool.run(count * job.kv_heads, [&](int task, int) {
-            device.kernels.store(job, runs[task % count].begin, runs[task % count].end, task / count);
-        });
+    pool.run(count * job.kv_heads, [&](int task, int) {
+        device.kernels.prepare(job, runs[task % count].begin, runs[task % count].end, task / count);
+    });
     if (job.heads == 0) return;
     while (group > 1 && (whole_group % group != 0 || count * pieces * (whole_group / group) < threads)) --group;
     auto task_at = [&](int index) {

@@ -16,6 +16,7 @@ inline LinearJob linear_job(const Matrix& matrix, int first_panel, int rows, flo
     job.rows = rows;
     job.inputs = matrix.inputs;
     job.blocks = matrix.blocks();
+    job.balance = matrix.balance();
     job.staged = staged;
     job.weights = matrix.weights() + first_panel * matrix.panel_bytes();
     job.bias = matrix.bias() ? matrix.bias() + size_t(first_panel) * kPanel : nullptr;

@@ -30,7 +30,7 @@ from foredraft.ops.cuda.kernels import launch
 from foredraft.ops.cuda.layout.buckets import bucketed
 from foredraft.ops.cuda.packing import on_device
 from foredraft.ops.cuda.stream import Stream
-from foredraft.ops.dtype import DType
+from foredraft.ops.dtype import ROTATED, DType
 from foredraft.ops.row_arrays import to_arrays
 from foredraft.ops.rows import Rows
 from foredraft.ops.tree import Bounds, Candidates, RateTable, roots
@@ -179,7 +179,7 @@ def trees():
 
 
 CASES = {name: partial(model, *settings) for name, settings in MODELS.items()}
-CASES |= {dtype.name: partial(weight_type, dtype) for dtype in DType}
+CASES |= {dtype.name: partial(weight_type, dtype) for dtype in DType if dtype not in ROTATED.values()}
 CASES |= {"sampling": sampling, "drafter's head": drafters_head, "cache moves": cache_moves, "trees": trees}
 
 

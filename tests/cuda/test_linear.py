@@ -8,13 +8,13 @@ from blocks_of_weights import dequantise, random_blocks
 from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
 from foredraft.ops.cuda import matrix as matrices
-from foredraft.ops.dtype import QUANTIZED, DType
+from foredraft.ops.dtype import QUANTIZED, ROTATED, DType
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import BLOCK_OUTPUTS, Rows, block_outputs
 
 ROWS = 140
-STORED = [dtype for dtype in DType if dtype.quantized]
+STORED = [dtype for dtype in DType if dtype.quantized and dtype not in ROTATED.values()]
 ERRORS = {DType.F32: 1e-4, DType.BF16: 4e-2}  # All other types multiply in fp16.
 
 

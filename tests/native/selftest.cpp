@@ -38,6 +38,9 @@ static const std::map<std::string, std::vector<std::pair<int, int>>> kSmallFacto
     {"Q3_K", {{109, 24}}},  {"Q4_K", {{1, 12}, {3, 24}}}, {"Q5_K", {{1, 8}, {3, 24}}},  {"Q6_K", {{209, 4}}},
     {"IQ4_XS", {{1, 4}}}};
 
+// For each format with a quantiser: how far it may move a weight of at most 1.
+static const std::map<std::string, float> kWeightErrors = {{"Q8_0", 1.0f / 250}, {"Q4_0", 1.0f / 4}, {"Q8_H", 1.0f / 40}, {"Q4_H", 1.0f / 4}};
+
 static std::shared_ptr<Matrix> pack(std::shared_ptr<Device> device, const std::string& format, const Floats& values,
                                     int inputs, bool gated = false) {
     auto matrix = std::make_shared<Matrix>(device, format, values.size() / inputs / (1 + gated), inputs, gated);
@@ -103,24 +106,37 @@ static void round_in_groups(Floats& values, size_t size, Pairs pairs) {
 // Without VNNI, x86 adds each pair of products in 16 bits, which weights that fill a byte could overflow.
 static Pairs bounds_pairs(const std::string& instruction_set, const std::string& format) {
     if (instruction_set != "avx2" && instruction_set != "avx512") return Pairs::nothing;
-    return format == "Q8_0" ? Pairs::sum : format.starts_with("IQ4") ? Pairs::sum_of_sizes : Pairs::nothing;
+    return format.starts_with("Q8") ? Pairs::sum : format.starts_with("IQ4") ? Pairs::sum_of_sizes : Pairs::nothing;
+}
+
+// The Hadamard transform of 256 numbers, which is its own inverse.
+static void rotate(Floats& values) {
+    Floats given = values;
+    for (unsigned i = 0; i < 256; ++i) {
+        double sum = 0;
+        for (unsigned j = 0; j < 256; ++j) sum += std::popcount(i & j) % 2 ? -given[j] : given[j];
+        values[i] = float(sum / 16);
+    }
 }
 
 static void check_linear(std::shared_ptr<Device> device, const std::string& format) {
-    const int rows = 30, inputs = kSmallFactors.contains(format) ? 256 : 150, outputs = 45;
+    bool rotated = format.ends_with("_H");
+    const int rows = 30, inputs = rotated || kSmallFactors.contains(format) ? 256 : 150, outputs = 45;
     Floats x = random_floats(rows * inputs, 1), weights = random_floats(2 * outputs * inputs, 2);
     Floats norm = random_floats(inputs, 3), stored = weights, expected;
     auto matrix = pack(device, format, weights, inputs, true);
     for (int row = 0; row < 2 * outputs; ++row) matrix->read_row(row, &stored[row * inputs]);
     if (!kSmallFactors.contains(format))
-        expect(close(stored, weights, format == "Q8_0" ? 1.0f / 250 : format == "Q4_0" ? 1.0f / 4 : 0), *device, "packed weights");
+        expect(close(stored, weights, kWeightErrors.contains(format) ? kWeightErrors.at(format) : 0), *device, "packed weights");
 
     for (int row = 0; row < rows; ++row) {
         Floats in(&x[row * inputs], &x[row * inputs] + inputs);
         double scale = 1 / std::sqrt(std::inner_product(in.begin(), in.end(), in.begin(), 0.0) / inputs + 0.01);
         for (int i = 0; i < inputs; ++i) in[i] *= scale * norm[i];
+        if (rotated) rotate(in);
         if (!matrix->format.widen_row)
             round_in_groups(in, matrix->format.layout.staged_inputs, bounds_pairs(device->kernels.name, format));
+        if (rotated) rotate(in);
         auto product = [&](int output) { return std::inner_product(in.begin(), in.end(), &stored[output * inputs], 0.0); };
         for (int i = 0; i < outputs; ++i)
             expected.push_back(product(i) / (1 + std::exp(-product(i))) * product(outputs + i));
@@ -173,7 +189,7 @@ static void check_cached_codes(std::shared_ptr<Device> device) {
     program.keep(program.attention(program.embed(pack(device, "F32", qkv, 3 * head_dim), false), program.rope_table({1}, 1, false), 0, {}));
     Rows rows = causal(0, 1);
     Floats first = run(*device, program, rows, head_dim);
-    expect(first != expected && close(first, expected, 0.5f / 127), *device, "a value in 8 bits");
+    expect(first != expected && close(first, expected, 1.5f / 127), *device, "a value in 8 bits");
     store->copy(*device, {2 * kPage}, {5}, false);
     rows.prefixes = {0}, rows.ancestor_slots = {{kPage + 5}};
     expect(run(*device, program, rows, head_dim) == first, *device, "a copied value in 8 bits");

@@ -1,4 +1,4 @@
-"""The KV cache in 8 bits: the reference back end against llama.cpp's format, and the kernels against the reference."""
+"""The KV cache in 8 bits: the reference back end against llama.cpp's format, and the CPU's against its oracle."""
 
 import gguf
 import integer_attention
@@ -44,9 +44,9 @@ def test_zeros_the_largest_numbers_and_a_short_group():
 def test_ragged_trees_agree_with_the_reference_and_with_plain_steps(
     kernels, instruction_set, shape, variant, monkeypatch
 ):
-    integer_attention.imitate(instruction_set, monkeypatch)
+    oracle = integer_attention.imitation(instruction_set, monkeypatch)
     rows, _ = forest(0)
-    errors = np.abs(Attention(kernels, *shape, **variant)(rows) - Attention(REFERENCE, *shape, **variant)(rows))
+    errors = np.abs(Attention(kernels, *shape, **variant)(rows) - Attention(oracle, *shape, **variant)(rows))
     assert errors.max() < 1e-2  # A key that lies between two codes may round either way.
     assert np.median(errors) < 1e-6
     assert_nodes_are_plain_steps(lambda backend: Attention(backend, *shape, **variant), instruction_set, "int8")
@@ -65,13 +65,13 @@ def test_whole_numbers_stray_at_most_about_twice_as_far_as_the_cache_alone(kerne
 
 
 def test_a_path_over_several_chunks_with_a_tree_across_their_border(kernels, instruction_set, monkeypatch):
-    integer_attention.imitate(instruction_set, monkeypatch)
+    oracle = integer_attention.imitation(instruction_set, monkeypatch)
     text, pages = np.random.default_rng(0).integers(100, size=600).tolist(), list(range(50))
     tree = Rows()
     tree.add_sequence(pages)
     for depth, token in enumerate(text[500:], 1):  # Every second slot, so that no node lies where a plain step would.
         tree.add_node(token, 500, tuple(range(501, 501 + 2 * depth, 2)))
-    layers = [Attention(backend, 6, 2, 40, pages=len(pages)) for backend in (kernels, REFERENCE)]
+    layers = [Attention(backend, 6, 2, 40, pages=len(pages)) for backend in (kernels, oracle)]
     actual, expected = (layer.causal(pages, text) for layer in layers)
     assert np.abs(actual - expected).max() < 1e-2
     assert np.median(np.abs(actual - expected)) < 1e-6
@@ -79,13 +79,44 @@ def test_a_path_over_several_chunks_with_a_tree_across_their_border(kernels, ins
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-9, 1e-5, 1.0, 1e5])
-def test_values_are_read_back_as_the_reference_reads_them(kernels, scale):
+def test_values_of_any_size_are_read_back_to_8_bits(kernels, scale):
     rows = Rows()
     for token in range(PAGES):
         rows.add_sequence([token], [token])
-    expected = Attention(REFERENCE, 1, 1, 70, scale=scale)(rows)  # a lone row's output is its value
-    assert np.isfinite(expected).all()
-    np.testing.assert_array_max_ulp(Attention(kernels, 1, 1, 70, scale=scale)(rows), expected, 2)  # x 127 / 127
+    values = Attention(ReferenceBackend(torch.float32), 1, 1, 70, scale=scale)(rows)  # a lone row's output is its value
+    values = values.clip(-65504, 65504)
+    assert np.linalg.norm(Attention(kernels, 1, 1, 70, scale=scale)(rows) - values) <= np.linalg.norm(values) / 125
+
+
+def attention_over(backend, queries, keys, values):
+    """The causal attention of one head, without RoPE."""
+    store, width = backend.kv_store((LayerCache(1, keys.shape[1]),), 8), 3 * keys.shape[1]
+    rows = Rows(input_embeds=np.hstack([queries, keys, values]).astype("f"))
+    rows.add_sequence(list(range(8)), [0] * len(keys))
+
+    def forward(ops):
+        return [ops.attention(ops.input_embeds(width), ops.rope_table([0.0]), 0, None, None, 1.0)]
+
+    return backend.compile(forward, store)(rows)[0]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_products_at_their_largest_do_not_saturate(kernels, sign):
+    """A head with one number is flat once it is turned, so all its codes are as large as they can be."""
+    heads = np.eye(64)[[0] * 100]
+    keys, values = heads * np.resize([sign, sign / 2], (100, 1)), heads * np.resize([1, 1, 1, -1], (100, 1))
+    for queries in (heads, 0 * heads):
+        exact = attention_over(ReferenceBackend(), queries, keys, values)
+        assert attention_over(kernels, queries, keys, values) == pytest.approx(exact, abs=0.02)
+
+
+def test_an_outlier_among_the_keys_costs_less_than_in_q8_0(kernels):
+    queries, keys, values = np.random.default_rng(0).normal(size=(3, 100, 64))
+    queries, keys[:, 5] = queries / 8, keys[:, 5] + 60
+    exact, q8_0, ours = (
+        attention_over(each, queries, keys, values) for each in (ReferenceBackend(torch.float32), REFERENCE, kernels)
+    )
+    assert (ours - exact).std() < 0.5 * (q8_0 - exact).std()
 
 
 def test_threads_that_share_a_long_path_change_no_bit(instruction_set):
@@ -111,7 +142,8 @@ def test_copied_slots_bring_their_scales(kernels):
         assert np.array_equal(*results)
 
 
-def test_a_page_takes_eight_and_a_half_bits_a_number_and_records_stay_in_fp32(kernels):
+def test_a_page_has_a_byte_for_each_number_with_the_scales_and_records_stay_in_fp32(kernels):
     spec = (LayerCache(8, 128), None, LayerCache(2, 64, 100), RecurrentCache(10, 4))
-    expected = PAGE_SIZE * (2 * (8 * 128 + 2 * 64) * 8.5 / 8 + 4 * 10)
-    assert kernels.page_bytes(spec) == REFERENCE.page_bytes(spec) == expected
+    numbers, records = 2 * (8 * 128 + 2 * 64), 4 * 10
+    assert REFERENCE.page_bytes(spec) == PAGE_SIZE * (numbers * 8.5 / 8 + records)
+    assert kernels.page_bytes(spec) == PAGE_SIZE * (numbers + 4 * 2 * (8 + 2) + records)

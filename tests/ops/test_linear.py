@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import torch
 from blocks_of_weights import dequantise, random_blocks
+from linear_layers import CACHE, multiply, read_back
 
-from foredraft.ops.cache_spec import LayerCache
 from foredraft.ops.cpu.backend import CpuBackend
-from foredraft.ops.dtype import DType
+from foredraft.ops.dtype import ROTATED, DType
 from foredraft.ops.protocol import Norm
 from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.reference.ops import TORCH_DTYPES
@@ -15,8 +15,8 @@ from foredraft.ops.rows import BLOCK_OUTPUTS, Rows
 DTYPES = list(DType)
 FLOATS = [DType.BF16, DType.F16, DType.F32]
 QUANTIZED = [DType.Q8_0, DType.Q4_0]
-ONLY_IN_FILES = [each for each in DType if each.quantized and each not in (*QUANTIZED, DType.MXFP4, DType.FP8)]
-CACHE = (LayerCache(1, 2),)
+MADE_HERE = [*QUANTIZED, *ROTATED.values()]
+ONLY_IN_FILES = [each for each in DType if each.quantized and each not in (*MADE_HERE, DType.MXFP4, DType.FP8)]
 ROWS = 150  # more than the kernel takes at once
 
 
@@ -76,19 +76,6 @@ def blocks(dtype, values, scales):
 
 def mxfp4_blocks(values):
     return gguf.quantize(values, gguf.GGMLQuantizationType.MXFP4).view(DType.MXFP4.block)
-
-
-def read_back(backend, matrix, count):
-    rows = Rows()
-    rows.add_sequence(list(range(10)), list(range(count)))
-    return backend.compile(lambda ops: [ops.embed(matrix)], backend.kv_store(CACHE, 10))(rows)[0]
-
-
-def multiply(backend, matrix, x, norm=None):
-    rows = Rows(input_embeds=x)
-    rows.add_sequence([0], [0] * len(x))
-    store = backend.kv_store(CACHE, 1)
-    return backend.compile(lambda ops: [ops.linear(ops.input_embeds(x.shape[1]), matrix, norm=norm)], store)(rows)[0]
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, DType.Q8_0], ids=str)
@@ -211,7 +198,9 @@ def test_a_files_other_types_do_not_saturate(cpu, dtype, byte):
     assert (np.abs(multiply(cpu, matrix, x) - x @ weights.T) <= 0.01 * np.abs(weights).sum(1)).all()
 
 
-@pytest.mark.parametrize("dtype", [DType.BF16, DType.Q8_0, DType.Q5_0, DType.Q4_K, DType.Q6_K], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [DType.BF16, DType.Q8_0, DType.Q5_0, DType.Q4_K, DType.Q6_K, *ROTATED.values()], ids=str
+)
 @pytest.mark.parametrize("outputs", [250, 400, 1100])
 def test_a_few_rows_have_the_same_bits_when_a_task_has_several_panels(instruction_set, dtype, outputs):
     single, several = (

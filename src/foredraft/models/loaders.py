@@ -1,7 +1,7 @@
 """Loaders turn the names of tensors into a model's parts. One reads a checkpoint, and one only records the shapes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any
 
@@ -12,7 +12,9 @@ from foredraft.checkpoints.packed import PackedFile
 from foredraft.checkpoints.safetensors import Checkpoint
 from foredraft.models.spec import ModelSpec
 from foredraft.models.views import with_views
-from foredraft.ops.dtype import QUANTIZED, DType, common_dtype
+from foredraft.ops.cpu.backend import CpuBackend
+from foredraft.ops.cpu.matrix import PackedMatrix
+from foredraft.ops.dtype import QUANTIZED, ROTATED, DType, Tensor, common_dtype
 from foredraft.ops.protocol import Backend, Matrix, Norm, Ops, Value
 from foredraft.ops.smoothing import SmoothedMatrix
 from foredraft.params import Quantization
@@ -110,7 +112,9 @@ class TypedLoader(WeightLoader):
             return floats
         names = self.spec.names
         suffers_from_4_bits = name in (names.embedding, names.head, names.per_layer_embedding)
-        return DType.Q8_0 if suffers_from_4_bits else QUANTIZED[self._quantize]
+        dtype = DType.Q8_0 if suffers_from_4_bits else QUANTIZED[self._quantize]
+        rotates = isinstance(self._backend, CpuBackend) and inputs % ROTATED[dtype].block_size == 0
+        return ROTATED[dtype] if rotates else dtype
 
     def _keeps(self, storage: DType) -> bool:
         """Whether weights of this type are quantised already, and stay as they are."""
@@ -156,6 +160,7 @@ class CheckpointLoader(TypedLoader):
             assert isinstance(result, SmoothedMatrix)
             result.fold_norm_scales(fed_by)
         if not cached:
+            _balance(result, (checkpoint.read_chunks(f"{name}.weight", [size, inputs]) for name, size in names.items()))
             offset = 0
             for part, size in zip(chunks, names.values(), strict=True):
                 for first_row, rows in part:
@@ -177,6 +182,7 @@ class CheckpointLoader(TypedLoader):
             inside = (chosen >= first_row) & (chosen < first_row + len(rows))
             gathered[inside] = rows[chosen[inside] - first_row]
         result = self._backend.matrix(len(chosen), shape[1], dtype)
+        _balance(result, [[(0, gathered)]])
         result.load(0, gathered)
         return result
 
@@ -185,6 +191,12 @@ class CheckpointLoader(TypedLoader):
 
     def _types(self, name: str, inputs: int) -> tuple[DType, DType]:
         return self._checkpoint.storage(f"{name}.weight"), self._checkpoint.dtype(f"{name}.weight")
+
+
+def _balance(matrix: Matrix, parts: Iterable[Iterable[tuple[int, Tensor]]]) -> None:
+    """`parts` has the chunks of each projection. They are read only if the matrix needs a first look at them."""
+    if isinstance(matrix, PackedMatrix) and matrix.dtype in ROTATED.values():
+        matrix.balance(rows for chunks in parts for _, rows in chunks)
 
 
 class ShapeRecorder(WeightLoader):

@@ -14,7 +14,7 @@ Tensor = NDArray[Any]
 
 
 class DType(Enum):
-    """All but the last two have the name that safetensors or GGUF gives them, and traits in csrc/kernels/formats."""
+    """All but the last four have the name that safetensors or GGUF gives them. csrc/kernels/formats has the CPU's."""
 
     BF16 = np.dtype(bfloat16), 1
     F16 = np.dtype(np.float16), 1
@@ -36,6 +36,9 @@ class DType(Enum):
     """weight = scale * (code - zero). Each byte has an even input's code in its low half, and the next in its high."""
     FP8 = np.dtype([("scale", np.float32), ("values", np.uint8, 128)]), 128
     """weight = scale * value, where a value is a float8_e4m3fn."""
+    # `quantize` makes these two on a CPU, where they exist only packed. See csrc/kernels/formats/rotated.h.
+    Q8_H = np.dtype([("Q8_H", np.uint8, 260)]), 256
+    Q4_H = np.dtype([("Q4_H", np.uint8, 140)]), 256
 
     def __init__(self, block: np.dtype[Any], block_size: int) -> None:
         self.block = block
@@ -53,6 +56,8 @@ class DType(Enum):
 
 QUANTIZED: dict[Quantization, DType] = {"int8": DType.Q8_0, "int4": DType.Q4_0}
 """The type that each value of the `quantize` setting stands for."""
+ROTATED = {DType.Q8_0: DType.Q8_H, DType.Q4_0: DType.Q4_H}
+"""The faster types that a CPU takes instead, for a matrix whose inputs are whole blocks of them."""
 
 
 def common_dtype(dtypes: set[DType]) -> DType:

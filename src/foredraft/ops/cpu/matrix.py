@@ -1,6 +1,6 @@
 """A linear layer's weights, packed for the C++ kernels."""
 
-from functools import cache
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,7 @@ from foredraft.ops.weight_blocks import fp8_to_floats, q4_z_to_q5_0
 _HELD_AS = {DType.Q4_Z: DType.Q5_0, DType.FP8: DType.Q8_0}
 """The types that have no kernels, and the types whose kernels run them."""
 _CONVERSIONS = {DType.Q4_Z: q4_z_to_q5_0, DType.FP8: fp8_to_floats}
-_BLOCK_INPUTS = 64  # kBlock in csrc/kernels/kernels.h
-_SUPERBLOCK_INPUTS = 256
+_SAMPLED_ROWS = 4  # `balance` reads one in so many
 
 
 class PackedMatrix(SmoothedMatrix):
@@ -38,20 +37,21 @@ class PackedMatrix(SmoothedMatrix):
         scales = [] if self.input_scales is None else self.input_scales.tolist()
         self.packed.load(first_row, DType.of(rows).name, rows.view(np.uint8), scales)
 
+    def balance(self, chunks: Iterable[Tensor]) -> None:
+        """Prepare a rotated type for rows like these, before any is loaded.
+
+        An input whose weights are mostly tiny tends to be huge, and the transform would give those weights the rounding
+        error of all the others. So they are scaled up and the input down, as AWQ does from calibration text. This about
+        halves SmolLM2-1.7B's divergence in 4 bits. Scaling large weights down as well harms the head.
+        """
+        roots = sum(np.sqrt(np.abs(rows[::_SAMPLED_ROWS], dtype=np.float32)).sum(0) for rows in chunks)
+        typical = np.square(roots) + np.float32(1e-30)  # A few large weights hardly move this mean.
+        self.packed.load_balance((np.clip(typical / np.median(typical), 0.02, 1) ** 0.75).tolist())
+
     def load_bias(self, bias: Floats) -> None:
         self.packed.load_bias(bias.tolist())
 
 
 def packed_bytes(rows: int, inputs: int, dtype: DType) -> int:
     """The size of a `PackedMatrix`. Its rows are padded to whole panels, and its inputs to whole blocks."""
-    header, block = _panel_layout(dtype)
-    return -(-rows // _native.BLOCK_OUTPUTS) * (header + -(-inputs // _BLOCK_INPUTS) * block)
-
-
-@cache
-def _panel_layout(dtype: DType) -> tuple[int, int]:
-    """The bytes of a panel's header and of each of its blocks, from the sizes of two small matrices."""
-    device = _native.Device(_native.instruction_sets()[0], 1, 1)
-    memory = np.empty(2 * _SUPERBLOCK_INPUTS * _native.BLOCK_OUTPUTS, np.float32).view(np.uint8)
-    one, two = (PackedMatrix(device, 1, count * _SUPERBLOCK_INPUTS, dtype, False, memory).nbytes for count in (1, 2))
-    return 2 * one - two, (two - one) * _BLOCK_INPUTS // _SUPERBLOCK_INPUTS
+    return _native.Matrix.size(_HELD_AS.get(dtype, dtype).name, rows, inputs)

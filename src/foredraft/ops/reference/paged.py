@@ -16,7 +16,7 @@ _LARGEST_SCALE = 515.5  # With the next fp16 above it, the largest code would re
 
 
 def quantize_heads(heads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The 8-bit KV cache, which is llama.cpp's Q8_0 along each head.
+    """A GPU's 8-bit KV cache, which is llama.cpp's Q8_0 along each head. A CPU's is in csrc/kernels/head_cache.h.
 
     Returns int8 codes [..., head_dim], and an fp16 scale for each `KV_GROUP` dimensions. The last group may be short.
     """
