@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -113,12 +114,13 @@ def main():
         print("| Weights | GB | Mean KL | Same top token |\n|---|---|---|---|")
         for file in arguments.theirs:
             show(f"llama.cpp, {file.stem}", *theirs(llama, file))
-        for instruction_set in arguments.instruction_sets:
-            backend = CpuBackend(arguments.threads, instruction_set)
+        for instruction_set, cache in product(arguments.instruction_sets, ("fp16", "int8")):
+            backend = CpuBackend(arguments.threads, instruction_set, kv_cache_dtype=cache)
+            setting = f"{backend.name}, {cache} cache"
             for quantize in ("int8", "int4"):
-                show(f"{quantize}, {backend.name}", *ours(arguments.model, quantize, backend, base))
+                show(f"{quantize}, {setting}", *ours(arguments.model, quantize, backend, base))
             for file in arguments.ours:
-                show(f"{file.stem}, {backend.name}", *ours(str(file), None, backend, base))
+                show(f"{file.stem}, {setting}", *ours(str(file), None, backend, base))
         for folder in arguments.openvino:
             show(f"OpenVINO, {folder.name}", *openvino(folder, arguments.threads, base))
 

@@ -23,7 +23,8 @@ class LLM:
         overlap: Keep two batches, and draft one while the other is verified.
         lookup_memory: Let lookup draft from the prompts and replies of earlier requests. Their text then affects speed.
         quantize: "int8" or "int4" to hold the model's weights in that format.
-        kv_cache_dtype: "fp16", or "int8" for a KV cache of about half the size, which changes the text a little.
+        kv_cache_dtype: "fp16", or "int8" for a KV cache of about half the size, which changes the text a little. By
+            default most quantised models have "int8" on a CPU, where it is faster.
         max_batch: The most requests that run at once. The others wait. None is 16 on a CPU and up to 256 on a GPU.
         max_context: The most tokens in a prompt and its reply. None is as many as the model and memory allow.
         cache_tokens: The size of the KV cache, in tokens. None sizes it from free memory.
@@ -46,7 +47,7 @@ class LLM:
         overlap: bool = False,
         lookup_memory: bool = False,
         quantize: str | None = None,
-        kv_cache_dtype: str = "fp16",
+        kv_cache_dtype: str | None = None,
         max_batch: int | None = None,
         max_context: int | None = None,
         cache_tokens: int | None = None,

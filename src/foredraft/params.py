@@ -231,11 +231,11 @@ def check_quantize(value: object) -> Quantization | None:
     return next((name for name in known if name == value), None)
 
 
-def check_kv_cache_dtype(value: object) -> KVCacheDType:
+def check_kv_cache_dtype(value: object) -> KVCacheDType | None:
     known: tuple[KVCacheDType, ...] = get_args(KVCacheDType)
-    if value not in known:
+    if value is not None and value not in known:
         raise ForedraftError(f"There is no kv_cache_dtype {value!r}; use {' or '.join(known)}.")
-    return known[known.index(value)]
+    return next((name for name in known if name == value), None)
 
 
 def check_int(name: str, value: object, low: int | None, high: int | None = None) -> int:

@@ -65,7 +65,9 @@ MODEL_HELP = "OWNER/NAME[:Q4_K_M] on the hub, a name that `models` lists, a fold
 
 Model = Annotated[str, _everyday(MODEL_HELP, "--model", "-m")]
 Quantize = Annotated[str | None, _everyday("int8 or int4 stores the model's weights in so many bits, cached on disk.")]
-KVCacheDType = Annotated[str | None, _model("fp16, or int8 for a KV cache of about half the size. Default: fp16.")]
+KVCacheDType = Annotated[
+    str | None, _model("fp16, or int8 for half the size. Default: int8 for most quantised models on a CPU, else fp16.")
+]
 MaxContext = Annotated[int | None, _everyday("The most tokens in a prompt and its reply. Default: the model's limit.")]
 CacheTokens = Annotated[int | None, _model("The size of the KV cache in tokens. Default: from free memory.")]
 Threads = Annotated[int | None, _everyday("The number of CPU threads. Default: one for each usable core.")]

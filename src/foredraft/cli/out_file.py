@@ -83,7 +83,7 @@ class OutFile:
             is_same = fields["run"] == self._run
         else:
             self.is_from_0_1 = True
-            is_same = fields["exact"] == self._is_exact and self._config.kv_cache_dtype == "fp16"
+            is_same = fields["exact"] == self._is_exact and self._config.kv_cache_dtype != "int8"
         if not is_same:
             raise self._refusal(line, "has other settings: its weights, method, context, KV cache or device differ")
 

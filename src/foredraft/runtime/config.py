@@ -42,7 +42,7 @@ class RuntimeConfig:
     overlap: bool = False
     lookup_memory: bool = False
     quantize: str | None = None
-    kv_cache_dtype: str = "fp16"
+    kv_cache_dtype: str | None = None
     max_batch: int | None = None
     max_context: int | None = None
     cache_tokens: int | None = None

@@ -40,7 +40,7 @@ class DeviceConfig:
     draft_threads: int | None = None
     cuda_graphs: bool = True
     row_invariant: bool = True
-    kv_cache_dtype: KVCacheDType = "fp16"
+    kv_cache_dtype: KVCacheDType | None = None
 
     def __post_init__(self) -> None:
         threads = usable_cores() if self.threads is None else check_int("threads", self.threads, 1, 1024)
@@ -57,11 +57,20 @@ class DeviceConfig:
             _check_name("draft_device", self.draft_device)
 
 
-def choose_hardware(config: DeviceConfig, *, check_room: Callable[[Hardware], object]) -> Hardware:
-    """Make the back ends. `check_room` raises a `ForedraftError` if the target does not fit on them."""
+def choose_hardware(
+    config: DeviceConfig,
+    *,
+    check_room: Callable[[Hardware], object],
+    default_cache: Callable[[str], KVCacheDType | None] = lambda device: None,
+) -> Hardware:
+    """Make the back ends. `check_room` raises a `ForedraftError` if the target does not fit on them.
+
+    If `config` has no type for the KV cache, it is `default_cache` of the target's device, or else fp16.
+    """
 
     def on(device: str) -> Hardware:
-        check_room(hardware := _place(replace(config, device=device)))
+        dtype = config.kv_cache_dtype or default_cache(device)
+        check_room(hardware := _place(replace(config, device=device, kv_cache_dtype=dtype)))
         return hardware
 
     if config.device != "auto":
@@ -109,19 +118,16 @@ def _place(config: DeviceConfig) -> Hardware:
 
 def _backend(name: str, config: DeviceConfig) -> Backend:
     assert config.threads
+    dtype = config.kv_cache_dtype or "fp16"
     if _type(name) == "cpu":
-        return CpuBackend(config.threads, kv_cache_dtype=config.kv_cache_dtype)
+        return CpuBackend(config.threads, kv_cache_dtype=dtype)
     from foredraft.runtime import torch_devices
 
     if _type(name) == "cuda":
         return torch_devices.cuda_backend(
-            name,
-            config.threads,
-            graphs=config.cuda_graphs,
-            row_invariant=config.row_invariant,
-            kv_cache_dtype=config.kv_cache_dtype,
+            name, config.threads, graphs=config.cuda_graphs, row_invariant=config.row_invariant, kv_cache_dtype=dtype
         )
-    return torch_devices.reference_backend(name, config.kv_cache_dtype)
+    return torch_devices.reference_backend(name, dtype)
 
 
 def _type(name: str) -> str:

@@ -22,7 +22,7 @@ from foredraft.params import SMCParams, check_quantize
 from foredraft.runtime.config import ModelName, RuntimeConfig
 from foredraft.runtime.devices import has_nvidia_driver
 from foredraft.runtime.pairing import choose_drafter
-from foredraft.runtime.plan import plan_target
+from foredraft.runtime.plan import default_cache_dtype, plan_target
 
 Identity = dict[str, object]
 
@@ -37,7 +37,7 @@ def identify(config: RuntimeConfig, smc: SMCParams | None, device: str) -> Ident
     identity: Identity = {
         "weights": model_digest(files),
         "quantize": config.quantize,
-        "kv_cache_dtype": config.kv_cache_dtype,
+        "kv_cache_dtype": config.kv_cache_dtype or default_cache_dtype(source, config.quantize, kind),
         "max_context": min(context, config.cache_tokens or context),
         "device": kind,
         "row_invariant": config.row_invariant or kind == "cpu",

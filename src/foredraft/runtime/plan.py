@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from foredraft.cache.table import pages_for
 from foredraft.cache.transient import STATES_PER_SEQUENCE, TransientSize
@@ -12,7 +12,7 @@ from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelSource
 from foredraft.ops.dtype import QUANTIZED
 from foredraft.ops.rows import PAGE_SIZE
-from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, Quantization
+from foredraft.params import DEFAULT_MAX_BATCH, LARGEST_MAX_BATCH, KVCacheDType, Quantization
 from foredraft.runtime.devices import DeviceConfig, Hardware, choose_hardware
 from foredraft.runtime.footprint import LEAST_PREFILL_ROWS, Account, Footprint, Limits, Planned, Workload
 from foredraft.runtime.remedies import shortage
@@ -75,9 +75,20 @@ def plan_target(
     stored = source.quantized and {dtype: name for name, dtype in QUANTIZED.items()}.get(source.quantized)
     if stored and quantize not in (None, stored):
         raise ForedraftError(f"{source.name} is in {stored} already; drop quantize, or give the 16-bit model.")
-    hardware = choose_hardware(device_config, check_room=check_room)
+    hardware = choose_hardware(
+        device_config, check_room=check_room, default_cache=partial(default_cache_dtype, source, quantize)
+    )
     _announce_longrope(source, limits.max_context)
     return planned(hardware), hardware
+
+
+def default_cache_dtype(source: ModelSource, quantize: str | None, device: str) -> KVCacheDType:
+    """On a CPU, 8 bits make attention faster, and add little to the error of quantised weights.
+
+    Keys with a bias keep 16 bits. Qwen2's have a few dimensions in the hundreds, which would coarsen all the others.
+    """
+    biased = any(attention.qkv_bias for attention in source.config.attentions)
+    return "int8" if device == "cpu" and (quantize or source.quantized) and not biased else "fp16"
 
 
 def _announce_longrope(source: ModelSource, max_context: int | None) -> None:
