@@ -1,4 +1,4 @@
-"""Runs the suites that have not finished, then refills the results page. docs/bench.md describes it."""
+"""Runs the suites that have not finished, then refills the results page. docs/measuring.md describes it."""
 
 import shutil
 import signal

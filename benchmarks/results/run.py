@@ -94,7 +94,8 @@ class Plan:
                 print(f"{folder.name}: {store.folder.name}", file=sys.stderr)
                 record.bandwidths.append(_read_bandwidth())
                 record.write(folder)
-                show_progress(run_cases(store, contenders), title="Measuring", unit="case")
+                cases = run_cases(store, contenders, screen=self._suite.lengths != "long")  # Those are made to fit.
+                show_progress(cases, title="Measuring", unit="case")
             record.bandwidths.append(_read_bandwidth())
             replace(record, finished=datetime.date.today().isoformat()).write(folder)
 

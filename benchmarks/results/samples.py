@@ -12,7 +12,7 @@ from foredraft.models.source import ModelSource
 from foredraft.text.tokenizer import Tokenizer
 
 _SHORT_CHARACTERS = 500
-_TEMPLATE_TOKENS = 64  # A long context leaves this much room for the chat template and the closing request.
+_TEMPLATE_TOKENS = 320  # A long context leaves this much room for the chat template and the closing request.
 _LONG_ENDING = "\n\nAnswer each of the requests above in turn."
 
 

@@ -90,18 +90,21 @@ _UNTRAINED = ("plain", "lookup", "chain", "tree", "minedraft", "smc", "auto")
 _TRAINED = ("plain", "dflash", "d2sd", "flexdraft", "auto")
 
 SUITES = {
-    **{
-        f"{size}-Q4_K_M": Suite(size=size, gguf="Q4_K_M", servers=fastest_peers("Q4_K_M", "int4"))
-        for size in ("3B", "1.7B", "MoE")
-    },
-    "16-bit": Suite(servers=(both_ways("llama.cpp", "F16")[1], TRANSFORMERS)),
+    "3B-Q4_K_M": Suite(size="3B", gguf="Q4_K_M", servers=fastest_peers("Q4_K_M", "int4")),
+    "long": Suite(
+        size="3B",
+        gguf="Q4_K_M",
+        methods=("auto",),
+        servers=fastest_peers("Q4_K_M", "int4"),
+        prompts={1: 2},
+        lengths="long",
+        max_tokens=128,
+        context=8192,
+    ),
     "int8": Suite(quantize="int8", servers=fastest_peers("Q8_0", "int8")),
     "int4": Suite(quantize="int4", servers=fastest_peers("Q4_0", "int4")),
     "methods": Suite(quantize="int8", methods=_UNTRAINED, servers=(LLAMA_Q8_0,), **_LOADS),
     "trained": Suite(size="135M", methods=_TRAINED, servers=(LLAMA_F16, TRANSFORMERS, VLLM), **_LOADS),
-    "long": Suite(prompts={1: 2}, lengths="long", context=4096),
-    # In the suite 16-bit, vLLM would be a fifth copy of the model, which needs more than 24 GB in all.
-    "vllm": Suite(methods=("auto",), servers=(VLLM,)),
 }
 
 

@@ -161,6 +161,8 @@ def two_free_ports():
 
 def test_a_peer_speculates_as_was_fastest_in_its_sweep(results, make_bench, tmp_path, monkeypatch):
     monkeypatch.setattr(results("run"), "PROBE_BYTES", 2**20)
+    suites = results("suites")
+    monkeypatch.setitem(suites.SUITES, "MoE-Q4_K_M", suites.Suite(size="MoE", gguf="Q4_K_M"))
     shutil.copy(save_tiny_gguf(tmp_path / "tiny"), tmp_path / "3B-Q4_K_M.gguf")
     (tmp_path / "135M-Q8_0.gguf").touch()
     (tmp_path / "llama-server").write_text(SERVER)

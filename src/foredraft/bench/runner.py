@@ -21,10 +21,13 @@ _WARM_UP_TOKENS = 32
 _log = logging.getLogger("foredraft")
 
 
-def run_cases(store: Store, started: Sequence[Contender] = ()) -> Generator[tuple[int, int], None, None]:
+def run_cases(
+    store: Store, started: Sequence[Contender] = (), *, screen: bool = True
+) -> Generator[tuple[int, int], None, None]:
     """Measure the cases that the store lacks. Once all is loaded, yield the number done and the total for each.
 
     Runs that share contenders can load them once, with `start_contenders`, and pass them as `started`.
+    With `screen`, prompts that are too long are left out first, which costs each peer a prefill of the longest.
     """
     settings, finished = store.settings, store.cases.records
     if store.run and not _missing_cases(store, store.run):
@@ -36,7 +39,7 @@ def run_cases(store: Store, started: Sequence[Contender] = ()) -> Generator[tupl
             store.check_identities(_identities(settings))
             run = store.resume(descriptions)
         else:
-            run = store.begin(descriptions, _screen(settings, contenders), _identities(settings))
+            run = store.begin(descriptions, _screen(settings, contenders if screen else ()), _identities(settings))
         missing, warm = _missing_cases(store, run), set()
         total = len(finished) + len(missing)
         for case in missing:
