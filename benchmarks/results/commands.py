@@ -135,9 +135,7 @@ def _gguf_arguments(server: Server, suite: Suite, options: Namespace) -> list[Wo
     slots = max(suite.prompts)
     cache_tokens = max(suite.context, slots * (_SHORT_PROMPT_TOKENS + 2 * suite.max_tokens))
     flags = f"-t {THREADS} -np {slots} -c {cache_tokens} --cache-ram 0"
-    if suite.lengths == "long":
-        flags += " -ctk q8_0 -ctv q8_0"
-    if suite.lengths == "long":
+    if suite.is_long:
         flags += " -ctk q8_0 -ctv q8_0"
     return ["-m", gguf_file(options, suite.size, server.weights), *flags.split()]
 

@@ -125,11 +125,12 @@ def _caption(runs: Sequence[Measured]) -> str:
         dict.fromkeys(f"{run.summary.rows[0].replies} at concurrency {run.concurrency}" for run in runs)
     )
     backend = first.run.contenders[first.summary.baseline].get("backend", "peers only")
+    missing = terms["missing"]  # A peer's two ways are left out together, and for the same reason.
     lines = [
         f"*Suite `{first.suite}`: {terms['model'].split('/')[-1]}, {terms['source'] or 'built-in prompts'}. Replies of "
         f"up to {first.run.settings['max_tokens']} tokens: {replies}.",
         f"{first.run.machine['processor']}, {backend}. Commit {first.record.commit}, {first.record.finished}.*",
-        *(f"{name} is left out: {why}." for name, why in terms["missing"].items()),
+        *dict.fromkeys(f"{name.removesuffix(SPECULATIVE)} is left out: {why}." for name, why in missing.items()),
         *dict.fromkeys(note for run in runs for note in run.summary.notes),
     ]
     return "\n".join(lines)

@@ -41,7 +41,7 @@ class Plan:
             size=options.size or suite.size,
             prompts={size: size * math.ceil(count * options.scale / size) for size, count in suite.prompts.items()},
             max_tokens=options.max_tokens or suite.max_tokens,
-            context=options.context if options.context and suite.lengths == "long" else suite.context,
+            context=options.context if options.context and suite.is_long else suite.context,
         )
         self._model = str(gguf_file(options, suite.size, suite.gguf)) if suite.gguf else model_name(suite.size)
         self.launches, self.missing = [], {}
@@ -94,7 +94,7 @@ class Plan:
                 print(f"{folder.name}: {store.folder.name}", file=sys.stderr)
                 record.bandwidths.append(_read_bandwidth())
                 record.write(folder)
-                cases = run_cases(store, contenders, screen=self._suite.lengths != "long")  # Those are made to fit.
+                cases = run_cases(store, contenders, screen=not self._suite.is_long)  # Those prompts are made to fit.
                 show_progress(cases, title="Measuring", unit="case")
             record.bandwidths.append(_read_bandwidth())
             replace(record, finished=datetime.date.today().isoformat()).write(folder)

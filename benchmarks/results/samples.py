@@ -27,7 +27,7 @@ def first_turns(prompts: Sequence[Prompt]) -> list[Prompt]:
 def choose(prompts: Sequence[Prompt], suite: Suite, concurrency: int) -> list[Prompt]:
     """Sample the prompts of one run. At concurrency 1, a category without short prompts gives its shortest."""
     count = suite.prompts[concurrency]
-    if suite.lengths == "long":
+    if suite.is_long:
         source, tokens = ModelSource(model_name(suite.size)), suite.context - suite.max_tokens - _TEMPLATE_TOKENS
         return joined(prompts, count, tokens, Tokenizer(source.vocabulary, source.name))
     if suite.lengths == "short":

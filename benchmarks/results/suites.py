@@ -82,6 +82,10 @@ class Suite:
     max_tokens: int = 64
     context: int = 2048
 
+    @property
+    def is_long(self) -> bool:
+        return self.lengths == "long"
+
 
 TRANSFORMERS, VLLM = Server("transformers", "transformers"), Server("vLLM", "vLLM")
 LLAMA_F16, LLAMA_Q8_0 = (both_ways("llama.cpp", weights)[0] for weights in ("F16", "Q8_0"))

@@ -30,7 +30,9 @@ class Sweep:
     def __init__(self, server: Server, suite: Suite, options: Namespace) -> None:
         size = options.size or suite.size
         self.server = server
-        self._settings = {str(each): each for each in settings_to_try(server.engine, size, options)}
+        # Given a draft model and a prompt longer than one batch, ik_llama.cpp 8337e4c fails an assertion.
+        tried = [each for each in settings_to_try(server.engine, size, options) if each.by_lookup or not suite.is_long]
+        self._settings = {str(each): each for each in tried}
         servers = tuple(replace(server, name=name, speculation=each) for name, each in self._settings.items())
         trial = Suite(size=size, methods=(), servers=servers, prompts={1: 6}, max_tokens=48, context=1024)
         prompts = [replace(prompt, system=_SYSTEM) for prompt in first_turns(read_prompts(BUILT_IN))]

@@ -124,6 +124,8 @@ def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_ben
     (tmp_path / "llama-server").write_text(SERVER)
     (tmp_path / "llama-server").chmod(0o755)
     squatter = serve()
+    parts = ("loads methods", "plot methods", "commands methods")
+    (tmp_path / "results.md").write_text("".join(f"<!-- {part} -->\n<!-- end -->\n" for part in parts))
     command = ["methods", "--llama", tmp_path, "--gguf", tmp_path, "--port", squatter.server_port]
     assert "give another --port" in make_bench(*command, status=1)
     assert not squatter.bodies
