@@ -1,6 +1,6 @@
 """Refills the generated parts of the results page, and leaves its prose alone.
 
-A part lies between `<!-- KIND SUITE... -->` and `<!-- end -->`. KIND is `plot` or a key of `_PARTS`.
+A part lies between `<!-- KIND SUITE... -->` and `<!-- end -->`. KIND is a key of `_PARTS`.
 """
 
 import re
@@ -9,10 +9,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from benchmarks.results.suites import SPECULATIVE, Record, read_record
-from foredraft.bench.canvas import render
 from foredraft.bench.cells import markdown_table, number, ratio, same_text, speed
 from foredraft.bench.store import CASES, Case, read_run
 from foredraft.bench.summary import Row, summarise
@@ -61,7 +58,7 @@ def refill(out: Path, template: Path, page: Path) -> None:
             print(f"The {kind} of {names} is left as it was, since {unfinished[0]} has not finished", file=sys.stderr)
             return part[0]
         runs = [run for name in names.split() for run in suites[name]]
-        return f"{opening}{_plot(runs, page) if kind == 'plot' else _PARTS[kind](runs)}\n{ending}"
+        return f"{opening}{_PARTS[kind](runs)}\n{ending}"
 
     write_bytes(page, _PART.sub(refilled, template.read_text("utf-8")).encode())
 
@@ -134,28 +131,6 @@ def _caption(runs: Sequence[Measured]) -> str:
         *dict.fromkeys(note for run in runs for note in run.summary.notes),
     ]
     return "\n".join(lines)
-
-
-def _plot(runs: Sequence[Measured], page: Path) -> str:
-    """Draw a panel for each run: the decoding speed of one request with its limit, or the throughput under load."""
-    columns = len({run.concurrency for run in runs})
-
-    def paint(figure: Figure) -> None:
-        grid = figure.subplots(len(runs) // columns, columns, sharex="col", sharey="row", squeeze=False)
-        for run, axes in zip(runs, grid.flat, strict=True):
-            alone = run.concurrency == 1
-            figures = {name: row.decode if alone else row.throughput for name, row in reversed(run.rows().items())}
-            values = [each.tokens_per_second.value if each else 0 for each in figures.values()]
-            bars = axes.barh(list(figures), values, color=["C1" if name in run.peers else "C0" for name in figures])
-            axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
-            axes.set(xlabel=f"{'Decode' if alone else 'Throughput'}, tokens/s", xmargin=0.12)
-            axes.set_title(f"{run.suite}, temperature {run.temperature:g}, concurrency {run.concurrency}", fontsize=10)
-            if alone:
-                axes.axvline(run.limit(), color="crimson", linestyle="--")
-
-    link = f"images/results-{runs[0].suite if columns > 1 else 'precision'}.png"
-    write_bytes(page.parent / link, render(paint, width=11, height=2.6 * len(runs) / columns))
-    return f"![Each contender's speed. The dashed line is the bandwidth limit of plain decoding.]({link})"
 
 
 _PARTS = {"speeds": speeds, "loads": _loads, "limits": _limits, "commands": _commands}

@@ -85,7 +85,7 @@ def record_int8(results, folder, finished):
 def test_only_the_parts_of_finished_suites_are_refilled(results, make_bench, tmp_path):
     record_int8(results, tmp_path / "out/int8", "2026-01-01")
     record_int8(results, tmp_path / "out/int4", None)
-    parts = ("speeds int8", "limits int8", "plot int8", "speeds int4", "limits int8 int4")
+    parts = ("speeds int8", "limits int8", "speeds int4", "limits int8 int4")
     (tmp_path / "results.md").write_text("".join(f"Prose.\n<!-- {part} -->\nold\n<!-- end -->\n" for part in parts))
     page = make_bench("--draw")
     # auto makes 20 tokens in 10 / 40 + 10 / 8 seconds. Ratios are to the best peer.
@@ -93,9 +93,8 @@ def test_only_the_parts_of_finished_suites_are_refilled(results, make_bench, tmp
     assert f"| {SPECULATIVE} | **20.0** | 1.00x | 100 | 0.25x | | 2/2 |" in page
     assert "| int8 | 40.0 | 2.00 | 20.0 | 50% | 67% |" in page
     assert "question.jsonl. Replies of up to 11 tokens: 2 at concurrency 1." in page
-    assert re.findall(r"<!-- ([\w ]+) --> old", page) == list(parts[3:])
+    assert re.findall(r"<!-- ([\w ]+) --> old", page) == list(parts[2:])
     assert page.count("Prose.") == len(parts)
-    assert (tmp_path / "images/results-precision.png").read_bytes().startswith(b"\x89PNG")
     assert make_bench("--draw") == page
 
 
@@ -124,7 +123,7 @@ def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_ben
     (tmp_path / "llama-server").write_text(SERVER)
     (tmp_path / "llama-server").chmod(0o755)
     squatter = serve()
-    parts = ("loads methods", "plot methods", "commands methods")
+    parts = ("loads methods", "commands methods")
     (tmp_path / "results.md").write_text("".join(f"<!-- {part} -->\n<!-- end -->\n" for part in parts))
     command = ["methods", "--llama", tmp_path, "--gguf", tmp_path, "--port", squatter.server_port]
     assert "give another --port" in make_bench(*command, status=1)
@@ -142,7 +141,6 @@ def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_ben
     assert "built-in prompts" in tables
     assert "(version: 7 (imitation)) llama-server -m 1.7B-Q8_0.gguf -t 2 -np 2" in page
     assert str(tmp_path) not in page
-    assert (tmp_path / "images/results-methods.png").exists()
 
     assert make_bench(*command) == page
     assert "give --fresh" in make_bench(*command, "--without", "llama.cpp", status=1)
