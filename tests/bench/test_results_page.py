@@ -110,6 +110,7 @@ def test_without_a_finished_suite_the_page_is_kept(make_bench, tmp_path):
     assert (tmp_path / "results.md").read_text() == "old"
 
 
+@pytest.mark.slow
 def test_a_suite_runs_beside_a_server_that_it_starts_and_stops(results, make_bench, tmp_path, monkeypatch, serve):
     suites, model = results("suites"), str(save_tiny_model(tmp_path / "tiny"))
     monkeypatch.setattr(results("run"), "model_name", lambda size: model)
@@ -159,6 +160,7 @@ def two_free_ports():
     raise OSError("no two adjacent ports are free")
 
 
+@pytest.mark.slow
 def test_a_peer_speculates_as_was_fastest_in_its_sweep(results, make_bench, tmp_path, monkeypatch):
     monkeypatch.setattr(results("run"), "PROBE_BYTES", 2**20)
     suites = results("suites")

@@ -182,19 +182,19 @@ def test_a_system_prompt_outlives_the_command_until_rm(command, cli_model, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("arguments", "extra"),
+    ("arguments", "package", "extra"),
     [
-        (["generate", "Hi", "--device", "cuda"], "gpu"),
-        (["train", "--out", "nowhere"], "train"),
-        (["eval", "--task", "gsm8k"], "eval"),
+        (["generate", "Hi", "--device", "cuda"], "torch", "gpu"),
+        (["train", "--out", "nowhere"], "torch", "train"),
+        (["eval", "--task", "gsm8k"], "lm_eval", "eval"),
     ],
 )
-def test_a_missing_package_is_named_with_its_extra(target, tmp_path, arguments, extra):
-    script = "import sys; sys.modules['torch'] = None; from foredraft.cli import main; main()"
+def test_a_missing_package_is_named_with_its_extra(target, tmp_path, arguments, package, extra):
+    script = f"import sys; sys.modules[{package!r}] = None; from foredraft.cli import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", script, *arguments, "-m", target], capture_output=True, cwd=tmp_path, input=b""
     )
-    assert done.stderr.decode().endswith(f"needs torch; run `pip install 'foredraft[{extra}]'`.\n")
+    assert done.stderr.decode().endswith(f"needs {package}; run `pip install 'foredraft[{extra}]'`.\n")
 
 
 def test_a_gpu_that_goes_unused_for_lack_of_pytorch_gets_a_notice(target):
