@@ -10,22 +10,17 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import datasets
+import lm_eval
+from lm_eval.api.model import LM
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks._yaml_loader import load_yaml
+
 from foredraft.errors import ForedraftError
 from foredraft.evaluation.answering import Question
 from foredraft.evaluation.documents import read_documents
 from foredraft.evaluation.sandbox import runs_to_its_end
 from foredraft.evaluation.settings import TASKS
-
-_INSTALL = "run `pip install 'foredraft[eval]'`"
-
-try:
-    import datasets
-    import lm_eval
-    from lm_eval.api.model import LM
-    from lm_eval.api.task import ConfigurableTask
-    from lm_eval.tasks._yaml_loader import load_yaml
-except ImportError:
-    raise ForedraftError(f"eval needs lm-eval; {_INSTALL}") from None
 
 
 class Adapter(LM):  # type: ignore[misc]
@@ -66,7 +61,7 @@ class Exam:
             try:
                 config = load_yaml(path, resolve_func=not self._kind.runs_code)
             except ImportError as error:
-                raise ForedraftError(f"{name} needs {error.name}; {_INSTALL}") from None
+                raise ForedraftError(f"{name} needs {error.name}; run `pip install 'foredraft[eval]'`") from None
             if few_shot:
                 config["num_fewshot"] = shots
             if self._kind.runs_code:
