@@ -14,7 +14,8 @@ from foredraft.ops.reference.backend import ReferenceBackend
 from foredraft.ops.rows import BLOCK_OUTPUTS, Rows, block_outputs
 
 ROWS = 140
-STORED = [dtype for dtype in DType if dtype.quantized and dtype not in ROTATED.values()]
+DTYPES = [dtype for dtype in DType if dtype not in ROTATED.values()]  # Only a CPU has those.
+STORED = [dtype for dtype in DTYPES if dtype.quantized]
 ERRORS = {DType.F32: 1e-4, DType.BF16: 4e-2}  # All other types multiply in fp16.
 
 
@@ -86,7 +87,7 @@ def test_cublas_takes_large_passes_without_row_invariance(cuda, gate):
     assert np.array_equal(actual(x[:5]), invariant(x[:5]))
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_each_type_agrees_with_the_reference_and_a_row_has_the_same_bits_in_any_pass(cuda, monkeypatch, dtype):
     """The inputs end inside a step where the type allows it, and make uneven splits."""
     inputs = 512 + max(dtype.block_size, 32)
