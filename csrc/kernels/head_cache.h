@@ -19,7 +19,7 @@ struct HeadCache {
     template <class T> T* part(int slot, size_t offset) const {
         return reinterpret_cast<T*>(job.cache + (size_t(table[slot / kPage]) * job.kv_heads + kv_head) * job.layout.size + offset);
     }
-    Floats bounded(const float* head, int at) const { 
+    Floats bounded(const float* head, int at) const {
         return lesser(greater(load_within(head, at, job.head_dim), splat(-kLargestHalf)), splat(kLargestHalf));
     }
 };

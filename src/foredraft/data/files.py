@@ -51,6 +51,12 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
             partial.unlink()
 
 
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """What changes whenever a file is written or replaced."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def write_bytes(path: Path, content: bytes, *, private: bool = False) -> None:
     """Replace the file atomically: a reader sees all of the old content or all of the new."""
     with replacing(path, private=private) as partial:

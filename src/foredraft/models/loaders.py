@@ -160,7 +160,8 @@ class CheckpointLoader(TypedLoader):
             assert isinstance(result, SmoothedMatrix)
             result.fold_norm_scales(fed_by)
         if not cached:
-            _balance(result, (checkpoint.read_chunks(f"{name}.weight", [size, inputs]) for name, size in names.items()))
+            parts = (checkpoint.read_chunks(f"{name}.weight", [size, inputs]) for name, size in names.items())
+            _balance(result, (rows for part in parts for _, rows in part))
             offset = 0
             for part, size in zip(chunks, names.values(), strict=True):
                 for first_row, rows in part:
@@ -182,7 +183,7 @@ class CheckpointLoader(TypedLoader):
             inside = (chosen >= first_row) & (chosen < first_row + len(rows))
             gathered[inside] = rows[chosen[inside] - first_row]
         result = self._backend.matrix(len(chosen), shape[1], dtype)
-        _balance(result, [[(0, gathered)]])
+        _balance(result, [gathered])
         result.load(0, gathered)
         return result
 
@@ -193,10 +194,10 @@ class CheckpointLoader(TypedLoader):
         return self._checkpoint.storage(f"{name}.weight"), self._checkpoint.dtype(f"{name}.weight")
 
 
-def _balance(matrix: Matrix, parts: Iterable[Iterable[tuple[int, Tensor]]]) -> None:
-    """`parts` has the chunks of each projection. They are read only if the matrix needs a first look at them."""
+def _balance(matrix: Matrix, chunks: Iterable[Tensor]) -> None:
+    """The chunks of rows are read only if the matrix needs a first look at them."""
     if isinstance(matrix, PackedMatrix) and matrix.dtype in ROTATED.values():
-        matrix.balance(rows for chunks in parts for _, rows in chunks)
+        matrix.balance(chunks)
 
 
 class ShapeRecorder(WeightLoader):

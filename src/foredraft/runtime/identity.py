@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from foredraft.checkpoints.packed import cache_folder
-from foredraft.data.files import write_bytes
+from foredraft.data.files import file_stamp, write_bytes
 from foredraft.drafters.loading.protocol import Target
 from foredraft.errors import ForedraftError
 from foredraft.models.source import ModelFiles, ModelSource
@@ -68,8 +68,7 @@ def model_digest(model: ModelName | ModelFiles) -> str:
 
 
 def file_digest(path: Path) -> str:
-    status = path.stat()
-    return _read_digest(os.path.realpath(path), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _read_digest(os.path.realpath(path), file_stamp(path))
 
 
 @cache

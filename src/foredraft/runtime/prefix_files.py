@@ -22,6 +22,7 @@ import numpy as np
 
 from foredraft.cache.saved import Bytes, SavedPrefixes
 from foredraft.checkpoints.packed import cache_folder
+from foredraft.data.files import file_stamp
 from foredraft.drafters.loading.protocol import LoadedDrafter
 from foredraft.models.decoder import Decoder
 from foredraft.ops import _native
@@ -52,8 +53,7 @@ def saved_prefixes(planned: Planned, target: Decoder, draft: LoadedDrafter | Non
     if not (root and limit) or pages is None:
         return None
     paths = [path.resolve() for path in (*planned.source.files.paths(), *(draft.sources if draft else ()))]
-    statuses = [path.stat() for path in (*paths, Path(_native.__file__))]
-    stamps = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+    stamps = [file_stamp(path) for path in (*paths, Path(_native.__file__))]
     backend = planned.backend
     settings = _FORMAT, planned.quantize, backend.name, backend.kv_cache_dtype, planned.spec.layers
     files = PrefixFiles(root, paths[0], ascii((settings, stamps)).encode(), limit)
